@@ -1,0 +1,1 @@
+"""Puts one verified, loadable version of a model on disk."""

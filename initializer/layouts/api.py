@@ -1,0 +1,73 @@
+"""What goes into a layout check, and what comes out."""
+
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
+from typing import BinaryIO, Literal
+
+
+@dataclass(frozen=True)
+class Tree:
+    """A model, wherever its bytes are."""
+
+    # Size by path, relative to DEST.
+    files: Mapping[str, int]
+    # A seekable reader. Raises OSError where bytes are not to be had, as during `plan`.
+    open: Callable[[str], BinaryIO]
+    # Folders that the source declares, empty ones included.
+    folders: Collection[str] = ()
+    # Names at the top of DEST that are not ours and will stay. A folder's ends in "/".
+    foreign: Collection[str] = ()
+    # The last part of the source's path, as a default for the model's name.
+    name_hint: str = ""
+    # The files came out of an archive.
+    unpacked: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Finding:
+    """Something that a server's operator should know. An error stops the run."""
+
+    severity: Literal["info", "warning", "error"]
+    code: str
+    message: str
+    fix: str = ""
+    path: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Change:
+    """One step of arranging the files for a server."""
+
+    action: Literal["move", "drop", "create", "edit", "mkdir"]
+    path: str
+    # For a move, the path that the source gave.
+    moved_from: str | None = None
+    reason: str = ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Layout:
+    """What the model is, and how it lies in DEST."""
+
+    kind: Literal["file", "tree"]
+    # The file or folder to load, relative to DEST; "." is DEST itself.
+    path: str
+    format: str = "unknown"
+    # The server that the files were arranged for, and those that could load them.
+    server: str | None = None
+    servers: tuple[str, ...] = ()
+    findings: tuple[Finding, ...] = ()
+    changes: tuple[Change, ...] = ()
+
+
+@dataclass(frozen=True)
+class Arrangement:
+    """Applied in this order: drops and moves (all at once, by source path), then writes and folders."""
+
+    layout: Layout
+    moves: Mapping[str, str] = field(default_factory=dict)
+    drops: Collection[str] = ()
+    # New content by final path.
+    writes: Mapping[str, bytes] = field(default_factory=dict)
+    # Empty folders to create, by final path.
+    folders: Collection[str] = ()

@@ -1,0 +1,78 @@
+"""Which certificates a connection trusts."""
+
+import os
+import ssl
+from dataclasses import dataclass
+
+from initializer.environment import Environment
+from initializer.errors import BadConfig
+from initializer.log import log
+
+
+@dataclass(frozen=True)
+class Tls:
+    verify: bool = True
+    # Replaces the system's roots.
+    ca_file: str | None = None
+    # Trusted as well as the roots.
+    extra_ca_files: tuple[str, ...] = ()
+    client_cert: str | None = None
+    client_key: str | None = None
+
+    @classmethod
+    def from_environment(cls, env: Environment) -> "Tls":
+        """The standard variables replace the roots; the cluster's bundles, where they exist, add to them."""
+        bundles = (env.get("AWS_CA_BUNDLE"), mounted_bundle(env))
+        ca_file = env.first("REQUESTS_CA_BUNDLE", "SSL_CERT_FILE", "CURL_CA_BUNDLE")
+        extra = tuple(path for path in bundles if path and path != ca_file and os.path.exists(path))
+        return cls(ca_file=ca_file, extra_ca_files=extra)
+
+    def context(self) -> ssl.SSLContext:
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        if not self.verify:
+            log.warning("TLS certificates are not being verified")
+            context.check_hostname = False
+            context.verify_mode = ssl.CERT_NONE
+        else:
+            if self.ca_file is None:
+                _trust_system_roots(context)
+            for path in filter(None, (self.ca_file, *self.extra_ca_files)):
+                _trust(context, path)
+        if self.client_cert:
+            try:
+                context.load_cert_chain(self.client_cert, self.client_key, password="")
+            except OSError as error:
+                raise BadConfig(
+                    f"the client certificate cannot be loaded ({error.strerror})",
+                    "give a PEM certificate and its unencrypted key.",
+                ) from None
+        return context
+
+
+def mounted_bundle(env: Environment) -> str | None:
+    """Where KServe mounts the cluster's CA bundle, if it has one."""
+    if "CA_BUNDLE_CONFIGMAP_NAME" not in env:
+        return None
+    return os.path.join(env.get("CA_BUNDLE_VOLUME_MOUNT_POINT", "/etc/ssl/custom-certs"), "cabundle.crt")
+
+
+def _trust_system_roots(context: ssl.SSLContext) -> None:
+    if ssl.get_default_verify_paths().cafile:
+        context.load_default_certs()
+    else:
+        import certifi
+
+        context.load_verify_locations(certifi.where())
+
+
+def _trust(context: ssl.SSLContext, path: str) -> None:
+    try:
+        if os.path.isdir(path):
+            context.load_verify_locations(capath=path)
+        else:
+            context.load_verify_locations(path)
+    except OSError as error:
+        raise BadConfig(
+            f"the CA bundle {path} cannot be loaded ({error.strerror})",
+            "mount a PEM file there, or unset the variable that names it.",
+        ) from None

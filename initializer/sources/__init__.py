@@ -1,0 +1,69 @@
+"""Chooses the source for a URI, and imports only that one."""
+
+import importlib
+import re
+
+from initializer.errors import BadConfig
+from initializer.sources.base import Context, Source
+
+_SCHEME = re.compile(r"([A-Za-z][\w+.-]*):/+")
+_AZURE = re.compile(r"https?://[^/]+\.(blob|file)\.(core\.[^/:?]+|storage\.azure\.net)(:\d+)?(/|\?|$)", re.I)
+_GIT = re.compile(r"https?://[^/?#]+/[^?#]*\.git/?([?#].*)?$", re.I)
+# Anything that could be `remote:path` or `remote,option=value:path` without being a plain URL.
+_RCLONE_FORM = re.compile(r"(:\w+|[\w.+@ -]+)(,|:(?!//))")
+
+_MODULES = {
+    "s3": "s3",
+    "gs": "gcs",
+    "hf": "hf",
+    "modelscope": "modelscope",
+    "oci": "oci",
+    "oci+fetch": "oci",
+    "hdfs": "hdfs",
+    "webhdfs": "hdfs",
+    "http": "http",
+    "https": "http",
+    "file": "local",
+    "pvc": "local",
+}
+
+
+def open_source(uri: str, context: Context) -> Source:
+    """Each module's `create(uri, context)` gets the URI stripped, with its scheme in lower case."""
+    uri = uri.strip()
+    if not uri:
+        raise BadConfig("the source is empty", "give a URI such as s3://bucket/model.")
+    match = _SCHEME.match(uri)
+    scheme = match[1].lower() if match else ""
+    if _may_be_rclone(uri, scheme, context):
+        from initializer.sources import rclone
+
+        if remote := rclone.create(uri, context):
+            return remote
+    if match:
+        uri = scheme + uri[len(scheme) :]
+    module = importlib.import_module(f"{__name__}.{_module_for(uri, scheme, context)}")
+    source: Source = module.create(uri, context)
+    return source
+
+
+def _may_be_rclone(uri: str, scheme: str, context: Context) -> bool:
+    if uri.startswith(("/", ".")):
+        return False
+    return (
+        bool(_RCLONE_FORM.match(uri))
+        or (bool(scheme) and scheme not in _MODULES)
+        or context.settings.compat == "rclone"
+        or any(name.startswith("RCLONE_") for name in context.env)
+    )
+
+
+def _module_for(uri: str, scheme: str, context: Context) -> str:
+    if not scheme:
+        return "local"
+    if scheme not in _MODULES:
+        known = ", ".join(f"{name}://" for name in _MODULES)
+        raise BadConfig(f"{scheme}:// is not a known kind of source", f"use a path or one of {known}.")
+    if azure := _AZURE.match(uri):
+        return f"azure_{azure[1].lower()}"
+    return "git" if _GIT.match(uri) else _MODULES[scheme]

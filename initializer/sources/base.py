@@ -1,0 +1,100 @@
+"""What a source is. It lists and reads; retrying, verifying, unpacking and publishing happen elsewhere."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Protocol
+
+from initializer.environment import Environment
+from initializer.retry import Retry
+from initializer.settings import Settings
+from initializer.types import Checksum, Entry, Snapshot
+
+if TYPE_CHECKING:
+    from initializer.net.tls import Tls
+    from initializer.net.transport import Transport
+
+
+@dataclass
+class Context:
+    """What a run lends to its sources."""
+
+    env: Environment
+    settings: Settings
+    retry: Retry
+    # A folder that goes when the run ends; create it on first use. The root may be read-only,
+    # so a source writes nowhere else.
+    scratch: str
+    _transports: list["Transport"] = field(default_factory=list)
+
+    def transport(self, tls: "Tls | None" = None) -> "Transport":
+        """A connection pool that obeys the proxy and CA variables, and is closed with the run."""
+        from initializer.net.tls import Tls
+        from initializer.net.transport import Transport
+
+        transport = Transport(self.env, self.settings, tls or Tls.from_environment(self.env))
+        self._transports.append(transport)
+        return transport
+
+    def close(self) -> None:
+        """Also ends reads that other threads are blocked in."""
+        self.retry.cancel()
+        for transport in self._transports:
+            transport.close()
+
+
+class Body(Protocol):
+    """An open read."""
+
+    # The whole object's checksum, if the reply to a whole-object read carried one.
+    checksum: Checksum | None
+    # What `Entry.version_id` must be to read these bytes after an overwrite, if the store keeps them.
+    version_id: str | None
+
+    def readinto(self, buffer: memoryview, /) -> int:
+        """Fill some of `buffer`. Return 0 at the end; raise Transient if the stream breaks."""
+
+    def close(self) -> None: ...
+
+
+class Source(ABC):
+    """One URI's files.
+
+    Methods are thread-safe, make one attempt, and raise only the classes in `errors`. The caller
+    retries after Transient. A listing of many requests wraps each in `context.retry`, so that one
+    failure does not restart it.
+    """
+
+    # The URI without credentials or query, for messages and the manifest.
+    uri: str
+    # Names the store (endpoint and bucket, say), so that origin, key and version identify bytes.
+    origin: str
+    # The layout profile that this URI's form implies, in place of the default one.
+    compat: str | None = None
+
+    @abstractmethod
+    def snapshot(self) -> Snapshot:
+        """List now, reading no model bytes. Raise NotFound, never return nothing."""
+
+    @abstractmethod
+    def open(self, entry: Entry, start: int, end: int | None) -> Body:
+        """Read bytes [start, end) of exactly `entry.version`; (0, None) is the whole object.
+
+        Raise SourceChanged if that version is gone, and RangeIgnored if ranges do not work.
+        """
+
+    def checksum(self, entry: Entry, *, thorough: bool = False) -> Checksum | None:
+        """The best checksum for an entry that is read in ranges, whose replies carry none.
+
+        `thorough` follows a mismatch: confirm whatever the first answer guessed.
+        """
+        return entry.checksum
+
+    def probe(self, entry: Entry) -> None:
+        """Raise unless this identity can still read this version. Override to fetch no byte at all."""
+        self.open(entry, 0, 1 if entry.size and entry.ranged else None).close()
+
+    def pin(self, revision: str) -> None:  # noqa: B027 - only stores with revisions need it
+        """Have later snapshots list this past `Snapshot.revision`."""
+
+    def close(self) -> None:  # noqa: B027 - most sources hold only the context's transports
+        """Release whatever is not the context's."""

@@ -1,0 +1,130 @@
+"""What a path means in a store of flat keys: one object, or a folder at a `/` boundary."""
+
+import itertools
+from abc import abstractmethod
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from urllib.parse import unquote
+
+from initializer.errors import Denied, InitializerError, NotFound
+from initializer.paths import too_many_files
+from initializer.sources.base import Context, Source
+from initializer.types import Entry, Snapshot
+
+_HADOOP_MARKER = "_$folder$"
+_NEIGHBOURS_SHOWN = 5
+
+
+class ObjectStore(Source):
+    """Subclasses supply three requests; `Entry.path` is filled in here."""
+
+    # Which wins when `a` is an object and `a/b` is too. A trailing slash always prefers the folder.
+    prefers_folder = False
+
+    def __init__(self, context: Context, path: str) -> None:
+        self.context = context
+        self.path = path
+
+    @abstractmethod
+    def stat(self, key: str) -> Entry | None:
+        """The object with exactly this key, or None."""
+
+    @abstractmethod
+    def walk(self, prefix: str) -> Iterable[Entry]:
+        """Every object whose key starts with `prefix`, through all pages. A folder's key ends in `/`."""
+
+    @abstractmethod
+    def children(self, prefix: str) -> Iterable[str]:
+        """One page of the keys and folders just below `prefix`, for an error message."""
+
+    def snapshot(self) -> Snapshot:
+        # A policy may allow only the object or only the prefix, so one refusal settles nothing.
+        refusal: Denied | None = None
+        folder_is_empty = False
+        for key, as_folder in self._readings():
+            try:
+                found = self._folder(key) if as_folder else self._object(key)
+            except Denied as error:
+                refusal = error if as_folder else refusal or error
+                continue
+            if found:
+                return found
+            folder_is_empty |= as_folder
+        if refusal and not folder_is_empty:
+            raise refusal
+        raise self._nothing_matched(refusal)
+
+    def _readings(self) -> Iterator[tuple[str, bool]]:
+        """The path as typed comes first, as keys may really hold `//` or `%`; then what it likely means."""
+        literal = self.path.removesuffix("/")
+        clean = "/".join(part for part in literal.split("/") if part)
+        folder_first = self.prefers_folder or self.path.endswith("/")
+        spellings = (literal.rstrip("/"), clean, unquote(clean))
+        for key in dict.fromkeys(spellings):
+            for as_folder in (folder_first, not folder_first):
+                if key or as_folder:
+                    yield key, as_folder
+
+    def _object(self, key: str) -> Snapshot | None:
+        entry = self.context.retry(lambda: self.stat(key))
+        if entry is None or entry.key.endswith("/"):
+            return None
+        found = Snapshot((replace(entry, path=key.rpartition("/")[2]),), single=True)
+        if entry.size == 0:
+            # Some tools mark a folder with an empty object of the same name.
+            try:
+                return self._folder(key) or found
+            except Denied:
+                pass
+        return found
+
+    def _folder(self, key: str) -> Snapshot | None:
+        prefix = f"{key}/" if key else ""
+        limit = self.context.settings.max_files
+        entries: dict[str, Entry] = {}
+        folders: set[str] = set()
+        for entry in self.walk(prefix):
+            if not entry.key.startswith(prefix):
+                continue
+            path = entry.key[len(prefix) :]
+            if not path or path.endswith(("/", _HADOOP_MARKER)):
+                folders.add(path.removesuffix(_HADOOP_MARKER).rstrip("/"))
+            else:
+                entries[path] = replace(entry, path=path)
+            if len(entries) + len(folders) > limit:
+                raise too_many_files(self.uri, limit)
+        if any(entry.size == 0 for entry in entries.values()):
+            parents = {path[:end] for path in entries for end, char in enumerate(path) if char == "/"}
+            entries = {path: e for path, e in entries.items() if e.size != 0 or path not in parents}
+        if not entries:
+            return None
+        return Snapshot(
+            tuple(entries[path] for path in sorted(entries)), folders=tuple(sorted(folders - {""}))
+        )
+
+    def _nothing_matched(self, refusal: Denied | None) -> NotFound:
+        cause = f"nothing matches {self.uri}"
+        if nearest := self._nearest():
+            cause += "; the nearest keys are " + ", ".join(nearest)
+        fix = "check the path, and that the upload has finished."
+        return NotFound(cause, fix + (" If it names one object, allow reading it." if refusal else ""))
+
+    def _nearest(self) -> list[str]:
+        parts = [part for part in self.path.split("/") if part]
+        wanted = "/".join(parts)
+        for depth in reversed(range(len(parts))):
+            prefix = "".join(f"{part}/" for part in parts[:depth])
+            try:
+                names = set(itertools.islice(self.children(prefix), 1000)) - {prefix}
+            except InitializerError:
+                return []
+            if names:
+                return nearest_names(wanted, names)
+        return []
+
+
+def nearest_names(wanted: str, names: Iterable[str]) -> list[str]:
+    from difflib import SequenceMatcher
+
+    ranked = sorted(names, key=lambda name: (-SequenceMatcher(None, wanted, name).ratio(), name))
+    return ranked[:_NEIGHBOURS_SHOWN]

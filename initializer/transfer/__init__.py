@@ -1,0 +1,1 @@
+"""Moves listed entries into staging, verified."""

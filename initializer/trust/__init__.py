@@ -1,0 +1,1 @@
+"""Checks that a model is the one that was asked for: locks, signatures and encryption."""

@@ -1,0 +1,70 @@
+"""What a source says about its files."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+Algorithm = Literal[
+    "md5", "sha1", "sha256", "sha512", "crc32", "crc32c", "crc64nvme", "git-sha1", "git-sha256"
+]
+
+Encoding = Literal[
+    "plain",
+    # Stored gzip-encoded: verified as stored, then inflated under the same name.
+    "gzip",
+    # A tar, compressed or not, whose members land under the entry's path.
+    "tar",
+    # The same for an image layer: only members under models/ count, and whiteouts apply.
+    "layer",
+]
+
+
+@dataclass(frozen=True, slots=True)
+class Checksum:
+    """A store's own checksum. CRCs are big-endian bytes."""
+
+    algorithm: Algorithm
+    value: bytes
+    # If set, `value` is the checksum of the parts' binary checksums, joined in order.
+    part_sizes: tuple[int, ...] = ()
+
+    @property
+    def label(self) -> str:
+        return f"{self.algorithm}-multipart" if self.part_sizes else self.algorithm
+
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    """One stored object, at one version."""
+
+    # Where it lands, relative to DEST, as the store spells it: the plan cleans and checks it.
+    # For "tar" and "layer", the folder that receives the members ("" is DEST itself).
+    path: str
+    # What the source needs to find it again. Unique in a snapshot, and written to the manifest.
+    key: str
+    # Stored bytes. None only if the store cannot say.
+    size: int | None
+    # Changes whenever the content does. With None, nothing is resumed, reused or cached.
+    version: str | None
+    checksum: Checksum | None = None
+    ranged: bool = True
+    encoding: Encoding = "plain"
+    executable: bool = False
+    # If set, read this past version of the key, even though it has been overwritten.
+    version_id: str | None = None
+    # An absolute path that the model server also mounts: link to it and do not copy.
+    link_to: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Snapshot:
+    """All that a URI names at one moment. Never empty. Order matters only for layers."""
+
+    entries: tuple[Entry, ...]
+    # A commit or digest that fixes every entry, so that no second listing is needed.
+    revision: str | None = None
+    # The URI named one object, which filters therefore let through.
+    single: bool = False
+    # Folder markers, relative like `Entry.path`. Only a layout that needs one creates it.
+    folders: tuple[str, ...] = ()
+    # The sole entry's archive name, where its path does not show it (`/get?f=model.zip`).
+    archive_name: str | None = None

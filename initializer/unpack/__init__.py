@@ -1,0 +1,1 @@
+"""Turns staged archives and layers into staged files."""

@@ -1,0 +1,95 @@
+"""Files that are whole but not yet visible.
+
+Staging is flat, with names of our own: a model's paths exist only as keys of a `StagedTree`
+until they are published. So no name or link from a source is ever followed while writing.
+"""
+
+import hashlib
+import itertools
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import BinaryIO
+
+from initializer.volume.pages import PageFlusher
+
+FILE_MODE = 0o644
+EXECUTABLE_MODE = 0o755
+
+
+@dataclass(slots=True)
+class StagedFile:
+    # Where the bytes are now: in staging, or already in DEST if an earlier run published them.
+    location: str
+    size: int
+    sha256: str
+    # The store's checksum that matched, "size-only", "none", or "generated".
+    verified_by: str
+    # Index of the SRC that it came from, and the object there. None for a generated file.
+    source: int | None = None
+    key: str | None = None
+    version: str | None = None
+    version_id: str | None = None
+    # Its path before it was arranged, if it was unpacked or decrypted out of its object.
+    member: str | None = None
+    # What it links to, if it stays on a volume that the server shares.
+    link: str | None = None
+
+
+@dataclass
+class StagedTree:
+    """A model by its paths relative to DEST."""
+
+    files: dict[str, StagedFile] = field(default_factory=dict)
+    # Folders that the sources declare. Only a layout that needs an empty one creates it.
+    folders: set[str] = field(default_factory=set)
+
+    def sizes(self) -> dict[str, int]:
+        return {path: file.size for path, file in self.files.items()}
+
+    def open(self, path: str) -> BinaryIO:
+        return open(self.files[path].location, "rb")
+
+
+def create_file(location: str, *, executable: bool = False, keep: bool = False) -> int:
+    """Open for writing, readable by every UID whatever the umask."""
+    mode = EXECUTABLE_MODE if executable else FILE_MODE
+    flags = os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW | (0 if keep else os.O_TRUNC)
+    descriptor = os.open(location, flags, mode)
+    try:  # noqa: SIM105 - contextlib.suppress is slow for a call made once per file
+        os.fchmod(descriptor, mode)
+    except OSError:
+        pass  # SMB and some FUSE volumes fix modes at mount time.
+    return descriptor
+
+
+def write_at(descriptor: int, data: bytes | memoryview, offset: int) -> None:
+    done = os.pwrite(descriptor, data, offset)
+    while done < len(data):
+        done += os.pwrite(descriptor, memoryview(data)[done:], offset + done)
+
+
+class Stage:
+    """Holds files made here: unpacked, decrypted or generated. Emptied at the start of each run."""
+
+    def __init__(self, folder: str) -> None:
+        self._folder = folder
+        self._numbers = itertools.count()
+
+    def new_location(self) -> str:
+        return f"{self._folder}/{next(self._numbers)}"
+
+    def write(self, chunks: Iterable[bytes | memoryview], *, executable: bool = False) -> StagedFile:
+        location, digest, size = self.new_location(), hashlib.sha256(), 0
+        descriptor = create_file(location, executable=executable)
+        try:
+            pages = PageFlusher(descriptor)
+            for chunk in chunks:
+                write_at(descriptor, chunk, size)
+                digest.update(chunk)
+                size += len(chunk)
+                pages.done_up_to(size)
+            pages.finish()
+        finally:
+            os.close(descriptor)
+        return StagedFile(location, size, digest.hexdigest(), "generated")
