@@ -1,0 +1,64 @@
+# Every target sets up what it needs: .venv from requirements/, and servers in .tools/.
+
+PYTHON ?= python3
+VENV ?= .venv
+WORKERS ?= 2
+# More words for pytest or the benchmark: make test ARGS='-k s3'
+ARGS ?=
+
+BIN := $(VENV)/bin
+READY := $(VENV)/.installed
+PYTEST := $(BIN)/python -m pytest -rsfE
+COMPILE := $(BIN)/uv pip compile --quiet --universal --python-version 3.11 --generate-hashes --no-header
+
+# Tests start the command hundreds of times, and each start would compile every import again.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: help install demo test test-servers test-image test-cluster lint bench lock clean
+
+help: ## List the targets
+	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 15
+
+install: $(READY) ## Create .venv from the locked dependencies
+
+demo: $(READY) ## Fetch a scikit-learn model from MinIO, load it and predict
+	$(BIN)/python -m demo
+
+test: $(READY) ## Run the tests, against real servers on loopback
+	$(PYTEST) --numprocesses $(WORKERS) --dist worksteal $(ARGS)
+
+test-servers: $(READY) ## Load what we publish in real model servers
+	$(PYTEST) -m servers $(ARGS)
+
+test-image: $(READY) ## Build the container image and run it
+	$(PYTEST) -m image $(ARGS)
+
+test-cluster: $(READY) ## Check the Kubernetes manifests against a real API server
+	$(PYTEST) -m cluster $(ARGS)
+
+lint: $(READY) ## Check style, format and types
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: $(READY) ## Race the peers; see ARGS=--help
+	$(BIN)/python -m bench $(ARGS)
+
+lock: $(BIN)/uv ## Rewrite requirements/*.txt; ARGS=--upgrade moves the pins
+	$(COMPILE) $(ARGS) requirements/installer.in --output-file requirements/installer.txt
+	$(COMPILE) $(ARGS) pyproject.toml --extra all --output-file requirements/runtime.txt
+	$(COMPILE) $(ARGS) pyproject.toml --extra all requirements/dev.in --output-file requirements/dev.txt \
+		--constraints requirements/runtime.txt --constraints requirements/installer.txt --no-annotate
+
+clean: ## Remove .venv, the servers and caches
+	rm -rf $(VENV) .tools .hypothesis .mypy_cache .pytest_cache .ruff_cache build dist
+
+$(BIN)/uv:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Needs Python 3.11 or later: make PYTHON=...")'
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet --require-hashes --requirement requirements/installer.txt
+
+$(READY): requirements/dev.txt pyproject.toml | $(BIN)/uv
+	$(BIN)/uv pip install --quiet --python $(VENV) --require-hashes --requirements requirements/dev.txt
+	$(BIN)/uv pip install --quiet --python $(VENV) --no-deps --no-build-isolation --editable .
+	touch $@
