@@ -26,7 +26,7 @@ from enum import IntEnum
 from pathlib import Path
 from typing import Any, Self
 
-from tests.support.tools import ROOT
+from tests.support.tools import ROOT, wait_until
 
 COMMAND = (sys.executable, "-m", "initializer")
 MANIFEST = ".model-manifest"
@@ -97,6 +97,12 @@ class Result:
         assert self.code in expected, f"exit {self.code}, not {code or 'a failure'!r}:\n{self.output}"
         return self.says(*phrases)
 
+    def left_unpublished(self, dest: Path) -> Self:
+        """Assert that a server would find no model and no manifest in `dest`."""
+        assert list(published(dest)) == []
+        assert not (dest / MANIFEST).exists()
+        return self
+
     def says(self, *phrases: str) -> Self:
         for phrase in phrases:
             assert phrase in self.output, f"{phrase!r} is not in:\n{self.output}"
@@ -128,6 +134,18 @@ class Running:
 
     def send(self, number: signal.Signals) -> None:
         self.process.send_signal(number)
+
+    def wait_until_idle(self) -> None:
+        """Until every thread has slept through several looks, so that what it has received is dealt with."""
+        states: list[bool] = []
+
+        def is_idle() -> bool:
+            threads = Path(f"/proc/{self.process.pid}/task").glob("*/stat")
+            with contextlib.suppress(OSError):
+                states.append(all(thread.read_text().rpartition(") ")[2][0] == "S" for thread in threads))
+            return self.finished or states[-8:] == [True] * 8
+
+        wait_until(is_idle, "the command to be idle")
 
     def wait(self, timeout: float = 240) -> Result:
         try:
