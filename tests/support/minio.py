@@ -10,6 +10,7 @@ Tests take the fixtures `bucket` (new and empty), `proxy` (a FaultProxy before i
 """
 
 import base64
+import functools
 import json
 import secrets
 import tempfile
@@ -98,16 +99,21 @@ class Minio:
         except (botocore.exceptions.BotoCoreError, botocore.exceptions.ClientError):
             return False
 
-    def client_for(self, user: User, service: str = "s3") -> Any:
+    def client_for(self, user: User, service: str = "s3", endpoint: str | None = None, **config: str) -> Any:
         return boto3.session.Session().client(
             service,
-            endpoint_url=self.url,
+            endpoint_url=endpoint or self.url,
             region_name="us-east-1",
             aws_access_key_id=user.access_key,
             aws_secret_access_key=user.secret_key,
             verify=str(self.ca) if self.ca else None,
-            config=Config(signature_version="s3v4" if service == "s3" else "v4", proxies={}),
+            config=Config(signature_version="s3v4" if service == "s3" else "v4", proxies={}, **config),
         )
+
+    @functools.cached_property
+    def plain_client(self) -> Any:
+        """Uploads with no checksum but the ETag, as `mc` and older SDKs do."""
+        return self.client_for(ADMIN, request_checksum_calculation="when_required")
 
     def env(self, endpoint: str | None = None) -> dict[str, str]:
         trust = {"AWS_CA_BUNDLE": str(self.ca)} if self.ca else {}

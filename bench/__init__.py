@@ -1,0 +1,1 @@
+"""Races the command against its peers: `python -m bench --help`."""

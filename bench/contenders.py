@@ -1,0 +1,109 @@
+"""Who runs, and how. Each starts with an empty DEST and returns one sample. Peers keep their defaults."""
+
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+from bench.shapes import NAME_FORMAT
+from bench.stores import BUCKET, PROGRAMS
+from bench.trial import Sample, Trial
+from tests.support import tools
+
+PEERS = {"kserve": "kserve-storage==0.21.0", "rclone": "rclone==1.73.3", "s5cmd": "s5cmd==2.3.0"}
+
+
+def _our_command(trial: Trial, *options: object) -> list[object]:
+    program = Path(sys.executable).with_name("storage-initializer")
+    return [program, *options, trial.store.uri(trial.shape), trial.dest]
+
+
+def ours(trial: Trial) -> Sample:
+    return trial.measure(_our_command(trial))
+
+
+def kserve(trial: Trial) -> Sample:
+    python = tools.python_env(PEERS["kserve"]) / "bin/python"
+    return trial.measure(
+        [python, "-P", PROGRAMS / "kserve_entrypoint.py", trial.store.uri(trial.shape), trial.dest]
+    )
+
+
+def rclone(trial: Trial) -> Sample:
+    remote = {"TYPE": "s3", "PROVIDER": "Minio", "ENV_AUTH": "true", "ENDPOINT": trial.store.url(trial.link)}
+    env = {f"RCLONE_CONFIG_S3_{name}": value for name, value in remote.items()}
+    # Its AWS SDK refuses AWS_CA_BUNDLE, and Go reads this one.
+    env |= {"AWS_CA_BUNDLE": "", "SSL_CERT_FILE": str(trial.store.ca)}
+    program = tools.conda(PEERS["rclone"]) / "bin/rclone"
+    return trial.measure([program, "copy", trial.store.uri(trial.shape), trial.dest], env)
+
+
+def s5cmd(trial: Trial) -> Sample:
+    program = tools.conda(PEERS["s5cmd"]) / "bin/s5cmd"
+    copy = ["cp", f"{trial.store.uri(trial.shape)}/*", f"{trial.dest}/"]
+    return trial.measure([program, "--endpoint-url", trial.store.url(trial.link), *copy])
+
+
+def floor(trial: Trial) -> Sample:
+    shape, store = trial.shape, trial.store
+    model = (f"/{BUCKET}/{shape.folder}", trial.dest, shape.count, NAME_FORMAT)
+    return trial.measure(
+        [sys.executable, "-IS", PROGRAMS / "floor.py", store.port(trial.link), store.ca, *model]
+    )
+
+
+def without_md5(trial: Trial) -> Sample:
+    return trial.measure(_our_command(trial, "--no-md5"))
+
+
+def rerun(trial: Trial) -> Sample:
+    ours(trial)
+    return ours(trial)
+
+
+def after_a_kill(trial: Trial) -> Sample:
+    trial.kill_at(0.9, _our_command(trial))
+    return ours(trial)
+
+
+def cold_cache(trial: Trial) -> Sample:
+    trial.empty(trial.scratch / "cache")
+    return trial.measure(_our_command(trial, "--cache", trial.scratch / "cache"))
+
+
+def warm_cache(trial: Trial) -> Sample:
+    cold_cache(trial)
+    trial.empty(trial.dest)
+    return trial.measure(_our_command(trial, "--cache", trial.scratch / "cache"))
+
+
+def on_two_cores(trial: Trial) -> Sample:
+    return trial.measure(_our_command(trial), two_cores=True)
+
+
+def in_100_mib(trial: Trial) -> Sample:
+    with trial.memory_limit(100) as cgroup:
+        return trial.measure(_our_command(trial), cgroup=cgroup)
+
+
+CONTENDERS: dict[str, Callable[[Trial], Sample]] = {
+    "ours": ours,
+    "kserve": kserve,
+    "rclone": rclone,
+    "s5cmd": s5cmd,
+    "floor": floor,
+    "ours-no-md5": without_md5,
+    "ours-rerun": rerun,
+    "ours-after-kill": after_a_kill,
+    "ours-cold-cache": cold_cache,
+    "ours-warm-cache": warm_cache,
+    "ours-2-cores": on_two_cores,
+    "ours-100MiB": in_100_mib,
+}
+
+
+def applies(name: str, trial: Trial) -> bool:
+    shape = trial.shape
+    if name in ("rclone", "s5cmd", "floor") and (shape.packed or shape.store != "s3"):
+        return False
+    # One connection says nothing about a link that limits each; only that link counts its bytes.
+    return trial.link == {"floor": "loopback", "ours-after-kill": "shaped"}.get(name, trial.link)

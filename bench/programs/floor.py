@@ -1,0 +1,37 @@
+"""`floor.py PORT CA FOLDER_URL_PATH DEST COUNT NAME_FORMAT`: only TLS, SHA-256 and the write.
+
+One connection, with no listing, signing, store checksum or sync. It waits for the server between
+files, so its CPU time is the floor and its wall time is not.
+"""
+
+import hashlib
+import os
+import socket
+import ssl
+import sys
+
+port, ca, folder, dest, count, name_format = sys.argv[1:]
+context = ssl.create_default_context(cafile=ca)
+server = context.wrap_socket(socket.create_connection(("127.0.0.1", int(port))), server_hostname="127.0.0.1")
+buffer = memoryview(bytearray(2**18))
+
+for number in range(int(count)):
+    name = name_format.format(number)
+    server.sendall(f"GET {folder}/{name} HTTP/1.1\r\nHost: 127.0.0.1:{port}\r\n\r\n".encode())
+    received = b""
+    while b"\r\n\r\n" not in received:
+        received += server.recv(2**14) or sys.exit("the server hung up")
+    head, _, start = received.partition(b"\r\n\r\n")
+    left = int(head.lower().partition(b"content-length:")[2].split()[0]) - len(start)
+    digest = hashlib.sha256(start)
+    file = os.open(f"{dest}/{name}", os.O_WRONLY | os.O_CREAT, 0o644)
+    os.write(file, start)
+    while left:
+        filled, wanted = 0, min(left, len(buffer))
+        while filled < wanted:
+            filled += server.read(wanted - filled, buffer[filled:]) or sys.exit("the server hung up")
+        digest.update(buffer[:filled])
+        os.write(file, buffer[:filled])
+        left -= filled
+    digest.hexdigest()
+    os.close(file)

@@ -1,0 +1,97 @@
+"""The models that are fetched, and the check that one arrived."""
+
+import functools
+import io
+import os
+import tarfile
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import BinaryIO, Literal
+
+import numpy
+
+from tests.support.command import MANIFEST
+
+KIB, MIB, GIB = 2**10, 2**20, 2**30
+NAME_FORMAT = "part-{:06}.bin"
+
+
+@dataclass(frozen=True)
+class Shape:
+    name: str
+    title: str
+    count: int
+    size: int
+    store: Literal["s3", "azure"] = "s3"
+    # Stored as one .tar.gz.
+    packed: bool = False
+    # Uploaded with no CRC, as `mc` and older SDKs do, so that the ETag is the only checksum.
+    md5_only: bool = False
+
+    @property
+    def total(self) -> int:
+        return self.count * self.size
+
+    @property
+    def folder(self) -> str:
+        return f"{self.name}-{self.count}x{self.size}"
+
+    def shrunk(self, divisor: int) -> "Shape":
+        if self.count > 100:
+            return replace(self, count=max(1, self.count // divisor))
+        return replace(self, size=max(KIB, self.size // divisor))
+
+    def blocks(self, number: int) -> Iterator[bytes]:
+        """One file's content. Each block is stamped with its place, so a misplaced one shows."""
+        weights = _weights()
+        for offset in range(0, self.size, MIB):
+            stamp = b"%08d%016d" % (number, offset)
+            start = (number * 4100 + offset) % (len(weights) - MIB)
+            yield stamp + weights[start : start + min(MIB, self.size - offset) - len(stamp)]
+
+    def write(self, number: int, file: BinaryIO) -> None:
+        file.writelines(self.blocks(number))
+
+    def write_archive(self, file: BinaryIO) -> None:
+        with tarfile.open(fileobj=file, mode="w:gz", compresslevel=6) as archive:
+            for number in range(self.count):
+                member = tarfile.TarInfo(NAME_FORMAT.format(number))
+                member.size = self.size
+                archive.addfile(member, io.BytesIO(b"".join(self.blocks(number))))
+
+    def check(self, dest: Path) -> None:
+        """Raise unless `dest` holds exactly this model, byte for byte."""
+        names = [NAME_FORMAT.format(number) for number in range(self.count)]
+        if odd := (set(os.listdir(dest)) - {MANIFEST}) ^ set(names):
+            raise RuntimeError(f"{len(odd)} files are missing or extra, such as {min(odd)}")
+        for number, name in enumerate(names):
+            with open(dest / name, "rb") as file:
+                if any(file.read(len(block)) != block for block in self.blocks(number)) or file.read(1):
+                    raise RuntimeError(f"{name} has the wrong bytes")
+
+
+@functools.cache
+def _weights() -> bytes:
+    """Normally distributed float32, which compresses as little as real weights do."""
+    return (numpy.random.default_rng(0).standard_normal(4 * MIB, numpy.float32) * 0.02).tobytes()
+
+
+SHAPES = {
+    shape.name: shape
+    for shape in (
+        Shape("tiny", "one 40 KB file", 1, 40_000),
+        Shape("many", "2,000 files of 16 KiB", 2_000, 16 * KIB),
+        Shape("large", "one 1 GiB file", 1, GIB),
+        Shape("shards", "4 shards of 256 MiB", 4, 256 * MIB),
+        Shape("large-md5", "one 1 GiB file, MD5 only", 1, GIB, md5_only=True),
+        Shape("archive", ".tar.gz of 4 x 128 MiB", 4, 128 * MIB, packed=True),
+        Shape("azure-tiny", "Azure: one 40 KB file", 1, 40_000, "azure"),
+        Shape("azure-many", "Azure: 2,000 files of 16 KiB", 2_000, 16 * KIB, "azure"),
+        Shape("azure-shards", "Azure: 4 shards of 256 MiB", 4, 256 * MIB, "azure"),
+        Shape("many-x10", "20,000 files of 16 KiB", 20_000, 16 * KIB),
+        Shape("large-x10", "one 10 GiB file", 1, 10 * GIB),
+        Shape("shards-x10", "4 shards of 2.5 GiB", 4, 2560 * MIB),
+        Shape("crowd", "100,000 files of 1 KiB", 100_000, KIB),
+    )
+}

@@ -1,0 +1,143 @@
+"""MinIO and Azurite over TLS on the server's core, each reachable over two links."""
+
+import contextlib
+import os
+import sys
+import tempfile
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import BinaryIO
+
+from bench.shapes import MIB, NAME_FORMAT, Shape
+from tests.support import azurite, certificates, tools
+from tests.support.minio import Minio
+
+PROGRAMS = Path(__file__).with_name("programs")
+LINKS = ("loopback", "shaped")
+DELAY_SECONDS = 0.030
+BYTES_PER_SECOND = 50e6
+BUCKET = "models"
+
+
+class Store(ABC):
+    def __init__(self, folder: Path, core: int, cleanup: contextlib.ExitStack) -> None:
+        self.folder = folder
+        self.ca = certificates.loopback().ca
+        folder.mkdir(parents=True, exist_ok=True)
+        pinned = ("taskset", "--cpu-list", core)
+        self._server = self._start(pinned, cleanup)
+        self._counter = folder / "delivered"
+        self._counter.write_bytes(bytes(8))
+        port = tools.free_port()
+        link = (port, self._server.port, DELAY_SECONDS, BYTES_PER_SECOND, self._counter)
+        command = [*pinned, sys.executable, "-P", PROGRAMS / "shaper.py", *link]
+        self._shaper = cleanup.enter_context(tools.Server(command, port=port, log=folder / "shaper.log"))
+
+    @abstractmethod
+    def _start(self, wrapper: Sequence[object], cleanup: contextlib.ExitStack) -> tools.Server: ...
+
+    @abstractmethod
+    def _put(self, key: str, file: BinaryIO, shape: Shape) -> None: ...
+
+    @abstractmethod
+    def uri(self, shape: Shape) -> str: ...
+
+    @abstractmethod
+    def env(self, link: str) -> dict[str, str]: ...
+
+    def port(self, link: str) -> int:
+        return (self._shaper if link == "shaped" else self._server).port
+
+    def url(self, link: str) -> str:
+        return f"https://127.0.0.1:{self.port(link)}"
+
+    def upload(self, shape: Shape) -> None:
+        """Unless a run with --keep has left it here."""
+        done = self.folder / f"{shape.folder}.uploaded"
+        if done.exists():
+            return
+
+        def put_one(number: int) -> None:
+            with tempfile.SpooledTemporaryFile(MIB, dir=self.folder) as file:
+                if shape.packed:
+                    shape.write_archive(file)
+                else:
+                    shape.write(number, file)
+                file.seek(0)
+                name = "model.tar.gz" if shape.packed else NAME_FORMAT.format(number)
+                self._put(f"{shape.folder}/{name}", file, shape)
+
+        with ThreadPoolExecutor(8 if shape.size < MIB else 1) as pool:
+            list(pool.map(put_one, range(1 if shape.packed else shape.count)))
+        done.touch()
+
+    def delivered(self) -> int:
+        """Bytes sent over the shaped link so far."""
+        return int.from_bytes(self._counter.read_bytes(), sys.byteorder)
+
+    def counters(self) -> dict[str, float]:
+        """Running totals. The CPU times show whether the far side was the bottleneck."""
+        return {
+            "server_cpu_s": _cpu_seconds(self._server),
+            "shaper_cpu_s": _cpu_seconds(self._shaper),
+            "link_bytes": self.delivered(),
+        }
+
+
+def _cpu_seconds(server: tools.Server) -> float:
+    fields = Path(f"/proc/{server.process.pid}/stat").read_text().rpartition(") ")[2].split()
+    user, system = fields[11:13]
+    return (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")
+
+
+class S3(Store):
+    def _start(self, wrapper: Sequence[object], cleanup: contextlib.ExitStack) -> tools.Server:
+        self._minio = cleanup.enter_context(Minio(self.folder, tls=True, wrapper=wrapper))
+        if not self._minio.client.list_buckets()["Buckets"]:
+            # Public for the floor alone, which signs nothing.
+            self._minio.bucket(BUCKET).make_public()
+        return self._minio.server
+
+    def _put(self, key: str, file: BinaryIO, shape: Shape) -> None:
+        """As boto3 and `aws s3 cp` do by default: parts of 8 MiB, each with a CRC-32."""
+        client = self._minio.plain_client if shape.md5_only else self._minio.client
+        if shape.size < MIB:
+            client.put_object(Bucket=BUCKET, Key=key, Body=file.read())
+        else:
+            client.upload_fileobj(file, BUCKET, key)
+
+    def uri(self, shape: Shape) -> str:
+        return f"s3://{BUCKET}/{shape.folder}"
+
+    def env(self, link: str) -> dict[str, str]:
+        return self._minio.env(self.url(link)) | {
+            "AWS_DEFAULT_REGION": "us-east-1",
+            "AWS_REGION": "us-east-1",
+        }
+
+
+class Azure(Store):
+    def _start(self, wrapper: Sequence[object], cleanup: contextlib.ExitStack) -> tools.Server:
+        # Azurite saves its index only now and then, so what an earlier run uploaded may be gone.
+        for marker in self.folder.glob("*.uploaded"):
+            marker.unlink()
+        data = Path(cleanup.enter_context(tempfile.TemporaryDirectory(dir=self.folder)))
+        self._azurite = cleanup.enter_context(
+            azurite.Azurite(data, tls=True, in_memory=False, wrapper=wrapper)
+        )
+        self._container = self._azurite.container(BUCKET)
+        return self._azurite.server
+
+    def _put(self, key: str, file: BinaryIO, shape: Shape) -> None:
+        self._container.put({key: file.read()})
+
+    def uri(self, shape: Shape) -> str:
+        return self._container.uri(shape.folder)
+
+    def env(self, link: str) -> dict[str, str]:
+        return self._azurite.env(self.url(link)) | {"REQUESTS_CA_BUNDLE": str(self.ca)}
+
+
+STORES: dict[str, type[Store]] = {"s3": S3, "azure": Azure}
