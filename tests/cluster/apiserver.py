@@ -1,0 +1,112 @@
+"""A real kube-apiserver and etcd on loopback. With no kubelet, it validates and admits but runs nothing."""
+
+import contextlib
+import json
+import secrets
+import subprocess
+from collections.abc import Iterator
+from pathlib import Path
+
+from tests.cluster.manifests import Object
+from tests.support import certificates, tools
+
+VERSION = "1.34.3"
+
+
+class Refused(Exception):
+    """kubectl failed; the text is what it printed."""
+
+
+class Cluster:
+    def __init__(self, folder: Path, port: int, token: str) -> None:
+        program = tools.conda(f"kubernetes-client=={VERSION}") / "bin/kubectl"
+        self._command = [program, f"--server=https://127.0.0.1:{port}", f"--token={token}"]
+        self._command += [f"--certificate-authority={certificates.loopback().ca}"]
+        self._env = {"HOME": str(folder)}
+
+    def kubectl(self, *arguments: object, objects: list[Object] | None = None) -> str:
+        text = "\n---\n".join(map(json.dumps, objects or []))
+        words = [*map(str, [*self._command, *arguments]), *(["--filename=-"] if objects else [])]
+        done = subprocess.run(words, input=text, env=self._env, capture_output=True, text=True, check=False)
+        if done.returncode:
+            raise Refused(done.stderr)
+        return done.stdout
+
+    def apply(self, objects: list[Object], *options: str) -> list[Object]:
+        """The objects as stored. An unknown field or any warning, such as Pod Security's, is a refusal."""
+        strict = ("--server-side", "--validate=strict", "--warnings-as-errors")
+        stored = json.loads(self.kubectl("apply", *strict, "--output=json", *options, objects=objects))
+        return stored.get("items", [stored])
+
+    def admit(self, pod: Object) -> Object:
+        return self.apply([pod], "--dry-run=server")[0]
+
+    def get(self, kind: str, name: str, namespace: str) -> Object:
+        return json.loads(self.kubectl("get", kind, name, "--namespace", namespace, "--output=json"))
+
+    def add_resource_types(self, definitions: list[Object]) -> None:
+        self.kubectl("create", objects=definitions)
+        names = {definition["metadata"]["name"] for definition in definitions}
+
+        # `kubectl wait` fails on a definition that has no conditions yet.
+        def are_served() -> bool:
+            with contextlib.suppress(Refused):
+                return names <= set(self.kubectl("api-resources", "--output=name").split())
+            return False
+
+        tools.wait_until(are_served, "the custom resource types")
+
+    def add_namespace(self, name: str, profile: str) -> None:
+        labels = {"pod-security.kubernetes.io/enforce": profile}
+        self.apply([{"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": name, "labels": labels}}])
+        self.add_default_account(name)
+
+    def add_default_account(self, namespace: str) -> None:
+        """The controller manager's job, and none runs here."""
+        self.kubectl("create", "serviceaccount", "default", "--namespace", namespace)
+
+    def is_ready(self) -> bool:
+        with contextlib.suppress(Refused):
+            return self.kubectl("get", "--raw=/readyz") == "ok"
+        return False
+
+
+@contextlib.contextmanager
+def serve(folder: Path) -> Iterator[Cluster]:
+    store_port, peer_port, port = (tools.free_port() for _ in range(3))
+    store, peer = f"http://127.0.0.1:{store_port}", f"http://127.0.0.1:{peer_port}"
+    token, tls = secrets.token_hex(16), certificates.loopback()
+    (folder / "tokens.csv").write_text(f"{token},admin,admin,system:masters\n")
+    etcd = [
+        tools.conda("etcd==3.4.16") / "bin/etcd",
+        f"--data-dir={folder / 'etcd'}",
+        f"--listen-client-urls={store}",
+        f"--advertise-client-urls={store}",
+        f"--listen-peer-urls={peer}",
+        f"--initial-advertise-peer-urls={peer}",
+        f"--initial-cluster=default={peer}",
+    ]
+    apiserver = [
+        tools.conda(f"kubernetes-server=={VERSION}") / "bin/kube-apiserver",
+        f"--etcd-servers={store}",
+        "--bind-address=127.0.0.1",
+        "--advertise-address=127.0.0.1",
+        "--endpoint-reconciler-type=none",
+        f"--secure-port={port}",
+        f"--tls-cert-file={tls.certificate}",
+        f"--tls-private-key-file={tls.key}",
+        f"--token-auth-file={folder / 'tokens.csv'}",
+        "--authorization-mode=RBAC",
+        "--service-account-issuer=https://localhost",
+        f"--service-account-key-file={tls.key}",
+        f"--service-account-signing-key-file={tls.key}",
+        "--service-cluster-ip-range=10.0.0.0/24",
+        # Its finalizers would wait for a controller manager.
+        "--disable-admission-plugins=StorageObjectInUseProtection",
+    ]
+    cluster = Cluster(folder, port, token)
+    with (
+        tools.Server(etcd, port=store_port, log=folder / "etcd.log", health="/health"),
+        tools.Server(apiserver, port=port, log=folder / "apiserver.log", ready=cluster.is_ready),
+    ):
+        yield cluster
