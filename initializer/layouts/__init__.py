@@ -1,15 +1,39 @@
 """Recognises a model, and arranges it for a server. Reads files and changes none."""
 
+import re
+
+from initializer.errors import BadConfig
+from initializer.layouts import servers
 from initializer.layouts.api import Arrangement, Layout, Tree
+from initializer.layouts.examination import examine
 from initializer.settings import Settings
+
+__all__ = ["Arrangement", "Layout", "Tree", "check_settings", "examine"]
 
 
 def check_settings(settings: Settings) -> None:
     """Raise BadConfig for a layout option that cannot be used, before anything is fetched."""
+    if settings.server and servers.canonical(settings.server) not in servers.NAMES:
+        raise BadConfig(
+            f"there is no server named {settings.server!r}",
+            f"set --server (STORAGE_SERVER) to one of {', '.join(servers.NAMES)}.",
+        )
+    if settings.model_name is not None and not re.fullmatch(servers.MODEL_NAME, settings.model_name):
+        raise BadConfig(
+            f"{settings.model_name!r} cannot be a model's name",
+            "set --model-name (STORAGE_MODEL_NAME) to letters, digits, '.', '_' and '-', "
+            "starting with a letter or a digit.",
+        )
+    if settings.version_policy is not None:
+        from initializer.layouts.version_policy import VersionPolicy
 
+        VersionPolicy.parse(settings.version_policy)
+        if settings.server not in (None, "triton"):
+            raise BadConfig(
+                f"--version-policy (STORAGE_VERSION_POLICY) is for Triton, not for {settings.server}",
+                "remove one of the two.",
+            )
+    if settings.runtime is not None:
+        from initializer.layouts.runtime import parse_pins
 
-def examine(tree: Tree, settings: Settings) -> Arrangement:
-    """Never raises for content: what stops a run is a finding of severity "error"."""
-    if len(tree.files) == 1:
-        return Arrangement(Layout(kind="file", path=next(iter(tree.files))))
-    return Arrangement(Layout(kind="tree", path="."))
+        parse_pins(settings.runtime)

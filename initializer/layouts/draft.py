@@ -1,0 +1,204 @@
+"""A model as it will lie in DEST: its source's files, with the changes made so far."""
+
+import io
+import json
+from collections.abc import Iterable, Iterator, Mapping
+from functools import cached_property
+from typing import Any, BinaryIO
+
+from initializer.layouts.api import Arrangement, Change, Finding, Layout, Tree
+from initializer.layouts.names import NOTABLE_ENDINGS, depth_of, is_clutter, name_of
+from initializer.paths import is_reserved, join, parents
+from initializer.settings import Settings
+
+HEAD_SIZE = 512
+# Parsers need many times their input, in time and memory. A longer configuration goes unchecked.
+CONFIG_LIMIT = 256 * 1024
+
+
+class CannotArrange(Exception):
+    """There is more than one way to arrange the files, or none."""
+
+    def __init__(self, code: str, message: str, fix: str) -> None:
+        super().__init__(message)
+        self.finding = Finding(severity="error", code=code, message=message, fix=fix)
+
+
+class Draft:
+    """Paths are the final ones. A method that reads gives None where the bytes are not to be had."""
+
+    def __init__(self, tree: Tree, settings: Settings) -> None:
+        self.tree = tree
+        self.settings = settings
+        self.files = tree.files
+        self.declared_folders = {folder.strip("/") for folder in tree.folders}
+        # Formats by source path, which formats.py fills.
+        self.formats: dict[str, str] = {}
+        self._origins: dict[str, str] = {}
+        self._heads: dict[str, bytes | None] = {}
+        # Each holds its reason. Moves and drops are by source path, the others by final path.
+        self._moves: dict[str, str] = {}
+        self._drops: dict[str, str] = {}
+        self._writes: dict[str, tuple[bytes, str]] = {}
+        self._new_folders: dict[str, str] = {}
+
+    @cached_property
+    def notable(self) -> list[str]:
+        """The files that could be a model or describe one, outermost first."""
+        paths = (path for path in self.files if path.endswith(NOTABLE_ENDINGS) and not is_clutter(path))
+        return sorted(paths, key=lambda path: (depth_of(path), path))
+
+    @cached_property
+    def _children(self) -> dict[str, set[str]]:
+        children: dict[str, set[str]] = {"": set(), **{folder: set() for folder in self._new_folders}}
+        for leaf in (*self.files, *self._new_folders):
+            path = leaf
+            while path:
+                path, _, name = path.rpartition("/")
+                if path in children:
+                    children[path].add(name)
+                    break
+                children[path] = {name}
+        return children
+
+    def named(self, *names: str) -> list[str]:
+        return [path for path in self.notable if path.endswith(names) and name_of(path) in names]
+
+    def is_folder(self, path: str) -> bool:
+        return path in self._children
+
+    def exists(self, path: str) -> bool:
+        return path in self.files or self.is_folder(path)
+
+    def files_in(self, folder: str) -> list[str]:
+        return sorted(name for name in self._children.get(folder, ()) if join(folder, name) in self.files)
+
+    def folders_in(self, folder: str) -> list[str]:
+        return sorted(name for name in self._children.get(folder, ()) if self.is_folder(join(folder, name)))
+
+    def seen_in(self, folder: str) -> list[str]:
+        """The files that a server will list there, with those in DEST that are not ours."""
+        foreign = () if folder else (name for name in self.tree.foreign if not name.endswith("/"))
+        return sorted({*self.files_in(folder), *foreign})
+
+    def below(self, folder: str) -> Iterator[str]:
+        for name in self._children.get(folder, ()):
+            path = join(folder, name)
+            yield from (path,) if path in self.files else self.below(path)
+
+    def origin(self, path: str) -> str:
+        return self._origins.get(path, path)
+
+    def open(self, path: str) -> BinaryIO:
+        """Raises OSError where the bytes are not to be had."""
+        if path in self._writes:
+            return io.BytesIO(self._writes[path][0])
+        return self.tree.open(self.origin(path))
+
+    def read(self, path: str, start: int, size: int) -> bytes | None:
+        try:
+            with self.open(path) as file:
+                file.seek(start)
+                return file.read(size)
+        except OSError:
+            return None
+
+    def head(self, path: str) -> bytes | None:
+        origin = self.origin(path)
+        if origin not in self._heads:
+            self._heads[origin] = self.read(path, 0, HEAD_SIZE)
+        return self._heads[origin]
+
+    def config(self, path: str) -> bytes | None:
+        return self.read(path, 0, CONFIG_LIMIT) if 0 <= self.files.get(path, -1) <= CONFIG_LIMIT else None
+
+    def json_object(self, path: str) -> dict[str, Any] | None:
+        """Raises ValueError for what a server's `json.load` would refuse, a byte order mark included."""
+        if (content := self.config(path)) is None:
+            return None
+        try:
+            value = json.loads(content.decode())
+        except RecursionError:
+            raise ValueError("it is nested too deeply") from None
+        if not isinstance(value, dict):
+            raise ValueError("it holds no object")
+        return value
+
+    def move(self, targets: Mapping[str, str], reason: str) -> None:
+        """All at once, so one file may take the place that another leaves."""
+        targets = {old: new for old, new in targets.items() if old != new}
+        if not targets:
+            return
+        files = {path: size for path, size in self.files.items() if path not in targets}
+        folders = {parent for path in files for parent in parents(path)}
+        for old, new in targets.items():
+            if new in files or new in folders or is_reserved(new) or any(p in files for p in parents(new)):
+                raise _in_the_way(f"{old} must move to {new}")
+            files[new] = self.files[old]
+            folders.update(parents(new))
+        origins = {new: self._origins.pop(old, old) for old, new in targets.items()}
+        self._origins |= origins
+        self._moves |= dict.fromkeys(origins.values(), reason)
+        self._replace_files(files)
+
+    def move_folder(self, old: str, new: str, reason: str) -> None:
+        """Move what `old` holds into `new`. Either may be the root."""
+        prefix = f"{old}/" if old else ""
+        self.move({path: join(new, path.removeprefix(prefix)) for path in self.below(old)}, reason)
+        self.declared_folders = {
+            join(new, folder.removeprefix(prefix)) if folder.startswith(prefix) else folder
+            for folder in self.declared_folders
+        }
+
+    def drop(self, paths: Iterable[str], reason: str) -> None:
+        if dropped := set(paths):
+            self._drops |= {self._origins.pop(path, path): reason for path in sorted(dropped)}
+            self._replace_files({path: size for path, size in self.files.items() if path not in dropped})
+
+    def write(self, contents: Mapping[str, bytes], reason: str) -> None:
+        """Comes after every move."""
+        for path, content in contents.items():
+            self._refuse_clash(path, self.is_folder(path))
+            self._writes[path] = (content, reason)
+        if contents:
+            self._replace_files({**self.files, **{path: len(content) for path, content in contents.items()}})
+
+    def make_folder(self, path: str, reason: str) -> None:
+        """Comes after every move."""
+        self._refuse_clash(path, path in self.files)
+        self._new_folders[path] = reason
+        self._replace_files(self.files)
+
+    def _refuse_clash(self, path: str, taken: bool) -> None:
+        if taken or any(parent in self.files for parent in parents(path)):
+            raise _in_the_way(f"{path} must be created")
+
+    def _replace_files(self, files: Mapping[str, int]) -> None:
+        self.files = files
+        for index in ("notable", "_children"):
+            self.__dict__.pop(index, None)
+
+    def changes(self) -> tuple[Change, ...]:
+        changes = [Change(action="drop", path=path, reason=reason) for path, reason in self._drops.items()]
+        for old, new in self._net_moves().items():
+            changes.append(Change(action="move", path=new, moved_from=old, reason=self._moves[old]))
+        for path, (_, reason) in self._writes.items():
+            existed = path in self._origins or (path in self.tree.files and path not in self._moves)
+            changes.append(Change(action="edit" if existed else "create", path=path, reason=reason))
+        changes += (Change(action="mkdir", path=path, reason=why) for path, why in self._new_folders.items())
+        return tuple(changes)
+
+    def _net_moves(self) -> dict[str, str]:
+        return dict(sorted((old, new) for new, old in self._origins.items() if old != new))
+
+    def arrangement(self, layout: Layout) -> Arrangement:
+        writes = {path: content for path, (content, _) in self._writes.items()}
+        return Arrangement(layout, self._net_moves(), tuple(self._drops), writes, tuple(self._new_folders))
+
+
+def _in_the_way(need: str) -> CannotArrange:
+    return CannotArrange(
+        "path-taken",
+        f"{need}, but another file or folder is in the way",
+        "remove one from the source, or leave it out with STORAGE_IGNORE_PATTERNS.",
+    )

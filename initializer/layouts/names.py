@@ -1,0 +1,83 @@
+"""What a path says before any byte is read."""
+
+import re
+from collections.abc import Collection, Iterable
+
+from initializer.paths import parents
+
+PICKLE_SUFFIXES = (".joblib", ".pkl", ".pickle")
+COMPRESSED_PICKLE_SUFFIXES = tuple(
+    suffix + packing for suffix in (".joblib", ".pkl") for packing in (".z", ".gz", ".bz2", ".xz", ".lz4")
+)
+WEIGHT_SUFFIXES = (
+    *PICKLE_SUFFIXES,
+    *COMPRESSED_PICKLE_SUFFIXES,
+    *(".safetensors", ".bin", ".pt", ".pth", ".pt2", ".ckpt", ".gguf", ".onnx", ".onnx_data", ".mar"),
+    *(".pb", ".graphdef", ".h5", ".keras", ".tflite", ".msgpack", ".plan", ".engine"),
+    *(".bst", ".ubj", ".cbm", ".model", ".npy", ".npz"),
+)
+SAVED_MODEL = ("saved_model.pb", "saved_model.pbtxt")
+# What Triton opens in a version folder unless config.pbtxt says otherwise, and the backend that it implies.
+TRITON_FILES = {
+    "model.savedmodel": "tensorflow",
+    "model.graphdef": "tensorflow",
+    "model.plan": "tensorrt",
+    "model.onnx": "onnxruntime",
+    "model.xml": "openvino",
+    "model.pt": "pytorch",
+    "model.pt2": "pytorch",
+    "model.py": "python",
+}
+# Every name that a rule looks for, so that one pass over a large tree finds them all.
+NOTABLE_ENDINGS = (
+    *WEIGHT_SUFFIXES,
+    *(".json", ".pbtxt", "MLmodel", "model.txt", "model.xml", "model.py", "config.properties"),
+)
+
+_CLUTTER = re.compile(r"(?:^|/)(?:__MACOSX/|\.ipynb_checkpoints/|\.DS_Store$|\._[^/]*$)")
+_LISTED = 8
+
+
+def is_clutter(path: str) -> bool:
+    """Left by macOS or Jupyter, often under a model's own name or suffix."""
+    return ("._" in path or "__" in path or "/." in path or path[0] == ".") and bool(_CLUTTER.search(path))
+
+
+def folder_of(path: str) -> str:
+    return path.rpartition("/")[0]
+
+
+def name_of(path: str) -> str:
+    return path.rpartition("/")[2]
+
+
+def suffix_of(path: str) -> str:
+    stem, dot, suffix = name_of(path).rpartition(".")
+    return dot + suffix if stem else ""
+
+
+def depth_of(path: str) -> int:
+    return path.count("/") + 1 if path else 0
+
+
+def is_number(name: str) -> bool:
+    # Servers hold a version in 64 bits.
+    return name.isascii() and name.isdigit() and len(name) < 19
+
+
+def outermost(folders: Iterable[str]) -> list[str]:
+    """Those that lie in none of the others. "" is the root."""
+    unique = set(folders)
+    if "" in unique:
+        return [""]
+    return sorted(folder for folder in unique if unique.isdisjoint(parents(folder)))
+
+
+def listed(items: Collection[object]) -> str:
+    """For a message, which must stay readable however many there are."""
+    shown = ", ".join(str(item) for item in list(items)[:_LISTED])
+    return shown if len(items) <= _LISTED else f"{shown} and {len(items) - _LISTED} more"
+
+
+def place(folder: str) -> str:
+    return f"{folder}/" if folder else "the top folder"
