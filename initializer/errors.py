@@ -95,3 +95,7 @@ class Transient(Unavailable):
 
 class RangeIgnored(Unavailable):
     """The server sent a whole file for a range, so that file needs one stream from zero."""
+
+
+def changed(subject: str) -> SourceChanged:
+    return SourceChanged(f"{subject} changed while it was being read")

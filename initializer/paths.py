@@ -39,6 +39,12 @@ def is_reserved(path: str) -> bool:
     return path.partition("/")[0] in _RESERVED
 
 
+def is_plain(path: str) -> bool:
+    """Whether a path read back from the volume is one that we could have published."""
+    parts = path.split("/")
+    return not ({"", ".", ".."} & set(parts) or "\0" in path or parts[0] in _RESERVED)
+
+
 def join(folder: str, path: str) -> str:
     return f"{folder}/{path}" if folder and path else folder or path
 

@@ -10,6 +10,8 @@ from initializer.errors import BadConfig
 
 T = TypeVar("T")
 
+DEFAULT_DESTINATION = "/mnt/models"
+
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12}
 _UNITS |= {"ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
 
@@ -105,6 +107,7 @@ class Settings:
 
     server: str | None = _option(None, str.lower, "NAME", "arrange and check the files for this model server")
     model_name: str | None = _option(None, str, "NAME", "the model's name, where a layout needs one")
+    model_class: str | None = _option(None, str, "NAME", "the class that pytorchserver will import")
     version_policy: str | None = _option(
         None, str, "POLICY", "Triton versions to serve: all, latest:N or 1,3"
     )

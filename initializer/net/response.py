@@ -15,10 +15,10 @@ from initializer.errors import (
     InitializerError,
     NotFound,
     RangeIgnored,
-    SourceChanged,
     Transient,
     UnsafeContent,
 )
+from initializer.errors import changed as changed
 from initializer.types import Checksum, Entry
 
 _LARGEST_DOCUMENT = 32 * 2**20
@@ -172,14 +172,10 @@ def failure(response: Response, subject: str, *, detail: str = "", denied_fix: s
     return BadConfig(f"unexpected answer for {cause}", "check the URI and the endpoint.")
 
 
-def changed(subject: str) -> SourceChanged:
-    return SourceChanged(f"{subject} changed while it was being read")
-
-
 def range_header(start: int, end: int | None) -> dict[str, str]:
     if start == 0 and end is None:
         return {}
-    return {"Range": f"bytes={start}-{'' if end is None else end - 1}"}
+    return {"range": f"bytes={start}-{'' if end is None else end - 1}"}
 
 
 def pinned_body(response: Response, entry: Entry, start: int, end: int | None) -> Response:

@@ -141,7 +141,8 @@ class Transport:
             return Response(url, reply, stream, release)
 
     def _connect(self, origin: Origin) -> _Connection:
-        host, port, proxy_headers = origin.host, origin.port, None
+        host, port = origin.host, origin.port
+        proxy_headers: dict[str, str] | None = None
         if proxy := proxy_for(self._env, *origin):
             _, host, port = origin_of(proxy)
             parts, proxy_headers = urlsplit(proxy), {}

@@ -63,7 +63,10 @@ def _module_for(uri: str, scheme: str, context: Context) -> str:
         return "local"
     if scheme not in _MODULES:
         known = ", ".join(f"{name}://" for name in _MODULES)
-        raise BadConfig(f"{scheme}:// is not a known kind of source", f"use a path or one of {known}.")
+        raise BadConfig(
+            f"{scheme}:// is not a known kind of source",
+            f"use a path or one of {known}, or define a remote in RCLONE_CONFIG_{scheme.upper()}_TYPE.",
+        )
     if azure := _AZURE.match(uri):
         return f"azure_{azure[1].lower()}"
     return "git" if _GIT.match(uri) else _MODULES[scheme]

@@ -24,6 +24,8 @@ class Context:
     # A folder that goes when the run ends; create it on first use. The root may be read-only,
     # so a source writes nowhere else.
     scratch: str
+    # The folders that this run writes to.
+    destinations: tuple[str, ...] = ()
     _transports: list["Transport"] = field(default_factory=list)
 
     def transport(self, tls: "Tls | None" = None) -> "Transport":
@@ -70,6 +72,10 @@ class Source(ABC):
     origin: str
     # The layout profile that this URI's form implies, in place of the default one.
     compat: str | None = None
+    # The layout profiles that unpack a sole archive from here. A repository's files stay as they are.
+    unpacked_under: tuple[str, ...] = ("kserve",)
+    # The layout profiles under which a single object keeps the folders of its key.
+    whole_key_under: tuple[str, ...] = ()
 
     @abstractmethod
     def snapshot(self) -> Snapshot:
