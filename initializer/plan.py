@@ -1,0 +1,120 @@
+"""Decides where each listed object lands. Does no I/O."""
+
+import fnmatch
+import hashlib
+import re
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+from initializer import paths
+from initializer.errors import NotFound, UnsafeContent
+from initializer.settings import Settings
+from initializer.sources.base import Source
+from initializer.types import Entry, Snapshot
+from initializer.unpack.names import is_archive
+
+
+@dataclass(frozen=True, slots=True)
+class Item:
+    # Which SRC it comes from.
+    index: int
+    source: Source
+    entry: Entry
+    # Relative to the root of the destination.
+    path: str
+    # Its staged file, named so that another version never reuses the bytes.
+    name: str
+    # Set if it is a sole archive, to be unpacked.
+    archive_name: str | None = None
+
+    @property
+    def packed(self) -> bool:
+        return bool(self.archive_name) or self.entry.encoding in ("tar", "layer")
+
+
+def select(snapshot: Snapshot, source: Source, settings: Settings) -> list[Entry]:
+    """The entries that belong to the model: not filtered out, and not anybody's bookkeeping."""
+    if snapshot.single:
+        return list(snapshot.entries)
+    allowed, ignored = _matcher(settings.allow_patterns), _matcher(settings.ignore_patterns)
+
+    def wanted(entry: Entry) -> bool:
+        if entry.encoding in ("tar", "layer"):
+            return True
+        path = entry.path.lstrip("/")
+        if paths.is_reserved(path) or path == settings.wait_marker:
+            return False
+        if path == "model.sig" and (settings.signature_key or settings.signature_ca):
+            return True
+        return bool(not allowed or allowed(path)) and not (ignored and ignored(path))
+
+    if entries := [entry for entry in snapshot.entries if wanted(entry)]:
+        return entries
+    examples = ", ".join(entry.path for entry in snapshot.entries[:5])
+    if allowed or ignored:
+        raise NotFound(
+            f"the filters leave none of the files in {source.uri}, such as {examples}",
+            "correct STORAGE_ALLOW_PATTERNS and STORAGE_IGNORE_PATTERNS.",
+        )
+    raise NotFound(f"{source.uri} holds no model, only {examples}", "check that the upload has finished.")
+
+
+def place(
+    index: int, source: Source, snapshot: Snapshot, entries: list[Entry], folder: str, settings: Settings
+) -> list[Item]:
+    if len(entries) > settings.max_files:
+        raise paths.too_many_files(source.uri, settings.max_files)
+    profile = source.compat if source.compat and settings.compat == "kserve" else settings.compat
+    unpack = profile in source.unpacked_under if settings.unpack is None else settings.unpack
+    items = []
+    for entry in entries:
+        name = entry.key if snapshot.single and profile in source.whole_key_under else entry.path
+        path = paths.clean_path(name, settings.max_depth)
+        is_file = entry.encoding in ("plain", "gzip")
+        archive_name = snapshot.archive_name or path.rpartition("/")[2]
+        unpacked = unpack and is_file and len(entries) == 1 and is_archive(archive_name)
+        if is_file and (not path or paths.is_reserved(path)):
+            raise UnsafeContent(f"a model's file cannot be named {name!r}", "rename it at the source.")
+        identity = f"{index}\0{source.origin}\0{entry.key}\0{entry.version}\0{entry.size}\0{entry.path}"
+        items.append(
+            Item(
+                index,
+                source,
+                entry,
+                paths.join(folder, path),
+                hashlib.sha256(identity.encode(errors="surrogatepass")).hexdigest()[:32],
+                archive_name if unpacked else None,
+            )
+        )
+    return items
+
+
+def refuse_clashes(items: Iterable[Item]) -> None:
+    """Those that the listing already shows. Equal sizes are settled once the hashes are known."""
+    files: dict[str, Item] = {}
+    for item in items:
+        if not item.packed:
+            other = files.setdefault(item.path, item)
+            if other.entry.size != item.entry.size and other.entry.encoding == item.entry.encoding:
+                raise clash(item.path, other.entry.key, item.entry.key)
+    paths.refuse_file_folder_clash(files)
+
+
+def clash(path: str, one: str | None, other: str | None) -> UnsafeContent:
+    return UnsafeContent(
+        f"{one} and {other} differ, and both would land at {path}",
+        "remove or rename one, or give the sources different destinations.",
+    )
+
+
+def fingerprint(parts: Iterable[object]) -> str:
+    digest = hashlib.sha256()
+    for part in parts:
+        digest.update(ascii(part).encode() + b"\n")
+    return digest.hexdigest()[:32]
+
+
+def _matcher(patterns: tuple[str, ...]) -> Callable[[str], object] | None:
+    # As on the Hugging Face Hub, "folder/" stands for everything in it.
+    globs = (pattern + "*" if pattern.endswith("/") else pattern for pattern in patterns)
+    return re.compile("|".join(map(fnmatch.translate, globs))).match if patterns else None

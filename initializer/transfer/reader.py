@@ -1,0 +1,60 @@
+"""Reads one range to its end, however often the stream breaks."""
+
+from typing import Protocol
+
+from initializer.errors import Corrupt, RangeIgnored, Transient
+from initializer.retry import Retry
+from initializer.sources.base import Body, Source
+from initializer.types import Entry
+from initializer.volume.files import CHUNK
+
+
+class Sink(Protocol):
+    def opened(self, body: Body, offset: int) -> None:
+        """A stream begins here: where the last one broke, or back at zero."""
+
+    def write(self, data: memoryview, offset: int) -> None: ...
+
+
+def can_resume(entry: Entry) -> bool:
+    """Without a version, two reads might join the halves of different files."""
+    return entry.ranged and entry.version is not None and entry.size is not None
+
+
+def read(source: Source, entry: Entry, start: int, end: int | None, sink: Sink, retry: Retry) -> int:
+    """Feed [start, end) to `sink`, and return the offset reached. (0, None) is the whole object."""
+    limit = entry.size if end is None else end
+    # One byte more than is due, so that a stream that runs over is seen.
+    buffer = memoryview(bytearray(CHUNK if limit is None else min(CHUNK, limit - start + 1)))
+    offset = furthest = start
+    resumable = end is not None or can_resume(entry)
+
+    def attempt() -> None:
+        nonlocal offset, furthest, resumable
+        if not resumable:
+            offset = 0
+        elif start < offset == limit:
+            return
+        try:
+            body = source.open(entry, offset, end)
+        except RangeIgnored:
+            if end is not None or not resumable:
+                raise
+            resumable = False
+            raise Transient(f"the server cannot continue {entry.key}, so it starts again") from None
+        try:
+            sink.opened(body, offset)
+            while count := body.readinto(buffer):
+                if limit is not None and offset + count > limit:
+                    raise Corrupt(f"{entry.key} is longer than the {entry.size} bytes that the store lists")
+                sink.write(buffer[:count], offset)
+                offset += count
+                furthest = max(furthest, offset)
+                retry.pause(0)
+        finally:
+            body.close()
+        if limit is not None and offset < limit:
+            raise Transient(f"{entry.key} ended after {offset} of {entry.size} bytes")
+
+    retry(attempt, lambda: furthest)
+    return offset
