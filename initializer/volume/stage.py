@@ -11,6 +11,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import BinaryIO
 
+from initializer.volume.files import read_file
 from initializer.volume.pages import PageFlusher
 
 FILE_MODE = 0o644
@@ -51,10 +52,12 @@ class StagedTree:
         return open(self.files[path].location, "rb")
 
 
-def create_file(location: str, *, executable: bool = False, keep: bool = False) -> int:
+def create_file(location: str, *, executable: bool = False, keep: bool = False, append: bool = False) -> int:
     """Open for writing, readable by every UID whatever the umask."""
     mode = EXECUTABLE_MODE if executable else FILE_MODE
-    flags = os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW | (0 if keep else os.O_TRUNC)
+    flags = (
+        os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW | (0 if keep else os.O_TRUNC) | (os.O_APPEND if append else 0)
+    )
     descriptor = os.open(location, flags, mode)
     try:  # noqa: SIM105 - contextlib.suppress is slow for a call made once per file
         os.fchmod(descriptor, mode)
@@ -73,11 +76,20 @@ class Stage:
     """Holds files made here: unpacked, decrypted or generated. Emptied at the start of each run."""
 
     def __init__(self, folder: str) -> None:
-        self._folder = folder
+        self.folder = folder
         self._numbers = itertools.count()
 
     def new_location(self) -> str:
-        return f"{self._folder}/{next(self._numbers)}"
+        return f"{self.folder}/{next(self._numbers)}"
+
+    def second_name(self, location: str) -> str:
+        """A hard link, or a copy on a volume that has none."""
+        second = self.new_location()
+        try:
+            os.link(location, second)
+        except OSError:
+            return self.write(read_file(location), executable=os.access(location, os.X_OK)).location
+        return second
 
     def write(self, chunks: Iterable[bytes | memoryview], *, executable: bool = False) -> StagedFile:
         location, digest, size = self.new_location(), hashlib.sha256(), 0

@@ -1,0 +1,76 @@
+"""The JSON documents that we store: written with the standard library, checked by pydantic when read.
+
+Importing pydantic takes longer than fetching a small model, and a first run reads no document.
+"""
+
+import functools
+import json
+from collections.abc import Iterator
+from dataclasses import fields
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+class Unreadable(ValueError):
+    """Its text says what is wrong, and quotes nothing from the document."""
+
+
+class TooNew(Unreadable):
+    pass
+
+
+@functools.cache
+def _field_names(kind: type) -> tuple[str, ...]:
+    return tuple(field.name for field in fields(kind))
+
+
+def _as_object(record: object) -> dict[str, Any]:
+    kind: type = type(record)
+    return {name: getattr(record, name) for name in _field_names(kind)}
+
+
+def to_json(value: object, indent: int | None = None) -> str:
+    return json.dumps(value, default=_as_object, indent=indent)
+
+
+def encode(document: object) -> Iterator[str]:
+    """In pieces, with one line for each member of a list, so that a long one is cheap and diffs well."""
+    compact = json.JSONEncoder(default=_as_object).encode
+    opener = "{"
+    for name, value in _as_object(document).items():
+        yield f'{opener}\n  "{name}": '
+        opener = ","
+        if isinstance(value, tuple) and value:
+            for position, member in enumerate(value):
+                yield f"{',' if position else '['}\n    {compact(member)}"
+            yield "\n  ]"
+        else:
+            yield to_json(value, indent=2).replace("\n", "\n  ")
+    yield "\n}\n"
+
+
+def decode(kind: type[T], data: bytes, newest_version: int) -> T:
+    from pydantic import TypeAdapter, ValidationError
+
+    try:
+        document = json.loads(data)
+    except (ValueError, RecursionError):
+        raise Unreadable("it is not JSON") from None
+    del data
+    version = document.get("schema_version") if isinstance(document, dict) else None
+    if not isinstance(version, int):
+        raise Unreadable("it has no schema_version")
+    if version > newest_version:
+        raise TooNew(f"its format is version {version}, and this release reads up to {newest_version}")
+    try:
+        return TypeAdapter(kind).validate_python(document)
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise Unreadable(f"{'.'.join(map(str, first['loc']))}: {first['msg']}") from None
+
+
+def json_schema(kind: type) -> dict[str, Any]:
+    from pydantic import TypeAdapter
+
+    return {"$schema": "https://json-schema.org/draft/2020-12/schema"} | TypeAdapter(kind).json_schema()
