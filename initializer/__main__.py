@@ -1,0 +1,3 @@
+from initializer.cli import run
+
+run()

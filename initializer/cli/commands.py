@@ -1,0 +1,105 @@
+"""What each command does and prints. Each imports only what it needs."""
+
+import os
+
+from initializer import documents
+from initializer.cli.arguments import Request
+from initializer.cli.output import show
+from initializer.environment import Environment
+from initializer.errors import Mismatch
+from initializer.layouts.api import Layout
+from initializer.log import log
+from initializer.redaction import printable
+from initializer.settings import DEFAULT_DESTINATION
+from initializer.version import GENERATOR, __version__
+from initializer.volume.files import human_size, volume_error
+
+
+def carry_out(request: Request, env: Environment) -> None:
+    commands = {"download": _download, "plan": _plan, "inspect": _inspect, "verify": _verify, "lock": _lock}
+    commands[request.command](request, env)
+
+
+def _download(request: Request, env: Environment) -> None:
+    log.info("%s", GENERATOR, extra={"version": __version__})
+    from initializer import pipeline
+
+    pairs = list(zip(request.operands[::2], request.operands[1::2], strict=True))
+    manifests = pipeline.deliver(pairs, request.settings, env)
+    if request.json:
+        for manifest in manifests:
+            show(documents.to_json(manifest))
+
+
+def _plan(request: Request, env: Environment) -> None:
+    from initializer.assembly import refuse_errors
+    from initializer.preview import preview
+
+    uri, dest, *_ = (*request.operands, DEFAULT_DESTINATION)
+    planned = preview(uri, dest, request.settings, env)
+    if request.json:
+        show(documents.to_json(planned, indent=2))
+    else:
+        lines = []
+        for file in planned.files:
+            size = "?" if file.size is None else human_size(file.size)
+            target = f"unpacked into {dest}" if file.unpack else os.path.join(dest, file.path)
+            lines.append(printable(f"{size:>10}  {file.key} -> {target}"))
+        total = human_size(sum(file.size or 0 for file in planned.files))
+        lines.append(f"{total:>10}  in all, from {planned.sources[0].uri}")
+        show("\n".join([*lines, "", _render(planned.layout)] if planned.layout else lines))
+    if planned.layout:
+        refuse_errors(planned.layout)
+
+
+def _inspect(request: Request, env: Environment) -> None:
+    from initializer.assembly import refuse_errors
+    from initializer.preview import inspect
+
+    layout = inspect(request.operands[0], request.settings, env)
+    show(documents.to_json(layout, indent=2) if request.json else _render(layout))
+    refuse_errors(layout)
+
+
+def _render(layout: Layout) -> str:
+    from initializer.layouts.report import render
+
+    return "\n".join(map(printable, render(layout).rstrip("\n").split("\n")))
+
+
+def _verify(request: Request, env: Environment) -> None:
+    from initializer.trust.lock import some_of
+    from initializer.verification import verify
+
+    dest, *_ = (*request.operands, DEFAULT_DESTINATION)
+    found = verify(dest)
+    differences = [
+        *(f"missing: {path}" for path in found.missing),
+        *(f"changed: {path}" for path in found.changed),
+    ]
+    if request.json:
+        show(documents.to_json(found, indent=2))
+    else:
+        show("\n".join(map(printable, differences)) or f"{found.files} files match {found.digest}")
+    if differences:
+        raise Mismatch(f"{dest} differs from its manifest ({some_of(differences)})", "fetch the model again.")
+    if request.settings.expect_digest not in (None, found.digest):
+        raise Mismatch(
+            f"the model's digest is {found.digest}, not {request.settings.expect_digest}",
+            "fetch the expected model, or update the digest.",
+        )
+
+
+def _lock(request: Request, env: Environment) -> None:
+    from initializer.locking import make_lock
+
+    text = "".join(documents.encode(make_lock(request.operands, request.settings, env)))
+    if request.output in (None, "-"):
+        show(text.rstrip("\n"))
+        return
+    assert request.output
+    try:
+        with open(request.output, "w") as file:
+            file.write(text)
+    except OSError as error:
+        raise volume_error(error, request.output) from None

@@ -1,0 +1,96 @@
+"""One SRC DEST pair: what its source lists now, and where that lands."""
+
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING
+
+from initializer import paths, plan
+from initializer.errors import NotFound
+from initializer.listing import list_source
+from initializer.manifest import SourceRecord
+from initializer.redaction import scrub
+from initializer.sources import open_source
+from initializer.sources.base import Context
+from initializer.types import Entry, Snapshot
+from initializer.waiting import Waiter
+
+if TYPE_CHECKING:
+    from initializer.trust.lock import Lock, Pin
+
+
+class Selection:
+    snapshot: Snapshot
+    items: list[plan.Item]
+
+    def __init__(self, index: int, uri: str, folder: str, context: Context) -> None:
+        self.index = index
+        self.folder = folder
+        self.source = open_source(uri, context)
+        self.pin: Pin | None = None
+        self._uri = uri
+        self._context = context
+
+    def hold_to(self, lock: "Lock", position: int) -> None:
+        from initializer.trust.lock import Pin
+
+        self.pin = Pin(lock, position, self.source)
+
+    def list_first(self, waiter: Waiter, known: Iterable[Entry] = ()) -> None:
+        earlier = list(known)
+        self._adopt(waiter.until_complete(self._uri, lambda: self._list(earlier)))
+
+    def list_again(self) -> bool:
+        """Whether the model has changed. Files that the filters leave out may come and go."""
+        snapshot = self._list(self.snapshot.entries)
+        changed = self._wanted(snapshot) != [item.entry for item in self.items]
+        if changed:
+            self._adopt(snapshot)
+        return changed
+
+    @property
+    def is_fixed(self) -> bool:
+        """Whether a second listing could tell nothing."""
+        if self.pin or self.snapshot.revision:
+            return True
+        return self.snapshot.single and self.snapshot.entries[0].version is None
+
+    def folders(self) -> Iterator[str]:
+        for name in self.snapshot.folders:
+            if paths.is_plain(name):
+                yield paths.join(self.folder, name)
+
+    def record(self, salt: object) -> SourceRecord:
+        """Equal fingerprints mean the same files. `salt` is whatever else they depend on."""
+        items = self.items
+        versions = ((item.name, item.path, item.archive_name, item.entry.link_to) for item in items)
+        known = all(item.entry.version for item in items)
+        return SourceRecord(
+            uri=scrub(self.source.uri),
+            revision=self.snapshot.revision,
+            destination=self.folder or ".",
+            origin=self.source.origin,
+            fingerprint=plan.fingerprint((salt, plan.fingerprint(versions), *self.folders()))
+            if known
+            else None,
+        )
+
+    def _list(self, known: Iterable[Entry]) -> Snapshot:
+        if not self.pin:
+            snapshot = list_source(self.source, self._context.retry, known)
+            self._wanted(snapshot)  # Raises here if the filters leave nothing, so that it can be waited out.
+            return snapshot
+        try:
+            return list_source(self.source, self._context.retry, known)
+        except NotFound:
+            if self.pin.needs_listing:
+                raise
+            return self.pin.resolve(None)
+
+    def _wanted(self, snapshot: Snapshot) -> list[Entry]:
+        if self.pin:
+            return list(self.pin.resolve(snapshot).entries)
+        return plan.select(snapshot, self.source, self._context.settings)
+
+    def _adopt(self, snapshot: Snapshot) -> None:
+        entries, settings = self._wanted(snapshot), self._context.settings
+        self.items = plan.place(self.index, self.source, snapshot, entries, self.folder, settings)
+        self.snapshot = snapshot

@@ -1,0 +1,134 @@
+"""Lock files, a stored format: the objects of one version of a model, and their SHA-256s."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from initializer import documents
+from initializer.errors import BadConfig, Mismatch
+from initializer.log import log
+from initializer.sources.base import Source
+from initializer.types import Encoding, Entry, Snapshot
+
+_NAMES_SHOWN = 10
+
+
+@dataclass(frozen=True, kw_only=True)
+class LockedSource:
+    """One SRC. Its URI and origin say only whether the recorded versions mean anything to a run."""
+
+    uri: str
+    origin: str
+    # What the manifest's digest is, given the options that the lock was written with.
+    digest: str
+    revision: str | None = None
+    single: bool = False
+    archive_name: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class LockedFile:
+    """One object. An archive is locked as stored, and a gzip-encoded object as inflated."""
+
+    source: int = 0
+    path: str
+    size: int | None
+    sha256: str
+    key: str
+    version: str | None = None
+    version_id: str | None = None
+    encoding: Encoding = "plain"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Lock:
+    """Pins a model to exact bytes."""
+
+    schema_version: Literal[1]
+    generator: str
+    sources: tuple[LockedSource, ...]
+    files: tuple[LockedFile, ...]
+
+
+def parse_lock(data: bytes, name: str) -> Lock:
+    try:
+        lock = documents.decode(Lock, data, newest_version=1)
+        if not lock.files or {file.source for file in lock.files} != set(range(len(lock.sources))):
+            raise documents.Unreadable("its files and sources do not agree")
+    except documents.TooNew as error:
+        raise BadConfig(f"cannot use the lock {name}: {error}", "upgrade storage-initializer.") from None
+    except documents.Unreadable as error:
+        raise BadConfig(
+            f"{name} is not a lock file ({error})", "write one with `storage-initializer lock SRC`."
+        ) from None
+    return lock
+
+
+class Pin:
+    """Holds one source to its part of a lock."""
+
+    def __init__(self, lock: Lock, position: int, source: Source) -> None:
+        self._source = source
+        self._locked = lock.sources[position]
+        self.files = [file for file in lock.files if file.source == position]
+        # A lock also holds for a copy of the model elsewhere, where its versions mean nothing.
+        self._same_store = (self._locked.uri, self._locked.origin) == (source.uri, source.origin)
+        if self._locked.revision:
+            source.pin(self._locked.revision)
+
+    @property
+    def needs_listing(self) -> bool:
+        return not (self._same_store and all(file.version_id for file in self.files))
+
+    def resolve(self, current: Snapshot | None) -> Snapshot:
+        """One entry for each locked file, in order. Files that have been added since are left out."""
+        listed: dict[str, list[Entry]] = {}
+        for entry in reversed(current.entries if current else ()):
+            listed.setdefault(entry.path, []).append(entry)
+        entries, differing = [], []
+        for file in self.files:
+            # Layers share a path, and come in order.
+            now = listed[file.path].pop() if listed.get(file.path) else None
+            if self._same_store and file.version_id and (now is None or now.version != file.version):
+                entries.append(
+                    Entry(
+                        file.path,
+                        file.key,
+                        file.size,
+                        file.version,
+                        encoding=file.encoding,
+                        version_id=file.version_id,
+                    )
+                )
+            elif now is None:
+                differing.append(f"{file.path or file.key} (missing)")
+            elif (
+                now.encoding == file.encoding and None not in (now.size, file.size) and now.size != file.size
+            ):
+                differing.append(f"{file.path or file.key} (changed)")
+            else:
+                entries.append(now)
+        if differing:
+            raise self.mismatch(differing)
+        if added := [path for path, rest in listed.items() if rest]:
+            log.info("leaving out what the lock does not name: %s", some_of(added))
+        base = current or Snapshot((), single=self._locked.single, archive_name=self._locked.archive_name)
+        return replace(base, entries=tuple(entries))
+
+    def check(self, sha256s: Sequence[str | None]) -> None:
+        """None stands for an object that an earlier run checked against this same lock."""
+        pairs = zip(self.files, sha256s, strict=True)
+        if differing := [f"{f.path or f.key} (changed)" for f, got in pairs if got not in (None, f.sha256)]:
+            raise self.mismatch(differing)
+
+    def mismatch(self, differing: Iterable[str]) -> Mismatch:
+        return Mismatch(
+            f"{self._source.uri} differs from the lock: {some_of(differing)}",
+            "restore those files or write a new lock; a versioned bucket keeps locked files readable.",
+        )
+
+
+def some_of(names: Iterable[str]) -> str:
+    every = list(names)
+    hidden = len(every) - _NAMES_SHOWN
+    return ", ".join(every[:_NAMES_SHOWN]) + (f" and {hidden} more" if hidden > 0 else "")

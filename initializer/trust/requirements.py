@@ -1,0 +1,97 @@
+"""What the options demand of a model: a lock, a digest, a signature."""
+
+import hashlib
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from initializer.errors import BadConfig, Mismatch, NotFound
+from initializer.manifest import Manifest
+from initializer.sources import open_source
+from initializer.sources.base import Context
+from initializer.transfer.remote_file import read_whole
+from initializer.volume.stage import StagedTree
+from initializer.waiting import Waiter
+
+if TYPE_CHECKING:
+    from initializer.trust.lock import Lock
+
+_LARGEST_DOCUMENT = 256 * 2**20
+
+
+@dataclass(frozen=True)
+class Requirements:
+    context: Context
+    lock: "Lock | None"
+    signature: bytes | None
+    # Changes with the content of the lock, the signature and the keys, whatever they are named.
+    fingerprint: str
+
+    @classmethod
+    def load(cls, context: Context, waiter: Waiter) -> "Requirements":
+        settings, digest = context.settings, hashlib.sha256()
+        lock = signature = None
+
+        def read(uri: str, what: str) -> bytes:
+            data = waiter.until_found(lambda: _read(uri, what, context))
+            digest.update(hashlib.sha256(data).digest())
+            return data
+
+        if settings.signature or settings.signature_key or settings.signature_ca:
+            from initializer.trust.signature import check_settings
+
+            check_settings(settings)
+            digest.update(_trusted_keys(context))
+        if settings.signature:
+            try:
+                signature = read(settings.signature, "the signature")
+            except NotFound as error:
+                raise Mismatch(error.cause, error.fix) from None
+        if settings.lock:
+            from initializer.trust.lock import parse_lock
+
+            lock = parse_lock(read(settings.lock, "the lock"), settings.lock)
+        return cls(context, lock, signature, digest.hexdigest())
+
+    def check_signature(self, tree: StagedTree) -> None:
+        settings = self.context.settings
+        if settings.signature_key or settings.signature_ca:
+            from initializer.trust.signature import verify_signature
+
+            verify_signature(tree, settings, self.signature)
+
+    def check_digest(self, new: Manifest, old: Manifest | None) -> None:
+        expected = self.context.settings.expect_digest
+        if expected in (None, new.digest):
+            return
+        from initializer.trust.lock import some_of
+
+        cause = f"the model's digest is {new.digest}, not {expected}"
+        if old and old.digest == expected:
+            before, after = ({(file.path, file.sha256) for file in one.files} for one in (old, new))
+            cause += "; these files differ: " + some_of(sorted({path for path, _ in before ^ after}))
+        else:
+            cause += "; it holds " + some_of(f"{file.path} ({file.sha256[:12]})" for file in new.files)
+        raise Mismatch(
+            cause, "restore the model or update the digest; with --lock, each changed file is named."
+        )
+
+
+def _trusted_keys(context: Context) -> bytes:
+    content = b""
+    for location in filter(None, (context.settings.signature_key, context.settings.signature_ca)):
+        with open(location, "rb") as file:
+            content += file.read()
+    return content
+
+
+def _read(uri: str, what: str, context: Context) -> bytes:
+    source = open_source(uri, context)
+    try:
+        snapshot = context.retry(source.snapshot)
+        if not snapshot.single:
+            raise BadConfig(f"{what} {source.uri} is a folder", "name one file.")
+        return read_whole(source, snapshot.entries[0], context.retry, _LARGEST_DOCUMENT)
+    except NotFound as error:
+        raise NotFound(f"cannot read {what}: {error.cause}", error.fix) from None
+    finally:
+        source.close()

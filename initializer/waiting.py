@@ -1,0 +1,85 @@
+"""`--wait`: for a pod that starts before its model's upload has ended."""
+
+import time
+from collections.abc import Callable
+from typing import TypeVar
+
+from initializer.errors import Denied, InitializerError, NotFound, Unavailable
+from initializer.log import log
+from initializer.sources import open_source
+from initializer.sources.base import Context
+from initializer.types import Snapshot
+
+T = TypeVar("T")
+
+_FIRST_PAUSE = 0.25
+_LONGEST_PAUSE = 5.0
+_SECONDS_BETWEEN_LINES = 15.0
+# With no marker, a model that appeared during the wait must hold still for this long.
+_SETTLING_SECONDS = 3.0
+
+
+class Waiter:
+    """One deadline for the whole run."""
+
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._deadline = time.monotonic() + context.settings.wait
+        self._pause = _FIRST_PAUSE
+        self._next_line = 0.0
+
+    def wait_out(self, error: InitializerError) -> None:
+        """Pause before another try, or raise `error` if the time is up."""
+        now, wait = time.monotonic(), self._context.settings.wait
+        if not wait:
+            raise error
+        if now >= self._deadline:
+            error.cause += f" (waited {wait:g} s)"
+            raise error
+        if now >= self._next_line:
+            self._next_line = now + _SECONDS_BETWEEN_LINES
+            log.info("waiting up to %.0f s more: %s", self._deadline - now, error.cause)
+        self._context.retry.pause(min(self._pause, self._deadline - now))
+        self._pause = min(2 * self._pause, _LONGEST_PAUSE)
+
+    def until_found(self, attempt: Callable[[], T]) -> T:
+        while True:
+            try:
+                return attempt()
+            # To an identity that may not list, S3 answers 403 for a key that is not there yet.
+            except (NotFound, Denied, Unavailable) as error:
+                self.wait_out(error)
+
+    def until_complete(self, uri: str, list_now: Callable[[], Snapshot]) -> Snapshot:
+        marker, tries = self._context.settings.wait_marker, 0
+
+        def attempt() -> Snapshot:
+            nonlocal tries
+            tries += 1
+            snapshot = list_now()
+            if marker and snapshot.single:
+                self._find_beside(uri, marker)
+            elif marker and all(entry.path != marker for entry in snapshot.entries):
+                raise NotFound(
+                    f"the marker {marker} is missing from {uri}",
+                    "upload it after the model's last file, and give STORAGE_WAIT long enough.",
+                )
+            return snapshot
+
+        snapshot = self.until_found(attempt)
+        while tries > 1 and not (marker or snapshot.single or snapshot.revision):
+            self._context.retry.pause(_SETTLING_SECONDS)
+            earlier, snapshot = snapshot, self.until_found(attempt)
+            if snapshot == earlier:
+                break
+            if time.monotonic() >= self._deadline:
+                self.wait_out(NotFound(f"the upload to {uri} has not ended", "raise STORAGE_WAIT."))
+        return snapshot
+
+    def _find_beside(self, uri: str, marker: str) -> None:
+        path, mark, query = uri.strip().partition("?")
+        sibling = open_source(f"{path.rpartition('/')[0]}/{marker}{mark}{query}", self._context)
+        try:
+            self._context.retry(sibling.snapshot)
+        finally:
+            sibling.close()
