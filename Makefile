@@ -44,10 +44,11 @@ lint: $(READY) ## Check style, format and types
 bench: $(READY) ## Race the peers; see ARGS=--help
 	$(BIN)/python -m bench $(ARGS)
 
+# The extras need a compiler and system libraries, so only the image's lock has them.
 lock: $(BIN)/uv ## Rewrite requirements/*.txt; ARGS=--upgrade moves the pins
 	$(COMPILE) $(ARGS) requirements/installer.in --output-file requirements/installer.txt
-	$(COMPILE) $(ARGS) pyproject.toml --extra all --output-file requirements/runtime.txt
-	$(COMPILE) $(ARGS) pyproject.toml --extra all requirements/dev.in --output-file requirements/dev.txt \
+	$(COMPILE) $(ARGS) pyproject.toml --all-extras --output-file requirements/runtime.txt
+	$(COMPILE) $(ARGS) pyproject.toml requirements/dev.in --output-file requirements/dev.txt \
 		--constraints requirements/runtime.txt --constraints requirements/installer.txt --no-annotate
 
 clean: ## Remove .venv, the servers and caches

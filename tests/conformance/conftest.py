@@ -30,7 +30,8 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
         needed = getattr(metafunc.function, "needs", Can(0))
         fitting = {name: kind for name, kind in _discover().items() if needed in kind.can}
         assert fitting, f"no store can run {metafunc.function.__name__}"
-        metafunc.parametrize("store", fitting.values(), ids=list(fitting), indirect=True)
+        kinds = [pytest.param(kind, id=name, marks=kind.marks) for name, kind in fitting.items()]
+        metafunc.parametrize("store", kinds, indirect=True)
 
 
 @pytest.fixture

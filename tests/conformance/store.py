@@ -12,7 +12,7 @@ from typing import ClassVar
 
 import pytest
 
-from tests.support.proxy import FaultProxy, Request
+from tests.support.proxy import FaultProxy, Reply, Request
 
 
 class Can(Flag):
@@ -46,6 +46,8 @@ def needs(capabilities: Can) -> Callable[[Callable[..., None]], Callable[..., No
 
 class Store(ABC):
     can: ClassVar[Can]
+    # For every case of this store, such as `pytest.mark.servers`.
+    marks: ClassVar[tuple[pytest.MarkDecorator, ...]] = ()
     # Text that must never be in the output or the manifest.
     secrets: tuple[str, ...] = ()
 
@@ -57,7 +59,7 @@ class Store(ABC):
         """Take servers from `request.getfixturevalue`, then call `stand_before`."""
         self._request = request
 
-    def stand_before(self, upstream: str) -> None:
+    def stand_before(self, upstream: str | Callable[[Request], Reply]) -> None:
         self.proxy = FaultProxy(upstream)
         self.endpoint = self.proxy.url
         self._request.addfinalizer(self.proxy.close)
