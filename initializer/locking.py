@@ -25,7 +25,6 @@ def make_lock(uris: Sequence[str], settings: Settings, env: Environment) -> Lock
                 sources.append(
                     LockedSource(
                         uri=scrub(selection.source.uri),
-                        origin=selection.source.origin,
                         revision=selection.snapshot.revision,
                         single=selection.snapshot.single,
                         archive_name=selection.snapshot.archive_name,

@@ -21,6 +21,7 @@ from initializer.trust.requirements import Requirements
 from initializer.volume import journal, publish
 from initializer.volume.files import human_size, volume_error
 from initializer.volume.mounts import Placement, roots_of
+from initializer.volume.stage import UNCHECKED
 from initializer.volume.workspace import Workspace
 from initializer.waiting import Waiter
 
@@ -114,7 +115,7 @@ def _open_cache(context: Context, stack: contextlib.ExitStack) -> "NodeCache | N
 def _log_outcome(root: str, result: Staged, seconds: float) -> None:
     files = result.manifest.files
     size = sum(file.size for file in files)
-    unchecked = sum(file.verified_by in ("size-only", "none") for file in files)
+    unchecked = sum(file.verified_by in UNCHECKED for file in files)
     log.info(
         "%s %s: %d file%s, %s, %s, %s (%.2f s)",
         root,

@@ -52,7 +52,11 @@ def preview(uri: str, dest: str, settings: Settings, env: Environment) -> Previe
 
         def is_config(item: plan.Item) -> bool:
             small = item.entry.size is not None and item.entry.size <= _LARGEST_CONFIG
-            return bool(settings.server) and small and item.path.endswith(_CONFIG_SUFFIXES)
+            return (
+                bool(settings.server or settings.version_policy)
+                and small
+                and item.path.endswith(_CONFIG_SUFFIXES)
+            )
 
         arrangement = None
         if not any(item.packed for item in items):

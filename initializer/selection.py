@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from initializer import paths, plan
 from initializer.errors import NotFound
 from initializer.listing import list_source
+from initializer.log import log, some_of
 from initializer.manifest import SourceRecord
 from initializer.redaction import scrub
 from initializer.sources import open_source
@@ -32,15 +33,18 @@ class Selection:
     def hold_to(self, lock: "Lock", position: int) -> None:
         from initializer.trust.lock import Pin
 
-        self.pin = Pin(lock, position, self.source)
+        self.pin = Pin(lock, position, self.source, self._context.retry)
 
     def list_first(self, waiter: Waiter, known: Iterable[Entry] = ()) -> None:
         earlier = list(known)
-        self._adopt(waiter.until_complete(self._uri, lambda: self._list(earlier)))
+        self._adopt(waiter.until_complete(self._uri, self.source.uri, lambda: self._list(earlier)))
 
-    def list_again(self) -> bool:
+    def list_again(self, waiter: Waiter) -> bool:
         """Whether the model has changed. Files that the filters leave out may come and go."""
-        snapshot = self._list(self.snapshot.entries)
+        earlier = self.snapshot
+        snapshot = waiter.until_complete(
+            self._uri, self.source.uri, lambda: self._list(earlier.entries), earlier
+        )
         changed = self._wanted(snapshot) != [item.entry for item in self.items]
         if changed:
             self._adopt(snapshot)
@@ -74,16 +78,14 @@ class Selection:
         )
 
     def _list(self, known: Iterable[Entry]) -> Snapshot:
-        if not self.pin:
-            snapshot = list_source(self.source, self._context.retry, known)
-            self._wanted(snapshot)  # Raises here if the filters leave nothing, so that it can be waited out.
-            return snapshot
         try:
-            return list_source(self.source, self._context.retry, known)
+            snapshot = list_source(self.source, self._context.retry, known)
         except NotFound:
-            if self.pin.needs_listing:
+            if not self.pin or self.pin.needs_listing:
                 raise
             return self.pin.resolve(None)
+        self._wanted(snapshot)  # Raises here if files are lacking, so that they can be waited for.
+        return snapshot
 
     def _wanted(self, snapshot: Snapshot) -> list[Entry]:
         if self.pin:
@@ -92,5 +94,7 @@ class Selection:
 
     def _adopt(self, snapshot: Snapshot) -> None:
         entries, settings = self._wanted(snapshot), self._context.settings
+        if self.pin and (added := self.pin.unnamed(snapshot)):
+            log.info("leaving out what the lock does not name: %s", some_of(added))
         self.items = plan.place(self.index, self.source, snapshot, entries, self.folder, settings)
         self.snapshot = snapshot

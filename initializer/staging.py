@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from initializer import assembly, layouts, plan
-from initializer.errors import BadLayout, Mismatch, SourceChanged
+from initializer.errors import BadLayout, Corrupt, Mismatch, SourceChanged
 from initializer.log import log
 from initializer.manifest import Manifest, SourceRecord
 from initializer.selection import Selection
@@ -15,6 +15,7 @@ from initializer.transfer.ledger import Ledger
 from initializer.trust.requirements import Requirements
 from initializer.version import __version__
 from initializer.volume import publish
+from initializer.volume.files import remove_file
 from initializer.volume.published import Published
 from initializer.volume.stage import Stage, StagedFile, StagedTree
 from initializer.volume.workspace import Workspace
@@ -63,13 +64,24 @@ class Staging:
                 try:
                     members = self._fetch_until_steady(engine)
                     return self._assemble(members)
-                except (BadLayout, Mismatch, SourceChanged) as error:
+                except (BadLayout, Mismatch, SourceChanged, Corrupt) as error:
+                    self._distrust_unchecked(cache)
+                    if isinstance(error, Corrupt):
+                        raise
                     # A missing shard or a wrong digest is also what an unfinished upload looks like.
                     self._waiter.wait_out(error)
                     while not self._list_again(self.selections):
                         self._waiter.wait_out(error)
                     self.objects.clear()
                     self.workspace.clear_made()
+
+    def _distrust_unchecked(self, cache: "NodeCache | None") -> None:
+        """With no checksum, the fault may lie in our copy, and keeping it would fail every rerun too."""
+        for item in (item for selection in self.selections for item in selection.items):
+            if (file := self.objects.get(item.name)) and file.unchecked:
+                remove_file(f"{self.workspace.objects}/{item.name}")
+                if cache:
+                    cache.forget(item)
 
     @contextlib.contextmanager
     def _engine(self, cache: "NodeCache | None") -> Iterator[Engine]:
@@ -110,7 +122,7 @@ class Staging:
             log.warning("%s; fetching what differs", change.cause)
 
     def _list_again(self, selections: list[Selection]) -> bool:
-        changed = [selection.list_again() for selection in selections]
+        changed = [selection.list_again(self._waiter) for selection in selections]
         return any(changed)
 
     def _published_members(self, selection: Selection) -> dict[str, StagedFile] | None:
@@ -140,6 +152,7 @@ class Staging:
         if item.entry.encoding == "gzip":
             from initializer.unpack.extract import inflate
 
+            self.objects[item.name] = file  # So that it is distrusted if it does not inflate.
             file = inflate(item, file, self.stage, self._settings)
         self.objects[item.name] = file
 

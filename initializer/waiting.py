@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 from typing import TypeVar
 
-from initializer.errors import Denied, InitializerError, NotFound, Unavailable
+from initializer.errors import Denied, InitializerError, Mismatch, NotFound, Unavailable
 from initializer.log import log
 from initializer.sources import open_source
 from initializer.sources.base import Context
@@ -15,7 +15,7 @@ T = TypeVar("T")
 _FIRST_PAUSE = 0.25
 _LONGEST_PAUSE = 5.0
 _SECONDS_BETWEEN_LINES = 15.0
-# With no marker, a model that appeared during the wait must hold still for this long.
+# Where nothing else shows that an upload has ended, its listing must hold still for this long.
 _SETTLING_SECONDS = 3.0
 
 
@@ -47,33 +47,35 @@ class Waiter:
             try:
                 return attempt()
             # To an identity that may not list, S3 answers 403 for a key that is not there yet.
-            except (NotFound, Denied, Unavailable) as error:
+            except (NotFound, Denied, Unavailable, Mismatch) as error:
                 self.wait_out(error)
 
-    def until_complete(self, uri: str, list_now: Callable[[], Snapshot]) -> Snapshot:
-        marker, tries = self._context.settings.wait_marker, 0
+    def until_complete(
+        self, uri: str, shown: str, list_now: Callable[[], Snapshot], earlier: Snapshot | None = None
+    ) -> Snapshot:
+        """A listing of a finished upload. `earlier` is one that this returned before."""
+        settings = self._context.settings
+        marker = settings.wait_marker
 
         def attempt() -> Snapshot:
-            nonlocal tries
-            tries += 1
             snapshot = list_now()
             if marker and snapshot.single:
                 self._find_beside(uri, marker)
             elif marker and all(entry.path != marker for entry in snapshot.entries):
                 raise NotFound(
-                    f"the marker {marker} is missing from {uri}",
+                    f"the marker {marker} is missing from {shown}",
                     "upload it after the model's last file, and give STORAGE_WAIT long enough.",
                 )
             return snapshot
 
         snapshot = self.until_found(attempt)
-        while tries > 1 and not (marker or snapshot.single or snapshot.revision):
+        if not settings.wait or marker or settings.lock or settings.expect_digest:
+            return snapshot
+        while snapshot != earlier and not (snapshot.single or snapshot.revision):
+            if earlier and time.monotonic() >= self._deadline:
+                self.wait_out(NotFound(f"the upload to {shown} has not ended", "raise STORAGE_WAIT."))
             self._context.retry.pause(_SETTLING_SECONDS)
             earlier, snapshot = snapshot, self.until_found(attempt)
-            if snapshot == earlier:
-                break
-            if time.monotonic() >= self._deadline:
-                self.wait_out(NotFound(f"the upload to {uri} has not ended", "raise STORAGE_WAIT."))
         return snapshot
 
     def _find_beside(self, uri: str, marker: str) -> None:

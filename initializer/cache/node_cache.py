@@ -87,9 +87,16 @@ class NodeCache:
         progress.advance(file.size)
         return file
 
+    def forget(self, item: Item) -> None:
+        with self._tolerating_failure():
+            self._store.forget(identity_of(item.source.origin, item.entry))
+
     def _reuse(self, item: Item, identity: str, location: str) -> StagedFile | None:
         record, entry = self._store.find(identity), item.entry
         if record is None or record.size != entry.size:
+            return None
+        listed = entry.checksum
+        if listed and listed.label == "sha256" and listed.value.hex() != record.sha256:
             return None
         # The right to list is not the right to read, so the store is asked about each object.
         self._retry(lambda: item.source.probe(entry))
@@ -104,7 +111,7 @@ class NodeCache:
 
     def _add(self, identity: str, file: StagedFile) -> StagedFile:
         # A run that skips MD5 must not hand unchecked bytes to one that does not.
-        if self._md5_required or file.verified_by != "size-only":
+        if self._md5_required or not file.unchecked:
             with self._tolerating_failure():
                 record = Record(identity, file.sha256, file.size, file.verified_by, file.version_id)
                 self._store.insert(record, file.location)

@@ -65,6 +65,9 @@ class Store:
             pass
         return None
 
+    def forget(self, identity: str) -> None:
+        remove_file(f"{self._folder}/index/{identity}")
+
     def copy_out(self, record: Record, location: str, *, executable: bool) -> bool:
         """Whether `location` now holds the record's bytes. It is the copy that is hashed."""
         source, digest = self._object(record.sha256), hashlib.sha256()

@@ -8,7 +8,7 @@ from initializer.cli.output import show
 from initializer.environment import Environment
 from initializer.errors import Mismatch
 from initializer.layouts.api import Layout
-from initializer.log import log
+from initializer.log import log, some_of
 from initializer.redaction import printable
 from initializer.settings import DEFAULT_DESTINATION
 from initializer.version import GENERATOR, __version__
@@ -68,7 +68,6 @@ def _render(layout: Layout) -> str:
 
 
 def _verify(request: Request, env: Environment) -> None:
-    from initializer.trust.lock import some_of
     from initializer.verification import verify
 
     dest, *_ = (*request.operands, DEFAULT_DESTINATION)

@@ -5,20 +5,19 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from initializer import documents
-from initializer.errors import BadConfig, Mismatch
-from initializer.log import log
+from initializer.errors import BadConfig, Denied, Mismatch, NotFound, SourceChanged
+from initializer.log import log, some_of
+from initializer.redaction import scrub
+from initializer.retry import Retry
 from initializer.sources.base import Source
 from initializer.types import Encoding, Entry, Snapshot
-
-_NAMES_SHOWN = 10
 
 
 @dataclass(frozen=True, kw_only=True)
 class LockedSource:
-    """One SRC. Its URI and origin say only whether the recorded versions mean anything to a run."""
+    """One SRC. A run from another URI is held to the SHA-256s, and does not use the versions."""
 
     uri: str
-    origin: str
     # What the manifest's digest is, given the options that the lock was written with.
     digest: str
     revision: str | None = None
@@ -67,12 +66,14 @@ def parse_lock(data: bytes, name: str) -> Lock:
 class Pin:
     """Holds one source to its part of a lock."""
 
-    def __init__(self, lock: Lock, position: int, source: Source) -> None:
+    def __init__(self, lock: Lock, position: int, source: Source, retry: Retry) -> None:
+        self._retry = retry
+        self._readable: dict[Entry, bool] = {}
         self._source = source
         self._locked = lock.sources[position]
         self.files = [file for file in lock.files if file.source == position]
-        # A lock also holds for a copy of the model elsewhere, where its versions mean nothing.
-        self._same_store = (self._locked.uri, self._locked.origin) == (source.uri, source.origin)
+        # Not the endpoint too, as a laptop and a pod reach one store by different addresses.
+        self._same_store = self._locked.uri == scrub(source.uri)
         if self._locked.revision:
             source.pin(self._locked.revision)
 
@@ -89,17 +90,8 @@ class Pin:
         for file in self.files:
             # Layers share a path, and come in order.
             now = listed[file.path].pop() if listed.get(file.path) else None
-            if self._same_store and file.version_id and (now is None or now.version != file.version):
-                entries.append(
-                    Entry(
-                        file.path,
-                        file.key,
-                        file.size,
-                        file.version,
-                        encoding=file.encoding,
-                        version_id=file.version_id,
-                    )
-                )
+            if past := self._past_version(file, now):
+                entries.append(past)
             elif now is None:
                 differing.append(f"{file.path or file.key} (missing)")
             elif (
@@ -110,10 +102,29 @@ class Pin:
                 entries.append(now)
         if differing:
             raise self.mismatch(differing)
-        if added := [path for path, rest in listed.items() if rest]:
-            log.info("leaving out what the lock does not name: %s", some_of(added))
         base = current or Snapshot((), single=self._locked.single, archive_name=self._locked.archive_name)
         return replace(base, entries=tuple(entries))
+
+    def _past_version(self, file: LockedFile, now: Entry | None) -> Entry | None:
+        if not (self._same_store and file.version_id) or (now and now.version == file.version):
+            return None
+        past = Entry(
+            file.path, file.key, file.size, file.version, encoding=file.encoding, version_id=file.version_id
+        )
+        if now is None or now.size != file.size:
+            return past
+        # The same bytes may have been uploaded again, so the past version is not the only hope.
+        if past not in self._readable:
+            try:
+                self._retry(lambda: self._source.probe(past))
+                self._readable[past] = True
+            except (SourceChanged, NotFound, Denied, BadConfig) as error:
+                log.warning("cannot read the locked version of %s (%s)", file.key, error.cause)
+                self._readable[past] = False
+        return past if self._readable[past] else None
+
+    def unnamed(self, current: Snapshot) -> list[str]:
+        return sorted({entry.path for entry in current.entries} - {file.path for file in self.files})
 
     def check(self, sha256s: Sequence[str | None]) -> None:
         """None stands for an object that an earlier run checked against this same lock."""
@@ -126,9 +137,3 @@ class Pin:
             f"{self._source.uri} differs from the lock: {some_of(differing)}",
             "restore those files or write a new lock; a versioned bucket keeps locked files readable.",
         )
-
-
-def some_of(names: Iterable[str]) -> str:
-    every = list(names)
-    hidden = len(every) - _NAMES_SHOWN
-    return ", ".join(every[:_NAMES_SHOWN]) + (f" and {hidden} more" if hidden > 0 else "")

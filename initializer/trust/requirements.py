@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from initializer.errors import BadConfig, Mismatch, NotFound
+from initializer.log import some_of
 from initializer.manifest import Manifest
 from initializer.sources import open_source
 from initializer.sources.base import Context
@@ -63,8 +64,6 @@ class Requirements:
         expected = self.context.settings.expect_digest
         if expected in (None, new.digest):
             return
-        from initializer.trust.lock import some_of
-
         cause = f"the model's digest is {new.digest}, not {expected}"
         if old and old.digest == expected:
             before, after = ({(file.path, file.sha256) for file in one.files} for one in (old, new))

@@ -16,6 +16,7 @@ from initializer.volume.pages import PageFlusher
 
 FILE_MODE = 0o644
 EXECUTABLE_MODE = 0o755
+UNCHECKED = ("size-only", "none")
 
 
 @dataclass(slots=True)
@@ -35,6 +36,10 @@ class StagedFile:
     member: str | None = None
     # What it links to, if it stays on a volume that the server shares.
     link: str | None = None
+
+    @property
+    def unchecked(self) -> bool:
+        return self.verified_by in UNCHECKED
 
 
 @dataclass
