@@ -81,6 +81,11 @@ class Azurite:
         name = name or f"container-{secrets.token_hex(6)}"
         return Container(self, name, self.client.create_container(name, public_access=public))
 
+    def account_sas(self) -> str:
+        from azure.storage.blob import generate_account_sas
+
+        return generate_account_sas(ACCOUNT, KEY, "co", "rl", datetime.now(UTC) + timedelta(hours=1))
+
     def __enter__(self) -> Self:
         return self
 
