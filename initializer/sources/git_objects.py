@@ -1,13 +1,14 @@
 """A commit's objects, inflated into one nameless file in the run's scratch folder."""
 
+import errno
 import hashlib
 import os
 import tempfile
 from collections.abc import Iterable, Iterator
 from functools import partial
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
-from initializer.errors import UnsafeContent
+from initializer.errors import BadDestination, UnsafeContent
 from initializer.paths import too_many_files
 from initializer.sources import git_pack
 from initializer.sources.base import Context
@@ -28,8 +29,7 @@ class Objects:
     """Objects are filed under the ids of their content, so a damaged one is simply missing."""
 
     def __init__(self, context: Context, hash_name: str) -> None:
-        os.makedirs(context.scratch, exist_ok=True)
-        self._file = tempfile.TemporaryFile(dir=context.scratch, buffering=0)  # noqa: SIM115 - see close
+        self._file = _scratch_file(context.scratch)
         self._pages = PageFlusher(self._file.fileno())
         self._settings = context.settings
         self._hash_name = hash_name
@@ -95,3 +95,17 @@ class Objects:
 
     def close(self) -> None:
         self._file.close()
+
+
+def _scratch_file(folder: str) -> BinaryIO:
+    try:
+        os.makedirs(folder, exist_ok=True)
+        return tempfile.TemporaryFile(dir=folder, buffering=0)
+    except OSError as error:
+        if error.errno not in (errno.EROFS, errno.EACCES, errno.ENOENT, errno.ENOTDIR):
+            raise
+        # A download's scratch folder is in its destination, so this is a command that has none.
+        raise BadDestination(
+            f"a git listing needs scratch space, but {folder} cannot be written ({error.strerror})",
+            "set TMPDIR to a writable folder.",
+        ) from None

@@ -189,6 +189,7 @@ def test_a_large_blob_is_fetched_only_when_needed(
 def test_blobs_and_deltas_larger_than_memory_are_streamed(server: GitServer, uri: str, dest: Path) -> None:
     server.git("config", "uploadpack.allowFilter", "false")
     server.git("config", "core.compression", "1")
+    server.git("config", "fastimport.unpackLimit", "1")
     content = noise(4 * KIB) * (16 * KIB)
     server.commit({"a.dat": content, "b.dat": content + b"differs"})
 
@@ -250,3 +251,13 @@ def test_a_lock_brings_back_its_commit(server: GitServer, uri: str, dest: Path, 
     run(uri, dest, "--lock", tmp_path / "lock", env=LOGIN).ok()
 
     assert tree(dest) == MODEL
+
+
+def test_only_a_command_without_a_destination_needs_tmpdir(server: GitServer, uri: str, dest: Path) -> None:
+    server.commit(MODEL)
+    env = LOGIN | {"TMPDIR": "/proc/unwritable"}
+
+    run(uri, dest, env=env).ok()
+    run("plan", uri, env=env).fails(Exit.BAD_DESTINATION, "TMPDIR")
+
+    assert set(os.listdir(dest)) == {*MODEL, MANIFEST}
