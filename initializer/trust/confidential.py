@@ -24,7 +24,11 @@ def decrypt(tree: StagedTree, stage: Stage, context: "Context") -> None:
 
     address = confidential_key.key_address(context.env)
     keys = functools.cache(lambda: confidential_key.fetch_keys(address, context))
-    encrypted = {path: file for path, file in tree.files.items() if _has_suffix(path) or _holds_jwe(file)}
+    encrypted = {
+        path: file
+        for path, file in tree.files.items()
+        if _has_suffix(path) or _holds_jwe(file, in_doubt=True)
+    }
     if not encrypted and not any(file.member for file in tree.files.values()):
         log.warning("CONFIDENTIAL_ENABLED is true, but no file of the model is encrypted")
     for path, file in sorted(encrypted.items()):
@@ -33,7 +37,7 @@ def decrypt(tree: StagedTree, stage: Stage, context: "Context") -> None:
             blocks = confidential_cipher.plaintext(envelope, keys(), context.settings.max_unpacked_size)
             plain = stage.write(blocks, executable=bool(os.fstat(stream.fileno()).st_mode & 0o100))
         target = path[: -len(_SUFFIX)] if _has_suffix(path) else path
-        if _has_suffix(target) or _holds_jwe(plain):
+        if _has_suffix(target) or _holds_jwe(plain, in_doubt=False):
             raise Corrupt(f"{path} is still encrypted after decryption", "encrypt the model only once.")
         del tree.files[path]
         if target in tree.files:
@@ -65,6 +69,6 @@ def _has_suffix(path: str) -> bool:
     return path[-len(_SUFFIX) :].lower() == _SUFFIX and len(path.rpartition("/")[2]) > len(_SUFFIX)
 
 
-def _holds_jwe(file: StagedFile) -> bool:
+def _holds_jwe(file: StagedFile, *, in_doubt: bool) -> bool:
     with open(file.location, "rb") as stream:
-        return confidential_envelope.looks_encrypted(stream)
+        return confidential_envelope.looks_encrypted(stream, in_doubt=in_doubt)

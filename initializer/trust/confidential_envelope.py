@@ -52,15 +52,16 @@ def malformed(path: str) -> Corrupt:
     return Corrupt(f"{path} is not a whole, valid JWE file", "encrypt and upload it again.")
 
 
-def looks_encrypted(stream: BinaryIO) -> bool:
+def looks_encrypted(stream: BinaryIO, *, in_doubt: bool) -> bool:
+    """`in_doubt` is the answer for a file that starts as a JWE does, but has no readable header."""
     head = _without_preamble(stream.read(_EDGE))
-    if not head.startswith(b"eyJ"):
+    # These are base64 for a brace, followed by a quote or by white space.
+    if not head.startswith((b"ey", b"ew")):
         return bool(_JSON_START.match(head) and _CIPHERTEXT_START.search(head))
     try:
         return "enc" in json.loads(decode(head.partition(b".")[0].strip()))
     except (ValueError, RecursionError):
-        # Only a readable header, such as a JWT's, shows that this is not damaged ciphertext.
-        return True
+        return in_doubt and head.startswith(b"eyJ")
 
 
 def read_envelope(stream: BinaryIO, path: str) -> Envelope:

@@ -76,6 +76,20 @@ def test_encrypted_files_are_replaced_and_others_kept(enclave: Enclave, dest: Pa
     assert TEXT not in result.output
 
 
+def test_content_decides_where_the_first_letters_mislead(enclave: Enclave, dest: Path) -> None:
+    spaced = jwe.JWE(PLAIN, protected='{ "alg": "A256KW", "enc": "A256GCM" }')
+    spaced.add_recipient(KEY)
+    files = {
+        "spaced": spaced.serialize(compact=True).encode(),
+        "a.jwe": encrypt(b"eyJ!"),
+        "words": b"eye. ewe",
+    }
+
+    enclave.run(files).ok()
+
+    assert tree(dest) == {"spaced": PLAIN, "a": b"eyJ!", "words": b"eye. ewe"}
+
+
 def test_every_symmetric_algorithm_and_serialisation(enclave: Enclave, dest: Path) -> None:
     content = noise(MIB + 1)
     ciphers = ["A128GCM", "A192GCM", "A256GCM", "A128CBC-HS256", "A192CBC-HS384", "A256CBC-HS512"]
