@@ -44,16 +44,25 @@ def add_source(
         )
         tree.folders |= unpacked.folders
         members = unpacked.files
+        if not packed[0].archive_name:
+            # To a user, an image's files are the source's files. A sole archive is itself the file.
+            passes, start = plan.path_filter(settings), len(selection.folder)
+            members = {path: file for path, file in members.items() if passes(path[start:].lstrip("/"))}
         if not members and len(packed) == len(selection.items):
-            where = " under /models" if packed[0].entry.encoding == "layer" else ""
-            raise NotFound(
-                f"{selection.source.uri} holds no files{where}", "pack the model again with its files."
-            )
+            raise _no_members(selection, filtered=bool(unpacked.files))
     _merge(tree, (members or {}).items())
     _merge(tree, ((item.path, objects[item.name]) for item in selection.items if not item.packed))
     if len(tree.files) > settings.max_files:
         raise paths.too_many_files("the model", settings.max_files)
     paths.refuse_file_folder_clash(tree.files)
+
+
+def _no_members(selection: Selection, *, filtered: bool) -> NotFound:
+    uri = selection.source.uri
+    if filtered:
+        return NotFound(f"the filters leave none of the files in {uri}", plan.FIX_FILTERS)
+    where = " under /models" if selection.items[0].entry.encoding == "layer" else ""
+    return NotFound(f"{uri} holds no files{where}", "pack the model again with its files.")
 
 
 def _merge(tree: StagedTree, files: Iterable[tuple[str, StagedFile]]) -> None:

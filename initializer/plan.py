@@ -13,6 +13,8 @@ from initializer.sources.base import Source
 from initializer.types import Entry, Snapshot
 from initializer.unpack.names import is_archive
 
+FIX_FILTERS = "correct STORAGE_ALLOW_PATTERNS and STORAGE_IGNORE_PATTERNS."
+
 
 @dataclass(frozen=True, slots=True)
 class Item:
@@ -36,27 +38,36 @@ def select(snapshot: Snapshot, source: Source, settings: Settings) -> list[Entry
     """The entries that belong to the model: not filtered out, and not anybody's bookkeeping."""
     if snapshot.single:
         return list(snapshot.entries)
-    allowed, ignored = _matcher(settings.allow_patterns), _matcher(settings.ignore_patterns)
+    passes = path_filter(settings)
 
     def wanted(entry: Entry) -> bool:
-        if entry.encoding in ("tar", "layer"):
-            return True
         path = entry.path.lstrip("/")
-        if paths.is_reserved(path) or path == settings.wait_marker:
-            return False
-        if path == "model.sig" and (settings.signature_key or settings.signature_ca):
-            return True
-        return bool(not allowed or allowed(path)) and not (ignored and ignored(path))
+        return entry.encoding in ("tar", "layer") or (not paths.is_reserved(path) and passes(path))
 
     if entries := [entry for entry in snapshot.entries if wanted(entry)]:
         return entries
     examples = ", ".join(entry.path for entry in snapshot.entries[:5])
-    if allowed or ignored:
+    if settings.allow_patterns or settings.ignore_patterns:
         raise NotFound(
             f"the filters leave none of the files in {source.uri}, such as {examples}",
-            "correct STORAGE_ALLOW_PATTERNS and STORAGE_IGNORE_PATTERNS.",
+            FIX_FILTERS,
         )
     raise NotFound(f"{source.uri} holds no model, only {examples}", "check that the upload has finished.")
+
+
+def path_filter(settings: Settings) -> Callable[[str], bool]:
+    """Takes a path relative to its source."""
+    allowed, ignored = _matcher(settings.allow_patterns), _matcher(settings.ignore_patterns)
+    needs_signature = bool(settings.signature_key or settings.signature_ca)
+
+    def passes(path: str) -> bool:
+        if path == "model.sig" and needs_signature:
+            return True
+        if path == settings.wait_marker or (ignored and ignored(path)):
+            return False
+        return bool(not allowed or allowed(path))
+
+    return passes
 
 
 def place(

@@ -169,7 +169,7 @@ class Staging:
             from initializer.trust.confidential import decrypt
 
             decrypt(tree, self.stage, self._context)
-        elif any(path.endswith(".jwe") for path in tree.files):
+        elif any(path.lower().endswith(".jwe") for path in tree.files):
             from initializer.trust.confidential import refuse_ciphertext
 
             refuse_ciphertext(tree, self._settings)
@@ -183,7 +183,9 @@ class Staging:
 
     def _record(self, selection: Selection) -> SourceRecord:
         resource = self._confidential and self._context.env.get("CONFIDENTIAL_RESOURCE_ID", True)
-        return selection.record(salt=(self._requirements.fingerprint, resource))
+        chosen = self._settings
+        filters = (chosen.allow_patterns, chosen.ignore_patterns, chosen.wait_marker)
+        return selection.record(salt=(self._requirements.fingerprint, resource, filters))
 
     def _records(self) -> list[SourceRecord]:
         return [self._record(selection) for selection in self.selections]
