@@ -7,13 +7,15 @@ from urllib.parse import unquote, urlsplit
 from initializer.errors import BadConfig, InitializerError, NotFound, Transient
 from initializer.net.response import Response, failure
 from initializer.net.transport import Transport, basic_auth, origin_of
-from initializer.redaction import hide
 from initializer.sources.base import Context
+from initializer.version import __version__
 
 CREDENTIALS_FIX = "check the address; if it is private, set GIT_USERNAME and GIT_PASSWORD (or a token there)."
 
 _DISCOVERY = "/info/refs?service=git-upload-pack"
 _OBJECT_ID = re.compile("[0-9a-f]{40}|[0-9a-f]{64}")
+# GitHub serves the protocol only to agents whose name starts so.
+_AGENT = {"User-Agent": f"git/storage-initializer/{__version__}"}
 _FLUSH, _DELIMITER = b"0000", b"0001"
 
 
@@ -29,8 +31,6 @@ class Remote:
         self._trusted = origin_of(self.url)
         user = unquote(parts.username or "") or context.env.get("GIT_USERNAME", "")
         password = context.env.get("GIT_PASSWORD") or unquote(parts.password or "")
-        if not password:
-            hide(user)  # It is a token, then.
         self._login = {"Authorization": basic_auth(user or "git", password)} if user or password else {}
         self._version = 0
         self._capabilities: dict[str, str] = {}
@@ -64,7 +64,7 @@ class Remote:
         )
 
     def _discover(self, names: Sequence[str]) -> dict[str, str]:
-        headers = {"Git-Protocol": "version=2"}
+        headers = _AGENT | {"Git-Protocol": "version=2"}
         response = self.transport.request("GET", self.url + _DISCOVERY, headers | self.login_for(self.url))
         if response.url != self.url + _DISCOVERY and response.url.endswith(_DISCOVERY):
             # A renamed repository redirects only this request. Asking again restores dropped headers.
@@ -121,6 +121,7 @@ class Remote:
             "Content-Type": "application/x-git-upload-pack-request",
             "Accept": "application/x-git-upload-pack-result",
             **({"Git-Protocol": "version=2"} if self._version == 2 else {}),
+            **_AGENT,
             **self.login_for(self.url),
         }
         return self._checked(

@@ -64,6 +64,7 @@ def test_the_tip_lands_without_history_or_git(
     assert manifest(dest)["sources"][0]["revision"] == commit
     assert manifest_files(dest)["large.dat"]["verified_by"] == f"git-{object_format}"
     assert front.sent(is_fetch) < 2.5 * MIB
+    assert all(seen.headers["user-agent"].startswith("git/") for seen in front.seen(is_fetch))
 
 
 @pytest.mark.parametrize(

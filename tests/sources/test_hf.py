@@ -8,6 +8,7 @@ import pytest
 
 from tests.support import hubs
 from tests.support.command import (
+    IMPATIENT,
     MANIFEST,
     Exit,
     manifest,
@@ -18,7 +19,7 @@ from tests.support.command import (
     write_tree,
 )
 from tests.support.peak import peak_memory
-from tests.support.proxy import ALWAYS, Call, Cut, FaultProxy, Flip, Rewrite, Status
+from tests.support.proxy import ALWAYS, Call, Cut, FaultProxy, Flip, Rewrite, Stall, Status
 from tests.support.samples import KIB, MIB, digests, noise, tar_of
 
 URI = f"hf://{hubs.REPOSITORY}"
@@ -187,6 +188,18 @@ def test_ranges_reuse_the_signed_link_until_it_expires_and_it_gets_no_token(
     assert [request.status for request in cdn.seen()] == [200, 206, 206, 206, 403, 206, 206, 206]
     assert len(front.seen(is_resolve)) == 3
     assert cdn.seen(lambda request: "authorization" in request.headers) == []
+
+
+def test_a_hub_that_stays_silent_mid_file_fails_and_logs_whole_lines(
+    front: FaultProxy, env: dict, dest: Path
+) -> None:
+    front.add(Stall(at=3), hubs.is_from_cdn, times=ALWAYS)
+
+    result = run(URI, dest, env=env | IMPATIENT | {"STORAGE_READ_TIMEOUT": "0.5"})
+
+    result.fails(Exit.UNAVAILABLE, "timed out").left_unpublished(dest)
+    assert [request.offset for request in front.seen(hubs.is_from_cdn)][:2] == [0, 3]
+    assert "\r" not in result.output
 
 
 def test_a_blocked_cdn_is_not_blamed_on_the_token(hub: hubs.HuggingFace, env: dict, dest: Path) -> None:
