@@ -14,15 +14,14 @@ _BASE_LIMIT = 8 * 2**20
 _LIMIT_PER_FILE = 1024
 
 
-def check_settings(settings: Settings) -> None:
-    """Raise BadConfig for a key or roots that could verify nothing, before any download."""
-    if settings.signature_key or settings.signature_ca:
-        TrustedSigners.from_settings(settings)
-    elif settings.signature:
+def check_settings(settings: Settings) -> bytes:
+    """Raise BadConfig for a key or roots that could verify nothing. The result changes whenever they do."""
+    if not (settings.signature_key or settings.signature_ca):
         raise BadConfig(
             "STORAGE_SIGNATURE is set, but there is nothing to check it against",
             "set STORAGE_SIGNATURE_KEY or STORAGE_SIGNATURE_CA.",
         )
+    return TrustedSigners.from_settings(settings).as_pem()
 
 
 def verify_signature(tree: StagedTree, settings: Settings, bundle: bytes | None) -> None:

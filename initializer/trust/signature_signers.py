@@ -36,6 +36,10 @@ class TrustedSigners:
             roots=_load_roots(settings.signature_ca) if settings.signature_ca else (),
         )
 
+    def as_pem(self) -> bytes:
+        roots = (root.public_bytes(serialization.Encoding.PEM) for root in self.roots)
+        return b"".join((*map(_key_pem, self.keys), *roots))
+
     def identify(self, envelope: Envelope) -> str:
         """Name who signed, or raise Mismatch. With both keys and roots, both must agree."""
         if not self.roots:
@@ -103,6 +107,10 @@ def _as_signing_key(key: object) -> ec.EllipticCurvePublicKey | None:
     return key if isinstance(key, ec.EllipticCurvePublicKey) and key.curve.name in _HASH_FOR_CURVE else None
 
 
+def _key_pem(key: ec.EllipticCurvePublicKey) -> bytes:
+    return key.public_bytes(serialization.Encoding.PEM, serialization.PublicFormat.SubjectPublicKeyInfo)
+
+
 def _signed_by(envelope: Envelope, key: ec.EllipticCurvePublicKey) -> bool:
     algorithm = _HASH_FOR_CURVE[key.curve.name]
     digest = envelope.signed_digest(algorithm.name)
@@ -118,10 +126,7 @@ def _signed_by(envelope: Envelope, key: ec.EllipticCurvePublicKey) -> bool:
 def _listed_signer(envelope: Envelope, keys: tuple[ec.EllipticCurvePublicKey, ...]) -> str:
     for key in keys:
         if _signed_by(envelope, key):
-            pem = key.public_bytes(
-                serialization.Encoding.PEM, serialization.PublicFormat.SubjectPublicKeyInfo
-            )
-            return f"the key sha256:{hashlib.sha256(pem).hexdigest()}"
+            return f"the key sha256:{hashlib.sha256(_key_pem(key)).hexdigest()}"
     raise Mismatch(
         "the signature was not made by the key in STORAGE_SIGNATURE_KEY, or was altered since",
         "sign the model with that key and model-signing 1.0 or later, or configure the signer's key.",
