@@ -11,6 +11,7 @@ import joblib
 from sklearn.datasets import load_iris
 from sklearn.linear_model import LogisticRegression
 
+from initializer import read_manifest
 from tests.support.command import MANIFEST, clean_environment
 from tests.support.minio import Minio
 
@@ -42,7 +43,8 @@ def main(scratch: Path) -> None:
         initializer(URI, str(dest), env=minio.env())
 
     heading(f"Read {MANIFEST}, and check the files against it")
-    print((dest / MANIFEST).read_text().rstrip())
+    for file in read_manifest(dest).files:
+        print(f"{file.path}: {file.size} bytes, verified by {file.verified_by}, SHA-256 {file.sha256}")
     initializer("verify", str(dest), env={})
 
     heading("Load it and predict")

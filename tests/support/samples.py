@@ -48,3 +48,14 @@ def zip_of(files: Mapping[str, bytes], compression: int = zipfile.ZIP_DEFLATED) 
         for name, content in files.items():
             archive.writestr(zipfile.ZipInfo(name), content, compression)
     return buffer.getvalue()
+
+
+def windows_zip_of(files: Mapping[str, bytes]) -> bytes:
+    """As PowerShell's Compress-Archive writes one: marked as made on DOS, with backslashes between folders."""
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w") as archive:
+        for name, content in files.items():
+            member = zipfile.ZipInfo(name.replace("/", "\\"))
+            member.create_system = 0
+            archive.writestr(member, content)
+    return buffer.getvalue()

@@ -1,0 +1,1 @@
+"""The command as a pod runs it, against MinIO and web servers, through the fault proxy."""

@@ -1,0 +1,121 @@
+"""What people see: progress, logs and failures."""
+
+import json
+import os
+import pty
+import re
+import select
+from pathlib import Path
+
+import pytest
+
+from tests.support.command import Exit, run, start, write_tree
+from tests.support.minio import Bucket, is_download
+from tests.support.proxy import FaultProxy, Stall
+from tests.support.samples import MIB, noise
+from tests.support.tools import ROOT, wait_until
+
+
+@pytest.fixture
+def half_done(bucket: Bucket, proxy: FaultProxy) -> str:
+    """A URI whose download stops half way, until `proxy.release()`."""
+    bucket.put({"m/a.bin": noise(6 * MIB)})
+    proxy.add(Stall(at=3 * MIB), is_download)
+    return bucket.uri("m")
+
+
+def test_kserve6016_without_a_terminal_progress_is_whole_lines(
+    half_done: str, bucket: Bucket, proxy: FaultProxy, dest: Path
+) -> None:
+    with start(half_done, dest, env=bucket.env(proxy.url)) as running:
+        wait_until(lambda: running.finished or re.search(r"\d%.*\n", running.output), "a progress line")
+        proxy.release()
+        result = running.wait().ok()
+
+    assert re.search(r"\d%.*B/s.*left", result.stderr)
+    assert not {"\r", "\x1b"} & set(result.stderr)
+    assert result.stdout == ""
+
+
+def test_on_a_terminal_progress_is_a_bar(
+    half_done: str, bucket: Bucket, proxy: FaultProxy, dest: Path
+) -> None:
+    screen, terminal = pty.openpty()
+    shown = bytearray()
+
+    def redrawn() -> bool:
+        while select.select([screen], [], [], 0)[0]:
+            shown.extend(os.read(screen, 4096))
+        return len(re.findall(rb"\r[^\n][^\r\n]*%", shown)) >= 2
+
+    with start(half_done, dest, env=bucket.env(proxy.url) | {"TERM": "xterm"}, stderr=terminal) as running:
+        wait_until(lambda: running.finished or (redrawn() and proxy.sent(is_download)), "the bar")
+        proxy.release()
+        running.wait().ok()
+
+    assert redrawn()
+    assert shown.endswith(b"\n")
+    os.close(terminal)
+    os.close(screen)
+
+
+@pytest.mark.parametrize("outcome", ["success", "failure", "bad-setting"])
+def test_every_json_log_line_is_an_object(bucket: Bucket, dest: Path, outcome: str) -> None:
+    bucket.put({'m/quote " and\\slash': b"1"})
+    env = bucket.env() | {"STORAGE_LOG_FORMAT": "json", "STORAGE_LOG_LEVEL": "debug"}
+    env |= {"STORAGE_UNPACK": "maybe"} if outcome == "bad-setting" else {}
+
+    result = run(bucket.uri("typo" if outcome == "failure" else "m"), dest, env=env)
+
+    events = [json.loads(line) for line in result.stderr.splitlines()]
+    assert all({"time", "level", "message"} <= event.keys() for event in events)
+    assert (events[-1]["level"] == "error") == (outcome != "success") == (result.code != 0)
+
+
+@pytest.mark.parametrize("env", [{}, {"STORAGE_UNPACK": "maybe"}], ids=["not-found", "bad-setting"])
+def test_a_failure_is_one_line_that_is_also_the_termination_message(
+    bucket: Bucket, tmp_path: Path, dest: Path, env: dict[str, str]
+) -> None:
+    log = write_tree(tmp_path, {"termination-log": b"from an earlier attempt" * 100}) / "termination-log"
+    quiet = {"STORAGE_TERMINATION_LOG": log, "STORAGE_LOG_LEVEL": "error"}
+
+    result = run(bucket.uri("typo"), dest, env=bucket.env() | quiet | env).fails(None, "Fix:")
+
+    (line,) = result.stderr.splitlines()
+    assert "Fix:" in log.read_text()
+    assert line.endswith(log.read_text().strip())
+    assert len(line) < 400
+
+
+def test_the_termination_log_is_never_created_and_success_leaves_it_empty(tmp_path: Path, dest: Path) -> None:
+    env = {"STORAGE_TERMINATION_LOG": tmp_path / "log"}
+
+    run(tmp_path / "typo", dest, env=env).fails(Exit.NOT_FOUND)
+    assert not (tmp_path / "log").exists()
+
+    run(write_tree(tmp_path, {"log": b"", "source/a": b"1"}) / "source", dest, env=env).ok()
+    assert (tmp_path / "log").read_bytes() == b""
+
+
+def test_a_closed_log_does_not_stop_the_download(tmp_path: Path, dest: Path) -> None:
+    reader, writer = os.pipe()
+    os.close(reader)
+
+    run(write_tree(tmp_path / "source", {"a": b"1"}), dest, stderr=writer).ok()
+
+    os.close(writer)
+    assert (dest / "a").read_bytes() == b"1"
+
+
+def test_names_outside_ascii_work_in_the_c_locale(bucket: Bucket, dest: Path) -> None:
+    bucket.put({"modèle/模型.txt": b"1"})
+
+    run(bucket.uri("modèle"), dest, env=bucket.env() | {"LANG": None, "LC_ALL": "C"}).ok()
+
+    assert (dest / "模型.txt").read_bytes() == b"1"
+
+
+def test_every_exit_code_is_documented() -> None:
+    manual = "".join(page.read_text() for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")])
+
+    assert [code for code in Exit if not re.search(rf"^\| *`?{code.value}`? *\|", manual, re.M)] == []
