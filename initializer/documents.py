@@ -68,9 +68,3 @@ def decode(kind: type[T], data: bytes, newest_version: int) -> T:
     except ValidationError as error:
         first = error.errors()[0]
         raise Unreadable(f"{'.'.join(map(str, first['loc']))}: {first['msg']}") from None
-
-
-def json_schema(kind: type) -> dict[str, Any]:
-    from pydantic import TypeAdapter
-
-    return {"$schema": "https://json-schema.org/draft/2020-12/schema"} | TypeAdapter(kind).json_schema()

@@ -40,8 +40,7 @@ class Requirements:
         if settings.signature or settings.signature_key or settings.signature_ca:
             from initializer.trust.signature import check_settings
 
-            check_settings(settings)
-            digest.update(_trusted_keys(context))
+            digest.update(check_settings(settings))
         if settings.signature:
             try:
                 signature = read(settings.signature, "the signature")
@@ -73,14 +72,6 @@ class Requirements:
         raise Mismatch(
             cause, "restore the model or update the digest; with --lock, each changed file is named."
         )
-
-
-def _trusted_keys(context: Context) -> bytes:
-    content = b""
-    for location in filter(None, (context.settings.signature_key, context.settings.signature_ca)):
-        with open(location, "rb") as file:
-            content += file.read()
-    return content
 
 
 def _read(uri: str, what: str, context: Context) -> bytes:
