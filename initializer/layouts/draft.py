@@ -109,6 +109,10 @@ class Draft:
             self._heads[origin] = self.read(path, 0, HEAD_SIZE)
         return self._heads[origin]
 
+    @property
+    def has_unread_files(self) -> bool:
+        return None in self._heads.values()
+
     def config(self, path: str) -> bytes | None:
         return self.read(path, 0, CONFIG_LIMIT) if 0 <= self.files.get(path, -1) <= CONFIG_LIMIT else None
 

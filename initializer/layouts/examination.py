@@ -37,6 +37,8 @@ def examine(tree: Tree, settings: Settings) -> Arrangement:
         others = (name for name in servers_to_ask(draft, found.format) if name != server)
         fitting = (*(() if verdict.errors else (server,)), *(n for n in others if not _ask(draft, n).errors))
     damage = _damage(draft)
+    if server and draft.has_unread_files:
+        verdict.note("names-only", "weights were not read, so their formats are judged by their names")
     path = verdict.file or found.path
     serialisers = _serialisers(draft, found, path, verdict)
     requirements = _requirements(draft, found)

@@ -55,6 +55,7 @@ _BY_NAME = {
     ".keras": "keras",
     ".tflite": "tflite",
 }
+_ALSO_BY_NAME = {".pt": "torchscript", ".pth": "torchscript", ".bst": "lightgbm"}
 _NEVER_MODELS = (".md", ".py", ".yaml", ".yml", ".csv", ".png", ".jpg", ".html", ".ipynb", ".pbtxt", ".zip")
 
 
@@ -75,8 +76,19 @@ def model_files(draft: Draft, *formats: str) -> list[str]:
     else:
         paths = [path for path in draft.files if not is_clutter(path) and not path.endswith(_NEVER_MODELS)]
         paths.sort(key=lambda path: (depth_of(path), path))
-    found = ((path, format_of(draft, path)) for path in paths[:_CANDIDATES])
-    return [path for path, format in found if format in formats or (not formats and format != UNKNOWN)]
+    if formats:
+        return [path for path in paths[:_CANDIDATES] if _may_be(draft, path, formats)]
+    return [path for path in paths[:_CANDIDATES] if format_of(draft, path) != UNKNOWN]
+
+
+def _may_be(draft: Draft, path: str, formats: tuple[str, ...]) -> bool:
+    """A plan reads no weights, so it gives the benefit of the doubt to a name that does not settle it."""
+    if (format := format_of(draft, path)) in formats or draft.head(path) is not None:
+        return format in formats
+    origin = draft.origin(path)
+    if format == UNKNOWN:
+        return len(draft.tree.files) == 1 or name_of(origin) in ("model", "model.txt", "model.json")
+    return _ALSO_BY_NAME.get(suffix_of(origin)) in formats
 
 
 def compression_of(head: bytes) -> str | None:

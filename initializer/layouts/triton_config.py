@@ -67,13 +67,14 @@ def parse(content: bytes) -> Config:
     text = _decode(content)
     tokens = list(_tokens(text))
     message = _message_class()()
+    lines = _with_colons(text, tokens).rstrip().split("\n")
+    unread = iter(lines)
     try:
-        text_format.Parse(_with_colons(text, tokens), message, allow_unknown_field=True)
-    except text_format.ParseError as error:
-        line = error.GetLine()  # type: ignore[no-untyped-call,unused-ignore]
-        raise InvalidConfig(f"line {line} cannot be parsed" if line else "a field has no value") from None
-    except ValueError:
-        raise InvalidConfig("a value cannot be parsed") from None
+        text_format.ParseLines(unread, message, allow_unknown_field=True)
+    except (text_format.ParseError, ValueError) as error:
+        # Not every error has a line, but the parser reads no further than it must.
+        line = getattr(error, "GetLine", int)() or len(lines) - len(list(unread))
+        raise InvalidConfig(f"line {line} cannot be parsed") from None
     fields = [tokens[index].text for index in _field_starts(tokens)]
     return Config(
         name=message.name,

@@ -8,7 +8,7 @@ from typing import Any
 from initializer.layouts.api import Model
 from initializer.layouts.draft import Draft
 from initializer.layouts.formats import format_of, model_files
-from initializer.layouts.names import folder_of, name_of
+from initializer.layouts.names import folder_of, name_of, suffix_of
 from initializer.layouts.servers import _steps
 from initializer.layouts.verdict import Verdict
 
@@ -70,7 +70,8 @@ def _known_names(draft: Draft) -> list[str]:
 
 def _format(draft: Draft, path: str) -> str:
     format = format_of(draft, path)
-    return format if format in _RUNTIMES else "xgboost"
+    guess = {".json": "xgboost", ".txt": "lightgbm"}.get(suffix_of(path), "pickle")
+    return format if format in _RUNTIMES else guess
 
 
 def _usual_name(draft: Draft, path: str, format: str) -> str:
@@ -146,7 +147,7 @@ def _check_without_settings(draft: Draft, verdict: Verdict) -> None:
         runtime = _MLFLOW_RUNTIME
         _check_mlflow(draft, verdict, "")
     elif files := model_files(draft, *_RUNTIMES):
-        format = format_of(draft, files[0])
+        format = _format(draft, files[0])
         runtime, names = _RUNTIMES[format]
         verdict.file = _steps.expect_file(draft, verdict, "", names, format)
     else:

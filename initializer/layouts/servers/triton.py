@@ -17,10 +17,13 @@ from initializer.paths import join
 __all__ = ["arrange", "check", "complete_in_place"]
 
 _FILES_BY_FORMAT = {"onnx": "model.onnx", "tensorrt": "model.plan", "torchscript": "model.pt"}
+_BACKENDS_PATH = "the backend opens this path"
 _NEEDS_A_REPOSITORY = "Triton needs NAME/VERSION/ around a model"
 
 
 def arrange(draft: Draft) -> None:
+    if not triton_models(draft):
+        _name_numbered_files(draft)
     found = triton_models(draft)
     if found == [""]:
         draft.move_folder("", _name_of_sole_model(draft), "Triton needs a repository around a model")
@@ -32,7 +35,7 @@ def arrange(draft: Draft) -> None:
     moves: dict[str, str] = {}
     for folder in draft.folders_in(""):
         moves |= _file_moves(draft, TritonModel(draft, folder))
-    draft.move(moves, "the backend opens this path")
+    draft.move(moves, _BACKENDS_PATH)
     _complete(draft, invent_versions=True)
 
 
@@ -66,6 +69,19 @@ def _name_wrapper_as_configured(draft: Draft) -> None:
             draft.move_folder(folders[0], config.name, f"{CONFIG} gives the model this name")
 
 
+def _name_numbered_files(draft: Draft) -> None:
+    """Version folders with one model file each lack only the name by which Triton knows the backend."""
+    files = model_files(draft, *_FILES_BY_FORMAT)
+    folders = {folder_of(path) for path in files}
+    if len(folders) == len(files) and all(is_number(name_of(folder)) for folder in folders):
+        draft.move({path: join(folder_of(path), _usual_name(draft, path)) for path in files}, _BACKENDS_PATH)
+
+
+def _usual_name(draft: Draft, path: str) -> str:
+    # A .pt that could not be read is "pytorch".
+    return _FILES_BY_FORMAT.get(format_of(draft, path), "model" + suffix_of(path))
+
+
 def _wrap_bare_model(draft: Draft) -> None:
     files = model_files(draft, *_FILES_BY_FORMAT) + saved_model_bases(draft)
     if (path := only(files or draft.named(*TRITON_FILES), "models")) is None:
@@ -75,10 +91,7 @@ def _wrap_bare_model(draft: Draft) -> None:
         return
     folder, file = folder_of(path), name_of(path)
     name = model_name(draft, "" if file.startswith("model.") else file, draft.tree.name_hint)
-    version = join(name, name_of(folder) if re.fullmatch(r"[1-9][0-9]{0,17}", name_of(folder)) else "1")
-    if folder_of(folder) and is_number(name_of(folder)):
-        version = join(model_name(draft, name_of(folder_of(folder))), name_of(version))
-    usual = _FILES_BY_FORMAT.get(format_of(draft, path), file)
+    version, usual = f"{name}/1", _usual_name(draft, path)
     # Its neighbours go with it, since a large ONNX model names its weights by relative path.
     draft.move_folder(folder, version, _NEEDS_A_REPOSITORY)
     draft.move({f"{version}/{file}": f"{version}/{usual}"}, _NEEDS_A_REPOSITORY)
