@@ -51,7 +51,7 @@ def zip_of(files: Mapping[str, bytes], compression: int = zipfile.ZIP_DEFLATED) 
 
 
 def windows_zip_of(files: Mapping[str, bytes]) -> bytes:
-    """As PowerShell's Compress-Archive writes one: marked as made on DOS, with backslashes between folders."""
+    """As PowerShell's Compress-Archive writes one: made on DOS, with backslashes between folders."""
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as archive:
         for name, content in files.items():
