@@ -37,6 +37,11 @@ class Account:
     endpoint: str
     transport: Transport
     identities: Sequence[Identity]
+    # The fix when there are none that work.
+    how_to_sign_in: str = (
+        "add a SAS token to the URI, or set AZURE_STORAGE_ACCESS_KEY, AZURE_STORAGE_CONNECTION_STRING "
+        "or AZURE_CLIENT_ID."
+    )
 
 
 class Location(NamedTuple):
@@ -123,8 +128,10 @@ def _configured(env: Environment, service: Service, account: str) -> tuple[Conne
         string = Connection.from_string(text, service, "AZURE_STORAGE_CONNECTION_STRING")
     if text := env.get("AZURE_SERVICE_URL"):
         url = Connection.from_url(text, env.get("AZURE_ACCOUNT_NAME", ""))
-        known = _AZURE_HOST.fullmatch(origin_of(url.endpoint).host)
-        url = Connection() if known and known["service"] != service else url
+        if known := _AZURE_HOST.fullmatch(origin_of(url.endpoint).host):
+            # On Azure's own hosts a path can only be a container, as in a container's SAS URL.
+            root = urlsplit(url.endpoint)._replace(path="").geturl()
+            url = url._replace(endpoint=root) if known["service"] == service else Connection()
 
     def if_ours(connection: Connection, variable: str) -> Connection:
         if connection.account in ("", account):

@@ -41,7 +41,6 @@ class BlobSource(AzureStore):
         """`inflate` says whether a blob stored with `Content-Encoding: gzip` lands inflated."""
         super().__init__(context, account, location)
         self._inflate = inflate
-        self._endpoint = account.endpoint
 
     def stat(self, key: str) -> Entry | None:
         def send(method: str, url: str, headers: dict[str, str], _: bytes | None) -> Response:
@@ -54,7 +53,7 @@ class BlobSource(AzureStore):
         options: dict[str, Any] = {"session": SdkSession(send), "retry_total": 0, "api_version": API_VERSION}
         try:
             client = BlobClient(
-                self._endpoint, self.container, key, self.selectors.get("snapshot"), **options
+                self.account.endpoint, self.container, key, self.selectors.get("snapshot"), **options
             )
             blob = client.get_blob_properties(version_id=self.selectors.get("versionid"))
         except ResourceNotFoundError:

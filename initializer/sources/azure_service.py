@@ -16,11 +16,6 @@ from initializer.sources.identity import ANONYMOUS, Identities, Identity
 from initializer.sources.objectstore import ObjectStore
 from initializer.types import Checksum, Entry
 
-GIVE_CREDENTIALS = (
-    "add a SAS token to the URI, or set AZURE_STORAGE_ACCESS_KEY, AZURE_STORAGE_CONNECTION_STRING "
-    "or AZURE_CLIENT_ID."
-)
-
 API_VERSION = "2023-11-03"
 _CONTAINER = re.compile(r"\$?[a-z0-9][a-z0-9-]*")
 _LARGEST_PAGE = 64 * 2**20
@@ -41,10 +36,11 @@ class AzureStore(ObjectStore):
                 f"begin the path with the {self.kind}, whose name has only small letters, digits and '-'.",
             )
         if not account.identities:
-            raise Denied(f"{location.uri} cannot be read without credentials", GIVE_CREDENTIALS)
+            raise Denied(f"{location.uri} cannot be read without credentials", account.how_to_sign_in)
         self.uri = location.uri
         self.origin = f"{account.endpoint}/{location.container}"
         self.selectors = location.selectors
+        self.account = account
         self.container = location.container
         self._identities = Identities(account.transport, account.identities, self._refusal)
 
@@ -132,7 +128,7 @@ class AzureStore(ObjectStore):
             return None
         response.error_text()
         if identity is ANONYMOUS:
-            fix = GIVE_CREDENTIALS
+            fix = self.account.how_to_sign_in
         elif isinstance(identity, Sas):
             fix = identity.fix()
         elif isinstance(identity, SharedKey):

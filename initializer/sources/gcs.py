@@ -42,6 +42,8 @@ class GcsConfig:
     inflate: bool = True
     # Which wins when `a` is an object and `a/b` is too.
     prefers_folder: bool = True
+    # The fix when no credentials work.
+    how_to_sign_in: str = GIVE_CREDENTIALS
 
 
 def create(uri: str, context: Context) -> Source:
@@ -74,7 +76,7 @@ class GcsSource(ObjectStore):
         self.origin = redact_url(f"{endpoint}/storage/v1/b/{bucket}")
         self.prefers_folder = config.prefers_folder
         self._config = config
-        self._identities = Identities(config.transport, config.identities, _refusal)
+        self._identities = Identities(config.transport, config.identities, partial(_refusal, config))
         # Credentials are added in `_send`, where a refused identity can give way to the next.
         client = storage.Client(
             project=None,
@@ -199,12 +201,12 @@ def _message(response: Response) -> str:
     return text.strip()[:400]
 
 
-def _refusal(response: Response, identity: Identity, subject: str) -> Denied | None:
+def _refusal(config: GcsConfig, response: Response, identity: Identity, subject: str) -> Denied | None:
     if response.status not in (401, 403):
         return None
     detail = f" ({message})" if (message := _message(response)) else ""
     grant = "grant it roles/storage.objectViewer on the bucket."
     return Denied(
         f"access to {subject} is denied to {identity.name}: HTTP {response.status}{detail}",
-        GIVE_CREDENTIALS if identity is ANONYMOUS or response.status == 401 else grant,
+        config.how_to_sign_in if identity is ANONYMOUS or response.status == 401 else grant,
     )

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
 from initializer.errors import BadConfig
+from initializer.log import log
 from initializer.net.tls import Tls
 from initializer.net.transport import origin_of
 from initializer.redaction import hide
@@ -29,6 +30,13 @@ def s3(remote: Remote, context: Context, tls: Tls) -> Source:
     if bool(access_key) != bool(secret_key):
         raise remote.missing("secret_access_key" if access_key else "access_key_id")
     ambient = remote.flag("env_auth") and not access_key
+    if not (access_key or ambient):
+        fix = remote.how_to_sign_in("access_key_id", "env_auth")
+        log.info(
+            "the remote %s is anonymous and ignores AWS variables; if it is refused, %s",
+            remote.target.name,
+            fix,
+        )
     inherited = context.env if ambient else {}
     endpoint = (
         remote.get("endpoint") or inherited.get("AWS_ENDPOINT_URL_S3") or inherited.get("AWS_ENDPOINT_URL")
@@ -75,6 +83,7 @@ def gcs(remote: Remote, context: Context, tls: Tls) -> Source:
         user_project=remote.get("user_project"),
         inflate=remote.flag("decompress"),
         prefers_folder=False,
+        how_to_sign_in=remote.how_to_sign_in("service_account_credentials", "env_auth"),
     )
     return GcsSource(context, config, *_bucket_and_path(remote))
 
@@ -168,7 +177,8 @@ def _azure_account(
         if not endpoint.startswith("https:"):
             raise BadConfig(f"a token cannot be sent to {endpoint}", "use an https:// endpoint.")
         identities.append(principal.identity(context, transport))
-    return Account(endpoint, transport, identities + ([ANONYMOUS] if service == "blob" else []))
+    identities += [ANONYMOUS] if service == "blob" else []
+    return Account(endpoint, transport, identities, remote.how_to_sign_in("key", "sas_url", "env_auth"))
 
 
 def _azure_principal(remote: Remote) -> "Principal | None":

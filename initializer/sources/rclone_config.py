@@ -85,6 +85,8 @@ def _parse_sections(text: str, path: str) -> Sections:
 
 def _hide_secrets(options: Mapping[str, str]) -> None:
     redaction.hide_environment({f"_{name}": value for name, value in options.items()})
+    for name in ("service_account_credentials", "headers"):
+        redaction.hide(options.get(name))
 
 
 def defined_remotes(env: Environment, sections: Sections) -> list[str]:
@@ -136,6 +138,10 @@ class Remote:
 
     def describe(self, option: str) -> str:
         return f"the option {option} of the rclone remote {self.target.name}"
+
+    def how_to_sign_in(self, *options: str) -> str:
+        names = options if self.target.name.startswith(":") else map(self.variable, options)
+        return f"set {' or '.join(names)}."
 
     def missing(self, option: str) -> BadConfig:
         adhoc = self.target.name.startswith(":")

@@ -10,7 +10,7 @@ from urllib.parse import quote, unquote, urljoin, urlsplit
 from initializer.errors import BadConfig, NotFound
 from initializer.net.response import failure
 from initializer.net.tls import Tls
-from initializer.net.transport import REDIRECTS, Transport, origin_of
+from initializer.net.transport import REDIRECTS, Transport, basic_auth, origin_of
 from initializer.paths import clean_path, too_many_files
 from initializer.redaction import redact_url
 from initializer.sources.base import Body, Context, Source
@@ -50,11 +50,15 @@ class IndexSource(Source):
         self._context = _SharedPool(
             context.env, context.settings, context.retry, context.scratch, pool=self._pool
         )
-        self._headers, self._tls, self._no_slash = headers, tls, no_slash
+        self._headers, self._tls, self._no_slash = dict(headers), tls, no_slash
+        if (parts := urlsplit(url)).username:
+            self._headers["authorization"] = basic_auth(
+                unquote(parts.username), unquote(parts.password or "")
+            )
+        url = redact_url(url)
         self._base, self._path = url.rstrip("/") + "/", path.lstrip("/")
         self._files: dict[str, tuple[Source, str]] = {}
-        self.origin = redact_url(self._base)
-        self.uri = self.origin + self._path
+        self.origin, self.uri = self._base, self._base + self._path
 
     def snapshot(self) -> Snapshot:
         if not self._context.retry(partial(self._is_folder, self._path)):
@@ -71,7 +75,9 @@ class IndexSource(Source):
         return source.open(replace(entry, key=own_key), start, end)
 
     def _describe(self, root: str, key: str) -> Entry:
-        source = HttpSource(self._context, self._url(key), self._headers, self._tls)
+        # A file's source is kept, as it learns across listings whether the server's ETags are steady.
+        known = self._files.get(key)
+        source = known[0] if known else HttpSource(self._context, self._url(key), self._headers, self._tls)
         (entry,) = self._context.retry(source.snapshot).entries
         self._files[key] = source, entry.key
         return replace(entry, key=key, path=key.removeprefix(root).lstrip("/"))

@@ -73,7 +73,7 @@ def test_each_secret_reads_and_is_never_shown(
             {"AZURE_STORAGE_CONNECTION_STRING": f"BlobEndpoint={endpoint}/;SharedAccessSignature={sas};"},
             "",
         ),
-        "url-with-sas": ({"AZURE_SERVICE_URL": f"{endpoint}?{sas}"}, ""),
+        "url-with-sas": ({"AZURE_SERVICE_URL": f"{container.uri()}?{sas}"}, ""),
     }[kind]
 
     result = fetch(env, container.uri("m") + query).ok()

@@ -160,3 +160,22 @@ def test_requester_pays_names_its_setting(gcs_bucket: Bucket, gcs_proxy: FaultPr
     run(gcs_bucket.uri("m"), dest, env=env | {"GOOGLE_CLOUD_QUOTA_PROJECT": "payer"}).ok()
 
     assert tree(dest) == {"a": b"1"}
+
+
+def test_a_lock_reads_its_generation_if_the_bucket_keeps_it(
+    gcs_bucket: Bucket, gcs_proxy: FaultProxy, dest: Path, tmp_path: Path
+) -> None:
+    uri, env, lock = gcs_bucket.uri("m"), gcs_bucket.env(gcs_proxy.url), tmp_path / "lock"
+    gcs_bucket.put({"m/a": b"old"})
+    run("lock", uri, "--output", lock, env=env).ok()
+    generation = gcs_proxy.seen(is_download)[0].query["generation"]
+    gcs_bucket.put({"m/a": b"new"})
+
+    run(uri, dest, "--lock", lock, env=env).fails(Exit.MISMATCH, "differs from the lock")
+    # The emulator keeps no past generations.
+    described = json.dumps({"name": "m/a", "size": "3", "generation": generation}).encode()
+    past = Call(lambda request: Reply(200, body=b"old" if is_download(request) else described))
+    gcs_proxy.add(past, lambda request: request.query.get("generation") == generation, times=ALWAYS)
+    run(uri, dest, "--lock", lock, env=env).ok()
+
+    assert tree(dest) == {"a": b"old"}

@@ -57,6 +57,9 @@ def test_each_identity_reads_with_one_token_that_is_never_shown(
     # The metadata service must be reached directly, so here NO_PROXY does not cover it.
     on_gke = {"GCE_METADATA_HOST": google_proxy.address, "NO_PROXY": None}
     env = key_file(tmp_path, files[kind]) if kind in files else on_gke
+    if kind == "user":
+        (tmp_path / "key.json").rename(tmp_path / "application_default_credentials.json")
+        env = {"CLOUDSDK_CONFIG": tmp_path}
     outage = google_proxy.add(Status(503), is_token_request, times=2)
 
     result = fetch(env | {"STORAGE_LOG_LEVEL": "debug"}).ok()
@@ -142,7 +145,9 @@ def test_no_token_goes_to_a_plain_http_endpoint(
 def test_seldons_gs_remote_is_anonymous_until_it_is_given_credentials(
     fetch: Fetch, google: Google, google_proxy: FaultProxy, dest: Path
 ) -> None:
-    fetch({"GCE_METADATA_HOST": google_proxy.address}, form="gs:").fails(Exit.DENIED, "anonymous")
+    fetch({"GCE_METADATA_HOST": google_proxy.address}, form="gs:").fails(
+        Exit.DENIED, "RCLONE_CONFIG_GS_ENV_AUTH"
+    )
     assert google.issued == []
 
     inline = remote("gs", service_account_credentials=json.dumps(google.service_account(OAUTH)))

@@ -99,7 +99,7 @@ def test_ambient_aws_keys_need_env_auth(bucket: Bucket, dest: Path) -> None:
     bucket.put(MODEL, "m")
     env = remote("my_store", type="s3", endpoint=bucket.minio.url) | minio.ADMIN.env()
 
-    run(f"my-store:{bucket.name}/m", dest, env=env).fails(Exit.DENIED)
+    run(f"my-store:{bucket.name}/m", dest, env=env).fails(Exit.DENIED, "_ENV_AUTH")
     run(f"my-store://{bucket.name}/m", dest, env=env | remote("my_store", env_auth="true")).ok()
 
     assert tree(dest) == MODEL
@@ -194,7 +194,10 @@ def site() -> Iterator[FaultProxy]:
     pages = {"/m/": ["./a", "/m/sub", *strays], "/m/sub/": ["b"], "/hollow/": strays[:2]}
 
     def answer(request: Request) -> Reply:
-        if request.headers.get("x-key") != "canary,key":
+        if (request.headers.get("x-key"), request.headers.get("authorization")) != (
+            "canary,key",
+            "Basic dTpw",
+        ):
             return Reply(403)
         if links := pages.get(request.path.rstrip("/") + "/"):
             body = "".join(f'<a href="{link}">link</a>' for link in links).encode()
@@ -210,7 +213,7 @@ def test_an_http_remote_follows_only_links_below_its_folder(
     site: FaultProxy, tunnel: Tunnel, dest: Path
 ) -> None:
     env = tunnel.env() | remote(
-        "web", type="http", url=site.url, no_slash="true", headers='X-Key,"canary,key"'
+        "web", type="http", url=f"http://u:p@{site.address}", no_slash="true", headers='X-Key,"canary,key"'
     )
 
     run("web:hollow", dest, env=env).fails(Exit.NOT_FOUND, "links to no files")

@@ -51,15 +51,21 @@ class Google:
 
     def external_account(self, url: str, folder: Path) -> dict[str, object]:
         (folder / "subject").write_text(FEDERATED_TOKEN)
+        account = f"{url}/v1/projects/-/serviceAccounts/{EMAIL}"
         return {
             "type": "external_account",
             "audience": "//iam.googleapis.com/projects/1/locations/global/workloadIdentityPools/p",
             "subject_token_type": "urn:ietf:params:oauth:token-type:jwt",
             "token_url": f"{url}/v1/token",
+            "service_account_impersonation_url": f"{account}:generateAccessToken",
             "credential_source": {"file": str(folder / "subject")},
         }
 
     def __call__(self, request: Request) -> Reply:
+        if request.path.endswith(":generateAccessToken") and self.accepts(request):
+            # Only the impersonated account may read.
+            self.valid = {token := f"{self.issued[-1]}-impersonated"}
+            return _json(200, accessToken=token, expireTime="2999-01-01T00:00:00Z")
         if not (is_token_request(request) and self._is_genuine(request)):
             return _json(400, error="invalid_grant", error_description="Invalid JWT Signature.")
         self.issued.append(token := f"ya29.token-number-{len(self.issued)}")
