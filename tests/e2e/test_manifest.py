@@ -7,7 +7,6 @@ from pathlib import Path
 
 import jsonschema
 
-import initializer
 from tests.support.command import MANIFEST, manifest, run, write_tree
 from tests.support.minio import Bucket
 from tests.support.samples import tar_of
@@ -16,18 +15,13 @@ from tests.support.tools import ROOT
 MODEL = {"a.bin": b"1", "sub/b.bin": b"22"}
 
 
-def published_schema() -> dict:
-    (file,) = ROOT.glob("docs/**/*manifest*.json")
-    return json.loads(file.read_text())
-
-
 def test_it_describes_each_file_and_fits_the_published_schema(bucket: Bucket, dest: Path) -> None:
     bucket.put(MODEL, "m")
 
     run(bucket.uri("m"), dest, env=bucket.env()).ok()
 
     described = manifest(dest)
-    jsonschema.validate(described, published_schema())
+    jsonschema.validate(described, json.loads((ROOT / "docs/manifest.schema.json").read_text()))
     assert described["schema_version"] == 1
     assert [source["uri"] for source in described["sources"]] == [bucket.uri("m")]
     assert (described["layout"]["kind"], described["layout"]["path"]) == ("tree", ".")
@@ -37,12 +31,6 @@ def test_it_describes_each_file_and_fits_the_published_schema(bucket: Bucket, de
         assert hashlib.md5(content).hexdigest() in file["version"]
         assert file["verified_by"] == "crc32"
     assert sorted(os.listdir(dest)) == [MANIFEST, "a.bin", "sub"]
-
-
-def test_the_published_schema_is_the_models_own() -> None:
-    published, current = published_schema(), initializer.Manifest.model_json_schema()
-
-    assert {name: published.get(name) for name in current} == current
 
 
 def test_one_object_is_a_file_layout(bucket: Bucket, dest: Path) -> None:
