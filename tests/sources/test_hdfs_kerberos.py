@@ -25,7 +25,6 @@ dns_lookup_realm = false
 dns_canonicalize_hostname = false
 qualify_shortname = ""
 udp_preference_limit = 1
-request_timeout = 2s
 [realms]
 TEST = {{
   kdc = 127.0.0.1:{port}

@@ -130,6 +130,10 @@ class Hadoop:
     def _send(
         self, node: str, method: str, target: str, headers: Mapping[str, str], body: bytes = b""
     ) -> Reply:
+        if node == "data":
+            # With the newer Netty that PySpark bundles, the data node decodes a path twice.
+            path, _, query = target.partition("?")
+            target = f"{path.replace('%25', '%2525')}?{query}"
         with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self._ports[node])) as connection:
             connection.request(method, target, body or None, dict(headers))
             reply = connection.getresponse()
