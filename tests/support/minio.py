@@ -12,6 +12,7 @@ Tests take the fixtures `bucket` (new and empty), `proxy` (a FaultProxy before i
 import base64
 import functools
 import json
+import re
 import secrets
 import tempfile
 from collections.abc import Mapping, Sequence
@@ -61,6 +62,12 @@ def is_listing(request: Request) -> bool:
 
 def is_download(request: Request) -> bool:
     return request.method == "GET" and not is_listing(request) and "attributes" not in request.query
+
+
+def scope(request: Request) -> tuple[str, str]:
+    """The access key and the region that a request is signed with."""
+    match = re.search(r"Credential=([^/]+)/\d+/([^/]+)/", request.headers.get("authorization", ""))
+    return (match[1], match[2]) if match else ("", "")
 
 
 class Minio:

@@ -1,0 +1,45 @@
+"""The demo and the benchmark still run. Nothing here is timed."""
+
+import json
+import sys
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+
+from bench.shapes import MIB, NAME_FORMAT, Shape
+from tests.support import tools
+
+
+def test_the_demo_predicts() -> None:
+    output = tools.call(sys.executable, "-m", "demo", cwd=tools.ROOT)
+
+    assert "-> virginica" in output
+
+
+def test_the_benchmark_writes_its_samples_table_and_chart(tmp_path: Path) -> None:
+    options = ["--shapes=tiny", "--tools=ours,floor", "--repeats=1", "--scratch", tmp_path]
+
+    tools.call(sys.executable, "-m", "bench", *options, "--output", tmp_path, cwd=tools.ROOT)
+
+    cases = json.loads((tmp_path / "table.json").read_text())["cases"]
+    assert [(case["tool"], case["link"], len(case["samples"])) for case in cases] == [
+        ("ours", "loopback", 1),
+        ("floor", "loopback", 1),
+        ("ours", "shaped", 1),
+    ]
+    assert cases[-1]["samples"][0]["link_bytes"] > 40_000
+    assert "| one 40 KB file | shaped |" in (tmp_path / "table.md").read_text()
+    assert "ours" in ElementTree.parse(tmp_path / "table.svg").getroot().itertext()
+
+
+def test_the_benchmark_refuses_wrong_output(dest: Path) -> None:
+    shape = Shape("any", "any", 1, 2 * MIB)
+    first, second = shape.blocks(0)
+
+    with pytest.raises(RuntimeError, match="missing"):
+        shape.check(dest)
+    for wrong in (first, second + first, first + second + b"!"):
+        (dest / NAME_FORMAT.format(0)).write_bytes(wrong)
+        with pytest.raises(RuntimeError, match="wrong bytes"):
+            shape.check(dest)
