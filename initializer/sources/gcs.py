@@ -72,8 +72,8 @@ class GcsSource(ObjectStore):
             name = bucket.rpartition("@")[2]
             raise BadConfig(f"{name!r} is not a bucket's name", "write the URI as gs://BUCKET/PATH.")
         self.uri = f"gs://{bucket}/{path}"
-        endpoint = config.endpoint.rstrip("/").removesuffix("/storage/v1")
-        self.origin = redact_url(f"{endpoint}/storage/v1/b/{bucket}")
+        endpoint = redact_url(config.endpoint).rstrip("/").removesuffix("/storage/v1")
+        self.origin = f"{endpoint}/storage/v1/b/{bucket}"
         self.prefers_folder = config.prefers_folder
         self._config = config
         self._identities = Identities(config.transport, config.identities, partial(_refusal, config))
@@ -89,6 +89,8 @@ class GcsSource(ObjectStore):
         self._bucket = client.bucket(bucket, user_project=config.user_project or None)
 
     def stat(self, key: str, generation: str | None = None) -> Entry | None:
+        if key in (".", ".."):
+            return None  # No object has these names, and in a URL they would mean the bucket.
         with self._answers():
             blob = self._bucket.get_blob(key, generation=generation, retry=None)
             return None if blob is None else self._entry(blob)

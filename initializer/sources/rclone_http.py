@@ -35,6 +35,10 @@ class _Links(HTMLParser):
         super().__init__()
         self.found: list[str] = []
 
+    def parse_marked_section(self, i: int, report: object = True) -> int:
+        # Some Pythons raise for an unknown `<![word`; browsers take it for a comment.
+        return self.parse_bogus_comment(i)
+
     def handle_starttag(self, tag: str, attrs: list[tuple[str, str | None]]) -> None:
         if tag == "a":
             self.found += [value for name, value in attrs if name == "href" and value]

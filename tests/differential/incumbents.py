@@ -32,4 +32,5 @@ def kfserving() -> list[object]:
 
 
 def rclone() -> list[object]:
-    return [rclone_program(), "copy", "--retries", "1"]
+    # With no file named, it would make a folder for one in HOME.
+    return [rclone_program(), "copy", "--config", "", "--retries", "1"]

@@ -1,7 +1,7 @@
 """Runs each incumbent and us on the same URI with the same variables, and compares what lands."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import pytest
@@ -31,7 +31,16 @@ def compare(case: Case, command: Sequence[object], uri: str, env: Mapping[str, s
     )
 
 
-@pytest.mark.parametrize("case", KSERVE, ids=lambda case: case.name)
+def repeats_marked_slow(cases: Sequence[Case]) -> Iterator[object]:
+    """A plain folder runs on every store by default, and each other situation on its first."""
+    seen = set()
+    for case in cases:
+        situation = case._replace(store=case.store if case.path == "tree" else "")
+        yield pytest.param(case, id=case.name, marks=[pytest.mark.servers] * (repr(situation) in seen))
+        seen.add(repr(situation))
+
+
+@pytest.mark.parametrize("case", list(repeats_marked_slow(KSERVE)))
 def test_kserve(world: World, tmp_path: Path, case: Case) -> None:
     compare(case, incumbents.kserve(), world.bases[case.store] + case.path, world.env, tmp_path)
 
@@ -43,7 +52,7 @@ def test_kfserving(world: World, tmp_path: Path, case: Case) -> None:
     compare(case, incumbents.kfserving(), world.bases[case.store] + case.path, env, tmp_path)
 
 
-@pytest.mark.parametrize("case", RCLONE, ids=lambda case: case.name)
+@pytest.mark.parametrize("case", list(repeats_marked_slow(RCLONE)))
 def test_rclone(world: World, tmp_path: Path, case: Case) -> None:
     # A remote implies the profile, but a local path does not.
     env = {**world.remote_env, **({"STORAGE_COMPAT": "rclone"} if case.store == "local" else {})}

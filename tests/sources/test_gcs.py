@@ -78,6 +78,7 @@ def test_a_typo_names_its_neighbours_and_a_missing_bucket_is_named(gcs_bucket: B
 
     run(gcs_bucket.uri("irsi"), dest, env=gcs_bucket.env()).fails(Exit.NOT_FOUND, "irsi", "iris/")
     run("gs://absent/iris", dest, env=gcs_bucket.env()).fails(Exit.NOT_FOUND, "bucket of gs://absent/iris")
+    run(gcs_bucket.uri(".."), dest, env=gcs_bucket.env()).fails(Exit.NOT_FOUND)
     run("gs://", dest, env=gcs_bucket.env()).fails(Exit.BAD_CONFIG, "gs://BUCKET/PATH")
 
 

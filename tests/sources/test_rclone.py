@@ -200,7 +200,7 @@ def site() -> Iterator[FaultProxy]:
         ):
             return Reply(403)
         if links := pages.get(request.path.rstrip("/") + "/"):
-            body = "".join(f'<a href="{link}">link</a>' for link in links).encode()
+            body = "".join(f'<![odd]><a href="{link}">link</a>' for link in links).encode()
             return Reply(200, {"content-type": "text/html"}, body)
         content = MODEL.get(request.path.removeprefix("/m/"))
         return Reply(200, {"etag": '"1"'}, content) if content else Reply(404)
