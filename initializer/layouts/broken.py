@@ -37,7 +37,9 @@ def check(draft: Draft, verdict: Verdict) -> None:
     for path in indexes[:_MOST_INDEXES]:
         _check_index(draft, verdict, path)
     indexed = {folder_of(path) for path in indexes}
-    for message in incomplete_series([path for path in draft.notable if folder_of(path) not in indexed]):
+    for message in incomplete_series(
+        [p for p in draft.notable if "-of-" in p and folder_of(p) not in indexed]
+    ):
         verdict.warn("incomplete-shards", message, "upload the rest, or wait for the upload to end.")
 
 
@@ -49,8 +51,10 @@ def _worth_opening(draft: Draft) -> list[str]:
     for graph in draft.named("saved_model.pb")[:_MOST_FILES]:
         paths += draft.below(join(folder_of(graph), "variables"))
     sizes = draft.files
-    paths = [p for p in set(paths) if sizes[p] <= _LARGEST_STAND_IN or p.endswith(_STATE_THEIR_LENGTH)]
-    return sorted(paths, key=lambda path: (not path.endswith(".safetensors"), sizes[path], path))
+    paths = [p for p in paths if sizes[p] <= _LARGEST_STAND_IN or p.endswith(_STATE_THEIR_LENGTH)]
+    # If not all can be opened: safetensors, then the smallest, as a pointer or a page is small.
+    paths.sort(key=sizes.__getitem__)
+    return sorted(paths, key=lambda path: not path.endswith(".safetensors"))
 
 
 def _check_file(draft: Draft, verdict: Verdict, path: str) -> None:
@@ -145,7 +149,7 @@ def incomplete_series(paths: list[str]) -> Iterator[str]:
     """An index is often uploaded last, but names such as model-00001-of-00003 give the count too."""
     series: dict[tuple[str, str, str], list[str]] = defaultdict(list)
     for path in paths:
-        if "-of-" in path and (match := re.fullmatch(_SHARD, path)):
+        if match := re.fullmatch(_SHARD, path):
             series[match[1], match[3], match[4] or ""].append(name_of(path))
     for (stem, total, suffix), present in series.items():
         if len(present) < int(total):

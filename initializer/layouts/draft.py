@@ -2,12 +2,14 @@
 
 import io
 import json
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
+from operator import methodcaller
 from typing import Any, BinaryIO
 
 from initializer.layouts.api import Arrangement, Change, Finding, Layout, Tree
-from initializer.layouts.names import NOTABLE_ENDINGS, depth_of, is_clutter, name_of
+from initializer.layouts.names import NOTABLE_ENDINGS, depth_of, is_clutter
 from initializer.paths import is_reserved, join, parents
 from initializer.settings import Settings
 
@@ -45,8 +47,15 @@ class Draft:
     @cached_property
     def notable(self) -> list[str]:
         """The files that could be a model or describe one, outermost first."""
-        paths = (path for path in self.files if path.endswith(NOTABLE_ENDINGS) and not is_clutter(path))
-        return sorted(paths, key=lambda path: (depth_of(path), path))
+        paths = sorted(path for path in self.files if path.endswith(NOTABLE_ENDINGS) and not is_clutter(path))
+        return sorted(paths, key=methodcaller("count", "/"))
+
+    @cached_property
+    def _by_name(self) -> dict[str, list[str]]:
+        paths = defaultdict(list)
+        for path in self.notable:
+            paths[path[path.rfind("/") + 1 :]].append(path)
+        return paths
 
     @cached_property
     def _children(self) -> dict[str, set[str]]:
@@ -62,7 +71,9 @@ class Draft:
         return children
 
     def named(self, *names: str) -> list[str]:
-        return [path for path in self.notable if path.endswith(names) and name_of(path) in names]
+        """The notable files with one of these names, outermost first."""
+        paths = (path for name in names for path in self._by_name.get(name, ()))
+        return sorted(paths, key=lambda path: (depth_of(path), path))
 
     def is_folder(self, path: str) -> bool:
         return path in self._children
@@ -167,10 +178,11 @@ class Draft:
         if contents:
             self._replace_files({**self.files, **{path: len(content) for path, content in contents.items()}})
 
-    def make_folder(self, path: str, reason: str) -> None:
+    def make_folders(self, paths: Iterable[str], reason: str) -> None:
         """Comes after every move."""
-        self._refuse_clash(path, path in self.files)
-        self._new_folders[path] = reason
+        for path in paths:
+            self._refuse_clash(path, path in self.files)
+            self._new_folders[path] = reason
         self._replace_files(self.files)
 
     def _refuse_clash(self, path: str, taken: bool) -> None:
@@ -179,7 +191,7 @@ class Draft:
 
     def _replace_files(self, files: Mapping[str, int]) -> None:
         self.files = files
-        for index in ("notable", "_children"):
+        for index in ("notable", "_by_name", "_children"):
             self.__dict__.pop(index, None)
 
     def changes(self) -> tuple[Change, ...]:

@@ -1,6 +1,7 @@
 """One file's format, from its first bytes where they can be read and from its name where not."""
 
 import re
+from itertools import islice
 
 from initializer.layouts.draft import Draft
 from initializer.layouts.names import (
@@ -24,8 +25,10 @@ _CANDIDATES = 64
 _TORCH_MAGIC = rb"\x80[\x02-\x05](?:\x95.{8})?\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19"
 _SIGNATURES = (
     ("pytorch", _TORCH_MAGIC),
-    ("pickle", rb"\x80[\x02-\x05][\x95c}\](X\x8c]|c[a-z_][\w.]+\n\w+\n[pq(]|\([dl]p\d+\n|[}\]]q[\x00\x01]"),
-    ("xgboost", rb'\s*\{\s*"learner"|\{(?:L\x00{7}|[iU])\x07learner|binf'),
+    ("pickle", rb"\x80[\x02-\x05]|c[a-z_][\w.]+\n\w+\n[pq(]|\([dl]p\d+\n|[}\]]q[\x00\x01]"),
+    ("xgboost", rb'\s*\{\s*(?:"version"[^"]*)?"learner"|\{(?:L\x00{7}|[iU])\x07learner'),
+    # Its old binary form has a header of 136 bytes, then the objective's name and the booster's.
+    ("xgboost", rb"binf|.{136,200}\x00{7}(?:gbtree|gblinear|dart)"),
     ("lightgbm", rb"tree\r?\n(?:version|num_class)="),
     ("gguf", rb"GGUF"),
     ("hdf5", rb"\x89HDF\r\n"),
@@ -70,15 +73,14 @@ def format_of(draft: Draft, path: str) -> str:
 def model_files(draft: Draft, *formats: str) -> list[str]:
     """The files in these formats, or in any that we know, outermost first."""
     if len(draft.files) > _CANDIDATES:
-        paths = [
-            path for path in draft.notable if path.endswith((*WEIGHT_SUFFIXES, "model.json", "model.txt"))
-        ]
+        endings = (*WEIGHT_SUFFIXES, "model.json", "model.txt")
+        paths = list(islice((path for path in draft.notable if path.endswith(endings)), _CANDIDATES))
     else:
         paths = [path for path in draft.files if not is_clutter(path) and not path.endswith(_NEVER_MODELS)]
         paths.sort(key=lambda path: (depth_of(path), path))
     if formats:
-        return [path for path in paths[:_CANDIDATES] if _may_be(draft, path, formats)]
-    return [path for path in paths[:_CANDIDATES] if format_of(draft, path) != UNKNOWN]
+        return [path for path in paths if _may_be(draft, path, formats)]
+    return [path for path in paths if format_of(draft, path) != UNKNOWN]
 
 
 def _may_be(draft: Draft, path: str, formats: tuple[str, ...]) -> bool:

@@ -70,7 +70,7 @@ def parse(content: bytes) -> Config:
     lines = _with_colons(text, tokens).rstrip().split("\n")
     unread = iter(lines)
     try:
-        text_format.ParseLines(unread, message, allow_unknown_field=True)
+        text_format.ParseLines(unread, message, allow_unknown_field=True)  # type: ignore[attr-defined]
     except (text_format.ParseError, ValueError) as error:
         # Not every error has a line, but the parser reads no further than it must.
         line = getattr(error, "GetLine", int)() or len(lines) - len(list(unread))

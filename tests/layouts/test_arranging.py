@@ -26,6 +26,21 @@ def settings(runtime="mlserver_sklearn.SKLearnModel", **parameters):
 
 
 ARRANGED = [
+    (
+        "sklearnserver",
+        {"a.pkl": s.PICKLE, "old/b.pkl": s.PICKLE},
+        {"model.pkl": s.PICKLE, "old/b.pkl": s.PICKLE},
+    ),
+    (
+        "huggingface",
+        under("final", s.TRANSFORMER) | {"params.json": b"{}"},
+        s.TRANSFORMER | {"params.json": b"{}"},
+    ),
+    (
+        "mlserver",
+        under("export", {"settings.json": b"{}", SETTINGS: settings(), "model.pkl": s.PICKLE}),
+        {"settings.json": b"{}", SETTINGS: settings(), "model.pkl": s.PICKLE},
+    ),
     ("seldon-sklearn", {"export/digits.joblib": s.PICKLE} | CLUTTER, {"model.joblib": s.PICKLE}),
     ("seldon-sklearn", {"model.joblib": s.PICKLE, "scaler.pkl": s.PICKLE}, None),
     ("sklearnserver", {"model": s.PICKLE}, {"model.joblib": s.PICKLE}),
@@ -65,6 +80,7 @@ ARRANGED = [
 ]
 
 REFUSED = [
+    ("seldon-sklearn", {"scaler.pkl": s.PICKLE, "m/model.joblib": s.PICKLE}, "m/model.joblib, scaler.pkl"),
     ("seldon-sklearn", {"a.joblib": s.PICKLE, "b.pkl": s.PICKLE}, "a.joblib, b.pkl"),
     ("seldon-sklearn", {"a/model.joblib": s.PICKLE, "b/model.joblib": s.PICKLE}, "a/model.joblib, b/model"),
     ("seldon-sklearn", {"model.joblib": b""}, "model.joblib is empty"),

@@ -15,7 +15,9 @@ def arrange(draft: Draft, format: str, suffixes: tuple[str, ...]) -> None:
         return
     # Older releases open only the stem "model", and newer ones take any.
     names = [f"model{suffix}" for suffix in suffixes]
-    if path := lift_model_file(draft, format, names=names):
+    taken = [name for name in draft.files_in("") if name.endswith(suffixes)]
+    is_settled = len(taken) == 1 and taken[0] in model_files(draft, format)
+    if path := taken[0] if is_settled else lift_model_file(draft, format, names=names):
         name = f"model{suffix_of(path)}"
         rename(draft, path, name if name in names else names[0])
 

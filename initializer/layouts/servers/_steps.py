@@ -41,8 +41,7 @@ def lift_model_file(draft: Draft, *formats: str, names: Sequence[str] = ()) -> s
     # A file under the server's own name is the model even if we cannot tell its format.
     paths = sorted({*model_files(draft, *formats), *draft.named(*names)})
     folders = outermost(map(folder_of, paths))
-    paths = [path for path in paths if folder_of(path) in folders]
-    named = [path for path in paths if name_of(path) in names]
+    named = [path for path in paths if name_of(path) in names and folder_of(path) in folders]
     if len(folders) == 1 and named:
         paths = [min(named, key=lambda path: names.index(name_of(path)))]
     if (path := only(paths, "model files")) is None:

@@ -3,6 +3,7 @@
 from initializer.layouts.broken import incomplete_series, shards_of
 from initializer.layouts.draft import Draft
 from initializer.layouts.names import folder_of, listed
+from initializer.layouts.recognition import TRANSFORMERS_WEIGHTS
 from initializer.layouts.servers._steps import expect_format, lift, rename, report_missing
 from initializer.layouts.verdict import Verdict
 
@@ -24,7 +25,9 @@ _PREPROCESSORS = ("tokenizer.json", "tekken.json", "vocab.txt", "vocab.json", ".
 def arrange(draft: Draft) -> None:
     if "model_index.json" in draft.files:
         return
-    lift(draft, map(folder_of, draft.named(*_CONFIGS)), "models")
+    configured = set(map(folder_of, draft.named(*_CONFIGS)))
+    weighted = {folder_of(path) for path in draft.notable if path.endswith(TRANSFORMERS_WEIGHTS)}
+    lift(draft, configured & weighted or configured, "models")
     names = draft.files_in("")
     weights = [name for name in names if name.endswith(".safetensors")]
     is_whole = len(weights) == 1 and "-of-" not in weights[0]

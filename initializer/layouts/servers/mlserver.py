@@ -1,6 +1,5 @@
 """MLServer loads every model-settings.json below its folder, or else one model that variables describe."""
 
-import contextlib
 import json
 import posixpath
 from typing import Any
@@ -11,6 +10,7 @@ from initializer.layouts.formats import format_of, model_files
 from initializer.layouts.names import folder_of, name_of, suffix_of
 from initializer.layouts.servers import _steps
 from initializer.layouts.verdict import Verdict
+from initializer.paths import join
 
 _SETTINGS = "model-settings.json"
 # By format: the runtime, and the names that it tries in a folder.
@@ -24,13 +24,17 @@ _FORMATS = {runtime: format for format, (runtime, _) in _RUNTIMES.items()}
 _NAMES = tuple(name for _, names in _RUNTIMES.values() for name in names)
 # Where KServe and Seldon mount DEST.
 _MOUNT = "/mnt/models"
+_MOST_OPENED = 64
 
 
 def arrange(draft: Draft) -> None:
-    if existing := _settings_files(draft):
-        for path in existing:
-            with contextlib.suppress(ValueError):
-                _name_the_model_file(draft, path)
+    if _settings_files(draft):
+        # It finds models at any depth, but its own settings.json only at the top.
+        top = draft.folders_in("")
+        if len(top) == 1 and not draft.files_in("") and f"{top[0]}/settings.json" in draft.files:
+            _steps.lift(draft, top, "folders")
+        moves = {old: new for path in _settings_files(draft) for old, new in _rename_for(draft, path).items()}
+        draft.move(moves, "the runtime opens this name")
     elif descriptions := draft.named("MLmodel"):
         _steps.lift(draft, map(folder_of, descriptions), "MLflow models")
         _write_settings(draft, _MLFLOW_RUNTIME, ".")
@@ -102,13 +106,18 @@ def _read_settings(draft: Draft, path: str) -> tuple[dict[str, Any], str | None]
     return settings, target[len(_MOUNT) + 1 :] if inside else None
 
 
-def _name_the_model_file(draft: Draft, path: str) -> None:
-    settings, folder = _read_settings(draft, path)
+def _rename_for(draft: Draft, path: str) -> dict[str, str]:
+    """Where settings name only a folder, the one model file in it gets a name that the runtime tries."""
+    try:
+        settings, folder = _read_settings(draft, path)
+    except ValueError:
+        return {}
     format = _FORMATS.get(settings.get("implementation", ""))
-    if format and folder is not None and not set(_RUNTIMES[format][1]) & set(draft.files_in(folder)):
-        files = [file for file in model_files(draft, format) if folder_of(file) == folder]
-        if file := _steps.only(files, "model files"):
-            _steps.rename(draft, file, _usual_name(draft, file, format))
+    if not format or folder is None or set(_RUNTIMES[format][1]) & set(names := draft.files_in(folder)):
+        return {}
+    files = [join(folder, name) for name in names[:_MOST_OPENED]]
+    file = _steps.only([file for file in files if format_of(draft, file) == format], "model files")
+    return {file: join(folder, _usual_name(draft, file, format))} if file else {}
 
 
 def _check_model(draft: Draft, verdict: Verdict, path: str) -> None:

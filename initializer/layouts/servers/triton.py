@@ -134,16 +134,15 @@ def _file_moves(draft: Draft, model: TritonModel) -> dict[str, str]:
 
 def _complete(draft: Draft, *, invent_versions: bool) -> None:
     models = [TritonModel(draft, folder) for folder in draft.folders_in("")]
-    for model in models:
-        if model.backend == "ensemble":
-            declared = [
-                f for f in draft.declared_folders if folder_of(f) == model.folder and is_number(name_of(f))
-            ]
-            if invent_versions and not declared and not model.versions:
-                declared = [f"{model.folder}/1"]
-            for folder in sorted(declared):
-                if not draft.is_folder(folder):
-                    draft.make_folder(folder, "an ensemble needs a version folder, even an empty one")
+    ensembles = {model.folder: model for model in models if model.backend == "ensemble"}
+    empty = {f for f in draft.declared_folders if folder_of(f) in ensembles and is_number(name_of(f))}
+    if invent_versions:
+        declared = set(map(folder_of, empty))
+        empty |= {
+            f"{name}/1" for name, model in ensembles.items() if not model.versions and name not in declared
+        }
+    missing = sorted(folder for folder in empty if not draft.is_folder(folder))
+    draft.make_folders(missing, "an ensemble needs a version folder, even an empty one")
     if text := draft.settings.version_policy:
         policy = VersionPolicy.parse(text)
         edits = {m.config_path: _with_policy(draft, m, policy) for m in models if m.has_config or m.versions}
