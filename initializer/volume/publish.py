@@ -21,7 +21,7 @@ def prepare(
 ) -> journal.Steps:
     """Changes nothing visible. `tree.folders` holds only the empty folders to create."""
     root = workspace.root
-    owned = {file.path for file in old.files}
+    owned = {file.path for file in old.files} | _links_of_an_earlier_image(root, tree)
     folders = _with_parents({path.rpartition("/")[0] for path in tree.files} | tree.folders)
     remove = sorted(owned - tree.files.keys())
     prune = _with_parents({path.rpartition("/")[0] for path in remove} | set(old.made_folders())) - folders
@@ -74,6 +74,16 @@ def refuse_obstacles(
                 raise _in_the_way(root, path, "is a folder, and the model has a file of that name")
         elif mode is not None and path not in owned:
             log.warning("replacing %s, which an earlier run did not put in %s", path, root)
+
+
+def _links_of_an_earlier_image(root: str, tree: StagedTree) -> set[str]:
+    """KServe links each top-level name to the claim. Ours lead to the same files, so may replace them."""
+    found: dict[str, bool] = {}
+    for path, file in tree.files.items():
+        if file.link and (top := path.partition("/")[0]) not in found:
+            is_link = os.path.islink(f"{root}/{top}")
+            found[top] = is_link and os.path.realpath(f"{root}/{path}") == os.path.realpath(file.link)
+    return {top for top, replaceable in found.items() if replaceable}
 
 
 def _empties(root: str, folder: str, owned: set[str], pruned: set[str]) -> bool:
