@@ -1,6 +1,7 @@
 """What a source says about its files."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
+from operator import attrgetter
 from typing import Literal
 
 Algorithm = Literal[
@@ -53,6 +54,13 @@ class Entry:
     version_id: str | None = None
     # An absolute path that the model server also mounts: link to it and do not copy.
     link_to: str | None = None
+
+    def at(self, path: str) -> "Entry":
+        """dataclasses.replace takes three times as long, and this runs for each key of each listing."""
+        return Entry(path, *_all_but_path(self))
+
+
+_all_but_path = attrgetter(*(field.name for field in fields(Entry)[1:]))
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,6 +4,7 @@ import http.client
 import json
 import re
 import socket
+import ssl
 import time
 from collections.abc import Callable
 from email.utils import parsedate_to_datetime
@@ -19,6 +20,7 @@ from initializer.errors import (
     UnsafeContent,
 )
 from initializer.errors import changed as changed
+from initializer.net.reply import Reply
 from initializer.types import Checksum, Entry
 
 _LARGEST_DOCUMENT = 32 * 2**20
@@ -35,7 +37,7 @@ class Response:
     def __init__(
         self,
         url: str,
-        reply: http.client.HTTPResponse,
+        reply: Reply,
         stream: socket.socket,
         release: Callable[[bool], None],
     ) -> None:
@@ -43,12 +45,13 @@ class Response:
         self.url = url
         self.status = reply.status
         # Names are in lower case, and a repeated header's values are joined by commas.
-        self.headers: dict[str, str] = {}
-        for name, value in reply.msg.raw_items():
-            key = name.lower()
-            self.headers[key] = f"{self.headers[key]}, {value}" if key in self.headers else value.strip()
+        self.headers = reply.fields
         self._reply = reply
-        self._stream = stream
+        self._receive: Callable[..., Any] = (
+            stream.read
+            if isinstance(stream, ssl.SSLSocket)
+            else lambda size, into: stream.recv_into(into, size)
+        )
         self._release: Callable[[bool], None] | None = release
         self._left = reply.length
         self._buffer_drained = False
@@ -69,9 +72,8 @@ class Response:
                 buffer[: len(head)] = head
                 filled = len(head)
                 self._buffer_drained = filled < wanted
-            receive = self._stream.recv_into
             while filled < wanted:
-                if not (count := receive(buffer[filled:wanted], wanted - filled)):
+                if not (count := self._receive(wanted - filled, buffer[filled:])):
                     raise http.client.IncompleteRead(b"")
                 filled += count
         except (OSError, ValueError, http.client.HTTPException) as error:

@@ -3,11 +3,12 @@
 import base64
 import contextlib
 import http.client
+import re
 import socket
 import ssl
 import threading
 from collections.abc import Mapping
-from functools import partial
+from functools import lru_cache, partial
 from typing import NamedTuple
 from urllib.parse import quote, unquote, urljoin, urlsplit
 
@@ -15,6 +16,7 @@ from initializer.environment import Environment
 from initializer.errors import BadConfig, Denied, InitializerError, Transient
 from initializer.log import log
 from initializer.net.proxy import proxy_for
+from initializer.net.reply import Reply
 from initializer.net.response import Response, broken
 from initializer.net.tls import Tls
 from initializer.redaction import hide
@@ -31,6 +33,8 @@ _HARMLESS_HEADERS = frozenset(
     {"range", "if-range", "if-match", "if-unmodified-since", "accept", "accept-encoding"}
 )
 _URL_PUNCTUATION = "/?%:@!$&'()*+,;=[]~"
+_NEEDS_QUOTING = re.compile(f"[^A-Za-z0-9_.{re.escape(_URL_PUNCTUATION)}-]")
+_ROOT_AND_TARGET = re.compile(r"((?:\w+://[^/?#]*)?)([^#]*)")
 
 
 class Origin(NamedTuple):
@@ -49,6 +53,17 @@ def origin_of(url: str) -> Origin:
     except ValueError:
         pass
     raise BadConfig(f"{url} is not a valid HTTP address", "write it as https://host[:port]/path.")
+
+
+_origin_of_root = lru_cache(maxsize=64)(origin_of)
+
+
+def _split(url: str) -> tuple[Origin, str, str]:
+    """Also the host and port as written, and the request's target. urlsplit is slow for every request."""
+    root, path = _ROOT_AND_TARGET.match(url).groups()  # type: ignore[union-attr]
+    target = quote(path, _URL_PUNCTUATION) if _NEEDS_QUOTING.search(path) else path
+    authority = root.rpartition("/")[2].rpartition("@")[2]
+    return _origin_of_root(root or url), authority, target if target.startswith("/") else f"/{target}"
 
 
 def basic_auth(user: str, password: str) -> str:
@@ -102,8 +117,7 @@ class Transport:
         raise BadConfig(f"{url} redirects more than {_MOST_REDIRECTS} times", "give the final address.")
 
     def _send(self, method: str, url: str, headers: dict[str, str], body: bytes | None) -> Response:
-        origin, parts = origin_of(url), urlsplit(url)
-        target = quote((parts.path or "/") + (f"?{parts.query}" if parts.query else ""), _URL_PUNCTUATION)
+        origin, authority, target = _split(url)
         while True:
             with self._lock:
                 pooled = idle.pop() if (idle := self._idle.get(origin)) else None
@@ -118,7 +132,7 @@ class Transport:
                 if connection.proxy_headers is None:
                     connection.http.request(method, target, body, headers)
                 else:
-                    absolute = f"http://{parts.netloc.rpartition('@')[2]}{target}"
+                    absolute = f"http://{authority}{target}"
                     connection.http.request(method, absolute, body, headers | connection.proxy_headers)
                 # http.client closes its socket after "Connection: close", but the reply's own
                 # reference keeps the descriptor open until the reply is closed.
@@ -138,6 +152,7 @@ class Transport:
                 release(False)
                 raise
             log.debug("%s %s: %d", method, url, reply.status)
+            assert isinstance(reply, Reply)
             return Response(url, reply, stream, release)
 
     def _connect(self, origin: Origin) -> _Connection:
@@ -166,6 +181,7 @@ class Transport:
             ) from None
         except (OSError, http.client.HTTPException) as error:
             raise _cannot_connect(origin, error, proxied=bool(proxy)) from None
+        connection.response_class = Reply
         connection.sock.settimeout(self._settings.read_timeout)
         return _Connection(connection, proxy_headers)
 

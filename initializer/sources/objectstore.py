@@ -3,7 +3,6 @@
 import itertools
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
 from urllib.parse import unquote
 
 from initializer.errors import Denied, InitializerError, NotFound
@@ -69,7 +68,7 @@ class ObjectStore(Source):
         entry = self.context.retry(lambda: self.stat(key))
         if entry is None or entry.key.endswith("/"):
             return None
-        found = Snapshot((replace(entry, path=key.rpartition("/")[2]),), single=True)
+        found = Snapshot((entry.at(key.rpartition("/")[2]),), single=True)
         if entry.size == 0:
             # Some tools mark a folder with an empty object of the same name.
             try:
@@ -90,7 +89,7 @@ class ObjectStore(Source):
             if not path or path.endswith(("/", _HADOOP_MARKER)):
                 folders.add(path.removesuffix(_HADOOP_MARKER).rstrip("/"))
             else:
-                entries[path] = replace(entry, path=path)
+                entries[path] = entry.at(path)
             if len(entries) + len(folders) > limit:
                 raise too_many_files(self.uri, limit)
         if any(entry.size == 0 for entry in entries.values()):

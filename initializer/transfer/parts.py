@@ -19,7 +19,7 @@ from initializer.transfer import reader
 from initializer.transfer.checksums import Digests
 from initializer.transfer.download import Download
 from initializer.volume.files import CHUNK, read_range
-from initializer.volume.pages import PageFlusher
+from initializer.volume.pages import PageFlusher, reserve
 from initializer.volume.stage import create_file, write_at
 
 
@@ -69,6 +69,7 @@ class PartFetcher:
         try:
             kept = list(download.ledger.take_spans(download.location, descriptor))
             os.ftruncate(descriptor, size)
+            reserve(descriptor, size)
             waiting = deque(_divide(size, kept, self._budget.part_size))
 
             def request_more() -> None:
