@@ -50,6 +50,10 @@ class Collector:
         if size >= _SMALLEST_SPACE_CHECK and self.checks_space:
             require_space(self._stage.folder, size, f"unpacking {subject}")
 
+    def _count_member(self, subject: str | None) -> None:
+        self.admit(1, 0, subject)
+        self._members += 1
+
     def counted(self, chunks: Iterable[bytes], subject: str | None) -> Iterator[bytes]:
         for chunk in chunks:
             self.admit(0, len(chunk), subject)
@@ -69,11 +73,10 @@ class Collector:
     ) -> None:
         lower = set(self._nodes) if layer else set()
         for member in members:
-            self.admit(1, 0, archive.key)
-            self._members += 1
+            self._count_member(archive.key)
             path = self._path(member.name, folder, archive, layer)
             if path is None:
-                if layer and member.name.lstrip("./") in (_WHITEOUT[1:] + _MODELCAR, _OPAQUE[1:]):
+                if layer and posixpath.normpath(member.name).lstrip("/") in (_WHITEOUT + _MODELCAR, _OPAQUE):
                     self._remove("", lower)
                 continue
             parent, _, name = path.rpartition("/")
@@ -148,8 +151,8 @@ class Collector:
             for name, file in self._expand(path, path, ()):
                 location = file.location
                 if location in used:
-                    self.admit(1, file.size, file.key)
-                    self._members += 1
+                    self._count_member(file.key)
+                    self.admit(0, file.size, file.key)
                     self._size += file.size
                     location = self._stage.second_name(location)
                 used.add(location)
@@ -164,7 +167,14 @@ class Collector:
             yield name, node
             return
         target = self._resolve(path, node)
-        if path in through or not target or f"{path}/".startswith(f"{target}/"):
+        # Links to folders of links multiply, even where no file lies at the end.
+        self._count_member(node.archive.key)
+        if (
+            path in through
+            or len(through) > _MOST_LINK_STEPS
+            or not target
+            or f"{path}/".startswith(f"{target}/")
+        ):
             raise _bad_link(path, node.archive, "is part of a loop")
         below = [target] if target in self._nodes else [p for p in self._nodes if p.startswith(f"{target}/")]
         if not below and target not in self._folders:

@@ -25,6 +25,7 @@ def prepare(
     folders = _with_parents({path.rpartition("/")[0] for path in tree.files} | tree.folders)
     remove = sorted(owned - tree.files.keys())
     prune = _with_parents({path.rpartition("/")[0] for path in remove} | set(old.made_folders())) - folders
+    _refuse_names_that_fold_together(root, tree.files.keys())
     refuse_obstacles(root, tree.files.keys(), folders, owned, prune)
     moves, taken = [], set()
     for path, file in tree.files.items():
@@ -74,6 +75,15 @@ def refuse_obstacles(
                 raise _in_the_way(root, path, "is a folder, and the model has a file of that name")
         elif mode is not None and path not in owned:
             log.warning("replacing %s, which an earlier run did not put in %s", path, root)
+
+
+def _refuse_names_that_fold_together(root: str, files: Collection[str]) -> None:
+    """On SMB and macOS volumes, the second of `a` and `A` would replace the first."""
+    if os.path.exists(f"{root}/{paths.LOCK.upper()}"):
+        seen: dict[str, str] = {}
+        for path in files:
+            if (other := seen.setdefault(path.casefold(), path)) != path:
+                raise _in_the_way(root, path, f"and {other} are one file on this volume, which ignores case")
 
 
 def _links_of_an_earlier_image(root: str, tree: StagedTree) -> set[str]:

@@ -4,6 +4,7 @@ import os
 import tempfile
 from pathlib import Path
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -47,3 +48,19 @@ def test_links_are_refused_or_give_the_files_that_the_kernel_finds(links):
         assert all(end.is_relative_to(root) for end in ends)
         if all((root / name).exists() for name in links):
             assert files == tree(root)
+
+
+@pytest.mark.parametrize(("levels", "names"), [(30, "xy"), (2000, "x")])
+def test_links_that_multiply_or_nest_without_end_are_refused(tmp_path, levels, names):
+    members = [
+        Member(f"{level}/{name}", "symlink", target=f"../{level + 1}")
+        for level in range(levels)
+        for name in names
+    ]
+    collector = Collector(Stage(str(tmp_path)), Settings(max_files=5000))
+    collector.add_archive(
+        [*members, Member(str(levels), "folder")], StagedFile("", 0, "", "md5"), "", layer=False
+    )
+
+    with pytest.raises(UnsafeContent):
+        collector.finish("")

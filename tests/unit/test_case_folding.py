@@ -1,0 +1,16 @@
+"""A volume that ignores case, played by a second name for the lock file, which is how one is recognised."""
+
+from tests.support.command import MANIFEST, Exit, run, tree, write_tree
+
+TWINS = {"Weights.bin": b"one", "weights.bin": b"other"}
+
+
+def test_names_that_differ_only_in_case_are_refused_where_they_would_collide(tmp_path, dest):
+    source = write_tree(tmp_path / "m", TWINS)
+    (dest / ".INITIALIZER-LOCK").symlink_to(".initializer-lock")
+
+    run(source, dest).fails(Exit.BAD_DESTINATION, "ignores case")
+    run(source, tmp_path / "ordinary").ok()
+
+    assert not (dest / MANIFEST).exists()
+    assert tree(tmp_path / "ordinary") == TWINS
