@@ -16,6 +16,7 @@ from initializer.settings import Settings
 HEAD_SIZE = 512
 # Parsers need many times their input, in time and memory. A longer configuration goes unchecked.
 CONFIG_LIMIT = 256 * 1024
+_CONFIGS_KEPT = 32
 
 
 class CannotArrange(Exception):
@@ -38,6 +39,7 @@ class Draft:
         self.formats: dict[str, str] = {}
         self._origins: dict[str, str] = {}
         self._heads: dict[str, bytes | None] = {}
+        self._configs: dict[str, bytes | None] = {}
         # Each holds its reason. Moves and drops are by source path, the others by final path.
         self._moves: dict[str, str] = {}
         self._drops: dict[str, str] = {}
@@ -125,7 +127,16 @@ class Draft:
         return None in self._heads.values()
 
     def config(self, path: str) -> bytes | None:
-        return self.read(path, 0, CONFIG_LIMIT) if 0 <= self.files.get(path, -1) <= CONFIG_LIMIT else None
+        if path in self._writes:
+            return self._writes[path][0]
+        if not 0 <= self.files.get(path, -1) <= CONFIG_LIMIT:
+            return None
+        # Arranging and checking read the same files, and each read may be a request.
+        if (origin := self.origin(path)) not in self._configs:
+            if len(self._configs) == _CONFIGS_KEPT:
+                self._configs.clear()
+            self._configs[origin] = self.read(path, 0, CONFIG_LIMIT)
+        return self._configs[origin]
 
     def json_object(self, path: str) -> dict[str, Any] | None:
         """Raises ValueError for what a server's `json.load` would refuse, a byte order mark included."""

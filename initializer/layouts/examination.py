@@ -128,6 +128,9 @@ def _serialisers(draft: Draft, found: Recognised, loaded: str, verdict: Verdict)
         path = serialiser.path
         if facts := written_by(serialiser):
             verdict.note("written-by", f"{path} was written with {facts}", path=path)
+        if not serialiser.compression and pickles.is_cut_short(draft, path):
+            report = verdict.error if draft.settings.server and path == loaded else verdict.warn
+            report("truncated", f"{path} does not end as a pickle does", "upload the file again.", path)
         if "__main__" in serialiser.modules:
             message = f"{path} refers to a class or function of the script that saved it (__main__)"
             fix = "move that code into a module that the server can import, and save the model again."

@@ -40,6 +40,12 @@ def describe_all(draft: Draft, paths: Sequence[str]) -> tuple[Serialiser, ...]:
     return tuple(_describe(draft, path, max(budget // len(paths), _LEAST_FOR_A_FILE)) for path in paths)
 
 
+def is_cut_short(draft: Draft, path: str) -> bool:
+    """The last opcode is always STOP. Loaders ignore what follows it, so padding is allowed."""
+    end = (draft.read(path, max(0, draft.files[path] - _OVERLAP), _OVERLAP) or b"").rstrip(b"\0 \r\n")
+    return bool(end) and not end.endswith(b".")
+
+
 class _Search:
     def __init__(self) -> None:
         self.protocol: int | None = None

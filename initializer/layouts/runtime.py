@@ -103,6 +103,10 @@ def _check_file(
         message = f"{path} {fact}, which the runtime's {library} {pins[library].text} cannot load"
         fix = f"serve it with {library} {needed}, or save it again with the runtime's libraries."
         report("runtime-mismatch", message, fix, path)
+    if serialiser.compression and not (serialiser.pickle_protocol or serialiser.modules):
+        message = f"{path} could not be read through its {serialiser.compression} compression"
+        fix = "it is damaged or compressed at the highest level; load it once with the runtime's libraries."
+        verdict.warn("runtime-unchecked", message, fix, path)
     settled = {conflict.library for conflict in conflicts}
     for library, fact, needed in _doubts(serialiser, pins):
         if library not in settled:

@@ -63,6 +63,7 @@ class _Token(NamedTuple):
         return self.start + len(self.text)
 
 
+@functools.lru_cache(maxsize=16)
 def parse(content: bytes) -> Config:
     text = _decode(content)
     tokens = list(_tokens(text))

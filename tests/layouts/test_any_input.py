@@ -16,6 +16,9 @@ from tests.layouts.test_arranging import ARRANGED, REFUSED
 from tests.layouts.test_triton import CONFIG, ENSEMBLE, RESNET
 from tests.support.samples import MIB
 
+# protobuf decodes a damaged string with Python's own escape codec, which warns.
+pytestmark = pytest.mark.filterwarnings("ignore:invalid escape sequence")
+
 TREES = [
     *(files for _, files, _ in (*ARRANGED, *REFUSED)),
     *(RESNET, {"config.pbtxt": CONFIG}, {"config.pbtxt": ENSEMBLE % 1}, {"net.onnx": s.ONNX}),

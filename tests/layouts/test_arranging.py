@@ -6,7 +6,7 @@ import pytest
 
 from tests.layouts import samples as s
 from tests.layouts.samples import Delivery, deliver, under
-from tests.support.command import Exit, manifest_files, run, write_tree
+from tests.support.command import Exit, manifest, manifest_files, run, write_tree
 from tests.support.samples import noise, zip_of
 
 SETTINGS = "model-settings.json"
@@ -174,6 +174,15 @@ def test_a_zip_from_a_mac_loses_its_wrapper_and_its_clutter(bucket, dest):
     bucket.put({"digits.zip": zip_of({"export/digits.joblib": s.PICKLE} | CLUTTER)})
     result = run(bucket.uri("digits.zip"), dest, env=bucket.env() | {"STORAGE_SERVER": "sklearnserver"})
     assert Delivery(result, dest).files == {"model.joblib": s.PICKLE}
+
+
+def test_a_restart_keeps_the_arrangement_and_another_server_replaces_it(tmp_path):
+    files = {"digits.pkl": s.PICKLE}
+    first = deliver(tmp_path, files, "--server", "mlserver").layout
+    run(tmp_path / "source", tmp_path / "dest", "--server", "mlserver").ok()
+    assert manifest(tmp_path / "dest")["layout"] == first
+    run("verify", tmp_path / "dest").ok()
+    assert deliver(tmp_path, files, "--server", "sklearnserver").files == {"model.pkl": s.PICKLE}
 
 
 def test_a_file_already_in_the_destination_counts_as_the_server_would_count_it(tmp_path):

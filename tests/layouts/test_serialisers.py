@@ -90,6 +90,17 @@ def test_what_the_bytes_do_not_settle_is_at_most_a_warning(tmp_path, runtime, wa
     )
 
 
+def test_a_file_that_cannot_be_inflated_does_not_pass_in_silence(tmp_path):
+    files = {"model.joblib": b"\x1f\x8b" + bytes(99)}
+    assert deliver(tmp_path, files, "--runtime", "joblib==1.1").codes() == ["runtime-unchecked"]
+
+
+def test_a_pickle_that_is_cut_short(tmp_path):
+    files = {"model.joblib": dumped(fitted_tree())[:-2]}
+    deliver(tmp_path, files, "--server", "mlserver").refused("does not end as a pickle does")
+    assert deliver(tmp_path, files).codes() == ["truncated"]
+
+
 def test_nothing_is_unpickled(tmp_path):
     content = f"cos\nmkdir\n(V{tmp_path / 'ran'}\ntR.".encode()
     delivery = deliver(tmp_path, {"model.pkl": content}, "--server", "mlserver", "--runtime", "joblib==1.1")

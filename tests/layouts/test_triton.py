@@ -4,7 +4,7 @@ import pytest
 
 from tests.layouts import samples as s
 from tests.layouts.samples import Delivery, deliver, under
-from tests.support.command import Exit, run
+from tests.support.command import Exit, run, tree
 from tests.support.samples import tar_of
 
 TRITON = ("--server", "triton")
@@ -127,6 +127,14 @@ def test_a_policy_changes_its_own_field_and_no_other_byte(tmp_path, before, poli
     assert delivery.files == model(after)
     assert [change["action"] for change in delivery.layout["changes"]] == ["edit"] * (before != after)
     assert (tmp_path / "source/resnet/config.pbtxt").read_bytes() == before
+
+
+def test_a_policy_never_reaches_the_shared_volume_that_files_link_to(tmp_path):
+    options = ("--pvc-mount", str(tmp_path / "source"), "--version-policy", "all")
+    delivery = deliver(tmp_path, RESNET, *TRITON, *options)
+    assert delivery.files == model(CONFIG + b"version_policy: { all: {} }\n")
+    assert (delivery.dest / "resnet/1/model.onnx").is_symlink()
+    assert tree(tmp_path / "source") == RESNET
 
 
 def test_a_policy_needs_a_repository(tmp_path):

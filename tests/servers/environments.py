@@ -72,7 +72,12 @@ def mlserver() -> Path:
 
 def mlflow() -> Path:
     return tools.python_env(
-        "mlflow==2.22.1", "scikit-learn==1.5.2", "setuptools==80.9.0", "fastapi==0.115.12"
+        "mlflow==2.22.1",
+        "mlserver==1.7.1",
+        "mlserver-mlflow==1.7.1",
+        "scikit-learn==1.5.2",
+        "setuptools==80.9.0",
+        "fastapi==0.115.12",
     )
 
 

@@ -1,4 +1,4 @@
-"""From MinIO into `mlflow models serve`."""
+"""From MinIO into `mlflow models serve`, and into MLServer's MLflow runtime."""
 
 import json
 import os
@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 
 from tests.servers import environments
-from tests.servers.serving import DIGITS, failure_of, fetch, post, trained
+from tests.servers.serving import DIGITS, failure_of, fetch, infer, post, trained
+from tests.servers.test_mlserver import mlserver
 from tests.support import tools
 from tests.support.command import manifest, write_tree
 
@@ -34,3 +35,7 @@ def test_a_uri_that_names_the_run_and_not_its_model(bucket, tmp_path, dest, tmp_
     assert layout["serialisers"][0]["scikit_learn"] == "1.5.2"
     with mlflow(dest, log) as server:
         assert post(f"{server.url}/invocations", {"inputs": rows}) == {"predictions": DIGITS}
+
+    fetch(bucket, files, tmp_path / "mlserver", "--server", "mlserver", "--model-name", "digits")
+    with mlserver(tmp_path / "mlserver", log, name="digits", prefix=environments.mlflow()) as server:
+        assert infer(f"{server.url}/v2/models/digits", rows) == DIGITS

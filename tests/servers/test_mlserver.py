@@ -13,7 +13,9 @@ from tests.support.command import manifest, tree, write_tree
 SKLEARN = "mlserver_sklearn.SKLearnModel"
 
 
-def mlserver(folder: Path, log: Path, runtime: str | None = None, name: str = "classifier") -> tools.Server:
+def mlserver(
+    folder: Path, log: Path, runtime: str | None = None, name: str = "classifier", prefix: Path | None = None
+) -> tools.Server:
     """With a runtime, it gets the variables that the controllers set."""
     port = tools.free_port()
     env = {
@@ -30,7 +32,7 @@ def mlserver(folder: Path, log: Path, runtime: str | None = None, name: str = "c
             "MLSERVER_MODEL_URI": str(folder),
             "MLSERVER_MODEL_VERSION": "v1",
         }
-    command = [environments.mlserver() / "bin/mlserver", "start", folder]
+    command = [(prefix or environments.mlserver()) / "bin/mlserver", "start", folder]
     return tools.Server(
         command, port=port, log=log, env=env, cwd=log.parent, health=f"/v2/models/{name}/ready"
     )
@@ -53,7 +55,8 @@ def test_a_lone_joblib_file_under_its_own_name(bucket, tmp_path, dest, digits):
     plain = tmp_path / "plain"
     fetch(bucket, files, plain, path="digits.joblib").says("has no model.joblib", "--server")
     assert (tree(plain), manifest(plain)["layout"]["path"]) == (files, "digits.joblib")
-    assert "IsADirectoryError" in failure_of(lambda: mlserver(plain, log, SKLEARN), log)
+    error = f"IsADirectoryError: [Errno 21] Is a directory: '{plain}'"
+    assert error in failure_of(lambda: mlserver(plain, log, SKLEARN), log)
 
     fetch(bucket, files, dest, "--server", "mlserver", path="digits.joblib")
     assert tree(dest).keys() == {"model.joblib", "model-settings.json"}

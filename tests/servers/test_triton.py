@@ -93,6 +93,9 @@ def test_the_versions_that_answer_are_those_in_the_manifest(bucket, tmp_path, de
     assert {entry["name"]: entry["versions_served"] for entry in models} == served
     with triton(dest, tmp_path / "log") as server:
         assert {m["name"]: answering(server, m["name"], m["versions_present"]) for m in models} == served
+        if 2 not in served["resnet"]:
+            error = infer(f"{server.url}/v2/models/resnet/versions/2", [[2.0]])
+            assert error == "Request for unknown model: 'resnet' version 2 is not found"
 
 
 @pytest.mark.parametrize(
