@@ -79,7 +79,7 @@ def _verify(request: Request, env: Environment) -> None:
     if request.json:
         show(documents.to_json(found, indent=2))
     else:
-        show("\n".join(map(printable, differences)) or f"{found.files} files match {found.digest}")
+        show("\n".join(map(printable, differences)) or f"all files ({found.files}) match {found.digest}")
     if differences:
         raise Mismatch(f"{dest} differs from its manifest ({some_of(differences)})", "fetch the model again.")
     if request.settings.expect_digest not in (None, found.digest):

@@ -23,6 +23,7 @@ class ObjectStore(Source):
     def __init__(self, context: Context, path: str) -> None:
         self.context = context
         self.path = path
+        self._last_listed: dict[str, Entry] = {}
 
     @abstractmethod
     def stat(self, key: str) -> Entry | None:
@@ -89,7 +90,10 @@ class ObjectStore(Source):
             if not path or path.endswith(("/", _HADOOP_MARKER)):
                 folders.add(path.removesuffix(_HADOOP_MARKER).rstrip("/"))
             else:
-                entries[path] = entry.at(path)
+                # The second listing of a long folder shares the first one's memory.
+                now, before = entry.at(path), self._last_listed.get(path)
+                kept = before if before and before == now else now
+                entries[kept.path] = kept
             if len(entries) + len(folders) > limit:
                 raise too_many_files(self.uri, limit)
         if any(entry.size == 0 for entry in entries.values()):
@@ -97,6 +101,7 @@ class ObjectStore(Source):
             entries = {path: e for path, e in entries.items() if e.size != 0 or path not in parents}
         if not entries:
             return None
+        self._last_listed = entries
         return Snapshot(
             tuple(entries[path] for path in sorted(entries)), folders=tuple(sorted(folders - {""}))
         )

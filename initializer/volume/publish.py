@@ -27,13 +27,12 @@ def prepare(
     prune = _with_parents({path.rpartition("/")[0] for path in remove} | set(old.made_folders())) - folders
     _refuse_names_that_fold_together(root, tree.files.keys())
     refuse_obstacles(root, tree.files.keys(), folders, owned, prune)
-    moves, taken = [], set()
+    moves = []
     for path, file in tree.files.items():
         if not _is_in_place(f"{root}/{path}", file, owned=path in owned):
             location = file.location
-            if file.link or location in taken or not location.startswith(f"{workspace.work}/"):
+            if file.link or not location.startswith(f"{workspace.work}/"):
                 location = _second_name(file, stage)
-            taken.add(location)
             moves.append((location[len(workspace.work) + 1 :], path))
     remove_file(f"{root}/{journal.NEW_MANIFEST}")
     with open(create_file(f"{root}/{journal.NEW_MANIFEST}"), "w") as output:

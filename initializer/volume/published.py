@@ -20,7 +20,7 @@ class Published:
         self.manifest: Manifest | None = None
         self._sealed_at = 0
         self._rehashed: dict[str, bool] = {}
-        self._objects: dict[tuple[str, str | None], FileRecord] | None = None
+        self._objects: dict[str, dict[str | None, FileRecord]] = {}
         location = f"{root}/{paths.MANIFEST}"
         if os.path.lexists(location):
             try:
@@ -70,11 +70,10 @@ class Published:
         """The file that this version of this object became, if it is still whole."""
         if self.manifest is None or entry.version is None:
             return None
-        if self._objects is None:
-            sources = self.manifest.sources
-            whole = (file for file in self.files if file.member is None)
-            self._objects = {(sources[f.source].origin, f.key): f for f in whole if f.source is not None}
-        file = self._objects.get((origin, entry.key))
+        if origin not in self._objects:
+            same = {i for i, source in enumerate(self.manifest.sources) if source.origin == origin}
+            self._objects[origin] = {f.key: f for f in self.files if f.source in same and f.member is None}
+        file = self._objects[origin].get(entry.key)
         if not file or (file.version, file.link) != (entry.version, entry.link_to):
             return None
         if entry.encoding == "plain" and entry.size not in (None, file.size):
