@@ -8,6 +8,7 @@ import pytest
 
 from tests.support.command import IMPATIENT, Exit, manifest_files, run, tree
 from tests.support.gcs import Bucket, Front, error_reply, is_download, is_listing
+from tests.support.peak import peak_memory
 from tests.support.proxy import ALWAYS, Call, Cut, FaultProxy, Reply, Request, Rewrite, Status
 from tests.support.samples import KIB, MIB, digests, noise, zip_of
 
@@ -180,3 +181,13 @@ def test_a_lock_reads_its_generation_if_the_bucket_keeps_it(
     run(uri, dest, "--lock", lock, env=env).ok()
 
     assert tree(dest) == {"a": b"old"}
+
+
+def test_an_object_larger_than_the_memory_limit_is_streamed(
+    gcs_bucket: Bucket, gcs_proxy: FaultProxy, dest: Path
+) -> None:
+    files = {"weights.bin": noise(MIB) * 110}
+    gcs_bucket.put(files)
+
+    assert peak_memory(gcs_bucket.uri(), dest, env=gcs_bucket.env(gcs_proxy.url)) < 100 * MIB
+    assert digests(tree(dest)) == digests(files)
