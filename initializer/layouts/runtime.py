@@ -118,8 +118,8 @@ def _format_conflicts(serialiser: Serialiser, pins: Mapping[str, Version]) -> It
     joblib, numpy, python = pins.get("joblib"), pins.get("numpy"), pins.get("python")
     if joblib and serialiser.joblib == ">=1.2" and joblib.before(1, 2):
         yield _Conflict("joblib", "was written by joblib 1.2 or later", "1.2 or later")
-    # NumPy 1.26.1 gained stand-ins for NumPy 2's modules, but not the one that protocol 5 uses.
-    bound = (1, 26, 2) if "numpy._core.numeric" in serialiser.modules else (1, 26, 1)
+    # NumPy 1.26.1 gained stand-ins for NumPy 2's modules, but never the one that protocol 5 uses.
+    bound = (2,) if "numpy._core.numeric" in serialiser.modules else (1, 26, 1)
     if numpy and serialiser.numpy == "2" and numpy.before(*bound):
         yield _Conflict("numpy", "was written by NumPy 2", "2")
     if python and serialiser.pickle_protocol == 5 and python.before(3, 8):

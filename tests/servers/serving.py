@@ -31,11 +31,11 @@ def post(url: str, body: object) -> Any:
         return json.load(error)
 
 
-def infer(url: str, rows: list[list[float]], datatype: str = "FP64") -> Any:
+def infer(url: str, rows: list[list[float]], **parameters: str) -> Any:
     """The first output by the Open Inference Protocol, or the server's error."""
     data = [value for row in rows for value in row]
-    tensor = {"name": "x", "shape": [len(rows), len(rows[0])], "datatype": datatype, "data": data}
-    reply = post(f"{url}/infer", {"inputs": [tensor]})
+    tensor = {"name": "x", "shape": [len(rows), len(rows[0])], "datatype": "FP64", "data": data}
+    reply = post(f"{url}/infer", {"inputs": [tensor], "parameters": parameters})
     return reply["outputs"][0]["data"] if "outputs" in reply else reply["error"]
 
 

@@ -38,4 +38,4 @@ def test_a_uri_that_names_the_run_and_not_its_model(bucket, tmp_path, dest, tmp_
 
     fetch(bucket, files, tmp_path / "mlserver", "--server", "mlserver", "--model-name", "digits")
     with mlserver(tmp_path / "mlserver", log, name="digits", prefix=environments.mlflow()) as server:
-        assert infer(f"{server.url}/v2/models/digits", rows) == DIGITS
+        assert infer(f"{server.url}/v2/models/digits", rows, content_type="np") == DIGITS
