@@ -16,7 +16,9 @@ from initializer.waiting import Waiter
 if TYPE_CHECKING:
     from initializer.trust.lock import Lock
 
-_LARGEST_DOCUMENT = 256 * 2**20
+# Each is read into memory, and takes about 250 bytes for each file of the model.
+_LARGEST_SIGNATURE = 32 * 2**20
+_LARGEST_LOCK = 256 * 2**20
 
 
 @dataclass(frozen=True)
@@ -32,8 +34,8 @@ class Requirements:
         settings, digest = context.settings, hashlib.sha256()
         lock = signature = None
 
-        def read(uri: str, what: str) -> bytes:
-            data = waiter.until_found(lambda: _read(uri, what, context))
+        def read(uri: str, what: str, limit: int) -> bytes:
+            data = waiter.until_found(lambda: _read(uri, what, limit, context))
             digest.update(hashlib.sha256(data).digest())
             return data
 
@@ -43,13 +45,13 @@ class Requirements:
             digest.update(check_settings(settings))
         if settings.signature:
             try:
-                signature = read(settings.signature, "the signature")
+                signature = read(settings.signature, "the signature", _LARGEST_SIGNATURE)
             except NotFound as error:
                 raise Mismatch(error.cause, error.fix) from None
         if settings.lock:
             from initializer.trust.lock import parse_lock
 
-            lock = parse_lock(read(settings.lock, "the lock"), settings.lock)
+            lock = parse_lock(read(settings.lock, "the lock", _LARGEST_LOCK), settings.lock)
         return cls(context, lock, signature, digest.hexdigest())
 
     def check_signature(self, tree: StagedTree) -> None:
@@ -74,13 +76,13 @@ class Requirements:
         )
 
 
-def _read(uri: str, what: str, context: Context) -> bytes:
+def _read(uri: str, what: str, limit: int, context: Context) -> bytes:
     source = open_source(uri, context)
     try:
         snapshot = context.retry(source.snapshot)
         if not snapshot.single:
             raise BadConfig(f"{what} {source.uri} is a folder", "name one file.")
-        return read_whole(source, snapshot.entries[0], context.retry, _LARGEST_DOCUMENT)
+        return read_whole(source, snapshot.entries[0], context.retry, limit)
     except NotFound as error:
         raise NotFound(f"cannot read {what}: {error.cause}", error.fix) from None
     finally:
