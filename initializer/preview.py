@@ -17,7 +17,7 @@ from initializer.settings import Settings
 from initializer.sources.base import Context
 from initializer.transfer.remote_file import open_remote
 from initializer.trust.requirements import Requirements
-from initializer.volume.files import remove_tree
+from initializer.volume.files import remove_tree, reporting_volume_errors
 from initializer.volume.mounts import roots_of
 from initializer.waiting import Waiter
 
@@ -102,6 +102,7 @@ def _listed(uri: str, settings: Settings, env: Environment) -> Iterator[tuple[Se
     scratch = os.path.join(env.get("TMPDIR", "/tmp"), f"storage-initializer-{os.urandom(12).hex()}")
     context = Context(env, settings, Retry(settings), scratch)
     with contextlib.ExitStack() as stack:
+        stack.enter_context(reporting_volume_errors(os.path.dirname(scratch)))
         stack.callback(remove_tree, scratch)
         stack.callback(context.close)
         ((root, placements),) = (roots := roots_of([(uri, scratch)])).items()

@@ -12,7 +12,7 @@ from initializer.log import log, some_of
 from initializer.redaction import printable
 from initializer.settings import DEFAULT_DESTINATION
 from initializer.version import GENERATOR, __version__
-from initializer.volume.files import human_size, volume_error
+from initializer.volume.files import human_size, reporting_volume_errors
 
 
 def carry_out(request: Request, env: Environment) -> None:
@@ -97,8 +97,5 @@ def _lock(request: Request, env: Environment) -> None:
         show(text.rstrip("\n"))
         return
     assert request.output
-    try:
-        with open(request.output, "w") as file:
-            file.write(text)
-    except OSError as error:
-        raise volume_error(error, request.output) from None
+    with reporting_volume_errors(request.output), open(request.output, "w") as file:
+        file.write(text)

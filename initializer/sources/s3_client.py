@@ -160,7 +160,9 @@ class S3Client:
             return Transient(f"{subject}: {detail}")
         if code in _FIXES:
             return Denied(f"access denied to {subject} ({detail})", _FIXES[code])
-        if self._anonymous:
+        if self._config.anonymous:
+            fix = "anonymous access is configured; give credentials in its place, or make the objects public."
+        elif self._anonymous:
             fix = "this was anonymous; set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or attach a role."
         else:
             fix = (

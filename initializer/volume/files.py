@@ -1,5 +1,6 @@
 """Small file-system operations that several parts share."""
 
+import contextlib
 import errno
 import hashlib
 import os
@@ -73,7 +74,7 @@ def remove_tree(location: str) -> None:
         if not stat.S_ISDIR(os.lstat(location).st_mode):
             os.unlink(location)
             return
-    except FileNotFoundError:
+    except (FileNotFoundError, NotADirectoryError):
         return
     for name in os.listdir(location):
         remove_tree(f"{location}/{name}")
@@ -117,6 +118,14 @@ def require_space(folder: str, needed: int, subject: str) -> None:
             f"{subject} needs {human_size(needed)} of space, and its volume has {human_size(free)} free",
             "give it a larger volume; an update needs room for the old and the new files.",
         )
+
+
+@contextlib.contextmanager
+def reporting_volume_errors(folder: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise volume_error(error, folder) from None
 
 
 def volume_error(error: OSError, folder: str) -> InitializerError:
