@@ -32,7 +32,9 @@ def from_the_hub(repository: str, *names: str) -> dict[str, bytes]:
 
 def embed(library: str, folder: Path) -> str:
     prefix = environments.torch() if library == "transformers" else environments.onnxruntime()
-    return tools.call(prefix / "bin/python", PROGRAMS / "embed.py", library, folder, env=OFFLINE).strip()
+    # By a relative path: with no config.json, transformers guesses from any "t5" or "opt" in the path.
+    command = (prefix / "bin/python", PROGRAMS / "embed.py", library, ".")
+    return tools.call(*command, env=OFFLINE, cwd=folder).strip()
 
 
 @pytest.fixture(scope="module")
@@ -69,6 +71,6 @@ def test_a_bare_onnx_file_lands_where_tritons_backend_opens_it(bucket, tmp_path,
     files = from_the_hub("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx", "tokenizer.json")
     files["minilm.onnx"] = files.pop("model.onnx")
     with pytest.raises(RuntimeError, match="NO_SUCHFILE"):
-        embed("onnxruntime", write_tree(tmp_path / "plain", files) / "minilm/1")
+        embed("onnxruntime", write_tree(tmp_path / "plain", files))
     fetch(bucket, files, dest, "--server", "triton")
     assert embed("onnxruntime", dest / "minilm/1") == NEARER
