@@ -54,8 +54,9 @@ class _Composite:
 
 def _new(algorithm: Algorithm, size: int = 0) -> _Hash:
     if algorithm == "crc32":
-        # Several times as fast as zlib's, and far quicker to import than awscrt.
-        from isal.isal_zlib import crc32
+        # Ten times as fast as zlib's or awscrt's. ISA-L's is as fast, but leaves the vector
+        # registers in a state that slows the next SHA-256 by half on Intel processors.
+        from zlib_ng.zlib_ng import crc32
 
         return _Crc(crc32, 4)
     if algorithm in ("crc32c", "crc64nvme"):

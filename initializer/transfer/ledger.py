@@ -23,7 +23,7 @@ class Span:
     """Follows one stream, rewriting one record as it grows."""
 
     def __init__(self, descriptor: int, slot: int, name: str, start: int) -> None:
-        from isal.isal_zlib import crc32
+        from zlib_ng.zlib_ng import crc32
 
         self._crc32 = crc32
         self._descriptor = descriptor
@@ -62,7 +62,7 @@ class Ledger:
 
     def take_spans(self, location: str, descriptor: int) -> Iterator[tuple[int, int]]:
         """The ranges that an earlier run left whole, by their start. They may overlap."""
-        from isal.isal_zlib import crc32
+        from zlib_ng.zlib_ng import crc32
 
         buffer = memoryview(bytearray(CHUNK))
         for start, end, expected in sorted(self._spans.pop(_name(location), ())):

@@ -77,10 +77,10 @@ class Decompressed:
         self._ahead = b""
         self._stream: Readable = io.BufferedReader(file)
         if compression == "gzip":
-            from isal import igzip, isal_zlib
+            from zlib_ng import gzip_ng, zlib_ng
 
-            self._stream = igzip.IGzipFile(fileobj=self._stream)  # type: ignore[no-untyped-call]
-            self._errors += (cast(type[Exception], isal_zlib.error),)
+            self._stream = gzip_ng.GzipNGFile(fileobj=self._stream)  # type: ignore[no-untyped-call]
+            self._errors += (cast(type[Exception], zlib_ng.error),)
         elif compression == "bzip2":
             self._stream = bz2.BZ2File(self._stream)
         elif compression == "xz":
