@@ -23,6 +23,7 @@ class ObjectStore(Source):
     def __init__(self, context: Context, path: str) -> None:
         self.context = context
         self.path = path
+        self._last_reading: tuple[str, bool] | None = None
         self._last_listed: dict[str, Entry] = {}
 
     @abstractmethod
@@ -41,13 +42,15 @@ class ObjectStore(Source):
         # A policy may allow only the object or only the prefix, so one refusal settles nothing.
         refusal: Denied | None = None
         folder_is_empty = False
-        for key, as_folder in self._readings():
+        # What the path meant last time goes first, which saves a second listing a round trip.
+        for key, as_folder in sorted(self._readings(), key=lambda reading: reading != self._last_reading):
             try:
                 found = self._folder(key) if as_folder else self._object(key)
             except Denied as error:
                 refusal = error if as_folder else refusal or error
                 continue
             if found:
+                self._last_reading = key, as_folder
                 return found
             folder_is_empty |= as_folder
         if refusal and not folder_is_empty:
