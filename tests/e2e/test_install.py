@@ -47,7 +47,7 @@ def git_url_of(checkout: Path, git: str) -> str:
 def test_it_runs_once_installed(
     bucket: Bucket, checkout: Path, tmp_path: Path, dest: Path, monkeypatch: pytest.MonkeyPatch, package
 ) -> None:
-    git = shutil.which("git") or str(tools.conda("git=2") / "bin/git")
+    git = tools.git_program()
     monkeypatch.setenv("PATH", os.path.dirname(git), prepend=os.pathsep)
     venv, pins = tmp_path / "venv", ROOT / "requirements/runtime.txt"
     tools.uv("venv", "--no-project", "--python", sys.executable, venv)

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tests.support.hubs import SignedLinks, is_from_cdn, json_reply
+from tests.support.tools import git_program
 from tests.support.wire import Reply, Request
 
 USER, PASSWORD = "reader", "git-password-2d9e"
@@ -31,7 +32,11 @@ def git(*arguments: object, stdin: bytes = b"", env: Mapping[str, str] | None = 
     variables = {"PATH": os.environ["PATH"], "GIT_CONFIG_NOSYSTEM": "1", **(env or {})}
     identity = ("-c", "user.name=test", "-c", "user.email=test@localhost")
     done = subprocess.run(
-        ["git", *identity, *map(str, arguments)], input=stdin, env=variables, capture_output=True, check=False
+        [git_program(), *identity, *map(str, arguments)],
+        input=stdin,
+        env=variables,
+        capture_output=True,
+        check=False,
     )
     assert done.returncode == 0 or arguments == ("http-backend",), done.stderr.decode()
     return done.stdout

@@ -117,6 +117,10 @@ def node_path() -> str:
     return f"{conda('nodejs=22') / 'bin'}{os.pathsep}{path}"
 
 
+def git_program() -> str:
+    return shutil.which("git") or str(conda("git=2") / "bin/git")
+
+
 def npm(*packages: str) -> Path:
     """The folder that holds these npm packages' programs."""
 
