@@ -38,8 +38,13 @@ SUITES = {
     "azure": Suite(["azure-tiny", "azure-many", "azure-shards"], ["ours", "kserve"]),
     "restart": Suite(["many", "large", "shards"], ["ours", "ours-rerun", "ours-after-kill"], ["shaped"]),
     "cache": Suite(["many", "shards"], ["ours", "ours-cold-cache", "ours-warm-cache"], ["shaped"]),
-    "cores": Suite(["large", "shards"], ["ours", "ours-2-cores"], ["loopback"]),
-    "scale": Suite(["many", "many-x10", "crowd", "large", "large-x10"], ["ours"], ["loopback"]),
+    "cores": Suite(
+        ["large", "shards"], ["ours", "ours-2-cores", "ours-warm-cache", "ours-warm-2-cores"], ["loopback"]
+    ),
+    "scale": Suite(
+        ["many", "many-x10", "crowd", "large", "large-x10", "shards", "shards-x10"], ["ours"], ["loopback"]
+    ),
+    "libraries": Suite(["tiny", "many", "large"], ["ours", "boto3", "obstore"], ["shaped"]),
     "memory": Suite(["many", "large", "shards", "archive"], ["ours", "ours-100MiB"]),
 }
 

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from bench.shapes import NAME_FORMAT
@@ -10,6 +11,7 @@ from bench.trial import Sample, Trial
 from tests.support import tools
 
 PEERS = {"kserve": "kserve-storage==0.21.0", "rclone": "rclone==1.73.3", "s5cmd": "s5cmd==2.3.0"}
+_OBSTORE = "obstore==0.12.1"
 
 
 def _our_command(trial: Trial, *options: object) -> list[object]:
@@ -51,6 +53,19 @@ def floor(trial: Trial) -> Sample:
     )
 
 
+def _on_library(trial: Trial, name: str, python: object) -> Sample:
+    command = [python, "-P", PROGRAMS / "library.py", name, BUCKET, trial.shape.folder, trial.dest]
+    return trial.measure(command, {"SSL_CERT_FILE": str(trial.store.ca)})
+
+
+def on_boto3(trial: Trial) -> Sample:
+    return _on_library(trial, "boto3", sys.executable)
+
+
+def on_obstore(trial: Trial) -> Sample:
+    return _on_library(trial, "obstore", tools.python_env(_OBSTORE) / "bin/python")
+
+
 def without_md5(trial: Trial) -> Sample:
     return trial.measure(_our_command(trial, "--no-md5"))
 
@@ -70,10 +85,10 @@ def cold_cache(trial: Trial) -> Sample:
     return trial.measure(_our_command(trial, "--cache", trial.scratch / "cache"))
 
 
-def warm_cache(trial: Trial) -> Sample:
+def warm_cache(trial: Trial, *, two_cores: bool = False) -> Sample:
     cold_cache(trial)
     trial.empty(trial.dest)
-    return trial.measure(_our_command(trial, "--cache", trial.scratch / "cache"))
+    return trial.measure(_our_command(trial, "--cache", trial.scratch / "cache"), two_cores=two_cores)
 
 
 def on_two_cores(trial: Trial) -> Sample:
@@ -91,19 +106,24 @@ CONTENDERS: dict[str, Callable[[Trial], Sample]] = {
     "rclone": rclone,
     "s5cmd": s5cmd,
     "floor": floor,
+    "boto3": on_boto3,
+    "obstore": on_obstore,
     "ours-no-md5": without_md5,
     "ours-rerun": rerun,
     "ours-after-kill": after_a_kill,
     "ours-cold-cache": cold_cache,
     "ours-warm-cache": warm_cache,
     "ours-2-cores": on_two_cores,
+    # The server is idle, so this shows a second core's worth even on a machine with only two.
+    "ours-warm-2-cores": partial(warm_cache, two_cores=True),
     "ours-100MiB": in_100_mib,
 }
 
 
 def applies(name: str, trial: Trial) -> bool:
     shape = trial.shape
-    if name in ("rclone", "s5cmd", "floor") and (shape.packed or shape.store != "s3"):
+    copies_from_s3 = name in ("rclone", "s5cmd", "floor", "boto3", "obstore")
+    if copies_from_s3 and (shape.packed or shape.store != "s3"):
         return False
     # One connection says nothing about a link that limits each; only that link counts its bytes.
     return trial.link == {"floor": "loopback", "ours-after-kill": "shaped"}.get(name, trial.link)
