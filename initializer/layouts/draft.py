@@ -5,11 +5,10 @@ import json
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
-from operator import methodcaller
 from typing import Any, BinaryIO
 
 from initializer.layouts.api import Arrangement, Change, Finding, Layout, Tree
-from initializer.layouts.names import NOTABLE_ENDINGS, depth_of, is_clutter
+from initializer.layouts.names import NOTABLE_ENDINGS, depth_of, is_clutter, name_of
 from initializer.paths import is_reserved, join, parents
 from initializer.settings import Settings
 
@@ -50,13 +49,13 @@ class Draft:
     def notable(self) -> list[str]:
         """The files that could be a model or describe one, outermost first."""
         paths = sorted(path for path in self.files if path.endswith(NOTABLE_ENDINGS) and not is_clutter(path))
-        return sorted(paths, key=methodcaller("count", "/"))
+        return sorted(paths, key=depth_of)
 
     @cached_property
     def _by_name(self) -> dict[str, list[str]]:
         paths = defaultdict(list)
         for path in self.notable:
-            paths[path[path.rfind("/") + 1 :]].append(path)
+            paths[name_of(path)].append(path)
         return paths
 
     @cached_property

@@ -48,7 +48,7 @@ class FileSource(AzureStore):
         if found.single or not self._keep_prefix:
             return found
         prefix = found.entries[0].key.removesuffix(found.entries[0].path)
-        entries = tuple(replace(entry, path=entry.key) for entry in found.entries)
+        entries = tuple(entry.at(entry.key) for entry in found.entries)
         return replace(found, entries=entries, folders=tuple(prefix + folder for folder in found.folders))
 
     def stat(self, key: str) -> Entry | None:

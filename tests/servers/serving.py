@@ -11,7 +11,7 @@ from typing import Any
 import pytest
 
 from tests.support import tools
-from tests.support.command import MANIFEST, Result, run
+from tests.support.command import MANIFEST, Result, run, tree
 from tests.support.minio import Bucket
 
 PROGRAMS = Path(__file__).parent / "programs"
@@ -57,4 +57,4 @@ def failure_of(start: Callable[[], AbstractContextManager[tools.Server]], log: P
 def trained(python: Path, folder: Path, *kinds: str) -> dict[str, bytes]:
     """What `train.py` saves, with the libraries of the server that will load it."""
     tools.call(python, PROGRAMS / "train.py", *kinds, cwd=folder)
-    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+    return tree(folder)
