@@ -21,7 +21,7 @@ from bench.contenders import CONTENDERS, PEERS, applies
 from bench.shapes import SHAPES, Shape
 from bench.stores import LINKS, STORES, Store
 from bench.trial import Machine, Trial
-from initializer.version import __version__
+from initializer.core.version import __version__
 from tests.support.tools import ROOT
 
 

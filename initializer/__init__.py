@@ -6,7 +6,7 @@ The names in `__all__` are the public interface; every submodule may change.
 import importlib
 from typing import TYPE_CHECKING
 
-from initializer.errors import (
+from initializer.core.errors import (
     BadConfig,
     BadDestination,
     BadLayout,
@@ -20,13 +20,13 @@ from initializer.errors import (
     Unavailable,
     UnsafeContent,
 )
-from initializer.version import __version__
+from initializer.core.version import __version__
 
 if TYPE_CHECKING:
-    from initializer.api import download
-    from initializer.manifest import Manifest, read_manifest
-    from initializer.settings import Settings
-    from initializer.verification import Verification, verify
+    from initializer.commands.download import download
+    from initializer.commands.verify import Verification, verify
+    from initializer.core.manifest import Manifest, read_manifest
+    from initializer.core.settings import Settings
 
 __all__ = [
     "BadConfig",
@@ -52,12 +52,12 @@ __all__ = [
 
 # Loaded on first use, so that the command can answer SIGTERM before it has imported the rest.
 _HOMES = {
-    "download": "api",
-    "Manifest": "manifest",
-    "read_manifest": "manifest",
-    "Settings": "settings",
-    "Verification": "verification",
-    "verify": "verification",
+    "download": "commands.download",
+    "Manifest": "core.manifest",
+    "read_manifest": "core.manifest",
+    "Settings": "core.settings",
+    "Verification": "commands.verify",
+    "verify": "commands.verify",
 }
 
 if not TYPE_CHECKING:

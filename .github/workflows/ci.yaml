@@ -57,9 +57,9 @@ jobs:
       - name: Name the image after the version that it logs
         id: name
         run: |
-          version="$(cut -d '"' -f 2 initializer/version.py)"
+          version="$(cut -d '"' -f 2 initializer/core/version.py)"
           if [ "$RELEASE" = true ] && [ "$GITHUB_REF_NAME" != "v$version" ]; then
-            echo "::error::the tag is $GITHUB_REF_NAME, but initializer/version.py says $version"
+            echo "::error::the tag is $GITHUB_REF_NAME, but initializer/core/version.py says $version"
             exit 1
           fi
           echo "version=$version" >> "$GITHUB_OUTPUT"

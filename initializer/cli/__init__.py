@@ -9,10 +9,10 @@ from types import FrameType
 from typing import NoReturn
 
 from initializer.cli import arguments, output
-from initializer.environment import Environment
-from initializer.errors import InitializerError
-from initializer.log import log
-from initializer.settings import Settings
+from initializer.core.environment import Environment
+from initializer.core.errors import InitializerError
+from initializer.core.log import log
+from initializer.core.settings import Settings
 
 _SIGNALLED = 128
 
@@ -44,9 +44,9 @@ def _main(words: Sequence[str]) -> int:
         request = arguments.parse(words, env)
         settings = request.settings
         output.start_logging(settings)
-        from initializer.cli import commands
+        from initializer.cli import dispatch
 
-        commands.carry_out(request, env)
+        dispatch.carry_out(request, env)
     except InitializerError as error:
         output.report_failure(error, settings)
         return error.exit_code

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from typing import NoReturn
 
-from initializer.environment import Environment
-from initializer.errors import BadConfig
-from initializer.settings import DEFAULT_DESTINATION, Settings, boolean, parse_setting, variable_for
-from initializer.version import GENERATOR
+from initializer.core.environment import Environment
+from initializer.core.errors import BadConfig
+from initializer.core.settings import DEFAULT_DESTINATION, Settings, boolean, parse_setting, variable_for
+from initializer.core.version import GENERATOR
 
 _USAGE = f"""storage-initializer [options] SRC [DEST] [SRC DEST ...]
        storage-initializer plan SRC [DEST]

@@ -7,9 +7,9 @@ import os
 import sys
 import time
 
-from initializer.errors import InitializerError
-from initializer.log import log
-from initializer.settings import Settings
+from initializer.core.errors import InitializerError
+from initializer.core.log import log
+from initializer.core.settings import Settings
 
 _EXTRA_FIELDS = ("code", "digest", "files", "bytes", "exit_code", "cause", "fix", "version")
 _BAR_WIDTH = 24

@@ -2,11 +2,11 @@
 
 import re
 
-from initializer.errors import BadConfig
+from initializer.core.errors import BadConfig
+from initializer.core.settings import Settings
 from initializer.layouts import servers
 from initializer.layouts.api import Arrangement, Layout, Tree
 from initializer.layouts.examination import examine
-from initializer.settings import Settings
 
 __all__ = ["Arrangement", "Layout", "Tree", "check_settings", "examine"]
 
@@ -25,7 +25,7 @@ def check_settings(settings: Settings) -> None:
             "starting with a letter or a digit.",
         )
     if settings.version_policy is not None:
-        from initializer.layouts.version_policy import VersionPolicy
+        from initializer.layouts.formats.version_policy import VersionPolicy
 
         VersionPolicy.parse(settings.version_policy)
         if settings.server not in (None, "triton"):

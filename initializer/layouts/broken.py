@@ -6,11 +6,11 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator
 
+from initializer.core.paths import join
 from initializer.layouts.draft import Draft
-from initializer.layouts.formats import safetensors_header_size, stand_in, zip_tail
+from initializer.layouts.formats.detection import safetensors_header_size, stand_in, zip_tail
 from initializer.layouts.names import WEIGHT_SUFFIXES, folder_of, listed, name_of, suffix_of
 from initializer.layouts.verdict import Verdict
-from initializer.paths import join
 
 # A tree of very many small files must not pay for opening each of them again.
 _MOST_FILES = 1000

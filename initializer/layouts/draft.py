@@ -7,10 +7,10 @@ from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
 from typing import Any, BinaryIO
 
+from initializer.core.paths import is_reserved, join, parents
+from initializer.core.settings import Settings
 from initializer.layouts.api import Arrangement, Change, Finding, Layout, Tree
 from initializer.layouts.names import NOTABLE_ENDINGS, depth_of, is_clutter, name_of
-from initializer.paths import is_reserved, join, parents
-from initializer.settings import Settings
 
 HEAD_SIZE = 512
 # Parsers need many times their input, in time and memory. A longer configuration goes unchecked.

@@ -3,16 +3,16 @@
 from collections import Counter
 from dataclasses import replace
 
+from initializer.core.paths import join
+from initializer.core.settings import Settings
 from initializer.layouts import broken, servers
 from initializer.layouts.api import Arrangement, Finding, Layout, Serialiser, Tree
 from initializer.layouts.draft import CannotArrange, Draft
-from initializer.layouts.formats import model_files
+from initializer.layouts.formats.detection import model_files
 from initializer.layouts.names import COMPRESSED_PICKLE_SUFFIXES, PICKLE_SUFFIXES, is_clutter
 from initializer.layouts.recognition import Recognised, recognise, servers_to_ask
 from initializer.layouts.report import written_by
 from initializer.layouts.verdict import Verdict
-from initializer.paths import join
-from initializer.settings import Settings
 
 _MOST_OF_A_KIND = 100
 _ORDER = {"error": 0, "warning": 1, "info": 2}
@@ -121,7 +121,7 @@ def _serialisers(draft: Draft, found: Recognised, loaded: str, verdict: Verdict)
         paths = model_files(draft, "pickle") + paths
     if not paths:
         return ()
-    from initializer.layouts import pickles
+    from initializer.layouts.formats import pickles
 
     serialisers = pickles.describe_all(draft, sorted(dict.fromkeys(paths), key=lambda path: path != loaded))
     for serialiser in serialisers:
@@ -141,7 +141,7 @@ def _serialisers(draft: Draft, found: Recognised, loaded: str, verdict: Verdict)
 def _requirements(draft: Draft, found: Recognised) -> tuple[str, ...]:
     if found.format != "mlflow" or join(found.path, "MLmodel") not in draft.files:
         return ()
-    from initializer.layouts import mlmodel
+    from initializer.layouts.formats import mlmodel
 
     return mlmodel.requirements(draft, found.path)
 

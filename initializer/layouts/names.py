@@ -3,7 +3,7 @@
 import re
 from collections.abc import Collection, Iterable
 
-from initializer.paths import parents
+from initializer.core.paths import parents
 
 PICKLE_SUFFIXES = (".joblib", ".pkl", ".pickle")
 COMPRESSED_PICKLE_SUFFIXES = tuple(

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from initializer.layouts.draft import Draft
-from initializer.layouts.formats import UNKNOWN, format_of, model_files
+from initializer.layouts.formats.detection import UNKNOWN, format_of, model_files
 from initializer.layouts.names import (
     SAVED_MODEL,
     TRITON_FILES,

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from initializer.errors import BadConfig
+from initializer.core.errors import BadConfig
 from initializer.layouts.api import Serialiser
 from initializer.layouts.verdict import Verdict
 

@@ -2,8 +2,8 @@
 
 import ipaddress
 
-from initializer.environment import Environment
-from initializer.errors import BadConfig
+from initializer.core.environment import Environment
+from initializer.core.errors import BadConfig
 
 
 def proxy_for(env: Environment, scheme: str, host: str, port: int) -> str | None:

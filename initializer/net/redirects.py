@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable, Mapping
 
-from initializer.errors import Transient
+from initializer.core.errors import Transient
 from initializer.net.response import Response
 from initializer.net.transport import Transport, origin_of
 

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from email.utils import parsedate_to_datetime
 from typing import Any, Self
 
-from initializer.errors import (
+from initializer.core.errors import (
     BadConfig,
     Denied,
     InitializerError,
@@ -19,9 +19,9 @@ from initializer.errors import (
     Transient,
     UnsafeContent,
 )
-from initializer.errors import changed as changed
+from initializer.core.errors import changed as changed
+from initializer.core.types import Checksum, Entry
 from initializer.net.reply import Reply
-from initializer.types import Checksum, Entry
 
 _LARGEST_DOCUMENT = 32 * 2**20
 _LARGEST_ERROR = 16 * 2**10

@@ -4,9 +4,9 @@ import os
 import ssl
 from dataclasses import dataclass
 
-from initializer.environment import Environment
-from initializer.errors import BadConfig
-from initializer.log import log
+from initializer.core.environment import Environment
+from initializer.core.errors import BadConfig
+from initializer.core.log import log
 
 
 @dataclass(frozen=True)

@@ -12,17 +12,17 @@ from functools import lru_cache, partial
 from typing import NamedTuple
 from urllib.parse import quote, unquote, urljoin, urlsplit
 
-from initializer.environment import Environment
-from initializer.errors import BadConfig, Denied, InitializerError, Transient
-from initializer.log import log
+from initializer.core.environment import Environment
+from initializer.core.errors import BadConfig, Denied, InitializerError, Transient
+from initializer.core.log import log
+from initializer.core.redaction import hide
+from initializer.core.retry import Cancelled
+from initializer.core.settings import Settings
+from initializer.core.version import __version__
 from initializer.net.proxy import proxy_for
 from initializer.net.reply import Reply
 from initializer.net.response import Response, broken
 from initializer.net.tls import Tls
-from initializer.redaction import hide
-from initializer.retry import Cancelled
-from initializer.settings import Settings
-from initializer.version import __version__
 
 REDIRECTS = (301, 302, 303, 307, 308)
 

@@ -3,7 +3,7 @@
 import importlib
 import re
 
-from initializer.errors import BadConfig
+from initializer.core.errors import BadConfig
 from initializer.sources.base import Context, Source
 
 _SCHEME = re.compile(r"([A-Za-z][\w+.-]*):/+")
@@ -13,16 +13,16 @@ _GIT = re.compile(r"https?://[^/?#]+/[^?#]*\.git/?([?#].*)?$", re.I)
 _RCLONE_FORM = re.compile(r"(:\w+|[\w.+@ -]+)(,|:(?!//))")
 
 _MODULES = {
-    "s3": "s3",
-    "gs": "gcs",
-    "hf": "hf",
-    "modelscope": "modelscope",
-    "oci": "oci",
-    "oci+fetch": "oci",
-    "hdfs": "hdfs",
-    "webhdfs": "hdfs",
-    "http": "http",
-    "https": "http",
+    "s3": "s3.source",
+    "gs": "gcs.source",
+    "hf": "hubs.huggingface",
+    "modelscope": "hubs.modelscope",
+    "oci": "oci.source",
+    "oci+fetch": "oci.source",
+    "hdfs": "hdfs.source",
+    "webhdfs": "hdfs.source",
+    "http": "http.source",
+    "https": "http.source",
     "file": "local",
     "pvc": "local",
 }
@@ -36,7 +36,7 @@ def open_source(uri: str, context: Context) -> Source:
     match = _SCHEME.match(uri)
     scheme = match[1].lower() if match else ""
     if _may_be_rclone(uri, scheme, context):
-        from initializer.sources import rclone
+        from initializer.sources.rclone import source as rclone
 
         if remote := rclone.create(uri, context):
             return remote
@@ -68,5 +68,5 @@ def _module_for(uri: str, scheme: str, context: Context) -> str:
             f"use a path or one of {known}, or define a remote in RCLONE_CONFIG_{scheme.upper()}_TYPE.",
         )
     if azure := _AZURE.match(uri):
-        return f"azure_{azure[1].lower()}"
-    return "git" if _GIT.match(uri) else _MODULES[scheme]
+        return f"azure.{azure[1].lower()}"
+    return "git.source" if _GIT.match(uri) else _MODULES[scheme]

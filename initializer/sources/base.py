@@ -4,10 +4,10 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Protocol
 
-from initializer.environment import Environment
-from initializer.retry import Retry
-from initializer.settings import Settings
-from initializer.types import Checksum, Entry, Snapshot
+from initializer.core.environment import Environment
+from initializer.core.retry import Retry
+from initializer.core.settings import Settings
+from initializer.core.types import Checksum, Entry, Snapshot
 
 if TYPE_CHECKING:
     from initializer.net.tls import Tls

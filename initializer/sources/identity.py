@@ -6,12 +6,12 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from initializer.environment import Environment
-from initializer.errors import Denied, InitializerError, Transient
-from initializer.log import log
+from initializer.core.environment import Environment
+from initializer.core.errors import Denied, InitializerError, Transient
+from initializer.core.log import log
+from initializer.core.redaction import hide
 from initializer.net.response import Response
 from initializer.net.transport import Transport
-from initializer.redaction import hide
 from initializer.sources.base import Context
 
 _RENEW_SECONDS_EARLY = 120.0

@@ -7,12 +7,12 @@ import stat
 from collections.abc import Iterator
 from urllib.parse import unquote
 
-from initializer import paths
-from initializer.errors import BadConfig, Denied, InitializerError, NotFound, Transient, changed
-from initializer.log import log
+from initializer.core import paths
+from initializer.core.errors import BadConfig, Denied, InitializerError, NotFound, Transient, changed
+from initializer.core.log import log
+from initializer.core.types import Checksum, Entry, Snapshot
 from initializer.sources.base import Body, Context, Source
 from initializer.sources.objectstore import nearest_names
-from initializer.types import Checksum, Entry, Snapshot
 from initializer.volume.pages import release
 
 

@@ -5,10 +5,10 @@ from abc import abstractmethod
 from collections.abc import Iterable, Iterator
 from urllib.parse import unquote
 
-from initializer.errors import Denied, InitializerError, NotFound
-from initializer.paths import too_many_files
+from initializer.core.errors import Denied, InitializerError, NotFound
+from initializer.core.paths import too_many_files
+from initializer.core.types import Entry, Snapshot
 from initializer.sources.base import Context, Source
-from initializer.types import Entry, Snapshot
 
 _HADOOP_MARKER = "_$folder$"
 _NEIGHBOURS_SHOWN = 5

@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import NamedTuple
 
-from initializer.errors import BadConfig
-from initializer.retry import Retry
-from initializer.types import Entry
+from initializer.core.errors import BadConfig
+from initializer.core.retry import Retry
+from initializer.core.types import Entry
 
 
 class Page(NamedTuple):

@@ -10,7 +10,7 @@ from requests.adapters import BaseAdapter
 from requests.structures import CaseInsensitiveDict
 from urllib3 import HTTPResponse
 
-from initializer.errors import InitializerError, Transient
+from initializer.core.errors import InitializerError, Transient
 from initializer.net.response import Response
 from initializer.net.transport import Transport
 

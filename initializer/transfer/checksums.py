@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Callable
 from typing import Protocol
 
-from initializer.types import Algorithm, Checksum
+from initializer.core.types import Algorithm, Checksum
 
 Data = bytes | memoryview
 

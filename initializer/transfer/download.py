@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass
 
-from initializer.progress import Progress
-from initializer.retry import Retry
+from initializer.core.retry import Retry
+from initializer.core.types import Checksum, Entry
 from initializer.sources.base import Source
 from initializer.transfer.checksums import Digests
 from initializer.transfer.ledger import Ledger
-from initializer.types import Checksum, Entry
+from initializer.transfer.progress import Progress
 
 
 @dataclass(slots=True)

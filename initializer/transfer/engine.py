@@ -6,23 +6,23 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING
 
-from initializer.errors import Corrupt, RangeIgnored, SourceChanged
-from initializer.log import log
-from initializer.plan import Item
-from initializer.progress import Progress
-from initializer.resources import MIB, Budget
-from initializer.retry import Cancelled
+from initializer.core.errors import Corrupt, RangeIgnored, SourceChanged
+from initializer.core.log import log
+from initializer.core.retry import Cancelled
+from initializer.run.placement import Item
 from initializer.sources.base import Context
+from initializer.transfer.acceptance import verified
+from initializer.transfer.budget import MIB, Budget
 from initializer.transfer.download import Download
 from initializer.transfer.ledger import Ledger
+from initializer.transfer.progress import Progress
 from initializer.transfer.reader import can_resume
 from initializer.transfer.stream import fetch_stream, hash_in_place
-from initializer.transfer.verdict import verified
 from initializer.volume.files import remove_file, require_space
 from initializer.volume.stage import StagedFile
 
 if TYPE_CHECKING:
-    from initializer.cache.node_cache import NodeCache
+    from initializer.transfer.cache.node_cache import NodeCache
     from initializer.transfer.parts import PartFetcher
 
 _LARGEST_SINGLE_STREAM = 8 * MIB

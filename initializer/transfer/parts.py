@@ -12,10 +12,10 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from typing import NamedTuple
 
-from initializer.resources import Budget
-from initializer.retry import Cancelled
+from initializer.core.retry import Cancelled
 from initializer.sources.base import Body
 from initializer.transfer import reader
+from initializer.transfer.budget import Budget
 from initializer.transfer.checksums import Digests
 from initializer.transfer.download import Download
 from initializer.volume.files import CHUNK, read_range

@@ -2,10 +2,10 @@
 
 from typing import Protocol
 
-from initializer.errors import Corrupt, RangeIgnored, Transient
-from initializer.retry import Retry
+from initializer.core.errors import Corrupt, RangeIgnored, Transient
+from initializer.core.retry import Retry
+from initializer.core.types import Entry
 from initializer.sources.base import Body, Source
-from initializer.types import Entry
 from initializer.volume.files import CHUNK
 
 

@@ -3,11 +3,11 @@
 import io
 from typing import TYPE_CHECKING, BinaryIO
 
-from initializer.errors import RangeIgnored, UnsafeContent
-from initializer.retry import Retry
+from initializer.core.errors import RangeIgnored, UnsafeContent
+from initializer.core.retry import Retry
+from initializer.core.types import Entry
 from initializer.sources.base import Body, Source
 from initializer.transfer import reader
-from initializer.types import Entry
 
 if TYPE_CHECKING:
     from _typeshed import WriteableBuffer

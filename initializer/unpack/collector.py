@@ -5,10 +5,10 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-from initializer import paths
-from initializer.errors import UnsafeContent
-from initializer.log import log
-from initializer.settings import Settings
+from initializer.core import paths
+from initializer.core.errors import UnsafeContent
+from initializer.core.log import log
+from initializer.core.settings import Settings
 from initializer.unpack.members import Member
 from initializer.volume.files import human_size, require_space
 from initializer.volume.stage import Stage, StagedFile, StagedTree

@@ -4,14 +4,14 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from initializer import paths
-from initializer.errors import Corrupt
-from initializer.log import log
-from initializer.plan import Item
-from initializer.settings import Settings
+from initializer.core import paths
+from initializer.core.archive_names import is_compressed_file, without_archive_suffix
+from initializer.core.errors import Corrupt
+from initializer.core.log import log
+from initializer.core.settings import Settings
+from initializer.run.placement import Item
 from initializer.unpack import members
 from initializer.unpack.collector import Collector
-from initializer.unpack.names import is_compressed_file, without_archive_suffix
 from initializer.unpack.streams import ArchiveFile, Damaged, Decompressed, format_of
 from initializer.volume.files import free_space, read_file
 from initializer.volume.stage import Stage, StagedFile, StagedTree

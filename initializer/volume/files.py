@@ -7,7 +7,7 @@ import os
 import stat
 from collections.abc import Iterator
 
-from initializer.errors import BadDestination, InitializerError, NoSpace
+from initializer.core.errors import BadDestination, InitializerError, NoSpace
 from initializer.volume.pages import PageFlusher
 
 CHUNK = 256 * 2**10

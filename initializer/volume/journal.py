@@ -11,8 +11,8 @@ import time
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
-from initializer import paths
-from initializer.log import log
+from initializer.core import paths
+from initializer.core.log import log
 from initializer.volume.files import make_folder, remove_file, remove_tree, sync, sync_volume
 from initializer.volume.stage import create_file
 

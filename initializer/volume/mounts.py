@@ -5,8 +5,8 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from initializer import paths
-from initializer.errors import BadConfig
+from initializer.core import paths
+from initializer.core.errors import BadConfig
 
 
 class Placement(NamedTuple):

@@ -4,10 +4,10 @@ import os
 import stat
 from collections.abc import Collection
 
-from initializer import documents, paths
-from initializer.errors import BadDestination
-from initializer.log import log
-from initializer.manifest import Manifest
+from initializer.core import documents, paths
+from initializer.core.errors import BadDestination
+from initializer.core.log import log
+from initializer.core.manifest import Manifest
 from initializer.volume import journal
 from initializer.volume.files import remove_file
 from initializer.volume.mounts import mount_points

@@ -5,11 +5,11 @@ import os
 import stat
 from collections.abc import Iterator
 
-from initializer import paths
-from initializer.errors import Corrupt
-from initializer.log import log
-from initializer.manifest import FileRecord, Manifest, read_manifest
-from initializer.types import Entry
+from initializer.core import paths
+from initializer.core.errors import Corrupt
+from initializer.core.log import log
+from initializer.core.manifest import FileRecord, Manifest, read_manifest
+from initializer.core.types import Entry
 from initializer.volume.files import sha256_of
 from initializer.volume.stage import StagedFile
 

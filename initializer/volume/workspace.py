@@ -4,12 +4,12 @@ import os
 import time
 from typing import Self
 
-from initializer import paths
-from initializer.errors import BadLayout, Mismatch, NoSpace, UnsafeContent
-from initializer.log import log
+from initializer.core import paths
+from initializer.core.errors import BadLayout, Mismatch, NoSpace, UnsafeContent
+from initializer.core.log import log
 from initializer.volume import journal
-from initializer.volume.filelock import FileLock
 from initializer.volume.files import make_folder, remove_tree
+from initializer.volume.mutex import FileLock
 
 _SECONDS_BETWEEN_TRIES = 0.05
 

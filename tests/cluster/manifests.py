@@ -6,7 +6,7 @@ from typing import Any
 
 import yaml
 
-from initializer.version import __version__
+from initializer.core.version import __version__
 from tests.support import tools
 
 K8S = tools.ROOT / "k8s"

@@ -6,7 +6,7 @@ from dataclasses import fields
 
 import pytest
 
-from initializer.settings import Settings, variable_for
+from initializer.core.settings import Settings, variable_for
 from tests.cluster.controllers import supports
 from tests.cluster.manifests import BASES, IMAGE, K8S, only, render
 from tests.support import tools

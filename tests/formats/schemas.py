@@ -5,7 +5,7 @@ import json
 from pydantic import TypeAdapter
 
 from initializer import Manifest
-from initializer.trust.lock import Lock
+from initializer.trust.lockfile import Lock
 from tests.support.tools import ROOT
 
 PUBLISHED = {Manifest: ROOT / "docs/manifest.schema.json", Lock: ROOT / "docs/lock.schema.json"}

@@ -8,10 +8,10 @@ import jsonschema
 import pytest
 
 import initializer
-from initializer import documents
-from initializer.cache.store import Store, identity_of
-from initializer.trust.lock import Lock, parse_lock
-from initializer.types import Entry
+from initializer.core import documents
+from initializer.core.types import Entry
+from initializer.transfer.cache.store import Store, identity_of
+from initializer.trust.lockfile import Lock, parse_lock
 from tests.formats.schemas import schema_of
 from tests.support.command import Exit, manifest, run, tree, write_tree
 

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from initializer.version import __version__
+from initializer.core.version import __version__
 from tests.support import certificates
 from tests.support.command import Exit, run, tree, write_tree
 from tests.support.minio import ADMIN

@@ -8,11 +8,11 @@ from pathlib import Path
 import pytest
 
 from tests.image.build import NAME
-from tests.signing.keys import make_identity
 from tests.support import tools
 from tests.support.command import Exit, run, tree, write_tree
 from tests.support.minio import is_download, mc_program
 from tests.support.proxy import Stall
+from tests.trust.signature.keys import make_identity
 
 pytestmark = pytest.mark.image
 

@@ -8,9 +8,9 @@ import zlib
 
 import pytest
 
+from initializer.core.paths import parents
+from initializer.core.settings import Settings
 from initializer.layouts import Tree, examine, servers
-from initializer.paths import parents
-from initializer.settings import Settings
 from tests.layouts import samples as s
 from tests.layouts.test_arranging import ARRANGED, REFUSED
 from tests.layouts.test_triton import CONFIG, ENSEMBLE, RESNET

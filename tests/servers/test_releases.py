@@ -4,9 +4,9 @@ import json
 
 import pytest
 
+from initializer.core.settings import Settings
 from initializer.layouts import Tree, examine
 from initializer.layouts.runtime import RENAMED_MODULES
-from initializer.settings import Settings
 from tests.servers.environments import KSERVE_0_8, KSERVE_0_8_WITH_NEWER_JOBLIB, RELEASES
 from tests.servers.serving import PROGRAMS
 from tests.support import tools

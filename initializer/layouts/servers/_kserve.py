@@ -1,12 +1,12 @@
 """KServe's own servers take the one file with a known suffix, or failing that each folder as a model."""
 
+from initializer.core.paths import LOST_AND_FOUND, join
 from initializer.layouts.api import Model
 from initializer.layouts.draft import Draft
-from initializer.layouts.formats import model_files
+from initializer.layouts.formats.detection import model_files
 from initializer.layouts.names import folder_of, is_number, listed, place, suffix_of
 from initializer.layouts.servers._steps import expect_format, lift_model_file, rename, report_missing
 from initializer.layouts.verdict import Verdict
-from initializer.paths import LOST_AND_FOUND, join
 
 
 def arrange(draft: Draft, format: str, suffixes: tuple[str, ...]) -> None:

@@ -3,12 +3,12 @@
 import re
 from collections.abc import Iterable, Sequence
 
+from initializer.core.paths import join
 from initializer.layouts.draft import CannotArrange, Draft
-from initializer.layouts.formats import UNKNOWN, format_of, model_files
+from initializer.layouts.formats.detection import UNKNOWN, format_of, model_files
 from initializer.layouts.names import folder_of, is_number, listed, name_of, outermost, place, suffix_of
 from initializer.layouts.servers import MODEL_NAME
 from initializer.layouts.verdict import Verdict
-from initializer.paths import join
 
 PICK_ONE = "point the URI at one of them, or leave the others out with STORAGE_IGNORE_PATTERNS."
 _HOW_TO_SAVE = {

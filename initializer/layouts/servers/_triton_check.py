@@ -1,15 +1,15 @@
 """What Triton would say of a repository. By default it exits if any one model fails."""
 
+from initializer.core.paths import LOST_AND_FOUND, join
 from initializer.layouts.api import Model
 from initializer.layouts.draft import Draft
-from initializer.layouts.formats import model_files
+from initializer.layouts.formats.detection import model_files
+from initializer.layouts.formats.triton_config import Config
 from initializer.layouts.names import folder_of, listed, place
 from initializer.layouts.recognition import triton_models
 from initializer.layouts.servers._steps import expect_format, report_missing
 from initializer.layouts.servers._triton_model import CONFIG, TritonModel
-from initializer.layouts.triton_config import Config
 from initializer.layouts.verdict import Verdict
-from initializer.paths import LOST_AND_FOUND, join
 
 _ARRANGE = "set --server triton to have it arranged"
 

@@ -3,11 +3,11 @@
 import re
 from functools import cached_property
 
-from initializer.layouts import triton_config
+from initializer.core.paths import join
 from initializer.layouts.draft import Draft
+from initializer.layouts.formats import triton_config
+from initializer.layouts.formats.triton_config import Config, InvalidConfig
 from initializer.layouts.names import TRITON_FILES
-from initializer.layouts.triton_config import Config, InvalidConfig
-from initializer.paths import join
 
 CONFIG = "config.pbtxt"
 # By platform: its backend and its file.

@@ -2,12 +2,12 @@
 
 import posixpath
 
-from initializer.layouts import mlmodel
+from initializer.core.paths import join
 from initializer.layouts.draft import Draft
+from initializer.layouts.formats import mlmodel
 from initializer.layouts.names import folder_of
 from initializer.layouts.servers._steps import lift, report_missing
 from initializer.layouts.verdict import Verdict
-from initializer.paths import join
 
 _PATH_KEYS = ("model_path", "data", "python_model")
 

@@ -4,13 +4,13 @@ import json
 import posixpath
 from typing import Any
 
+from initializer.core.paths import join
 from initializer.layouts.api import Model
 from initializer.layouts.draft import Draft
-from initializer.layouts.formats import format_of, model_files
+from initializer.layouts.formats.detection import format_of, model_files
 from initializer.layouts.names import folder_of, name_of, suffix_of
 from initializer.layouts.servers import _steps
 from initializer.layouts.verdict import Verdict
-from initializer.paths import join
 
 _SETTINGS = "model-settings.json"
 # By format: the runtime, and the names that it tries in a folder.

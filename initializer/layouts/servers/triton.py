@@ -2,17 +2,17 @@
 
 import re
 
-from initializer.layouts import triton_config
+from initializer.core.paths import join
 from initializer.layouts.draft import CannotArrange, Draft
-from initializer.layouts.formats import format_of, model_files
+from initializer.layouts.formats import triton_config
+from initializer.layouts.formats.detection import format_of, model_files
+from initializer.layouts.formats.version_policy import VersionPolicy
 from initializer.layouts.names import SAVED_MODEL, TRITON_FILES, folder_of, is_number, name_of, suffix_of
 from initializer.layouts.recognition import saved_model_bases, triton_models
 from initializer.layouts.servers import MODEL_NAME
 from initializer.layouts.servers._steps import lift, model_name, only
 from initializer.layouts.servers._triton_check import check
 from initializer.layouts.servers._triton_model import CONFIG, TritonModel
-from initializer.layouts.version_policy import VersionPolicy
-from initializer.paths import join
 
 __all__ = ["arrange", "check", "complete_in_place"]
 

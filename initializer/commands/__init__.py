@@ -1,0 +1,1 @@
+"""What each command does, without its arguments or its printing."""

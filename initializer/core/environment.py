@@ -1,0 +1,50 @@
+"""The pod's variables, read the way people really set them."""
+
+import json
+import os
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from initializer.core import redaction
+from initializer.core.errors import BadConfig
+from initializer.core.settings import boolean, parse_setting
+
+
+class Environment(Mapping[str, str]):
+    """A frozen copy. Values lose stray spaces and newlines, and an empty value is unset."""
+
+    def __init__(self, variables: Mapping[str, str] | None = None) -> None:
+        pairs = (os.environ if variables is None else variables).items()
+        self._variables = {name: value.strip() for name, value in pairs if value.strip()}
+        redaction.hide_environment(self._variables)
+
+    def __getitem__(self, name: str) -> str:
+        return self._variables[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._variables)
+
+    def __len__(self) -> int:
+        return len(self._variables)
+
+    def first(self, *names: str) -> str | None:
+        return next((self[name] for name in names if name in self), None)
+
+    def flag(self, name: str) -> bool | None:
+        return parse_setting(name, self[name], boolean) if name in self else None
+
+    def json_object(self, name: str) -> dict[str, Any]:
+        try:
+            value = json.loads(self.get(name, "{}"))
+        except ValueError:
+            value = None
+        if not isinstance(value, dict):
+            raise BadConfig(f"{name} is not a JSON object", 'write it as {"name": "value"}.')
+        return value
+
+    def storage_config(self, *types: str) -> dict[str, str]:
+        """KServe's storage secret with its overrides, if it is for one of these store types."""
+        merged = self.json_object("STORAGE_CONFIG") | self.json_object("STORAGE_OVERRIDE_CONFIG")
+        config = {key: str(value).strip() for key, value in merged.items() if value not in (None, "")}
+        redaction.hide_environment(config)
+        return config if config.get("type") in types else {}

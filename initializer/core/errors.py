@@ -1,0 +1,101 @@
+"""Failure classes, named for what the reader should do next. Exit codes are public."""
+
+from typing import ClassVar
+
+from initializer.core.redaction import scrub
+
+
+class InitializerError(Exception):
+    """A failure with a cause and a fix, both free of secrets and control characters."""
+
+    exit_code: ClassVar[int] = 1
+
+    def __init__(self, cause: str, fix: str = "") -> None:
+        self.cause = scrub(cause).rstrip(". ")
+        self.fix = scrub(fix)
+        super().__init__(self.cause, self.fix)
+
+    def __str__(self) -> str:
+        return f"{self.cause}. Fix: {self.fix}" if self.fix else self.cause
+
+
+class BadConfig(InitializerError):
+    """An argument, a variable or a URI cannot be used."""
+
+    exit_code = 2
+
+
+class NotFound(InitializerError):
+    """The URI names nothing that can be fetched."""
+
+    exit_code = 3
+
+
+class Denied(InitializerError):
+    """The store refuses our identity, or we refuse its certificate."""
+
+    exit_code = 4
+
+
+class Unavailable(InitializerError):
+    """The store kept failing for the whole retry budget."""
+
+    exit_code = 5
+
+
+class Corrupt(InitializerError):
+    """Bytes do not match their size or checksum, or cannot be unpacked."""
+
+    exit_code = 6
+
+
+class SourceChanged(InitializerError):
+    """The version that was listed is gone. The run lists again, a bounded number of times."""
+
+    exit_code = 7
+
+
+class UnsafeContent(InitializerError):
+    """A name or link would leave the destination, two files clash, or a limit is exceeded."""
+
+    exit_code = 8
+
+
+class BadDestination(InitializerError):
+    """The destination cannot be written."""
+
+    exit_code = 9
+
+
+class NoSpace(InitializerError):
+    """The destination's volume is too small."""
+
+    exit_code = 10
+
+
+class BadLayout(InitializerError):
+    """The files are whole, but the server could not load them."""
+
+    exit_code = 11
+
+
+class Mismatch(InitializerError):
+    """The model is not the one that a lock, a digest, a signature or a manifest names."""
+
+    exit_code = 12
+
+
+class Transient(Unavailable):
+    """One attempt failed and another may succeed. The only class that is retried."""
+
+    def __init__(self, cause: str, fix: str = "", *, retry_after: float | None = None) -> None:
+        super().__init__(cause, fix)
+        self.retry_after = retry_after
+
+
+class RangeIgnored(Unavailable):
+    """The server sent a whole file for a range, so that file needs one stream from zero."""
+
+
+def changed(subject: str) -> SourceChanged:
+    return SourceChanged(f"{subject} changed while it was being read")

@@ -1,0 +1,94 @@
+"""`.model-manifest`, a stored format: add only fields with defaults, or raise the version and migrate."""
+
+import hashlib
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+from initializer.core import documents, paths
+from initializer.core.errors import BadDestination, Corrupt, NotFound
+from initializer.layouts.api import Layout
+
+
+@dataclass(frozen=True, kw_only=True)
+class SourceRecord:
+    """One SRC."""
+
+    # Without credentials or query.
+    uri: str
+    # The commit or digest that was resolved, where the store has one.
+    revision: str | None = None
+    # Where it landed, relative to the manifest's folder.
+    destination: str = "."
+    origin: str = ""
+    fingerprint: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class FileRecord:
+    """One published file, and the object that it came from."""
+
+    path: str
+    size: int
+    sha256: str
+    verified_by: str
+    source: int | None = None
+    key: str | None = None
+    version: str | None = None
+    version_id: str | None = None
+    member: str | None = None
+    link: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Manifest:
+    """Describes the model in its folder. It exists only while every file that it names is complete."""
+
+    schema_version: Literal[1]
+    generator: str
+    digest: str
+    fingerprint: str | None = None
+    sources: tuple[SourceRecord, ...]
+    layout: Layout
+    files: tuple[FileRecord, ...]
+
+
+def model_digest(sha256_by_path: Mapping[str, str]) -> str:
+    """The SHA-256 of what `sha256sum --zero` prints for the files, in the byte order of their paths."""
+    digest = hashlib.sha256()
+    for path in sorted(sha256_by_path):
+        digest.update(f"{sha256_by_path[path]}  {path}\0".encode())
+    return f"sha256:{digest.hexdigest()}"
+
+
+def read_manifest(dest: str | os.PathLike[str]) -> Manifest:
+    """The manifest in the folder `dest`. Raises NotFound if there is none, and Corrupt if it is damaged."""
+    location = os.path.join(dest, paths.MANIFEST)
+    try:
+        with open(location, "rb") as file:
+            manifest = documents.decode(Manifest, file.read(), newest_version=1)
+        _check(manifest)
+    except (FileNotFoundError, NotADirectoryError):
+        raise NotFound(
+            f"{os.fspath(dest)} has no {paths.MANIFEST}, so no run has finished there",
+            "check the folder, or fetch the model into it.",
+        ) from None
+    except OSError as error:
+        raise BadDestination(f"cannot read {location}: {error.strerror}", "check its permissions.") from None
+    except documents.TooNew as error:
+        raise BadDestination(f"cannot use {location}: {error}", "upgrade storage-initializer.") from None
+    except ValueError as error:
+        raise Corrupt(f"{location} is damaged ({error})", "fetch the model again.") from None
+    return manifest
+
+
+def _check(manifest: Manifest) -> None:
+    """Its paths decide what a later run removes, and anybody on the volume may have written it."""
+    for file in manifest.files:
+        if not paths.is_plain(file.path) or not (file.member is None or paths.is_plain(file.member)):
+            raise documents.Unreadable("a file's path is not a plain relative one")
+        if file.source is not None and not 0 <= file.source < len(manifest.sources):
+            raise documents.Unreadable("a file names a source that is not listed")
+    if model_digest({file.path: file.sha256 for file in manifest.files}) != manifest.digest:
+        raise documents.Unreadable("its digest is not that of its files")

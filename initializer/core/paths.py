@@ -1,0 +1,73 @@
+"""Turns names from stores and archives, which are untrusted, into paths that stay inside DEST."""
+
+from collections.abc import Collection, Iterator
+
+from initializer.core.errors import UnsafeContent
+
+MANIFEST = ".model-manifest"
+LOCK = ".initializer-lock"
+WORK = ".initializer-work"
+LOST_AND_FOUND = "lost+found"
+
+_RESERVED = (MANIFEST, LOCK, WORK, LOST_AND_FOUND)
+_LONGEST_NAME = 255
+_LONGEST_PATH = 3000
+
+
+def clean_path(name: str, max_depth: int) -> str:
+    """`name` without empty and `.` parts, so "" is DEST itself."""
+    parts = [part for part in name.split("/") if part not in ("", ".")]
+    if ".." in parts:
+        raise _refused(name, "holds '..'")
+    if "\0" in name:
+        raise _refused(name, "holds a NUL")
+    if len(parts) > max_depth:
+        raise UnsafeContent(f"{name[:200]} is over {max_depth} levels deep", "raise STORAGE_MAX_DEPTH.")
+    try:
+        encoded = name.encode()
+    except UnicodeError:
+        raise _refused(name, "is not UTF-8") from None
+    if len(encoded) > _LONGEST_PATH or any(len(part) > _LONGEST_NAME for part in encoded.split(b"/")):
+        raise _refused(name, "is too long for a file system")
+    path = "/".join(parts)
+    # Returning the same object lets a long listing hold each name once.
+    return name if path == name else path
+
+
+def is_reserved(path: str) -> bool:
+    """Our own bookkeeping, as found when a published folder was uploaded again, or the volume's."""
+    return path.partition("/")[0] in _RESERVED
+
+
+def is_plain(path: str) -> bool:
+    """Whether a path read back from the volume is one that we could have published."""
+    parts = path.split("/")
+    return not ({"", ".", ".."} & set(parts) or "\0" in path or parts[0] in _RESERVED)
+
+
+def join(folder: str, path: str) -> str:
+    return f"{folder}/{path}" if folder and path else folder or path
+
+
+def parents(path: str) -> Iterator[str]:
+    """Innermost first, without the root."""
+    while path := path.rpartition("/")[0]:
+        yield path
+
+
+def refuse_file_folder_clash(paths: Collection[str]) -> None:
+    for folder in {path.rpartition("/")[0] for path in paths}:
+        for candidate in (folder, *parents(folder)):
+            if candidate in paths:
+                raise UnsafeContent(
+                    f"{candidate} is both a file and a folder in the model",
+                    "remove one from the source, or leave it out with STORAGE_IGNORE_PATTERNS.",
+                )
+
+
+def too_many_files(subject: str, limit: int) -> UnsafeContent:
+    return UnsafeContent(f"{subject} holds over {limit} files", "narrow the URI, or raise STORAGE_MAX_FILES.")
+
+
+def _refused(name: str, reason: str) -> UnsafeContent:
+    return UnsafeContent(f"the name {name[:200]} {reason}", "rename it at the source.")

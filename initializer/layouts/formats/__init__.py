@@ -1,0 +1,1 @@
+"""Reads model files far enough to describe and check them."""

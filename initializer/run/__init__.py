@@ -1,0 +1,1 @@
+"""Puts a run's steps in order: list, fetch, assemble and publish."""

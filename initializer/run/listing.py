@@ -1,0 +1,53 @@
+"""Lists a source, and sees through a store node that lags behind the others."""
+
+import itertools
+from collections.abc import Iterable
+
+from initializer.core.errors import Denied, NotFound, SourceChanged, Transient
+from initializer.core.retry import Retry
+from initializer.core.types import Entry, Snapshot
+from initializer.sources.base import Source
+from initializer.sources.objectstore import ObjectStore
+
+# An empty listing from a bucket is asked for again after each of these, before it is believed.
+_PAUSES_WHEN_EMPTY = (0.1, 0.3, 0.6, 1.0)
+_MOST_PROBES = 8
+
+
+def list_source(source: Source, retry: Retry, known: Iterable[Entry] = ()) -> Snapshot:
+    """`known` was there before. If a listing omits one that can still be read, the listing is wrong."""
+    if not isinstance(source, ObjectStore):
+        return retry(source.snapshot)
+    known = list(known)
+
+    def attempt() -> Snapshot:
+        try:
+            snapshot = source.snapshot()
+        except NotFound:
+            _refuse_omissions(source, known)
+            raise
+        if known and not snapshot.single:
+            listed = {entry.key for entry in snapshot.entries}
+            _refuse_omissions(
+                source, [entry for entry in known if entry.key not in listed and entry.size != 0]
+            )
+        return snapshot
+
+    for pause in _PAUSES_WHEN_EMPTY:
+        try:
+            return retry(attempt)
+        except NotFound:
+            retry.pause(pause)
+    return retry(attempt)
+
+
+def _refuse_omissions(source: Source, omitted: list[Entry]) -> None:
+    for entry in itertools.islice(omitted, 0, None, max(1, len(omitted) // _MOST_PROBES)):
+        try:
+            source.probe(entry)
+        except (SourceChanged, NotFound, Denied):
+            continue
+        raise Transient(
+            f"the listing of {source.uri} omits {entry.key}, which exists",
+            "look for a node of the store that is out of step with the others.",
+        )

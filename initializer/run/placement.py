@@ -1,0 +1,131 @@
+"""Decides where each listed object lands. Does no I/O."""
+
+import fnmatch
+import hashlib
+import re
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+from initializer.core import paths
+from initializer.core.archive_names import is_archive
+from initializer.core.errors import NotFound, UnsafeContent
+from initializer.core.settings import Settings
+from initializer.core.types import Entry, Snapshot
+from initializer.sources.base import Source
+
+FIX_FILTERS = "correct STORAGE_ALLOW_PATTERNS and STORAGE_IGNORE_PATTERNS."
+
+
+@dataclass(frozen=True, slots=True)
+class Item:
+    # Which SRC it comes from.
+    index: int
+    source: Source
+    entry: Entry
+    # Relative to the root of the destination.
+    path: str
+    # Its staged file, named so that another version never reuses the bytes.
+    name: str
+    # Set if it is a sole archive, to be unpacked.
+    archive_name: str | None = None
+
+    @property
+    def packed(self) -> bool:
+        return bool(self.archive_name) or self.entry.encoding in ("tar", "layer")
+
+
+def select(snapshot: Snapshot, source: Source, settings: Settings) -> list[Entry]:
+    """The entries that belong to the model: not filtered out, and not anybody's bookkeeping."""
+    if snapshot.single:
+        return list(snapshot.entries)
+    passes = path_filter(settings)
+
+    def wanted(entry: Entry) -> bool:
+        path = entry.path.lstrip("/")
+        return entry.encoding in ("tar", "layer") or (not paths.is_reserved(path) and passes(path))
+
+    if entries := [entry for entry in snapshot.entries if wanted(entry)]:
+        return entries
+    examples = ", ".join(entry.path for entry in snapshot.entries[:5])
+    if settings.allow_patterns or settings.ignore_patterns:
+        raise NotFound(
+            f"the filters leave none of the files in {source.uri}, such as {examples}",
+            FIX_FILTERS,
+        )
+    raise NotFound(f"{source.uri} holds no model, only {examples}", "check that the upload has finished.")
+
+
+def path_filter(settings: Settings) -> Callable[[str], bool]:
+    """Takes a path relative to its source."""
+    allowed, ignored = _matcher(settings.allow_patterns), _matcher(settings.ignore_patterns)
+    needs_signature = bool(settings.signature_key or settings.signature_ca)
+
+    def passes(path: str) -> bool:
+        if path == "model.sig" and needs_signature:
+            return True
+        if path == settings.wait_marker or (ignored and ignored(path)):
+            return False
+        return bool(not allowed or allowed(path))
+
+    return passes
+
+
+def place(
+    index: int, source: Source, snapshot: Snapshot, entries: list[Entry], folder: str, settings: Settings
+) -> list[Item]:
+    if len(entries) > settings.max_files:
+        raise paths.too_many_files(source.uri, settings.max_files)
+    profile = source.compat if source.compat and settings.compat == "kserve" else settings.compat
+    unpack = profile in source.unpacked_under if settings.unpack is None else settings.unpack
+    items = []
+    for entry in entries:
+        name = entry.key if snapshot.single and profile in source.whole_key_under else entry.path
+        path = paths.clean_path(name, settings.max_depth)
+        is_file = entry.encoding in ("plain", "gzip")
+        archive_name = snapshot.archive_name or path.rpartition("/")[2]
+        unpacked = unpack and is_file and len(entries) == 1 and is_archive(archive_name)
+        if is_file and (not path or paths.is_reserved(path)):
+            raise UnsafeContent(f"a model's file cannot be named {name!r}", "rename it at the source.")
+        identity = f"{index}\0{source.origin}\0{entry.key}\0{entry.version}\0{entry.size}\0{entry.path}"
+        items.append(
+            Item(
+                index,
+                source,
+                entry,
+                paths.join(folder, path),
+                hashlib.sha256(identity.encode(errors="surrogatepass")).hexdigest()[:32],
+                archive_name if unpacked else None,
+            )
+        )
+    return items
+
+
+def refuse_clashes(items: Iterable[Item]) -> None:
+    """Those that the listing already shows. Equal sizes are settled once the hashes are known."""
+    files: dict[str, Item] = {}
+    for item in items:
+        if not item.packed:
+            other = files.setdefault(item.path, item)
+            if other.entry.size != item.entry.size and other.entry.encoding == item.entry.encoding:
+                raise clash(item.path, other.entry.key, item.entry.key)
+    paths.refuse_file_folder_clash(files)
+
+
+def clash(path: str, one: str | None, other: str | None) -> UnsafeContent:
+    return UnsafeContent(
+        f"{one} and {other} differ, and both would land at {path}",
+        "remove or rename one, or give the sources different destinations.",
+    )
+
+
+def fingerprint(parts: Iterable[object]) -> str:
+    digest = hashlib.sha256()
+    for part in parts:
+        digest.update(ascii(part).encode() + b"\n")
+    return digest.hexdigest()[:32]
+
+
+def _matcher(patterns: tuple[str, ...]) -> Callable[[str], object] | None:
+    # As on the Hugging Face Hub, "folder/" stands for everything in it.
+    globs = (pattern + "*" if pattern.endswith("/") else pattern for pattern in patterns)
+    return re.compile("|".join(map(fnmatch.translate, globs))).match if patterns else None

@@ -1,0 +1,158 @@
+"""Git LFS: what a pointer says, and where the batch API has its content."""
+
+import json
+import re
+import threading
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+from urllib.parse import urljoin
+
+from initializer.core.errors import BadConfig, Corrupt, Denied, InitializerError, NotFound, Transient
+from initializer.core.types import Entry
+from initializer.net.redirects import RedirectCache
+from initializer.net.response import Response, failure, pinned_body, range_header
+from initializer.sources import replies
+from initializer.sources.git.remote import CREDENTIALS_FIX, Remote
+
+LARGEST_POINTER = 1024
+
+_VERSION = re.compile(rb"version https?://(git-lfs\.github\.com/spec/v1|hawser\.github\.com/spec/v1)\r?\n")
+_MEDIA_TYPE = "application/vnd.git-lfs+json"
+# GitHub refuses a longer batch.
+_BATCH = 100
+_PUSH_FIX = "upload it with `git lfs push --all`."
+
+
+class Pointer(NamedTuple):
+    sha256: str
+    size: int
+
+
+class _Link(NamedTuple):
+    url: str
+    headers: dict[str, str]
+
+
+def parse_pointer(content: bytes, path: str) -> Pointer | None:
+    if not _VERSION.match(content):
+        return None
+    if re.search(rb"^ext-\d", content, re.M):
+        raise BadConfig(
+            f"{path} needs a Git LFS extension to be restored", "commit it without the extension."
+        )
+    digest = re.search(rb"^oid sha256:([0-9a-f]{64})\s*$", content, re.M)
+    size = re.search(rb"^size (\d{1,18})\s*$", content, re.M)
+    if not (digest and size):
+        raise Corrupt(f"{path} is a malformed Git LFS pointer", "commit the file again.")
+    return Pointer(digest[1].decode(), int(size[1]))
+
+
+def configured_server(lfsconfig: str) -> str | None:
+    """The HTTP address that a .lfsconfig gives, if any."""
+    section, values = "", {}
+    for line in lfsconfig.splitlines():
+        if heading := re.match(r"\s*\[([^\]]*)\]", line):
+            section = " ".join(heading[1].lower().split())
+        elif setting := re.match(r'\s*(\w+)\s*=\s*"?(https?://[^\s"#;]+)', line):
+            values[section, setting[1].lower()] = setting[2]
+    return values.get(("lfs", "url")) or values.get(('remote "origin"', "lfsurl"))
+
+
+class LfsStore:
+    def __init__(self, remote: Remote, server: str | None, sizes: Mapping[str, int]) -> None:
+        """`sizes` has every object that may be asked for, in the likely order."""
+        self._remote = remote
+        self._batch_url = f"{(server or f'{remote.url}/info/lfs').rstrip('/')}/objects/batch"
+        self._unopened = dict(sizes)
+        self._answers: dict[str, dict[str, Any]] = {}
+        self._lock = threading.Lock()
+        self._redirects = RedirectCache(remote.transport)
+
+    def open(self, entry: Entry, pointer: Pointer, start: int, end: int | None) -> Response:
+        ranged = range_header(start, end)
+        link = self._link(entry.key, pointer)
+        response = self._get(link, ranged)
+        if response.status in (400, 401, 403, 410):
+            # Links last minutes, and stores differ in how they say that one has expired.
+            response.close()
+            response = self._get(self._link(entry.key, pointer, stale=link), ranged)
+        if response.status in (404, 410):
+            response.close()
+            raise NotFound(f"the LFS server does not have {entry.key}", _PUSH_FIX)
+        if response.status in (401, 403):
+            raise replies.link_failure(response, entry.key)
+        with self._lock:
+            self._unopened.pop(pointer.sha256, None)
+        return pinned_body(response, entry, start, end)
+
+    def _get(self, link: _Link, ranged: Mapping[str, str]) -> Response:
+        request = self._remote.transport.request
+        return self._redirects.get(
+            link.url, ranged, lambda: request("GET", link.url, {**link.headers, **ranged})
+        )
+
+    def _link(self, path: str, pointer: Pointer, stale: _Link | None = None) -> _Link:
+        with (
+            self._lock,
+            replies.understood(f"the LFS server's answer for {path}", "check the repository's LFS address."),
+        ):
+            known = self._answers.get(pointer.sha256)
+            if known and stale and stale == self._read_answer(path, known):
+                # The other links are about as old.
+                self._answers.clear()
+            if pointer.sha256 not in self._answers:
+                self._ask(pointer)
+            # Taken out while it is read, so that a refusal is asked about again.
+            answer = self._answers.pop(pointer.sha256)
+            link = self._read_answer(path, answer)
+            self._answers[pointer.sha256] = answer
+            return link
+
+    def _ask(self, pointer: Pointer) -> None:
+        wanted = {pointer.sha256: pointer.size}
+        for digest, size in self._unopened.items():
+            if len(wanted) == _BATCH:
+                break
+            if digest not in self._answers:
+                wanted[digest] = size
+        objects = [{"oid": digest, "size": size} for digest, size in wanted.items()]
+        body = json.dumps({"operation": "download", "transfers": ["basic"], "objects": objects}).encode()
+        headers = {"Accept": _MEDIA_TYPE, "Content-Type": _MEDIA_TYPE} | self._remote.login_for(
+            self._batch_url
+        )
+        response = self._remote.transport.request("POST", self._batch_url, headers, body)
+        if response.status != 200:
+            raise self._failure(response)
+        self._answers |= {answer["oid"]: answer for answer in response.json()["objects"]}
+
+    def _read_answer(self, path: str, answer: dict[str, Any]) -> _Link:
+        if error := answer.get("error"):
+            code, cause = (
+                error.get("code"),
+                f"the LFS server will not give {path} ({str(error.get('message'))[:300]})",
+            )
+            if code == 429 or code >= 500:
+                raise Transient(cause)
+            raise Denied(cause, CREDENTIALS_FIX) if code in (401, 403) else NotFound(cause, _PUSH_FIX)
+        action = answer["actions"]["download"]
+        url = urljoin(self._batch_url, replies.string(action["href"]))
+        headers = {
+            name.lower(): replies.string(value) for name, value in (action.get("header") or {}).items()
+        }
+        # Some servers name this for uploads and downloads alike, but a GET has no body to chunk.
+        headers.pop("transfer-encoding", None)
+        if "authorization" not in headers and not answer.get("authenticated"):
+            headers |= self._remote.login_for(url)
+        return _Link(url, headers)
+
+    def _failure(self, response: Response) -> InitializerError:
+        try:
+            detail = str(json.loads(response.error_text())["message"])[:300]
+        except (ValueError, LookupError, TypeError):
+            detail = ""
+        if response.status in (404, 501):
+            return NotFound(
+                f"the repository holds LFS pointers, but {self._batch_url} answers HTTP {response.status}",
+                "enable LFS on the server, and check that these credentials may read it.",
+            )
+        return failure(response, self._batch_url, detail=detail, denied_fix=CREDENTIALS_FIX)

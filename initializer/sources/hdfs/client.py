@@ -1,0 +1,78 @@
+"""WebHDFS requests, sent to whichever name node is active."""
+
+import json
+from typing import Any
+from urllib.parse import quote, urlencode
+
+from initializer.core.errors import BadConfig, Denied, InitializerError, NotFound, Transient
+from initializer.net.response import Response, failure
+from initializer.net.transport import origin_of
+from initializer.sources.base import Context
+from initializer.sources.hdfs.config import HdfsConfig
+from initializer.sources.hdfs.kerberos import Kerberos
+
+# Hadoop answers 403 for any IOException, so the status alone does not mean a refusal.
+_REFUSALS = ("AccessControlException", "SecurityException", "AuthorizationException", "InvalidToken")
+_ACCESS_FIX = "let this user read it, or set KERBEROS_PRINCIPAL and KERBEROS_KEYTAB, or USER_PROXY."
+
+
+class Unsupported(BadConfig):
+    """The server does not know the operation or one of its parameters."""
+
+
+class WebHdfs:
+    def __init__(self, context: Context, config: HdfsConfig) -> None:
+        self._config = config
+        self._kerberos = Kerberos(config.principal, config.keytab) if config.principal else None
+        self._transport = context.transport(config.tls)
+        self._active = 0
+
+    def document(self, operation: str, path: str, **parameters: object) -> Any:
+        return self.request(operation, path, **parameters).json()
+
+    def request(self, operation: str, path: str, **parameters: object) -> Response:
+        """A successful reply. One attempt asks each name node at most once."""
+        query = {"op": operation, **parameters}
+        if self._config.proxy_user:
+            query["doas"] = self._config.proxy_user
+        namenodes, first = self._config.namenodes, self._active
+        errors: list[Transient] = []
+        for step in range(len(namenodes)):
+            number = (first + step) % len(namenodes)
+            url = f"{namenodes[number]}/webhdfs/v1{quote(path, '/=')}?{urlencode(query, quote_via=quote)}"
+            try:
+                response = self._get(url, path)
+            except Transient as error:
+                errors.append(error)
+            else:
+                self._active = number
+                return response
+        # A standby's answer alone would hide why the active node failed.
+        causes = "; ".join(error.cause for error in errors)
+        raise Transient(causes, errors[0].fix, retry_after=errors[0].retry_after)
+
+    def _get(self, url: str, path: str) -> Response:
+        login = self._kerberos.header(origin_of(url).host) if self._kerberos else {}
+        response = self._transport.request("GET", url, self._config.headers | login)
+        if response.status != 200:
+            raise _failure(response, path)
+        return response
+
+
+def _failure(response: Response, path: str) -> InitializerError:
+    try:
+        remote = json.loads(response.error_text())["RemoteException"]
+        name, message = str(remote["exception"]), str(remote.get("message")).partition("\n")[0][:300]
+    except (ValueError, LookupError, TypeError, AttributeError):
+        return failure(response, f"HDFS path {path}", denied_fix=_ACCESS_FIX)
+    cause = f"HDFS path {path}: {name} ({message})"
+    # In a cluster with Kerberos, a standby node wraps its answer in a SecurityException.
+    if "StandbyException" in name + message:
+        return Transient(cause, "list every name node in HDFS_NAMENODE, separated by semicolons.")
+    if name == "FileNotFoundException" or "is not a directory" in message:
+        return NotFound(cause, "check the path and HDFS_ROOTPATH.")
+    if name in _REFUSALS:
+        return Denied(f"access denied to {cause}", _ACCESS_FIX)
+    if response.status == 400:
+        return Unsupported(cause, "check the path; HDFS forbids `:` in names.")
+    return Transient(cause)

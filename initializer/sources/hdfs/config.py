@@ -1,0 +1,98 @@
+"""KServe's HDFS secret: one file for each setting, or the same names in STORAGE_CONFIG."""
+
+import ast
+import base64
+import json
+import os
+from dataclasses import replace
+
+from initializer.core.environment import Environment
+from initializer.core.errors import BadConfig
+from initializer.core.redaction import hide
+from initializer.core.settings import boolean, parse_setting
+from initializer.net.tls import Tls
+from initializer.sources import replies
+
+_SECRET_FOLDER = "/var/secrets/kserve-hdfscreds"
+
+
+class HdfsConfig:
+    def __init__(self, env: Environment) -> None:
+        self._inline = env.storage_config("hdfs", "webhdfs")
+        self._folder = env.get("HDFS_SECRET_DIR", _SECRET_FOLDER)
+        self._place = "STORAGE_CONFIG" if self._inline else self._folder
+        self._descriptors: list[int] = []
+        addresses = [address.strip() for address in self._text("HDFS_NAMENODE").split(";") if address.strip()]
+        if not addresses or not all(
+            address.lower().startswith(("http://", "https://")) for address in addresses
+        ):
+            raise BadConfig(
+                f"{self._place} has no HDFS_NAMENODE that starts with http:// or https://",
+                "set it to the WebHDFS address, such as https://namenode:9871; the URI is only a path.",
+            )
+        self.namenodes = [replies.endpoint_url(address) for address in addresses]
+        self.root = self._text("HDFS_ROOTPATH")
+        self.proxy_user = self._text("USER_PROXY")
+        self.headers = self._headers()
+        self.principal = self._text("KERBEROS_PRINCIPAL")
+        self.keytab = self._file("KERBEROS_KEYTAB")
+        skip_verify = parse_setting("TLS_SKIP_VERIFY", self._text("TLS_SKIP_VERIFY") or "false", boolean)
+        tls = Tls.from_environment(env)
+        self.tls = replace(
+            tls,
+            verify=not skip_verify,
+            ca_file=self._file("TLS_CA") or tls.ca_file,
+            client_cert=self._file("TLS_CERT"),
+            client_key=self._file("TLS_KEY"),
+        )
+
+    def _text(self, name: str) -> str:
+        if self._inline:
+            return self._inline.get(name, "")
+        try:
+            with open(os.path.join(self._folder, name), encoding="utf-8-sig", errors="replace") as file:
+                return file.read().strip()
+        except FileNotFoundError:
+            return ""
+        except OSError as error:
+            raise BadConfig(
+                f"{name} in {self._folder} cannot be read ({error.strerror})",
+                "mount the secret as a folder that this UID can read.",
+            ) from None
+
+    def _file(self, name: str) -> str | None:
+        if not self._inline:
+            path = os.path.join(self._folder, name)
+            return path if os.path.exists(path) and os.path.getsize(path) else None
+        if name not in self._inline:
+            return None
+        try:
+            content = base64.b64decode("".join(self._inline[name].split()), validate=True)
+        except ValueError:
+            raise BadConfig(
+                f"{name} in STORAGE_CONFIG is not base64", "encode the file with `base64`."
+            ) from None
+        # OpenSSL and Kerberos want a path, and the only writable disk is the one that the server reads.
+        self._descriptors.append(descriptor := os.memfd_create(name))
+        os.write(descriptor, content)
+        return f"/proc/self/fd/{descriptor}"
+
+    def _headers(self) -> dict[str, str]:
+        text = self._text("HEADERS") or "{}"
+        try:
+            # An object nested in STORAGE_CONFIG reaches us as Python prints it.
+            headers = ast.literal_eval(text) if self._inline and text.startswith("{'") else json.loads(text)
+        except (ValueError, SyntaxError):
+            headers = None
+        if not isinstance(headers, dict):
+            raise BadConfig(
+                f"HEADERS in {self._place} is not a JSON object", 'write it as {"name": "value"}.'
+            )
+        for name, value in headers.items():
+            if any(word in name.lower() for word in ("auth", "token", "key", "secret", "cookie")):
+                hide(str(value))
+        return {name: str(value) for name, value in headers.items()}
+
+    def close(self) -> None:
+        while self._descriptors:
+            os.close(self._descriptors.pop())

@@ -1,0 +1,1 @@
+"""One file on a web server."""

@@ -1,0 +1,81 @@
+"""Finds a registry's credentials in a Docker config, as a pull secret provides one."""
+
+import base64
+import fnmatch
+import json
+from dataclasses import dataclass, field
+from typing import Any
+
+from initializer.core.environment import Environment
+from initializer.core.log import log
+from initializer.core.redaction import hide
+from initializer.sources.oci.reference import Reference, canonical_host
+
+_KSERVE_CONFIG = "/mnt/oci-fetch-auth/config.json"
+
+
+@dataclass(frozen=True)
+class Credentials:
+    # What to do if the registry refuses them.
+    fix: str
+    user: str = ""
+    password: str = field(default="", repr=False)
+    # An OAuth refresh token, to be exchanged at the token service.
+    identity_token: str = field(default="", repr=False)
+    # A bearer token for the registry itself.
+    registry_token: str = field(default="", repr=False)
+
+
+def find_credentials(env: Environment, reference: Reference) -> Credentials:
+    """A config that is of no use means an anonymous pull, as in KServe, since the image may be public."""
+    folder = env.get("DOCKER_CONFIG") or f"{env.get('HOME', '')}/.docker"
+    named = env.get("KSERVE_OCI_DOCKER_CONFIG")
+    for path in [named] if named else [_KSERVE_CONFIG, f"{folder}/config.json"]:
+        try:
+            with open(path, "rb") as file:
+                return _from_config(json.load(file), path, reference)
+        except OSError as error:
+            if not named and isinstance(error, FileNotFoundError | NotADirectoryError):
+                continue
+            problem = f"cannot be read ({error.strerror})"
+        except (ValueError, TypeError, AttributeError):
+            problem = "is not a valid Docker config"
+        log.warning("%s %s; pulling anonymously", path, problem)
+        return Credentials(f"repair {path}, which {problem}.")
+    return Credentials("check the name; if it is private, give a pull secret in KSERVE_OCI_DOCKER_CONFIG.")
+
+
+def _from_config(config: dict[str, Any], path: str, reference: Reference) -> Credentials:
+    # The older .dockercfg has its hosts at the top.
+    logins = config.get("auths", config)
+    ranked = [(rank, key) for key in logins if (rank := _closeness(key, reference)) and logins[key]]
+    if not ranked:
+        helper = config.get("credsStore") or config.get("credHelpers")
+        note = " Credential helpers are not run." if helper else ""
+        return Credentials(f"check the name; if it is private, add {reference.host} to {path}.{note}")
+    login = logins[max(ranked)[1]]
+    user, password = login.get("username", ""), login.get("password", "")
+    if encoded := login.get("auth"):
+        user, password = base64.b64decode(encoded + "==").decode().rstrip("\r\n").split(":", 1)
+    tokens = login.get("identitytoken", ""), login.get("registrytoken", "")
+    for secret in (encoded, password, *tokens):
+        hide(secret)
+    fix = f"check the name, and that the login for {reference.host} in {path} is current and may pull it."
+    return Credentials(fix, user, password, *tokens)
+
+
+def _closeness(key: str, reference: Reference) -> tuple[int, int] | None:
+    """None unless the key covers the image. Keys may be URLs, hold `*` labels, or name a namespace."""
+    host, _, namespace = key.lower().rpartition("://")[2].strip("/").partition("/")
+    host = canonical_host(host)
+    if namespace in ("v1", "v2"):
+        namespace = ""
+    if namespace and not f"{reference.repository}/".startswith(f"{namespace}/"):
+        return None
+    if host == reference.host:
+        return len(namespace), 2
+    if host == reference.host.rpartition(":")[0]:
+        return len(namespace), 1
+    if "*" in host and host.count(".") == reference.host.count(".") and fnmatch.fnmatch(reference.host, host):
+        return len(namespace), 0
+    return None

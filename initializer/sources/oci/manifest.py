@@ -1,0 +1,100 @@
+"""Which manifest of an index to take, and what each of its layers stands for."""
+
+import json
+import os
+import re
+from dataclasses import replace
+from typing import Any
+
+from initializer.core.errors import BadConfig, NotFound
+from initializer.core.log import log
+from initializer.core.types import Entry
+from initializer.sources import replies
+from initializer.sources.oci.reference import parse_digest
+
+MEDIA_TYPES = (
+    "application/vnd.oci.image.index.v1+json",
+    "application/vnd.oci.image.manifest.v1+json",
+    "application/vnd.docker.distribution.manifest.list.v2+json",
+    "application/vnd.docker.distribution.manifest.v2+json",
+)
+
+_ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64", "armv7l": "arm", "i686": "386"}
+_IMAGE_CONFIGS = (
+    "application/vnd.oci.image.config.v1+json",
+    "application/vnd.docker.container.image.v1+json",
+)
+_IMAGE_LAYER = re.compile(r"application/vnd\.(oci\.image\.layer|docker\.image\.rootfs)\..*\btar\b")
+_MODEL_TAR = re.compile(
+    r"application/vnd\.(cncf\.model|cnai\.model|kitops\.modelkit)\..*\.tar(\+gzip|\+zstd)?$"
+)
+_NAMES = ("org.cncf.model.filepath", "org.cnai.model.filepath", "org.opencontainers.image.title")
+_METADATA = ("org.cncf.model.file.metadata+json", "org.cnai.model.file.metadata+json")
+_FOLDER_FLAGS = ("io.deis.oras.content.unpack", "land.oras.content.unpack")
+
+Document = dict[str, Any]
+
+
+def choose_platform(index: Document, uri: str) -> str:
+    """The digest of the manifest for this machine, or else of the only one that is for any."""
+    machine = os.uname().machine
+    wanted = f"linux/{_ARCHITECTURES.get(machine, machine)}"
+    offered: dict[str, list[str]] = {}
+    for manifest in index["manifests"]:
+        platform = manifest.get("platform") or {}
+        name = f"{platform.get('os')}/{platform['architecture']}" if platform.get("architecture") else "any"
+        offered.setdefault(name, []).append(replies.string(manifest["digest"]))
+    if digests := offered.get(wanted) or (offered["any"] if len(offered.get("any", ())) == 1 else None):
+        parse_digest(digests[0])
+        return digests[0]
+    names = [f"{name} ({digests[0]})" for name, digests in offered.items() if name != "unknown/unknown"]
+    raise NotFound(
+        f"{uri} has no single manifest for {wanted}; it has {', '.join(names[:5]) or 'none'}",
+        f"push one for {wanted}, or name a manifest with @digest.",
+    )
+
+
+def entries(manifest: Document, uri: str) -> tuple[Entry, ...]:
+    config = manifest.get("config") or {}
+    # Early ORAS gave artifacts an image's config type, with `{}` for content. An image's layers
+    # may have titles too, so titles alone do not tell the two apart.
+    is_image = config.get("mediaType") in _IMAGE_CONFIGS and config.get("size", 0) > len("{}")
+    found = []
+    for number, layer in enumerate(manifest["layers"] or (), 1):
+        if entry := _entry(layer, number, is_image, uri):
+            found.append(entry)
+        elif layer["mediaType"] != "application/vnd.oci.empty.v1+json":
+            log.warning("skipping layer %d of %s: %s with no file name", number, uri, layer["mediaType"])
+    if not found:
+        raise NotFound(
+            f"{uri} has no layer that holds model files",
+            "push an image with the model under /models, or a ModelPack or ORAS artifact.",
+        )
+    return tuple(found)
+
+
+def _entry(layer: Document, number: int, is_image: bool, uri: str) -> Entry | None:
+    kind, notes = replies.string(layer["mediaType"]), layer.get("annotations") or {}
+    if kind.endswith("+encrypted"):
+        raise BadConfig(
+            f"layer {number} of {uri} is encrypted", "push it unencrypted, or encrypt its files as JWE."
+        )
+    digest, size = replies.string(layer["digest"]), replies.byte_count(layer["size"])
+    blob = Entry("", f"layer-{number}", size, digest, parse_digest(digest))
+    name = next((replies.string(notes[key]) for key in _NAMES if notes.get(key)), None)
+    if _IMAGE_LAYER.match(kind) and (is_image or not name):
+        return replace(blob, encoding="layer")
+    # In both kinds of tar, members carry their whole path.
+    if _MODEL_TAR.match(kind) or any(notes.get(flag) == "true" for flag in _FOLDER_FLAGS):
+        return replace(blob, encoding="tar")
+    if name:
+        return replace(blob, path=name, key=f"{blob.key}/{name}", executable=_is_executable(notes))
+    return None
+
+
+def _is_executable(notes: Document) -> bool:
+    metadata = next((notes[key] for key in _METADATA if key in notes), "{}")
+    try:
+        return bool(json.loads(metadata).get("mode", 0) & 0o100)
+    except (ValueError, TypeError, AttributeError):
+        return False

@@ -1,0 +1,157 @@
+"""Requests to one repository of a registry, answering its challenges for a token or a password."""
+
+import json
+import os
+import re
+import threading
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from urllib.parse import urlencode, urljoin
+
+from initializer.core.errors import BadConfig, Denied, InitializerError, NotFound, Transient
+from initializer.core.log import log
+from initializer.core.redaction import hide
+from initializer.net.redirects import RedirectCache
+from initializer.net.response import Response, failure
+from initializer.net.tls import Tls
+from initializer.net.transport import REDIRECTS, basic_auth, origin_of
+from initializer.sources import replies
+from initializer.sources.base import Context
+from initializer.sources.oci.credentials import find_credentials
+from initializer.sources.oci.reference import Reference
+
+_PARAMETER = re.compile(r'(\w+)\s*=\s*(?:"([^"]*)"|([^\s,]+))')
+_INSECURE = "KSERVE_OCI_INSECURE_REGISTRY"
+
+
+class Registry:
+    def __init__(self, context: Context, reference: Reference) -> None:
+        self._reference = reference
+        self._credentials = find_credentials(context.env, reference)
+        self._insecure = bool(context.env.flag(_INSECURE))
+        self._scheme = "https"
+        self._reached = False
+        self._transport = context.transport(replace(_tls(context), verify=not self._insecure))
+        self._redirects = RedirectCache(self._transport)
+        self._lock = threading.Lock()
+        self._authorization: dict[str, str] = {}
+
+    def manifest(self, target: str, media_types: Sequence[str]) -> Response:
+        if self._insecure and not self._reached:
+            self._scheme = "http" if self._speaks_plain_http() else "https"
+        try:
+            response = self._get(self._url(f"manifests/{target}"), {"Accept": ", ".join(media_types)})
+        except BadConfig as error:
+            if "does not speak TLS" not in error.cause:
+                raise
+            if self._insecure:
+                raise Transient(f"{self._reference.host} answered neither plain HTTP nor TLS") from None
+            raise BadConfig(error.cause, f"set {_INSECURE}=true to allow plain HTTP.") from None
+        self._reached |= response.status == 200
+        return response
+
+    def _speaks_plain_http(self) -> bool:
+        """KServe takes "insecure" to mean plain HTTP, and documents it for untrusted certificates too."""
+        try:
+            response = self._transport.request(
+                "GET", f"http://{self._reference.host}/v2/", follow_redirects=False
+            )
+        except Transient as error:
+            log.debug("%s; trying TLS", error.cause)
+            return False
+        response.error_text()
+        return response.status not in (400, 404, *REDIRECTS)
+
+    def blob(self, digest: str, ranged: Mapping[str, str]) -> Response:
+        url = self._url(f"blobs/{digest}")
+        return self._redirects.get(url, ranged, partial(self._get, url, ranged))
+
+    def failure(self, response: Response, subject: str) -> InitializerError:
+        if origin_of(response.url) != origin_of(self._url("")):
+            return replies.link_failure(response, subject)
+        detail = _detail(response)
+        if response.status == 404:
+            return NotFound(
+                f"the registry has no {subject} ({detail or 'HTTP 404'})",
+                "check the repository and the tag, and that the push has finished.",
+            )
+        return failure(response, subject, detail=detail, denied_fix=self._credentials.fix)
+
+    def _url(self, path: str) -> str:
+        return f"{self._scheme}://{self._reference.host}/v2/{self._reference.repository}/{path}"
+
+    def _get(self, url: str, headers: Mapping[str, str]) -> Response:
+        used = self._authorization
+        response = self._transport.request("GET", url, {**headers, **used})
+        challenge = response.headers.get("www-authenticate")
+        # A host that we were redirected to may not ask for the registry's password.
+        if response.status != 401 or not challenge or origin_of(response.url) != origin_of(url):
+            return response
+        response.error_text()
+        with self._lock:
+            # When a token expires, all threads come here, and the first renews it for the rest.
+            if self._authorization is used:
+                self._authorization = self._answer(challenge)
+        return self._transport.request("GET", url, {**headers, **self._authorization})
+
+    def _answer(self, challenge: str) -> dict[str, str]:
+        login = self._credentials
+        basic = {"Authorization": basic_auth(login.user, login.password)} if login.password else {}
+        bearer = re.search(r"(?:^|,)\s*bearer\s(.*)", challenge, re.I)
+        if not bearer:
+            return basic
+        # Reversed, so that a second challenge's realm does not replace this one's.
+        found = reversed(_PARAMETER.findall(bearer[1]))
+        parameters = {name.lower(): quoted or bare for name, quoted, bare in found}
+        return {"Authorization": f"Bearer {login.registry_token or self._token(parameters, basic)}"}
+
+    def _token(self, parameters: Mapping[str, str], basic: Mapping[str, str]) -> str:
+        realm = urljoin(self._url(""), parameters.get("realm", ""))
+        refresh = self._credentials.identity_token
+        if origin_of(realm).scheme != "https" and (basic or refresh) and not self._insecure:
+            raise Denied(
+                f"{self._reference.host} asks for its password over plain HTTP, at {realm}",
+                f"give its token service TLS, or set {_INSECURE}=true.",
+            )
+        query = {"scope": parameters.get("scope") or f"repository:{self._reference.repository}:pull"}
+        if "service" in parameters:
+            query["service"] = parameters["service"]
+        if refresh:
+            query |= {
+                "grant_type": "refresh_token",
+                "refresh_token": refresh,
+                "client_id": "storage-initializer",
+            }
+            form = {"Content-Type": "application/x-www-form-urlencoded"}
+            body = urlencode(query).encode()
+            response = self._transport.request("POST", realm, form, body, follow_redirects=False)
+        else:
+            response = self._transport.request(
+                "GET", f"{realm}{'&' if '?' in realm else '?'}{urlencode(query)}", basic
+            )
+        subject = f"the token service of {self._reference.host}"
+        if response.status != 200:
+            raise failure(response, subject, detail=_detail(response), denied_fix=self._credentials.fix)
+        with replies.understood(f"the answer of {subject}", "check the registry's authentication settings."):
+            document = response.json()
+            token = replies.string(document.get("token") or document["access_token"])
+        hide(token)
+        return token
+
+
+def _tls(context: Context) -> Tls:
+    tls = Tls.from_environment(context.env)
+    # For images, KServe trusts the mounted bundle even when no ConfigMap is named.
+    folder = context.env.get("CA_BUNDLE_VOLUME_MOUNT_POINT")
+    if folder and os.path.exists(bundle := os.path.join(folder, "cabundle.crt")):
+        return replace(tls, extra_ca_files=tuple(dict.fromkeys((*tls.extra_ca_files, bundle))))
+    return tls
+
+
+def _detail(response: Response) -> str:
+    try:
+        error = json.loads(response.error_text())["errors"][0]
+        return str(error.get("message") or error["code"])[:300]
+    except (ValueError, LookupError, TypeError, AttributeError):
+        return ""

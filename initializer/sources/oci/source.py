@@ -1,0 +1,85 @@
+"""`oci://registry/repository[:tag|@digest]`: a modelcar image, or a ModelPack or ORAS artifact."""
+
+import hashlib
+import json
+from typing import Any
+
+from initializer.core.errors import BadConfig, Corrupt, Transient
+from initializer.core.log import log
+from initializer.core.types import Entry, Snapshot
+from initializer.net.response import pinned_body, range_header
+from initializer.sources import replies
+from initializer.sources.base import Body, Context, Source
+from initializer.sources.oci import manifest as oci_manifest
+from initializer.sources.oci.reference import parse_digest, parse_reference
+from initializer.sources.oci.registry import Registry
+
+# The size up to which the distribution specification has registries accept a manifest.
+_LARGEST_MANIFEST = 4 * 2**20
+_MOST_NESTED_INDEXES = 4
+
+
+def create(uri: str, context: Context) -> Source:
+    return OciSource(context, uri)
+
+
+class OciSource(Source):
+    unpacked_under = ()
+
+    def __init__(self, context: Context, uri: str) -> None:
+        reference = parse_reference(uri)
+        self.uri = uri
+        self.origin = f"oci://{reference.host}/{reference.repository}"
+        self._context = context
+        self._target = reference.target
+        self._registry = Registry(context, reference)
+
+    def pin(self, revision: str) -> None:
+        parse_digest(revision)
+        self._target = revision
+
+    def snapshot(self) -> Snapshot:
+        target = self._target
+        with replies.understood(f"the manifest of {self.uri}", "push the model again with a current tool."):
+            for _ in range(_MOST_NESTED_INDEXES + 1):
+                digest, manifest = self._manifest(target)
+                if "manifests" not in manifest:
+                    # This digest, unlike an index's, names the same files on every architecture.
+                    return Snapshot(oci_manifest.entries(manifest, self.uri), revision=digest)
+                target = oci_manifest.choose_platform(manifest, self.uri)
+        raise BadConfig(f"{self.uri} is indexes within indexes", "name the model's own manifest by digest.")
+
+    def _manifest(self, target: str) -> tuple[str, dict[str, Any]]:
+        try:
+            digest, content = self._context.retry(lambda: self._read_manifest(target))
+        except Corrupt as error:
+            log.warning("%s; fetching it again", error.cause)
+            digest, content = self._context.retry(lambda: self._read_manifest(target))
+        return digest, json.loads(content)
+
+    def _read_manifest(self, target: str) -> tuple[str, bytes]:
+        response = self._registry.manifest(target, oci_manifest.MEDIA_TYPES)
+        if response.status != 200:
+            raise self._registry.failure(response, self.uri)
+        content = response.read(_LARGEST_MANIFEST)
+        if not content.lstrip().startswith(b"{"):
+            raise Transient(f"{response.url} did not answer in JSON", "check that the host is a registry.")
+        if "+prettyjws" in response.headers.get("content-type", ""):
+            raise BadConfig(f"{self.uri} has a schema 1 manifest", "push it again with a current tool.")
+        digest = target if ":" in target else response.headers.get("docker-content-digest")
+        if not digest:
+            return f"sha256:{hashlib.sha256(content).hexdigest()}", content
+        expected = parse_digest(digest)
+        if hashlib.new(expected.algorithm, content).digest() != expected.value:
+            raise Corrupt(
+                f"the manifest of {self.uri} does not match its digest {digest}",
+                "check the registry and any proxy before it, or push the model again.",
+            )
+        return digest, content
+
+    def open(self, entry: Entry, start: int, end: int | None) -> Body:
+        assert entry.version
+        response = self._registry.blob(entry.version, range_header(start, end))
+        if response.status in (401, 403, 404):
+            raise self._registry.failure(response, f"blob {entry.version} of {self.uri}")
+        return pinned_body(response, entry, start, end)

@@ -1,0 +1,1 @@
+"""Remotes in rclone's notation, as Seldon uses them."""

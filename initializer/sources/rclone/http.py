@@ -1,0 +1,145 @@
+"""rclone's http remote: one file, or a folder found by following a web server's index pages."""
+
+from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from functools import partial
+from html.parser import HTMLParser
+from urllib.parse import quote, unquote, urljoin, urlsplit
+
+from initializer.core.errors import BadConfig, NotFound
+from initializer.core.paths import clean_path, too_many_files
+from initializer.core.redaction import redact_url
+from initializer.core.types import Entry, Snapshot
+from initializer.net.response import failure
+from initializer.net.tls import Tls
+from initializer.net.transport import REDIRECTS, Transport, basic_auth, origin_of
+from initializer.sources.base import Body, Context, Source
+from initializer.sources.http.source import HttpSource
+
+_FILES_AT_ONCE = 8
+
+
+@dataclass(kw_only=True)
+class _SharedPool(Context):
+    """Gives every file's source the same connections."""
+
+    pool: Transport
+
+    def transport(self, tls: Tls | None = None) -> Transport:
+        return self.pool
+
+
+class _Links(HTMLParser):
+    def __init__(self) -> None:
+        super().__init__()
+        self.found: list[str] = []
+
+    def parse_marked_section(self, i: int, report: object = True) -> int:
+        # Some Pythons raise for an unknown `<![word`; browsers take it for a comment.
+        return self.parse_bogus_comment(i)
+
+    def handle_starttag(self, tag: str, attrs: list[tuple[str, str | None]]) -> None:
+        if tag == "a":
+            self.found += [value for name, value in attrs if name == "href" and value]
+
+
+class IndexSource(Source):
+    def __init__(
+        self, context: Context, url: str, path: str, headers: Mapping[str, str], tls: Tls, *, no_slash: bool
+    ) -> None:
+        """`no_slash` is for servers whose links to folders do not end in `/`."""
+        origin_of(url)
+        self._pool = context.transport(tls)
+        self._context = _SharedPool(
+            context.env, context.settings, context.retry, context.scratch, pool=self._pool
+        )
+        self._headers, self._tls, self._no_slash = dict(headers), tls, no_slash
+        if (parts := urlsplit(url)).username:
+            self._headers["authorization"] = basic_auth(
+                unquote(parts.username), unquote(parts.password or "")
+            )
+        url = redact_url(url)
+        self._base, self._path = url.rstrip("/") + "/", path.lstrip("/")
+        self._files: dict[str, tuple[Source, str]] = {}
+        self.origin, self.uri = self._base, self._base + self._path
+
+    def snapshot(self) -> Snapshot:
+        if not self._context.retry(partial(self._is_folder, self._path)):
+            return Snapshot((self._describe(self._path.rpartition("/")[0], self._path),), single=True)
+        root = f"{self._path.rstrip('/')}/".lstrip("/")
+        keys = sorted(self._crawl(root))
+        if not keys:
+            raise NotFound(f"the index of {self.uri} links to no files", "check the path.")
+        with ThreadPoolExecutor(_FILES_AT_ONCE) as pool:
+            return Snapshot(tuple(pool.map(partial(self._describe, root), keys)))
+
+    def open(self, entry: Entry, start: int, end: int | None) -> Body:
+        source, own_key = self._files[entry.key]
+        return source.open(replace(entry, key=own_key), start, end)
+
+    def _describe(self, root: str, key: str) -> Entry:
+        # A file's source is kept, as it learns across listings whether the server's ETags are steady.
+        known = self._files.get(key)
+        source = known[0] if known else HttpSource(self._context, self._url(key), self._headers, self._tls)
+        (entry,) = self._context.retry(source.snapshot).entries
+        self._files[key] = source, entry.key
+        return replace(entry, key=key, path=key.removeprefix(root).lstrip("/"))
+
+    def _url(self, key: str) -> str:
+        return self._base + quote(key, errors="replace")
+
+    def _is_folder(self, key: str) -> bool:
+        if not key or key.endswith("/"):
+            return True
+        with self._pool.request("HEAD", self._url(key), self._headers, follow_redirects=False) as response:
+            if response.status in REDIRECTS:
+                return response.headers.get("location", "").endswith("/")
+            if response.status == 429 or response.status > 501:
+                raise failure(response, self._url(key))
+            is_page = response.headers.get("content-type", "").startswith("text/html")
+            return response.status == 404 or (self._no_slash and is_page and response.status == 200)
+
+    def _crawl(self, root: str) -> Iterator[str]:
+        settings, folders, count = self._context.settings, [root], 0
+        while folders:
+            folder = folders.pop()
+            for name in self._context.retry(partial(self._index, folder)):
+                key, count = folder + name, count + 1
+                clean_path(key, settings.max_depth)
+                if count > settings.max_files:
+                    raise too_many_files(self.uri, settings.max_files)
+                if name.endswith("/") or (
+                    self._no_slash and self._context.retry(partial(self._is_folder, key))
+                ):
+                    folders.append(key.rstrip("/") + "/")
+                else:
+                    yield key
+
+    def _index(self, folder: str) -> set[str]:
+        """The names that a folder's page links to, just below itself."""
+        url = self._url(folder)
+        response = self._pool.request("GET", url, self._headers)
+        if response.status != 200:
+            raise failure(response, url)
+        if not response.headers.get("content-type", "").startswith("text/html"):
+            response.close()
+            raise BadConfig(
+                f"{url} is not an HTML index", "name one file, or turn on the server's index pages."
+            )
+        links = _Links()
+        links.feed(response.read().decode(errors="replace"))
+        return {name for link in links.found if (name := _child_name(url, link))}
+
+
+def _child_name(folder_url: str, link: str) -> str | None:
+    try:
+        folder, target = urlsplit(folder_url), urlsplit(urljoin(folder_url, link))
+    except ValueError:
+        return None
+    parent, path = unquote(folder.path), unquote(target.path)
+    # Links with a query sort the page, and links elsewhere are not the folder's.
+    if target.query or target[:2] != folder[:2] or not path.startswith(parent):
+        return None
+    name = path[len(parent) :]
+    return None if "/" in name.removesuffix("/") or name.strip("/") in ("", ".", "..") else name

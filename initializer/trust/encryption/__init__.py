@@ -1,0 +1,1 @@
+"""Decrypts KServe's JWE-encrypted models."""

@@ -1,0 +1,1 @@
+"""Checks an OpenSSF Model Signing signature."""

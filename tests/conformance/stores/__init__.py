@@ -1,1 +1,0 @@
-"""One module for each kind of source; see tests/conformance/store.py."""

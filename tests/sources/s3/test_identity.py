@@ -1,0 +1,168 @@
+"""Who S3 is read as: keys, the SDK's chain, or nobody."""
+
+import json
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+from urllib.parse import parse_qs
+
+import pytest
+
+from initializer import Settings
+from initializer.core.environment import Environment
+from initializer.sources.s3.config import S3Config
+from initializer.sources.s3.sdk import Sdk
+from tests.support.command import Exit, run, tree, write_tree
+from tests.support.minio import ADMIN, Bucket, Minio, scope
+from tests.support.proxy import ALWAYS, FaultProxy, Reply, Request
+from tests.support.stand_ins import s3_error
+
+MODEL = {"a.bin": b"first", "b.bin": b"second"}
+WRONG_KEYS = {"AWS_ACCESS_KEY_ID": "someone-else", "AWS_SECRET_ACCESS_KEY": "wrong-secret-canary"}
+
+
+@pytest.fixture
+def uri(bucket: Bucket) -> str:
+    bucket.put(MODEL, "m")
+    return bucket.uri("m")
+
+
+def temporary_credentials(minio: Minio, lifetime: timedelta = timedelta(hours=1)) -> dict[str, str]:
+    sts = minio.client_for(ADMIN, "sts")
+    role = sts.assume_role(RoleArn="arn:aws:iam::000000000000:role/any", RoleSessionName="test")
+    return role["Credentials"] | {"Expiration": f"{datetime.now(UTC) + lifetime:%Y-%m-%dT%H:%M:%SZ}"}
+
+
+@pytest.mark.parametrize(
+    "variables",
+    [
+        {},
+        WRONG_KEYS | {"awsAnonymousCredential": "True"},
+        WRONG_KEYS | {"STORAGE_CONFIG": '{"type": "s3", "anonymous": true}'},
+    ],
+    ids=["no-identity", "the-flag-beats-keys", "storage-config"],
+)
+def test_anonymous(
+    uri: str, bucket: Bucket, proxy: FaultProxy, dest: Path, variables: dict[str, str]
+) -> None:
+    bucket.make_public()
+
+    run(uri, dest, env={"AWS_ENDPOINT_URL": proxy.url} | variables).ok()
+
+    assert tree(dest) == MODEL
+    assert not proxy.seen(lambda request: "authorization" in request.headers)
+
+
+@pytest.mark.parametrize(
+    "variables",
+    [{}, WRONG_KEYS, WRONG_KEYS | {"AWS_ACCESS_KEY_ID": ADMIN.access_key}],
+    ids=["no-identity", "unknown-key", "wrong-secret"],
+)
+def test_a_refused_identity_says_what_to_set(
+    uri: str, minio: Minio, dest: Path, variables: dict[str, str]
+) -> None:
+    result = run(uri, dest, env={"AWS_ENDPOINT_URL": minio.url, "STORAGE_LOG_LEVEL": "debug"} | variables)
+
+    assert "canary" not in result.fails(Exit.DENIED, "AWS_").output
+
+
+def test_half_a_key_pair_names_the_other_half(uri: str, bucket: Bucket, dest: Path) -> None:
+    env = bucket.env() | {"AWS_SECRET_ACCESS_KEY": None}
+
+    run(uri, dest, env=env).fails(Exit.BAD_CONFIG, "AWS_SECRET_ACCESS_KEY")
+
+
+def test_a_session_token_is_sent_and_never_logged(uri: str, minio: Minio, dest: Path) -> None:
+    role = temporary_credentials(minio)
+    env = minio.env() | {
+        "AWS_ACCESS_KEY_ID": role["AccessKeyId"],
+        "AWS_SECRET_ACCESS_KEY": role["SecretAccessKey"],
+        "AWS_SESSION_TOKEN": role["SessionToken"],
+        "STORAGE_LOG_LEVEL": "debug",
+    }
+
+    assert role["SessionToken"] not in run(uri, dest, env=env).ok().output
+
+
+def test_a_profile_is_read_and_a_missing_one_is_named(
+    uri: str, minio: Minio, tmp_path: Path, dest: Path
+) -> None:
+    profile = "[team]\naws_access_key_id = {}\naws_secret_access_key = {}\n".format(*ADMIN)
+    env = {
+        "AWS_ENDPOINT_URL": minio.url,
+        "HOME": write_tree(tmp_path, {".aws/credentials": profile.encode()}),
+    }
+
+    run(uri, dest, env=env | {"AWS_PROFILE": "typo"}).fails(Exit.BAD_CONFIG, "typo")
+    run(uri, dest, env=env | {"AWS_PROFILE": "team"}).ok()
+
+    assert tree(dest) == MODEL
+
+
+def test_credentials_that_expire_during_the_download_are_renewed(
+    uri: str, minio: Minio, proxy: FaultProxy, dest: Path
+) -> None:
+    first, second = temporary_credentials(minio, timedelta(minutes=5)), temporary_credentials(minio)
+
+    def pod_identity_agent(_: Request) -> Reply:
+        role = second if expiry.hits else first
+        return Reply(200, body=json.dumps(role | {"Token": role["SessionToken"]}).encode())
+
+    expiry = proxy.add(
+        s3_error(400, "ExpiredToken"),
+        lambda request: request.path.endswith("b.bin") and scope(request)[0] == first["AccessKeyId"],
+        times=ALWAYS,
+    )
+    with FaultProxy(pod_identity_agent) as agent:
+        run(
+            uri, dest, env={"AWS_ENDPOINT_URL": proxy.url, "AWS_CONTAINER_CREDENTIALS_FULL_URI": agent.url}
+        ).ok()
+
+    assert expiry.hits >= 1
+    assert tree(dest) == MODEL
+
+
+def test_an_expired_token_that_cannot_be_renewed_fails(
+    uri: str, minio: Minio, proxy: FaultProxy, dest: Path
+) -> None:
+    expiry = proxy.add(s3_error(400, "ExpiredToken"), times=ALWAYS)
+
+    run(uri, dest, env=minio.env(proxy.url)).fails(Exit.DENIED, "xpired")
+
+    assert expiry.hits <= 4
+
+
+def test_kserve3482_web_identity_goes_to_sts_and_not_to_the_s3_endpoint(
+    uri: str, minio: Minio, proxy: FaultProxy, tmp_path: Path, dest: Path
+) -> None:
+    role = temporary_credentials(minio)
+    answer = "".join(f"<{name}>{value}</{name}>" for name, value in role.items())
+    for tag in ("Credentials", "AssumeRoleWithWebIdentityResult", "AssumeRoleWithWebIdentityResponse"):
+        answer = f"<{tag}>{answer}</{tag}>"
+    with FaultProxy(lambda _: Reply(200, body=answer.encode())) as sts:
+        write_tree(tmp_path, {"token": b"jwt-canary"})
+        env = {
+            "AWS_ENDPOINT_URL": proxy.url,
+            "AWS_ENDPOINT_URL_STS": sts.url,
+            "AWS_ROLE_ARN": "arn:aws:iam::000000000000:role/reader",
+            "AWS_WEB_IDENTITY_TOKEN_FILE": tmp_path / "token",
+            "AWS_DEFAULT_REGION": "us-east-1",
+            "STORAGE_LOG_LEVEL": "debug",
+        }
+        output = run(uri, dest, env=env).ok().output
+
+    assert parse_qs(sts.seen()[0].body.decode())["WebIdentityToken"] == ["jwt-canary"]
+    assert {scope(request)[0] for request in proxy.seen()} == {role["AccessKeyId"]}
+    assert not any(
+        secret in output for secret in ("jwt-canary", role["SessionToken"], role["SecretAccessKey"])
+    )
+
+
+def test_kserve3482_sts_keeps_its_own_endpoint(monkeypatch: pytest.MonkeyPatch) -> None:
+    """About Amazon's own hosts, so it asks where a request would go and sends none."""
+    monkeypatch.setenv("AWS_ENDPOINT_URL", "http://127.0.0.1:9000")
+    env = Environment({"AWS_ENDPOINT_URL": "http://127.0.0.1:9000", "AWS_REGION": "eu-west-1"})
+    session = Sdk(S3Config.from_environment(env), env, Settings())._session
+
+    sts = session.create_client("sts", aws_access_key_id="any", aws_secret_access_key="any")
+
+    assert sts.meta.endpoint_url == "https://sts.eu-west-1.amazonaws.com"
