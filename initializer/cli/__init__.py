@@ -51,7 +51,7 @@ def _main(words: Sequence[str]) -> int:
         output.report_failure(error, settings)
         return error.exit_code
     except Exception as error:
-        log.debug("raised at %s", output.origin_of(error))
+        log.debug("raised at %s", output.raised_at(error))
         fault = InitializerError(
             f"internal error: {type(error).__name__}: {error}",
             "please report it, with the log from STORAGE_LOG_LEVEL=debug.",

@@ -7,12 +7,13 @@ from initializer.cli.output import show
 from initializer.core import documents
 from initializer.core.environment import Environment
 from initializer.core.errors import Mismatch
-from initializer.core.log import log, some_of
+from initializer.core.layout import Layout
+from initializer.core.log import log
 from initializer.core.redaction import printable
 from initializer.core.settings import DEFAULT_DESTINATION
+from initializer.core.text import human_size, some_of
 from initializer.core.version import GENERATOR, __version__
-from initializer.layouts.api import Layout
-from initializer.volume.files import human_size, reporting_volume_errors
+from initializer.volume.files import reporting_volume_errors
 
 
 def carry_out(request: Request, env: Environment) -> None:

@@ -84,7 +84,7 @@ def _write_termination_log(text: str, settings: Settings) -> None:
         os.close(descriptor)
 
 
-def origin_of(error: BaseException) -> str:
+def raised_at(error: BaseException) -> str:
     import traceback
 
     frames = traceback.extract_tb(error.__traceback__)

@@ -11,10 +11,10 @@ from initializer.core.redaction import scrub
 from initializer.core.settings import Settings
 from initializer.core.version import GENERATOR
 from initializer.run import pipeline
-from initializer.trust.lockfile import Lock, LockedFile, LockedSource
+from initializer.trust.lockfile import LockedFile, LockedSource, Lockfile
 
 
-def make_lock(uris: Sequence[str], settings: Settings, env: Environment) -> Lock:
+def make_lock(uris: Sequence[str], settings: Settings, env: Environment) -> Lockfile:
     # A cache knows no version ids, and a lock that is being replaced must not hold this run.
     settings = replace(settings, cache=None, lock=None)
     sources, files = [], []
@@ -46,7 +46,7 @@ def make_lock(uris: Sequence[str], settings: Settings, env: Environment) -> Lock
                         )
                     )
             log.info("locked %s at %s", selection.source.uri, result.manifest.digest)
-    return Lock(schema_version=1, generator=GENERATOR, sources=tuple(sources), files=tuple(files))
+    return Lockfile(schema_version=1, generator=GENERATOR, sources=tuple(sources), files=tuple(files))
 
 
 def scratch_folder() -> tempfile.TemporaryDirectory[str]:

@@ -9,15 +9,16 @@ from typing import BinaryIO
 from initializer import layouts
 from initializer.commands.lock import scratch_folder
 from initializer.core.environment import Environment
+from initializer.core.layout import Layout
 from initializer.core.manifest import SourceRecord
 from initializer.core.retry import Retry
 from initializer.core.settings import Settings
-from initializer.layouts.api import Arrangement, Layout, Tree
+from initializer.layouts.api import Arrangement, Tree
 from initializer.run import assembly, pipeline, placement
 from initializer.run.requirements import Requirements
 from initializer.run.selection import Selection
 from initializer.run.waiting import Waiter
-from initializer.sources.base import Context
+from initializer.sources.base import Context, Item
 from initializer.transfer.remote_file import open_remote
 from initializer.volume.files import remove_tree, reporting_volume_errors
 from initializer.volume.mounts import roots_of
@@ -51,7 +52,7 @@ def preview(uri: str, dest: str, settings: Settings, env: Environment) -> Previe
     with _listed(uri, settings, env) as (selection, context):
         items = selection.items
 
-        def is_config(item: placement.Item) -> bool:
+        def is_config(item: Item) -> bool:
             small = item.entry.size is not None and item.entry.size <= _LARGEST_CONFIG
             return (
                 bool(settings.server or settings.version_policy)
@@ -105,7 +106,7 @@ def _listed(uri: str, settings: Settings, env: Environment) -> Iterator[tuple[Se
     with contextlib.ExitStack() as stack:
         stack.enter_context(reporting_volume_errors(os.path.dirname(scratch)))
         stack.callback(remove_tree, scratch)
-        stack.callback(context.close)
+        stack.callback(context.retry.cancel)
         ((root, placements),) = (roots := roots_of([(uri, scratch)])).items()
         (selection,) = pipeline.select(placements, context, stack)
         waiter = Waiter(context)
@@ -115,7 +116,7 @@ def _listed(uri: str, settings: Settings, env: Environment) -> Iterator[tuple[Se
         yield selection, context
 
 
-def _examine(selection: Selection, context: Context, readable: list[placement.Item]) -> Arrangement:
+def _examine(selection: Selection, context: Context, readable: list[Item]) -> Arrangement:
     entries = {item.path: item.entry for item in readable if item.entry.encoding == "plain"}
 
     def open_file(path: str) -> BinaryIO:

@@ -7,9 +7,14 @@ import functools
 import json
 from collections.abc import Iterator
 from dataclasses import fields
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
+
+if TYPE_CHECKING:
+    from pydantic import TypeAdapter, ValidationError
 
 T = TypeVar("T")
+
+_adapters: dict[object, "TypeAdapter[Any]"] = {}
 
 
 class Unreadable(ValueError):
@@ -51,7 +56,7 @@ def encode(document: object) -> Iterator[str]:
 
 
 def decode(kind: type[T], data: bytes, newest_version: int) -> T:
-    from pydantic import TypeAdapter, ValidationError
+    from pydantic import ValidationError
 
     try:
         document = json.loads(data)
@@ -64,7 +69,21 @@ def decode(kind: type[T], data: bytes, newest_version: int) -> T:
     if version > newest_version:
         raise TooNew(f"its format is version {version}, and this release reads up to {newest_version}")
     try:
-        return TypeAdapter(kind).validate_python(document)
+        checked: T = adapter_for(kind).validate_python(document)
     except ValidationError as error:
-        first = error.errors()[0]
-        raise Unreadable(f"{'.'.join(map(str, first['loc']))}: {first['msg']}") from None
+        raise Unreadable(first_fault(error)) from None
+    return checked
+
+
+def adapter_for(kind: Any) -> "TypeAdapter[Any]":
+    from pydantic import TypeAdapter
+
+    if kind not in _adapters:
+        _adapters[kind] = TypeAdapter(kind)
+    return _adapters[kind]
+
+
+def first_fault(error: "ValidationError") -> str:
+    """Say where a document is wrong, without quoting its values."""
+    first = error.errors(include_input=False)[0]
+    return f"{'.'.join(map(str, first['loc'])) or 'the document'}: {first['msg']}"

@@ -8,7 +8,7 @@ from typing import Literal
 
 from initializer.core import documents, paths
 from initializer.core.errors import BadDestination, Corrupt, NotFound
-from initializer.layouts.api import Layout
+from initializer.core.layout import Layout
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,11 +5,11 @@ from collections.abc import Collection, Iterator
 from initializer.core.errors import UnsafeContent
 
 MANIFEST = ".model-manifest"
-LOCK = ".initializer-lock"
+MUTEX = ".initializer-lock"
 WORK = ".initializer-work"
 LOST_AND_FOUND = "lost+found"
 
-_RESERVED = (MANIFEST, LOCK, WORK, LOST_AND_FOUND)
+_RESERVED = (MANIFEST, MUTEX, WORK, LOST_AND_FOUND)
 _LONGEST_NAME = 255
 _LONGEST_PATH = 3000
 

@@ -27,6 +27,7 @@ class Retry:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._cancelled = threading.Event()
+        self._closers: list[Callable[[], None]] = []
         self._hold_until = 0.0
         self._next_warning = 0.0
 
@@ -87,8 +88,14 @@ class Retry:
         if self._cancelled.is_set() or (seconds > 0 and self._cancelled.wait(seconds)):
             raise Cancelled
 
+    def on_cancel(self, close: Callable[[], None]) -> None:
+        self._closers.append(close)
+
     def cancel(self) -> None:
+        """Stop every pause, and close the connections that other threads are blocked in."""
         self._cancelled.set()
+        for close in self._closers:
+            close()
 
 
 def _exhausted(error: Transient, attempts: int, waited: float) -> Unavailable:

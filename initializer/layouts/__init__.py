@@ -3,9 +3,10 @@
 import re
 
 from initializer.core.errors import BadConfig
+from initializer.core.layout import Layout
 from initializer.core.settings import Settings
 from initializer.layouts import servers
-from initializer.layouts.api import Arrangement, Layout, Tree
+from initializer.layouts.api import Arrangement, Tree
 from initializer.layouts.examination import examine
 
 __all__ = ["Arrangement", "Layout", "Tree", "check_settings", "examine"]

@@ -7,9 +7,10 @@ from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
 from typing import Any, BinaryIO
 
+from initializer.core.layout import Change, Finding, Layout
 from initializer.core.paths import is_reserved, join, parents
 from initializer.core.settings import Settings
-from initializer.layouts.api import Arrangement, Change, Finding, Layout, Tree
+from initializer.layouts.api import Arrangement, Tree
 from initializer.layouts.names import NOTABLE_ENDINGS, depth_of, is_clutter, name_of
 
 HEAD_SIZE = 512

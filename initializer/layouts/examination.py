@@ -3,10 +3,11 @@
 from collections import Counter
 from dataclasses import replace
 
+from initializer.core.layout import Finding, Layout, Serialiser
 from initializer.core.paths import join
 from initializer.core.settings import Settings
 from initializer.layouts import broken, servers
-from initializer.layouts.api import Arrangement, Finding, Layout, Serialiser, Tree
+from initializer.layouts.api import Arrangement, Tree
 from initializer.layouts.draft import CannotArrange, Draft
 from initializer.layouts.formats.detection import model_files
 from initializer.layouts.names import COMPRESSED_PICKLE_SUFFIXES, PICKLE_SUFFIXES, is_clutter

@@ -4,6 +4,7 @@ import re
 from collections.abc import Collection, Iterable
 
 from initializer.core.paths import parents
+from initializer.core.text import some_of
 
 PICKLE_SUFFIXES = (".joblib", ".pkl", ".pickle")
 COMPRESSED_PICKLE_SUFFIXES = tuple(
@@ -75,8 +76,7 @@ def outermost(folders: Iterable[str]) -> list[str]:
 
 def listed(items: Collection[object]) -> str:
     """For a message, which must stay readable however many there are."""
-    shown = ", ".join(str(item) for item in list(items)[:_LISTED])
-    return shown if len(items) <= _LISTED else f"{shown} and {len(items) - _LISTED} more"
+    return some_of(items, _LISTED)
 
 
 def place(folder: str) -> str:

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
+from initializer.core.layout import Change, Layout, Model, Serialiser
 from initializer.core.redaction import scrub
-from initializer.layouts.api import Change, Layout, Model, Serialiser
 
 _MOST_CHANGES = 50
 

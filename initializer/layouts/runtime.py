@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from initializer.core.errors import BadConfig
-from initializer.layouts.api import Serialiser
+from initializer.core.layout import Serialiser
 from initializer.layouts.verdict import Verdict
 
 # scikit-learn 0.22 put an underscore before these modules' names, and 0.24 removed the old ones.

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from initializer.layouts.api import Finding, Model
+from initializer.core.layout import Finding, Model
 
 
 @dataclass

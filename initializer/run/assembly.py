@@ -7,14 +7,15 @@ from dataclasses import replace
 from initializer.core import paths
 from initializer.core.archive_names import without_archive_suffix
 from initializer.core.errors import BadLayout, NotFound
+from initializer.core.layout import Layout
 from initializer.core.log import log
 from initializer.core.manifest import FileRecord, Manifest, SourceRecord, model_digest
 from initializer.core.settings import Settings
 from initializer.core.version import GENERATOR
-from initializer.layouts.api import Arrangement, Layout, Tree
+from initializer.layouts.api import Arrangement, Tree
 from initializer.run import placement
 from initializer.run.selection import Selection
-from initializer.volume.stage import Stage, StagedFile, StagedTree
+from initializer.volume.staged import MadeFiles, StagedFile, StagedTree
 
 _ERRORS_SHOWN = 10
 _LINES_LOGGED = 50
@@ -31,7 +32,7 @@ def add_source(
     selection: Selection,
     objects: Mapping[str, StagedFile],
     members: dict[str, StagedFile] | None,
-    stage: Stage,
+    made: MadeFiles,
     settings: Settings,
 ) -> None:
     """`members` is what its archives hold, if an earlier run has unpacked them."""
@@ -41,7 +42,7 @@ def add_source(
         from initializer.unpack.extract import unpack_all
 
         unpacked = unpack_all(
-            [(item, objects[item.name]) for item in packed], selection.folder, stage, settings
+            [(item, objects[item.name]) for item in packed], selection.folder, made, settings
         )
         tree.folders |= unpacked.folders
         members = unpacked.files
@@ -90,7 +91,7 @@ def view(tree: StagedTree, selections: list[Selection], foreign: Collection[str]
     )
 
 
-def arrange(tree: StagedTree, arrangement: Arrangement, stage: Stage, settings: Settings) -> None:
+def arrange(tree: StagedTree, arrangement: Arrangement, made: MadeFiles, settings: Settings) -> None:
     """Afterwards `tree.folders` holds only the empty folders that the layout needs."""
     if arrangement.moves or arrangement.drops:
         kept, tree.files, drops = tree.files, {}, set(arrangement.drops)
@@ -99,7 +100,7 @@ def arrange(tree: StagedTree, arrangement: Arrangement, stage: Stage, settings: 
         )
         _merge(tree, moved)
     for path, content in arrangement.writes.items():
-        written = stage.write([content])
+        written = made.write([content])
         # An edited file keeps its key, but no version: it is no longer that object's bytes.
         if original := tree.files.get(path):
             written = replace(written, source=original.source, key=original.key)

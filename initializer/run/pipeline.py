@@ -15,6 +15,7 @@ from initializer.core.log import log
 from initializer.core.manifest import Manifest
 from initializer.core.retry import Retry
 from initializer.core.settings import Settings
+from initializer.core.text import human_size
 from initializer.run import assembly
 from initializer.run.requirements import Requirements
 from initializer.run.selection import Selection
@@ -22,9 +23,9 @@ from initializer.run.staging import Staged, Staging
 from initializer.run.waiting import Waiter
 from initializer.sources.base import Context
 from initializer.volume import journal, publish
-from initializer.volume.files import human_size, volume_error
-from initializer.volume.mounts import Placement, roots_of
-from initializer.volume.stage import UNCHECKED
+from initializer.volume.files import volume_error
+from initializer.volume.mounts import Pair, roots_of
+from initializer.volume.staged import UNCHECKED
 from initializer.volume.workspace import Workspace
 
 if TYPE_CHECKING:
@@ -40,8 +41,8 @@ def deliver(pairs: Pairs, settings: Settings, env: Environment) -> list[Manifest
         updates = []
         for staging, result in results:
             if result.tree:
-                workspace, stage = staging.workspace, staging.stage
-                steps = publish.prepare(workspace, stage, result.tree, result.manifest, staging.old)
+                workspace, made = staging.workspace, staging.made
+                steps = publish.prepare(workspace, made, result.tree, result.manifest, staging.old)
                 updates.append((workspace.root, steps))
         for root, steps in updates:
             journal.commit(root, steps)
@@ -62,7 +63,7 @@ def staged(pairs: Pairs, settings: Settings, env: Environment) -> Iterator[list[
     try:
         with contextlib.ExitStack() as stack:
             context = Context(env, settings, Retry(settings), f"{root}/{paths.WORK}/scratch", tuple(roots))
-            stack.callback(context.close)
+            stack.callback(context.retry.cancel)
             waiter = Waiter(context)
             selections = {path: select(placements, context, stack) for path, placements in roots.items()}
             workspaces = [stack.enter_context(Workspace(path)) for path in roots]
@@ -81,7 +82,7 @@ def staged(pairs: Pairs, settings: Settings, env: Environment) -> Iterator[list[
         raise volume_error(error, root) from None
 
 
-def select(placements: list[Placement], context: Context, stack: contextlib.ExitStack) -> list[Selection]:
+def select(placements: list[Pair], context: Context, stack: contextlib.ExitStack) -> list[Selection]:
     selections = []
     for index, placement in enumerate(placements):
         own = replace(context, scratch=os.path.join(context.scratch, str(placement.position)))
@@ -91,7 +92,7 @@ def select(placements: list[Placement], context: Context, stack: contextlib.Exit
 
 
 def hold_to_lock(
-    requirements: Requirements, roots: dict[str, list[Placement]], selections: dict[str, list[Selection]]
+    requirements: Requirements, roots: dict[str, list[Pair]], selections: dict[str, list[Selection]]
 ) -> None:
     if (lock := requirements.lock) is None:
         return
@@ -111,7 +112,7 @@ def _open_cache(context: Context, stack: contextlib.ExitStack) -> "NodeCache | N
         return None
     from initializer.transfer.cache.node_cache import open_cache
 
-    return stack.enter_context(open_cache(context))
+    return stack.enter_context(open_cache(context.settings, context.retry, context.destinations))
 
 
 def _log_outcome(root: str, result: Staged, seconds: float) -> None:

@@ -4,34 +4,16 @@ import fnmatch
 import hashlib
 import re
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
 
 from initializer.core import paths
 from initializer.core.archive_names import is_archive
 from initializer.core.errors import NotFound, UnsafeContent
+from initializer.core.profiles import PROFILES
 from initializer.core.settings import Settings
 from initializer.core.types import Entry, Snapshot
-from initializer.sources.base import Source
+from initializer.sources.base import Item, Source
 
 FIX_FILTERS = "correct STORAGE_ALLOW_PATTERNS and STORAGE_IGNORE_PATTERNS."
-
-
-@dataclass(frozen=True, slots=True)
-class Item:
-    # Which SRC it comes from.
-    index: int
-    source: Source
-    entry: Entry
-    # Relative to the root of the destination.
-    path: str
-    # Its staged file, named so that another version never reuses the bytes.
-    name: str
-    # Set if it is a sole archive, to be unpacked.
-    archive_name: str | None = None
-
-    @property
-    def packed(self) -> bool:
-        return bool(self.archive_name) or self.entry.encoding in ("tar", "layer")
 
 
 def select(snapshot: Snapshot, source: Source, settings: Settings) -> list[Entry]:
@@ -75,11 +57,11 @@ def place(
 ) -> list[Item]:
     if len(entries) > settings.max_files:
         raise paths.too_many_files(source.uri, settings.max_files)
-    profile = source.compat if source.compat and settings.compat == "kserve" else settings.compat
-    unpack = profile in source.unpacked_under if settings.unpack is None else settings.unpack
+    profile = PROFILES[source.compat if source.compat and settings.compat == "kserve" else settings.compat]
+    unpack = source.kind in profile.unpacks if settings.unpack is None else settings.unpack
     items = []
     for entry in entries:
-        name = entry.key if snapshot.single and profile in source.whole_key_under else entry.path
+        name = entry.key if snapshot.single and source.kind in profile.keeps_whole_key else entry.path
         path = paths.clean_path(name, settings.max_depth)
         is_file = entry.encoding in ("plain", "gzip")
         archive_name = snapshot.archive_name or path.rpartition("/")[2]

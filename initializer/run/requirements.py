@@ -5,16 +5,16 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from initializer.core.errors import BadConfig, Mismatch, NotFound
-from initializer.core.log import some_of
 from initializer.core.manifest import Manifest
+from initializer.core.text import some_of
 from initializer.run.waiting import Waiter
 from initializer.sources import open_source
 from initializer.sources.base import Context
 from initializer.transfer.remote_file import read_whole
-from initializer.volume.stage import StagedTree
+from initializer.volume.staged import StagedTree
 
 if TYPE_CHECKING:
-    from initializer.trust.lockfile import Lock
+    from initializer.trust.lockfile import Lockfile
 
 # Each is read into memory, and takes about 250 bytes for each file of the model.
 _LARGEST_SIGNATURE = 32 * 2**20
@@ -24,7 +24,7 @@ _LARGEST_LOCK = 256 * 2**20
 @dataclass(frozen=True)
 class Requirements:
     context: Context
-    lock: "Lock | None"
+    lock: "Lockfile | None"
     signature: bytes | None
     # Changes with the content of the lock, the signature and the keys, whatever they are named.
     fingerprint: str

@@ -5,23 +5,24 @@ from typing import TYPE_CHECKING
 
 from initializer.core import paths
 from initializer.core.errors import NotFound
-from initializer.core.log import log, some_of
+from initializer.core.log import log
 from initializer.core.manifest import SourceRecord
 from initializer.core.redaction import scrub
+from initializer.core.text import some_of
 from initializer.core.types import Entry, Snapshot
 from initializer.run import placement
 from initializer.run.listing import list_source
 from initializer.run.waiting import Waiter
 from initializer.sources import open_source
-from initializer.sources.base import Context
+from initializer.sources.base import Context, Item
 
 if TYPE_CHECKING:
-    from initializer.trust.lockfile import Lock, Pin
+    from initializer.trust.lockfile import Lockfile, Pin
 
 
 class Selection:
     snapshot: Snapshot
-    items: list[placement.Item]
+    items: list[Item]
 
     def __init__(self, index: int, uri: str, folder: str, context: Context) -> None:
         self.index = index
@@ -31,7 +32,7 @@ class Selection:
         self._uri = uri
         self._context = context
 
-    def hold_to(self, lock: "Lock", position: int) -> None:
+    def hold_to(self, lock: "Lockfile", position: int) -> None:
         from initializer.trust.lockfile import Pin
 
         self.pin = Pin(lock, position, self.source, self._context.retry)

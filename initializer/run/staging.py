@@ -14,12 +14,13 @@ from initializer.run import assembly, placement
 from initializer.run.requirements import Requirements
 from initializer.run.selection import Selection
 from initializer.run.waiting import Waiter
+from initializer.sources.base import Item
 from initializer.transfer.engine import Engine
 from initializer.transfer.ledger import Ledger
 from initializer.volume import publish
 from initializer.volume.files import remove_file
 from initializer.volume.published import Published
-from initializer.volume.stage import Stage, StagedFile, StagedTree
+from initializer.volume.staged import MadeFiles, StagedFile, StagedTree
 from initializer.volume.workspace import Workspace
 
 if TYPE_CHECKING:
@@ -42,7 +43,7 @@ class Staging:
     ) -> None:
         self.workspace = workspace
         self.selections = selections
-        self.stage = Stage(workspace.made)
+        self.made = MadeFiles(workspace.made)
         self.old = Published(workspace.root)
         # By item name: fetched now, or published by an earlier run.
         self.objects: dict[str, StagedFile] = {}
@@ -88,12 +89,14 @@ class Staging:
     def _engine(self, cache: "NodeCache | None") -> Iterator[Engine]:
         with (
             contextlib.closing(Ledger(self.workspace.work)) as ledger,
-            contextlib.closing(Engine(self._context, self.workspace.objects, ledger, cache)) as engine,
+            contextlib.closing(
+                Engine(self._settings, self._context.retry, self.workspace.objects, ledger, cache)
+            ) as engine,
         ):
             try:
                 yield engine
             except BaseException:
-                self._context.close()
+                self._context.retry.cancel()
                 raise
 
     def _fetch_until_steady(self, engine: Engine) -> list[dict[str, StagedFile] | None]:
@@ -131,7 +134,7 @@ class Staging:
             return None
         return self.old.members_of(self._record(selection).fingerprint)
 
-    def _missing(self, members: list[dict[str, StagedFile] | None]) -> list[placement.Item]:
+    def _missing(self, members: list[dict[str, StagedFile] | None]) -> list[Item]:
         items = [
             i for s in self.selections for i in s.items if not (i.packed and members[s.index] is not None)
         ]
@@ -149,12 +152,12 @@ class Staging:
         self.objects = {item.name: self.objects[item.name] for item in items if item.name in self.objects}
         return missing
 
-    def _arrived(self, item: placement.Item, file: StagedFile) -> None:
+    def _arrived(self, item: Item, file: StagedFile) -> None:
         if item.entry.encoding == "gzip":
             from initializer.unpack.extract import inflate
 
             self.objects[item.name] = file  # So that it is distrusted if it does not inflate.
-            file = inflate(item, file, self.stage, self._settings)
+            file = inflate(item, file, self.made, self._settings)
         self.objects[item.name] = file
 
     def _assemble(self, members: list[dict[str, StagedFile] | None]) -> Staged:
@@ -164,19 +167,19 @@ class Staging:
                 files = (self.objects.get(item.name) for item in selection.items)
                 selection.pin.check([file.sha256 if file else None for file in files])
             unpacked = members[selection.index]
-            assembly.add_source(tree, selection, self.objects, unpacked, self.stage, self._settings)
+            assembly.add_source(tree, selection, self.objects, unpacked, self.made, self._settings)
         self._requirements.check_signature(tree)
         if self._confidential:
             from initializer.trust.encryption.decryption import decrypt
 
-            decrypt(tree, self.stage, self._context)
+            decrypt(tree, self.made, self._context)
         elif any(path.lower().endswith(".jwe") for path in tree.files):
             from initializer.trust.encryption.decryption import refuse_ciphertext
 
             refuse_ciphertext(tree, self._settings)
         arrangement = layouts.examine(assembly.view(tree, self.selections, self._foreign), self._settings)
         assembly.refuse_errors(arrangement.layout)
-        assembly.arrange(tree, arrangement, self.stage, self._settings)
+        assembly.arrange(tree, arrangement, self.made, self._settings)
         records = self._records()
         manifest = assembly.describe(tree, records, arrangement.layout, self._fingerprint(records))
         self._requirements.check_digest(manifest, self.old.manifest)

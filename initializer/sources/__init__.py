@@ -53,7 +53,7 @@ def _may_be_rclone(uri: str, scheme: str, context: Context) -> bool:
     return (
         bool(_RCLONE_FORM.match(uri))
         or (bool(scheme) and scheme not in _MODULES)
-        or context.settings.compat == "rclone"
+        or context.profile.schemes_are_remotes
         or any(name.startswith("RCLONE_") for name in context.env)
     )
 

@@ -1,10 +1,11 @@
 """What a source is. It lists and reads; retrying, verifying, unpacking and publishing happen elsewhere."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol
 
 from initializer.core.environment import Environment
+from initializer.core.profiles import PROFILES, Profile, SourceKind
 from initializer.core.retry import Retry
 from initializer.core.settings import Settings
 from initializer.core.types import Checksum, Entry, Snapshot
@@ -16,7 +17,7 @@ if TYPE_CHECKING:
 
 @dataclass
 class Context:
-    """What a run lends to its sources."""
+    """What a run lends to its sources. Other layers take the parts that they need."""
 
     env: Environment
     settings: Settings
@@ -26,7 +27,10 @@ class Context:
     scratch: str
     # The folders that this run writes to.
     destinations: tuple[str, ...] = ()
-    _transports: list["Transport"] = field(default_factory=list)
+
+    @property
+    def profile(self) -> Profile:
+        return PROFILES[self.settings.compat]
 
     def transport(self, tls: "Tls | None" = None) -> "Transport":
         """A connection pool that obeys the proxy and CA variables, and is closed with the run."""
@@ -34,14 +38,8 @@ class Context:
         from initializer.net.transport import Transport
 
         transport = Transport(self.env, self.settings, tls or Tls.from_environment(self.env))
-        self._transports.append(transport)
+        self.retry.on_cancel(transport.close)
         return transport
-
-    def close(self) -> None:
-        """Also ends reads that other threads are blocked in."""
-        self.retry.cancel()
-        for transport in self._transports:
-            transport.close()
 
 
 class Body(Protocol):
@@ -72,10 +70,7 @@ class Source(ABC):
     origin: str
     # The layout profile that this URI's form implies, in place of the default one.
     compat: str | None = None
-    # The layout profiles that unpack a sole archive from here. A repository's files stay as they are.
-    unpacked_under: tuple[str, ...] = ("kserve",)
-    # The layout profiles under which a single object keeps the folders of its key.
-    whole_key_under: tuple[str, ...] = ()
+    kind: SourceKind = "store"
 
     @abstractmethod
     def snapshot(self) -> Snapshot:
@@ -104,3 +99,23 @@ class Source(ABC):
 
     def close(self) -> None:  # noqa: B027 - most sources hold only the context's transports
         """Release whatever is not the context's."""
+
+
+@dataclass(frozen=True, slots=True)
+class Item:
+    """One listed object that belongs to the model, and where it lands."""
+
+    # Which SRC it comes from.
+    index: int
+    source: Source
+    entry: Entry
+    # Relative to the root of the destination.
+    path: str
+    # Its staged file, named so that another version never reuses the bytes.
+    name: str
+    # Set if it is a sole archive, to be unpacked.
+    archive_name: str | None = None
+
+    @property
+    def packed(self) -> bool:
+        return bool(self.archive_name) or self.entry.encoding in ("tar", "layer")

@@ -35,7 +35,7 @@ class LocalSource(Source):
         self._path = path
         self._settings = settings = context.settings
         # Only a volume that the server mounts too can be linked to. rclone always copied.
-        self._linked = _is_inside(path, os.path.abspath(settings.pvc_mount)) and settings.compat != "rclone"
+        self._linked = _is_inside(path, os.path.abspath(settings.pvc_mount)) and context.profile.links_claim
         real = os.path.realpath(path)
         for destination in context.destinations:
             if _is_inside(real, destination) or _is_inside(destination, real):

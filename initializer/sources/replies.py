@@ -3,13 +3,16 @@
 import contextlib
 import re
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 from urllib.parse import unquote
 
+from initializer.core import documents
 from initializer.core.errors import BadConfig, Denied, InitializerError
 from initializer.core.types import Algorithm, Checksum
 from initializer.net.response import Response, failure
 from initializer.net.transport import origin_of
+
+T = TypeVar("T")
 
 _NAME = r"(?!\.+(?:[/:]|$))[\w.-]+"
 _REPOSITORY = re.compile(rf"\w+://({_NAME}/{_NAME})/?(?::(\S*))?")
@@ -74,3 +77,16 @@ def link_failure(response: Response, subject: str) -> InitializerError:
             f"let the pod reach {host} through any proxy or firewall.",
         )
     return error
+
+
+def parsed(kind: type[T], document: object, subject: str, fix: str) -> T:
+    """Check decoded JSON against `kind`, a TypedDict or a model, and raise BadConfig if it differs."""
+    from pydantic import ValidationError
+
+    try:
+        checked: T = documents.adapter_for(kind).validate_python(document)
+    except ValidationError as error:
+        raise BadConfig(
+            f"{subject} is not in the expected form ({documents.first_fault(error)})", fix
+        ) from None
+    return checked

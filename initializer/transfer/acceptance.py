@@ -5,7 +5,7 @@ from initializer.core.types import Checksum
 from initializer.transfer.checksums import Digests
 from initializer.transfer.download import Download
 from initializer.volume.files import read_file
-from initializer.volume.stage import StagedFile
+from initializer.volume.staged import StagedFile
 
 
 def verified(download: Download, digests: Digests) -> StagedFile:

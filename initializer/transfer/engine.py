@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING
 
 from initializer.core.errors import Corrupt, RangeIgnored, SourceChanged
 from initializer.core.log import log
-from initializer.core.retry import Cancelled
-from initializer.run.placement import Item
-from initializer.sources.base import Context
+from initializer.core.retry import Cancelled, Retry
+from initializer.core.settings import Settings
+from initializer.sources.base import Item
 from initializer.transfer.acceptance import verified
 from initializer.transfer.budget import MIB, Budget
 from initializer.transfer.download import Download
@@ -19,7 +19,7 @@ from initializer.transfer.progress import Progress
 from initializer.transfer.reader import can_resume
 from initializer.transfer.stream import fetch_stream, hash_in_place
 from initializer.volume.files import remove_file, require_space
-from initializer.volume.stage import StagedFile
+from initializer.volume.staged import StagedFile
 
 if TYPE_CHECKING:
     from initializer.transfer.cache.node_cache import NodeCache
@@ -31,12 +31,15 @@ _BLOCK = 4096
 
 
 class Engine:
-    def __init__(self, context: Context, folder: str, ledger: Ledger, cache: "NodeCache | None") -> None:
-        self._context = context
+    def __init__(
+        self, settings: Settings, retry: Retry, folder: str, ledger: Ledger, cache: "NodeCache | None"
+    ) -> None:
+        self._settings = settings
+        self._retry = retry
         self._folder = folder
         self._ledger = ledger
         self._cache = cache
-        self._budget = Budget.here(context.settings.connections)
+        self._budget = Budget.here(settings.connections)
         self._connections = threading.Semaphore(self._budget.connections)
         self._parts: PartFetcher | None = None
         self._threads: list[threading.Thread] = []
@@ -68,7 +71,7 @@ class Engine:
                     failures.append(error)
                     # After a change, the reads under way are still of use to the next round.
                     if not isinstance(error, SourceChanged):
-                        self._context.close()
+                        self._retry.cancel()
 
         with Progress(sum(item.entry.size or 0 for item in items)) as progress:
             for queue, most in ((large, self._budget.streams), (small, self._budget.connections)):
@@ -80,7 +83,7 @@ class Engine:
             raise min(failures, key=lambda e: (isinstance(e, Cancelled), isinstance(e, SourceChanged)))
 
     def close(self) -> None:
-        """Close the context first if reads may still be under way."""
+        """Cancel the run first if reads may still be under way."""
         self._join()
         if self._parts:
             self._parts.close()
@@ -121,10 +124,10 @@ class Engine:
         return file
 
     def _download(self, item: Item, location: str, in_parts: bool, progress: Progress) -> StagedFile:
-        context, entry, tries = self._context, item.entry, 0
+        entry, tries = item.entry, 0
         while True:
             download = Download(
-                item.source, entry, location, context.retry, self._ledger, progress, context.settings.md5
+                item.source, entry, location, self._retry, self._ledger, progress, self._settings.md5
             )
             try:
                 if in_parts and self._parts:

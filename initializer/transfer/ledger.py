@@ -13,7 +13,7 @@ from collections.abc import Iterator
 
 from initializer.transfer.checksums import Data
 from initializer.volume.files import CHUNK, read_range, sha256_of
-from initializer.volume.stage import StagedFile, create_file, write_at
+from initializer.volume.staged import StagedFile, create_file, write_at
 
 # An object's name, then the start, end and CRC-32 of one unbroken run of its bytes.
 _SPAN = struct.Struct("<32sQQI")

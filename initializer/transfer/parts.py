@@ -20,7 +20,7 @@ from initializer.transfer.checksums import Digests
 from initializer.transfer.download import Download
 from initializer.volume.files import CHUNK, read_range
 from initializer.volume.pages import PageFlusher, reserve
-from initializer.volume.stage import create_file, write_at
+from initializer.volume.staged import create_file, write_at
 
 
 class _Part(NamedTuple):

@@ -5,7 +5,7 @@ import time
 from typing import Self
 
 from initializer.core.log import log
-from initializer.volume.files import human_size
+from initializer.core.text import human_size
 
 _SECONDS_BEFORE_FIRST_LINE = 1.0
 _SECONDS_BETWEEN_LINES = 5.0

@@ -9,7 +9,7 @@ from initializer.transfer.download import Download
 from initializer.transfer.ledger import Span
 from initializer.volume.files import CHUNK
 from initializer.volume.pages import PageFlusher
-from initializer.volume.stage import create_file, write_at
+from initializer.volume.staged import create_file, write_at
 
 
 class _HashingSink:

@@ -1,4 +1,4 @@
-"""Lock files, a stored format: the objects of one version of a model, and their SHA-256s."""
+"""Lockfile files, a stored format: the objects of one version of a model, and their SHA-256s."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -6,9 +6,10 @@ from typing import Literal
 
 from initializer.core import documents
 from initializer.core.errors import BadConfig, Denied, Mismatch, NotFound, SourceChanged
-from initializer.core.log import log, some_of
+from initializer.core.log import log
 from initializer.core.redaction import scrub
 from initializer.core.retry import Retry
+from initializer.core.text import some_of
 from initializer.core.types import Encoding, Entry, Snapshot
 from initializer.sources.base import Source
 
@@ -40,7 +41,7 @@ class LockedFile:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Lock:
+class Lockfile:
     """Pins a model to exact bytes."""
 
     schema_version: Literal[1]
@@ -49,9 +50,9 @@ class Lock:
     files: tuple[LockedFile, ...]
 
 
-def parse_lock(data: bytes, name: str) -> Lock:
+def parse_lock(data: bytes, name: str) -> Lockfile:
     try:
-        lock = documents.decode(Lock, data, newest_version=1)
+        lock = documents.decode(Lockfile, data, newest_version=1)
         if not lock.files or {file.source for file in lock.files} != set(range(len(lock.sources))):
             raise documents.Unreadable("its files and sources do not agree")
     except documents.TooNew as error:
@@ -66,7 +67,7 @@ def parse_lock(data: bytes, name: str) -> Lock:
 class Pin:
     """Holds one source to its part of a lock."""
 
-    def __init__(self, lock: Lock, position: int, source: Source, retry: Retry) -> None:
+    def __init__(self, lock: Lockfile, position: int, source: Source, retry: Retry) -> None:
         self._retry = retry
         self._readable: dict[Entry, bool] = {}
         self._source = source

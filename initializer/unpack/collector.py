@@ -9,9 +9,10 @@ from initializer.core import paths
 from initializer.core.errors import UnsafeContent
 from initializer.core.log import log
 from initializer.core.settings import Settings
+from initializer.core.text import human_size
 from initializer.unpack.members import Member
-from initializer.volume.files import human_size, require_space
-from initializer.volume.stage import Stage, StagedFile, StagedTree
+from initializer.volume.files import require_space
+from initializer.volume.staged import MadeFiles, StagedFile, StagedTree
 
 _MODELCAR = "models"
 _WHITEOUT = ".wh."
@@ -28,8 +29,8 @@ class _Link(NamedTuple):
 class Collector:
     """Paths are relative to the source's own destination. A later member replaces an earlier one."""
 
-    def __init__(self, stage: Stage, settings: Settings) -> None:
-        self._stage = stage
+    def __init__(self, made: MadeFiles, settings: Settings) -> None:
+        self._made = made
         self._settings = settings
         self._nodes: dict[str, StagedFile | _Link] = {}
         self._folders: set[str] = set()
@@ -48,7 +49,7 @@ class Collector:
                 "raise STORAGE_MAX_UNPACKED_SIZE.",
             )
         if size >= _SMALLEST_SPACE_CHECK and self.checks_space:
-            require_space(self._stage.folder, size, f"unpacking {subject}")
+            require_space(self._made.folder, size, f"unpacking {subject}")
 
     def _count_member(self, subject: str | None) -> None:
         self.admit(1, 0, subject)
@@ -63,7 +64,7 @@ class Collector:
     def add_file(
         self, path: str, chunks: Iterable[bytes], archive: StagedFile, executable: bool = False
     ) -> None:
-        written = self._stage.write(self.counted(chunks, archive.key), executable=executable)
+        written = self._made.write(self.counted(chunks, archive.key), executable=executable)
         self._nodes[path] = replace(
             archive, location=written.location, size=written.size, sha256=written.sha256, link=None
         )
@@ -154,7 +155,7 @@ class Collector:
                     self._count_member(file.key)
                     self.admit(0, file.size, file.key)
                     self._size += file.size
-                    location = self._stage.second_name(location)
+                    location = self._made.second_name(location)
                 used.add(location)
                 final = paths.join(folder, paths.clean_path(name, self._settings.max_depth))
                 tree.files[final] = replace(file, location=location, member=final)

@@ -9,12 +9,12 @@ from initializer.core.archive_names import is_compressed_file, without_archive_s
 from initializer.core.errors import Corrupt
 from initializer.core.log import log
 from initializer.core.settings import Settings
-from initializer.run.placement import Item
+from initializer.sources.base import Item
 from initializer.unpack import members
 from initializer.unpack.collector import Collector
 from initializer.unpack.streams import ArchiveFile, Damaged, Decompressed, format_of
 from initializer.volume.files import free_space, read_file
-from initializer.volume.stage import Stage, StagedFile, StagedTree
+from initializer.volume.staged import MadeFiles, StagedFile, StagedTree
 
 _TAR_HEADER = 512
 _PICKLE = b"\x80"
@@ -23,12 +23,12 @@ _ROOM_TO_KEEP_ARCHIVES = 2
 
 
 def unpack_all(
-    packed: Sequence[tuple[Item, StagedFile]], folder: str, stage: Stage, settings: Settings
+    packed: Sequence[tuple[Item, StagedFile]], folder: str, made: MadeFiles, settings: Settings
 ) -> StagedTree:
     """`folder` is the source's destination, relative to the root."""
-    free = free_space(stage.folder)
+    free = free_space(made.folder)
     tight = free is not None and free < _ROOM_TO_KEEP_ARCHIVES * sum(file.size for _, file in packed)
-    collector = Collector(stage, settings)
+    collector = Collector(made, settings)
     for item, file in packed:
         inside = item.path.removeprefix(folder).lstrip("/")
         with _reporting_damage(item):
@@ -36,11 +36,11 @@ def unpack_all(
     return collector.finish(folder)
 
 
-def inflate(item: Item, file: StagedFile, stage: Stage, settings: Settings) -> StagedFile:
+def inflate(item: Item, file: StagedFile, made: MadeFiles, settings: Settings) -> StagedFile:
     """Undo a Content-Encoding."""
     with _reporting_damage(item), ArchiveFile(file.location, consume=False) as raw:
-        chunks = Collector(stage, settings).counted(iter(Decompressed(raw, "gzip").read, b""), file.key)
-        written = stage.write(chunks, executable=item.entry.executable)
+        chunks = Collector(made, settings).counted(iter(Decompressed(raw, "gzip").read, b""), file.key)
+        written = made.write(chunks, executable=item.entry.executable)
     return replace(file, location=written.location, size=written.size, sha256=written.sha256)
 
 

@@ -8,6 +8,7 @@ import stat
 from collections.abc import Iterator
 
 from initializer.core.errors import BadDestination, InitializerError, NoSpace
+from initializer.core.text import human_size
 from initializer.volume.pages import PageFlusher
 
 CHUNK = 256 * 2**10
@@ -139,11 +140,3 @@ def volume_error(error: OSError, folder: str) -> InitializerError:
         + (f" ({error.filename})" if error.filename else ""),
         f"mount a folder there that UID {os.getuid()} may write, with fsGroup if need be.",
     )
-
-
-def human_size(size: float) -> str:
-    for unit in ("B", "KiB", "MiB", "GiB"):
-        if size < 1024:
-            return f"{size:.0f} B" if unit == "B" else f"{size:.1f} {unit}"
-        size /= 1024
-    return f"{size:.1f} TiB"

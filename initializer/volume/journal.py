@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from initializer.core import paths
 from initializer.core.log import log
 from initializer.volume.files import make_folder, remove_file, remove_tree, sync, sync_volume
-from initializer.volume.stage import create_file
+from initializer.volume.staged import create_file
 
 _JOURNAL = f"{paths.WORK}/journal"
 NEW_MANIFEST = f"{paths.WORK}/manifest"

@@ -9,7 +9,7 @@ from initializer.core import paths
 from initializer.core.errors import BadConfig
 
 
-class Placement(NamedTuple):
+class Pair(NamedTuple):
     # Among the run's pairs.
     position: int
     uri: str
@@ -28,7 +28,7 @@ def mount_points() -> set[str]:
         return set()
 
 
-def roots_of(pairs: Sequence[tuple[str, str]]) -> dict[str, list[Placement]]:
+def roots_of(pairs: Sequence[tuple[str, str]]) -> dict[str, list[Pair]]:
     """A destination inside another, on the same mount, belongs to it. Sorted, for locking."""
     if not all(dest.strip() for _, dest in pairs):
         raise BadConfig("a destination is empty", "give a folder, such as /mnt/models.")
@@ -37,7 +37,7 @@ def roots_of(pairs: Sequence[tuple[str, str]]) -> dict[str, list[Placement]]:
     if "/" in destinations:
         raise BadConfig("the destination is /", "give a folder, such as /mnt/models.")
     mounts = mount_points() if len(destinations) > 1 else set()
-    roots: dict[str, list[Placement]] = {}
+    roots: dict[str, list[Pair]] = {}
     for position, (uri, dest) in enumerate(resolved):
         root = dest
         for folder in (dest, *paths.parents(dest)):
@@ -46,5 +46,5 @@ def roots_of(pairs: Sequence[tuple[str, str]]) -> dict[str, list[Placement]]:
                 break
         if paths.is_reserved(inside := dest[len(root) + 1 :]):
             raise BadConfig(f"{dest} has a name that is reserved", "choose another destination.")
-        roots.setdefault(root, []).append(Placement(position, uri, inside))
+        roots.setdefault(root, []).append(Pair(position, uri, inside))
     return dict(sorted(roots.items()))

@@ -11,7 +11,7 @@ from initializer.volume.files import remove_file
 _SHARED_BY_ALL_UIDS = 0o666
 
 
-class FileLock:
+class Mutex:
     def __init__(self, location: str) -> None:
         self.location = location
         self._descriptor: int | None = None

@@ -12,12 +12,12 @@ from initializer.volume import journal
 from initializer.volume.files import remove_file
 from initializer.volume.mounts import mount_points
 from initializer.volume.published import Published
-from initializer.volume.stage import Stage, StagedFile, StagedTree, create_file
+from initializer.volume.staged import MadeFiles, StagedFile, StagedTree, create_file
 from initializer.volume.workspace import Workspace
 
 
 def prepare(
-    workspace: Workspace, stage: Stage, tree: StagedTree, manifest: Manifest, old: Published
+    workspace: Workspace, made: MadeFiles, tree: StagedTree, manifest: Manifest, old: Published
 ) -> journal.Steps:
     """Changes nothing visible. `tree.folders` holds only the empty folders to create."""
     root = workspace.root
@@ -32,7 +32,7 @@ def prepare(
         if not _is_in_place(f"{root}/{path}", file, owned=path in owned):
             location = file.location
             if file.link or not location.startswith(f"{workspace.work}/"):
-                location = _second_name(file, stage)
+                location = _second_name(file, made)
             moves.append((location[len(workspace.work) + 1 :], path))
     remove_file(f"{root}/{journal.NEW_MANIFEST}")
     with open(create_file(f"{root}/{journal.NEW_MANIFEST}"), "w") as output:
@@ -42,7 +42,7 @@ def prepare(
 
 def foreign_names(root: str, old: Published) -> list[str]:
     """What lies at the top of the destination and is not ours. A folder's name ends in "/"."""
-    ours = {file.path.partition("/")[0] for file in old.files} | {paths.MANIFEST, paths.LOCK, paths.WORK}
+    ours = {file.path.partition("/")[0] for file in old.files} | {paths.MANIFEST, paths.MUTEX, paths.WORK}
     ours |= {folder.partition("/")[0] for folder in old.made_folders()}
     with os.scandir(root) as found:
         return sorted(item.name + "/" * item.is_dir() for item in found if item.name not in ours)
@@ -78,7 +78,7 @@ def refuse_obstacles(
 
 def _refuse_names_that_fold_together(root: str, files: Collection[str]) -> None:
     """On SMB and macOS volumes, the second of `a` and `A` would replace the first."""
-    if os.path.exists(f"{root}/{paths.LOCK.upper()}"):
+    if os.path.exists(f"{root}/{paths.MUTEX.upper()}"):
         seen: dict[str, str] = {}
         for path in files:
             if (other := seen.setdefault(path.casefold(), path)) != path:
@@ -112,11 +112,11 @@ def _is_in_place(target: str, file: StagedFile, *, owned: bool) -> bool:
     return file.location == target
 
 
-def _second_name(file: StagedFile, stage: Stage) -> str:
+def _second_name(file: StagedFile, made: MadeFiles) -> str:
     """A name in staging, so that the old model stays whole until the journal is written."""
     if not file.link:
-        return stage.second_name(file.location)
-    location = stage.new_location()
+        return made.second_name(file.location)
+    location = made.new_location()
     os.symlink(file.link, location)
     return location
 

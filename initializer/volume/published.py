@@ -11,7 +11,7 @@ from initializer.core.log import log
 from initializer.core.manifest import FileRecord, Manifest, read_manifest
 from initializer.core.types import Entry
 from initializer.volume.files import sha256_of
-from initializer.volume.stage import StagedFile
+from initializer.volume.staged import StagedFile
 
 
 class Published:

@@ -9,7 +9,7 @@ from initializer.core.errors import BadLayout, Mismatch, NoSpace, UnsafeContent
 from initializer.core.log import log
 from initializer.volume import journal
 from initializer.volume.files import make_folder, remove_tree
-from initializer.volume.mutex import FileLock
+from initializer.volume.mutex import Mutex
 
 _SECONDS_BETWEEN_TRIES = 0.05
 
@@ -25,13 +25,13 @@ class Workspace:
         # Files made from them, and what sources keep for themselves, which do not.
         self.made = f"{self.work}/made"
         self.scratch = f"{self.work}/scratch"
-        self._lock = FileLock(f"{root}/{paths.LOCK}")
+        self._mutex = Mutex(f"{root}/{paths.MUTEX}")
 
     def __enter__(self) -> Self:
         make_folder(self.root)
-        if not self._lock.try_acquire():
+        if not self._mutex.try_acquire():
             log.info("waiting for another run to finish with %s", self.root)
-            while not self._lock.try_acquire():
+            while not self._mutex.try_acquire():
                 time.sleep(_SECONDS_BETWEEN_TRIES)
         try:
             for folder in (self.work, self.objects):
@@ -42,7 +42,7 @@ class Workspace:
             make_folder(self.objects)
             self.clear_made()
         except BaseException:
-            self._lock.release()
+            self._mutex.release()
             raise
         return self
 
@@ -63,7 +63,7 @@ class Workspace:
             elif not journal.exists(self.root):
                 self._tidy_after(failure)
         finally:
-            self._lock.release()
+            self._mutex.release()
 
     def _tidy_after(self, failure: BaseException) -> None:
         """Keep downloads only if a rerun can use them: servers mistake any stray folder for a model."""

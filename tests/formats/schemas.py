@@ -5,10 +5,10 @@ import json
 from pydantic import TypeAdapter
 
 from initializer import Manifest
-from initializer.trust.lockfile import Lock
+from initializer.trust.lockfile import Lockfile
 from tests.support.tools import ROOT
 
-PUBLISHED = {Manifest: ROOT / "docs/manifest.schema.json", Lock: ROOT / "docs/lock.schema.json"}
+PUBLISHED = {Manifest: ROOT / "docs/manifest.schema.json", Lockfile: ROOT / "docs/lock.schema.json"}
 
 
 def schema_of(kind):

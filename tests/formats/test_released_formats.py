@@ -11,7 +11,7 @@ import initializer
 from initializer.core import documents
 from initializer.core.types import Entry
 from initializer.transfer.cache.store import Store, identity_of
-from initializer.trust.lockfile import Lock, parse_lock
+from initializer.trust.lockfile import Lockfile, parse_lock
 from tests.formats.schemas import schema_of
 from tests.support.command import Exit, manifest, run, tree, write_tree
 
@@ -56,7 +56,7 @@ def test_a_manifest_still_says_which_files_an_update_removes(sample, tmp_path):
 def test_a_lock_is_read_whole_and_holds_a_run(sample, bucket, tmp_path):
     stored = json.loads(sample.read_text())
     assert holds(json.loads(documents.to_json(parse_lock(sample.read_bytes(), sample.name))), stored)
-    jsonschema.validate(stored, schema_of(Lock))
+    jsonschema.validate(stored, schema_of(Lockfile))
     bucket.put(REPOSITORY, "copy")
 
     run(bucket.uri("copy"), tmp_path / "one", "--lock", sample, env=bucket.env()).ok()

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from initializer import Settings, UnsafeContent
 from initializer.unpack.collector import Collector
 from initializer.unpack.members import Member
-from initializer.volume.stage import Stage, StagedFile
+from initializer.volume.staged import MadeFiles, StagedFile
 from tests.support.command import tree, write_tree
 
 FILES = {"a": b"a", "d/b": b"b", "d/e/c": b"c"}
@@ -27,7 +27,7 @@ LINKS = st.dictionaries(
 def collected(links, folder):
     members = [Member(name, "file", len(data), chunks=[data]) for name, data in FILES.items()]
     members += [Member(name, "symlink", target=target) for name, target in links.items()]
-    collector = Collector(Stage(folder), Settings())
+    collector = Collector(MadeFiles(folder), Settings())
     collector.add_archive(members, StagedFile("", 0, "", "md5", key="m.tar"), "", layer=False)
     return {path: Path(file.location).read_bytes() for path, file in collector.finish("").files.items()}
 
@@ -57,7 +57,7 @@ def test_links_that_multiply_or_nest_without_end_are_refused(tmp_path, levels, n
         for level in range(levels)
         for name in names
     ]
-    collector = Collector(Stage(str(tmp_path)), Settings(max_files=5000))
+    collector = Collector(MadeFiles(str(tmp_path)), Settings(max_files=5000))
     collector.add_archive(
         [*members, Member(str(levels), "folder")], StagedFile("", 0, "", "md5"), "", layer=False
     )

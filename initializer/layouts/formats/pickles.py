@@ -8,7 +8,7 @@ import contextlib
 import re
 from collections.abc import Sequence
 
-from initializer.layouts.api import Serialiser
+from initializer.core.layout import Serialiser
 from initializer.layouts.draft import Draft
 from initializer.layouts.formats.detection import compression_of, format_of
 from initializer.layouts.formats.inflate import Undecodable, blocks

@@ -1,7 +1,7 @@
 """KServe's own servers take the one file with a known suffix, or failing that each folder as a model."""
 
+from initializer.core.layout import Model
 from initializer.core.paths import LOST_AND_FOUND, join
-from initializer.layouts.api import Model
 from initializer.layouts.draft import Draft
 from initializer.layouts.formats.detection import model_files
 from initializer.layouts.names import folder_of, is_number, listed, place, suffix_of

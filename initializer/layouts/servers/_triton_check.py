@@ -1,7 +1,7 @@
 """What Triton would say of a repository. By default it exits if any one model fails."""
 
+from initializer.core.layout import Model
 from initializer.core.paths import LOST_AND_FOUND, join
-from initializer.layouts.api import Model
 from initializer.layouts.draft import Draft
 from initializer.layouts.formats.detection import model_files
 from initializer.layouts.formats.triton_config import Config

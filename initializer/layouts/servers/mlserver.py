@@ -4,8 +4,8 @@ import json
 import posixpath
 from typing import Any
 
+from initializer.core.layout import Model
 from initializer.core.paths import join
-from initializer.layouts.api import Model
 from initializer.layouts.draft import Draft
 from initializer.layouts.formats.detection import format_of, model_files
 from initializer.layouts.names import folder_of, name_of, suffix_of

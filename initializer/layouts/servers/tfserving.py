@@ -1,6 +1,6 @@
 """TensorFlow Serving with --model_base_path: numbered folders, of which it serves the highest."""
 
-from initializer.layouts.api import Model
+from initializer.core.layout import Model
 from initializer.layouts.broken import incomplete_series
 from initializer.layouts.draft import Draft
 from initializer.layouts.names import SAVED_MODEL, is_number, listed

@@ -3,7 +3,7 @@
 import json
 import re
 
-from initializer.layouts.api import Model
+from initializer.core.layout import Model
 from initializer.layouts.draft import CannotArrange, Draft
 from initializer.layouts.names import folder_of, listed, name_of
 from initializer.layouts.servers._steps import expect_format, lift, model_name, only, report_missing

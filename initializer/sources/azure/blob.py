@@ -28,7 +28,7 @@ def create(uri: str, context: Context) -> Source:
 
 
 class BlobSource(AzureStore):
-    kind = "container"
+    noun = "container"
     reader_role = "Storage Blob Data Reader"
 
     def __init__(self, context: Context, account: Account, location: Location, inflate: bool = True) -> None:

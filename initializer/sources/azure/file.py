@@ -27,11 +27,11 @@ _ABSENT = ("ResourceNotFound", "ParentNotFound", "ResourceTypeMismatch")
 
 def create(uri: str, context: Context) -> Source:
     account, location = locate(uri, "file", context)
-    return FileSource(context, account, location, keep_prefix=context.settings.compat != "rclone")
+    return FileSource(context, account, location, keep_prefix=context.profile.keeps_share_path)
 
 
 class FileSource(AzureStore):
-    kind = "share"
+    noun = "share"
     reader_role = "Storage File Data Privileged Reader"
     # Tokens are refused without the intent. Without the other, `a.` would be read as `a`.
     service_headers = MappingProxyType(

@@ -23,7 +23,7 @@ _LARGEST_PAGE = 64 * 2**20
 
 class AzureStore(ObjectStore):
     # "container" or "share", for messages.
-    kind: str
+    noun: str
     # The role that lets a token read.
     reader_role: str
     service_headers: Mapping[str, str] = {}
@@ -32,8 +32,8 @@ class AzureStore(ObjectStore):
         super().__init__(context, location.path)
         if not _CONTAINER.fullmatch(location.container):
             raise BadConfig(
-                f"{location.uri} names no valid {self.kind}",
-                f"begin the path with the {self.kind}, whose name has only small letters, digits and '-'.",
+                f"{location.uri} names no valid {self.noun}",
+                f"begin the path with the {self.noun}, whose name has only small letters, digits and '-'.",
             )
         if not account.identities:
             raise Denied(f"{location.uri} cannot be read without credentials", account.how_to_sign_in)
@@ -106,7 +106,10 @@ class AzureStore(ObjectStore):
         code, subject = error_code(response), self._subject(key)
         error = failure(response, subject, detail=code)
         if code in ("ContainerNotFound", "ShareNotFound"):
-            return NotFound(f"the {self.kind} of {self.uri} does not exist", f"check the {self.kind}'s name.")
+            return NotFound(
+                f"the {self.noun} of {self.uri} does not exist",
+                f"check the {self.noun}'s name.",
+            )
         if code in ("BlobArchived", "BlobBeingRehydrated"):
             return Denied(f"{subject} is archived", "move it to an online tier, and wait until that ends.")
         if code == "BlobUsesCustomerSpecifiedEncryption":

@@ -53,14 +53,13 @@ def create(uri: str, context: Context) -> Source:
     # A token never travels in the clear.
     secure = origin_of(endpoint).scheme == "https"
     transport = context.transport()
-    like_rclone = context.settings.compat == "rclone"
     config = GcsConfig(
         endpoint=endpoint,
         transport=transport,
         identities=default_identities(context, transport) if secure else [ANONYMOUS],
         user_project=context.env.get("GOOGLE_CLOUD_QUOTA_PROJECT"),
-        inflate=not like_rclone,
-        prefers_folder=not like_rclone,
+        inflate=context.profile.inflates_gcs,
+        prefers_folder=context.profile.prefers_gcs_folder,
     )
     return GcsSource(context, config, bucket, path)
 

@@ -12,7 +12,7 @@ from initializer.core.types import Entry
 from initializer.net.redirects import RedirectCache
 from initializer.net.response import Response, failure, pinned_body, range_header
 from initializer.sources import replies
-from initializer.sources.git.remote import CREDENTIALS_FIX, Remote
+from initializer.sources.git.remote import CREDENTIALS_FIX, GitServer
 
 LARGEST_POINTER = 1024
 
@@ -59,7 +59,7 @@ def configured_server(lfsconfig: str) -> str | None:
 
 
 class LfsStore:
-    def __init__(self, remote: Remote, server: str | None, sizes: Mapping[str, int]) -> None:
+    def __init__(self, remote: GitServer, server: str | None, sizes: Mapping[str, int]) -> None:
         """`sizes` has every object that may be asked for, in the likely order."""
         self._remote = remote
         self._batch_url = f"{(server or f'{remote.url}/info/lfs').rstrip('/')}/objects/batch"

@@ -14,7 +14,7 @@ from initializer.sources.base import Context
 from initializer.sources.git import pack as git_pack
 from initializer.sources.git.pack import BLOCK, PackReader
 from initializer.volume.pages import PageFlusher
-from initializer.volume.stage import write_at
+from initializer.volume.staged import write_at
 
 _NAMES = {git_pack.COMMIT: b"commit", git_pack.TREE: b"tree", git_pack.BLOB: b"blob", git_pack.TAG: b"tag"}
 

@@ -19,7 +19,7 @@ _AGENT = {"User-Agent": f"git/storage-initializer/{__version__}"}
 _FLUSH, _DELIMITER = b"0000", b"0001"
 
 
-class Remote:
+class GitServer:
     """Call `resolve` first: it learns what the server can do."""
 
     def __init__(self, context: Context, uri: str) -> None:

@@ -12,7 +12,7 @@ from initializer.sources.git import pack as git_pack
 from initializer.sources.git.lfs import LfsStore, Pointer
 from initializer.sources.git.objects import Objects
 from initializer.sources.git.pack import PackReader
-from initializer.sources.git.remote import PackStream, Remote
+from initializer.sources.git.remote import GitServer, PackStream
 from initializer.sources.git.tree import Checkout, Node
 
 # Smaller blobs come with the listing. A request of its own is worth it for each larger one: it
@@ -26,11 +26,11 @@ def create(uri: str, context: Context) -> Source:
 
 
 class GitSource(Source):
-    unpacked_under = ()
+    kind = "repository"
 
     def __init__(self, context: Context, uri: str) -> None:
         self._context = context
-        self._remote = Remote(context, uri)
+        self._remote = GitServer(context, uri)
         self._revision = unquote(uri.partition("#")[2]) or None
         self.origin = self._remote.url
         self.uri = self.origin + (f"#{self._revision}" if self._revision else "")

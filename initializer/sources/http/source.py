@@ -33,7 +33,7 @@ def create(uri: str, context: Context) -> Source:
 
 
 class HttpSource(Source):
-    unpacked_under = ("kserve", "kfserving")
+    kind = "web"
 
     def __init__(self, context: Context, url: str, headers: Mapping[str, str], tls: Tls | None) -> None:
         origin_of(url)

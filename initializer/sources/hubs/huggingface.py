@@ -28,7 +28,7 @@ def create(uri: str, context: Context) -> Source:
 
 
 class HuggingFaceSource(Source):
-    unpacked_under = ()
+    kind = "repository"
 
     def __init__(self, context: Context, uri: str) -> None:
         self.uri = uri

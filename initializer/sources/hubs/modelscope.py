@@ -33,7 +33,7 @@ def create(uri: str, context: Context) -> Source:
 
 
 class ModelScopeSource(Source):
-    unpacked_under = ()
+    kind = "repository"
 
     def __init__(self, context: Context, uri: str, sites: Sequence[str]) -> None:
         """The first of `sites` that has the repository serves it."""

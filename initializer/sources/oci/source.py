@@ -24,7 +24,7 @@ def create(uri: str, context: Context) -> Source:
 
 
 class OciSource(Source):
-    unpacked_under = ()
+    kind = "repository"
 
     def __init__(self, context: Context, uri: str) -> None:
         reference = parse_reference(uri)

@@ -43,7 +43,7 @@ def create(uri: str, context: Context) -> Source:
 
 
 class S3Source(ObjectStore):
-    whole_key_under = ("kfserving",)
+    kind = "s3"
 
     def __init__(
         self, context: Context, config: S3Config, bucket: str, path: str, version_id: str | None = None

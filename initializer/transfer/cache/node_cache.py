@@ -8,13 +8,15 @@ from collections.abc import Callable, Iterator, Sequence
 
 from initializer.core.errors import BadConfig
 from initializer.core.log import log
-from initializer.run.placement import Item
-from initializer.sources.base import Context
+from initializer.core.retry import Retry
+from initializer.core.settings import Settings
+from initializer.core.text import human_size
+from initializer.sources.base import Item
 from initializer.transfer.cache.store import Record, Store, identity_of
 from initializer.transfer.progress import Progress
-from initializer.volume.files import human_size, remove_file
-from initializer.volume.mutex import FileLock
-from initializer.volume.stage import StagedFile
+from initializer.volume.files import remove_file
+from initializer.volume.mutex import Mutex
+from initializer.volume.staged import StagedFile
 
 _SECONDS_BETWEEN_TRIES = 0.05
 _SECONDS_BETWEEN_HEARTBEATS = 1.0
@@ -23,29 +25,29 @@ _SILENT_SECONDS = 10.0
 
 
 @contextlib.contextmanager
-def open_cache(context: Context) -> Iterator["NodeCache | None"]:
-    folder = os.path.realpath(context.settings.cache or "")
-    if any(f"{folder}/".startswith(f"{destination}/") for destination in context.destinations):
+def open_cache(settings: Settings, retry: Retry, destinations: Sequence[str]) -> Iterator["NodeCache | None"]:
+    folder = os.path.realpath(settings.cache or "")
+    if any(f"{folder}/".startswith(f"{destination}/") for destination in destinations):
         raise BadConfig(f"the cache {folder} is inside the destination", "mount it somewhere else.")
-    store = Store(folder, context.settings.cache_size)
+    store = Store(folder, settings.cache_size)
     try:
         store.create()
     except OSError as error:
         log.warning("going on without the cache %s: %s", folder, error.strerror)
         yield None
         return
-    with contextlib.closing(NodeCache(store, context)) as cache:
+    with contextlib.closing(NodeCache(store, settings, retry)) as cache:
         yield cache
 
 
 class NodeCache:
-    def __init__(self, store: Store, context: Context) -> None:
+    def __init__(self, store: Store, settings: Settings, retry: Retry) -> None:
         self._store = store
-        self._retry = context.retry
-        self._md5_required = context.settings.md5
+        self._retry = retry
+        self._md5_required = settings.md5
         # The identities that this run may add. A model larger than the cache is cached in part.
         self._admitted: set[str] = set()
-        self._held: set[FileLock] = set()
+        self._held: set[Mutex] = set()
         self._reused: list[int] = []
         self._warned = False
         self._closed = threading.Event()
@@ -80,7 +82,7 @@ class NodeCache:
                 file = None if self._store.find(identity) else self._add(identity, download())
             if file:
                 return file
-            # Another run fetched it meanwhile. Copying needs no lock, so the waiters do it together.
+            # Another run fetched it meanwhile. Copying needs no mutex, so the waiters do it together.
             file = self._reuse(item, identity, location)
         if file is None:
             return self._add(identity, download())
@@ -119,27 +121,27 @@ class NodeCache:
 
     @contextlib.contextmanager
     def _turn(self, identity: str) -> Iterator[None]:
-        lock = self._store.lock(identity)
+        mutex = self._store.mutex(identity)
         with self._tolerating_failure():
             heartbeat, heard_at = None, time.monotonic()
-            while not lock.try_acquire() and time.monotonic() - heard_at < _SILENT_SECONDS:
+            while not mutex.try_acquire() and time.monotonic() - heard_at < _SILENT_SECONDS:
                 self._retry.pause(_SECONDS_BETWEEN_TRIES)
                 with contextlib.suppress(FileNotFoundError):
-                    if (latest := os.stat(lock.location).st_mtime_ns) != heartbeat:
+                    if (latest := os.stat(mutex.location).st_mtime_ns) != heartbeat:
                         heartbeat, heard_at = latest, time.monotonic()
-        if lock.held:
-            self._held.add(lock)
+        if mutex.held:
+            self._held.add(mutex)
         try:
             yield
         finally:
-            self._held.discard(lock)
-            lock.release()
+            self._held.discard(mutex)
+            mutex.release()
 
     def _show_signs_of_life(self) -> None:
         while not self._closed.wait(_SECONDS_BETWEEN_HEARTBEATS):
-            for lock in self._held.copy():
+            for mutex in self._held.copy():
                 with contextlib.suppress(OSError):
-                    os.utime(lock.location)
+                    os.utime(mutex.location)
 
     @contextlib.contextmanager
     def _tolerating_failure(self) -> Iterator[None]:

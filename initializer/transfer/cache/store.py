@@ -18,9 +18,9 @@ from typing import NamedTuple
 
 from initializer.core.types import Entry
 from initializer.volume.files import free_space, make_folder, read_file, remove_file
-from initializer.volume.mutex import FileLock
+from initializer.volume.mutex import Mutex
 from initializer.volume.pages import PageFlusher
-from initializer.volume.stage import create_file, write_at
+from initializer.volume.staged import create_file, write_at
 
 # Pods run under many UIDs, and each must be able to add, touch and evict.
 _FOLDER_MODE = 0o777
@@ -51,8 +51,8 @@ class Store:
         for name in ("objects", "index", "locks", "incoming"):
             make_folder(f"{self._folder}/{name}", _FOLDER_MODE)
 
-    def lock(self, identity: str) -> FileLock:
-        return FileLock(f"{self._folder}/locks/{identity}")
+    def mutex(self, identity: str) -> Mutex:
+        return Mutex(f"{self._folder}/locks/{identity}")
 
     def find(self, identity: str) -> Record | None:
         try:

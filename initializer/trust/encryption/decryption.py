@@ -10,7 +10,7 @@ from initializer.core.log import log
 from initializer.core.paths import refuse_file_folder_clash
 from initializer.core.settings import Settings
 from initializer.trust.encryption import envelope as confidential_envelope
-from initializer.volume.stage import Stage, StagedFile, StagedTree
+from initializer.volume.staged import MadeFiles, StagedFile, StagedTree
 
 if TYPE_CHECKING:
     from initializer.sources.base import Context
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 _SUFFIX = ".jwe"
 
 
-def decrypt(tree: StagedTree, stage: Stage, context: "Context") -> None:
+def decrypt(tree: StagedTree, made: MadeFiles, context: "Context") -> None:
     """Replace each encrypted file with its plaintext, under the same name less any `.jwe`."""
     from initializer.trust.encryption import cipher, key_service
 
@@ -35,7 +35,7 @@ def decrypt(tree: StagedTree, stage: Stage, context: "Context") -> None:
         with open(file.location, "rb") as stream:
             envelope = confidential_envelope.read_envelope(stream, path)
             blocks = cipher.plaintext(envelope, keys(), context.settings.max_unpacked_size)
-            plain = stage.write(blocks, executable=bool(os.fstat(stream.fileno()).st_mode & 0o100))
+            plain = made.write(blocks, executable=bool(os.fstat(stream.fileno()).st_mode & 0o100))
         target = path[: -len(_SUFFIX)] if _has_suffix(path) else path
         if _has_suffix(target) or _holds_jwe(plain, in_doubt=False):
             raise Corrupt(f"{path} is still encrypted after decryption", "encrypt the model only once.")

@@ -17,7 +17,7 @@ _MOST_CERTIFICATES = 16
 
 
 @dataclass(frozen=True)
-class Envelope:
+class SignedPayload:
     payload: bytes
     signatures: tuple[bytes, ...]
     # DER, the signer's own first. Empty if a bare key signed.
@@ -32,7 +32,7 @@ class Envelope:
         return digest.digest()
 
 
-def read_bundle(data: bytes) -> Envelope:
+def read_bundle(data: bytes) -> SignedPayload:
     if sum(data.count(mark) for mark in b",[{") > _MOST_VALUES:
         raise _not_a_bundle()
     try:
@@ -41,7 +41,7 @@ def read_bundle(data: bytes) -> Envelope:
         raise _not_a_bundle() from None
 
 
-def _envelope(bundle: Any, bundle_sha256: str) -> Envelope:
+def _envelope(bundle: Any, bundle_sha256: str) -> SignedPayload:
     envelope, material = bundle["dsseEnvelope"], bundle["verificationMaterial"]
     if not bundle["mediaType"].startswith(_MEDIA_TYPE) or envelope["payloadType"] != _PAYLOAD_TYPE:
         raise _not_a_bundle()
@@ -52,7 +52,7 @@ def _envelope(bundle: Any, bundle_sha256: str) -> Envelope:
             "sign with `model_signing sign key` or `model_signing sign certificate`.",
         )
     chain = material.get("x509CertificateChain", {}).get("certificates", [])
-    return Envelope(
+    return SignedPayload(
         payload=binascii.a2b_base64(envelope["payload"]),
         signatures=tuple(
             binascii.a2b_base64(item["sig"]) for item in envelope["signatures"][:_MOST_SIGNATURES]

@@ -11,7 +11,7 @@ from initializer.core.paths import is_reserved, parents
 from initializer.core.settings import Settings
 from initializer.trust.signature.statement import WHOLE_MODEL, Piece, Statement
 from initializer.volume.pages import release
-from initializer.volume.stage import StagedTree
+from initializer.volume.staged import StagedTree
 
 SIGNATURE_FILE = "model.sig"
 

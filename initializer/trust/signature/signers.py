@@ -15,7 +15,7 @@ from cryptography.x509.oid import ExtendedKeyUsageOID
 from initializer.core.errors import BadConfig, Mismatch
 from initializer.core.log import log
 from initializer.core.settings import Settings
-from initializer.trust.signature.bundle import Envelope
+from initializer.trust.signature.bundle import SignedPayload
 
 _HASH_FOR_CURVE = {"secp256r1": hashes.SHA256(), "secp384r1": hashes.SHA384(), "secp521r1": hashes.SHA512()}
 _PUBLIC_KEY_BLOCK = re.compile(rb"-----BEGIN PUBLIC KEY-----[^-]*-----END PUBLIC KEY-----")
@@ -40,7 +40,7 @@ class TrustedSigners:
         roots = (root.public_bytes(serialization.Encoding.PEM) for root in self.roots)
         return b"".join((*map(_key_pem, self.keys), *roots))
 
-    def identify(self, envelope: Envelope) -> str:
+    def identify(self, envelope: SignedPayload) -> str:
         """Name who signed, or raise Mismatch. With both keys and roots, both must agree."""
         if not self.roots:
             return _listed_signer(envelope, self.keys)
@@ -111,7 +111,7 @@ def _key_pem(key: ec.EllipticCurvePublicKey) -> bytes:
     return key.public_bytes(serialization.Encoding.PEM, serialization.PublicFormat.SubjectPublicKeyInfo)
 
 
-def _signed_by(envelope: Envelope, key: ec.EllipticCurvePublicKey) -> bool:
+def _signed_by(envelope: SignedPayload, key: ec.EllipticCurvePublicKey) -> bool:
     algorithm = _HASH_FOR_CURVE[key.curve.name]
     digest = envelope.signed_digest(algorithm.name)
     for signature in envelope.signatures:
@@ -123,7 +123,7 @@ def _signed_by(envelope: Envelope, key: ec.EllipticCurvePublicKey) -> bool:
     return False
 
 
-def _listed_signer(envelope: Envelope, keys: tuple[ec.EllipticCurvePublicKey, ...]) -> str:
+def _listed_signer(envelope: SignedPayload, keys: tuple[ec.EllipticCurvePublicKey, ...]) -> str:
     for key in keys:
         if _signed_by(envelope, key):
             return f"the key sha256:{hashlib.sha256(_key_pem(key)).hexdigest()}"
@@ -133,7 +133,7 @@ def _listed_signer(envelope: Envelope, keys: tuple[ec.EllipticCurvePublicKey, ..
     )
 
 
-def _certified_signer(envelope: Envelope, roots: tuple[x509.Certificate, ...]) -> str:
+def _certified_signer(envelope: SignedPayload, roots: tuple[x509.Certificate, ...]) -> str:
     if not envelope.certificates:
         raise Mismatch(
             "the signature has no certificate to check against STORAGE_SIGNATURE_CA",

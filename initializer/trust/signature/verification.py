@@ -7,7 +7,7 @@ from initializer.trust.signature.bundle import read_bundle
 from initializer.trust.signature.coverage import SIGNATURE_FILE, check_files
 from initializer.trust.signature.signers import TrustedSigners
 from initializer.trust.signature.statement import Statement
-from initializer.volume.stage import StagedTree
+from initializer.volume.staged import StagedTree
 
 # A signature is read whole before it is trusted. An entry for one file or shard takes about 250 bytes.
 _BASE_LIMIT = 8 * 2**20

@@ -11,7 +11,7 @@ import pytest
 from initializer.core.errors import Mismatch
 from initializer.core.settings import Settings
 from initializer.trust.signature.verification import verify_signature
-from initializer.volume.stage import StagedFile, StagedTree
+from initializer.volume.staged import StagedFile, StagedTree
 from tests.support.command import tree
 from tests.trust.signature.keys import make_authority, make_identity
 

@@ -77,7 +77,7 @@ def write_at(descriptor: int, data: bytes | memoryview, offset: int) -> None:
         done += os.pwrite(descriptor, memoryview(data)[done:], offset + done)
 
 
-class Stage:
+class MadeFiles:
     """Holds files made here: unpacked, decrypted or generated. Emptied at the start of each run."""
 
     def __init__(self, folder: str) -> None:
