@@ -36,10 +36,11 @@ test-image: $(READY) ## Build the container image and run it
 test-cluster: $(READY) ## Check the Kubernetes manifests against a real API server
 	$(PYTEST) -m cluster $(ARGS)
 
-lint: $(READY) ## Check style, format and types
+lint: $(READY) ## Check style, format, types and the direction of imports
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache --no-logo
 
 bench: $(READY) ## Race the peers; see ARGS=--help
 	$(BIN)/python -m bench $(ARGS)
