@@ -27,6 +27,8 @@ class Checksum:
     value: bytes
     # If set, `value` is the checksum of the parts' binary checksums, joined in order.
     part_sizes: tuple[int, ...] = ()
+    # The store does not vouch for it: an ETag that looks like an MD5, or a property that nobody checked.
+    hint: bool = False
 
     @property
     def label(self) -> str:
@@ -54,6 +56,9 @@ class Entry:
     version_id: str | None = None
     # An absolute path that the model server also mounts: link to it and do not copy.
     link_to: str | None = None
+    # When it was written, in seconds since the epoch. Some stores keep an ETag across an overwrite, so
+    # this is part of its identity. None where the version is a hash of the content, or holds the date.
+    modified: float | None = None
 
     def at(self, path: str) -> "Entry":
         """dataclasses.replace takes three times as long, and this runs for each key of each listing."""

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from initializer.core.errors import BadConfig, Mismatch, NotFound
 from initializer.core.manifest import Manifest
 from initializer.core.text import some_of
+from initializer.core.urls import Url
 from initializer.run.waiting import Waiter
 from initializer.sources import open_source
 from initializer.sources.base import Context
@@ -77,7 +78,7 @@ class Requirements:
 
 
 def _read(uri: str, what: str, limit: int, context: Context) -> bytes:
-    source = open_source(uri, context)
+    source = open_source(Url.typed(uri), context)
     try:
         snapshot = context.retry(source.snapshot)
         if not snapshot.single:

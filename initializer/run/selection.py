@@ -10,6 +10,7 @@ from initializer.core.manifest import SourceRecord
 from initializer.core.redaction import scrub
 from initializer.core.text import some_of
 from initializer.core.types import Entry, Snapshot
+from initializer.core.urls import Url
 from initializer.run import placement
 from initializer.run.listing import list_source
 from initializer.run.waiting import Waiter
@@ -27,7 +28,7 @@ class Selection:
     def __init__(self, index: int, uri: str, folder: str, context: Context) -> None:
         self.index = index
         self.folder = folder
-        self.source = open_source(uri, context)
+        self.source = open_source(Url.typed(uri), context)
         self.pin: Pin | None = None
         self._uri = uri
         self._context = context

@@ -7,6 +7,7 @@ from typing import TypeVar
 from initializer.core.errors import Denied, InitializerError, Mismatch, NotFound, Unavailable
 from initializer.core.log import log
 from initializer.core.types import Snapshot
+from initializer.core.urls import Url
 from initializer.sources import open_source
 from initializer.sources.base import Context
 
@@ -80,7 +81,7 @@ class Waiter:
 
     def _find_beside(self, uri: str, marker: str) -> None:
         path, mark, query = uri.strip().partition("?")
-        sibling = open_source(f"{path.rpartition('/')[0]}/{marker}{mark}{query}", self._context)
+        sibling = open_source(Url(f"{path.rpartition('/')[0]}/{marker}{mark}{query}"), self._context)
         try:
             self._context.retry(sibling.snapshot)
         finally:

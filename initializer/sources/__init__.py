@@ -4,9 +4,9 @@ import importlib
 import re
 
 from initializer.core.errors import BadConfig
+from initializer.core.urls import Url
 from initializer.sources.base import Context, Source
 
-_SCHEME = re.compile(r"([A-Za-z][\w+.-]*):/+")
 _AZURE = re.compile(r"https?://[^/]+\.(blob|file)\.(core\.[^/:?]+|storage\.azure\.net)(:\d+)?(/|\?|$)", re.I)
 _GIT = re.compile(r"https?://[^/?#]+/[^?#]*\.git/?([?#].*)?$", re.I)
 # Anything that could be `remote:path` or `remote,option=value:path` without being a plain URL.
@@ -28,22 +28,18 @@ _MODULES = {
 }
 
 
-def open_source(uri: str, context: Context) -> Source:
-    """Each module's `create(uri, context)` gets the URI stripped, with its scheme in lower case."""
-    uri = uri.strip()
+def open_source(url: Url, context: Context) -> Source:
+    """Each module's `create(url, context)` gets the URL with its scheme in lower case."""
+    uri, scheme = url.reveal(), url.scheme
     if not uri:
         raise BadConfig("the source is empty", "give a URI such as s3://bucket/model.")
-    match = _SCHEME.match(uri)
-    scheme = match[1].lower() if match else ""
     if _may_be_rclone(uri, scheme, context):
         from initializer.sources.rclone import source as rclone
 
-        if remote := rclone.create(uri, context):
+        if remote := rclone.create(url, context):
             return remote
-    if match:
-        uri = scheme + uri[len(scheme) :]
     module = importlib.import_module(f"{__name__}.{_module_for(uri, scheme, context)}")
-    source: Source = module.create(uri, context)
+    source: Source = module.create(Url(scheme + uri[len(scheme) :]), context)
     return source
 
 

@@ -1,6 +1,7 @@
 """What a source is. It lists and reads; retrying, verifying, unpacking and publishing happen elsewhere."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol
 
@@ -45,7 +46,7 @@ class Context:
 class Body(Protocol):
     """An open read."""
 
-    # The whole object's checksum, if the reply to a whole-object read carried one.
+    # The whole object's checksum, if the reply carried one.
     checksum: Checksum | None
     # What `Entry.version_id` must be to read these bytes after an overwrite, if the store keeps them.
     version_id: str | None
@@ -89,6 +90,10 @@ class Source(ABC):
         `thorough` follows a mismatch: confirm whatever the first answer guessed.
         """
         return entry.checksum
+
+    def other_checksums(self, entry: Entry, failed: Checksum) -> Iterable[Checksum]:
+        """After a mismatch: the other readings of `failed`, and any better checksum that the store has."""
+        return ()
 
     def probe(self, entry: Entry) -> None:
         """Raise unless this identity can still read this version. Override to fetch no byte at all."""

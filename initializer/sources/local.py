@@ -11,12 +11,14 @@ from initializer.core import paths
 from initializer.core.errors import BadConfig, Denied, InitializerError, NotFound, Transient, changed
 from initializer.core.log import log
 from initializer.core.types import Checksum, Entry, Snapshot
+from initializer.core.urls import Url
 from initializer.sources.base import Body, Context, Source
 from initializer.sources.objectstore import nearest_names
 from initializer.volume.pages import release
 
 
-def create(uri: str, context: Context) -> Source:
+def create(url: Url, context: Context) -> Source:
+    uri = url.reveal()
     path = uri
     if uri.startswith("pvc:/"):
         # The controller mounts the claim itself, so its name is not part of the path.

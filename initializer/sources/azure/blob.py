@@ -15,6 +15,7 @@ from azure.storage.blob import BlobClient
 
 from initializer.core.errors import BadConfig
 from initializer.core.types import Entry
+from initializer.core.urls import Url
 from initializer.net.response import Response
 from initializer.sources.azure.account import Account, Location, locate
 from initializer.sources.azure.service import API_VERSION, AzureStore, listed_etag, listed_name, md5_checksum
@@ -23,7 +24,8 @@ from initializer.sources.paging import Page, pages
 from initializer.sources.sdk_session import SdkSession
 
 
-def create(uri: str, context: Context) -> Source:
+def create(url: Url, context: Context) -> Source:
+    uri = url.reveal()
     return BlobSource(context, *locate(uri, "blob", context))
 
 

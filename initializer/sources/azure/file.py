@@ -8,6 +8,7 @@ from types import MappingProxyType
 
 from initializer.core.paths import clean_path
 from initializer.core.types import Checksum, Entry, Snapshot
+from initializer.core.urls import Url
 from initializer.net.response import Response
 from initializer.sources.azure.account import Account, Location, locate
 from initializer.sources.azure.service import (
@@ -25,7 +26,8 @@ _FOLDERS_AT_ONCE = 8
 _ABSENT = ("ResourceNotFound", "ParentNotFound", "ResourceTypeMismatch")
 
 
-def create(uri: str, context: Context) -> Source:
+def create(url: Url, context: Context) -> Source:
+    uri = url.reveal()
     account, location = locate(uri, "file", context)
     return FileSource(context, account, location, keep_prefix=context.profile.keeps_share_path)
 

@@ -16,6 +16,7 @@ from google.cloud import storage  # type: ignore[import-untyped]
 from initializer.core.errors import BadConfig, Denied, InitializerError, NotFound, Transient
 from initializer.core.redaction import redact_url
 from initializer.core.types import Checksum, Encoding, Entry
+from initializer.core.urls import Url
 from initializer.net.response import Response, changed, failure, pinned_body, range_header
 from initializer.net.transport import Transport, origin_of
 from initializer.sources.base import Context, Source
@@ -46,7 +47,8 @@ class GcsConfig:
     how_to_sign_in: str = GIVE_CREDENTIALS
 
 
-def create(uri: str, context: Context) -> Source:
+def create(url: Url, context: Context) -> Source:
+    uri = url.reveal()
     bucket, _, path = uri.removeprefix("gs:").lstrip("/").partition("/")
     endpoint = context.env.first("STORAGE_EMULATOR_HOST", "API_ENDPOINT_OVERRIDE") or ENDPOINT
     endpoint = endpoint if "://" in endpoint else f"http://{endpoint}"

@@ -6,6 +6,7 @@ from urllib.parse import unquote
 
 from initializer.core.errors import Corrupt, NotFound
 from initializer.core.types import Checksum, Entry, Snapshot
+from initializer.core.urls import Url
 from initializer.sources.base import Body, Context, Source
 from initializer.sources.git import lfs as git_lfs
 from initializer.sources.git import pack as git_pack
@@ -21,7 +22,8 @@ _BLOB_LIMIT = 2**20
 _LARGEST_LFSCONFIG = 2**16
 
 
-def create(uri: str, context: Context) -> Source:
+def create(url: Url, context: Context) -> Source:
+    uri = url.reveal()
     return GitSource(context, uri)
 
 

@@ -10,6 +10,7 @@ from initializer.core.errors import BadConfig, NotFound, Transient, UnsafeConten
 from initializer.core.paths import join
 from initializer.core.redaction import redact_url
 from initializer.core.types import Entry, Snapshot
+from initializer.core.urls import Url
 from initializer.net.response import changed
 from initializer.sources import replies
 from initializer.sources.base import Body, Context, Source
@@ -24,7 +25,8 @@ _ENDPOINT_FIX = "check that HDFS_NAMENODE is the name node's HTTP address, not i
 Status = dict[str, Any]
 
 
-def create(uri: str, context: Context) -> Source:
+def create(url: Url, context: Context) -> Source:
+    uri = url.reveal()
     return HdfsSource(context, uri)
 
 

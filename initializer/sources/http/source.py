@@ -11,6 +11,7 @@ from initializer.core.errors import BadConfig, NotFound
 from initializer.core.log import log
 from initializer.core.redaction import hide
 from initializer.core.types import Entry, Snapshot
+from initializer.core.urls import Url
 from initializer.net.response import Response, changed, failure, pinned_body, range_header
 from initializer.net.tls import Tls
 from initializer.net.transport import basic_auth, origin_of
@@ -26,7 +27,8 @@ _SIGNING_PARAMETER = re.compile(
 _UNSTEADY_AFTER = 3
 
 
-def create(uri: str, context: Context) -> Source:
+def create(url: Url, context: Context) -> Source:
+    uri = url.reveal()
     variable = f"{origin_of(uri).host}-headers"
     headers = {name: str(value).strip() for name, value in context.env.json_object(variable).items()}
     return HttpSource(context, uri, headers, None)

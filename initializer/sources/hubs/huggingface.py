@@ -11,6 +11,7 @@ from initializer.core.errors import BadConfig, Denied, InitializerError, NotFoun
 from initializer.core.paths import too_many_files
 from initializer.core.redaction import hide, redact_url
 from initializer.core.types import Entry, Snapshot
+from initializer.core.urls import Url
 from initializer.net.redirects import RedirectCache
 from initializer.net.response import Response, failure, pinned_body, range_header
 from initializer.net.transport import origin_of
@@ -23,7 +24,8 @@ _TOKEN_FIX = "set HF_TOKEN, or HF_TOKEN_PATH to a file, to a token that may read
 _ENDPOINT_FIX = "check HF_ENDPOINT."
 
 
-def create(uri: str, context: Context) -> Source:
+def create(url: Url, context: Context) -> Source:
+    uri = url.reveal()
     return HuggingFaceSource(context, uri)
 
 

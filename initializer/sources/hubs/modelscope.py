@@ -10,6 +10,7 @@ from initializer.core.errors import InitializerError, NotFound, UnsafeContent
 from initializer.core.paths import too_many_files
 from initializer.core.redaction import redact_url
 from initializer.core.types import Entry, Snapshot
+from initializer.core.urls import Url
 from initializer.net.redirects import RedirectCache
 from initializer.net.response import Response, failure, pinned_body, range_header
 from initializer.net.transport import origin_of
@@ -24,7 +25,8 @@ _TOKEN_FIX = "set MODELSCOPE_API_TOKEN to a token that may read it."
 Item = dict[str, Any]
 
 
-def create(uri: str, context: Context) -> Source:
+def create(url: Url, context: Context) -> Source:
+    uri = url.reveal()
     if endpoint := context.env.first("MODELSCOPE_ENDPOINT", "MODELSCOPE_DOMAIN"):
         return ModelScopeSource(context, uri, [replies.endpoint_url(endpoint)])
     return ModelScopeSource(

@@ -7,6 +7,7 @@ from typing import Any
 from initializer.core.errors import BadConfig, Corrupt, Transient
 from initializer.core.log import log
 from initializer.core.types import Entry, Snapshot
+from initializer.core.urls import Url
 from initializer.net.response import pinned_body, range_header
 from initializer.sources import replies
 from initializer.sources.base import Body, Context, Source
@@ -19,7 +20,8 @@ _LARGEST_MANIFEST = 4 * 2**20
 _MOST_NESTED_INDEXES = 4
 
 
-def create(uri: str, context: Context) -> Source:
+def create(url: Url, context: Context) -> Source:
+    uri = url.reveal()
     return OciSource(context, uri)
 
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from initializer.core.errors import BadConfig
 from initializer.core.log import log
 from initializer.core.settings import boolean, parse_setting
+from initializer.core.urls import Url
 from initializer.net.tls import Tls
 from initializer.sources.base import Context, Source
 from initializer.sources.rclone import backends
@@ -70,7 +71,8 @@ _OTHER_FLAGS = (
 _UNSET = ("", "false", "0", "off", "-1")
 
 
-def create(uri: str, context: Context) -> Source | None:
+def create(url: Url, context: Context) -> Source | None:
+    uri = url.reveal()
     if os.path.exists(uri) or not (target := parse_target(uri)):
         return None
     remote = Remote(target, context.env, read_config_file(context.env))

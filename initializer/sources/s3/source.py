@@ -8,6 +8,7 @@ from urllib.parse import unquote, unquote_plus
 
 from initializer.core.errors import BadConfig, NotFound, SourceChanged, Transient
 from initializer.core.types import Checksum, Entry, Snapshot
+from initializer.core.urls import Url
 from initializer.net.response import Response, changed, pinned_body, range_header
 from initializer.sources.base import Body, Context, Source
 from initializer.sources.objectstore import ObjectStore
@@ -28,7 +29,8 @@ _WITH_CHECKSUM = {"x-amz-checksum-mode": "ENABLED"}
 _IMPOSSIBLE_NAME = ("XMinioInvalidObjectName", "XMinioInvalidResourceName", "KeyTooLongError")
 
 
-def create(uri: str, context: Context) -> Source:
+def create(url: Url, context: Context) -> Source:
+    uri = url.reveal()
     match = _URI.fullmatch(uri)
     if not match:
         raise BadConfig(

@@ -1,0 +1,101 @@
+"""An address that cannot print its secrets."""
+
+import re
+from typing import NamedTuple
+
+_SCHEME = re.compile(r"([A-Za-z][\w+.-]*):/+")
+_HOST_AND_PORT = re.compile(r"(\[[^\]]*\]|[^:]*)(:\d*)?")
+# rclone's `remote,option=value:path`, where a value may be quoted.
+_CONNECTION_STRING = re.compile(r"""(:?[\w.+@ -]+),(?:"[^"]*"|'[^']*'|[^:"'])*(:.*)?""", re.DOTALL)
+_VERSION_QUERY = re.compile(r"versionId=[\w.%+-]+")
+# In these, `?` is an ordinary character of a name.
+_WITHOUT_QUERY = ("file", "pvc")
+
+
+class _Parts(NamedTuple):
+    shown: str
+    secrets: tuple[str, ...]
+
+
+class Url:
+    """A URL, a path or an rclone remote. Printing it leaves out the user, password, query and options.
+
+    Only `reveal` gives the whole text. Call it where the address is sent or taken apart, and never
+    for a message or a stored document.
+    """
+
+    __slots__ = ("_text",)
+
+    def __init__(self, text: "str | Url") -> None:
+        self._text: str = text._text if isinstance(text, Url) else text
+
+    @classmethod
+    def typed(cls, text: str) -> "Url":
+        """Read an address as a person gave it, with stray spaces or quotes around it."""
+        text = text.strip()
+        if text[:1] in ("'", '"') and text.endswith(text[0]) and _SCHEME.match(text[1:]):
+            text = text[1:-1].strip()
+        return cls(text)
+
+    def reveal(self) -> str:
+        return self._text
+
+    @property
+    def scheme(self) -> str:
+        """In lower case, and empty for a path."""
+        match = _SCHEME.match(self._text)
+        return match[1].lower() if match else ""
+
+    @property
+    def secrets(self) -> tuple[str, ...]:
+        """The pieces that printing leaves out."""
+        return _split(self._text).secrets
+
+    def __str__(self) -> str:
+        return _split(self._text).shown
+
+    def __repr__(self) -> str:
+        return f"Url({str(self)!r})"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Url) and other._text == self._text
+
+    def __hash__(self) -> int:
+        return hash(self._text)
+
+
+def _split(text: str) -> _Parts:
+    if remote := _CONNECTION_STRING.match(text):
+        options = text[remote.end(1) : remote.start(2) if remote[2] else None]
+        if "=" in options:
+            # An unquoted value may itself hold a colon, so what follows it may be part of a secret.
+            path = "" if not remote[2] or re.search(r"[=?@]", remote[2]) else remote[2]
+            return _Parts(remote[1] + (path or ":"), (options,))
+    start = text.find("://") + 3
+    if start < 3:
+        if not (match := _SCHEME.match(text)):
+            return _Parts(text, ())
+        start = match.end()
+    head, rest = text[:start], text[start:]
+    if head.partition(":")[0].lower() in _WITHOUT_QUERY:
+        return _Parts(text, ())
+    if rest.lower().startswith(("http://", "https://")):  # Triton's s3://https://host/bucket
+        inner = _split(rest)
+        return _Parts(head + inner.shown, inner.secrets)
+    userinfo = _userinfo(rest)
+    address, mark, query = rest[len(userinfo) :].partition("?")
+    if "?" in userinfo:
+        # Either the password holds the `?`, or the query holds the `@`. Both readings are hidden.
+        return _Parts(f"{head}***", (userinfo[:-1], address + mark + query))
+    if _VERSION_QUERY.fullmatch(query) and head.lower().startswith("s3:"):
+        address, query = f"{address}?{query}", ""
+    return _Parts(head + address, tuple(filter(None, (userinfo[:-1], query))))
+
+
+def _userinfo(rest: str) -> str:
+    """Return the user, password and `@` that `rest` begins with. People leave `/` in passwords unescaped."""
+    authority = re.split(r"[/?#]", rest, maxsplit=1)[0]
+    user, at, host = authority.rpartition("@")
+    if not _HOST_AND_PORT.fullmatch(host) or host.endswith(":"):
+        return rest[: rest.rfind("@") + 1]
+    return user + at
