@@ -1,10 +1,10 @@
 """s3://, on AWS or any store that speaks its protocol."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from typing import TYPE_CHECKING
-from urllib.parse import unquote, unquote_plus
+from urllib.parse import parse_qsl, unquote, unquote_plus, urlencode
 
 from initializer.core.errors import BadConfig, NotFound, SourceChanged, Transient
 from initializer.core.types import Checksum, Entry, Snapshot
@@ -12,6 +12,7 @@ from initializer.core.urls import Url
 from initializer.net.response import Response, changed, pinned_body, range_header
 from initializer.sources.base import Body, Context, Source
 from initializer.sources.objectstore import ObjectStore
+from initializer.sources.paging import Page, pages
 from initializer.sources.s3.checksums import Offered, bare_etag, offered_checksum
 from initializer.sources.s3.client import Refusal, S3Client
 from initializer.sources.s3.config import S3Config
@@ -98,30 +99,29 @@ class S3Source(ObjectStore):
         return reply
 
     def walk(self, prefix: str) -> Iterator[Entry]:
-        position: dict[str, str] = {}
-        while True:
-            page = self.context.retry(partial(self._page, {"prefix": prefix, **position}))
-            key, decode = None, _decoder(page)
-            for item in page.iterfind("Contents"):
-                key, size = decode(item.findtext("Key", "")), item.findtext("Size", "")
-                version = bare_etag(item.findtext("ETag", "")) or None
-                yield Entry("", key, int(size) if size.isdecimal() else None, version)
-            if page.findtext("IsTruncated", "").lower() != "true":
-                return
-            token, earlier = page.findtext("NextContinuationToken"), position
-            # A store that knows only the first listing API takes a marker, and a later one start-after.
-            position = (
-                {"continuation-token": token} if token else {"marker": key or "", "start-after": key or ""}
-            )
-            if position == earlier or not (token or key):
-                raise Transient(f"the listing of {self.uri} does not advance past a page")
+        for page in pages(self.context.retry, partial(self._page, {"prefix": prefix}), self.uri):
+            yield from page.entries
 
     def children(self, prefix: str) -> list[str]:
-        page = self._page({"prefix": prefix, "delimiter": "/"})
-        names = (*page.iterfind("Contents/Key"), *page.iterfind("CommonPrefixes/Prefix"))
-        return [_decoder(page)(name.text or "") for name in names]
+        return self._page({"prefix": prefix, "delimiter": "/"}, "").names()
 
-    def _page(self, query: dict[str, str]) -> "Element":
+    def _page(self, query: dict[str, str], position: str) -> Page:
+        page = self._document(query | dict(parse_qsl(position)))
+        decode = unquote_plus if page.findtext("EncodingType") == "url" else str
+        entries = []
+        for item in page.iterfind("Contents"):
+            key, size = decode(item.findtext("Key", "")), item.findtext("Size", "")
+            version = bare_etag(item.findtext("ETag", "")) or None
+            entries.append(Entry("", key, int(size) if size.isdecimal() else None, version))
+        folders = [decode(name.text or "") for name in page.iterfind("CommonPrefixes/Prefix")]
+        if page.findtext("IsTruncated", "").lower() != "true":
+            return Page(entries, folders, "")
+        token, last = page.findtext("NextContinuationToken"), entries[-1].key if entries else ""
+        # A store that knows only the first listing API takes a marker, and a later one start-after.
+        following = {"continuation-token": token} if token else {"marker": last, "start-after": last}
+        return Page(entries, folders, urlencode(following))
+
+    def _document(self, query: dict[str, str]) -> "Element":
         from xml.etree import ElementTree
 
         reply = self._client.request("GET", None, query | {"list-type": "2", "encoding-type": "url"}, {})
@@ -202,7 +202,3 @@ class S3Source(ObjectStore):
 
 def _pin(entry: Entry) -> dict[str, str]:
     return {"if-match": f'"{entry.version}"'} if entry.version else {}
-
-
-def _decoder(page: "Element") -> Callable[[str], str]:
-    return unquote_plus if page.findtext("EncodingType") == "url" else str

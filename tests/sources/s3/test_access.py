@@ -52,7 +52,7 @@ def test_endpoint_precedence(
     assert {request.secure for request in proxy.seen()} == {secure}
 
 
-def test_kserve3171_minios_own_tls_with_a_bundle_or_unverified(tls_minio: Minio, tmp_path: Path) -> None:
+def test_minios_own_tls_with_a_bundle_or_unverified(tls_minio: Minio, tmp_path: Path) -> None:
     bucket = tls_minio.bucket()
     bucket.put(MODEL, "m")
     uri, untrusting = bucket.uri("m"), bucket.env() | {"AWS_CA_BUNDLE": None}
@@ -158,9 +158,9 @@ def test_an_archived_object_is_named_as_such(uri: str, bucket: Bucket, proxy: Fa
     archived = s3_error(403, "InvalidObjectState", StorageClass="GLACIER")
     rule = proxy.add(archived, lambda r: is_download(r) and r.path.endswith("b.bin"), times=ALWAYS)
 
-    run(uri, dest, env=bucket.env(proxy.url)).fails(None, "b.bin", "archived", "restore").left_unpublished(
-        dest
-    )
+    run(uri, dest, env=bucket.env(proxy.url)).fails(
+        Exit.DENIED, "b.bin", "archived", "restore"
+    ).left_unpublished(dest)
 
     assert rule.hits == 1
 
@@ -184,7 +184,7 @@ def test_the_bucket_can_be_a_virtual_host(dest: Path) -> None:
         ("models", {"S3_USE_ACCELERATE": "True"}, "https://models.s3-accelerate.amazonaws.com"),
     ],
 )
-def test_kserve2003_amazon_is_reached_in_its_region_over_https(
+def test_amazon_is_reached_in_its_region_over_https(
     tmp_path: Path, bucket_name: str, variables: dict[str, str], expected: str
 ) -> None:
     """About Amazon's own hosts, so it asks where a request would go and sends none."""

@@ -131,7 +131,7 @@ def test_an_expired_token_that_cannot_be_renewed_fails(
     assert expiry.hits <= 4
 
 
-def test_kserve3482_web_identity_goes_to_sts_and_not_to_the_s3_endpoint(
+def test_web_identity_goes_to_sts_and_not_to_the_s3_endpoint(
     uri: str, minio: Minio, proxy: FaultProxy, tmp_path: Path, dest: Path
 ) -> None:
     role = temporary_credentials(minio)
@@ -157,7 +157,7 @@ def test_kserve3482_web_identity_goes_to_sts_and_not_to_the_s3_endpoint(
     )
 
 
-def test_kserve3482_sts_keeps_its_own_endpoint(monkeypatch: pytest.MonkeyPatch) -> None:
+def test_sts_keeps_its_own_endpoint(monkeypatch: pytest.MonkeyPatch) -> None:
     """About Amazon's own hosts, so it asks where a request would go and sends none."""
     monkeypatch.setenv("AWS_ENDPOINT_URL", "http://127.0.0.1:9000")
     env = Environment({"AWS_ENDPOINT_URL": "http://127.0.0.1:9000", "AWS_REGION": "eu-west-1"})

@@ -1,4 +1,4 @@
-"""What an s3:// URI means. `case N` is a situation that KServe's own tests cover."""
+"""What an s3:// URI means."""
 
 from pathlib import Path
 
@@ -16,32 +16,32 @@ WITHOUT_BIN = {"weights.safetensors": WEIGHTS[0], "config.json": WEIGHTS[2]}
 
 # name: (keys, path in the URI, variables, {path on disk: key})
 LANDINGS = {
-    "case1-prefix": ([f"bar/{p}" for p in THREE], "bar", {}, {p: f"bar/{p}" for p in THREE}),
-    "case2-bucket-root": (THREE, "", {}, {p: p for p in THREE}),
-    "case3-deep-object": (["path/to/name.pt"], "path/to/name.pt", {}, {"name.pt": "path/to/name.pt"}),
-    "case4-root-object": (["name.pt"], "name.pt", {}, {"name.pt": "name.pt"}),
-    "case5-subfolder": (["test/a/b/model.bin"], "test/a", {}, {"b/model.bin": "test/a/b/model.bin"}),
-    "case6-no-extension": (
+    "prefix": ([f"bar/{p}" for p in THREE], "bar", {}, {p: f"bar/{p}" for p in THREE}),
+    "bucket-root": (THREE, "", {}, {p: p for p in THREE}),
+    "deep-object": (["path/to/name.pt"], "path/to/name.pt", {}, {"name.pt": "path/to/name.pt"}),
+    "root-object": (["name.pt"], "name.pt", {}, {"name.pt": "name.pt"}),
+    "subfolder": (["test/a/b/model.bin"], "test/a", {}, {"b/model.bin": "test/a/b/model.bin"}),
+    "no-extension": (
         ["t/churn", "t/churn-logs", "t/churn-report"],
         "t/churn",
         {},
         {"churn": "t/churn"},
     ),
-    "case7-case8-kserve3200-names-like-the-prefix": (
+    "names-like-the-prefix": (
         ["model/model.pkl", "model/a/model.pkl", "model/MLmodel"],
         "model",
         {},
         {"model.pkl": "model/model.pkl", "a/model.pkl": "model/a/model.pkl", "MLmodel": "model/MLmodel"},
     ),
-    "case9-allow": (WEIGHTS, "model", {"STORAGE_ALLOW_PATTERNS": "*.safetensors,*.json"}, WITHOUT_BIN),
-    "case9-ignore": (WEIGHTS, "model", {"STORAGE_IGNORE_PATTERNS": '"*.bin"'}, WITHOUT_BIN),
-    "case10-object-passes-filters": (
+    "allow": (WEIGHTS, "model", {"STORAGE_ALLOW_PATTERNS": "*.safetensors,*.json"}, WITHOUT_BIN),
+    "ignore": (WEIGHTS, "model", {"STORAGE_IGNORE_PATTERNS": '"*.bin"'}, WITHOUT_BIN),
+    "object-passes-filters": (
         WEIGHTS,
         "model/weights.bin",
         {"STORAGE_ALLOW_PATTERNS": "*.safetensors"},
         {"weights.bin": "model/weights.bin"},
     ),
-    "kserve3776-sibling-prefix": (["m/a", "m-hf/a", "m.txt"], "m", {}, {"a": "m/a"}),
+    "sibling-prefix": (["m/a", "m-hf/a", "m.txt"], "m", {}, {"a": "m/a"}),
     "stray-slashes": (["a/b/c.bin"], "/a//b//", {}, {"c.bin": "a/b/c.bin"}),
     "object-with-trailing-slash": (["a/c.bin"], "a/c.bin/", {}, {"c.bin": "a/c.bin"}),
     "punctuated-prefix": (["a+b %41#c?d é/x"], "a+b %41#c?d é", {}, {"x": "a+b %41#c?d é/x"}),
@@ -119,7 +119,7 @@ def test_a_listing_of_over_a_thousand_keys_is_paged(bucket: Bucket, proxy: Fault
     assert proxy.seen(lambda request: "continuation-token" in request.query)
 
 
-def test_kserve1914_a_typo_names_the_uri_and_the_nearest_keys(bucket: Bucket, dest: Path) -> None:
+def test_a_typo_names_the_uri_and_the_nearest_keys(bucket: Bucket, dest: Path) -> None:
     bucket.put({"team/iris/model.bin": b"1", "team/wine/model.bin": b"2"})
     uri = bucket.uri("team/irs")
 
@@ -169,7 +169,6 @@ def test_a_policy_on_one_prefix_or_one_object_is_enough(
     assert tree(tmp_path / "file") == {"c.bin": b"3"}
     on_the_bucket = proxy.seen(lambda request: request.path.strip("/") == bucket.name)
     assert [r.target for r in on_the_bucket if not (is_listing(r) and r.query.get("prefix"))] == []
-    # Case 11: the store answers 403.
     run(bucket.uri("private"), tmp_path / "refused", env=env).fails(Exit.DENIED, "Fix:")
 
 
