@@ -42,9 +42,12 @@ class Environment(Mapping[str, str]):
             raise BadConfig(f"{name} is not a JSON object", 'write it as {"name": "value"}.')
         return value
 
-    def storage_config(self, *types: str) -> dict[str, str]:
+    def storage_config_values(self, *types: str) -> dict[str, Any]:
         """KServe's storage secret with its overrides, if it is for one of these store types."""
         merged = self.json_object("STORAGE_CONFIG") | self.json_object("STORAGE_OVERRIDE_CONFIG")
-        config = {key: str(value).strip() for key, value in merged.items() if value not in (None, "")}
-        redaction.hide_environment(config)
-        return config if config.get("type") in types else {}
+        config = {key: value for key, value in merged.items() if value not in (None, "")}
+        redaction.hide_environment({key: str(value) for key, value in config.items()})
+        return config if str(config.get("type")).strip() in types else {}
+
+    def storage_config(self, *types: str) -> dict[str, str]:
+        return {key: str(value).strip() for key, value in self.storage_config_values(*types).items()}
