@@ -1,35 +1,32 @@
-"""gs://bucket/path. google-cloud-storage lists and describes objects; their bytes come over our transport."""
+"""Reads gs://bucket/path through the JSON API."""
 
-import base64
-import contextlib
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from urllib.parse import quote, unquote, urlencode
-
-from google.api_core import exceptions
-from google.auth.credentials import AnonymousCredentials
-from google.cloud import storage  # type: ignore[import-untyped]
+from typing import TypeVar
+from urllib.parse import quote, urlencode
 
 from initializer.core.errors import BadConfig, Denied, InitializerError, NotFound, Transient
 from initializer.core.redaction import redact_url
-from initializer.core.types import Checksum, Encoding, Entry
+from initializer.core.types import Entry
 from initializer.core.urls import Url
 from initializer.net.response import Response, changed, failure, pinned_body, range_header
 from initializer.net.transport import Transport, origin_of
 from initializer.sources.base import Context, Source
 from initializer.sources.gcs.auth import GIVE_CREDENTIALS, default_identities
+from initializer.sources.gcs.objects import FIELDS, Listing, Object, entry_of
 from initializer.sources.identity import ANONYMOUS, Identities, Identity
 from initializer.sources.objectstore import ObjectStore
 from initializer.sources.paging import Page, pages
-from initializer.sources.sdk_session import SdkSession
+from initializer.sources.replies import parsed
+
+T = TypeVar("T")
 
 ENDPOINT = "https://storage.googleapis.com"
 
 _BUCKET = re.compile(r"[a-z0-9]([a-z0-9._-]*[a-z0-9])?", re.I)
-_LISTED = "items(name,size,generation,crc32c,md5Hash,contentEncoding),prefixes,nextPageToken"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,23 +75,16 @@ class GcsSource(ObjectStore):
         self.prefers_folder = config.prefers_folder
         self._config = config
         self._identities = Identities(config.transport, config.identities, partial(_refusal, config))
-        # Credentials are added in `_send`, where a refused identity can give way to the next.
-        client = storage.Client(
-            project=None,
-            credentials=AnonymousCredentials(),  # type: ignore[no-untyped-call]
-            _http=SdkSession(self._send),
-            client_options={"api_endpoint": endpoint},
-        )
-        # Otherwise a thread reads the bucket's own metadata, for traces; a reader's role does not allow it.
-        client._bucket_metadata_cache = None
-        self._bucket = client.bucket(bucket, user_project=config.user_project or None)
+        self._bucket = bucket
 
     def stat(self, key: str, generation: str | None = None) -> Entry | None:
         if key in (".", ".."):
             return None  # No object has these names, and in a URL they would mean the bucket.
-        with self._answers():
-            blob = self._bucket.get_blob(key, generation=generation, retry=None)
-            return None if blob is None else self._entry(blob)
+        response = self._get(key, {"generation": generation})
+        if response.status == 404:
+            response.error_text()
+            return None
+        return entry_of(self._parsed(Object, response), self._config.inflate)
 
     def walk(self, prefix: str) -> Iterator[Entry]:
         for page in pages(self.context.retry, partial(self._page, prefix, ""), self.uri):
@@ -108,9 +98,7 @@ class GcsSource(ObjectStore):
         # Unless gzip is accepted, Google inflates a gzip-encoded object, ignores the range, and sends
         # bytes that the stored checksum does not describe.
         headers = {"accept-encoding": "gzip"} | range_header(start, end)
-        query = {"alt": "media", "generation": generation, "userProject": self._config.user_project}
-        encoded = urlencode({name: value for name, value in query.items() if value})
-        response = self._send("GET", f"{self.origin}/o/{quote(entry.key, safe='')}?{encoded}", headers)
+        response = self._get(entry.key, {"alt": "media", "generation": generation}, headers)
         if response.headers.get("x-goog-generation", generation) != generation:
             response.close()
             raise changed(entry.key)
@@ -123,49 +111,39 @@ class GcsSource(ObjectStore):
             raise changed(entry.key)
 
     def _page(self, prefix: str, delimiter: str, token: str) -> Page:
-        with self._answers():
-            listing = self._bucket.list_blobs(
-                prefix=prefix or None,
-                delimiter=delimiter or None,
-                page_token=token or None,
-                fields=_LISTED,
-                retry=None,
-            )
-            page = next(listing.pages)
-            entries = [self._entry(blob) for blob in page]
-            return Page(entries, list(map(str, page.prefixes)), str(listing.next_page_token or ""))
+        query = {"prefix": prefix, "delimiter": delimiter, "pageToken": token, "fields": FIELDS}
+        response = self._get("", query)
+        if response.status == 404:
+            response.error_text()
+            raise NotFound(f"the bucket of {self.uri} does not exist", "check the bucket's name.")
+        listing = self._parsed(Listing, response)
+        entries = [entry_of(item, self._config.inflate) for item in listing.get("items", ())]
+        return Page(entries, listing.get("prefixes", []), listing.get("nextPageToken") or "")
 
-    def _entry(self, blob: storage.Blob) -> Entry:
-        if not blob.name or blob.size is None or blob.generation is None:
-            raise ValueError
-        inflate = self._config.inflate and blob.size > 0 and str(blob.content_encoding).lower() == "gzip"
-        encoding: Encoding = "gzip" if inflate else "plain"
-        return Entry(
-            blob.name, blob.name, blob.size, str(blob.generation), _checksum(blob), encoding=encoding
-        )
-
-    def _send(self, method: str, url: str, headers: dict[str, str], body: bytes | None = None) -> Response:
-        """Returns a success or a 404, and raises for the rest."""
-        key = unquote(url.partition("?")[0].removeprefix(f"{self.origin}/o").lstrip("/"))
-        subject = f"gs://{self._bucket.name}/{key}" if key else self.uri
-        response = self._identities.request(method, url, headers, subject)
+    def _get(
+        self, key: str, query: Mapping[str, str | None], headers: dict[str, str] | None = None
+    ) -> Response:
+        """Return a success or a 404, and raise for the rest. An empty key asks for a listing."""
+        terms = {name: value for name, value in query.items() if value}
+        if self._config.user_project:
+            terms["userProject"] = self._config.user_project
+        try:
+            url = f"{self.origin}/o{key and '/'}{quote(key, safe='')}?{urlencode(terms)}".rstrip("?")
+        except UnicodeError:
+            raise BadConfig(f"{self.uri} is not UTF-8", "correct the URI.") from None
+        subject = f"gs://{self._bucket}/{key}" if key else self.uri
+        response = self._identities.request("GET", url, headers or {}, subject)
         if response.status not in (200, 206, 404):
             raise _failure(response, subject)
         return response
 
-    @contextlib.contextmanager
-    def _answers(self) -> Iterator[None]:
-        """Turns what the SDK raises into our errors."""
+    def _parsed(self, kind: type[T], response: Response) -> T:
+        document = response.json()
         try:
-            yield
-        except exceptions.NotFound:
-            raise NotFound(f"the bucket of {self.uri} does not exist", "check the bucket's name.") from None
-        except UnicodeError:
-            raise BadConfig(f"{self.uri} is not UTF-8", "correct the URI.") from None
-        except (ValueError, TypeError, AttributeError, LookupError, RecursionError):
-            raise Transient(
-                f"{self.origin} does not answer as Cloud Storage does", "check the endpoint."
-            ) from None
+            return parsed(kind, document, f"the answer of {self.origin}", "check the endpoint.")
+        except BadConfig as error:
+            # A gateway that is starting may answer with a document of its own.
+            raise Transient(error.cause, error.fix) from None
 
 
 def _failure(response: Response, subject: str) -> InitializerError:
@@ -185,13 +163,6 @@ def _failure(response: Response, subject: str) -> InitializerError:
 
 def _generation(entry: Entry) -> str:
     return entry.version_id or entry.version or ""
-
-
-def _checksum(blob: storage.Blob) -> Checksum | None:
-    """CRC32C is ten times cheaper than MD5, and composite objects have nothing else."""
-    if len(crc := base64.b64decode(blob.crc32c or "")) == 4:
-        return Checksum("crc32c", crc)
-    return Checksum("md5", md5) if len(md5 := base64.b64decode(blob.md5_hash or "")) == 16 else None
 
 
 def _message(response: Response) -> str:

@@ -21,10 +21,10 @@ TEXTS = {"somefile.text": b"1", "somefolder/somefile.text": b"2"}
     ("stored", "path", "expected"),
     [
         pytest.param(
-            {f"simple_string/{p}": c for p, c in TRITON.items()}, "simple_string/", TRITON, id="case-16"
+            {f"simple_string/{p}": c for p, c in TRITON.items()}, "simple_string/", TRITON, id="folder"
         ),
-        pytest.param(TEXTS, "somefile.text", {"somefile.text": b"1"}, id="case-17"),
-        pytest.param(TEXTS, "", TEXTS, id="case-18"),
+        pytest.param(TEXTS, "somefile.text", {"somefile.text": b"1"}, id="blob"),
+        pytest.param(TEXTS, "", TEXTS, id="container-root"),
         pytest.param({"1/model.pb": b"1", "1/a": b"2"}, "1/model.pb", {"model.pb": b"1"}, id="nested-blob"),
         pytest.param({"m/a": b"1", "m-hf/a": b"2"}, "m", {"a": b"1"}, id="sibling-prefix"),
         pytest.param({"my m+1/a": b"1"}, "my%20m+1", {"a": b"1"}, id="url-from-the-portal"),

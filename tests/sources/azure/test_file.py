@@ -12,7 +12,7 @@ from tests.support.rclone import remote
 from tests.support.tunnel import Tunnel
 
 
-def test_case_19_a_folder_keeps_its_prefix(share: Share, share_proxy: FaultProxy, dest: Path) -> None:
+def test_a_folder_keeps_its_prefix(share: Share, share_proxy: FaultProxy, dest: Path) -> None:
     model = {"simple_string/1/model.graphdef": b"graph", "simple_string/config.pbtxt": b""}
     share.replace(model | {"simple_string-2/a": b"sibling"})
 

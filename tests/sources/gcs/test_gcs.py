@@ -25,9 +25,7 @@ def with_marker(proxy: FaultProxy, key: str) -> None:
     proxy.add(Rewrite(add), is_listing, times=ALWAYS)
 
 
-def test_case_12_a_folder_marker_alone_is_no_model(
-    gcs_bucket: Bucket, gcs_proxy: FaultProxy, dest: Path
-) -> None:
+def test_a_folder_marker_alone_is_no_model(gcs_bucket: Bucket, gcs_proxy: FaultProxy, dest: Path) -> None:
     with_marker(gcs_proxy, "bar/")
 
     result = run(gcs_bucket.uri("bar"), dest, env=gcs_bucket.env(gcs_proxy.url))
@@ -38,11 +36,9 @@ def test_case_12_a_folder_marker_alone_is_no_model(
 @pytest.mark.parametrize(
     ("stored", "path", "expected"),
     [
-        pytest.param({"bar/mock.object": b"1"}, "bar", {"mock.object": b"1"}, id="case-13-folder"),
-        pytest.param(
-            {"bar/mock.object": b"1"}, "bar/mock.object", {"mock.object": b"1"}, id="case-14-object"
-        ),
-        pytest.param({"bar/mock.zip": zip_of({"m/a": b"1"})}, "bar", {"m/a": b"1"}, id="case-15-archive"),
+        pytest.param({"bar/mock.object": b"1"}, "bar", {"mock.object": b"1"}, id="folder"),
+        pytest.param({"bar/mock.object": b"1"}, "bar/mock.object", {"mock.object": b"1"}, id="object"),
+        pytest.param({"bar/mock.zip": zip_of({"m/a": b"1"})}, "bar", {"m/a": b"1"}, id="archive"),
         pytest.param({"bar/a": b"1", "b": b"2"}, "", {"bar/a": b"1", "b": b"2"}, id="bucket-root"),
         pytest.param({"bar/a": b"1", "bar-hf/a": b"2"}, "bar", {"a": b"1"}, id="sibling-prefix"),
         pytest.param({"bar/a": b"1", "bar": b"2"}, "bar", {"a": b"1"}, id="folder-beats-object"),
