@@ -84,7 +84,7 @@ class Ledger:
             size, sha256, verified_by, version_id = json.loads(record)
             if os.lstat(location).st_size == size and sha256_of(location) == sha256:
                 return StagedFile(location, size, sha256, verified_by, version_id=version_id)
-        except (ValueError, TypeError, OSError):
+        except (ValueError, TypeError, OSError, RecursionError):
             pass
         return None
 

@@ -110,7 +110,7 @@ def test_the_size_is_checked_where_there_is_no_checksum(
 
     result = run(bucket.uri("m"), dest, env=bucket.env(proxy.url) | IMPATIENT)
 
-    assert result.left_unpublished(dest).code in (Exit.CORRUPT, Exit.SOURCE_CHANGED, Exit.UNAVAILABLE)
+    result.fails(Exit.SOURCE_CHANGED).left_unpublished(dest)
 
 
 def test_md5_can_be_switched_off_and_the_manifest_says_so(bucket: Bucket, dest: Path) -> None:

@@ -45,7 +45,7 @@ def test_a_listing_that_is_not_xml_is_one_clear_failure(
 
     result = run(bucket.uri("m"), dest, env=bucket.env(proxy.url) | IMPATIENT)
 
-    result.fails(None, "Fix:").left_unpublished(dest)
+    result.fails(Exit.BAD_CONFIG, "Fix:").left_unpublished(dest)
 
 
 def test_an_endpoint_that_is_not_up_yet_is_waited_for(bucket: Bucket, dest: Path) -> None:
@@ -94,7 +94,7 @@ def test_max_attempts_bounds_the_requests(bucket: Bucket, proxy: FaultProxy, des
     assert failure.hits == 3
 
 
-def test_kserve5611_a_stream_that_always_stalls_fails(bucket: Bucket, proxy: FaultProxy, dest: Path) -> None:
+def test_a_stream_that_always_stalls_fails(bucket: Bucket, proxy: FaultProxy, dest: Path) -> None:
     bucket.put(MODEL, "m")
     proxy.add(Stall(at=100 * KIB), is_download, times=ALWAYS)
 

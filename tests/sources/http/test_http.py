@@ -1,4 +1,4 @@
-"""Web servers, well and badly behaved. `case N` is a situation that KServe's own tests cover."""
+"""Web servers, well and badly behaved."""
 
 import base64
 import gzip
@@ -20,12 +20,12 @@ TAR, ZIP = tar_of(EMPTY_PTH, "gz"), zip_of(EMPTY_PTH)
 LARGE = noise(20 * MIB)
 
 LANDINGS = {
-    "case20-query": ("/model.joblib?foo=bar", "octet-stream", b"1", {"model.joblib": b"1"}),
-    "case21-x-tar": ("/model.tar.gz", "x-tar", TAR, EMPTY_PTH),
-    "case21-kserve1462-signed-gzip": ("/model.tar.gz?Signature=x.zip", "gzip", TAR, EMPTY_PTH),
-    "case21-zip": ("/model.zip?foo=bar", "x-zip-compressed", ZIP, EMPTY_PTH),
-    "case22-name-in-the-query": ("/download?path=/20210530/model.zip", "zip", ZIP, EMPTY_PTH),
-    "case23-wrong-content-type": ("/model.tar.gz", "zip", TAR, EMPTY_PTH),
+    "query": ("/model.joblib?foo=bar", "octet-stream", b"1", {"model.joblib": b"1"}),
+    "x-tar": ("/model.tar.gz", "x-tar", TAR, EMPTY_PTH),
+    "signed-gzip": ("/model.tar.gz?Signature=x.zip", "gzip", TAR, EMPTY_PTH),
+    "zip": ("/model.zip?foo=bar", "x-zip-compressed", ZIP, EMPTY_PTH),
+    "name-in-the-query": ("/download?path=/20210530/model.zip", "zip", ZIP, EMPTY_PTH),
+    "wrong-content-type": ("/model.tar.gz", "zip", TAR, EMPTY_PTH),
     "compressed-file": ("/x.bin.gz", "gzip", gzip.compress(b"1"), {"x.bin": b"1"}),
     "encoded-name": ("/a/my%20mod%C3%A8le.bin#top", "octet-stream", b"1", {"my modèle.bin": b"1"}),
     "empty-file": ("/empty.txt", "octet-stream", b"", {"empty.txt": b""}),
@@ -44,31 +44,30 @@ def test_what_lands(dest: Path, target: str, kind: str, content: bytes, expected
     assert tree(dest) == expected
 
 
-@pytest.mark.parametrize(
-    ("target", "reply"),
-    [
-        ("/model.bin", Reply(404)),
-        ("/model.bin", Reply(200, {"content-type": "text/html; charset=utf-8"}, b"<html>Sign in</html>")),
-        ("/models/", Reply(200, {"content-type": "application/octet-stream"}, b"1")),
-        ("/model.bin", Reply(401)),
-        ("/model.bin", Reply(204)),
-        ("/model.bin", Reply(302, {"location": "/model.bin"})),
-        ("/model.bin", Reply(302, {"location": "file:///nonexistent/model.bin"})),
-    ],
-    ids=[
-        "case23-404",
-        "case23-html",
-        "case23-trailing-slash",
-        "401",
-        "204",
-        "redirect-loop",
-        "redirect-to-file",
-    ],
-)
-def test_what_is_no_model_fails(dest: Path, target: str, reply: Reply) -> None:
+NO_MODEL = {
+    "404": ("/model.bin", Status(404), Exit.NOT_FOUND),
+    "html": (
+        "/model.bin",
+        Status(200, {"content-type": "text/html; charset=utf-8"}, b"<html>Sign in</html>"),
+        Exit.NOT_FOUND,
+    ),
+    "trailing-slash": ("/models/", Status(200, body=b"1"), Exit.BAD_CONFIG),
+    "401": ("/model.bin", Status(401), Exit.DENIED),
+    "204": ("/model.bin", Status(204), Exit.BAD_CONFIG),
+    "redirect-loop": ("/model.bin", Status(302, {"location": "/model.bin"}), Exit.BAD_CONFIG),
+    "redirect-to-file": (
+        "/model.bin",
+        Status(302, {"location": "file:///nonexistent/model.bin"}),
+        Exit.BAD_CONFIG,
+    ),
+}
+
+
+@pytest.mark.parametrize(("target", "answer", "code"), NO_MODEL.values(), ids=NO_MODEL)
+def test_what_is_no_model_fails(dest: Path, target: str, answer: Status, code: Exit) -> None:
     with FaultProxy() as web:
-        web.add(Status(reply.status, reply.headers, reply.body), times=ALWAYS)
-        run(web.url + target, dest, env=IMPATIENT).fails(None, "Fix:").left_unpublished(dest)
+        web.add(answer, times=ALWAYS)
+        run(web.url + target, dest, env=IMPATIENT).fails(code, "Fix:").left_unpublished(dest)
 
 
 def test_a_server_cannot_choose_a_path_outside(tmp_path: Path, dest: Path) -> None:
@@ -199,7 +198,7 @@ def test_a_server_that_compresses_when_allowed_delivers_the_file_itself(dest: Pa
 
 
 @pytest.mark.parametrize("variable", ["SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "AWS_CA_BUNDLE"])
-def test_kserve5755_each_ca_variable_applies(dest: Path, variable: str) -> None:
+def test_each_ca_variable_applies(dest: Path, variable: str) -> None:
     with FaultProxy(WebFile(b"1")) as web:
         run(f"{web.tls_url}/w.bin", dest, env={variable: loopback().ca}).ok()
 
