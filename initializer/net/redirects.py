@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable, Mapping
 
 from initializer.core.errors import Transient
+from initializer.core.urls import Url
 from initializer.net.response import Response
 from initializer.net.transport import Transport, origin_of
 
@@ -16,27 +17,28 @@ class RedirectCache:
     def __init__(self, transport: Transport) -> None:
         self._transport = transport
         self._lock = threading.Lock()
-        self._links: dict[str, str] = {}
+        self._links: dict[Url, Url] = {}
         # Files whose link has served a second request, and those whose link would not.
-        self._reused: set[str] = set()
-        self._single_use: set[str] = set()
+        self._reused: set[Url] = set()
+        self._single_use: set[Url] = set()
 
-    def get(self, url: str, ranged: Mapping[str, str], ask: Callable[[], Response]) -> Response:
+    def get(self, url: Url | str, ranged: Mapping[str, str], ask: Callable[[], Response]) -> Response:
         """`ask` requests the same range of `url`, with credentials, which the link never receives."""
         if not ranged:
             return ask()
+        url = Url(url)
         if response := self._from_link(url, ranged):
             return response
         response = ask()
-        if response.status == 206 and origin_of(response.url) != origin_of(url):
+        if response.status == 206 and origin_of(response.address) != origin_of(url):
             with self._lock:
                 if url not in self._single_use:
-                    self._links[url] = response.url
+                    self._links[url] = response.address
                 if len(self._links) > _REMEMBERED:
                     del self._links[next(iter(self._links))]
         return response
 
-    def _from_link(self, url: str, ranged: Mapping[str, str]) -> Response | None:
+    def _from_link(self, url: Url, ranged: Mapping[str, str]) -> Response | None:
         if not (link := self._links.get(url)):
             return None
         try:

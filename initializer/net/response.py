@@ -21,6 +21,7 @@ from initializer.core.errors import (
 )
 from initializer.core.errors import changed as changed
 from initializer.core.types import Checksum, Entry
+from initializer.core.urls import Url
 from initializer.net.reply import Reply
 
 _LARGEST_DOCUMENT = 32 * 2**20
@@ -41,7 +42,8 @@ class Response:
         stream: socket.socket,
         release: Callable[[bool], None],
     ) -> None:
-        # After redirects. It may hold a signature, which `errors` and `log` remove.
+        # After redirects.
+        self.address = Url(url)
         self.url = url
         self.status = reply.status
         # Names are in lower case, and a repeated header's values are joined by commas.

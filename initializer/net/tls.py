@@ -1,12 +1,21 @@
 """Which certificates a connection trusts."""
 
+import functools
 import os
+import re
 import ssl
 from dataclasses import dataclass
 
 from initializer.core.environment import Environment
 from initializer.core.errors import BadConfig
 from initializer.core.log import log
+
+_CERTIFICATE = re.compile(rb"-----BEGIN [A-Z0-9 ]*CERTIFICATE-----[^-]+-----END [A-Z0-9 ]*CERTIFICATE-----")
+_LARGEST_BUNDLE = 8 * 2**20
+
+
+class NotTls(BadConfig):
+    """An https:// address answers in plain text."""
 
 
 @dataclass(frozen=True)
@@ -26,6 +35,10 @@ class Tls:
         ca_file = env.first("REQUESTS_CA_BUNDLE", "SSL_CERT_FILE", "CURL_CA_BUNDLE")
         extra = tuple(path for path in bundles if path and path != ca_file and os.path.exists(path))
         return cls(ca_file=ca_file, extra_ca_files=extra)
+
+    def bundle(self) -> str:
+        """The path of one PEM file that holds the public roots and these CAs, for libcurl and the SDKs."""
+        return _bundle(self.ca_file, self.extra_ca_files)
 
     def context(self) -> ssl.SSLContext:
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
@@ -54,6 +67,60 @@ def mounted_bundle(env: Environment) -> str | None:
     if "CA_BUNDLE_CONFIGMAP_NAME" not in env:
         return None
     return os.path.join(env.get("CA_BUNDLE_VOLUME_MOUNT_POINT", "/etc/ssl/custom-certs"), "cabundle.crt")
+
+
+@functools.cache
+def _bundle(required: str | None, optional: tuple[str, ...]) -> str:
+    added: list[bytes] = []
+    for path in filter(None, (required, *optional)):
+        try:
+            added += _checked(_certificates(path))
+        except OSError as error:
+            reason = "it holds no valid certificate" if isinstance(error, ssl.SSLError) else error.strerror
+            if path == required:
+                raise BadConfig(
+                    f"the CA bundle {path} cannot be loaded ({reason})",
+                    "mount a PEM file there, or unset the variable that names it.",
+                ) from None
+            log.warning("going on without the CA bundle %s, which cannot be loaded (%s)", path, reason)
+    roots = _public_roots()
+    return f"/proc/self/fd/{_in_memory(_certificates(roots) + added)}" if added else roots
+
+
+def _public_roots() -> str:
+    """The system's own file, which SSL_CERT_FILE does not replace."""
+    if os.path.isfile(system := ssl.get_default_verify_paths().openssl_cafile):
+        return system
+    import certifi
+
+    return certifi.where()
+
+
+def _certificates(path: str) -> list[bytes]:
+    """The PEM blocks in a file, or in the files of a directory."""
+    files = [entry.path for entry in os.scandir(path) if entry.is_file()] if os.path.isdir(path) else [path]
+    found = []
+    for name in files:
+        with open(name, "rb") as file:
+            found += _CERTIFICATE.findall(file.read(_LARGEST_BUNDLE))
+    return found
+
+
+def _checked(certificates: list[bytes]) -> list[bytes]:
+    """One damaged block would make OpenSSL refuse the whole bundle, public roots included."""
+    descriptor = _in_memory(certificates)
+    try:
+        ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(f"/proc/self/fd/{descriptor}")
+    finally:
+        os.close(descriptor)
+    return certificates
+
+
+def _in_memory(certificates: list[bytes]) -> int:
+    """Libraries take a bundle as a path, and the container's root may be read-only."""
+    descriptor = os.memfd_create("ca-bundle")
+    os.write(descriptor, b"\n".join([*dict.fromkeys(certificates), b""]))
+    return descriptor
 
 
 def _trust_system_roots(context: ssl.SSLContext) -> None:

@@ -18,11 +18,12 @@ from initializer.core.log import log
 from initializer.core.redaction import hide
 from initializer.core.retry import Cancelled
 from initializer.core.settings import Settings
+from initializer.core.urls import Url
 from initializer.core.version import __version__
 from initializer.net.proxy import proxy_for
 from initializer.net.reply import Reply
 from initializer.net.response import Response, broken
-from initializer.net.tls import Tls
+from initializer.net.tls import NotTls, Tls
 
 REDIRECTS = (301, 302, 303, 307, 308)
 
@@ -43,16 +44,16 @@ class Origin(NamedTuple):
     port: int
 
 
-def origin_of(url: str) -> Origin:
+def origin_of(url: Url | str) -> Origin:
     try:
-        parts = urlsplit(url)
+        parts = urlsplit(Url(url).reveal())
         if parts.scheme in ("http", "https") and parts.hostname:
             return Origin(
                 parts.scheme, parts.hostname, parts.port or (443 if parts.scheme == "https" else 80)
             )
     except ValueError:
         pass
-    raise BadConfig(f"{url} is not a valid HTTP address", "write it as https://host[:port]/path.")
+    raise BadConfig(f"{Url(url)} is not a valid HTTP address", "write it as https://host[:port]/path.")
 
 
 _origin_of_root = lru_cache(maxsize=64)(origin_of)
@@ -95,13 +96,14 @@ class Transport:
     def request(
         self,
         method: str,
-        url: str,
+        url: Url | str,
         headers: Mapping[str, str] | None = None,
         body: bytes | None = None,
         *,
         follow_redirects: bool = True,
     ) -> Response:
         """The caller closes the response. `url` is already percent-encoded."""
+        url = Url(url).reveal()
         sent = _DEFAULT_HEADERS | {name.lower(): value for name, value in (headers or {}).items()}
         for _ in range(_MOST_REDIRECTS + 1):
             response = self._send(method, url, sent, body)
@@ -221,9 +223,7 @@ def _cannot_connect(origin: Origin, error: Exception, *, proxied: bool) -> Initi
             "name its CA in AWS_CA_BUNDLE or SSL_CERT_FILE, and use a host name that it was issued for.",
         )
     if isinstance(error, ssl.SSLError) and error.reason in ("WRONG_VERSION_NUMBER", "RECORD_LAYER_FAILURE"):
-        return BadConfig(
-            f"{address} does not speak TLS", "use an http:// endpoint (for S3, or S3_USE_HTTPS=0)."
-        )
+        return NotTls(f"{address} does not speak TLS", "use an http:// endpoint (for S3, or S3_USE_HTTPS=0).")
     if str(error).startswith(("Tunnel connection failed: 403", "Tunnel connection failed: 407")):
         return Denied(f"the proxy refused a connection to {origin.host}", "check HTTPS_PROXY and NO_PROXY.")
     return Transient(f"cannot connect to {address}: {getattr(error, 'strerror', None) or error}")
