@@ -23,6 +23,14 @@ class Tree:
     name_hint: str = ""
     # The files came out of an archive.
     unpacked: bool = False
+    # The folder of each SRC DEST pair that fills this tree; "" is the top.
+    pairs: Collection[str] = ("",)
+    # The last part of DEST.
+    mount_name: str = ""
+    # The run has other pairs, in this tree or in another.
+    one_of_several: bool = False
+    # Another tree of the run is the server's model folder, so this one is not held to the server's rules.
+    auxiliary: bool = False
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from initializer.core.paths import is_reserved, join, parents
 from initializer.core.settings import Settings
 from initializer.layouts.api import Arrangement, Tree
 from initializer.layouts.names import NOTABLE_ENDINGS, depth_of, is_clutter, name_of
+from initializer.layouts.verdict import Verdict
 
 HEAD_SIZE = 512
 # Parsers need many times their input, in time and memory. A longer configuration goes unchecked.
@@ -35,8 +36,13 @@ class Draft:
         self.settings = settings
         self.files = tree.files
         self.declared_folders = {folder.strip("/") for folder in tree.folders}
-        # Formats by source path, which formats.py fills.
+        # Formats by source path, which formats/detection.py fills.
         self.formats: dict[str, str] = {}
+        # What the structure check of a path in some formats found. Any change to the files empties it.
+        self.checked: dict[tuple[str, tuple[str, ...]], Verdict] = {}
+        # The files that `config` was asked for and found too large.
+        self.oversized: set[str] = set()
+        self._other_pairs = tuple(f"{folder}/" for folder in tree.pairs if folder)
         self._origins: dict[str, str] = {}
         self._heads: dict[str, bytes | None] = {}
         self._configs: dict[str, bytes | None] = {}
@@ -45,6 +51,18 @@ class Draft:
         self._drops: dict[str, str] = {}
         self._writes: dict[str, tuple[bytes, str]] = {}
         self._new_folders: dict[str, str] = {}
+
+    def fresh(self) -> "Draft":
+        """A draft of the same tree with no changes, which does not repeat the reads of an unchanged one."""
+        draft = Draft(self.tree, self.settings)
+        if not self._writes:
+            draft.formats, draft._heads = dict(self.formats), dict(self._heads)
+        return draft
+
+    @property
+    def is_filtered(self) -> bool:
+        """Whether the user's patterns may have left files out on purpose."""
+        return bool(self.settings.allow_patterns or self.settings.ignore_patterns)
 
     @cached_property
     def notable(self) -> list[str]:
@@ -99,6 +117,10 @@ class Draft:
             path = join(folder, name)
             yield from (path,) if path in self.files else self.below(path)
 
+    def may_move(self, path: str) -> bool:
+        """False inside the folder of a further SRC DEST pair, whose place the user has chosen."""
+        return not f"{path}/".startswith(self._other_pairs)
+
     def origin(self, path: str) -> str:
         return self._origins.get(path, path)
 
@@ -127,9 +149,13 @@ class Draft:
         return None in self._heads.values()
 
     def config(self, path: str) -> bytes | None:
+        """The whole of a small file. A larger one is noted in `oversized`."""
         if path in self._writes:
             return self._writes[path][0]
-        if not 0 <= self.files.get(path, -1) <= CONFIG_LIMIT:
+        if path not in self.files:
+            return None
+        if self.files[path] > CONFIG_LIMIT:
+            self.oversized.add(path)
             return None
         # Arranging and checking read the same files, and each read may be a request.
         if (origin := self.origin(path)) not in self._configs:
@@ -152,7 +178,7 @@ class Draft:
 
     def move(self, targets: Mapping[str, str], reason: str) -> None:
         """All at once, so one file may take the place that another leaves."""
-        targets = {old: new for old, new in targets.items() if old != new}
+        targets = {old: new for old, new in targets.items() if old != new and self.may_move(old)}
         if not targets:
             return
         files = {path: size for path, size in self.files.items() if path not in targets}
@@ -164,6 +190,7 @@ class Draft:
             folders.update(parents(new))
         origins = {new: self._origins.pop(old, old) for old, new in targets.items()}
         self._origins |= origins
+        self._writes = {targets.get(path, path): write for path, write in self._writes.items()}
         self._moves |= dict.fromkeys(origins.values(), reason)
         self._replace_files(files)
 
@@ -182,9 +209,10 @@ class Draft:
             self._replace_files({path: size for path, size in self.files.items() if path not in dropped})
 
     def write(self, contents: Mapping[str, bytes], reason: str) -> None:
-        """Comes after every move."""
         for path, content in contents.items():
             self._refuse_clash(path, self.is_folder(path))
+            self._heads.pop(self.origin(path), None)
+            self.formats.pop(self.origin(path), None)
             self._writes[path] = (content, reason)
         if contents:
             self._replace_files({**self.files, **{path: len(content) for path, content in contents.items()}})
@@ -202,6 +230,7 @@ class Draft:
 
     def _replace_files(self, files: Mapping[str, int]) -> None:
         self.files = files
+        self.checked.clear()
         for index in ("notable", "_by_name", "_children"):
             self.__dict__.pop(index, None)
 
