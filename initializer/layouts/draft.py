@@ -144,6 +144,16 @@ class Draft:
             self._heads[origin] = self.read(path, 0, HEAD_SIZE)
         return self._heads[origin]
 
+    def format_of(self, path: str) -> str:
+        from initializer.layouts.formats.detection import format_of
+
+        return format_of(self, path)
+
+    def model_files(self, *formats: str) -> list[str]:
+        from initializer.layouts.formats.detection import model_files
+
+        return model_files(self, *formats)
+
     @property
     def has_unread_files(self) -> bool:
         return None in self._heads.values()

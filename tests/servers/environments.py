@@ -110,3 +110,48 @@ def torch() -> Path:
 
 def nginx() -> Path:
     return tools.conda("nginx") / "bin/nginx"
+
+
+def transformers() -> Path:
+    """transformers and its neighbours on a CPU build of PyTorch, with vLLM's source for its loader."""
+    libraries = (
+        *("transformers==5.27.1", "peft==0.22.0", "accelerate==1.16.0", "sentence-transformers==6.3.0"),
+        *("pillow==13.0.0", "gguf==0.19.0", "sentencepiece", "protobuf"),
+    )
+
+    def build(folder: Path) -> None:
+        tools.call(tools.interpreter("3.11"), "-m", "venv", folder)
+        # pip, unlike uv, follows PIP_FIND_LINKS and pip.conf, where a machine may offer a CPU build.
+        tools.call(folder / "bin/python", "-m", "pip", "install", "--no-compile", "torch==2.13.0")
+        _install(folder, *libraries)
+
+    return tools.cached([*libraries, "torch==2.13.0"], build)
+
+
+def vllm_source() -> Path:
+    """A folder with the vllm package alone. Its server needs a GPU, but its loader functions do not."""
+    pin = "vllm==0.35.0"
+    return tools.cached(
+        [pin], lambda folder: tools.uv("pip", "install", "--no-deps", "--target", folder, pin)
+    )
+
+
+def mlflow_flavors() -> Path:
+    """Today's MLflow with the libraries of its common flavors, and MLServer's runtimes for them."""
+    libraries = (
+        *("mlflow==3.18.2", "skops==0.16.0", "catboost==1.2.10", "xgboost-cpu==2.1.4", "lightgbm==4.6.0"),
+        *("scikit-learn==1.5.2", "mlserver==1.7.1", "onnx", "onnxruntime==1.23.2", "statsmodels"),
+    )
+    runtimes = (
+        "mlserver-mlflow==1.7.1",
+        "mlserver-catboost==1.7.1",
+        "mlserver-huggingface==1.7.1",
+        "mlserver-sklearn==1.7.1",
+    )
+
+    def build(folder: Path) -> None:
+        tools.uv("venv", "--no-project", "--allow-existing", "--python", tools.interpreter("3.11"), folder)
+        _install(folder, *libraries)
+        _install(folder, "--no-deps", *runtimes)
+
+    return tools.cached([*libraries, *runtimes], build)
