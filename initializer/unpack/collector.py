@@ -137,7 +137,7 @@ class Collector:
 
         for name in list(filter(is_below, lower)):
             del self._nodes[name]
-            lower.discard(name)
+            lower.remove(name)
         self._folders = {name for name in self._folders if not is_below(name)}
 
     def finish(self, folder: str) -> StagedTree:

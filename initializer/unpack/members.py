@@ -1,5 +1,7 @@
 """The members of a tar or a zip, in one shape."""
 
+import contextlib
+import lzma
 import stat
 import tarfile
 import zipfile
@@ -124,17 +126,13 @@ def _zip_name(info: zipfile.ZipInfo) -> str:
     name = info.filename
     if not info.flag_bits & _UTF8_NAMES:
         # macOS and Info-ZIP write UTF-8 without saying so.
-        try:  # noqa: SIM105
+        with contextlib.suppress(UnicodeError):
             name = name.encode("cp437").decode()
-        except UnicodeError:
-            pass
     # Windows PowerShell separates folders with backslashes.
     return name if info.create_system == _MADE_ON_UNIX else name.replace("\\", "/")
 
 
 def _zip_chunks(archive: zipfile.ZipFile, info: zipfile.ZipInfo) -> Iterator[bytes]:
-    import lzma
-
     try:
         with archive.open(info) as file:
             while chunk := file.read(CHUNK):

@@ -63,10 +63,8 @@ def make_folder(location: str, mode: int = FOLDER_MODE) -> None:
 
 
 def remove_file(location: str) -> None:
-    try:  # noqa: SIM105 - contextlib.suppress is slow for a call made once per file
+    with contextlib.suppress(FileNotFoundError, NotADirectoryError):
         os.unlink(location)
-    except (FileNotFoundError, NotADirectoryError):
-        pass
 
 
 def remove_tree(location: str) -> None:

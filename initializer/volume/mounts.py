@@ -29,7 +29,7 @@ def mount_points() -> set[str]:
 
 
 def roots_of(pairs: Sequence[tuple[str, str]]) -> dict[str, list[Pair]]:
-    """A destination inside another, on the same mount, belongs to it. Sorted, for locking."""
+    """A destination inside another, on the same mount, belongs to it. Sorted, against deadlocks."""
     if not all(dest.strip() for _, dest in pairs):
         raise BadConfig("a destination is empty", "give a folder, such as /mnt/models.")
     resolved = [(uri, os.path.realpath(dest.strip())) for uri, dest in pairs]

@@ -1,4 +1,4 @@
-"""A lock that a killed holder cannot keep, and that leaves no file behind."""
+"""A mutex between processes, built on flock so that the kernel frees it when its holder is killed."""
 
 import contextlib
 import errno
@@ -26,7 +26,7 @@ class Mutex:
             with contextlib.suppress(OSError):
                 os.fchmod(descriptor, _SHARED_BY_ALL_UIDS)
             _flock(descriptor, self.location)
-            # The last holder removes the file, so the one that we locked may no longer be the lock.
+            # The last holder removes the file, so the one that we opened may no longer be the mutex.
             if os.path.samestat(os.fstat(descriptor), os.stat(self.location)):
                 self._descriptor = descriptor
         except (BlockingIOError, FileNotFoundError):
@@ -50,4 +50,4 @@ def _flock(descriptor: int, location: str) -> None:
     except OSError as error:
         if error.errno not in (errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP):
             raise
-        log.warning("the volume of %s has no locks, so two runs must not use it at once", location)
+        log.warning("the volume of %s has no flock, so two runs must not use it at once", location)

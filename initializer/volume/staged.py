@@ -4,6 +4,7 @@ Staging is flat, with names of our own: a model's paths exist only as keys of a 
 until they are published. So no name or link from a source is ever followed while writing.
 """
 
+import contextlib
 import hashlib
 import itertools
 import os
@@ -36,6 +37,8 @@ class StagedFile:
     member: str | None = None
     # What it links to, if it stays on a volume that the server shares.
     link: str | None = None
+    # The object's date, from `Entry.modified`.
+    modified: float | None = None
 
     @property
     def unchecked(self) -> bool:
@@ -64,10 +67,8 @@ def create_file(location: str, *, executable: bool = False, keep: bool = False, 
         os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW | (0 if keep else os.O_TRUNC) | (os.O_APPEND if append else 0)
     )
     descriptor = os.open(location, flags, mode)
-    try:  # noqa: SIM105 - contextlib.suppress is slow for a call made once per file
+    with contextlib.suppress(OSError):  # SMB and some FUSE volumes fix modes at mount time.
         os.fchmod(descriptor, mode)
-    except OSError:
-        pass  # SMB and some FUSE volumes fix modes at mount time.
     return descriptor
 
 

@@ -10,6 +10,7 @@ from initializer.core.log import log
 from initializer.volume import journal
 from initializer.volume.files import make_folder, remove_tree
 from initializer.volume.mutex import Mutex
+from initializer.volume.work_area import WorkArea
 
 _SECONDS_BETWEEN_TRIES = 0.05
 
@@ -22,6 +23,7 @@ class Workspace:
         self.work = f"{root}/{paths.WORK}"
         # Downloads, which outlive a crash.
         self.objects = f"{self.work}/objects"
+        self.area = WorkArea(self.objects)
         # Files made from them, and what sources keep for themselves, which do not.
         self.made = f"{self.work}/made"
         self.scratch = f"{self.work}/scratch"
@@ -53,7 +55,7 @@ class Workspace:
     def keep_only(self, names: set[str]) -> None:
         """Free the space that downloads of other versions take."""
         for name in os.listdir(self.objects):
-            if name not in names:
+            if name not in names and len(name) == 32:
                 remove_tree(f"{self.objects}/{name}")
 
     def __exit__(self, _: object, failure: BaseException | None, __: object) -> None:

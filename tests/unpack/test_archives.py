@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import zstandard
 
-from tests.support.command import Result, manifest_files, run, tree, write_tree
+from tests.support.command import Exit, Result, manifest_files, run, tree, write_tree
 from tests.support.minio import Bucket, is_download
 from tests.support.proxy import Cut, FaultProxy, Flip
 from tests.support.samples import KIB, MIB, digests, noise, tar_member, tar_of, windows_zip_of, zip_of
@@ -144,7 +144,9 @@ BROKEN = {
 
 @pytest.mark.parametrize("name", BROKEN)
 def test_a_broken_archive_is_named_and_nothing_lands(tmp_path: Path, dest: Path, name: str) -> None:
-    unpack(tmp_path, name, BROKEN[name]).fails(None, name, "Fix:").left_unpublished(dest)
+    code = Exit.NOT_FOUND if name == "no-members.zip" else Exit.CORRUPT
+
+    unpack(tmp_path, name, BROKEN[name]).fails(code, name, "Fix:").left_unpublished(dest)
 
 
 @pytest.mark.parametrize("name", ["m.tar.gz", "m.zip"])

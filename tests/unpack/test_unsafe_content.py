@@ -66,26 +66,18 @@ def test_an_archive_that_reaches_outside_is_refused(
 
 
 @pytest.mark.parametrize("name", ["m.tar", "m.zip"])
-def test_an_absolute_member_stays_inside_or_is_refused(
-    tmp_path: Path, dest: Path, outside: Path, name: str
-) -> None:
+def test_an_absolute_member_is_refused(tmp_path: Path, dest: Path, outside: Path, name: str) -> None:
     members = {str(outside / "theirs"): b"x"}
     source = write_tree(tmp_path / "source", {name: (tar_of if name == "m.tar" else zip_of)(members)})
 
-    result = run(source, dest)
-
-    if result.code:
-        result.fails(Exit.UNSAFE_CONTENT).left_unpublished(dest)
-    else:
-        assert tree(dest) == {str(outside / "theirs").lstrip("/"): b"x"}
+    run(source, dest).fails(Exit.UNSAFE_CONTENT, "absolute").left_unpublished(dest)
 
 
 def test_devices_and_pipes_are_never_made(tmp_path: Path, dest: Path) -> None:
     members = {"a": b"1", "pipe": tar_member(tarfile.FIFOTYPE), "device": tar_member(tarfile.CHRTYPE)}
 
-    result = run(write_tree(tmp_path / "source", {"m.tar": tar_of(members)}), dest)
+    run(write_tree(tmp_path / "source", {"m.tar": tar_of(members)}), dest).ok("leaving out pipe")
 
-    assert result.code in (0, Exit.UNSAFE_CONTENT)
     assert not {"pipe", "device"} & set(os.listdir(dest))
 
 
@@ -121,7 +113,7 @@ def test_a_linked_folder_in_dest_is_not_written_through(tmp_path: Path, dest: Pa
 
     result = run(write_tree(tmp_path / "source", {"sub/theirs": b"x", "a": b"1"}), dest)
 
-    assert result.code in (0, Exit.BAD_DESTINATION, Exit.UNSAFE_CONTENT), result.output
+    result.fails(Exit.BAD_DESTINATION, "is a link")
 
 
 @pytest.mark.parametrize("name", ["a", ".initializer-work", ".initializer-lock", MANIFEST])

@@ -1,4 +1,4 @@
-"""Stands between the engine and a download. Whatever goes wrong in here costs time, and nothing else."""
+"""Supplies objects from the cache, and adds downloads to it. A failing cache never fails the run."""
 
 import contextlib
 import os
@@ -20,7 +20,7 @@ from initializer.volume.staged import StagedFile
 
 _SECONDS_BETWEEN_TRIES = 0.05
 _SECONDS_BETWEEN_HEARTBEATS = 1.0
-# A killed holder's lock is freed at once. This is for one that is frozen, and so keeps it.
+# A killed holder's mutex is freed at once. A frozen holder keeps it, and is ignored after this long.
 _SILENT_SECONDS = 10.0
 
 

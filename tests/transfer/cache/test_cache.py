@@ -154,7 +154,7 @@ def test_a_model_larger_than_the_cache_lands_and_is_cached_in_part(node):
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
-def test_a_killed_or_frozen_holder_of_the_lock_is_outlived(node, number):
+def test_a_killed_or_frozen_holder_of_the_mutex_is_outlived(node, number):
     stall = node.proxy.add(Stall(at=MIB), when=is_download)
     pod = node.new_pod()
 
