@@ -10,6 +10,7 @@ from initializer.core import redaction
 from initializer.core.environment import Environment
 from initializer.core.errors import BadConfig
 from initializer.core.settings import boolean, parse_setting
+from initializer.net.transport import origin_of
 
 _NAME = re.compile(r":?[\w.+@][\w.+@ -]*(?=[,:])")
 _PARAMETER = re.compile(
@@ -93,6 +94,12 @@ def defined_remotes(env: Environment, sections: Sections) -> list[str]:
     return sorted({*sections, *(match[1].lower() for name in env if (match := _DEFINITION.fullmatch(name)))})
 
 
+def with_scheme(endpoint: str) -> str:
+    url = (endpoint if "://" in endpoint else f"https://{endpoint}").rstrip("/")
+    origin_of(url)
+    return url
+
+
 @dataclass
 class Remote:
     target: Target
@@ -135,6 +142,13 @@ class Remote:
         others = (f"RCLONE_CONFIG_{name.upper()}_" for name in defined_remotes(self.env, self.sections))
         longer = tuple(other for other in others if len(other) > len(prefix))
         return any(name.startswith(prefix) and not name.startswith(longer) for name in self.env)
+
+    def bucket_and_path(self) -> tuple[str, str]:
+        bucket, _, path = self.target.path.lstrip("/").partition("/")
+        if not bucket:
+            name = self.target.name
+            raise BadConfig(f"{name}: names no bucket or container", f"write the URI as {name}:BUCKET/PATH.")
+        return bucket, path
 
     def describe(self, option: str) -> str:
         return f"the option {option} of the rclone remote {self.target.name}"

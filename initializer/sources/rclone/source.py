@@ -11,7 +11,7 @@ from initializer.core.settings import boolean, parse_setting
 from initializer.core.urls import Url
 from initializer.net.tls import Tls
 from initializer.sources.base import Context, Source
-from initializer.sources.rclone import backends
+from initializer.sources.rclone import backends, clouds
 from initializer.sources.rclone.config import Remote, defined_remotes, parse_target, read_config_file
 
 
@@ -34,14 +34,14 @@ _S3 = Backend(
         *("download_url", "directory_bucket", "use_dual_stack"),
     ),
 )
-_GCS = Backend("gcs", backends.gcs, ("token", "client_credentials"))
+_GCS = Backend("gcs", clouds.gcs, ("token", "client_credentials"))
 BACKENDS = {
     "s3": _S3,
     "google cloud storage": _GCS,
     "googlecloudstorage": _GCS,
     "gcs": _GCS,
-    "azureblob": Backend("azureblob", backends.azure_blob, _AZURE_UNSUPPORTED),
-    "azurefiles": Backend("azurefiles", backends.azure_files, _AZURE_UNSUPPORTED),
+    "azureblob": Backend("azureblob", clouds.azure_blob, _AZURE_UNSUPPORTED),
+    "azurefiles": Backend("azurefiles", clouds.azure_files, _AZURE_UNSUPPORTED),
     "http": Backend("http", backends.http, ("no_escape",)),
 }
 
