@@ -44,7 +44,7 @@ class _View(MutableMapping[str, str]):
 
 @contextlib.contextmanager
 def sdk_environment(variables: Mapping[str, str]) -> Iterator[None]:
-    """Make `os.environ` hold `variables` for this thread. An object that keeps a reference goes on seeing them.
+    """Make `os.environ` hold `variables` for this thread. An object that keeps it goes on seeing them.
 
     The process's own environment is not changed: a program that calls the API may depend on it, and
     `setenv` is unsafe beside threads that resolve names.
