@@ -27,7 +27,7 @@ def _main(words: Sequence[str]) -> int:
     env = Environment()
     # Until the options are known to be good, failures go where the variables alone say.
     settings = Settings(
-        log_format=env.get("STORAGE_LOG_FORMAT", Settings.log_format).lower(),
+        log_format="json" if env.get("STORAGE_LOG_FORMAT", "").lower() == "json" else Settings.log_format,
         termination_log=env.get("STORAGE_TERMINATION_LOG", Settings.termination_log),
     )
 

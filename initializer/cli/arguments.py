@@ -7,7 +7,7 @@ from typing import NoReturn
 
 from initializer.core.environment import Environment
 from initializer.core.errors import BadConfig
-from initializer.core.settings import DEFAULT_DESTINATION, Settings, boolean, parse_setting, variable_for
+from initializer.core.settings import DEFAULT_DESTINATION, Settings, OPTIONS, checked, variable_for
 from initializer.core.version import GENERATOR
 
 _USAGE = f"""storage-initializer [options] SRC [DEST] [SRC DEST ...]
@@ -55,12 +55,11 @@ def _parser() -> _Parser:
     parser.add_argument(
         "-o", "--output", metavar="FILE", help="where `lock` writes (default: standard output)"
     )
-    for option in fields(Settings):
-        flag, about = _flag(option.name), option.metadata
-        if about["parse"] is boolean:
-            parser.add_argument(flag, action=argparse.BooleanOptionalAction, help=about["help"])
+    for name, option in OPTIONS.items():
+        if option.kind == "switch":
+            parser.add_argument(_flag(name), action=argparse.BooleanOptionalAction, help=option.summary)
         else:
-            parser.add_argument(flag, metavar=about["metavar"], help=about["help"])
+            parser.add_argument(_flag(name), metavar=option.metavar, help=option.summary)
     return parser
 
 
@@ -81,14 +80,12 @@ def parse(words: Sequence[str], env: Environment) -> Request:
         operands.append(DEFAULT_DESTINATION)
     elif not operands or len(operands) % 2:
         parser.error(f"expected SRC [DEST] or SRC DEST pairs, and got {len(operands)} arguments")
-    overrides: dict[str, object] = {}
-    for option in fields(Settings):
-        if isinstance(value := getattr(given, option.name), bool):
-            overrides[option.name] = value
-        elif value is not None:
-            # An empty flag, as from an unset shell variable, undoes the option's variable.
-            parsed = value.strip() and parse_setting(_flag(option.name), value, option.metadata["parse"])
-            overrides[option.name] = parsed if value.strip() else option.default
+    # An empty flag, as from an unset shell variable, undoes the option's variable.
+    overrides = {
+        name: checked(name, value.strip() if isinstance(value, str) else value, _flag(name))
+        for name in OPTIONS
+        if (value := getattr(given, name)) is not None
+    }
     return Request(
         command,
         operands,

@@ -1,4 +1,4 @@
-"""The one retry policy, shared by all of a source's requests so that they back off together."""
+"""The one retry policy, shared by all of a run's requests so that they back off together."""
 
 import threading
 import time
@@ -28,27 +28,23 @@ class Retry:
         self._settings = settings
         self._cancelled = threading.Event()
         self._closers: list[Callable[[], None]] = []
+        # No request is sent before this time, which a server's Retry-After sets.
         self._hold_until = 0.0
         self._next_warning = 0.0
 
     def __call__(self, attempt: Callable[[], T], progress: Callable[[], int] = lambda: 0) -> T:
         """Call `attempt` until it stops raising Transient. The budget restarts when `progress` grows."""
         self.pause(self._hold_until - time.monotonic())
-        started, before = time.monotonic(), progress()
+        streak = _Streak(progress)
         try:
             return attempt()
         except Transient as error:
-            return self._persist(attempt, progress, error, started, before)
+            return self._persist(attempt, streak, error)
 
-    def _persist(
-        self, attempt: Callable[[], T], progress: Callable[[], int], first: Transient, since: float, best: int
-    ) -> T:
+    def _persist(self, attempt: Callable[[], T], streak: "_Streak", first: Transient) -> T:
         # Imported here because most runs never fail, and start-up is most of a small model's time.
         import tenacity
 
-        backoff = tenacity.wait_random_exponential(
-            multiplier=_FIRST_PAUSE, max=_LONGEST_PAUSE, min=_FIRST_PAUSE
-        )
         unreported = [first]
 
         def call() -> T:
@@ -56,28 +52,32 @@ class Retry:
                 raise unreported.pop()
             return attempt()
 
-        def wait(state: "RetryCallState") -> float:
-            nonlocal since, best
-            error = state.outcome.exception() if state.outcome else None
+        def after(state: "RetryCallState") -> None:
+            error = state.outcome and state.outcome.exception()
             assert isinstance(error, Transient)
-            now = time.monotonic()
-            advanced = progress() > best
-            if advanced:
-                since, best, state.attempt_number = now, progress(), 1
-            left = since + self._settings.retry_seconds - now
-            limit = self._settings.max_attempts
-            if left <= 0 or (limit and state.attempt_number >= limit and not advanced):
-                raise _exhausted(error, state.attempt_number, now - since) from None
+            streak.add(error)
             if error.retry_after:
-                self._hold_until = max(self._hold_until, now + min(error.retry_after, left))
-            self._report(error, now)
-            return min(left, max(0.0, self._hold_until - now) + (0 if advanced else backoff(state)))
+                hold = min(error.retry_after, streak.seconds_left(self._settings))
+                self._hold_until = max(self._hold_until, time.monotonic() + hold)
 
-        retry_if = tenacity.retry_if_exception_type(Transient)
-        return tenacity.Retrying(retry=retry_if, wait=wait, sleep=self.pause)(call)
+        def wait(_: "RetryCallState") -> float:
+            held = max(0.0, self._hold_until - time.monotonic())
+            return min(streak.seconds_left(self._settings), held + streak.backoff())
 
-    def _report(self, error: Transient, now: float) -> None:
-        if now >= self._next_warning:
+        try:
+            return tenacity.Retrying(
+                retry=tenacity.retry_if_exception_type(Transient),
+                after=after,
+                stop=lambda _: streak.is_over(self._settings),
+                wait=wait,
+                before_sleep=lambda _: self._report(streak.error),
+                sleep=self.pause,
+            )(call)
+        except tenacity.RetryError:
+            raise streak.exhausted() from None
+
+    def _report(self, error: Transient) -> None:
+        if (now := time.monotonic()) >= self._next_warning:
             self._next_warning = now + _SECONDS_BETWEEN_WARNINGS
             log.warning("%s; retrying", error.cause)
         else:
@@ -98,8 +98,38 @@ class Retry:
             close()
 
 
-def _exhausted(error: Transient, attempts: int, waited: float) -> Unavailable:
-    return Unavailable(
-        f"{error.cause} (gave up after {attempts} attempts in {waited:.0f} s)",
-        error.fix or "check that the endpoint is right and running, or raise STORAGE_RETRY_SECONDS.",
-    )
+class _Streak:
+    """One request's failures since it last made progress."""
+
+    error: Transient
+
+    def __init__(self, progress: Callable[[], int]) -> None:
+        self._progress = progress
+        self._since, self._best, self._failures, self._advanced = time.monotonic(), progress(), 0, False
+
+    def add(self, error: Transient) -> None:
+        self.error, self._advanced = error, self._progress() > self._best
+        if self._advanced:
+            self._since, self._best, self._failures = time.monotonic(), self._progress(), 0
+        self._failures += 1
+
+    def seconds_left(self, settings: Settings) -> float:
+        return self._since + settings.retry_seconds - time.monotonic()
+
+    def is_over(self, settings: Settings) -> bool:
+        too_many = settings.max_attempts and self._failures >= settings.max_attempts and not self._advanced
+        return bool(too_many) or self.seconds_left(settings) <= 0
+
+    def backoff(self) -> float:
+        """Exponential, with jitter. tenacity's own would go on growing after progress."""
+        import random
+
+        longest = min(_LONGEST_PAUSE, _FIRST_PAUSE * 2 ** min(self._failures - 1, 10))
+        return 0.0 if self._advanced else random.uniform(_FIRST_PAUSE, longest)
+
+    def exhausted(self) -> Unavailable:
+        waited = time.monotonic() - self._since
+        return Unavailable(
+            f"{self.error.cause} (gave up after {self._failures} attempts in {waited:.0f} s)",
+            self.error.fix or "check that the endpoint is right and running, or raise STORAGE_RETRY_SECONDS.",
+        )

@@ -1,177 +1,142 @@
 """Every option, once: each field is a flag (`--retry-seconds`) and a variable (`STORAGE_RETRY_SECONDS`)."""
 
-import json
-import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
-from typing import Any, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 from initializer.core.errors import BadConfig
+from initializer.core.profiles import PROFILES
 
 T = TypeVar("T")
 
 DEFAULT_DESTINATION = "/mnt/models"
 
-_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12}
-_UNITS |= {"ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
+# What a change to an option can change. A rerun is "up to date" only if no such option has changed.
+Effect = Literal[
+    # Which of a source's files are taken.
+    "selection",
+    # What is published, or whether the run succeeds.
+    "result",
+    # Only the time or the log; or the option is checked anew on every run, as a lock is.
+    "nothing",
+]
 
 
-def boolean(text: str) -> bool:
-    word = text.strip().lower()
-    if word in ("1", "true", "yes", "on", "t", "y"):
-        return True
-    if word in ("0", "false", "no", "off", "f", "n"):
-        return False
-    raise ValueError("true or false")
+class Option(NamedTuple):
+    # A key of `validation.KINDS`, or the words to choose from.
+    kind: str | tuple[str, ...]
+    affects: Effect
+    metavar: str
+    summary: str
+    # KServe's variable for the same thing.
+    alias: str | None = None
 
 
-def seconds(text: str) -> float:
-    try:
-        value = float(text.removesuffix("s"))
-    except ValueError:
-        value = -1
-    if not 0 <= value < math.inf:
-        raise ValueError("a number of seconds")
-    return value
-
-
-def timeout(text: str) -> float:
-    if not (value := seconds(text)):
-        raise ValueError("more than 0 seconds")
-    return value
-
-
-def count(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise ValueError("a whole number, 1 or more")
-    return int(text)
-
-
-def size(text: str) -> int:
-    word = text.lower().removesuffix("b")
-    number = word.rstrip("kmgti")
-    try:
-        value = int(float(number) * _UNITS[word[len(number) :]])
-    except (ValueError, KeyError, OverflowError):
-        value = 0
-    if value < 1:
-        raise ValueError("a size such as 500Mi or 20Gi")
-    return value
-
-
-def patterns(text: str) -> tuple[str, ...]:
-    try:
-        value = json.loads(text)
-    except ValueError:
-        # `[ab]*.bin` is a pattern, but `["a", ` is a broken list.
-        value = None if text.startswith(('["', "['")) else text.split(",")
-    if isinstance(value, str | int | float):
-        value = [str(value)]
-    if not isinstance(value, list) or not all(isinstance(item, str) for item in value):
-        raise ValueError("a JSON list of patterns, or patterns separated by commas")
-    return tuple(item.strip() for item in value if item.strip())
-
-
-def sha256_digest(text: str) -> str:
-    digits = text.lower().removeprefix("sha256:")
-    if len(digits) != 64 or digits.strip("0123456789abcdef"):
-        raise ValueError("sha256: and 64 hex digits")
-    return f"sha256:{digits}"
-
-
-def one_of(*choices: str) -> Callable[[str], str]:
-    def parse(text: str) -> str:
-        if text.lower() not in choices:
-            raise ValueError("one of " + ", ".join(choices))
-        return text.lower()
-
-    return parse
-
-
-def _option(default: T, parse: Callable[[str], T], metavar: str, summary: str, *aliases: str) -> T:
-    return field(
-        default=default, metadata={"parse": parse, "metavar": metavar, "help": summary, "env": aliases}
-    )
+def _option(default: T, *about: Any) -> T:
+    return field(default=default, metadata={"option": Option(*about)})
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     """Options for a run. Credentials and endpoints are not here: each source reads its own variables."""
 
-    allow_patterns: tuple[str, ...] = _option((), patterns, "PATTERNS", "fetch only matching paths")
-    ignore_patterns: tuple[str, ...] = _option((), patterns, "PATTERNS", "never fetch matching paths")
-    unpack: bool | None = _option(None, boolean, "", "unpack a sole archive (default: as --compat says)")
-    compat: str = _option(
-        "kserve", one_of("kserve", "kfserving", "rclone"), "NAME", "whose on-disk layout to give"
-    )
+    allow_patterns: tuple[str, ...] = _option((), "list", "selection", "PATTERNS", "fetch only these paths")
+    ignore_patterns: tuple[str, ...] = _option((), "list", "selection", "PATTERNS", "never fetch these paths")
+    unpack: bool | None = _option(None, "switch", "result", "", "unpack a sole archive (default: by --compat)")
+    compat: str = _option("kserve", tuple(PROFILES), "result", "NAME", "whose on-disk layout to give")
+    pvc_mount: str = _option("/mnt/pvc", "text", "result", "DIR", "link, and do not copy, the files under DIR")
 
-    server: str | None = _option(None, str.lower, "NAME", "arrange and check the files for this model server")
-    model_name: str | None = _option(None, str, "NAME", "the model's name, where a layout needs one")
-    model_class: str | None = _option(None, str, "NAME", "the class that pytorchserver will import")
-    version_policy: str | None = _option(
-        None, str, "POLICY", "Triton versions to serve: all, latest:N or 1,3"
-    )
-    runtime: str | None = _option(None, str, "PINS", "the server's libraries, such as scikit-learn==1.5.0")
-    allow_broken: bool = _option(False, boolean, "", "publish files that no server could load")
+    server: str | None = _option(None, "word", "result", "NAME", "arrange and check the files for this server")
+    model_name: str | None = _option(None, "text", "result", "NAME", "the model's name, if a layout needs one")
+    model_class: str | None = _option(None, "text", "result", "NAME", "the class that pytorchserver imports")
+    version_policy: str | None = _option(None, "text", "result", "POLICY", "for Triton: all, latest:N or 1,3")
+    runtime: str | None = _option(None, "text", "result", "PINS", "the server's libraries, as joblib==1.4.2")
+    allow_broken: bool = _option(False, "switch", "result", "", "publish files that no server could load")
 
-    lock: str | None = _option(None, str, "FILE|URI", "deliver exactly the files in this lock")
-    expect_digest: str | None = _option(
-        None, sha256_digest, "DIGEST", "fail unless the model has this digest"
-    )
-    signature_key: str | None = _option(None, str, "FILE", "require a model signature by this public key")
-    signature_ca: str | None = _option(
-        None, str, "FILE", "require a model signature certified by these roots"
-    )
-    signature: str | None = _option(None, str, "FILE|URI", "the signature (default: model.sig in the model)")
-    wait: float = _option(0.0, seconds, "SECONDS", "wait this long for the model to appear")
-    wait_marker: str | None = _option(None, str, "NAME", "the model is complete once it holds this file")
+    lock: str | None = _option(None, "text", "nothing", "FILE|URI", "deliver exactly the files in this lock")
+    expect_digest: str | None = _option(None, "digest", "nothing", "DIGEST", "require this model digest")
+    signature_key: str | None = _option(None, "text", "nothing", "FILE", "require a signature by this key")
+    signature_ca: str | None = _option(None, "text", "nothing", "FILE", "require a signer under these roots")
+    signature: str | None = _option(None, "text", "nothing", "FILE|URI", "the signature (default: model.sig)")
+    md5: bool = _option(True, "switch", "result", "", "check MD5 where the store offers nothing cheaper")
 
-    cache: str | None = _option(None, str, "DIR", "share downloads through this folder")
-    cache_size: int = _option(100 * 2**30, size, "SIZE", "evict from the cache above this size")
-
-    connections: int | None = _option(
-        None, count, "N", "parallel reads (default: from the CPU and memory limits)"
-    )
-    md5: bool = _option(True, boolean, "", "check MD5 where the store offers nothing cheaper")
-    retry_seconds: float = _option(50.0, seconds, "SECONDS", "give up after this long without progress")
+    wait: float = _option(0.0, "seconds", "nothing", "SECONDS", "wait this long for the model to appear")
+    wait_marker: str | None = _option(None, "text", "selection", "NAME", "the file that ends an upload")
+    cache: str | None = _option(None, "text", "nothing", "DIR", "share downloads through this directory")
+    cache_size: int = _option(100 * 2**30, "size", "nothing", "SIZE", "evict from the cache above this size")
+    connections: int | None = _option(None, "count", "nothing", "N", "parallel connections (default: by CPUs)")
+    retry_seconds: float = _option(50.0, "seconds", "nothing", "SECONDS", "how long to retry with no progress")
     max_attempts: int | None = _option(
-        None, count, "N", "give up after this many attempts without progress", "S3_MAX_ATTEMPTS"
+        None, "count", "nothing", "N", "how often to try with no progress", "S3_MAX_ATTEMPTS"
     )
-    connect_timeout: float = _option(15.0, timeout, "SECONDS", "time to connect", "S3_CONNECT_TIMEOUT")
+    connect_timeout: float = _option(
+        15.0, "timeout", "nothing", "SECONDS", "time to connect", "S3_CONNECT_TIMEOUT"
+    )
     read_timeout: float = _option(
-        30.0, timeout, "SECONDS", "silence that counts as a stall", "S3_READ_TIMEOUT"
+        30.0, "timeout", "nothing", "SECONDS", "silence that counts as a stall", "S3_READ_TIMEOUT"
     )
 
-    max_files: int = _option(1_000_000, count, "N", "refuse a model with more files")
-    max_depth: int = _option(64, count, "N", "refuse paths with more levels")
-    max_unpacked_size: int = _option(4 * 2**40, size, "SIZE", "refuse archives that unpack to more")
+    max_files: int = _option(1_000_000, "count", "result", "N", "refuse a model with more files")
+    max_depth: int = _option(64, "count", "result", "N", "refuse paths with more levels")
+    max_unpacked_size: int = _option(4 * 2**40, "size", "result", "SIZE", "refuse to unpack more than this")
 
-    pvc_mount: str = _option("/mnt/pvc", str, "DIR", "the mount that the server shares; its files are linked")
-    log_format: str = _option("text", one_of("text", "json"), "FORMAT", "text or json")
+    log_format: str = _option("text", ("text", "json"), "nothing", "FORMAT", "text or json")
     log_level: str = _option(
-        "info", one_of("debug", "info", "warning", "error"), "LEVEL", "least level to log"
+        "info", ("debug", "info", "warning", "error"), "nothing", "LEVEL", "debug, info, warning or error"
     )
     termination_log: str = _option(
-        "/dev/termination-log", str, "FILE", "also write a failure here, if it exists"
+        "/dev/termination-log", "text", "nothing", "FILE", "also write a failure here, if it exists"
     )
+
+    def __post_init__(self) -> None:
+        for name, default in _DEFAULTS.items():
+            if (value := getattr(self, name)) is not default:
+                object.__setattr__(self, name, checked(name, value, name))
 
     @classmethod
     def from_environment(cls, env: Mapping[str, str], **overrides: Any) -> "Settings":
         """Read each option's variable from `env`, unless `overrides` gives its value."""
         values = dict(overrides)
-        for option in fields(cls):
-            for name in (variable_for(option.name), *option.metadata["env"]):
-                if option.name not in values and (text := env.get(name, "").strip()):
-                    values[option.name] = parse_setting(name, text, option.metadata["parse"])
+        for name, option in OPTIONS.items():
+            for variable in filter(None, (variable_for(name), option.alias)):
+                if name not in values and (text := env.get(variable, "").strip()):
+                    values[name] = checked(name, text, variable)
         return cls(**values)
+
+
+OPTIONS: dict[str, Option] = {one.name: one.metadata["option"] for one in fields(Settings)}
+_DEFAULTS = {one.name: one.default for one in fields(Settings)}
+
+
+def values_affecting(effect: Effect, settings: Settings) -> tuple[object, ...]:
+    return tuple(getattr(settings, name) for name, option in OPTIONS.items() if option.affects == effect)
+
+
+def checked(name: str, value: object, given_as: str) -> Any:
+    """Return the option's value in its own type, or raise BadConfig. An empty value is the default."""
+    if value is None or value == "" or (_DEFAULTS[name] is None and type(value) is int and value == 0):
+        return _DEFAULTS[name]
+    # Imported here, so that a run with no options does not load pydantic.
+    from initializer.core.validation import validate
+
+    return parse_setting(given_as, value, lambda given: validate(OPTIONS[name].kind, given))
 
 
 def variable_for(option: str) -> str:
     return f"STORAGE_{option.upper()}"
 
 
-def parse_setting(name: str, text: str, parse: Callable[[str], T]) -> T:
+def parse_setting(name: str, value: Any, parse: Callable[[Any], T]) -> T:
+    """`parse` raises ValueError with a description of what it accepts."""
     try:
-        return parse(text.strip())
+        return parse(value)
     except ValueError as error:
-        raise BadConfig(f"{name} is {text!r}", f"set it to {error}.") from None
+        raise BadConfig(f"{name} is {value!r}", f"set it to {error}.") from None
+
+
+def boolean(text: str) -> bool:
+    """For the switches of KServe and rclone, which are read on paths that load no pydantic."""
+    word = text.strip().lower()
+    if word not in ("1", "true", "yes", "on", "t", "y", "0", "false", "no", "off", "f", "n"):
+        raise ValueError("true or false")
+    return word in ("1", "true", "yes", "on", "t", "y")
