@@ -2,12 +2,12 @@
 
 import argparse
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import NoReturn
 
 from initializer.core.environment import Environment
 from initializer.core.errors import BadConfig
-from initializer.core.settings import DEFAULT_DESTINATION, Settings, OPTIONS, checked, variable_for
+from initializer.core.settings import DEFAULT_DESTINATION, OPTIONS, Settings, checked, variable_for
 from initializer.core.version import GENERATOR
 
 _USAGE = f"""storage-initializer [options] SRC [DEST] [SRC DEST ...]

@@ -23,21 +23,20 @@ def carry_out(request: Request, env: Environment) -> None:
 
 def _download(request: Request, env: Environment) -> None:
     log.info("%s", GENERATOR, extra={"version": __version__})
-    from initializer.run import pipeline
+    from initializer.commands.download import deliver
 
     pairs = list(zip(request.operands[::2], request.operands[1::2], strict=True))
-    manifests = pipeline.deliver(pairs, request.settings, env)
+    manifests = deliver(pairs, request.settings, env)
     if request.json:
         for manifest in manifests:
             show(documents.to_json(manifest))
 
 
 def _plan(request: Request, env: Environment) -> None:
-    from initializer.commands.preview import preview
-    from initializer.run.assembly import refuse_errors
+    from initializer.commands.plan import plan
 
     uri, dest, *_ = (*request.operands, DEFAULT_DESTINATION)
-    planned = preview(uri, dest, request.settings, env)
+    planned = plan(uri, dest, request.settings, env)
     if request.json:
         show(documents.to_json(planned, indent=2))
     else:
@@ -50,16 +49,22 @@ def _plan(request: Request, env: Environment) -> None:
         lines.append(f"{total:>10}  in all, from {planned.sources[0].uri}")
         show("\n".join([*lines, "", _render(planned.layout)] if planned.layout else lines))
     if planned.layout:
-        refuse_errors(planned.layout)
+        _refuse_errors(planned.layout)
 
 
 def _inspect(request: Request, env: Environment) -> None:
-    from initializer.commands.preview import inspect
-    from initializer.run.assembly import refuse_errors
+    from initializer.commands.inspect import inspect
 
     layout = inspect(request.operands[0], request.settings, env)
     show(documents.to_json(layout, indent=2) if request.json else _render(layout))
-    refuse_errors(layout)
+    _refuse_errors(layout)
+
+
+def _refuse_errors(layout: Layout) -> None:
+    from initializer.run.assembly import refusal_of
+
+    if refusal := refusal_of(layout):
+        raise refusal
 
 
 def _render(layout: Layout) -> str:

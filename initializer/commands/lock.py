@@ -1,56 +1,51 @@
 """`lock`: fetches a model into a temporary folder to learn its versions and SHA-256s."""
 
-import tempfile
 from collections.abc import Sequence
 from dataclasses import replace
 
 from initializer.core.environment import Environment
-from initializer.core.errors import BadDestination
 from initializer.core.log import log
-from initializer.core.redaction import scrub
 from initializer.core.settings import Settings
+from initializer.core.types import Entry
 from initializer.core.version import GENERATOR
 from initializer.run import pipeline
+from initializer.run.setup import open_run, scratch_path
 from initializer.trust.lockfile import LockedFile, LockedSource, Lockfile
+from initializer.volume.staged import StagedFile
 
 
 def make_lock(uris: Sequence[str], settings: Settings, env: Environment) -> Lockfile:
     # A cache knows no version ids, and a lock that is being replaced must not hold this run.
     settings = replace(settings, cache=None, lock=None)
-    sources, files = [], []
-    with scratch_folder() as folder:
-        for position, uri in enumerate(uris):
-            with pipeline.staged([(uri, f"{folder}/{position}")], settings, env) as [(staging, result)]:
-                (selection,) = staging.selections
-                sources.append(
-                    LockedSource(
-                        uri=scrub(selection.source.uri),
-                        revision=selection.snapshot.revision,
-                        single=selection.snapshot.single,
-                        archive_name=selection.snapshot.archive_name,
-                        digest=result.manifest.digest,
-                    )
-                )
-                for item in selection.items:
-                    entry, fetched = item.entry, staging.objects[item.name]
-                    files.append(
-                        LockedFile(
-                            source=position,
-                            path=entry.path,
-                            size=entry.size,
-                            sha256=fetched.sha256,
-                            key=entry.key,
-                            version=entry.version,
-                            version_id=fetched.version_id,
-                            encoding=entry.encoding,
-                        )
-                    )
-            log.info("locked %s at %s", selection.source.uri, result.manifest.digest)
+    sources: list[LockedSource] = []
+    files: list[LockedFile] = []
+    for position, uri in enumerate(uris):
+        with open_run([(uri, scratch_path(env))], settings, env, lasting=False) as run:
+            outcome = pipeline.prepare(run, run.roots[0])
+        assert outcome.manifest and outcome.objects
+        (selection,), (record,) = run.roots[0].selections, outcome.manifest.sources
+        sources.append(
+            LockedSource(
+                uri=record.uri,
+                revision=record.revision,
+                single=selection.snapshot.single,
+                archive_name=selection.snapshot.archive_name,
+                digest=outcome.manifest.digest,
+            )
+        )
+        files += (_locked(position, item.entry, outcome.objects[item.name]) for item in selection.items)
+        log.info("locked %s at %s", record.uri, outcome.manifest.digest)
     return Lockfile(schema_version=1, generator=GENERATOR, sources=tuple(sources), files=tuple(files))
 
 
-def scratch_folder() -> tempfile.TemporaryDirectory[str]:
-    try:
-        return tempfile.TemporaryDirectory(prefix="storage-initializer-")
-    except OSError:
-        raise BadDestination("there is no temporary folder to work in", "set TMPDIR to one.") from None
+def _locked(position: int, entry: Entry, fetched: StagedFile) -> LockedFile:
+    return LockedFile(
+        source=position,
+        path=entry.path,
+        size=entry.size,
+        sha256=fetched.sha256,
+        key=entry.key,
+        version=entry.version,
+        version_id=fetched.version_id,
+        encoding=entry.encoding,
+    )

@@ -7,6 +7,7 @@ from initializer.core.errors import UnsafeContent
 MANIFEST = ".model-manifest"
 MUTEX = ".initializer-lock"
 WORK = ".initializer-work"
+SIGNATURE = "model.sig"
 LOST_AND_FOUND = "lost+found"
 
 _RESERVED = (MANIFEST, MUTEX, WORK, LOST_AND_FOUND)

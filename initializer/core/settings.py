@@ -42,12 +42,20 @@ class Settings:
 
     allow_patterns: tuple[str, ...] = _option((), "list", "selection", "PATTERNS", "fetch only these paths")
     ignore_patterns: tuple[str, ...] = _option((), "list", "selection", "PATTERNS", "never fetch these paths")
-    unpack: bool | None = _option(None, "switch", "result", "", "unpack a sole archive (default: by --compat)")
+    unpack: bool | None = _option(
+        None, "switch", "result", "", "unpack a sole archive (default: by --compat)"
+    )
     compat: str = _option("kserve", tuple(PROFILES), "result", "NAME", "whose on-disk layout to give")
-    pvc_mount: str = _option("/mnt/pvc", "text", "result", "DIR", "link, and do not copy, the files under DIR")
+    pvc_mount: str = _option(
+        "/mnt/pvc", "text", "result", "DIR", "link, and do not copy, the files under DIR"
+    )
 
-    server: str | None = _option(None, "word", "result", "NAME", "arrange and check the files for this server")
-    model_name: str | None = _option(None, "text", "result", "NAME", "the model's name, if a layout needs one")
+    server: str | None = _option(
+        None, "word", "result", "NAME", "arrange and check the files for this server"
+    )
+    model_name: str | None = _option(
+        None, "text", "result", "NAME", "the model's name, if a layout needs one"
+    )
     model_class: str | None = _option(None, "text", "result", "NAME", "the class that pytorchserver imports")
     version_policy: str | None = _option(None, "text", "result", "POLICY", "for Triton: all, latest:N or 1,3")
     runtime: str | None = _option(None, "text", "result", "PINS", "the server's libraries, as joblib==1.4.2")
@@ -64,8 +72,12 @@ class Settings:
     wait_marker: str | None = _option(None, "text", "selection", "NAME", "the file that ends an upload")
     cache: str | None = _option(None, "text", "nothing", "DIR", "share downloads through this directory")
     cache_size: int = _option(100 * 2**30, "size", "nothing", "SIZE", "evict from the cache above this size")
-    connections: int | None = _option(None, "count", "nothing", "N", "parallel connections (default: by CPUs)")
-    retry_seconds: float = _option(50.0, "seconds", "nothing", "SECONDS", "how long to retry with no progress")
+    connections: int | None = _option(
+        None, "count", "nothing", "N", "parallel connections (default: by CPUs)"
+    )
+    retry_seconds: float = _option(
+        50.0, "seconds", "nothing", "SECONDS", "how long to retry with no progress"
+    )
     max_attempts: int | None = _option(
         None, "count", "nothing", "N", "how often to try with no progress", "S3_MAX_ATTEMPTS"
     )

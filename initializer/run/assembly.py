@@ -1,33 +1,72 @@
-"""Turns fetched objects into a model's tree, and the tree into its manifest."""
+"""Turns fetched objects into a checked, arranged model, and describes it in a manifest."""
 
-import logging
-from collections.abc import Collection, Iterable, Mapping
-from dataclasses import replace
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, fields, replace
+from operator import attrgetter
 
 from initializer.core import paths
-from initializer.core.archive_names import without_archive_suffix
 from initializer.core.errors import BadLayout, NotFound
+from initializer.core.filters import FIX_FILTERS, path_filter
 from initializer.core.layout import Layout
-from initializer.core.log import log
-from initializer.core.manifest import FileRecord, Manifest, SourceRecord, model_digest
+from initializer.core.manifest import FileRecord, Manifest, model_digest
 from initializer.core.settings import Settings
+from initializer.core.text import some_of
 from initializer.core.version import GENERATOR
-from initializer.layouts.api import Arrangement, Tree
-from initializer.run import placement
+from initializer.layouts import Arrangement
+from initializer.run import fingerprints, placement, views
+from initializer.run.rounds import Fetched
 from initializer.run.selection import Selection
+from initializer.run.setup import Root, Run
 from initializer.volume.staged import MadeFiles, StagedFile, StagedTree
 
 _ERRORS_SHOWN = 10
-_LINES_LOGGED = 50
 
 
-class Refused(BadLayout):
-    """Carries the whole diagnosis, of which the message has only the errors."""
+@dataclass(frozen=True)
+class Outcome:
+    arrangement: Arrangement
+    # None if the model was refused, or only looked at.
+    manifest: Manifest | None = None
+    # What to publish. None also if the destination already holds it.
+    tree: StagedTree | None = None
+    # The objects as they were stored, by item name.
+    objects: Mapping[str, StagedFile] | None = None
 
-    layout: Layout
+    @property
+    def refusal(self) -> BadLayout | None:
+        return refusal_of(self.arrangement.layout)
 
 
-def add_source(
+def assemble(run: Run, root: Root, fetched: Fetched) -> Outcome:
+    tree, made, requirements = StagedTree(), root.destination.made, run.requirements
+    for selection in root.selections:
+        if selection.pin:
+            files = (fetched.objects.get(item.name) for item in selection.items)
+            selection.pin.check([file.sha256 if file else None for file in files])
+        _add_source(tree, selection, fetched.objects, fetched.members[selection.index], made, run.settings)
+    requirements.check_signature(tree)
+    if requirements.encrypted or any(path.lower().endswith(".jwe") for path in tree.files):
+        from initializer.run.decryption import decrypt
+
+        decrypt(tree, made, run)
+    arrangement = views.examine_staged(run, root, tree)
+    if refusal_of(arrangement.layout):
+        return Outcome(arrangement)
+    _arrange(tree, arrangement, made, run.settings)
+    manifest = _describe(run, root, tree, arrangement.layout)
+    requirements.check_digest(manifest, root.destination.old.manifest)
+    return Outcome(arrangement, manifest, tree, fetched.objects)
+
+
+def refusal_of(layout: Layout) -> BadLayout | None:
+    if not (errors := [finding for finding in layout.findings if finding.severity == "error"]):
+        return None
+    fixes = dict.fromkeys(finding.fix for finding in errors[:_ERRORS_SHOWN] if finding.fix)
+    causes = (finding.message.rstrip(".") for finding in errors)
+    return BadLayout(some_of(causes, _ERRORS_SHOWN, "; "), " ".join(fixes))
+
+
+def _add_source(
     tree: StagedTree,
     selection: Selection,
     objects: Mapping[str, StagedFile],
@@ -48,7 +87,7 @@ def add_source(
         members = unpacked.files
         if not packed[0].archive_name:
             # To a user, an image's files are the source's files. A sole archive is itself the file.
-            passes, start = placement.path_filter(settings), len(selection.folder)
+            passes, start = path_filter(settings), len(selection.folder)
             members = {path: file for path, file in members.items() if passes(path[start:].lstrip("/"))}
         if not members and len(packed) == len(selection.items):
             raise _no_members(selection, filtered=bool(unpacked.files))
@@ -62,7 +101,7 @@ def add_source(
 def _no_members(selection: Selection, *, filtered: bool) -> NotFound:
     uri = selection.source.uri
     if filtered:
-        return NotFound(f"the filters leave none of the files in {uri}", placement.FIX_FILTERS)
+        return NotFound(f"the filters leave none of the files in {uri}", FIX_FILTERS)
     where = " under /models" if selection.items[0].entry.encoding == "layer" else ""
     return NotFound(f"{uri} holds no files{where}", "pack the model again with its files.")
 
@@ -74,24 +113,7 @@ def _merge(tree: StagedTree, files: Iterable[tuple[str, StagedFile]]) -> None:
             raise placement.clash(path, other.key, file.key)
 
 
-def name_hint(selection: Selection) -> str:
-    name = selection.source.uri.partition("?")[0].rstrip("/").rpartition("/")[2]
-    return without_archive_suffix(name)
-
-
-def view(tree: StagedTree, selections: list[Selection], foreign: Collection[str]) -> Tree:
-    replaced = {path.partition("/")[0] for path in tree.files}
-    return Tree(
-        files=tree.sizes(),
-        open=tree.open,
-        folders=tree.folders,
-        foreign=[name for name in foreign if name.rstrip("/") not in replaced],
-        name_hint=name_hint(selections[0]),
-        unpacked=any(item.packed for selection in selections for item in selection.items),
-    )
-
-
-def arrange(tree: StagedTree, arrangement: Arrangement, made: MadeFiles, settings: Settings) -> None:
+def _arrange(tree: StagedTree, arrangement: Arrangement, made: MadeFiles, settings: Settings) -> None:
     """Afterwards `tree.folders` holds only the empty folders that the layout needs."""
     if arrangement.moves or arrangement.drops:
         kept, tree.files, drops = tree.files, {}, set(arrangement.drops)
@@ -112,54 +134,19 @@ def arrange(tree: StagedTree, arrangement: Arrangement, made: MadeFiles, setting
     paths.refuse_file_folder_clash(tree.files)
 
 
-def refuse_errors(layout: Layout) -> None:
-    errors = [finding for finding in layout.findings if finding.severity == "error"]
-    if errors:
-        shown, hidden = errors[:_ERRORS_SHOWN], len(errors) - _ERRORS_SHOWN
-        cause = "; ".join(finding.message.rstrip(".") for finding in shown)
-        fixes = dict.fromkeys(finding.fix for finding in shown if finding.fix)
-        refusal = Refused(cause + (f"; and {hidden} more" if hidden > 0 else ""), " ".join(fixes))
-        refusal.layout = layout
-        raise refusal
-
-
-def log_layout(layout: Layout, *, with_changes: bool) -> None:
-    for change in layout.changes[:_LINES_LOGGED] if with_changes else ():
-        origin = f"{change.moved_from} to " if change.moved_from else ""
-        log.info("%s %s%s: %s", change.action, origin, change.path, change.reason)
-    if max(len(layout.changes), len(layout.findings)) > _LINES_LOGGED:
-        log.info("the manifest has the rest of the layout's changes and findings")
-    for finding in layout.findings[:_LINES_LOGGED]:
-        if finding.severity != "error":
-            level = logging.WARNING if finding.severity == "warning" else logging.INFO
-            fix = f". Fix: {finding.fix}" if finding.fix else ""
-            log.log(level, "%s%s", finding.message.rstrip("."), fix, extra={"code": finding.code})
-
-
-def describe(
-    tree: StagedTree, sources: Iterable[SourceRecord], layout: Layout, fingerprint: str | None
-) -> Manifest:
+def _describe(run: Run, root: Root, tree: StagedTree, layout: Layout) -> Manifest:
+    sources = [fingerprints.source_record(run, selection) for selection in root.selections]
+    copied = [field.name for field in fields(FileRecord) if field.name != "path"]
+    values = attrgetter(*copied)
     return Manifest(
         schema_version=1,
         generator=GENERATOR,
         digest=model_digest({path: file.sha256 for path, file in tree.files.items()}),
-        fingerprint=fingerprint,
+        fingerprint=fingerprints.of_model(run, root, sources),
         sources=tuple(sources),
         layout=layout,
-        files=tuple(_record(path, tree.files[path]) for path in sorted(tree.files)),
-    )
-
-
-def _record(path: str, file: StagedFile) -> FileRecord:
-    return FileRecord(
-        path=path,
-        size=file.size,
-        sha256=file.sha256,
-        verified_by=file.verified_by,
-        source=file.source,
-        key=file.key,
-        version=file.version,
-        version_id=file.version_id,
-        member=file.member,
-        link=file.link,
+        files=tuple(
+            FileRecord(path=path, **dict(zip(copied, values(tree.files[path]), strict=True)))
+            for path in sorted(tree.files)
+        ),
     )

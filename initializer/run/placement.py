@@ -1,19 +1,16 @@
 """Decides where each listed object lands. Does no I/O."""
 
-import fnmatch
 import hashlib
-import re
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
 from initializer.core import paths
 from initializer.core.archive_names import is_archive
 from initializer.core.errors import NotFound, UnsafeContent
+from initializer.core.filters import FIX_FILTERS, path_filter
 from initializer.core.profiles import PROFILES
 from initializer.core.settings import Settings
 from initializer.core.types import Entry, Snapshot
 from initializer.sources.base import Item, Source
-
-FIX_FILTERS = "correct STORAGE_ALLOW_PATTERNS and STORAGE_IGNORE_PATTERNS."
 
 
 def select(snapshot: Snapshot, source: Source, settings: Settings) -> list[Entry]:
@@ -24,7 +21,7 @@ def select(snapshot: Snapshot, source: Source, settings: Settings) -> list[Entry
 
     def wanted(entry: Entry) -> bool:
         path = entry.path.lstrip("/")
-        return entry.encoding in ("tar", "layer") or (not paths.is_reserved(path) and passes(path))
+        return entry.encoding in ("tar", "layer") or passes(path)
 
     if entries := [entry for entry in snapshot.entries if wanted(entry)]:
         return entries
@@ -35,21 +32,6 @@ def select(snapshot: Snapshot, source: Source, settings: Settings) -> list[Entry
             FIX_FILTERS,
         )
     raise NotFound(f"{source.uri} holds no model, only {examples}", "check that the upload has finished.")
-
-
-def path_filter(settings: Settings) -> Callable[[str], bool]:
-    """Takes a path relative to its source."""
-    allowed, ignored = _matcher(settings.allow_patterns), _matcher(settings.ignore_patterns)
-    needs_signature = bool(settings.signature_key or settings.signature_ca)
-
-    def passes(path: str) -> bool:
-        if path == "model.sig" and needs_signature:
-            return True
-        if path == settings.wait_marker or (ignored and ignored(path)):
-            return False
-        return bool(not allowed or allowed(path))
-
-    return passes
 
 
 def place(
@@ -98,16 +80,3 @@ def clash(path: str, one: str | None, other: str | None) -> UnsafeContent:
         f"{one} and {other} differ, and both would land at {path}",
         "remove or rename one, or give the sources different destinations.",
     )
-
-
-def fingerprint(parts: Iterable[object]) -> str:
-    digest = hashlib.sha256()
-    for part in parts:
-        digest.update(ascii(part).encode() + b"\n")
-    return digest.hexdigest()[:32]
-
-
-def _matcher(patterns: tuple[str, ...]) -> Callable[[str], object] | None:
-    # As on the Hugging Face Hub, "folder/" stands for everything in it.
-    globs = (pattern + "*" if pattern.endswith("/") else pattern for pattern in patterns)
-    return re.compile("|".join(map(fnmatch.translate, globs))).match if patterns else None

@@ -1,11 +1,13 @@
-"""What the options demand of a model: a lock, a digest, a signature."""
+"""Reads what the options demand of a model (a lock, a digest, a signature), for `trust` to check."""
 
 import hashlib
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from initializer.core.errors import BadConfig, Mismatch, NotFound
+from initializer.core.filters import path_filter
 from initializer.core.manifest import Manifest
+from initializer.core.settings import Settings
 from initializer.core.text import some_of
 from initializer.core.urls import Url
 from initializer.run.waiting import Waiter
@@ -16,34 +18,47 @@ from initializer.volume.staged import StagedTree
 
 if TYPE_CHECKING:
     from initializer.trust.lockfile import Lockfile
+    from initializer.trust.signature.signers import TrustedSigners
 
 # Each is read into memory, and takes about 250 bytes for each file of the model.
 _LARGEST_SIGNATURE = 32 * 2**20
 _LARGEST_LOCK = 256 * 2**20
+_LARGEST_PEM = 4 * 2**20
 
 
 @dataclass(frozen=True)
 class Requirements:
-    context: Context
+    settings: Settings
     lock: "Lockfile | None"
+    signers: "TrustedSigners | None"
     signature: bytes | None
+    encrypted: bool
     # Changes with the content of the lock, the signature and the keys, whatever they are named.
     fingerprint: str
 
     @classmethod
     def load(cls, context: Context, waiter: Waiter) -> "Requirements":
         settings, digest = context.settings, hashlib.sha256()
-        lock = signature = None
+        lock = signers = signature = None
 
         def read(uri: str, what: str, limit: int) -> bytes:
             data = waiter.until_found(lambda: _read(uri, what, limit, context))
             digest.update(hashlib.sha256(data).digest())
             return data
 
-        if settings.signature or settings.signature_key or settings.signature_ca:
-            from initializer.trust.signature.verification import check_settings
+        if settings.signature_key or settings.signature_ca:
+            from initializer.trust.signature.signers import TrustedSigners
 
-            digest.update(check_settings(settings))
+            signers = TrustedSigners.from_pem(
+                _read_pem("STORAGE_SIGNATURE_KEY", settings.signature_key),
+                _read_pem("STORAGE_SIGNATURE_CA", settings.signature_ca),
+            )
+            digest.update(signers.as_pem())
+        elif settings.signature:
+            raise BadConfig(
+                "STORAGE_SIGNATURE is set, but there is nothing to check it against",
+                "set STORAGE_SIGNATURE_KEY or STORAGE_SIGNATURE_CA.",
+            )
         if settings.signature:
             try:
                 signature = read(settings.signature, "the signature", _LARGEST_SIGNATURE)
@@ -53,17 +68,25 @@ class Requirements:
             from initializer.trust.lockfile import parse_lock
 
             lock = parse_lock(read(settings.lock, "the lock", _LARGEST_LOCK), settings.lock)
-        return cls(context, lock, signature, digest.hexdigest())
+        encrypted = bool(context.env.flag("CONFIDENTIAL_ENABLED"))
+        return cls(settings, lock, signers, signature, encrypted, digest.hexdigest())
+
+    def lock_for(self, sources: int) -> "Lockfile | None":
+        if self.lock and len(self.lock.sources) != sources:
+            raise BadConfig(
+                f"the lock is for {len(self.lock.sources)} sources, and the run has {sources}",
+                "give `storage-initializer lock` the same sources in the same order.",
+            )
+        return self.lock
 
     def check_signature(self, tree: StagedTree) -> None:
-        settings = self.context.settings
-        if settings.signature_key or settings.signature_ca:
+        if self.signers:
             from initializer.trust.signature.verification import verify_signature
 
-            verify_signature(tree, settings, self.signature)
+            verify_signature(tree, self.signers, self.signature, path_filter(self.settings))
 
     def check_digest(self, new: Manifest, old: Manifest | None) -> None:
-        expected = self.context.settings.expect_digest
+        expected = self.settings.expect_digest
         if expected in (None, new.digest):
             return
         cause = f"the model's digest is {new.digest}, not {expected}"
@@ -88,3 +111,17 @@ def _read(uri: str, what: str, limit: int, context: Context) -> bytes:
         raise NotFound(f"cannot read {what}: {error.cause}", error.fix) from None
     finally:
         source.close()
+
+
+def _read_pem(variable: str, value: str | None) -> bytes | None:
+    if value is None or "-----BEGIN" in value:
+        return value.encode(errors="replace") if value else None
+    try:
+        with open(value, "rb") as file:
+            return file.read(_LARGEST_PEM)
+    except OSError as error:
+        # The value is not shown: it may be a private key that lost its header.
+        raise BadConfig(
+            f"the file that {variable} names cannot be read ({error.strerror})",
+            "mount a PEM file there, or set the variable to the PEM text itself.",
+        ) from None

@@ -1,13 +1,12 @@
 """One SRC DEST pair: what its source lists now, and where that lands."""
 
+import functools
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
 from initializer.core import paths
-from initializer.core.errors import NotFound
+from initializer.core.errors import BadConfig, Denied, NotFound, SourceChanged
 from initializer.core.log import log
-from initializer.core.manifest import SourceRecord
-from initializer.core.redaction import scrub
 from initializer.core.text import some_of
 from initializer.core.types import Entry, Snapshot
 from initializer.core.urls import Url
@@ -16,6 +15,7 @@ from initializer.run.listing import list_source
 from initializer.run.waiting import Waiter
 from initializer.sources import open_source
 from initializer.sources.base import Context, Item
+from initializer.volume.published import Published
 
 if TYPE_CHECKING:
     from initializer.trust.lockfile import Lockfile, Pin
@@ -25,28 +25,38 @@ class Selection:
     snapshot: Snapshot
     items: list[Item]
 
-    def __init__(self, index: int, uri: str, folder: str, context: Context) -> None:
+    def __init__(self, index: int, url: Url, folder: str, context: Context) -> None:
         self.index = index
         self.folder = folder
-        self.source = open_source(Url.typed(uri), context)
+        self.source = open_source(url, context)
         self.pin: Pin | None = None
-        self._uri = uri
+        self._url = url
         self._context = context
 
     def hold_to(self, lock: "Lockfile", position: int) -> None:
         from initializer.trust.lockfile import Pin
 
-        self.pin = Pin(lock, position, self.source, self._context.retry)
+        self.pin = Pin(lock, position, self.source.uri, functools.cache(self._can_read))
+        if revision := lock.sources[position].revision:
+            self.source.pin(revision)
 
-    def list_first(self, waiter: Waiter, known: Iterable[Entry] = ()) -> None:
-        earlier = list(known)
-        self._adopt(waiter.until_complete(self._uri, self.source.uri, lambda: self._list(earlier)))
+    def _can_read(self, past: Entry) -> bool:
+        try:
+            self._context.retry(lambda: self.source.probe(past))
+        except (SourceChanged, NotFound, Denied, BadConfig) as error:
+            log.warning("cannot read the locked version of %s (%s)", past.key, error.cause)
+            return False
+        return True
+
+    def list_first(self, waiter: Waiter, old: Published | None) -> None:
+        earlier = list(old.entries_from(self.source.uri, self.source.origin)) if old else []
+        self._adopt(waiter.until_complete(self._url, self.source.uri, lambda: self._list(earlier)))
 
     def list_again(self, waiter: Waiter) -> bool:
         """Whether the model has changed. Files that the filters leave out may come and go."""
         earlier = self.snapshot
         snapshot = waiter.until_complete(
-            self._uri, self.source.uri, lambda: self._list(earlier.entries), earlier
+            self._url, self.source.uri, lambda: self._list(earlier.entries), earlier
         )
         changed = self._wanted(snapshot) != [item.entry for item in self.items]
         if changed:
@@ -64,21 +74,6 @@ class Selection:
         for name in self.snapshot.folders:
             if paths.is_plain(name):
                 yield paths.join(self.folder, name)
-
-    def record(self, salt: object) -> SourceRecord:
-        """Equal fingerprints mean the same files. `salt` is whatever else they depend on."""
-        items = self.items
-        versions = ((item.name, item.path, item.archive_name, item.entry.link_to) for item in items)
-        known = all(item.entry.version for item in items)
-        return SourceRecord(
-            uri=scrub(self.source.uri),
-            revision=self.snapshot.revision,
-            destination=self.folder or ".",
-            origin=self.source.origin,
-            fingerprint=placement.fingerprint((salt, placement.fingerprint(versions), *self.folders()))
-            if known
-            else None,
-        )
 
     def _list(self, known: Iterable[Entry]) -> Snapshot:
         try:

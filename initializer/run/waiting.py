@@ -52,7 +52,7 @@ class Waiter:
                 self.wait_out(error)
 
     def until_complete(
-        self, uri: str, shown: str, list_now: Callable[[], Snapshot], earlier: Snapshot | None = None
+        self, url: Url, shown: str, list_now: Callable[[], Snapshot], earlier: Snapshot | None = None
     ) -> Snapshot:
         """A listing of a finished upload. `earlier` is one that this returned before."""
         settings = self._context.settings
@@ -61,7 +61,7 @@ class Waiter:
         def attempt() -> Snapshot:
             snapshot = list_now()
             if marker and snapshot.single:
-                self._find_beside(uri, marker)
+                self._find_beside(url, marker)
             elif marker and all(entry.path != marker for entry in snapshot.entries):
                 raise NotFound(
                     f"the marker {marker} is missing from {shown}",
@@ -79,8 +79,8 @@ class Waiter:
             earlier, snapshot = snapshot, self.until_found(attempt)
         return snapshot
 
-    def _find_beside(self, uri: str, marker: str) -> None:
-        path, mark, query = uri.strip().partition("?")
+    def _find_beside(self, url: Url, marker: str) -> None:
+        path, mark, query = url.reveal().partition("?")
         sibling = open_source(Url(f"{path.rpartition('/')[0]}/{marker}{mark}{query}"), self._context)
         try:
             self._context.retry(sibling.snapshot)

@@ -1,17 +1,14 @@
 """Lockfile files, a stored format: the objects of one version of a model, and their SHA-256s."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
 from initializer.core import documents
-from initializer.core.errors import BadConfig, Denied, Mismatch, NotFound, SourceChanged
-from initializer.core.log import log
+from initializer.core.errors import BadConfig, Mismatch
 from initializer.core.redaction import scrub
-from initializer.core.retry import Retry
 from initializer.core.text import some_of
 from initializer.core.types import Encoding, Entry, Snapshot
-from initializer.sources.base import Source
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,16 +64,14 @@ def parse_lock(data: bytes, name: str) -> Lockfile:
 class Pin:
     """Holds one source to its part of a lock."""
 
-    def __init__(self, lock: Lockfile, position: int, source: Source, retry: Retry) -> None:
-        self._retry = retry
-        self._readable: dict[Entry, bool] = {}
-        self._source = source
+    def __init__(self, lock: Lockfile, position: int, uri: str, can_read: Callable[[Entry], bool]) -> None:
+        """`can_read` asks the store whether it still has a past version."""
+        self._uri = uri
+        self._can_read = can_read
         self._locked = lock.sources[position]
         self.files = [file for file in lock.files if file.source == position]
         # Not the endpoint too, as a laptop and a pod reach one store by different addresses.
-        self._same_store = self._locked.uri == scrub(source.uri)
-        if self._locked.revision:
-            source.pin(self._locked.revision)
+        self._same_store = self._locked.uri == scrub(uri)
 
     @property
     def needs_listing(self) -> bool:
@@ -115,14 +110,7 @@ class Pin:
         if now is None or now.size != file.size:
             return past
         # The same bytes may have been uploaded again, so the past version is not the only hope.
-        if past not in self._readable:
-            try:
-                self._retry(lambda: self._source.probe(past))
-                self._readable[past] = True
-            except (SourceChanged, NotFound, Denied, BadConfig) as error:
-                log.warning("cannot read the locked version of %s (%s)", file.key, error.cause)
-                self._readable[past] = False
-        return past if self._readable[past] else None
+        return past if self._can_read(past) else None
 
     def unnamed(self, current: Snapshot) -> list[str]:
         return sorted({entry.path for entry in current.entries} - {file.path for file in self.files})
@@ -135,6 +123,6 @@ class Pin:
 
     def mismatch(self, differing: Iterable[str]) -> Mismatch:
         return Mismatch(
-            f"{self._source.uri} differs from the lock: {some_of(differing)}",
+            f"{self._uri} differs from the lock: {some_of(differing)}",
             "restore those files or write a new lock; a versioned bucket keeps locked files readable.",
         )

@@ -105,14 +105,20 @@ def test_verify_names_each_missing_or_changed_file(source: Path, dest: Path) -> 
 
 
 @pytest.mark.parametrize(
-    "content",
-    [None, b"", b"[]", b"\xff", b'{"schema_version": 99}'],
+    ("content", "code"),
+    [
+        (None, Exit.NOT_FOUND),
+        (b"", Exit.CORRUPT),
+        (b"[]", Exit.CORRUPT),
+        (b"\xff", Exit.CORRUPT),
+        (b'{"schema_version": 99}', Exit.BAD_DESTINATION),
+    ],
     ids=["none", "empty", "list", "binary", "newer"],
 )
-def test_verify_without_a_usable_manifest_says_so(dest: Path, content: bytes | None) -> None:
+def test_verify_without_a_usable_manifest_says_so(dest: Path, content: bytes | None, code: Exit) -> None:
     write_tree(dest, {} if content is None else {MANIFEST: content})
 
-    run("verify", dest).fails(None, MANIFEST, "Fix:")
+    run("verify", dest).fails(code, MANIFEST, "Fix:")
 
 
 def test_the_python_api_downloads_verifies_and_reads(

@@ -79,7 +79,9 @@ def test_a_failure_is_one_line_that_is_also_the_termination_message(
     log = write_tree(tmp_path, {"termination-log": b"from an earlier attempt" * 100}) / "termination-log"
     quiet = {"STORAGE_TERMINATION_LOG": log, "STORAGE_LOG_LEVEL": "error"}
 
-    result = run(bucket.uri("typo"), dest, env=bucket.env() | quiet | env).fails(None, "Fix:")
+    result = run(bucket.uri("typo"), dest, env=bucket.env() | quiet | env).fails(
+        Exit.BAD_CONFIG if env else Exit.NOT_FOUND, "Fix:"
+    )
 
     (line,) = result.stderr.splitlines()
     assert "Fix:" in log.read_text()

@@ -44,9 +44,10 @@ def test_what_is_no_file_neither_hangs_nor_lands(tmp_path: Path, dest: Path, odd
 
     result = run(source, dest, timeout=60).says("odd")
 
-    if result.code:
-        result.fails(None, "Fix:").left_unpublished(dest)
+    if oddity == "dangling-link":
+        result.fails(Exit.NOT_FOUND, "Fix:").left_unpublished(dest)
     else:
+        result.ok()
         assert tree(dest) == MODEL
 
 

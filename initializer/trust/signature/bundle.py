@@ -36,12 +36,12 @@ def read_bundle(data: bytes) -> SignedPayload:
     if sum(data.count(mark) for mark in b",[{") > _MOST_VALUES:
         raise _not_a_bundle()
     try:
-        return _envelope(json.loads(data), hashlib.sha256(data).hexdigest())
+        return _signed_payload(json.loads(data), hashlib.sha256(data).hexdigest())
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
         raise _not_a_bundle() from None
 
 
-def _envelope(bundle: Any, bundle_sha256: str) -> SignedPayload:
+def _signed_payload(bundle: Any, bundle_sha256: str) -> SignedPayload:
     envelope, material = bundle["dsseEnvelope"], bundle["verificationMaterial"]
     if not bundle["mediaType"].startswith(_MEDIA_TYPE) or envelope["payloadType"] != _PAYLOAD_TYPE:
         raise _not_a_bundle()

@@ -1,25 +1,32 @@
 """Compares staged files with those that a signature lists."""
 
 import hashlib
-from collections.abc import Collection
-from fnmatch import fnmatchcase
-from typing import BinaryIO
+from collections.abc import Callable, Mapping
+from typing import BinaryIO, Protocol
 
 from initializer.core.errors import Mismatch
 from initializer.core.log import log
-from initializer.core.paths import is_reserved, parents
-from initializer.core.settings import Settings
+from initializer.core.paths import parents
+from initializer.core.text import some_of
 from initializer.trust.signature.statement import WHOLE_MODEL, Piece, Statement
-from initializer.volume.pages import release
-from initializer.volume.staged import StagedTree
-
-SIGNATURE_FILE = "model.sig"
 
 _CHUNK = 2**20
-_MOST_NAMED = 10
 
 
-def check_files(tree: StagedTree, statement: Statement, bundle_sha256: str, settings: Settings) -> None:
+class _File(Protocol):
+    size: int
+    sha256: str
+
+
+class Files(Protocol):
+    """A fetched model. The caller supplies the bytes, which only a sharded or BLAKE signature needs."""
+
+    @property
+    def files(self) -> Mapping[str, _File]: ...
+    def open(self, path: str) -> BinaryIO: ...
+
+
+def check_files(tree: Files, statement: Statement, bundle_sha256: str, wanted: Callable[[str], bool]) -> None:
     """Raise Mismatch, naming each file that is changed, missing or not signed."""
     present = {
         path
@@ -36,10 +43,10 @@ def check_files(tree: StagedTree, statement: Statement, bundle_sha256: str, sett
         "changed": [
             path for path in signed if path in present and not _matches(tree, path, signed[path], statement)
         ],
-        "missing": [path for path in signed if path not in present and _was_wanted(path, settings)],
+        "missing": [path for path in signed if path not in present and wanted(path)],
         "not signed": list(unlisted - uncovered),
     }
-    if found := [f"{kind}: {_name_some(paths)}" for kind, paths in differences.items() if paths]:
+    if found := [f"{kind}: {some_of(sorted(paths))}" for kind, paths in differences.items() if paths]:
         raise Mismatch(
             f"the model differs from its signature ({'; '.join(found)})",
             "restore the signed files at the source, or sign the model again.",
@@ -47,32 +54,26 @@ def check_files(tree: StagedTree, statement: Statement, bundle_sha256: str, sett
     if present == unlisted:
         raise Mismatch("none of the fetched files is signed", "widen the allow and ignore patterns.")
     if uncovered:
-        log.warning("the signature leaves out, and so does not vouch for: %s", _name_some(uncovered))
+        log.warning("the signature leaves out, and so does not vouch for: %s", some_of(sorted(uncovered)))
 
 
 def _sole_file(present: set[str]) -> str:
     if len(present) != 1:
         raise Mismatch(
-            f"the signature is for one file, but the model has {len(present)} ({_name_some(present)})",
+            f"the signature is for one file, but the model has {len(present)} ({some_of(sorted(present))})",
             "sign the folder; for an archive, sign its unpacked content or set STORAGE_UNPACK=false.",
         )
     return next(iter(present))
 
 
-def _left_out_by_signer(path: str, tree: StagedTree, statement: Statement) -> bool:
+def _left_out_by_signer(path: str, tree: Files, statement: Statement) -> bool:
     # An empty file has no shards, so a sharded signature cannot list it.
     if statement.sharded and tree.files[path].size == 0:
         return True
     return not statement.ignored.isdisjoint((path, *parents(path)))
 
 
-def _was_wanted(path: str, settings: Settings) -> bool:
-    if is_reserved(path) or any(fnmatchcase(path, pattern) for pattern in settings.ignore_patterns):
-        return False
-    return any(fnmatchcase(path, pattern) for pattern in settings.allow_patterns or ("*",))
-
-
-def _matches(tree: StagedTree, path: str, pieces: list[Piece], statement: Statement) -> bool:
+def _matches(tree: Files, path: str, pieces: list[Piece], statement: Statement) -> bool:
     staged = tree.files[path]
     spans = sorted((start, staged.size if end is None else end, digest) for start, end, digest in pieces)
     # Shards must tile the file, or bytes could be added between or after them.
@@ -91,10 +92,4 @@ def _hash(file: BinaryIO, length: int, hash_name: str) -> bytes:
     while length > 0 and (chunk := file.read(min(length, _CHUNK))):
         digest.update(chunk)
         length -= len(chunk)
-        release(file.fileno(), file.tell() - len(chunk), len(chunk))
     return digest.digest()
-
-
-def _name_some(paths: Collection[str]) -> str:
-    names = ", ".join(sorted(paths)[:_MOST_NAMED])
-    return names if len(paths) <= _MOST_NAMED else f"{names} and {len(paths) - _MOST_NAMED} more"

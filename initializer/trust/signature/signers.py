@@ -14,12 +14,10 @@ from cryptography.x509.oid import ExtendedKeyUsageOID
 
 from initializer.core.errors import BadConfig, Mismatch
 from initializer.core.log import log
-from initializer.core.settings import Settings
 from initializer.trust.signature.bundle import SignedPayload
 
 _HASH_FOR_CURVE = {"secp256r1": hashes.SHA256(), "secp384r1": hashes.SHA384(), "secp521r1": hashes.SHA512()}
 _PUBLIC_KEY_BLOCK = re.compile(rb"-----BEGIN PUBLIC KEY-----[^-]*-----END PUBLIC KEY-----")
-_LARGEST_PEM = 4 * 2**20
 # cryptography parses a certificate's parts on first use, and these do not share a base class.
 _UNREADABLE = (ValueError, UnsupportedAlgorithm, x509.InvalidVersion, x509.DuplicateExtension)
 
@@ -30,51 +28,34 @@ class TrustedSigners:
     roots: tuple[x509.Certificate, ...]
 
     @classmethod
-    def from_settings(cls, settings: Settings) -> "TrustedSigners":
-        return cls(
-            keys=_load_keys(settings.signature_key) if settings.signature_key else (),
-            roots=_load_roots(settings.signature_ca) if settings.signature_ca else (),
-        )
+    def from_pem(cls, keys: bytes | None, roots: bytes | None) -> "TrustedSigners":
+        """Raise BadConfig for a key or roots that could verify nothing."""
+        for variable, pem in (("STORAGE_SIGNATURE_KEY", keys), ("STORAGE_SIGNATURE_CA", roots)):
+            if b"PRIVATE KEY-----" in (pem or b""):
+                raise BadConfig(
+                    f"{variable} holds a private key",
+                    "give pods only the public half (`openssl pkey -pubout`) or the root certificate.",
+                )
+        return cls(() if keys is None else _load_keys(keys), () if roots is None else _load_roots(roots))
 
     def as_pem(self) -> bytes:
         roots = (root.public_bytes(serialization.Encoding.PEM) for root in self.roots)
         return b"".join((*map(_key_pem, self.keys), *roots))
 
-    def identify(self, envelope: SignedPayload) -> str:
+    def identify(self, signed: SignedPayload) -> str:
         """Name who signed, or raise Mismatch. With both keys and roots, both must agree."""
         if not self.roots:
-            return _listed_signer(envelope, self.keys)
+            return _listed_signer(signed, self.keys)
         if self.keys:
-            _listed_signer(envelope, self.keys)
+            _listed_signer(signed, self.keys)
         try:
-            return _certified_signer(envelope, self.roots)
+            return _certified_signer(signed, self.roots)
         except _UNREADABLE:
             raise Mismatch("the signature's certificate cannot be read", "sign the model again.") from None
 
 
-def _read_pem(variable: str, value: str) -> bytes:
-    if "-----BEGIN" in value:
-        pem = value.encode(errors="replace")
-    else:
-        try:
-            with open(value, "rb") as file:
-                pem = file.read(_LARGEST_PEM)
-        except OSError as error:
-            # The value is not shown: it may be a private key that lost its header.
-            raise BadConfig(
-                f"the file that {variable} names cannot be read ({error.strerror})",
-                "mount a PEM file there, or set the variable to the PEM text itself.",
-            ) from None
-    if b"PRIVATE KEY-----" in pem:
-        raise BadConfig(
-            f"{variable} holds a private key",
-            "give pods only the public half (`openssl pkey -pubout`) or the root certificate.",
-        )
-    return pem
-
-
-def _load_keys(value: str) -> tuple[ec.EllipticCurvePublicKey, ...]:
-    blocks = _PUBLIC_KEY_BLOCK.findall(_read_pem("STORAGE_SIGNATURE_KEY", value))
+def _load_keys(pem: bytes) -> tuple[ec.EllipticCurvePublicKey, ...]:
+    blocks = _PUBLIC_KEY_BLOCK.findall(pem)
     try:
         loaded = [serialization.load_pem_public_key(block) for block in blocks]
     except (ValueError, UnsupportedAlgorithm):
@@ -93,9 +74,9 @@ def _load_keys(value: str) -> tuple[ec.EllipticCurvePublicKey, ...]:
     return keys
 
 
-def _load_roots(value: str) -> tuple[x509.Certificate, ...]:
+def _load_roots(pem: bytes) -> tuple[x509.Certificate, ...]:
     try:
-        return tuple(x509.load_pem_x509_certificates(_read_pem("STORAGE_SIGNATURE_CA", value)))
+        return tuple(x509.load_pem_x509_certificates(pem))
     except _UNREADABLE:
         raise BadConfig(
             "STORAGE_SIGNATURE_CA holds no readable certificate",
@@ -111,10 +92,10 @@ def _key_pem(key: ec.EllipticCurvePublicKey) -> bytes:
     return key.public_bytes(serialization.Encoding.PEM, serialization.PublicFormat.SubjectPublicKeyInfo)
 
 
-def _signed_by(envelope: SignedPayload, key: ec.EllipticCurvePublicKey) -> bool:
+def _signed_by(signed: SignedPayload, key: ec.EllipticCurvePublicKey) -> bool:
     algorithm = _HASH_FOR_CURVE[key.curve.name]
-    digest = envelope.signed_digest(algorithm.name)
-    for signature in envelope.signatures:
+    digest = signed.signed_digest(algorithm.name)
+    for signature in signed.signatures:
         try:
             key.verify(signature, digest, ec.ECDSA(utils.Prehashed(algorithm)))
         except InvalidSignature:
@@ -123,9 +104,9 @@ def _signed_by(envelope: SignedPayload, key: ec.EllipticCurvePublicKey) -> bool:
     return False
 
 
-def _listed_signer(envelope: SignedPayload, keys: tuple[ec.EllipticCurvePublicKey, ...]) -> str:
+def _listed_signer(signed: SignedPayload, keys: tuple[ec.EllipticCurvePublicKey, ...]) -> str:
     for key in keys:
-        if _signed_by(envelope, key):
+        if _signed_by(signed, key):
             return f"the key sha256:{hashlib.sha256(_key_pem(key)).hexdigest()}"
     raise Mismatch(
         "the signature was not made by the key in STORAGE_SIGNATURE_KEY, or was altered since",
@@ -133,13 +114,13 @@ def _listed_signer(envelope: SignedPayload, keys: tuple[ec.EllipticCurvePublicKe
     )
 
 
-def _certified_signer(envelope: SignedPayload, roots: tuple[x509.Certificate, ...]) -> str:
-    if not envelope.certificates:
+def _certified_signer(signed: SignedPayload, roots: tuple[x509.Certificate, ...]) -> str:
+    if not signed.certificates:
         raise Mismatch(
             "the signature has no certificate to check against STORAGE_SIGNATURE_CA",
             "sign with `model_signing sign certificate`, or use STORAGE_SIGNATURE_KEY instead.",
         )
-    leaf, *intermediates = map(x509.load_der_x509_certificate, envelope.certificates)
+    leaf, *intermediates = map(x509.load_der_x509_certificate, signed.certificates)
     name = leaf.subject.rfc4514_string()[:200] or "an unnamed signer"
     _check_chain(name, leaf, intermediates, roots)
     if not _may_sign(leaf):
@@ -148,7 +129,7 @@ def _certified_signer(envelope: SignedPayload, roots: tuple[x509.Certificate, ..
             "issue it with the digitalSignature or codeSigning usage.",
         )
     key = _as_signing_key(leaf.public_key())
-    if key is None or not _signed_by(envelope, key):
+    if key is None or not _signed_by(signed, key):
         raise Mismatch(
             f"the signature was not made by the key of {name}, or was altered since",
             "sign the model again, with model-signing 1.0 or later.",

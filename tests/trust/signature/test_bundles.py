@@ -9,7 +9,7 @@ import random
 import pytest
 
 from initializer.core.errors import Mismatch
-from initializer.core.settings import Settings
+from initializer.trust.signature.signers import TrustedSigners
 from initializer.trust.signature.verification import verify_signature
 from initializer.volume.staged import StagedFile, StagedTree
 from tests.support.command import tree
@@ -42,7 +42,9 @@ def bundle(model_signer, model, root, tmp_path):
 def verify(model, root, bundle):
     def check(content):
         data = content if isinstance(content, bytes) else json.dumps(content).encode()
-        verify_signature(staged(model), Settings(signature_ca=str(root.certificate)), data)
+        verify_signature(
+            staged(model), TrustedSigners.from_pem(None, root.certificate.read_bytes()), data, bool
+        )
 
     check(bundle)
     return check

@@ -3,27 +3,28 @@
 import functools
 import os
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 from initializer.core.errors import BadConfig, Corrupt
 from initializer.core.log import log
 from initializer.core.paths import refuse_file_folder_clash
 from initializer.core.settings import Settings
-from initializer.trust.encryption import envelope as confidential_envelope
+from initializer.run.setup import Run
+from initializer.trust.encryption.envelope import looks_encrypted, read_envelope
 from initializer.volume.staged import MadeFiles, StagedFile, StagedTree
-
-if TYPE_CHECKING:
-    from initializer.sources.base import Context
 
 _SUFFIX = ".jwe"
 
 
-def decrypt(tree: StagedTree, made: MadeFiles, context: "Context") -> None:
+def decrypt(tree: StagedTree, made: MadeFiles, run: Run) -> None:
     """Replace each encrypted file with its plaintext, under the same name less any `.jwe`."""
-    from initializer.trust.encryption import cipher, key_service
+    if not run.requirements.encrypted:
+        _refuse_ciphertext(tree, run.settings)
+        return
+    from initializer.run import key_service
+    from initializer.trust.encryption import cipher
 
-    address = key_service.key_address(context.env)
-    keys = functools.cache(lambda: key_service.fetch_keys(address, context))
+    address = key_service.key_address(run.env)
+    keys = functools.cache(lambda: key_service.fetch_keys(address, run))
     encrypted = {
         path: file
         for path, file in tree.files.items()
@@ -33,8 +34,8 @@ def decrypt(tree: StagedTree, made: MadeFiles, context: "Context") -> None:
         log.warning("CONFIDENTIAL_ENABLED is true, but no file of the model is encrypted")
     for path, file in sorted(encrypted.items()):
         with open(file.location, "rb") as stream:
-            envelope = confidential_envelope.read_envelope(stream, path)
-            blocks = cipher.plaintext(envelope, keys(), context.settings.max_unpacked_size)
+            envelope = read_envelope(stream, path)
+            blocks = cipher.plaintext(envelope, keys(), run.settings.max_unpacked_size)
             plain = made.write(blocks, executable=bool(os.fstat(stream.fileno()).st_mode & 0o100))
         target = path[: -len(_SUFFIX)] if _has_suffix(path) else path
         if _has_suffix(target) or _holds_jwe(plain, in_doubt=False):
@@ -55,7 +56,7 @@ def decrypt(tree: StagedTree, made: MadeFiles, context: "Context") -> None:
         log.info("decrypted %d of %d files", len(encrypted), len(tree.files))
 
 
-def refuse_ciphertext(tree: StagedTree, settings: Settings) -> None:
+def _refuse_ciphertext(tree: StagedTree, settings: Settings) -> None:
     """For a run that does not decrypt. Only names are looked at, as this is on every run's path."""
     path = next(filter(_has_suffix, tree.files), None)
     if path and not settings.allow_broken:
@@ -71,4 +72,4 @@ def _has_suffix(path: str) -> bool:
 
 def _holds_jwe(file: StagedFile, *, in_doubt: bool) -> bool:
     with open(file.location, "rb") as stream:
-        return confidential_envelope.looks_encrypted(stream, in_doubt=in_doubt)
+        return looks_encrypted(stream, in_doubt=in_doubt)

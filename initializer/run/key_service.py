@@ -13,7 +13,7 @@ from initializer.core.errors import BadConfig, NotFound, Unavailable
 from initializer.net.response import failure
 from initializer.net.tls import Tls
 from initializer.net.transport import Transport, origin_of
-from initializer.sources.base import Context
+from initializer.run.setup import Run
 from initializer.trust.encryption.envelope import decode
 
 _PART = r"(?!\.+(?:/|$))[\w.-]+"
@@ -31,11 +31,11 @@ def key_address(env: Environment) -> str:
     return f"{hub if '://' in hub else f'http://{hub}'}/cdh/resource/{match[1]}"
 
 
-def fetch_keys(address: str, context: Context) -> list[JWK]:
+def fetch_keys(address: str, run: Run) -> list[JWK]:
     """Each key that the secret can be read as: a JWK, base64 text, or raw bytes."""
     # The key must not leave the enclave, whatever HTTP_PROXY says.
-    proxies = Environment({}) if _is_loopback(origin_of(address).host) else context.env
-    subject = f"the key {context.env['CONFIDENTIAL_RESOURCE_ID']}"
+    proxies = Environment({}) if _is_loopback(origin_of(address).host) else run.env
+    subject = f"the key {run.env['CONFIDENTIAL_RESOURCE_ID']}"
 
     def attempt() -> bytes:
         response = transport.request("GET", address, follow_redirects=False)
@@ -47,11 +47,9 @@ def fetch_keys(address: str, context: Context) -> list[JWK]:
             raise BadConfig(f"the key service does not have {subject}", "check CONFIDENTIAL_RESOURCE_ID.")
         raise error
 
-    with contextlib.closing(
-        Transport(proxies, context.settings, Tls.from_environment(context.env))
-    ) as transport:
+    with contextlib.closing(Transport(proxies, run.settings, Tls.from_environment(run.env))) as transport:
         try:
-            return _readings(context.retry(attempt))
+            return _readings(run.retry(attempt))
         except Unavailable as error:
             raise Unavailable(
                 f"the key service failed: {error.cause}",

@@ -1,0 +1,31 @@
+"""Which paths the allow and ignore patterns let through."""
+
+import fnmatch
+import re
+from collections.abc import Callable
+
+from initializer.core import paths
+from initializer.core.settings import Settings
+
+FIX_FILTERS = "correct STORAGE_ALLOW_PATTERNS and STORAGE_IGNORE_PATTERNS."
+
+
+def path_filter(settings: Settings) -> Callable[[str], bool]:
+    """The returned test takes a path relative to its source."""
+    allowed, ignored = _matcher(settings.allow_patterns), _matcher(settings.ignore_patterns)
+    needs_signature = bool(settings.signature_key or settings.signature_ca)
+
+    def passes(path: str) -> bool:
+        if path == paths.SIGNATURE and needs_signature:
+            return True
+        if paths.is_reserved(path) or path == settings.wait_marker or (ignored and ignored(path)):
+            return False
+        return bool(not allowed or allowed(path))
+
+    return passes
+
+
+def _matcher(patterns: tuple[str, ...]) -> Callable[[str], object] | None:
+    # As on the Hugging Face Hub, "folder/" stands for everything in it.
+    globs = (pattern + "*" if pattern.endswith("/") else pattern for pattern in patterns)
+    return re.compile("|".join(map(fnmatch.translate, globs))).match if patterns else None
