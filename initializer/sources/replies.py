@@ -1,70 +1,72 @@
-"""What the sources that speak a hub's or a registry's JSON have in common."""
+"""Checks the JSON that services send, and reads their error messages."""
 
-import contextlib
 import re
-from collections.abc import Iterator
-from typing import NamedTuple, TypeVar
-from urllib.parse import unquote
+from typing import Annotated, Any, TypeVar, cast
+
+from pydantic import AliasChoices, AliasPath, BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from initializer.core import documents
 from initializer.core.errors import BadConfig, Denied, InitializerError
+from initializer.core.redaction import scrub
 from initializer.core.types import Algorithm, Checksum
 from initializer.net.response import Response, failure
 from initializer.net.transport import origin_of
 
 T = TypeVar("T")
 
-_NAME = r"(?!\.+(?:[/:]|$))[\w.-]+"
-_REPOSITORY = re.compile(rf"\w+://({_NAME}/{_NAME})/?(?::(\S*))?")
+ByteCount = Annotated[int, Field(ge=0, lt=2**63)]
+
 _HEX_DIGITS = {"sha256": 64, "sha512": 128, "git-sha1": 40, "git-sha256": 64}
+_LONGEST_EXCERPT = 300
 
 
-class Repository(NamedTuple):
-    name: str
-    revision: str | None
+class Document(BaseModel):
+    """A JSON object from a service. A null counts as absent, because Go writes one for an empty list."""
+
+    model_config = ConfigDict(defer_build=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_nulls(cls, data: Any) -> Any:
+        return {k: v for k, v in data.items() if v is not None} if isinstance(data, dict) else data
 
 
-def parse_repository(uri: str) -> Repository:
-    if not (match := _REPOSITORY.fullmatch(uri)):
-        scheme = uri.partition(":")[0]
-        raise BadConfig(
-            f"{uri} does not name a repository",
-            f"write it as {scheme}://owner/name[:revision], and choose files with STORAGE_ALLOW_PATTERNS.",
+class _ErrorBody(Document):
+    message: str = Field(
+        validation_alias=AliasChoices(
+            "message", "Message", AliasPath("errors", 0, "message"), AliasPath("errors", 0, "code")
         )
-    return Repository(match[1], unquote(match[2] or "").strip("/") or None)
+    )
 
 
-def endpoint_url(text: str) -> str:
-    url = (text if "://" in text else f"https://{text}").rstrip("/")
-    origin_of(url)
-    return url
-
-
-def hex_checksum(algorithm: Algorithm, text: object) -> Checksum | None:
-    if isinstance(text, str) and re.fullmatch(f"[0-9a-fA-F]{{{_HEX_DIGITS[algorithm]}}}", text):
-        return Checksum(algorithm, bytes.fromhex(text))
-    return None
-
-
-def byte_count(value: object) -> int:
-    if type(value) is not int or value < 0:
-        raise ValueError("not a size")
-    return value
-
-
-def string(value: object) -> str:
-    if not isinstance(value, str):
-        raise TypeError("not a string")
-    return value
-
-
-@contextlib.contextmanager
-def understood(subject: str, fix: str) -> Iterator[None]:
-    """Turns a document of the wrong shape into one clear error."""
+def parsed(kind: type[T], document: object, subject: str, fix: str) -> T:
+    """Check decoded JSON against `kind`, a TypedDict or a model, and raise BadConfig if it differs."""
     try:
-        yield
-    except (LookupError, TypeError, AttributeError, ValueError, RecursionError):
-        raise BadConfig(f"{subject} is not in the expected form", fix) from None
+        checked: T = documents.adapter_for(kind).validate_python(document)
+    except ValidationError as error:
+        raise BadConfig(
+            f"{subject} is not in the expected form ({documents.first_fault(error)})", fix
+        ) from None
+    return checked
+
+
+def optional(kind: type[T], text: str | bytes) -> T | None:
+    """Parse JSON, such as an error's body. Return None if it is not a `kind`."""
+    try:
+        return cast(T, documents.adapter_for(kind).validate_json(text))
+    except ValidationError:
+        return None
+
+
+def excerpt(text: str) -> str:
+    """Shorten a server's text. Scrubbing comes first, because half of a secret would not be recognised."""
+    return scrub(text)[:_LONGEST_EXCERPT]
+
+
+def error_message(response: Response) -> str:
+    """The message in a JSON error reply, or an empty string. Closes the response."""
+    body = optional(_ErrorBody, response.error_text())
+    return excerpt(body.message) if body else ""
 
 
 def link_failure(response: Response, subject: str) -> InitializerError:
@@ -79,14 +81,13 @@ def link_failure(response: Response, subject: str) -> InitializerError:
     return error
 
 
-def parsed(kind: type[T], document: object, subject: str, fix: str) -> T:
-    """Check decoded JSON against `kind`, a TypedDict or a model, and raise BadConfig if it differs."""
-    from pydantic import ValidationError
+def endpoint_url(text: str) -> str:
+    url = (text if "://" in text else f"https://{text}").rstrip("/")
+    origin_of(url)
+    return url
 
-    try:
-        checked: T = documents.adapter_for(kind).validate_python(document)
-    except ValidationError as error:
-        raise BadConfig(
-            f"{subject} is not in the expected form ({documents.first_fault(error)})", fix
-        ) from None
-    return checked
+
+def hex_checksum(algorithm: Algorithm, text: str) -> Checksum | None:
+    if re.fullmatch(f"[0-9a-fA-F]{{{_HEX_DIGITS[algorithm]}}}", text):
+        return Checksum(algorithm, bytes.fromhex(text))
+    return None

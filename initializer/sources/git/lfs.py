@@ -1,18 +1,22 @@
-"""Git LFS: what a pointer says, and where the batch API has its content."""
+"""Git LFS: reads pointers, and fetches their content through the batch API."""
 
+import io
 import json
 import re
 import threading
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 from urllib.parse import urljoin
+
+from dulwich.config import ConfigFile
+from pydantic import AliasPath, Field
 
 from initializer.core.errors import BadConfig, Corrupt, Denied, InitializerError, NotFound, Transient
 from initializer.core.types import Entry
 from initializer.net.redirects import RedirectCache
 from initializer.net.response import Response, failure, pinned_body, range_header
 from initializer.sources import replies
-from initializer.sources.git.remote import CREDENTIALS_FIX, GitServer
+from initializer.sources.git.remote import CREDENTIALS_FIX, GitRemote
 
 LARGEST_POINTER = 1024
 
@@ -33,6 +37,23 @@ class _Link(NamedTuple):
     headers: dict[str, str]
 
 
+class _Action(replies.Document):
+    href: str
+    header: dict[str, str] = Field(default_factory=dict)
+
+
+class _Answer(replies.Document):
+    oid: str
+    authenticated: bool = False
+    download: _Action | None = Field(default=None, validation_alias=AliasPath("actions", "download"))
+    error_code: int = Field(default=404, validation_alias=AliasPath("error", "code"))
+    error_message: str = Field(default="it sent no link", validation_alias=AliasPath("error", "message"))
+
+
+class _Batch(replies.Document):
+    objects: list[_Answer]
+
+
 def parse_pointer(content: bytes, path: str) -> Pointer | None:
     if not _VERSION.match(content):
         return None
@@ -47,24 +68,26 @@ def parse_pointer(content: bytes, path: str) -> Pointer | None:
     return Pointer(digest[1].decode(), int(size[1]))
 
 
-def configured_server(lfsconfig: str) -> str | None:
-    """The HTTP address that a .lfsconfig gives, if any."""
-    section, values = "", {}
-    for line in lfsconfig.splitlines():
-        if heading := re.match(r"\s*\[([^\]]*)\]", line):
-            section = " ".join(heading[1].lower().split())
-        elif setting := re.match(r'\s*(\w+)\s*=\s*"?(https?://[^\s"#;]+)', line):
-            values[section, setting[1].lower()] = setting[2]
-    return values.get(("lfs", "url")) or values.get(('remote "origin"', "lfsurl"))
+def configured_server(lfsconfig: bytes) -> str | None:
+    """The HTTP address that a .lfsconfig gives, if any. Files that it includes are not read."""
+    try:
+        config = ConfigFile.from_file(io.BytesIO(lfsconfig), file_opener=lambda _: io.BytesIO())
+    except ValueError:
+        return None
+    for section, name in (((b"lfs",), b"url"), ((b"remote", b"origin"), b"lfsurl")):
+        for value in config.get_multivar(section, name) if config.has_section(section) else ():
+            if value.startswith((b"http://", b"https://")):
+                return value.decode(errors="replace")
+    return None
 
 
 class LfsStore:
-    def __init__(self, remote: GitServer, server: str | None, sizes: Mapping[str, int]) -> None:
+    def __init__(self, remote: GitRemote, server: str | None, sizes: Mapping[str, int]) -> None:
         """`sizes` has every object that may be asked for, in the likely order."""
         self._remote = remote
         self._batch_url = f"{(server or f'{remote.url}/info/lfs').rstrip('/')}/objects/batch"
         self._unopened = dict(sizes)
-        self._answers: dict[str, dict[str, Any]] = {}
+        self._answers: dict[str, _Answer] = {}
         self._lock = threading.Lock()
         self._redirects = RedirectCache(remote.transport)
 
@@ -92,10 +115,7 @@ class LfsStore:
         )
 
     def _link(self, path: str, pointer: Pointer, stale: _Link | None = None) -> _Link:
-        with (
-            self._lock,
-            replies.understood(f"the LFS server's answer for {path}", "check the repository's LFS address."),
-        ):
+        with self._lock:
             known = self._answers.get(pointer.sha256)
             if known and stale and stale == self._read_answer(path, known):
                 # The other links are about as old.
@@ -103,7 +123,7 @@ class LfsStore:
             if pointer.sha256 not in self._answers:
                 self._ask(pointer)
             # Taken out while it is read, so that a refusal is asked about again.
-            answer = self._answers.pop(pointer.sha256)
+            answer = self._answers.pop(pointer.sha256, None) or _Answer(oid=pointer.sha256)
             link = self._read_answer(path, answer)
             self._answers[pointer.sha256] = answer
             return link
@@ -123,33 +143,28 @@ class LfsStore:
         response = self._remote.transport.request("POST", self._batch_url, headers, body)
         if response.status != 200:
             raise self._failure(response)
-        self._answers |= {answer["oid"]: answer for answer in response.json()["objects"]}
+        batch = replies.parsed(
+            _Batch, response.json(), "the LFS server's answer", "check the repository's LFS address."
+        )
+        self._answers |= {answer.oid: answer for answer in batch.objects if answer.oid in wanted}
 
-    def _read_answer(self, path: str, answer: dict[str, Any]) -> _Link:
-        if error := answer.get("error"):
-            code, cause = (
-                error.get("code"),
-                f"the LFS server will not give {path} ({str(error.get('message'))[:300]})",
-            )
+    def _read_answer(self, path: str, answer: _Answer) -> _Link:
+        if not answer.download:
+            code = answer.error_code
+            cause = f"the LFS server will not give {path} ({replies.excerpt(answer.error_message)})"
             if code == 429 or code >= 500:
                 raise Transient(cause)
             raise Denied(cause, CREDENTIALS_FIX) if code in (401, 403) else NotFound(cause, _PUSH_FIX)
-        action = answer["actions"]["download"]
-        url = urljoin(self._batch_url, replies.string(action["href"]))
-        headers = {
-            name.lower(): replies.string(value) for name, value in (action.get("header") or {}).items()
-        }
+        url = urljoin(self._batch_url, answer.download.href)
+        headers = {name.lower(): value for name, value in answer.download.header.items()}
         # Some servers name this for uploads and downloads alike, but a GET has no body to chunk.
         headers.pop("transfer-encoding", None)
-        if "authorization" not in headers and not answer.get("authenticated"):
+        if "authorization" not in headers and not answer.authenticated:
             headers |= self._remote.login_for(url)
         return _Link(url, headers)
 
     def _failure(self, response: Response) -> InitializerError:
-        try:
-            detail = str(json.loads(response.error_text())["message"])[:300]
-        except (ValueError, LookupError, TypeError):
-            detail = ""
+        detail = replies.error_message(response)
         if response.status in (404, 501):
             return NotFound(
                 f"the repository holds LFS pointers, but {self._batch_url} answers HTTP {response.status}",

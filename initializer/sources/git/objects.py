@@ -1,5 +1,6 @@
 """A commit's objects, inflated into one nameless file in the run's scratch folder."""
 
+import contextlib
 import errno
 import hashlib
 import os
@@ -13,10 +14,10 @@ from initializer.core.paths import too_many_files
 from initializer.sources.base import Context
 from initializer.sources.git import pack as git_pack
 from initializer.sources.git.pack import BLOCK, PackReader
-from initializer.volume.pages import PageFlusher
-from initializer.volume.staged import write_at
 
 _NAMES = {git_pack.COMMIT: b"commit", git_pack.TREE: b"tree", git_pack.BLOB: b"blob", git_pack.TAG: b"tag"}
+# Pages that are not yet on disk count against the pod's memory limit.
+_SYNC_EVERY = 32 * 2**20
 
 
 class Stored(NamedTuple):
@@ -28,11 +29,10 @@ class Stored(NamedTuple):
 class Objects:
     """Objects are filed under the ids of their content, so a damaged one is simply missing."""
 
-    def __init__(self, context: Context, hash_name: str) -> None:
+    def __init__(self, context: Context, id_size: int) -> None:
         self._file = _scratch_file(context.scratch)
-        self._pages = PageFlusher(self._file.fileno())
         self._settings = context.settings
-        self._hash_name = hash_name
+        self._hash_name = "sha1" if id_size == 20 else "sha256"
         self._end = 0
         self._index: dict[bytes, Stored] = {}
 
@@ -88,19 +88,21 @@ class Objects:
                 "raise STORAGE_MAX_UNPACKED_SIZE.",
             )
         for block in blocks:
-            write_at(self._file.fileno(), block, self._end)
-            self._end += len(block)
-            self._pages.done_up_to(self._end)
+            self._end += self._file.write(block)
+            if self._end % _SYNC_EVERY < len(block):
+                os.fsync(self._file.fileno())
+        self._file.flush()
         return stored
 
     def close(self) -> None:
-        self._file.close()
+        with contextlib.suppress(OSError):  # A write that failed would fail again here.
+            self._file.close()
 
 
 def _scratch_file(folder: str) -> BinaryIO:
     try:
         os.makedirs(folder, exist_ok=True)
-        return tempfile.TemporaryFile(dir=folder, buffering=0)
+        return tempfile.TemporaryFile(dir=folder)
     except OSError as error:
         if error.errno not in (errno.EROFS, errno.EACCES, errno.ENOENT, errno.ENOTDIR):
             raise

@@ -1,4 +1,4 @@
-"""Reads a pack as it arrives. Git and dulwich both hold whole objects in memory; this holds one block."""
+"""Reads a pack as it arrives, one block at a time. dulwich's reader holds each whole object in memory."""
 
 import zlib
 from collections.abc import Callable, Iterator
@@ -10,7 +10,7 @@ COMMIT, TREE, BLOB, TAG, OFFSET_DELTA, ID_DELTA = 1, 2, 3, 4, 6, 7
 BLOCK = 2**18
 
 
-class Header(NamedTuple):
+class ObjectHeader(NamedTuple):
     kind: int
     # Inflated: of the object, or of a delta's instructions.
     size: int
@@ -26,8 +26,8 @@ def damaged() -> Transient:
 class PackReader:
     """For each of `count` objects, call `header` and then exhaust `content`."""
 
-    def __init__(self, read: Callable[[], bytes], id_size: int) -> None:
-        self._read = read
+    def __init__(self, pieces: Iterator[bytes], id_size: int) -> None:
+        self._pieces = pieces
         self._id_size = id_size
         self._buffer = memoryview(b"")
         self._offset = 0
@@ -36,25 +36,25 @@ class PackReader:
             raise damaged()
         self.count = int.from_bytes(start[8:])
 
-    def header(self) -> Header:
+    def header(self) -> ObjectHeader:
         offset, byte = self._offset, self._take(1)[0]
         kind, size, shift = byte >> 4 & 7, byte & 15, 4
         while byte & 128 and shift < 64:
             byte = self._take(1)[0]
             size, shift = size | (byte & 127) << shift, shift + 7
         if kind == ID_DELTA:
-            return Header(kind, size, offset, self._take(self._id_size))
+            return ObjectHeader(kind, size, offset, self._take(self._id_size))
         if kind == OFFSET_DELTA:
             byte, distance = 128, -1
             while byte & 128 and distance < offset:
                 byte = self._take(1)[0]
                 distance = (distance + 1) << 7 | byte & 127
-            return Header(kind, size, offset, offset - distance)
+            return ObjectHeader(kind, size, offset, offset - distance)
         if kind not in (COMMIT, TREE, BLOB, TAG):
             raise damaged()
-        return Header(kind, size, offset, None)
+        return ObjectHeader(kind, size, offset, None)
 
-    def content(self, header: Header) -> Iterator[bytes]:
+    def content(self, header: ObjectHeader) -> Iterator[bytes]:
         inflater, left = zlib.decompressobj(), header.size
         while not inflater.eof:
             # zlib copies what it leaves unread, so a small object is not shown the whole buffer.
@@ -71,7 +71,7 @@ class PackReader:
                 yield block
 
     def _peek(self, size: int) -> memoryview:
-        self._buffer = self._buffer or memoryview(self._read())
+        self._buffer = self._buffer or memoryview(next(self._pieces, b""))
         if not self._buffer:
             raise damaged()
         return self._buffer[:size]

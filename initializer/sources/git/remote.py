@@ -1,39 +1,50 @@
-"""The fetching side of git's smart HTTP protocol, in versions 2 and 0."""
+"""A repository on a git server. dulwich speaks the protocol, over our transport."""
 
+import contextlib
+import logging
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator
+from types import SimpleNamespace
+from typing import Any
 from urllib.parse import unquote, urlsplit
 
-from initializer.core.errors import BadConfig, InitializerError, NotFound, Transient
+from dulwich.client import AbstractHttpGitClient
+from dulwich.errors import GitProtocolError
+from dulwich.object_store import ObjectStoreGraphWalker
+from dulwich.objects import ObjectID
+from dulwich.protocol import Protocol
+from dulwich.refs import Ref
+
+from initializer.core.errors import BadConfig, NotFound, Transient, UnsafeContent
 from initializer.core.version import __version__
 from initializer.net.response import Response, failure
-from initializer.net.transport import Transport, basic_auth, origin_of
+from initializer.net.transport import basic_auth, origin_of
+from initializer.sources import replies
 from initializer.sources.base import Context
 
 CREDENTIALS_FIX = "check the address; if it is private, set GIT_USERNAME and GIT_PASSWORD (or a token there)."
 
 _DISCOVERY = "/info/refs?service=git-upload-pack"
 _OBJECT_ID = re.compile("[0-9a-f]{40}|[0-9a-f]{64}")
-# GitHub serves the protocol only to agents whose name starts so.
+# GitHub serves the protocol only to agents whose name starts with "git/".
 _AGENT = {"User-Agent": f"git/storage-initializer/{__version__}"}
-_FLUSH, _DELIMITER = b"0000", b"0001"
+# References and progress messages, which dulwich would read without limit.
+_MOST_BYTES_BESIDE_PACK = 16 * 2**20
+_DATA, _FATAL = 1, 3
+
+# It warns of servers that cannot filter, which we handle.
+logging.getLogger("dulwich").addHandler(logging.NullHandler())
 
 
-class GitServer:
-    """Call `resolve` first: it learns what the server can do."""
-
+class GitRemote:
     def __init__(self, context: Context, uri: str) -> None:
-        origin_of(uri)
+        self._trusted = origin_of(uri)
         parts = urlsplit(uri)
         self.url = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path.rstrip('/')}"
-        self.transport: Transport = context.transport()
-        self.hash_name = "sha1"
-        self._trusted = origin_of(self.url)
+        self.transport = context.transport()
         user = unquote(parts.username or "") or context.env.get("GIT_USERNAME", "")
         password = context.env.get("GIT_PASSWORD") or unquote(parts.password or "")
         self._login = {"Authorization": basic_auth(user or "git", password)} if user or password else {}
-        self._version = 0
-        self._capabilities: dict[str, str] = {}
 
     def login_for(self, url: str) -> dict[str, str]:
         """Credentials go to the host that the user named, and to none that a server or a repository names."""
@@ -41,97 +52,66 @@ class GitServer:
         upgraded = self._trusted == ("http", origin.host, 80) and origin == ("https", origin.host, 443)
         return self._login if origin == self._trusted or upgraded else {}
 
-    @property
-    def can_filter(self) -> bool:
-        """Only version 2 is sure to serve the blobs that a filter left out."""
-        return self._version == 2 and "filter" in self._capabilities.get("fetch", "").split()
-
     def resolve(self, revision: str | None) -> str:
-        """The id of the commit or tag that `revision` names; None is the default branch."""
-        names = [revision, f"refs/heads/{revision}", f"refs/tags/{revision}"] if revision else ["HEAD"]
-        found = self._discover(names)
+        """The id of the commit or tag that `revision` names. None means the default branch."""
         if revision and _OBJECT_ID.fullmatch(revision.lower()):
             return revision.lower()
-        if self._version == 2:
-            with self._command("ls-refs", [f"ref-prefix {name}" for name in names]) as response:
-                found = _matching(_lines(response), names)
-        if wanted := next((found[name] for name in names if name in found), None):
-            return wanted
+        spellings = [revision, f"refs/heads/{revision}", f"refs/tags/{revision}"] if revision else ["HEAD"]
+        names = [Ref(name.encode(errors="surrogateescape")) for name in spellings]
+        with self._client() as client:
+            refs = client.get_refs("", ref_prefix=names).refs
+        for name in names:
+            if _OBJECT_ID.fullmatch(target := (refs.get(name) or b"").decode("latin-1")):
+                return target
         raise NotFound(
             f"{self.url} has no "
             + (f"branch or tag {revision}" if revision else "commit on its default branch"),
             "push the model, or add #BRANCH, #TAG or a whole #COMMIT to the address.",
         )
 
-    def _discover(self, names: Sequence[str]) -> dict[str, str]:
-        headers = _AGENT | {"Git-Protocol": "version=2"}
-        response = self.transport.request("GET", self.url + _DISCOVERY, headers | self.login_for(self.url))
-        if response.url != self.url + _DISCOVERY and response.url.endswith(_DISCOVERY):
+    def pack(self, object_id: str, blob_limit: int | None = None) -> Generator[bytes, None, None]:
+        """Stream one blob, or one commit without history and, if the server can filter, large blobs."""
+        with self._client() as client:
+            client.fetch_pack(
+                "",
+                lambda refs, depth=None: [ObjectID(object_id.encode())],
+                ObjectStoreGraphWalker([], lambda _: []),
+                len,
+                depth=1 if blob_limit else None,
+                ref_prefix=[b"HEAD"],
+                filter_spec=b"blob:limit=%d" % blob_limit if blob_limit else None,
+            )
+            for packet in Protocol(client.read, len).read_pkt_seq():
+                if packet[0] == _FATAL:
+                    raise GitProtocolError(packet[1:].decode(errors="replace"))
+                if packet[0] == _DATA and len(packet) > 1:
+                    client.allowance = _MOST_BYTES_BESIDE_PACK
+                    yield packet[1:]
+
+    @contextlib.contextmanager
+    def _client(self) -> Iterator["_Client"]:
+        client = _Client(self)
+        try:
+            with client.responses:
+                yield client
+        # dulwich reports some malformed packets through built-in exceptions.
+        except (GitProtocolError, AssertionError, IndexError, ValueError) as error:
+            raise Transient(f"the reply from {self.url} is damaged ({replies.excerpt(str(error))})") from None
+
+    def request(self, url: str, headers: dict[str, str], body: bytes | None) -> Response:
+        def send(url: str) -> Response:
+            sent = headers | _AGENT | self.login_for(url)
+            return self.transport.request("POST" if body else "GET", url, sent, body)
+
+        response = send(url)
+        if response.url != url and response.url.endswith(_DISCOVERY):
             # A renamed repository redirects only this request. Asking again restores dropped headers.
             response.close()
             self.url = response.url.removesuffix(_DISCOVERY)
-            response = self.transport.request(
-                "GET", self.url + _DISCOVERY, headers | self.login_for(self.url)
-            )
-        with self._checked(response, "advertisement"):
-            first = next(_lines(response), "")
-            if first.startswith("# service="):
-                _packet(response)
-                first = next(_lines(response), "")
-            self._version = 2 if first == "version 2" else 0
-            if self._version == 2:
-                offered, found = list(_lines(response)), {}
-            else:
-                reference, _, words = first.partition("\0")
-                offered = words.split()
-                found = _matching(iter([reference]), names) | (
-                    _matching(_lines(response), names) if first else {}
-                )
-        self._capabilities = {name: value for name, _, value in (word.partition("=") for word in offered)}
-        self.hash_name = "sha256" if self._capabilities.get("object-format") == "sha256" else "sha1"
-        return found
-
-    def fetch_commit(self, commit: str, blob_limit: int) -> "PackStream":
-        """One commit without its history, and without blobs of `blob_limit` bytes if the server can."""
-        if self._version == 2:
-            options = ["deepen 1"] if "shallow" in self._capabilities.get("fetch", "").split() else []
-            options += [f"filter blob:limit={blob_limit}"] if self.can_filter else []
-            return self.fetch_object(commit, options)
-        if "side-band-64k" not in self._capabilities:
-            raise BadConfig(f"the git server of {self.url} is too old", "upgrade it, or serve an archive.")
-        chosen: list[str] = [
-            name
-            for name in ("side-band-64k", "ofs-delta", "no-progress", "shallow")
-            if name in self._capabilities
-        ]
-        chosen += ["object-format=sha256"] if self.hash_name == "sha256" else []
-        wants = [f"want {commit} {' '.join(chosen)}", *(["deepen 1"] if "shallow" in chosen else [])]
-        return PackStream(self._post(_encode(wants) + _FLUSH + _encode(["done"])), b"NAK")
-
-    def fetch_object(self, object_id: str, options: Sequence[str] = ()) -> "PackStream":
-        arguments = [f"want {object_id}", *options, "ofs-delta", "no-progress", "done"]
-        return PackStream(self._command("fetch", arguments), b"packfile")
-
-    def _command(self, name: str, arguments: Sequence[str]) -> Response:
-        head = [f"command={name}", *(["object-format=sha256"] if self.hash_name == "sha256" else [])]
-        return self._post(_encode(head) + _DELIMITER + _encode(arguments) + _FLUSH)
-
-    def _post(self, body: bytes) -> Response:
-        headers = {
-            "Content-Type": "application/x-git-upload-pack-request",
-            "Accept": "application/x-git-upload-pack-result",
-            **({"Git-Protocol": "version=2"} if self._version == 2 else {}),
-            **_AGENT,
-            **self.login_for(self.url),
-        }
-        return self._checked(
-            self.transport.request("POST", f"{self.url}/git-upload-pack", headers, body), "result"
-        )
-
-    def _checked(self, response: Response, kind: str) -> Response:
+            response = send(response.url)
         if response.status != 200:
             raise failure(response, self.url, denied_fix=CREDENTIALS_FIX)
-        if not response.headers.get("content-type", "").startswith(f"application/x-git-upload-pack-{kind}"):
+        if not response.headers.get("content-type", "").startswith("application/x-git-upload-pack-"):
             response.close()
             raise BadConfig(
                 f"{self.url} does not answer in git's smart HTTP protocol",
@@ -140,75 +120,45 @@ class GitServer:
         return response
 
 
-class PackStream:
-    """The pack in a reply, without the framing and the messages around it."""
+class _Client(AbstractHttpGitClient):
+    """One exchange. dulwich would push the pack at us, so it is stopped there and the caller pulls it."""
 
-    def __init__(self, response: Response, start_marker: bytes) -> None:
-        self._response = response
-        try:
-            while (_packet(response) or b"").rstrip(b"\n") != start_marker:
-                pass
-        except BaseException:
-            response.close()
-            raise
+    def __init__(self, remote: GitRemote) -> None:
+        super().__init__(remote.url, thin_packs=False)
+        self.responses = contextlib.ExitStack()
+        self.allowance = _MOST_BYTES_BESIDE_PACK
+        self._remote = remote
+        self._at_pack = False
 
-    def read(self) -> bytes:
-        """At most 64 KiB; nothing at the end."""
-        while (packet := _packet(self._response)) is not None:
-            if packet[:1] == b"\1" and len(packet) > 1:
-                return packet[1:]
-            if packet[:1] == b"\3":
-                raise Transient(f"the git server gave up: {_text(packet[1:])[:300]}")
-        return b""
+    def _http_request(
+        self, url: str, headers: dict[str, str] | None = None, data: Any = None, raise_for_status: bool = True
+    ) -> tuple[Any, Callable[[int], bytes]]:
+        self.responses.close()
+        self._response = self.responses.enter_context(self._remote.request(url, headers or {}, data))
+        kind, moved = self._response.headers["content-type"], self._remote.url + _DISCOVERY
+        return SimpleNamespace(
+            content_type=kind, redirect_location=moved, close=lambda: None
+        ), self._negotiate
 
-    def close(self) -> None:
-        self._response.close()
+    def _negotiate(self, size: int) -> bytes:
+        payload = b"0000" if self._at_pack else self.read(size)
+        self._at_pack = payload.rstrip() in (b"packfile", b"NAK")
+        return payload
 
-
-def _encode(lines: Sequence[str]) -> bytes:
-    return b"".join(b"%04x%b\n" % (len(line.encode()) + 5, line.encode()) for line in lines)
-
-
-def _matching(lines: Iterator[str], names: Sequence[str]) -> dict[str, str]:
-    pairs = (line.split(" ")[:2] for line in lines if " " in line)
-    return {name: target for target, name in pairs if name in names and _OBJECT_ID.fullmatch(target)}
-
-
-def _lines(response: Response) -> Iterator[str]:
-    while (packet := _packet(response)) is not None:
-        yield _text(packet)
-
-
-def _text(packet: bytes) -> str:
-    return packet.decode(errors="replace").rstrip("\n")
-
-
-def _packet(response: Response) -> bytes | None:
-    """One pkt-line's payload, or None for the packets that end a section."""
-    prefix = _exactly(response, 4)
-    if not re.fullmatch(b"[0-9a-fA-F]{4}", prefix):
-        raise Transient(f"the reply from {response.url} is damaged")
-    if (length := int(prefix, 16)) < 4:
-        return None
-    payload = _exactly(response, length - 4)
-    if payload.startswith(b"ERR "):
-        raise _refusal(response.url, _text(payload[4:])[:300])
-    return payload
-
-
-def _refusal(url: str, message: str) -> InitializerError:
-    if "not our ref" in message:
-        return NotFound(
-            f"{url} does not offer that commit ({message})", "check the commit, or name a branch or a tag."
-        )
-    return BadConfig(f"the git server at {url} refused: {message}", CREDENTIALS_FIX)
-
-
-def _exactly(response: Response, size: int) -> bytes:
-    buffer = memoryview(bytearray(size))
-    filled = 0
-    while filled < size:
-        if not (count := response.readinto(buffer[filled:])):
-            raise Transient(f"the reply from {response.url} ended early")
-        filled += count
-    return bytes(buffer)
+    def read(self, size: int) -> bytes:
+        """Read a packet's length or its payload. dulwich overlooks most `ERR` packets."""
+        url, buffer, filled = self._remote.url, memoryview(bytearray(size)), 0
+        self.allowance -= size
+        if self.allowance < 0:
+            raise UnsafeContent(f"{url} sends too many references", "enable git's protocol version 2 there.")
+        while filled < size and (count := self._response.readinto(buffer[filled:])):
+            filled += count
+        payload = bytes(buffer[:filled])
+        if payload.startswith(b"ERR "):
+            cause = (
+                f"the git server at {url} refused: {replies.excerpt(payload[4:].decode(errors='replace'))}"
+            )
+            if b"not our ref" in payload:
+                raise NotFound(cause, "check the commit, or name a branch or a tag.")
+            raise BadConfig(cause, CREDENTIALS_FIX)
+        return payload

@@ -1,10 +1,10 @@
 """`https://host/repository.git[#revision]`: the files of one commit, with LFS pointers resolved."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Generator, Iterator
 from urllib.parse import unquote
 
-from initializer.core.errors import Corrupt, NotFound
+from initializer.core.errors import NotFound
 from initializer.core.types import Checksum, Entry, Snapshot
 from initializer.core.urls import Url
 from initializer.sources.base import Body, Context, Source
@@ -13,7 +13,7 @@ from initializer.sources.git import pack as git_pack
 from initializer.sources.git.lfs import LfsStore, Pointer
 from initializer.sources.git.objects import Objects
 from initializer.sources.git.pack import PackReader
-from initializer.sources.git.remote import GitServer, PackStream
+from initializer.sources.git.remote import GitRemote
 from initializer.sources.git.tree import Checkout, Node
 
 # Smaller blobs come with the listing. A request of its own is worth it for each larger one: it
@@ -23,8 +23,7 @@ _LARGEST_LFSCONFIG = 2**16
 
 
 def create(url: Url, context: Context) -> Source:
-    uri = url.reveal()
-    return GitSource(context, uri)
+    return GitSource(context, url.reveal())
 
 
 class GitSource(Source):
@@ -32,7 +31,7 @@ class GitSource(Source):
 
     def __init__(self, context: Context, uri: str) -> None:
         self._context = context
-        self._remote = GitServer(context, uri)
+        self._remote = GitRemote(context, uri)
         self._revision = unquote(uri.partition("#")[2]) or None
         self.origin = self._remote.url
         self.uri = self.origin + (f"#{self._revision}" if self._revision else "")
@@ -52,9 +51,9 @@ class GitSource(Source):
 
     def _fetch(self, tip: str) -> Objects:
         self.close()
-        self._objects = Objects(self._context, self._remote.hash_name)
-        with contextlib.closing(self._remote.fetch_commit(tip, _BLOB_LIMIT)) as stream:
-            self._objects.load(PackReader(stream.read, len(tip) // 2))
+        self._objects = Objects(self._context, len(tip) // 2)
+        with contextlib.closing(self._remote.pack(tip, _BLOB_LIMIT)) as pieces:
+            self._objects.load(PackReader(pieces, len(tip) // 2))
         return self._objects
 
     def _list(self, objects: Objects, tip: str) -> Snapshot:
@@ -66,7 +65,7 @@ class GitSource(Source):
         config = (
             _small_blob(objects, files[".lfsconfig"], _LARGEST_LFSCONFIG) if ".lfsconfig" in files else b""
         )
-        server = git_lfs.configured_server(config.decode(errors="replace"))
+        server = git_lfs.configured_server(config)
         self._lfs = LfsStore(self._remote, server, dict(filter(None, map(_pointer_of, entries))))
         return Snapshot(entries, revision=checkout.commit)
 
@@ -76,9 +75,7 @@ class GitSource(Source):
             checksum = Checksum("sha256", bytes.fromhex(pointer.sha256))
             return Entry(path, path, pointer.size, pointer.sha256, checksum, executable=executable)
         stored = objects.get(node.object_id)
-        if not stored and not self._remote.can_filter:
-            raise Corrupt(f"the git server did not send {path}", "run `git fsck` on its repository.")
-        checksum = Checksum("git-sha1" if self._remote.hash_name == "sha1" else "git-sha256", node.object_id)
+        checksum = Checksum("git-sha1" if len(node.object_id) == 20 else "git-sha256", node.object_id)
         # A tree does not record sizes, so that of a blob which was left out is unknown.
         size = stored.size if stored else None
         return Entry(path, path, size, node.object_id.hex(), checksum, bool(stored), executable=executable)
@@ -90,8 +87,7 @@ class GitSource(Source):
         assert self._objects and entry.version
         if stored := self._objects.get(bytes.fromhex(entry.version)):
             return _Blocks(self._objects.blocks(stored, start, (stored.size if end is None else end) - start))
-        stream = self._remote.fetch_object(entry.version)
-        return _Blocks(_sole_blob(stream, len(entry.version) // 2), stream.close)
+        return _Blocks(_sole_blob(self._remote, entry.version))
 
     def probe(self, entry: Entry) -> None:
         """Whoever can list a commit can read its blobs, but LFS may have rules of its own."""
@@ -114,12 +110,13 @@ def _pointer_of(entry: Entry) -> Pointer | None:
     return None
 
 
-def _sole_blob(stream: PackStream, id_size: int) -> Iterator[bytes]:
-    pack = PackReader(stream.read, id_size)
-    header = pack.header()
-    if header.kind != git_pack.BLOB:
-        raise git_pack.damaged()
-    yield from pack.content(header)
+def _sole_blob(remote: GitRemote, object_id: str) -> Iterator[bytes]:
+    with contextlib.closing(remote.pack(object_id)) as pieces:
+        pack = PackReader(pieces, len(object_id) // 2)
+        header = pack.header()
+        if header.kind != git_pack.BLOB:
+            raise git_pack.damaged()
+        yield from pack.content(header)
 
 
 class _Blocks:
@@ -128,9 +125,8 @@ class _Blocks:
     checksum: Checksum | None = None
     version_id: str | None = None
 
-    def __init__(self, blocks: Iterator[bytes], close: Callable[[], None] = lambda: None) -> None:
+    def __init__(self, blocks: Iterator[bytes]) -> None:
         self._blocks = blocks
-        self._close = close
         self._rest = memoryview(b"")
 
     def readinto(self, buffer: memoryview, /) -> int:
@@ -140,4 +136,5 @@ class _Blocks:
         return count
 
     def close(self) -> None:
-        self._close()
+        if isinstance(self._blocks, Generator):
+            self._blocks.close()

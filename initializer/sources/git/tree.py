@@ -1,9 +1,12 @@
 """The files of a commit, with each symbolic link replaced by what it points to."""
 
-import re
+import contextlib
 import stat
 from collections.abc import Iterator
 from typing import NamedTuple
+
+from dulwich.errors import ObjectFormatException
+from dulwich.objects import Commit, ShaFile, Tag, parse_tree
 
 from initializer.core.errors import Corrupt, NotFound, UnsafeContent
 from initializer.core.log import log
@@ -29,14 +32,13 @@ class Checkout:
         """`tip` is a commit, or a tag of one."""
         self._objects = objects
         self._settings = settings
-        self._entry = re.compile(rb"([0-7]{5,6}) ([^\0/]+)\0(.{%d})" % len(tip), re.DOTALL)
         self._folders: dict[bytes, dict[str, Node]] = {}
         while (stored := objects.get(tip)) and stored.kind == TAG:
-            tip = self._first_reference(tip, TAG)
+            tip = self._target(tip, TAG)
         if stored and stored.kind != COMMIT:
             raise NotFound(f"{tip.hex()} is not a commit", "name a branch, a commit or a commit's tag.")
         self.commit = tip.hex()
-        self._root = Node(stat.S_IFDIR, self._first_reference(tip, COMMIT))
+        self._root = Node(stat.S_IFDIR, self._target(tip, COMMIT))
 
     def files(self) -> Iterator[tuple[str, Node]]:
         # A few trees that name each other many times make a vast checkout, so folders count too.
@@ -48,7 +50,7 @@ class Checkout:
                 path = clean_path(join(folder, name), self._settings.max_depth)
                 if (budget := budget - 1) < 0:
                     raise too_many_files("the repository", self._settings.max_files)
-                if name.lower() in (".git", "."):
+                if name.lower() in (".git", ".", "") or "/" in name:
                     raise UnsafeContent(f"the repository holds a {name} entry in /{folder}", "remove it.")
                 if not (chain := self._follow(ancestors, name, path)):
                     log.warning("skipping %s, a link to nothing", path)
@@ -91,19 +93,20 @@ class Checkout:
 
     def _children(self, folder: Node) -> dict[str, Node]:
         if folder.object_id not in self._folders:
-            data, at, children = self._read(folder.object_id, TREE, _LARGEST_TREE), 0, {}
-            while at < len(data):
-                if not (match := self._entry.match(data, at)):
-                    raise _broken(folder.object_id)
-                children[_decode(match[2])], at = Node(int(match[1], 8), match[3]), match.end()
-            self._folders[folder.object_id] = children
+            data = self._read(folder.object_id, TREE, _LARGEST_TREE)
+            with _parsing(folder.object_id):
+                self._folders[folder.object_id] = {
+                    _decode(name): Node(mode, bytes.fromhex(child.decode()))
+                    for name, mode, child in parse_tree(data, len(folder.object_id))
+                }
         return self._folders[folder.object_id]
 
-    def _first_reference(self, object_id: bytes, kind: int) -> bytes:
-        match = re.match(rb"(?:object|tree) ((?:[0-9a-f]{2})+)\n", self._read(object_id, kind, _LARGEST_TREE))
-        if not match:
-            raise _broken(object_id)
-        return bytes.fromhex(match[1].decode())
+    def _target(self, object_id: bytes, kind: int) -> bytes:
+        """A tag's target, or a commit's tree."""
+        with _parsing(object_id):
+            parsed = ShaFile.from_raw_string(kind, self._read(object_id, kind, _LARGEST_TREE))
+            assert isinstance(parsed, Tag | Commit)
+            return bytes.fromhex((parsed.object[1] if isinstance(parsed, Tag) else parsed.tree).decode())
 
     def _read(self, object_id: bytes, kind: int, limit: int) -> bytes:
         stored = self._objects.get(object_id)
@@ -118,6 +121,14 @@ class Checkout:
 
 def _decode(name: bytes) -> str:
     return name.decode(errors="surrogateescape")
+
+
+@contextlib.contextmanager
+def _parsing(object_id: bytes) -> Iterator[None]:
+    try:
+        yield
+    except (ObjectFormatException, ValueError, AttributeError):  # The last is for a missing field.
+        raise _broken(object_id) from None
 
 
 def _broken(object_id: bytes) -> Corrupt:

@@ -1,12 +1,14 @@
 """WebHDFS requests, sent to whichever name node is active."""
 
-import json
-from typing import Any
+from typing import TypeVar
 from urllib.parse import quote, urlencode
+
+from pydantic import AliasPath, Field
 
 from initializer.core.errors import BadConfig, Denied, InitializerError, NotFound, Transient
 from initializer.net.response import Response, failure
 from initializer.net.transport import origin_of
+from initializer.sources import replies
 from initializer.sources.base import Context
 from initializer.sources.hdfs.config import HdfsConfig
 from initializer.sources.hdfs.kerberos import Kerberos
@@ -14,6 +16,14 @@ from initializer.sources.hdfs.kerberos import Kerberos
 # Hadoop answers 403 for any IOException, so the status alone does not mean a refusal.
 _REFUSALS = ("AccessControlException", "SecurityException", "AuthorizationException", "InvalidToken")
 _ACCESS_FIX = "let this user read it, or set KERBEROS_PRINCIPAL and KERBEROS_KEYTAB, or USER_PROXY."
+_ENDPOINT_FIX = "check that HDFS_NAMENODE is the name node's HTTP address, not its RPC one."
+
+T = TypeVar("T")
+
+
+class _RemoteException(replies.Document):
+    name: str = Field(validation_alias=AliasPath("RemoteException", "exception"))
+    message: str | None = Field(None, validation_alias=AliasPath("RemoteException", "message"))
 
 
 class Unsupported(BadConfig):
@@ -27,8 +37,9 @@ class WebHdfs:
         self._transport = context.transport(config.tls)
         self._active = 0
 
-    def document(self, operation: str, path: str, **parameters: object) -> Any:
-        return self.request(operation, path, **parameters).json()
+    def document(self, kind: type[T], operation: str, path: str, **parameters: object) -> T:
+        reply = self.request(operation, path, **parameters).json()
+        return replies.parsed(kind, reply, f"the answer to {operation} for {path}", _ENDPOINT_FIX)
 
     def request(self, operation: str, path: str, **parameters: object) -> Response:
         """A successful reply. One attempt asks each name node at most once."""
@@ -60,11 +71,9 @@ class WebHdfs:
 
 
 def _failure(response: Response, path: str) -> InitializerError:
-    try:
-        remote = json.loads(response.error_text())["RemoteException"]
-        name, message = str(remote["exception"]), str(remote.get("message")).partition("\n")[0][:300]
-    except (ValueError, LookupError, TypeError, AttributeError):
+    if not (remote := replies.optional(_RemoteException, response.error_text())):
         return failure(response, f"HDFS path {path}", denied_fix=_ACCESS_FIX)
+    name, message = remote.name, replies.excerpt((remote.message or "").partition("\n")[0])
     cause = f"HDFS path {path}: {name} ({message})"
     # In a cluster with Kerberos, a standby node wraps its answer in a SecurityException.
     if "StandbyException" in name + message:

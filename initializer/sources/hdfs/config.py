@@ -1,8 +1,6 @@
 """KServe's HDFS secret: one file for each setting, or the same names in STORAGE_CONFIG."""
 
-import ast
 import base64
-import json
 import os
 from dataclasses import replace
 
@@ -18,7 +16,7 @@ _SECRET_FOLDER = "/var/secrets/kserve-hdfscreds"
 
 class HdfsConfig:
     def __init__(self, env: Environment) -> None:
-        self._inline = env.storage_config("hdfs", "webhdfs")
+        self._inline = env.storage_config_values("hdfs", "webhdfs")
         self._folder = env.get("HDFS_SECRET_DIR", _SECRET_FOLDER)
         self._place = "STORAGE_CONFIG" if self._inline else self._folder
         self._descriptors: list[int] = []
@@ -48,7 +46,7 @@ class HdfsConfig:
 
     def _text(self, name: str) -> str:
         if self._inline:
-            return self._inline.get(name, "")
+            return str(self._inline.get(name, "")).strip()
         try:
             with open(os.path.join(self._folder, name), encoding="utf-8-sig", errors="replace") as file:
                 return file.read().strip()
@@ -67,7 +65,7 @@ class HdfsConfig:
         if name not in self._inline:
             return None
         try:
-            content = base64.b64decode("".join(self._inline[name].split()), validate=True)
+            content = base64.b64decode("".join(self._text(name).split()), validate=True)
         except ValueError:
             raise BadConfig(
                 f"{name} in STORAGE_CONFIG is not base64", "encode the file with `base64`."
@@ -78,13 +76,10 @@ class HdfsConfig:
         return f"/proc/self/fd/{descriptor}"
 
     def _headers(self) -> dict[str, str]:
-        text = self._text("HEADERS") or "{}"
-        try:
-            # An object nested in STORAGE_CONFIG reaches us as Python prints it.
-            headers = ast.literal_eval(text) if self._inline and text.startswith("{'") else json.loads(text)
-        except (ValueError, SyntaxError):
-            headers = None
+        headers = self._inline.get("HEADERS")
         if not isinstance(headers, dict):
+            headers = replies.optional(dict[str, object], self._text("HEADERS") or "{}")
+        if headers is None:
             raise BadConfig(
                 f"HEADERS in {self._place} is not a JSON object", 'write it as {"name": "value"}.'
             )

@@ -1,33 +1,57 @@
 """`hdfs://path` and `webhdfs://path`: a file or a folder, over WebHDFS."""
 
+import contextlib
 import posixpath
 import re
 from collections.abc import Iterator
 from functools import partial
-from typing import Any
 
-from initializer.core.errors import BadConfig, NotFound, Transient, UnsafeContent
+from pydantic import AliasChoices, AliasPath, Field
+
+from initializer.core.errors import BadConfig, NotFound, Transient, UnsafeContent, changed
 from initializer.core.paths import join
 from initializer.core.redaction import redact_url
 from initializer.core.types import Entry, Snapshot
 from initializer.core.urls import Url
-from initializer.net.response import changed
 from initializer.sources import replies
 from initializer.sources.base import Body, Context, Source
 from initializer.sources.hdfs.client import Unsupported, WebHdfs
 from initializer.sources.hdfs.config import HdfsConfig
 from initializer.sources.objectstore import ObjectStore
+from initializer.sources.paging import Page, pages
 
 # The client that KServe uses reads this as the newest entry of a folder, N levels down.
 _LATEST = re.compile(r"#LATEST(?:\{(\d{1,2})\})?")
-_ENDPOINT_FIX = "check that HDFS_NAMENODE is the name node's HTTP address, not its RPC one."
 
-Status = dict[str, Any]
+
+class _FileStatus(replies.Document):
+    type: str
+    name: str = Field("", alias="pathSuffix")
+    length: replies.ByteCount
+    milliseconds: replies.ByteCount = Field(alias="modificationTime")
+    inode: int = Field(0, alias="fileId")
+
+
+class _Stat(replies.Document):
+    status: _FileStatus = Field(alias="FileStatus")
+
+
+class _Listing(replies.Document):
+    statuses: list[_FileStatus] = Field(
+        validation_alias=AliasChoices(
+            AliasPath("DirectoryListing", "partialListing", "FileStatuses", "FileStatus"),
+            AliasPath("FileStatuses", "FileStatus"),
+        )
+    )
+    remaining: int = Field(0, validation_alias=AliasPath("DirectoryListing", "remainingEntries"))
+
+
+class _Home(replies.Document):
+    path: str = Field(alias="Path")
 
 
 def create(url: Url, context: Context) -> Source:
-    uri = url.reveal()
-    return HdfsSource(context, uri)
+    return HdfsSource(context, url.reveal())
 
 
 class HdfsSource(ObjectStore):
@@ -45,80 +69,69 @@ class HdfsSource(ObjectStore):
         self._has_pages = True
 
     def snapshot(self) -> Snapshot:
-        with replies.understood(f"the listing of {self.uri}", _ENDPOINT_FIX):
-            self.path = self._absolute_key()
-            return super().snapshot()
+        self.path = self._absolute_key()
+        return super().snapshot()
 
     def _absolute_key(self) -> str:
         path = posixpath.join(self._config.root or "/", self._typed)
         if not path.startswith("/"):
-            home = self.context.retry(partial(self._client.document, "GETHOMEDIRECTORY", "/"))["Path"]
+            home = self.context.retry(partial(self._client.document, _Home, "GETHOMEDIRECTORY", "/")).path
             path = posixpath.join(home, path)
         key = ""
         for part in posixpath.normpath(path).split("/"):
             if latest := _LATEST.fullmatch(part):
                 for _ in range(int(latest[1] or 1)):
-                    key = join(key, self._newest(key))
+                    key = self._newest(key)
             else:
                 key = join(key, part)
         return key
 
     def _newest(self, key: str) -> str:
-        ranked = ((-status["modificationTime"], status["pathSuffix"]) for status in self._statuses(key))
-        if not (newest := min(ranked, default=None)):
+        newest = min(
+            self._folder_entries(key), key=lambda entry: (-(entry.modified or 0), entry.key), default=None
+        )
+        if not newest:
             raise NotFound(f"/{key} holds nothing for #LATEST to name", "check the path.")
-        return replies.string(newest[1])
+        return newest.key.rstrip("/")
 
     def stat(self, key: str) -> Entry | None:
         try:
-            status = self._client.document("GETFILESTATUS", f"/{key}")["FileStatus"]
+            status = self._client.document(_Stat, "GETFILESTATUS", f"/{key}").status
         except NotFound:
             return None
-        return None if status["type"] == "DIRECTORY" else _entry(key, status)
+        return None if status.type == "DIRECTORY" else _unless_link(_entry(key, status))
 
     def walk(self, prefix: str) -> Iterator[Entry]:
-        pending = [prefix.rstrip("/")]
+        pending = [prefix]
         while pending:
-            folder = pending.pop()
-            for status in self._statuses(folder):
-                key = join(folder, status["pathSuffix"])
-                if status["type"] == "DIRECTORY":
-                    pending.append(key)
-                    yield Entry("", f"{key}/", 0, None)
-                else:
-                    yield _entry(key, status)
+            for entry in self._folder_entries(pending.pop().rstrip("/")):
+                if entry.key.endswith("/"):
+                    pending.append(entry.key)
+                yield _unless_link(entry)
 
     def children(self, prefix: str) -> Iterator[str]:
-        return (prefix + status["pathSuffix"] for status in self._statuses(prefix.rstrip("/")))
+        return (entry.key.rstrip("/") for entry in self._folder_entries(prefix.rstrip("/")))
 
-    def _statuses(self, folder: str) -> Iterator[Status]:
-        after, more = "", True
-        while more:
-            try:
-                page, more = self.context.retry(partial(self._page, f"/{folder}", after))
-            except NotFound:
-                return
-            # A file lists as itself, with no name.
-            yield from (status for status in page if status["pathSuffix"])
-            more = more and bool(page) and page[-1]["pathSuffix"] != after
-            after = page[-1]["pathSuffix"] if more else ""
+    def _folder_entries(self, folder: str) -> Iterator[Entry]:
+        with contextlib.suppress(NotFound):
+            for page in pages(self.context.retry, partial(self._page, folder), self.uri):
+                yield from page.entries
 
-    def _page(self, path: str, after: str) -> tuple[list[Status], bool]:
-        if self._has_pages:
-            try:
-                document = self._client.document(
-                    "LISTSTATUS_BATCH", path, **({"startAfter": after} if after else {})
-                )
-            except Unsupported:
-                if after:
-                    raise
-                self._has_pages = False  # Before Hadoop 2.8.
-            else:
-                listing = document["DirectoryListing"]
-                return listing["partialListing"]["FileStatuses"]["FileStatus"], listing[
-                    "remainingEntries"
-                ] > 0
-        return self._client.document("LISTSTATUS", path)["FileStatuses"]["FileStatus"], False
+    def _page(self, folder: str, after: str) -> Page:
+        operation = "LISTSTATUS_BATCH" if self._has_pages else "LISTSTATUS"
+        try:
+            listing = self._client.document(
+                _Listing, operation, f"/{folder}", **({"startAfter": after} if after else {})
+            )
+        except Unsupported:
+            if after or not self._has_pages:
+                raise
+            self._has_pages = False  # Before Hadoop 2.8.
+            return self._page(folder, after)
+        # A file lists as itself, with no name.
+        named = [status for status in listing.statuses if status.name]
+        entries = [_entry(join(folder, status.name), status) for status in named]
+        return Page(entries, [], named[-1].name if named and listing.remaining else "")
 
     def open(self, entry: Entry, start: int, end: int | None) -> Body:
         length = (entry.size if end is None else end) or 0
@@ -141,8 +154,7 @@ class HdfsSource(ObjectStore):
         return response
 
     def _confirm_version(self, entry: Entry) -> None:
-        with replies.understood(f"the status of {entry.key}", _ENDPOINT_FIX):
-            current = self.stat(entry.key)
+        current = self.stat(entry.key)
         if not current or current.version != entry.version:
             raise changed(entry.key)
 
@@ -150,9 +162,17 @@ class HdfsSource(ObjectStore):
         self._config.close()
 
 
-def _entry(key: str, status: Status) -> Entry:
-    if status["type"] != "FILE":
-        raise UnsafeContent(f"/{key} is a link, which WebHDFS does not follow", "put the file itself there.")
-    size = replies.byte_count(status["length"])
+def _entry(key: str, status: _FileStatus) -> Entry:
+    """A folder's key ends in `/`, and a link has no version."""
     # An overwrite makes a new inode, and an append changes the length.
-    return Entry("", key, size, f"{status.get('fileId', 0)}-{status['modificationTime']}-{size}")
+    version = None if status.type == "SYMLINK" else f"{status.inode}-{status.milliseconds}-{status.length}"
+    key += "/" if status.type == "DIRECTORY" else ""
+    return Entry("", key, status.length, version, modified=status.milliseconds / 1000)
+
+
+def _unless_link(entry: Entry) -> Entry:
+    if not entry.version:
+        raise UnsafeContent(
+            f"/{entry.key} is a link, which WebHDFS does not follow", "put the file itself there."
+        )
+    return entry

@@ -4,11 +4,13 @@ import base64
 import fnmatch
 import json
 from dataclasses import dataclass, field
-from typing import Any
+
+from pydantic import AliasChoices, ConfigDict, Field
 
 from initializer.core.environment import Environment
 from initializer.core.log import log
 from initializer.core.redaction import hide
+from initializer.sources import replies
 from initializer.sources.oci.reference import Reference, canonical_host
 
 _KSERVE_CONFIG = "/mnt/oci-fetch-auth/config.json"
@@ -26,6 +28,22 @@ class Credentials:
     registry_token: str = field(default="", repr=False)
 
 
+class _Login(replies.Document):
+    username: str = ""
+    password: str = ""
+    auth: str = ""
+    identitytoken: str = ""
+    registrytoken: str = ""
+
+
+class _DockerConfig(replies.Document):
+    # The older .dockercfg has its hosts at the top.
+    model_config = ConfigDict(extra="allow")
+
+    auths: dict[str, object] | None = None
+    helper: object = Field(None, validation_alias=AliasChoices("credsStore", "credHelpers"))
+
+
 def find_credentials(env: Environment, reference: Reference) -> Credentials:
     """A config that is of no use means an anonymous pull, as in KServe, since the image may be public."""
     folder = env.get("DOCKER_CONFIG") or f"{env.get('HOME', '')}/.docker"
@@ -33,32 +51,30 @@ def find_credentials(env: Environment, reference: Reference) -> Credentials:
     for path in [named] if named else [_KSERVE_CONFIG, f"{folder}/config.json"]:
         try:
             with open(path, "rb") as file:
-                return _from_config(json.load(file), path, reference)
+                return _from_config(_DockerConfig.model_validate(json.load(file)), path, reference)
         except OSError as error:
             if not named and isinstance(error, FileNotFoundError | NotADirectoryError):
                 continue
             problem = f"cannot be read ({error.strerror})"
-        except (ValueError, TypeError, AttributeError):
+        except (ValueError, RecursionError):
             problem = "is not a valid Docker config"
         log.warning("%s %s; pulling anonymously", path, problem)
         return Credentials(f"repair {path}, which {problem}.")
     return Credentials("check the name; if it is private, give a pull secret in KSERVE_OCI_DOCKER_CONFIG.")
 
 
-def _from_config(config: dict[str, Any], path: str, reference: Reference) -> Credentials:
-    # The older .dockercfg has its hosts at the top.
-    logins = config.get("auths", config)
+def _from_config(config: _DockerConfig, path: str, reference: Reference) -> Credentials:
+    logins = config.auths or config.model_extra or {}
     ranked = [(rank, key) for key in logins if (rank := _closeness(key, reference)) and logins[key]]
     if not ranked:
-        helper = config.get("credsStore") or config.get("credHelpers")
-        note = " Credential helpers are not run." if helper else ""
+        note = " Credential helpers are not run." if config.helper else ""
         return Credentials(f"check the name; if it is private, add {reference.host} to {path}.{note}")
-    login = logins[max(ranked)[1]]
-    user, password = login.get("username", ""), login.get("password", "")
-    if encoded := login.get("auth"):
-        user, password = base64.b64decode(encoded + "==").decode().rstrip("\r\n").split(":", 1)
-    tokens = login.get("identitytoken", ""), login.get("registrytoken", "")
-    for secret in (encoded, password, *tokens):
+    login = _Login.model_validate(logins[max(ranked)[1]])
+    user, password = login.username, login.password
+    if login.auth:
+        user, password = base64.b64decode(login.auth + "==").decode().rstrip("\r\n").split(":", 1)
+    tokens = login.identitytoken, login.registrytoken
+    for secret in (login.auth, password, *tokens):
         hide(secret)
     fix = f"check the name, and that the login for {reference.host} in {path} is current and may pull it."
     return Credentials(fix, user, password, *tokens)

@@ -1,6 +1,5 @@
 """Requests to one repository of a registry, answering its challenges for a token or a password."""
 
-import json
 import os
 import re
 import threading
@@ -14,7 +13,7 @@ from initializer.core.log import log
 from initializer.core.redaction import hide
 from initializer.net.redirects import RedirectCache
 from initializer.net.response import Response, failure
-from initializer.net.tls import Tls
+from initializer.net.tls import NotTls, Tls
 from initializer.net.transport import REDIRECTS, basic_auth, origin_of
 from initializer.sources import replies
 from initializer.sources.base import Context
@@ -25,7 +24,12 @@ _PARAMETER = re.compile(r'(\w+)\s*=\s*(?:"([^"]*)"|([^\s,]+))')
 _INSECURE = "KSERVE_OCI_INSECURE_REGISTRY"
 
 
-class Registry:
+class _Token(replies.Document):
+    token: str = ""
+    access_token: str = ""
+
+
+class RegistryClient:
     def __init__(self, context: Context, reference: Reference) -> None:
         self._reference = reference
         self._credentials = find_credentials(context.env, reference)
@@ -42,9 +46,7 @@ class Registry:
             self._scheme = "http" if self._speaks_plain_http() else "https"
         try:
             response = self._get(self._url(f"manifests/{target}"), {"Accept": ", ".join(media_types)})
-        except BadConfig as error:
-            if "does not speak TLS" not in error.cause:
-                raise
+        except NotTls as error:
             if self._insecure:
                 raise Transient(f"{self._reference.host} answered neither plain HTTP nor TLS") from None
             raise BadConfig(error.cause, f"set {_INSECURE}=true to allow plain HTTP.") from None
@@ -70,7 +72,7 @@ class Registry:
     def failure(self, response: Response, subject: str) -> InitializerError:
         if origin_of(response.url) != origin_of(self._url("")):
             return replies.link_failure(response, subject)
-        detail = _detail(response)
+        detail = replies.error_message(response)
         if response.status == 404:
             return NotFound(
                 f"the registry has no {subject} ({detail or 'HTTP 404'})",
@@ -132,10 +134,13 @@ class Registry:
             )
         subject = f"the token service of {self._reference.host}"
         if response.status != 200:
-            raise failure(response, subject, detail=_detail(response), denied_fix=self._credentials.fix)
-        with replies.understood(f"the answer of {subject}", "check the registry's authentication settings."):
-            document = response.json()
-            token = replies.string(document.get("token") or document["access_token"])
+            raise failure(
+                response, subject, detail=replies.error_message(response), denied_fix=self._credentials.fix
+            )
+        fix = "check the registry's authentication settings."
+        answer = replies.parsed(_Token, response.json(), f"the answer of {subject}", fix)
+        if not (token := answer.token or answer.access_token):
+            raise BadConfig(f"the answer of {subject} holds no token", fix)
         hide(token)
         return token
 
@@ -147,11 +152,3 @@ def _tls(context: Context) -> Tls:
     if folder and os.path.exists(bundle := os.path.join(folder, "cabundle.crt")):
         return replace(tls, extra_ca_files=tuple(dict.fromkeys((*tls.extra_ca_files, bundle))))
     return tls
-
-
-def _detail(response: Response) -> str:
-    try:
-        error = json.loads(response.error_text())["errors"][0]
-        return str(error.get("message") or error["code"])[:300]
-    except (ValueError, LookupError, TypeError, AttributeError):
-        return ""

@@ -1,8 +1,6 @@
 """`oci://registry/repository[:tag|@digest]`: a modelcar image, or a ModelPack or ORAS artifact."""
 
 import hashlib
-import json
-from typing import Any
 
 from initializer.core.errors import BadConfig, Corrupt, Transient
 from initializer.core.log import log
@@ -11,9 +9,9 @@ from initializer.core.urls import Url
 from initializer.net.response import pinned_body, range_header
 from initializer.sources import replies
 from initializer.sources.base import Body, Context, Source
-from initializer.sources.oci import manifest as oci_manifest
+from initializer.sources.oci import layers
 from initializer.sources.oci.reference import parse_digest, parse_reference
-from initializer.sources.oci.registry import Registry
+from initializer.sources.oci.registry import RegistryClient
 
 # The size up to which the distribution specification has registries accept a manifest.
 _LARGEST_MANIFEST = 4 * 2**20
@@ -21,8 +19,7 @@ _MOST_NESTED_INDEXES = 4
 
 
 def create(url: Url, context: Context) -> Source:
-    uri = url.reveal()
-    return OciSource(context, uri)
+    return OciSource(context, url.reveal())
 
 
 class OciSource(Source):
@@ -34,7 +31,7 @@ class OciSource(Source):
         self.origin = f"oci://{reference.host}/{reference.repository}"
         self._context = context
         self._target = reference.target
-        self._registry = Registry(context, reference)
+        self._registry = RegistryClient(context, reference)
 
     def pin(self, revision: str) -> None:
         parse_digest(revision)
@@ -42,25 +39,27 @@ class OciSource(Source):
 
     def snapshot(self) -> Snapshot:
         target = self._target
-        with replies.understood(f"the manifest of {self.uri}", "push the model again with a current tool."):
-            for _ in range(_MOST_NESTED_INDEXES + 1):
-                digest, manifest = self._manifest(target)
-                if "manifests" not in manifest:
-                    # This digest, unlike an index's, names the same files on every architecture.
-                    return Snapshot(oci_manifest.entries(manifest, self.uri), revision=digest)
-                target = oci_manifest.choose_platform(manifest, self.uri)
+        for _ in range(_MOST_NESTED_INDEXES + 1):
+            digest, manifest = self._manifest(target)
+            if manifest.manifests is None:
+                # This digest, unlike an index's, names the same files on every architecture.
+                return Snapshot(layers.entries(manifest, self.uri), revision=digest)
+            target = layers.choose_platform(manifest.manifests, self.uri)
         raise BadConfig(f"{self.uri} is indexes within indexes", "name the model's own manifest by digest.")
 
-    def _manifest(self, target: str) -> tuple[str, dict[str, Any]]:
+    def _manifest(self, target: str) -> tuple[str, layers.ImageManifest]:
         try:
             digest, content = self._context.retry(lambda: self._read_manifest(target))
         except Corrupt as error:
             log.warning("%s; fetching it again", error.cause)
             digest, content = self._context.retry(lambda: self._read_manifest(target))
-        return digest, json.loads(content)
+        fix = "push the model again with a current tool."
+        return digest, replies.parsed(
+            layers.ImageManifest, replies.optional(object, content), f"the manifest of {self.uri}", fix
+        )
 
     def _read_manifest(self, target: str) -> tuple[str, bytes]:
-        response = self._registry.manifest(target, oci_manifest.MEDIA_TYPES)
+        response = self._registry.manifest(target, layers.MEDIA_TYPES)
         if response.status != 200:
             raise self._registry.failure(response, self.uri)
         content = response.read(_LARGEST_MANIFEST)

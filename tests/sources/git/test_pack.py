@@ -36,8 +36,8 @@ class Sample:
 
     def read(self, pack: bytes, step: int) -> dict[str, bytes]:
         pieces: Iterator[bytes] = (pack[start : start + step] for start in range(0, len(pack), step))
-        with contextlib.closing(Objects(self._context, "sha1")) as objects:
-            objects.load(PackReader(lambda: next(pieces, b""), 20))
+        with contextlib.closing(Objects(self._context, 20)) as objects:
+            objects.load(PackReader(pieces, 20))
             found = {path: objects.get(object_id) for path, object_id in self.ids.items()}
             return {path: b"".join(objects.blocks(stored)) for path, stored in found.items() if stored}
 

@@ -136,7 +136,7 @@ def test_tls_files_from_the_secret_and_from_storage_config(site: Site, dest: Pat
     site.proxy._tls.load_verify_locations(issued.ca)
     files = {"TLS_CERT": issued.certificate.read_text(), "TLS_KEY": issued.key.read_text()}
     address = {"HDFS_NAMENODE": site.proxy.tls_url}
-    run(site.uri, dest, env=site.env(**address, TLS_SKIP_VERIFY="True") | IMPATIENT).fails()
+    run(site.uri, dest, env=site.env(**address, TLS_SKIP_VERIFY="True") | IMPATIENT).fails(Exit.UNAVAILABLE)
 
     run(site.uri, dest, env=site.env(**address, **files, TLS_SKIP_VERIFY="True")).ok("not being verified")
 

@@ -48,6 +48,7 @@ def is_resolve(request: hubs.Request) -> bool:
     return "/resolve/" in request.path
 
 
+@pytest.mark.servers
 def test_a_real_model_lands_verified_in_bounded_memory_with_no_cache_folder(dest: Path) -> None:
     wanted = ["1_Pooling/config.json", "config.json", "model.safetensors", "tokenizer.json"]
     env = public_trust() | {"STORAGE_ALLOW_PATTERNS": ",".join(wanted), "STORAGE_READ_TIMEOUT": "300"}
@@ -67,9 +68,7 @@ def test_a_real_model_lands_verified_in_bounded_memory_with_no_cache_folder(dest
 
 
 @pytest.mark.parametrize("branch", ["hash_value", "refs/pr/7", None])
-def test_case_25_a_revision_is_delivered(
-    branch: str | None, front: FaultProxy, env: dict, dest: Path
-) -> None:
+def test_a_revision_is_delivered(branch: str | None, front: FaultProxy, env: dict, dest: Path) -> None:
     front.upstream = hub = hubs.HuggingFace("example.com/model")
     commit = hub.commit(MODEL, branch)
     hub.commit({"weights.bin": b"the default branch, later"})
@@ -83,7 +82,7 @@ def test_case_25_a_revision_is_delivered(
 @pytest.mark.parametrize(
     "uri", ["hf://repo_only", "hf:///model_only", "hf://repo/:hash_value", "hf://a/b/c", "hf://../b"]
 )
-def test_case_26_a_malformed_uri_is_refused(uri: str, front: FaultProxy, env: dict, dest: Path) -> None:
+def test_a_malformed_uri_is_refused(uri: str, front: FaultProxy, env: dict, dest: Path) -> None:
     run(uri, dest, env=env).fails(Exit.BAD_CONFIG, "hf://owner/name[:revision]")
 
     assert front.seen() == []

@@ -38,13 +38,13 @@ def test_a_modelcar_is_pulled_anonymously(compression: str, repository: Reposito
     assert manifest_files(dest)["model.joblib"]["verified_by"] == "sha256"
 
 
-def test_case_28_an_image_without_models_fails(repository: Repository, dest: Path) -> None:
+def test_an_image_without_models_fails(repository: Repository, dest: Path) -> None:
     repository.push(repository.layer({"opt/model.joblib": b"model", "models-old/a": b""}))
 
     run(repository.uri(), dest, env=ENV).fails(Exit.NOT_FOUND, "models").left_unpublished(dest)
 
 
-def test_case_28_an_index_without_this_platform_fails(repository: Repository, dest: Path) -> None:
+def test_an_index_without_this_platform_fails(repository: Repository, dest: Path) -> None:
     image = repository.push(repository.layer({"models/a": b""}))
     repository.index({"linux/s390x": image, f"windows/{ARCHITECTURE}": image})
 

@@ -1,13 +1,14 @@
-"""Which manifest of an index to take, and what each of its layers stands for."""
+"""Chooses a manifest from an index, and turns its layers into entries."""
 
-import json
 import os
 import re
 from dataclasses import replace
-from typing import Any
+
+from pydantic import Field
 
 from initializer.core.errors import BadConfig, NotFound
 from initializer.core.log import log
+from initializer.core.text import some_of
 from initializer.core.types import Entry
 from initializer.sources import replies
 from initializer.sources.oci.reference import parse_digest
@@ -32,39 +33,66 @@ _NAMES = ("org.cncf.model.filepath", "org.cnai.model.filepath", "org.opencontain
 _METADATA = ("org.cncf.model.file.metadata+json", "org.cnai.model.file.metadata+json")
 _FOLDER_FLAGS = ("io.deis.oras.content.unpack", "land.oras.content.unpack")
 
-Document = dict[str, Any]
+
+class _Platform(replies.Document):
+    os: str = ""
+    architecture: str = ""
 
 
-def choose_platform(index: Document, uri: str) -> str:
+class _Descriptor(replies.Document):
+    media_type: str = Field("", alias="mediaType")
+    digest: str = ""
+    size: replies.ByteCount = 0
+    platform: _Platform | None = None
+    annotations: dict[str, str] = Field(default_factory=dict)
+
+
+class _Layer(_Descriptor):
+    size: replies.ByteCount
+
+
+class _FileMetadata(replies.Document):
+    mode: int = 0
+
+
+class ImageManifest(replies.Document):
+    """A manifest, or an index of manifests."""
+
+    manifests: list[_Descriptor] | None = None
+    config: _Descriptor | None = None
+    layers: list[_Layer] = Field(default_factory=list)
+
+
+def choose_platform(manifests: list[_Descriptor], uri: str) -> str:
     """The digest of the manifest for this machine, or else of the only one that is for any."""
     machine = os.uname().machine
     wanted = f"linux/{_ARCHITECTURES.get(machine, machine)}"
     offered: dict[str, list[str]] = {}
-    for manifest in index["manifests"]:
-        platform = manifest.get("platform") or {}
-        name = f"{platform.get('os')}/{platform['architecture']}" if platform.get("architecture") else "any"
-        offered.setdefault(name, []).append(replies.string(manifest["digest"]))
+    for manifest in manifests:
+        platform = manifest.platform
+        name = f"{platform.os}/{platform.architecture}" if platform and platform.architecture else "any"
+        offered.setdefault(name, []).append(manifest.digest)
     if digests := offered.get(wanted) or (offered["any"] if len(offered.get("any", ())) == 1 else None):
         parse_digest(digests[0])
         return digests[0]
     names = [f"{name} ({digests[0]})" for name, digests in offered.items() if name != "unknown/unknown"]
     raise NotFound(
-        f"{uri} has no single manifest for {wanted}; it has {', '.join(names[:5]) or 'none'}",
+        f"{uri} has no single manifest for {wanted}; it has {some_of(names, 5) or 'none'}",
         f"push one for {wanted}, or name a manifest with @digest.",
     )
 
 
-def entries(manifest: Document, uri: str) -> tuple[Entry, ...]:
-    config = manifest.get("config") or {}
+def entries(manifest: ImageManifest, uri: str) -> tuple[Entry, ...]:
+    config = manifest.config
     # Early ORAS gave artifacts an image's config type, with `{}` for content. An image's layers
     # may have titles too, so titles alone do not tell the two apart.
-    is_image = config.get("mediaType") in _IMAGE_CONFIGS and config.get("size", 0) > len("{}")
+    is_image = config is not None and config.media_type in _IMAGE_CONFIGS and config.size > len("{}")
     found = []
-    for number, layer in enumerate(manifest["layers"] or (), 1):
+    for number, layer in enumerate(manifest.layers, 1):
         if entry := _entry(layer, number, is_image, uri):
             found.append(entry)
-        elif layer["mediaType"] != "application/vnd.oci.empty.v1+json":
-            log.warning("skipping layer %d of %s: %s with no file name", number, uri, layer["mediaType"])
+        elif layer.media_type != "application/vnd.oci.empty.v1+json":
+            log.warning("skipping layer %d of %s: %s with no file name", number, uri, layer.media_type)
     if not found:
         raise NotFound(
             f"{uri} has no layer that holds model files",
@@ -73,15 +101,14 @@ def entries(manifest: Document, uri: str) -> tuple[Entry, ...]:
     return tuple(found)
 
 
-def _entry(layer: Document, number: int, is_image: bool, uri: str) -> Entry | None:
-    kind, notes = replies.string(layer["mediaType"]), layer.get("annotations") or {}
+def _entry(layer: _Layer, number: int, is_image: bool, uri: str) -> Entry | None:
+    kind, notes = layer.media_type, layer.annotations
     if kind.endswith("+encrypted"):
         raise BadConfig(
             f"layer {number} of {uri} is encrypted", "push it unencrypted, or encrypt its files as JWE."
         )
-    digest, size = replies.string(layer["digest"]), replies.byte_count(layer["size"])
-    blob = Entry("", f"layer-{number}", size, digest, parse_digest(digest))
-    name = next((replies.string(notes[key]) for key in _NAMES if notes.get(key)), None)
+    blob = Entry("", f"layer-{number}", layer.size, layer.digest, parse_digest(layer.digest))
+    name = next((notes[key] for key in _NAMES if notes.get(key)), None)
     if _IMAGE_LAYER.match(kind) and (is_image or not name):
         return replace(blob, encoding="layer")
     # In both kinds of tar, members carry their whole path.
@@ -92,9 +119,6 @@ def _entry(layer: Document, number: int, is_image: bool, uri: str) -> Entry | No
     return None
 
 
-def _is_executable(notes: Document) -> bool:
-    metadata = next((notes[key] for key in _METADATA if key in notes), "{}")
-    try:
-        return bool(json.loads(metadata).get("mode", 0) & 0o100)
-    except (ValueError, TypeError, AttributeError):
-        return False
+def _is_executable(notes: dict[str, str]) -> bool:
+    metadata = replies.optional(_FileMetadata, next((notes[key] for key in _METADATA if key in notes), ""))
+    return bool(metadata and metadata.mode & 0o100)

@@ -1,0 +1,82 @@
+"""What the hubs share: the form of their URIs, and how a file is listed and read."""
+
+import re
+from abc import abstractmethod
+from collections.abc import Iterable
+from functools import partial
+from urllib.parse import unquote
+
+from initializer.core.errors import BadConfig, InitializerError, NotFound
+from initializer.core.paths import too_many_files
+from initializer.core.types import Entry, Snapshot
+from initializer.core.urls import Url
+from initializer.net.redirects import RedirectCache
+from initializer.net.response import Response, pinned_body, range_header
+from initializer.net.transport import origin_of
+from initializer.sources import replies
+from initializer.sources.base import Body, Context, Source
+
+_NAME = r"(?!\.+(?:[/:]|$))[\w.-]+"
+_URI = re.compile(rf"\w+://({_NAME}/{_NAME})/?(?::(\S*))?")
+
+
+class HubRepository(Source):
+    """`scheme://owner/name[:revision]`."""
+
+    kind = "repository"
+
+    def __init__(self, context: Context, url: Url, default_revision: str, headers: dict[str, str]) -> None:
+        if not (match := _URI.fullmatch(url.reveal())):
+            raise BadConfig(
+                f"{url} does not name a repository",
+                f"write it as {url.scheme}://owner/name[:revision], "
+                "and choose files with STORAGE_ALLOW_PATTERNS.",
+            )
+        self.uri = str(url)
+        self._context = context
+        self._repository = match[1]
+        self._revision = unquote(match[2] or "").strip("/") or default_revision
+        self._headers = headers
+        self._transport = context.transport()
+        self._redirects = RedirectCache(self._transport)
+
+    @abstractmethod
+    def _list(self) -> tuple[str | None, Iterable[Entry]]:
+        """The commit that the revision names, if the hub tells, and the files in it."""
+
+    @abstractmethod
+    def _file_url(self, entry: Entry) -> str: ...
+
+    @abstractmethod
+    def _failure(self, response: Response, subject: str) -> InitializerError: ...
+
+    def pin(self, revision: str) -> None:
+        self._revision = revision
+
+    def snapshot(self) -> Snapshot:
+        commit, listed = self._list()
+        entries: dict[str, Entry] = {}
+        for entry in listed:
+            entries[entry.path] = entry
+            if len(entries) > self._context.settings.max_files:
+                raise too_many_files(self.uri, self._context.settings.max_files)
+        if not entries:
+            raise NotFound(
+                f"{self.uri} holds no files", "check the revision, and that the upload has finished."
+            )
+        return Snapshot(tuple(entries[path] for path in sorted(entries)), revision=commit)
+
+    def _get(self, url: str) -> Response:
+        response = self._transport.request("GET", url, self._headers)
+        if response.status != 200:
+            raise self._failure(response, self.uri)
+        return response
+
+    def open(self, entry: Entry, start: int, end: int | None) -> Body:
+        url, ranged = self._file_url(entry), range_header(start, end)
+        ask = partial(self._transport.request, "GET", url, self._headers | ranged)
+        response = self._redirects.get(url, ranged, ask)
+        if response.status in (401, 403, 429):
+            explain = self._failure if origin_of(response.url) == origin_of(url) else replies.link_failure
+            raise explain(response, f"{entry.key} in {self.uri}")
+        return pinned_body(response, entry, start, end)
