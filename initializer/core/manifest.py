@@ -1,7 +1,9 @@
 """`.model-manifest`, a stored format: add only fields with defaults, or raise the version and migrate."""
 
+import errno
 import hashlib
 import os
+import stat
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
@@ -23,6 +25,13 @@ class SourceRecord:
     destination: str = "."
     origin: str = ""
     fingerprint: str | None = None
+    # The registry name that SRC gave, and the version that it stood for. `uri` is then its location.
+    name: str | None = None
+    version: str | None = None
+    # Files beside a single one, which it refers to.
+    companions: tuple[str, ...] = ()
+    # Listed, and left out by --only-needed.
+    skipped: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -39,6 +48,7 @@ class FileRecord:
     version_id: str | None = None
     member: str | None = None
     link: str | None = None
+    modified: float | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,6 +59,8 @@ class Manifest:
     generator: str
     digest: str
     fingerprint: str | None = None
+    # Whether MD5 was checked where a store offered nothing else. None if the writer did not say.
+    md5: bool | None = None
     sources: tuple[SourceRecord, ...]
     layout: Layout
     files: tuple[FileRecord, ...]
@@ -66,7 +78,9 @@ def read_manifest(dest: str | os.PathLike[str]) -> Manifest:
     """The manifest in the folder `dest`. Raises NotFound if there is none, and Corrupt if it is damaged."""
     location = os.path.join(dest, paths.MANIFEST)
     try:
-        with open(location, "rb") as file:
+        with open(os.open(location, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb") as file:
+            if not stat.S_ISREG(os.fstat(file.fileno()).st_mode):
+                raise documents.Unreadable("it is not a file")
             manifest = documents.decode(Manifest, file.read(), newest_version=1)
         _check(manifest)
     except (FileNotFoundError, NotADirectoryError):
@@ -75,6 +89,8 @@ def read_manifest(dest: str | os.PathLike[str]) -> Manifest:
             "check the folder, or fetch the model into it.",
         ) from None
     except OSError as error:
+        if error.errno == errno.ELOOP:
+            raise Corrupt(f"{location} is damaged (it is a link)", "fetch the model again.") from None
         raise BadDestination(f"cannot read {location}: {error.strerror}", "check its permissions.") from None
     except documents.TooNew as error:
         raise BadDestination(f"cannot use {location}: {error}", "upgrade storage-initializer.") from None

@@ -10,7 +10,7 @@ WORK = ".initializer-work"
 SIGNATURE = "model.sig"
 LOST_AND_FOUND = "lost+found"
 
-_RESERVED = (MANIFEST, MUTEX, WORK, LOST_AND_FOUND)
+_RESERVED = (MANIFEST, MUTEX, LOST_AND_FOUND)
 _LONGEST_NAME = 255
 _LONGEST_PATH = 3000
 
@@ -37,13 +37,13 @@ def clean_path(name: str, max_depth: int) -> str:
 
 def is_reserved(path: str) -> bool:
     """Our own bookkeeping, as found when a published folder was uploaded again, or the volume's."""
-    return path.partition("/")[0] in _RESERVED
+    return path.startswith(WORK) or path.partition("/")[0] in _RESERVED
 
 
 def is_plain(path: str) -> bool:
     """Whether a path read back from the volume is one that we could have published."""
     parts = path.split("/")
-    return not ({"", ".", ".."} & set(parts) or "\0" in path or parts[0] in _RESERVED)
+    return not ({"", ".", ".."} & set(parts) or "\0" in path or is_reserved(path))
 
 
 def join(folder: str, path: str) -> str:

@@ -16,6 +16,10 @@ T = TypeVar("T")
 
 _FIRST_PAUSE = 0.1
 _LONGEST_PAUSE = 4.0
+# A rate limit that states its reset is waited out, beyond the retry time, for this long in all.
+_LONGEST_HOLD = 600.0
+# A shorter delay is a plain request to back off, which an overloaded server may repeat for ever.
+_SHORTEST_RESET = 5.0
 _SECONDS_BETWEEN_WARNINGS = 2.0
 
 
@@ -35,7 +39,7 @@ class Retry:
     def __call__(self, attempt: Callable[[], T], progress: Callable[[], int] = lambda: 0) -> T:
         """Call `attempt` until it stops raising Transient. The budget restarts when `progress` grows."""
         self.pause(self._hold_until - time.monotonic())
-        streak = _Streak(progress)
+        streak = _Streak(progress, self._settings)
         try:
             return attempt()
         except Transient as error:
@@ -57,18 +61,18 @@ class Retry:
             assert isinstance(error, Transient)
             streak.add(error)
             if error.retry_after:
-                hold = min(error.retry_after, streak.seconds_left(self._settings))
+                hold = min(error.retry_after, streak.seconds_left())
                 self._hold_until = max(self._hold_until, time.monotonic() + hold)
 
         def wait(_: "RetryCallState") -> float:
             held = max(0.0, self._hold_until - time.monotonic())
-            return min(streak.seconds_left(self._settings), held + streak.backoff())
+            return min(streak.seconds_left(), held + streak.backoff())
 
         try:
             return tenacity.Retrying(
                 retry=tenacity.retry_if_exception_type(Transient),
                 after=after,
-                stop=lambda _: streak.is_over(self._settings),
+                stop=lambda _: streak.is_over(),
                 wait=wait,
                 before_sleep=lambda _: self._report(streak.error),
                 sleep=self.pause,
@@ -79,7 +83,12 @@ class Retry:
     def _report(self, error: Transient) -> None:
         if (now := time.monotonic()) >= self._next_warning:
             self._next_warning = now + _SECONDS_BETWEEN_WARNINGS
-            log.warning("%s; retrying", error.cause)
+            delay = (
+                f" in {self._hold_until - now:.0f} s, as asked"
+                if self._hold_until - now > _SHORTEST_RESET
+                else ""
+            )
+            log.warning("%s; retrying%s", error.cause, delay, extra={"passing": True})
         else:
             log.debug("%s; retrying", error.cause)
 
@@ -103,22 +112,30 @@ class _Streak:
 
     error: Transient
 
-    def __init__(self, progress: Callable[[], int]) -> None:
+    def __init__(self, progress: Callable[[], int], settings: Settings) -> None:
+        self._retry_seconds, self._max_attempts = settings.retry_seconds, settings.max_attempts
         self._progress = progress
         self._since, self._best, self._failures, self._advanced = time.monotonic(), progress(), 0, False
+        self._granted = 0.0
 
     def add(self, error: Transient) -> None:
         self.error, self._advanced = error, self._progress() > self._best
         if self._advanced:
-            self._since, self._best, self._failures = time.monotonic(), self._progress(), 0
+            self._since, self._best, self._failures, self._granted = time.monotonic(), self._progress(), 0, 0
         self._failures += 1
+        stated = error.retry_after or 0
+        if (
+            _SHORTEST_RESET < stated <= _LONGEST_HOLD - self._granted
+            and 0 < self.seconds_left() < stated + _LONGEST_PAUSE
+        ):
+            self._granted += stated
 
-    def seconds_left(self, settings: Settings) -> float:
-        return self._since + settings.retry_seconds - time.monotonic()
+    def seconds_left(self) -> float:
+        return self._since + self._retry_seconds + self._granted - time.monotonic()
 
-    def is_over(self, settings: Settings) -> bool:
-        too_many = settings.max_attempts and self._failures >= settings.max_attempts and not self._advanced
-        return bool(too_many) or self.seconds_left(settings) <= 0
+    def is_over(self) -> bool:
+        too_many = self._max_attempts and self._failures >= self._max_attempts and not self._advanced
+        return bool(too_many) or self.seconds_left() <= 0
 
     def backoff(self) -> float:
         """Exponential, with jitter. tenacity's own would go on growing after progress."""

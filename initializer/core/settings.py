@@ -59,6 +59,10 @@ class Settings:
     model_class: str | None = _option(None, "text", "result", "NAME", "the class that pytorchserver imports")
     version_policy: str | None = _option(None, "text", "result", "POLICY", "for Triton: all, latest:N or 1,3")
     runtime: str | None = _option(None, "text", "result", "PINS", "the server's libraries, as joblib==1.4.2")
+    mlserver_runtime: str | None = _option(None, "text", "result", "CLASS", "MLServer's runtime, or auto")
+    image_table: str | None = _option(None, "text", "nothing", "FILE", "more images for server discovery")
+    only_needed: bool = _option(False, "switch", "result", "", "skip files that the server will not open")
+    enforce: bool = _option(True, "switch", "result", "", "--no-enforce turns layout errors into warnings")
     allow_broken: bool = _option(False, "switch", "result", "", "publish files that no server could load")
 
     lock: str | None = _option(None, "text", "nothing", "FILE|URI", "deliver exactly the files in this lock")
@@ -67,6 +71,12 @@ class Settings:
     signature_ca: str | None = _option(None, "text", "nothing", "FILE", "require a signer under these roots")
     signature: str | None = _option(None, "text", "nothing", "FILE|URI", "the signature (default: model.sig)")
     md5: bool = _option(True, "switch", "result", "", "check MD5 where the store offers nothing cheaper")
+    require_checksum: bool = _option(False, "switch", "result", "", "fail on a file that no checksum covers")
+    allow_sources: tuple[str, ...] = _option((), "list", "nothing", "PREFIXES", "fetch only from these URIs")
+    pickles: str = _option("allow", ("allow", "known", "none"), "result", "MODE", "allow, known or none")
+    pickle_imports: tuple[str, ...] = _option(
+        (), "list", "result", "NAMES", "more imports that count as known"
+    )
 
     wait: float = _option(0.0, "seconds", "nothing", "SECONDS", "wait this long for the model to appear")
     wait_marker: str | None = _option(None, "text", "selection", "NAME", "the file that ends an upload")
@@ -92,12 +102,16 @@ class Settings:
     max_depth: int = _option(64, "count", "result", "N", "refuse paths with more levels")
     max_unpacked_size: int = _option(4 * 2**40, "size", "result", "SIZE", "refuse to unpack more than this")
 
+    interval: float = _option(30.0, "timeout", "nothing", "SECONDS", "time between looks (default: 30)")
+    notify: str | None = _option(None, "text", "nothing", "URL", "POST here after each change")
+    listen: str | None = _option(None, "text", "nothing", "[HOST]:PORT", "serve /ready and /metrics here")
+
     log_format: str = _option("text", ("text", "json"), "nothing", "FORMAT", "text or json")
     log_level: str = _option(
         "info", ("debug", "info", "warning", "error"), "nothing", "LEVEL", "debug, info, warning or error"
     )
     termination_log: str = _option(
-        "/dev/termination-log", "text", "nothing", "FILE", "also write a failure here, if it exists"
+        "/dev/termination-log", "text", "nothing", "FILE", "also write the result here, if it exists"
     )
 
     def __post_init__(self) -> None:
@@ -112,7 +126,9 @@ class Settings:
         for name, option in OPTIONS.items():
             for variable in filter(None, (variable_for(name), option.alias)):
                 if name not in values and (text := env.get(variable, "").strip()):
-                    values[name] = checked(name, text, variable)
+                    # For boto3, S3_MAX_ATTEMPTS=0 means no second attempt.
+                    no_retries = (variable, text) == ("S3_MAX_ATTEMPTS", "0")
+                    values[name] = 1 if no_retries else checked(name, text, variable)
         return cls(**values)
 
 
@@ -143,7 +159,7 @@ def parse_setting(name: str, value: Any, parse: Callable[[Any], T]) -> T:
     try:
         return parse(value)
     except ValueError as error:
-        raise BadConfig(f"{name} is {value!r}", f"set it to {error}.") from None
+        raise BadConfig(f"{name} is {value!r:.200}", f"set it to {error}.") from None
 
 
 def boolean(text: str) -> bool:

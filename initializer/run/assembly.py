@@ -1,8 +1,7 @@
 """Turns fetched objects into a checked, arranged model, and describes it in a manifest."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, fields, replace
-from operator import attrgetter
+from dataclasses import dataclass, replace
 
 from initializer.core import paths
 from initializer.core.errors import BadLayout, NotFound
@@ -136,17 +135,28 @@ def _arrange(tree: StagedTree, arrangement: Arrangement, made: MadeFiles, settin
 
 def _describe(run: Run, root: Root, tree: StagedTree, layout: Layout) -> Manifest:
     sources = [fingerprints.source_record(run, selection) for selection in root.selections]
-    copied = [field.name for field in fields(FileRecord) if field.name != "path"]
-    values = attrgetter(*copied)
     return Manifest(
         schema_version=1,
         generator=GENERATOR,
         digest=model_digest({path: file.sha256 for path, file in tree.files.items()}),
         fingerprint=fingerprints.of_model(run, root, sources),
+        md5=run.settings.md5,
         sources=tuple(sources),
         layout=layout,
-        files=tuple(
-            FileRecord(path=path, **dict(zip(copied, values(tree.files[path]), strict=True)))
-            for path in sorted(tree.files)
-        ),
+        files=tuple(_record(path, tree.files[path]) for path in sorted(tree.files)),
+    )
+
+
+def _record(path: str, file: StagedFile) -> FileRecord:
+    return FileRecord(
+        path=path,
+        size=file.size,
+        sha256=file.sha256,
+        verified_by=file.verified_by,
+        source=file.source,
+        key=file.key,
+        version=file.version,
+        version_id=file.version_id,
+        member=file.member,
+        link=file.link,
     )

@@ -23,7 +23,7 @@ def source(tmp_path: Path) -> Path:
 
 def test_every_option_is_a_flag_and_a_variable() -> None:
     options = dataclasses.fields(initializer.Settings)
-    candidates = ("7", "true", "false", "json", "debug", "rclone", "0" * 64)
+    candidates = ("7", "true", "false", "json", "debug", "rclone", "known", "0" * 64)
 
     def takes(name: str, text: str, default: object) -> bool:
         with contextlib.suppress(initializer.BadConfig):

@@ -86,3 +86,16 @@ def test_cancelling_closes_connections_and_stops_later_attempts():
     assert closed == [True]
     with pytest.raises(Cancelled):
         retry(failing(0))
+
+
+def test_a_rate_limits_reset_is_waited_out_beyond_the_retry_time(clock):
+    assert Retry(Settings())(failing(2, Transient("too many requests", retry_after=280))) == 3
+    assert 560 <= clock.now < 565
+
+
+@pytest.mark.parametrize(("stated", "longest"), [(1, 50), (280, 650), (1e300, 50)])
+def test_a_server_that_always_asks_for_patience_is_given_up(clock, stated, longest):
+    with pytest.raises(Unavailable):
+        Retry(Settings())(failing(10**6, Transient("too many requests", retry_after=stated)))
+
+    assert clock.now <= longest + 0.001
