@@ -1,0 +1,148 @@
+"""`--server auto` without the admission policy: the pod reads itself from the Kubernetes API.
+
+This picks the server's container and the pod's role by the same rules as k8s/auto/policy.yaml.
+"""
+
+import base64
+import contextlib
+import json
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+from pydantic import BaseModel, Field, ValidationError
+
+from initializer.core.environment import Environment
+from initializer.core.errors import BadConfig, NotFound
+from initializer.core.redaction import hide
+from initializer.core.retry import Retry
+from initializer.core.settings import Settings
+from initializer.discovery.container import PREDICTOR, ServerContainer
+from initializer.net.response import failure
+from initializer.net.tls import Tls
+from initializer.net.transport import Transport
+
+_ACCOUNT_DIR = "/var/run/secrets/kubernetes.io/serviceaccount"
+_SERVER_NAMES = ("kserve-container", "worker-container", "kfserving-container", "main")
+_SERVICE_LABELS = ("serving.kserve.io/inferenceservice", "serving.kubeflow.org/inferenceservice")
+_SELDON_SUFFIX = "-model-initializer"
+# Discovery is optional, so an API server that does not answer must not hold the download up for long.
+_PATIENCE_SECONDS = 3.0
+_NAME_IT = "name the server with --server (STORAGE_SERVER)."
+
+
+class _Named(BaseModel):
+    name: str
+    value: str = ""
+
+
+class _Container(BaseModel):
+    name: str
+    image: str = ""
+    command: list[str] = []
+    args: list[str] = []
+    env: list[_Named] = []
+    mounts: list[dict[str, Any]] = Field([], alias="volumeMounts")
+
+
+class _Spec(BaseModel):
+    containers: list[_Container]
+    init_containers: list[_Container] = Field([], alias="initContainers")
+
+
+class _Metadata(BaseModel):
+    labels: dict[str, str] = {}
+
+
+class _Pod(BaseModel):
+    metadata: _Metadata
+    spec: _Spec
+
+
+def read_own_pod(settings: Settings, env: Environment, pairs: Sequence[tuple[str, str]]) -> ServerContainer:
+    """Raises an InitializerError if the pod cannot be read, or does not show which container is served."""
+    pod = _fetch(settings, env)
+    labels, server = pod.metadata.labels, _server_of(pod.spec, pairs)
+    service = next((labels[label] for label in _SERVICE_LABELS if label in labels), "")
+    return ServerContainer(
+        read_from="pod",
+        image=server.image,
+        role=_role(labels),
+        service=server.name if "seldon-deployment-id" in labels else service,
+        arguments="\n".join(server.command + server.args),
+        variables={variable.name: variable.value for variable in server.env},
+    )
+
+
+def _fetch(settings: Settings, env: Environment) -> _Pod:
+    if not (host := env.get("KUBERNETES_SERVICE_HOST")):
+        raise BadConfig("this is not a pod, as KUBERNETES_SERVICE_HOST is not set", _NAME_IT)
+    account = Path(env.get("STORAGE_SERVER_ACCOUNT_DIR", _ACCOUNT_DIR))
+    token, namespace, name = _identity(account)
+    authority = f"{f'[{host}]' if ':' in host else host}:{env.get('KUBERNETES_SERVICE_PORT', '443')}"
+    url = f"https://{authority}/api/v1/namespaces/{quote(namespace)}/pods/{quote(name)}"
+    limits = dict.fromkeys(("retry_seconds", "connect_timeout", "read_timeout"), _PATIENCE_SECONDS)
+    impatient = replace(settings, **limits)  # type: ignore[arg-type]
+    # No variables are passed on: a proxy that is set for the store must not carry the pod's token.
+    transport = Transport(Environment({}), impatient, Tls(ca_file=str(account / "ca.crt")))
+
+    def get() -> bytes:
+        response = transport.request("GET", url, {"authorization": f"Bearer {token}"}, follow_redirects=False)
+        if response.status != 200:
+            fix = "apply k8s/self-discovery in this namespace, which lets a pod read itself."
+            raise failure(response, f"the pod {namespace}/{name}", denied_fix=fix)
+        return response.read()
+
+    try:
+        with contextlib.closing(transport):
+            return _Pod.model_validate_json(Retry(impatient)(get))
+    except ValidationError:
+        raise BadConfig(f"{authority} did not answer with a pod", _NAME_IT) from None
+
+
+def _identity(account: Path) -> tuple[str, str, str]:
+    """The token, and the namespace and pod that its claims name. The host name may differ from the pod's."""
+    try:
+        token = (account / "token").read_text().strip()
+        hide(token)
+        claims = json.loads(base64.urlsafe_b64decode(token.split(".")[1] + "=="))["kubernetes.io"]
+        return token, str(claims["namespace"]), str(claims["pod"]["name"])
+    except (OSError, ValueError, LookupError, TypeError):
+        raise NotFound(
+            f"{account} holds no token that names a pod",
+            "set automountServiceAccountToken to true on the pod or its service account.",
+        ) from None
+
+
+def _server_of(spec: _Spec, pairs: Sequence[tuple[str, str]]) -> _Container:
+    """The container that shares a volume with this one. Its name settles a choice among several."""
+    operands = {word for pair in pairs for word in pair}
+    # Each node of a Seldon graph has an initializer, and only their arguments tell them apart.
+    initializers = [own for own in spec.init_containers if operands <= {*own.command, *own.args}]
+    servers = []
+    for own in initializers or spec.init_containers:
+        volumes = {mount.get("name") for mount in own.mounts if not mount.get("readOnly")}
+        sharing = [c for c in spec.containers if any(mount.get("name") in volumes for mount in c.mounts)]
+        named = [c for c in sharing if c.name in (*_SERVER_NAMES, own.name.removesuffix(_SELDON_SUFFIX))]
+        servers += named[:1] or sharing
+    if len({server.name for server in servers}) != 1:
+        raise NotFound("the pod does not show which of its containers loads this model", _NAME_IT)
+    return servers[0]
+
+
+def _role(labels: dict[str, str]) -> str:
+    if labels.get("app.kubernetes.io/part-of") == "llminferenceservice":
+        is_workload = labels.get("app.kubernetes.io/component", "").startswith("llminferenceservice-workload")
+        return PREDICTOR if is_workload else "tokenizer"
+    if any(label in labels for label in _SERVICE_LABELS):
+        return labels.get("component", PREDICTOR)
+    # Seldon also puts the explainer's label on a model's pod that has a sidecar.
+    if "seldon.io/model" in labels:
+        return PREDICTOR
+    if "seldon.io/explainer" in labels:
+        return "explainer"
+    return (
+        "transformer" if {"seldon.io/transformer", "seldon.io/output-transformer"} & {*labels} else PREDICTOR
+    )
