@@ -1,0 +1,125 @@
+"""Resolves `model-registry://[host/]name[/version]` in Kubeflow's Model Registry."""
+
+import contextlib
+import re
+from dataclasses import replace
+from urllib.parse import quote
+
+from pydantic import Field
+
+from initializer.core.errors import BadConfig, InitializerError, NotFound
+from initializer.core.urls import Url
+from initializer.net.transport import origin_of
+from initializer.sources import replies
+from initializer.sources.base import Context
+from initializer.sources.endpoints import checked_endpoint
+from initializer.sources.logins import Login, read_token
+from initializer.sources.registries import Resolved
+from initializer.sources.registries.service import Service, unknown
+
+_BASE, _TOKEN, _TOKEN_PATH = "MODEL_REGISTRY_BASE_URL", "MODEL_REGISTRY_TOKEN", "KF_PIPELINES_SA_TOKEN_PATH"
+_FIX = f"name the registry in {_BASE}, and give a token that may read it in {_TOKEN} or {_TOKEN_PATH}."
+_API_VERSIONS = ("v1alpha3", "v1")
+_PAGE = {"pageSize": 1000}
+
+
+class _Record(replies.Document):
+    id: str
+    name: str = ""
+    uri: str = ""
+    artifact_type: str = Field("model-artifact", alias="artifactType")
+
+
+class _Records(replies.Document):
+    items: list[_Record] = Field(default_factory=list)
+
+
+def resolve(url: Url, context: Context) -> Resolved:
+    parts = url.reveal().partition(":")[2].strip("/").split("/", 2)
+    if not all(parts):
+        raise BadConfig(f"{url} names no model", "write it as model-registry://[HOST:PORT/]NAME[/VERSION].")
+    base = _address(context, context.env[_BASE], _BASE) if _BASE in context.env else None
+    host = None
+    if len(parts) == 3 or (len(parts) == 2 and _is_host(parts[0], base)):
+        host = parts.pop(0)
+    server = _address(context, host, "the host in the URI") if host else base
+    if not server:
+        raise BadConfig(
+            f"{_BASE} is not set", "set it to the registry's host and port, or put them in the URI."
+        )
+    trusted = base is not None and origin_of(base) == origin_of(server)
+    login = _login(context) if trusted else Login.anonymous(_FIX)
+    setting = _BASE if trusted else "the host in the URI"
+    service = Service(context, context.transport(), f"{server}/api/model_registry", login, setting)
+    with contextlib.closing(service.transport):
+        return _look_up(_with_api_version(service), *parts)
+
+
+def _is_host(text: str, base: Url | None) -> bool:
+    """Tell HOST/NAME from NAME/VERSION. Kubeflow tries every name as a host, which costs a DNS time-out."""
+    if base:
+        return text == origin_of(base).host or bool(re.search(r":\d+$|\.svc(\.|$)", text))
+    return bool(re.search("[.:]", text))
+
+
+def _address(context: Context, text: str, setting: str) -> Url:
+    scheme = context.env.get("MODEL_REGISTRY_SCHEME", "http").lower()
+    if scheme not in ("http", "https"):
+        raise BadConfig("MODEL_REGISTRY_SCHEME is neither http nor https", "set it to one of them.")
+    return checked_endpoint(text, setting, scheme)
+
+
+def _login(context: Context) -> Login:
+    env = context.env
+    if _TOKEN not in env and _TOKEN_PATH in env:
+        return Login.bearer(read_token(env[_TOKEN_PATH], _TOKEN_PATH), env[_TOKEN_PATH], _FIX)
+    return Login.bearer(env.get(_TOKEN), _TOKEN, _FIX)
+
+
+def _with_api_version(service: Service) -> Service:
+    """An unknown API version and an unknown model are both HTTP 404, so the version is settled first."""
+    for version in _API_VERSIONS:
+        with contextlib.suppress(NotFound):
+            service.ask(_Records, f"{version}/registered_models", {"pageSize": 1})
+            return replace(service, root=f"{service.root}/{version}")
+    raise BadConfig(
+        f"{service.root} is not the API of a Kubeflow Model Registry", f"check {service.setting}."
+    )
+
+
+def _look_up(service: Service, name: str, version_name: str = "") -> Resolved:
+    try:
+        model = service.ask(_Record, "registered_model", {"name": name})
+    except NotFound as error:
+        raise _explained(service, "registered_models", "the registry", "model", name) or error from None
+    versions = f"registered_models/{quote(model.id, safe='')}/versions"
+    if version_name:
+        try:
+            version = service.ask(
+                _Record, "model_version", {"name": version_name, "parentResourceId": model.id}
+            )
+        except NotFound as error:
+            raise (
+                _explained(service, versions, f"the model {name}", "version", version_name) or error
+            ) from None
+    elif newest := service.ask(
+        _Records, versions, {"orderBy": "ID", "sortOrder": "DESC", "pageSize": 1}
+    ).items:
+        version = newest[0]
+    else:
+        raise NotFound(f"the model {name} has no version", "register a version.")
+    query = {"orderBy": "CREATE_TIME", "sortOrder": "DESC", **_PAGE}
+    for artifact in service.ask(
+        _Records, f"model_versions/{quote(version.id, safe='')}/artifacts", query
+    ).items:
+        if artifact.artifact_type == "model-artifact" and artifact.uri:
+            return Resolved(name, version.name, Url(artifact.uri))
+    raise NotFound(f"version {version.name} of {name} has no model artifact with a URI", "register its URI.")
+
+
+def _explained(service: Service, listing: str, owner: str, kind: str, wanted: str) -> NotFound | None:
+    with contextlib.suppress(InitializerError):
+        return unknown(
+            owner, kind, wanted, (item.name for item in service.ask_once(_Records, listing, _PAGE).items)
+        )
+    return None

@@ -1,0 +1,54 @@
+"""Follows a name to a location, and decides which locations a registry may give."""
+
+import re
+from urllib.parse import quote
+
+from initializer.core.errors import BadConfig, UnsafeContent
+from initializer.core.log import log
+from initializer.core.urls import Url
+from initializer.sources.base import Context
+from initializer.sources.registries import Resolved, is_registry_name, kubeflow, mlflow
+
+_MOST_NAMES = 4
+_STORES = ("s3", "gs", "http", "https", "hf", "modelscope", "oci", "hdfs", "webhdfs")
+_REMOTE = re.compile(rf"({'|'.join(_STORES)})://|mlflow-artifacts:/", re.I)
+_LOCAL = re.compile(r"(file|pvc):|[a-z]:[\\/]|[^:]*(/|$)", re.I)
+_HADOOP_AZURE = re.compile(r"(?:wasbs|abfss)://([\w$-]+)@(\w+)\.(?:blob|dfs)\.([\w.-]+)(/.*)?", re.I)
+# Kubeflow's client writes s3://bucket/path?endpoint=...&defaultRegion=...
+_S3_SETTINGS = re.compile(r"(s3://[^?]*)\?(?:endpoint|defaultRegion)=.*", re.I)
+
+
+def follow(url: Url, context: Context) -> Resolved:
+    """An entry may point at another name. The first one's name and version are the ones recorded."""
+    steps: list[Resolved] = []
+    target = url
+    while is_registry_name(target):
+        if len(steps) == _MOST_NAMES:
+            raise BadConfig(f"{url} only leads to other registry names", "register the files' own location.")
+        registry = kubeflow if target.scheme == "model-registry" else mlflow
+        steps.append(registry.resolve(target, context))
+        target = steps[-1].location
+    return steps[0]._replace(location=checked_location(target, url))
+
+
+def checked_location(location: Url, name: Url) -> Url:
+    """Return it as our sources spell it. Paths and rclone's forms could expose the pod's secrets."""
+    text = location.reveal()
+    if azure := _HADOOP_AZURE.fullmatch(text):
+        return Url(f"https://{azure[2]}.blob.{azure[3]}/{azure[1]}{quote(azure[4] or '', errors='replace')}")
+    if s3 := _S3_SETTINGS.fullmatch(text):
+        log.info("ignoring the endpoint that the registry gives for %s; the pod's S3 settings apply", name)
+        return Url(s3[1])
+    if _REMOTE.match(text):
+        return location
+    if _LOCAL.match(text):
+        raise UnsafeContent(
+            f"the registry puts {name} at the local path {location}, which a registry may not name",
+            "keep the model in object storage, or start MLflow with --serve-artifacts and log it again.",
+        )
+    # The rest is not shown: in an unknown form, any part of it may be a secret.
+    kind = re.split("[:,]", text.lstrip(":"), maxsplit=1)[0][:40]
+    raise UnsafeContent(
+        f"the registry puts {name} in a store of the kind {kind}, which a registry may not name",
+        f"register a location with one of the schemes {', '.join(_STORES)}.",
+    )

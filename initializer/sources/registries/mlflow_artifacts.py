@@ -1,0 +1,216 @@
+"""`mlflow-artifacts:/path`: files behind an MLflow server's artifact proxy.
+
+Its listings give only names and sizes, so each file's version comes from a request for its first byte.
+"""
+
+import contextlib
+import enum
+from collections.abc import Iterator
+from functools import partial
+from urllib.parse import quote, unquote
+
+from pydantic import Field
+
+from initializer.core.errors import (
+    BadConfig,
+    Denied,
+    InitializerError,
+    NotFound,
+    UnsafeContent,
+    changed,
+)
+from initializer.core.log import log
+from initializer.core.paths import clean_path, join
+from initializer.core.types import Entry
+from initializer.core.urls import Url
+from initializer.net.response import Response, failure, pinned_body, range_header
+from initializer.net.transport import origin_of
+from initializer.sources import replies
+from initializer.sources.base import Body, Context, Source
+from initializer.sources.endpoints import checked_endpoint
+from initializer.sources.http import source as http
+from initializer.sources.http.checksums import checksum_in
+from initializer.sources.objectstore import ObjectStore
+from initializer.sources.registries import mlflow_server
+from initializer.sources.registries.service import Service
+
+_ARTIFACTS = "mlflow-artifacts/artifacts"
+_REMEMBERED_LINKS = 256
+
+
+class _Route(enum.Enum):
+    # The server signs links to its object store, and the pod can reach that store.
+    SIGNED = enum.auto()
+    # The server reads its own disk.
+    STEADY = enum.auto()
+    # The server copies the whole file from its store for each request, and gives each copy a new ETag.
+    COPIED = enum.auto()
+
+
+class _Node(replies.Document):
+    path: str
+    is_dir: bool = False
+    file_size: replies.ByteCount | None = None
+
+
+class _Listing(replies.Document):
+    files: list[_Node] = Field(default_factory=list)
+
+
+class _Link(replies.Document):
+    url: str = Field(repr=False)
+    headers: dict[str, str] = Field(default_factory=dict, repr=False)
+
+
+def create(url: Url, context: Context) -> Source:
+    if url.scheme != "mlflow-artifacts":
+        return _at_http_address(url, context)
+    path = url.reveal().partition(":")[2]
+    host, _, path = path[2:].partition("/") if path.startswith("//") else ("", "", path)
+    if not host:
+        return ArtifactProxy(context, mlflow_server.connect(context), url, path)
+    # As in MLflow, the host replaces the tracking server's, and its scheme and path stay.
+    scheme, _, rest = str(mlflow_server.address(context, mlflow_server.TRACKING)).partition("://")
+    server = checked_endpoint(f"{host}/{rest.partition('/')[2]}", "the host in the URI", scheme)
+    return ArtifactProxy(context, mlflow_server.connect_at(context, server), url, path)
+
+
+def _at_http_address(url: Url, context: Context) -> Source:
+    """The proxy answers a GET for a folder with an empty 200, so only a listing can tell it from a file."""
+    server, _, path = url.reveal().partition(f"/api/2.0/{_ARTIFACTS}")
+    service = mlflow_server.connect_at(context, Url(server))
+    extra = context.env.json_object(f"{origin_of(service.root).host}-headers")
+    service.headers = {**service.headers, **{name: str(value).strip() for name, value in extra.items()}}
+    proxy = ArtifactProxy(context, service, url, unquote(path.partition("?")[0]))
+    try:
+        is_file = context.retry(partial(proxy.find, proxy.path.strip("/")))
+    except (Denied, NotFound, BadConfig):
+        return http.create(url, context)  # A gateway may let only this address through.
+    return http.create(url, context) if is_file and not service.login.headers else proxy
+
+
+class ArtifactProxy(ObjectStore):
+    def __init__(self, context: Context, service: Service, url: Url, path: str) -> None:
+        super().__init__(context, clean_path(path, context.settings.max_depth))
+        self.uri = str(url)
+        self.origin = f"{service.root}/{_ARTIFACTS}#{context.env.get('MLFLOW_WORKSPACE', '')}".rstrip("#")
+        self._service = service
+        self._route: _Route | None = None
+        # The store gets neither MLflow's client certificate nor its TLS settings.
+        self._store = context.transport()
+        self._links: dict[str, _Link] = {}
+
+    def _nodes(self, folder: str) -> list[_Node]:
+        nodes = self._service.ask_once(_Listing, _ARTIFACTS, {"path": folder} if folder else {}).files
+        for node in nodes:
+            if node.path in ("", ".", "..") or "/" in node.path:
+                raise UnsafeContent(f"{self.uri} lists the name {node.path!r}", "rename it at the source.")
+        return nodes
+
+    def find(self, key: str) -> _Node | None:
+        """The file with this key, in its folder's listing."""
+        folder, _, name = key.rpartition("/")
+        return next((node for node in self._nodes(folder) if node.path == name and not node.is_dir), None)
+
+    def stat(self, key: str) -> Entry | None:
+        node = self.find(key)
+        return self._entry(key, node.file_size) if node else None
+
+    def walk(self, prefix: str) -> Iterator[Entry]:
+        pending = [prefix.rstrip("/")]
+        while pending:
+            folder = pending.pop()
+            nodes = self.context.retry(partial(self._nodes, folder))
+            # The first file settles the route, which is cheapest with a small one.
+            for node in sorted(nodes, key=lambda node: (not node.file_size, node.file_size or 0)):
+                key = join(folder, node.path)
+                if node.is_dir:
+                    clean_path(key[len(prefix) :], self.context.settings.max_depth)
+                    pending.append(key)
+                    yield Entry("", f"{key}/", 0, None)
+                else:
+                    yield self.context.retry(partial(self._entry, key, node.file_size))
+
+    def children(self, prefix: str) -> Iterator[str]:
+        return (prefix + node.path for node in self._nodes(prefix.rstrip("/")))
+
+    def _entry(self, key: str, size: int | None) -> Entry:
+        if size == 0:
+            return Entry("", key, 0, "empty")
+        self._route = self._route or self._choose_route(key)
+        if self._route is _Route.COPIED:
+            return Entry("", key, size, None, ranged=False)
+        response = self._first_byte(key, self._route)
+        size = (response.content_range or (0, 0, size))[2]
+        version, checksum = _version(response), checksum_in(response.headers, whole=False)
+        return Entry("", key, size, version, checksum, ranged=bool(version) and response.status == 206)
+
+    def _choose_route(self, key: str) -> _Route:
+        unreachable = None
+        # Older servers, and servers that keep artifacts on disk, sign no links.
+        with contextlib.suppress(NotFound, BadConfig, Denied):
+            self._link(key)
+        if key in self._links:
+            try:
+                self._first_byte(key, _Route.SIGNED)
+                return _Route.SIGNED
+            except InitializerError as error:
+                log.info("reading through the MLflow server, as its store is out of reach (%s)", error.cause)
+                unreachable = error
+        try:
+            first, second = (_version(self._first_byte(key, _Route.STEADY)) for _ in range(2))
+        except (Denied, BadConfig) as error:
+            raise unreachable or error from None  # The server may allow nothing but signed links.
+        return _Route.STEADY if first and first == second else _Route.COPIED
+
+    def _first_byte(self, key: str, route: _Route) -> Response:
+        """A reply that is good for its headers only. A link that is signed for GET refuses HEAD."""
+        with self._get(key, route, range_header(0, 1)) as response:
+            if response.status in (404, 410, 416):
+                raise changed(key)
+            if response.status not in (200, 206):
+                raise failure(response, key)
+            if response.status == 206:
+                response.error_text()
+        return response
+
+    def _link(self, key: str) -> _Link:
+        if len(self._links) > _REMEMBERED_LINKS:
+            self._links.clear()
+        link = self._service.ask_once(_Link, f"mlflow-artifacts/presigned/{quote(key)}", {})
+        self._links[key] = link
+        return link
+
+    def _get(self, key: str, route: _Route | None, ranged: dict[str, str]) -> Response:
+        subject = f"{key} in {self.uri}"
+        if route is not _Route.SIGNED:
+            response = self._service.send(f"{_ARTIFACTS}/{quote(key)}", ranged)
+            if response.status in (400, 401, 403):
+                raise self._service.login.failure(response, subject, replies.error_message(response))
+            return response
+        if link := self._links.get(key):
+            response = self._store.request("GET", Url(link.url), link.headers | ranged)
+            if response.status not in (400, 401, 403):
+                return response
+            response.close()  # It has expired.
+        try:
+            link = self._link(key)
+        except NotFound:
+            raise changed(key) from None
+        response = self._store.request("GET", Url(link.url), link.headers | ranged)
+        if response.status in (401, 403):
+            raise replies.link_failure(response, subject)
+        return response
+
+    def open(self, entry: Entry, start: int, end: int | None) -> Body:
+        response = pinned_body(self._get(entry.key, self._route, range_header(start, end)), entry, start, end)
+        if entry.size and entry.version and _version(response) != entry.version:
+            response.close()
+            raise changed(entry.key)
+        return response
+
+
+def _version(response: Response) -> str | None:
+    """The date is part of it, because some stores keep an ETag across an overwrite."""
+    etag = response.headers.get("etag", "").removeprefix("W/").strip('"')
+    return f"{etag} {response.headers.get('last-modified', '')}".strip() if etag else None
