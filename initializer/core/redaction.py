@@ -1,38 +1,61 @@
-"""Keeps secrets and control characters out of everything that a person or a file receives."""
+"""The second line of defence for messages: removes secrets that a library or a server has echoed.
+
+Our own messages hold addresses only as `Url`, which cannot print a secret. Nothing here may touch
+stored data, since a value that looks secret can also be part of a model's name.
+"""
 
 import re
+import threading
 from collections.abc import Mapping
 from urllib.parse import quote
 
-_SECRET_NAME = re.compile(r"SECRET|TOKEN|PASS|_KEY$|CONNECTION_STRING|_SAS_URL$|_CREDENTIALS$", re.I)
-_USERINFO = re.compile(r"(://)[^/\s]*@")
+from initializer.core.urls import Url
+
+_SECRET_NAME = re.compile(r"SECRET|TOKEN(?!I[SZ]ER)|PASS|_KEY$|CONNECTION_STRING|_SAS_URL$", re.I)
+_PUBLIC_NAME = re.compile(r"_(FILE|DIR|PATH|CREDENTIALS)$", re.I)
+_USERINFO = re.compile(r"(?<!models)(?<!mlflow)(://)[^/\s]*@")
 _QUERY = re.compile(r"(https?://[^\s?]*)\?[^\s'\"]*[^\s'\".,:;)]", re.I)
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
-# Shorter values ("true", "minio") would blank out ordinary words. No message quotes a secret on
-# purpose: this list is the second line of defence, against text from libraries and servers.
+# Shorter values ("true", "minio") would blank out ordinary words.
 _SHORTEST_SECRET = 6
+# `watch` is handed new tokens for months, and the oldest have long expired.
+_MOST_TOKENS = 1000
 
-_secrets: tuple[str, ...] = ()
+_lock = threading.Lock()
+_given: set[str] = set()
+_tokens: dict[str, None] = {}
 
 
-def hide(secret: str | None) -> None:
-    """Have `scrub` remove this value from now on."""
-    global _secrets  # noqa: PLW0603 - replaced whole, so readers in other threads need no lock
+def hide(secret: str | None, *, lasting: bool = False) -> None:
+    """Have `scrub` remove this value. Unless it is `lasting`, newer ones displace it in the end."""
     secret = (secret or "").strip()
-    if len(secret) >= _SHORTEST_SECRET and secret not in _secrets:
-        _secrets = tuple(sorted({*_secrets, secret, quote(secret, safe="")}, key=len, reverse=True))
+    if len(secret) < _SHORTEST_SECRET:
+        return
+    with _lock:
+        for spelling in (secret, quote(secret, safe="", errors="replace")):
+            if lasting:
+                _given.add(spelling)
+            else:
+                _tokens[spelling] = _tokens.pop(spelling, None)
+        while len(_tokens) > _MOST_TOKENS:
+            del _tokens[next(iter(_tokens))]
 
 
 def hide_environment(env: Mapping[str, str]) -> None:
     for name, value in env.items():
-        if _SECRET_NAME.search(name) and not name.upper().endswith(
-            ("_FILE", "_DIR", "_PATH", "_CREDENTIALS")
-        ):
-            hide(value)
+        if _SECRET_NAME.search(name) and not _PUBLIC_NAME.search(name):
+            hide(value, lasting=True)
+
+
+def entered(text: str) -> Url:
+    """Parse an address that the user gave, and hide its secrets in case a server repeats them."""
+    url = Url.typed(text)
+    for secret in url.secrets:
+        hide(secret, lasting=True)
+    return url
 
 
 def redact_url(text: str) -> str:
-    """Drop the user, password and query of every URL in `text`: any of them may be a credential."""
     return _QUERY.sub(r"\1", _USERINFO.sub(r"\1", text))
 
 
@@ -42,6 +65,8 @@ def printable(text: str) -> str:
 
 
 def scrub(text: str) -> str:
-    for secret in _secrets:
+    # Without the lock, as a signal handler logs too. Copying a set or a dict is one step.
+    found = [secret for secret in (*_given.copy(), *_tokens.copy()) if secret in text]
+    for secret in sorted(found, key=len, reverse=True):
         text = text.replace(secret, "***")
     return printable(redact_url(text))

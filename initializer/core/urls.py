@@ -10,6 +10,8 @@ _CONNECTION_STRING = re.compile(r"""(:?[\w.+@ -]+),(?:"[^"]*"|'[^']*'|[^:"'])*(:
 _VERSION_QUERY = re.compile(r"versionId=[\w.%+-]+")
 # In these, `?` is an ordinary character of a name.
 _WITHOUT_QUERY = ("file", "pvc")
+# In these, `@` starts an alias.
+_WITHOUT_USER = re.compile(r"(models|runs|mlflow):/|mlflow-artifacts:/(?!/)", re.I)
 
 
 class _Parts(NamedTuple):
@@ -82,7 +84,7 @@ def _split(text: str) -> _Parts:
     if rest.lower().startswith(("http://", "https://")):  # Triton's s3://https://host/bucket
         inner = _split(rest)
         return _Parts(head + inner.shown, inner.secrets)
-    userinfo = _userinfo(rest)
+    userinfo = "" if _WITHOUT_USER.match(text) else _userinfo(rest)
     address, mark, query = rest[len(userinfo) :].partition("?")
     if "?" in userinfo:
         # Either the password holds the `?`, or the query holds the `@`. Both readings are hidden.
