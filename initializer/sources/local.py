@@ -16,6 +16,9 @@ from initializer.sources.base import Body, Context, Source
 from initializer.sources.objectstore import nearest_names
 from initializer.volume.pages import release
 
+# Where NetApp, btrfs, CephFS and ZFS show past states of a volume.
+_SNAPSHOT_FOLDERS = (".snapshot", ".snapshots", ".snap", ".zfs")
+
 
 def create(url: Url, context: Context) -> Source:
     uri = url.reveal()
@@ -53,7 +56,7 @@ class LocalSource(Source):
             status = os.stat(self._path)
             if stat.S_ISREG(status.st_mode):
                 return Snapshot((self._entry(os.path.basename(self._path), self._path, status),), single=True)
-            for entry in self._walk("", folders, {(status.st_dev, status.st_ino)}):
+            for entry in self._walk(folders, status):
                 entries.append(entry)
                 if len(entries) > self._settings.max_files:
                     raise paths.too_many_files(self.uri, self._settings.max_files)
@@ -65,26 +68,34 @@ class LocalSource(Source):
             )
         return Snapshot(tuple(entries), folders=tuple(folders))
 
-    def _walk(self, folder: str, folders: list[str], above: set[tuple[int, int]]) -> Iterator[Entry]:
-        """Through links, as Hugging Face caches and ConfigMap volumes hold nothing else."""
-        names = sorted(os.listdir(os.path.join(self._path, folder)))
-        for name in names:
-            path = paths.join(folder, name)
-            # The kubelet keeps a projected volume's real files in "..data" and "..<date>".
-            if paths.is_reserved(path) or (name.startswith("..") and "..data" in names):
+    def _walk(self, folders: list[str], top: os.stat_result) -> Iterator[Entry]:
+        """Follow links, as Hugging Face caches and ConfigMap volumes hold nothing else."""
+        # The directories that are being read, outermost first, each with the paths still to visit.
+        above = {(top.st_dev, top.st_ino): self._children("")}
+        while above:
+            if (path := next(next(reversed(above.values())), None)) is None:
+                above.popitem()
                 continue
             location = os.path.join(self._path, paths.clean_path(path, self._settings.max_depth))
             status = os.stat(location)
-            identity = (status.st_dev, status.st_ino)
             if stat.S_ISREG(status.st_mode):
                 yield self._entry(path, location, status)
-            elif stat.S_ISDIR(status.st_mode) and identity not in above:
-                folders.append(path)
-                yield from self._walk(path, folders, above | {identity})
-            else:
+            elif not stat.S_ISDIR(status.st_mode) or (status.st_dev, status.st_ino) in above:
                 log.warning(
                     "leaving out %s, which is a special file or a link to a folder above it", location
                 )
+            elif os.path.basename(path) not in _SNAPSHOT_FOLDERS:
+                folders.append(path)
+                above[status.st_dev, status.st_ino] = self._children(path)
+                if len(folders) > self._settings.max_files:
+                    raise paths.too_many_files(self.uri, self._settings.max_files)
+
+    def _children(self, folder: str) -> Iterator[str]:
+        names = sorted(os.listdir(os.path.join(self._path, folder)))
+        # The kubelet keeps a projected volume's real files in "..data" and "..<date>".
+        projected = "..data" in names
+        found = (paths.join(folder, name) for name in names if not (projected and name.startswith("..")))
+        return (path for path in found if not paths.is_reserved(path))
 
     def _entry(self, path: str, location: str, status: os.stat_result) -> Entry:
         return Entry(
