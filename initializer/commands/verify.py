@@ -1,9 +1,12 @@
 """Compares a destination with its manifest."""
 
+import contextlib
 import os
 import stat
+from collections.abc import Iterator
 from dataclasses import dataclass
 
+from initializer.core import paths
 from initializer.core.errors import BadDestination
 from initializer.core.manifest import FileRecord, read_manifest
 from initializer.volume.files import sha256_of
@@ -11,23 +14,25 @@ from initializer.volume.files import sha256_of
 
 @dataclass(frozen=True, kw_only=True)
 class Verification:
-    """What `verify` found. Files that the manifest does not name are not looked at."""
+    """What `verify` found. Files that the manifest does not name are `extra`, and do not affect `ok`."""
 
     ok: bool
     digest: str
     files: int
     missing: tuple[str, ...]
     changed: tuple[str, ...]
+    extra: tuple[str, ...] = ()
 
 
 def verify(dest: str | os.PathLike[str]) -> Verification:
     """Hash every file that the manifest in `dest` names. A difference is reported, not raised."""
     manifest = read_manifest(dest)
+    present = set(_paths_in(os.fspath(dest)))
     missing, changed = [], []
     for file in manifest.files:
         location = os.path.join(dest, file.path)
         try:
-            if not _same(location, file):
+            if not _same(location, file, reached=file.path in present):
                 changed.append(file.path)
         except (FileNotFoundError, NotADirectoryError):
             missing.append(file.path)
@@ -41,9 +46,29 @@ def verify(dest: str | os.PathLike[str]) -> Verification:
         files=len(manifest.files),
         missing=tuple(missing),
         changed=tuple(changed),
+        extra=tuple(sorted(present - {file.path for file in manifest.files})),
     )
 
 
-def _same(location: str, file: FileRecord) -> bool:
-    status = os.stat(location)
+def _same(location: str, file: FileRecord, *, reached: bool) -> bool:
+    """A file behind a link that the manifest does not record is changed, whatever it holds."""
+    status = os.stat(location) if file.link else os.lstat(location)
+    if not reached or (file.link and not (os.path.islink(location) and os.readlink(location) == file.link)):
+        return False
     return stat.S_ISREG(status.st_mode) and status.st_size == file.size and sha256_of(location) == file.sha256
+
+
+def _paths_in(dest: str) -> Iterator[str]:
+    """Yield all but directories and our own bookkeeping. No link is followed."""
+    folders = [""]
+    while folders:
+        folder = folders.pop()
+        # A directory that cannot be read is reported with the first of the manifest's files in it.
+        with contextlib.suppress(OSError), os.scandir(os.path.join(dest, folder)) as found:
+            for item in found:
+                if paths.is_reserved(path := paths.join(folder, item.name)):
+                    continue
+                if item.is_dir(follow_symlinks=False):
+                    folders.append(path)
+                else:
+                    yield path
