@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from types import FrameType
 from typing import NoReturn
 
-from initializer.cli import arguments, output
+from initializer.cli import arguments, console, termination
 from initializer.core.environment import Environment
-from initializer.core.errors import InitializerError
+from initializer.core.errors import InitializerError, UnsafeContent
 from initializer.core.log import log
 from initializer.core.settings import Settings
 
@@ -31,34 +31,49 @@ def _main(words: Sequence[str]) -> int:
         termination_log=env.get("STORAGE_TERMINATION_LOG", Settings.termination_log),
     )
 
+    command = ""
+
     def stop(number: int, _: FrameType | None) -> None:
         # Every state on disk is one that a rerun recovers from, so there is nothing to wind down.
+        if command == "watch":
+            log.info("stopped by %s", signal.Signals(number).name)
+            os._exit(0)
         reason = f"stopped by {signal.Signals(number).name}. Fix: run it again; fetched bytes are kept."
-        output.report_stop(reason, _SIGNALLED + number, settings)
+        log.error("%s", reason, extra={"exit_code": _SIGNALLED + number})
+        termination.write(reason, settings)
         os._exit(_SIGNALLED + number)
 
-    output.start_logging(settings)
+    console.start_logging(settings)
     signal.signal(signal.SIGTERM, stop)
     signal.signal(signal.SIGINT, stop)
     try:
         request = arguments.parse(words, env)
-        settings = request.settings
-        output.start_logging(settings)
+        command, settings = request.command, request.settings
+        console.start_logging(settings)
         from initializer.cli import dispatch
 
         dispatch.carry_out(request, env)
     except InitializerError as error:
-        output.report_failure(error, settings)
+        _report(error, settings)
         return error.exit_code
+    except MemoryError:
+        shortage = UnsafeContent("the run needs more memory than it may use", "raise its memory limit.")
+        _report(shortage, settings)
+        return shortage.exit_code
     except Exception as error:
-        log.debug("raised at %s", output.raised_at(error))
+        log.debug("raised at %s", console.raised_at(error))
         fault = InitializerError(
             f"internal error: {type(error).__name__}: {error}",
             "please report it, with the log from STORAGE_LOG_LEVEL=debug.",
         )
-        output.report_failure(fault, settings)
+        _report(fault, settings)
         return fault.exit_code
     return 0
+
+
+def _report(error: InitializerError, settings: Settings) -> None:
+    log.error("%s", error, extra={"exit_code": error.exit_code, "cause": error.cause, "fix": error.fix})
+    termination.write(str(error), settings)
 
 
 def _exit(code: int) -> NoReturn:

@@ -1,40 +1,37 @@
-"""Words and variables in, one request out."""
+"""Turns the command line and the variables into one request."""
 
 import argparse
-from collections.abc import Sequence
+import os
+import re
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NoReturn
 
+from initializer.cli.help import COMMANDS, flag_for
 from initializer.core.environment import Environment
 from initializer.core.errors import BadConfig
+from initializer.core.redaction import entered
 from initializer.core.settings import DEFAULT_DESTINATION, OPTIONS, Settings, checked, variable_for
 from initializer.core.version import GENERATOR
 
-_USAGE = f"""storage-initializer [options] SRC [DEST] [SRC DEST ...]
-       storage-initializer plan SRC [DEST]
-       storage-initializer inspect DIR|URI
-       storage-initializer verify [DEST]
-       storage-initializer lock SRC [SRC ...]
-
-Puts one verified version of a model in DEST (default: {DEFAULT_DESTINATION}).
-
-  plan      show what would land where, without fetching the model
-  inspect   say what a model is, and whether --server could load it
-  verify    hash the files in DEST, and compare them with its manifest
-  lock      write the versions and SHA-256s that --lock holds a run to"""
-
-# The least and most operands that each takes.
-_COMMANDS = {"plan": (1, 2), "inspect": (1, 1), "verify": (0, 1), "lock": (1, None)}
+_OUR_NAMES = (
+    *(name.upper() for name in (*OPTIONS, "json", "output")),
+    *("POLICY_ALLOW_SOURCES", "POLICY_PICKLES", "POLICY_PICKLE_IMPORTS"),
+)
+# What Kubernetes sets for a Service named storage-..., and what the admission policy sets.
+_NOT_OPTIONS = re.compile(r".*_(PORT|SERVICE_HOST)(_.*)?|STORAGE_SERVER_\w{3,}")
+_LEAST_LIKENESS = 0.82
 
 
 @dataclass(frozen=True)
 class Request:
-    # "download", or a key of _COMMANDS.
+    # "download", or a key of COMMANDS.
     command: str
     operands: list[str]
     settings: Settings
-    json: bool
-    output: str | None
+    json: bool = False
+    output: str | None = None
+    help: bool = False
 
 
 class _Parser(argparse.ArgumentParser):
@@ -43,46 +40,39 @@ class _Parser(argparse.ArgumentParser):
 
 
 def _parser() -> _Parser:
-    parser = _Parser(
-        prog="storage-initializer",
-        usage=_USAGE,
-        epilog="Each option is also a variable: --retry-seconds is STORAGE_RETRY_SECONDS. A flag wins.",
-        allow_abbrev=False,
-    )
-    parser.add_argument("operands", nargs="*", help=argparse.SUPPRESS)
+    parser = _Parser(prog="storage-initializer", usage="", add_help=False, allow_abbrev=False)
+    parser.add_argument("operands", nargs="*")
+    parser.add_argument("-h", "--help", action="store_true")
     parser.add_argument("--version", action="version", version=GENERATOR)
-    parser.add_argument("--json", action="store_true", help="print the result as JSON")
-    parser.add_argument(
-        "-o", "--output", metavar="FILE", help="where `lock` writes (default: standard output)"
-    )
+    parser.add_argument("--json", action="store_true")
+    parser.add_argument("-o", "--output")
     for name, option in OPTIONS.items():
-        if option.kind == "switch":
-            parser.add_argument(_flag(name), action=argparse.BooleanOptionalAction, help=option.summary)
-        else:
-            parser.add_argument(_flag(name), metavar=option.metavar, help=option.summary)
+        action = argparse.BooleanOptionalAction if option.kind == "switch" else "store"
+        parser.add_argument(flag_for(name), action=action)
     return parser
 
 
-def _flag(option: str) -> str:
-    return "--" + option.replace("_", "-")
-
-
 def parse(words: Sequence[str], env: Environment) -> Request:
+    for word in words:
+        entered(word)  # argparse repeats the words that it refuses.
     parser = _parser()
     given = parser.parse_intermixed_args(words)
     operands: list[str] = given.operands
-    command = operands.pop(0) if operands and operands[0] in _COMMANDS else "download"
-    if command != "download":
-        least, most = _COMMANDS[command]
-        if len(operands) < least or len(operands) > (most or len(operands)):
-            parser.error(f"{command} was given {len(operands)} arguments")
+    # `watch DEST` fetches a local directory of that name, as it did before the command existed.
+    is_directory = operands[:1] == ["watch"] and len(operands) != 3 and os.path.exists("watch")
+    command = operands.pop(0) if operands and operands[0] in COMMANDS and not is_directory else "download"
+    if given.help:
+        return Request(command, operands, Settings(), help=True)
+    if about := COMMANDS.get(command):
+        if not about.least <= len(operands) <= (about.most or len(operands)):
+            parser.error(f"{command} takes {about.operands}, and was given {len(operands)} arguments")
     elif len(operands) == 1:
         operands.append(DEFAULT_DESTINATION)
     elif not operands or len(operands) % 2:
         parser.error(f"expected SRC [DEST] or SRC DEST pairs, and got {len(operands)} arguments")
     # An empty flag, as from an unset shell variable, undoes the option's variable.
     overrides = {
-        name: checked(name, value.strip() if isinstance(value, str) else value, _flag(name))
+        name: checked(name, value.strip() if isinstance(value, str) else value, flag_for(name))
         for name in OPTIONS
         if (value := getattr(given, name)) is not None
     }
@@ -93,3 +83,16 @@ def parse(words: Sequence[str], env: Environment) -> Request:
         json=given.json or bool(env.flag(variable_for("json"))),
         output=given.output or env.get(variable_for("output")),
     )
+
+
+def near_misses(env: Environment) -> Iterator[tuple[str, str]]:
+    """Yield each variable that looks like a misspelling of one of ours, with the right name."""
+    for name in env:
+        spelled = name.upper().replace("-", "_")
+        ending = spelled.removeprefix("STORAGE_")
+        if ending == spelled or _NOT_OPTIONS.fullmatch(spelled) or (name == spelled and ending in _OUR_NAMES):
+            continue
+        from difflib import get_close_matches
+
+        for near in get_close_matches(ending, _OUR_NAMES, 1, _LEAST_LIKENESS):
+            yield name, variable_for(near)

@@ -1,9 +1,11 @@
 """What each command does and prints. Each imports only what it needs."""
 
 import os
+from typing import TYPE_CHECKING
 
-from initializer.cli.arguments import Request
-from initializer.cli.output import show
+from initializer.cli import help, termination
+from initializer.cli.arguments import Request, near_misses
+from initializer.cli.console import show
 from initializer.core import documents
 from initializer.core.environment import Environment
 from initializer.core.errors import Mismatch
@@ -15,28 +17,51 @@ from initializer.core.text import human_size, some_of
 from initializer.core.version import GENERATOR, __version__
 from initializer.volume.files import reporting_volume_errors
 
+if TYPE_CHECKING:
+    from initializer.run.job import Job
+
 
 def carry_out(request: Request, env: Environment) -> None:
-    commands = {"download": _download, "plan": _plan, "inspect": _inspect, "verify": _verify, "lock": _lock}
+    commands = {
+        "download": _download,
+        "plan": _plan,
+        "inspect": _inspect,
+        "verify": _verify,
+        "lock": _lock,
+        "watch": _watch,
+    }
+    if request.help:
+        show(help.page(request.command))
+        return
+    if request.command in ("download", "watch"):
+        log.info("%s", GENERATOR, extra={"version": __version__})
+    for name, ours in near_misses(env):
+        log.warning("%s is not one of our variables, and is ignored; did you mean %s?", name, ours)
     commands[request.command](request, env)
 
 
+def _job(request: Request, env: Environment) -> "Job":
+    from initializer.run.job import Job
+
+    words = (*request.operands, DEFAULT_DESTINATION)
+    return Job.of(zip(words[::2], words[1::2], strict=False), request.settings, env)
+
+
 def _download(request: Request, env: Environment) -> None:
-    log.info("%s", GENERATOR, extra={"version": __version__})
     from initializer.commands.download import deliver
 
-    pairs = list(zip(request.operands[::2], request.operands[1::2], strict=True))
-    manifests = deliver(pairs, request.settings, env)
+    manifests = deliver(_job(request, env))
+    termination.write_success(list(manifests.values()), request.settings)
     if request.json:
-        for manifest in manifests:
+        for _, manifest in sorted(manifests.items()):
             show(documents.to_json(manifest))
 
 
 def _plan(request: Request, env: Environment) -> None:
     from initializer.commands.plan import plan
 
-    uri, dest, *_ = (*request.operands, DEFAULT_DESTINATION)
-    planned = plan(uri, dest, request.settings, env)
+    planned = plan(_job(request, env))
+    dest = planned.destination
     if request.json:
         show(documents.to_json(planned, indent=2))
     else:
@@ -45,6 +70,9 @@ def _plan(request: Request, env: Environment) -> None:
             size = "?" if file.size is None else human_size(file.size)
             target = f"unpacked into {dest}" if file.unpack else os.path.join(dest, file.path)
             lines.append(printable(f"{size:>10}  {file.key} -> {target}"))
+        lines += (
+            printable(f"{'skipped':>10}  {path}") for source in planned.sources for path in source.skipped
+        )
         total = human_size(sum(file.size or 0 for file in planned.files))
         lines.append(f"{total:>10}  in all, from {planned.sources[0].uri}")
         show("\n".join([*lines, "", _render(planned.layout)] if planned.layout else lines))
@@ -55,7 +83,7 @@ def _plan(request: Request, env: Environment) -> None:
 def _inspect(request: Request, env: Environment) -> None:
     from initializer.commands.inspect import inspect
 
-    layout = inspect(request.operands[0], request.settings, env)
+    layout = inspect(_job(request, env))
     show(documents.to_json(layout, indent=2) if request.json else _render(layout))
     _refuse_errors(layout)
 
@@ -85,7 +113,8 @@ def _verify(request: Request, env: Environment) -> None:
     if request.json:
         show(documents.to_json(found, indent=2))
     else:
-        show("\n".join(map(printable, differences)) or f"all files ({found.files}) match {found.digest}")
+        lines = differences or [f"all files ({found.files}) match {found.digest}"]
+        show("\n".join(map(printable, [*lines, *(f"not in the manifest: {path}" for path in found.extra)])))
     if differences:
         raise Mismatch(f"{dest} differs from its manifest ({some_of(differences)})", "fetch the model again.")
     if request.settings.expect_digest not in (None, found.digest):
@@ -105,3 +134,9 @@ def _lock(request: Request, env: Environment) -> None:
     assert request.output
     with reporting_volume_errors(request.output), open(request.output, "w") as file:
         file.write(text)
+
+
+def _watch(request: Request, env: Environment) -> None:
+    from initializer.commands.watch.loop import watch
+
+    watch(_job(request, env), lambda manifest: termination.write_success([manifest], request.settings))

@@ -4,14 +4,13 @@ import os
 import time
 from collections.abc import Mapping
 
-from initializer.core import paths
 from initializer.core.environment import Environment
-from initializer.core.log import log
 from initializer.core.manifest import Manifest
 from initializer.core.settings import DEFAULT_DESTINATION, Settings
 from initializer.run import pipeline
-from initializer.run.report import log_outcome
-from initializer.run.setup import Pairs, open_run
+from initializer.run.job import Job
+from initializer.run.report import log_outcome, log_sources
+from initializer.run.setup import open_run
 
 
 def download(
@@ -27,21 +26,23 @@ def download(
     """
     variables = Environment(env)
     pair = (os.fspath(src), os.fspath(dest))
-    return deliver([pair], settings or Settings.from_environment(variables), variables)[0]
+    (manifest,) = deliver(
+        Job.of([pair], settings or Settings.from_environment(variables), variables)
+    ).values()
+    return manifest
 
 
-def deliver(pairs: Pairs, settings: Settings, env: Environment) -> list[Manifest]:
-    """Return one manifest for each root, in the order of their paths."""
+def deliver(job: Job) -> dict[str, Manifest]:
+    """Return each root's manifest by its path, with the server's own model first."""
     started, prepared = time.monotonic(), []
-    with open_run(pairs, settings, env) as run:
+    with open_run(job) as run:
         for root in run.roots:
-            for selection in root.selections:
-                log.info("fetching %s to %s", selection.source.uri, paths.join(root.path, selection.folder))
+            log_sources(root)
             prepared.append((root, pipeline.prepare(run, root)))
         pipeline.publish_all(prepared)
-    manifests = []
+    manifests = {}
     for root, outcome in prepared:
         assert outcome.manifest
-        log_outcome(root.path, outcome.manifest, time.monotonic() - started, changed=bool(outcome.tree))
-        manifests.append(outcome.manifest)
+        log_outcome(root.mount, outcome.manifest, time.monotonic() - started, changed=bool(outcome.tree))
+        manifests[root.mount] = outcome.manifest
     return manifests

@@ -5,25 +5,27 @@ from dataclasses import replace
 
 from initializer.core.environment import Environment
 from initializer.core.log import log
-from initializer.core.settings import Settings
+from initializer.core.settings import DEFAULT_DESTINATION, Settings
 from initializer.core.types import Entry
 from initializer.core.version import GENERATOR
 from initializer.run import pipeline
-from initializer.run.setup import open_run, scratch_path
+from initializer.run.job import Job
+from initializer.run.setup import open_run
 from initializer.trust.lockfile import LockedFile, LockedSource, Lockfile
 from initializer.volume.staged import StagedFile
 
 
 def make_lock(uris: Sequence[str], settings: Settings, env: Environment) -> Lockfile:
-    # A cache knows no version ids, and a lock that is being replaced must not hold this run.
-    settings = replace(settings, cache=None, lock=None)
+    # A lock that is being replaced must not hold this run.
+    settings = replace(settings, lock=None)
     sources: list[LockedSource] = []
     files: list[LockedFile] = []
     for position, uri in enumerate(uris):
-        with open_run([(uri, scratch_path(env))], settings, env, lasting=False) as run:
+        with open_run(Job.of([(uri, DEFAULT_DESTINATION)], settings, env), "scratch") as run:
             outcome = pipeline.prepare(run, run.roots[0])
         assert outcome.manifest and outcome.objects
         (selection,), (record,) = run.roots[0].selections, outcome.manifest.sources
+        location = selection.located.url
         sources.append(
             LockedSource(
                 uri=record.uri,
@@ -31,9 +33,13 @@ def make_lock(uris: Sequence[str], settings: Settings, env: Environment) -> Lock
                 single=selection.snapshot.single,
                 archive_name=selection.snapshot.archive_name,
                 digest=outcome.manifest.digest,
+                name=record.name,
+                version=record.version,
+                location=str(location) if record.name and not location.secrets else None,
+                skipped=record.skipped,
             )
         )
-        files += (_locked(position, item.entry, outcome.objects[item.name]) for item in selection.items)
+        files += (_locked(position, item.entry, outcome.objects[item.name]) for item in selection.needed)
         log.info("locked %s at %s", record.uri, outcome.manifest.digest)
     return Lockfile(schema_version=1, generator=GENERATOR, sources=tuple(sources), files=tuple(files))
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from initializer.core import documents, paths
+from initializer.core.discovered import Discovered
 from initializer.core.errors import BadDestination, Corrupt, NotFound
 from initializer.core.layout import Layout
 
@@ -62,8 +63,15 @@ class Manifest:
     # Whether MD5 was checked where a store offered nothing else. None if the writer did not say.
     md5: bool | None = None
     sources: tuple[SourceRecord, ...]
+    # What was found out about the server from its pod.
+    discovered: Discovered | None = None
     layout: Layout
     files: tuple[FileRecord, ...]
+
+    @property
+    def revision(self) -> str | None:
+        """The first source's registry version, or else its commit or image digest."""
+        return next((source.version or source.revision for source in self.sources), None)
 
 
 def model_digest(sha256_by_path: Mapping[str, str]) -> str:

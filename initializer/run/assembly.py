@@ -11,7 +11,7 @@ from initializer.core.manifest import FileRecord, Manifest, model_digest
 from initializer.core.settings import Settings
 from initializer.core.text import some_of
 from initializer.core.version import GENERATOR
-from initializer.layouts import Arrangement
+from initializer.layouts import Arrangement, examine
 from initializer.run import fingerprints, placement, views
 from initializer.run.rounds import Fetched
 from initializer.run.selection import Selection
@@ -43,15 +43,16 @@ def assemble(run: Run, root: Root, fetched: Fetched) -> Outcome:
             files = (fetched.objects.get(item.name) for item in selection.items)
             selection.pin.check([file.sha256 if file else None for file in files])
         _add_source(tree, selection, fetched.objects, fetched.members[selection.index], made, run.settings)
-    requirements.check_signature(tree)
+    requirements.keep_signed(tree, {path for selection in root.selections for path in selection.skipped})
     if requirements.encrypted or any(path.lower().endswith(".jwe") for path in tree.files):
         from initializer.run.decryption import decrypt
 
         decrypt(tree, made, run)
-    arrangement = views.examine_staged(run, root, tree)
+    arrangement = examine(views.staged(run, root, tree), run.settings)
     if refusal_of(arrangement.layout):
         return Outcome(arrangement)
     _arrange(tree, arrangement, made, run.settings)
+    run.job.gate.check_pickles(tree)
     manifest = _describe(run, root, tree, arrangement.layout)
     requirements.check_digest(manifest, root.destination.old.manifest)
     return Outcome(arrangement, manifest, tree, fetched.objects)
@@ -91,7 +92,7 @@ def _add_source(
         if not members and len(packed) == len(selection.items):
             raise _no_members(selection, filtered=bool(unpacked.files))
     _merge(tree, (members or {}).items())
-    _merge(tree, ((item.path, objects[item.name]) for item in selection.items if not item.packed))
+    _merge(tree, ((item.path, objects[item.name]) for item in selection.needed if not item.packed))
     if len(tree.files) > settings.max_files:
         raise paths.too_many_files("the model", settings.max_files)
     paths.refuse_file_folder_clash(tree.files)
@@ -139,9 +140,10 @@ def _describe(run: Run, root: Root, tree: StagedTree, layout: Layout) -> Manifes
         schema_version=1,
         generator=GENERATOR,
         digest=model_digest({path: file.sha256 for path, file in tree.files.items()}),
-        fingerprint=fingerprints.of_model(run, root, sources),
+        fingerprint=fingerprints.of_model(run, root),
         md5=run.settings.md5,
         sources=tuple(sources),
+        discovered=run.job.discovered,
         layout=layout,
         files=tuple(_record(path, tree.files[path]) for path in sorted(tree.files)),
     )

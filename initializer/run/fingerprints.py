@@ -1,45 +1,65 @@
 """Hashes of all that decides a run's result, by which a rerun sees that it has nothing to do."""
 
 import hashlib
+import os
 from collections.abc import Iterable
+from dataclasses import replace
 
 from initializer.core.manifest import Manifest, SourceRecord
-from initializer.core.redaction import scrub
 from initializer.core.settings import values_affecting
 from initializer.core.version import __version__
+from initializer.run import placement
 from initializer.run.selection import Selection
 from initializer.run.setup import Root, Run
+from initializer.sources.base import Item
 
 
 def source_record(run: Run, selection: Selection) -> SourceRecord:
     """Equal fingerprints mean the same files. Stored manifests hold them, so the recipe must stay."""
     key = run.requirements.encrypted and run.env.get("CONFIDENTIAL_RESOURCE_ID", True)
     options = (run.requirements.fingerprint, key, values_affecting("selection", run.settings))
-    objects = _hash((item.name, item.path, item.archive_name, item.entry.link_to) for item in selection.items)
+    objects = _hash((_identity(i), i.path, i.archive_name, i.entry.link_to) for i in selection.items)
     versioned = all(item.entry.version for item in selection.items)
     return SourceRecord(
-        uri=scrub(selection.source.uri),
+        uri=selection.uri,
         revision=selection.snapshot.revision,
         destination=selection.folder or ".",
         origin=selection.source.origin,
         fingerprint=_hash((options, objects, *selection.folders())) if versioned else None,
+        name=selection.located.name,
+        version=selection.located.version,
+        companions=selection.companions,
+        skipped=tuple(sorted(selection.skipped)),
     )
 
 
-def of_model(run: Run, root: Root, records: list[SourceRecord]) -> str | None:
-    if not all(record.fingerprint for record in records):
+def of_sources(run: Run, root: Root) -> str | None:
+    """Return None if an object has no version, so that a change to it would go unseen."""
+    # What is skipped follows from the rest, and is not known yet when a rerun asks.
+    records = [replace(source_record(run, selection), skipped=()) for selection in root.selections]
+    dates = (item.entry.modified for selection in root.selections for item in selection.items if item.packed)
+    return _hash((*records, *dates)) if all(record.fingerprint for record in records) else None
+
+
+def of_model(run: Run, root: Root) -> str | None:
+    if not (sources := of_sources(run, root)):
         return None
-    foreign = root.destination.foreign if run.settings.server else ()
-    return _hash((__version__, values_affecting("result", run.settings), foreign, *records))
+    job, foreign = run.job, root.destination.foreign if run.settings.server else ()
+    policy = (job.gate.rules[0].pickles, job.gate.rules[0].pickle_imports)
+    position = (os.path.basename(root.mount), len(job.sources) > 1, root is run.roots[0])
+    settings = values_affecting("result", run.settings)
+    return _hash((__version__, sources, settings, policy, job.discovered, foreign, position))
 
 
 def current_manifest(run: Run, root: Root) -> Manifest | None:
     """Return the published manifest if a fresh run would give the same model."""
     old = root.destination.old
-    if old.manifest is None:
-        return None
-    records = [source_record(run, selection) for selection in root.selections]
-    return old.manifest if old.is_current(of_model(run, root, records)) else None
+    return old.manifest if old.manifest and old.is_current(of_model(run, root)) else None
+
+
+def _identity(item: Item) -> str:
+    """An archive's date is compared with each member's, as older manifests hold a fingerprint without it."""
+    return placement.name_of(item.index, item.source, item.entry, None) if item.packed else item.name
 
 
 def _hash(parts: Iterable[object]) -> str:

@@ -1,7 +1,7 @@
 """Lists a source, and sees through a store node that lags behind the others."""
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from initializer.core.errors import Denied, NotFound, SourceChanged, Transient
 from initializer.core.retry import Retry
@@ -14,22 +14,21 @@ _PAUSES_WHEN_EMPTY = (0.1, 0.3, 0.6, 1.0)
 _MOST_PROBES = 8
 
 
-def list_source(source: Source, retry: Retry, known: Iterable[Entry] = ()) -> Snapshot:
-    """`known` was there before. If a listing omits one that can still be read, the listing is wrong."""
+def list_source(source: Source, retry: Retry, known: Callable[[], Iterable[Entry]]) -> Snapshot:
+    """`known` gives what was there before. A listing that omits one that can still be read is wrong."""
     if not isinstance(source, ObjectStore):
         return retry(source.snapshot)
-    known = list(known)
 
     def attempt() -> Snapshot:
         try:
             snapshot = source.snapshot()
         except NotFound:
-            _refuse_omissions(source, known)
+            _refuse_omissions(source, list(known()))
             raise
-        if known and not snapshot.single:
+        if not snapshot.single:
             listed = {entry.key for entry in snapshot.entries}
             _refuse_omissions(
-                source, [entry for entry in known if entry.key not in listed and entry.size != 0]
+                source, [entry for entry in known() if entry.key not in listed and entry.size != 0]
             )
         return snapshot
 

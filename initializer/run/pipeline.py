@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from initializer.core.errors import BadLayout, Corrupt, InitializerError, Mismatch, SourceChanged
-from initializer.layouts import Arrangement
+from initializer.layouts import Arrangement, examine
 from initializer.run import assembly, fingerprints, placement, views
 from initializer.run.assembly import Outcome
 from initializer.run.rounds import open_rounds
@@ -11,9 +11,9 @@ from initializer.run.setup import Root, Run
 from initializer.sources.base import Item
 from initializer.volume import journal, publish
 
-# For a command that only looks: which of the listed items may be read where they are. With None, the
-# model has to be fetched.
-Peek = Callable[[list[Item]], list[Item] | None]
+# For a command that only looks. Given the listed items, it returns a test for those that may be read
+# where they are stored, or None if the model has to be fetched.
+Peek = Callable[[list[Item]], Callable[[Item], bool] | None]
 
 
 def prepare(run: Run, root: Root, peek: Peek | None = None) -> Outcome:
@@ -23,9 +23,8 @@ def prepare(run: Run, root: Root, peek: Peek | None = None) -> Outcome:
     """
     for selection in root.selections:
         selection.list_first(run.waiter, None if peek else root.destination.old)
-    if peek and (readable := peek(root.items)) is not None:
-        placement.refuse_clashes(root.items)
-        return Outcome(views.examine_in_store(run, root, readable))
+    if peek and (readable := peek(root.items)):
+        return _examine_in_store(run, root, readable)
     if manifest := fingerprints.current_manifest(run, root):
         run.requirements.check_digest(manifest, None)
         return Outcome(Arrangement(manifest.layout), manifest)
@@ -42,6 +41,11 @@ def prepare(run: Run, root: Root, peek: Peek | None = None) -> Outcome:
             rounds.wait_for_change(fault)
 
 
+def _examine_in_store(run: Run, root: Root, is_readable: Callable[[Item], bool]) -> Outcome:
+    placement.refuse_clashes(root.items)
+    return Outcome(examine(views.in_store(run, root, filter(is_readable, root.items)), run.settings))
+
+
 def publish_all(prepared: Sequence[tuple[Root, Outcome]]) -> None:
     """Whatever can still be refused is refused for every root before the first one changes."""
     updates = []
@@ -49,6 +53,6 @@ def publish_all(prepared: Sequence[tuple[Root, Outcome]]) -> None:
         if outcome.tree and outcome.manifest:
             place = root.destination
             steps = publish.prepare(place.workspace, place.made, outcome.tree, outcome.manifest, place.old)
-            updates.append((root.path, steps))
+            updates.append((place.workspace.root, steps))
     for path, steps in updates:
         journal.commit(path, steps)

@@ -50,18 +50,24 @@ def place(
         unpacked = unpack and is_file and len(entries) == 1 and is_archive(archive_name)
         if is_file and (not path or paths.is_reserved(path)):
             raise UnsafeContent(f"a model's file cannot be named {name!r}", "rename it at the source.")
-        identity = f"{index}\0{source.origin}\0{entry.key}\0{entry.version}\0{entry.size}\0{entry.path}"
         items.append(
             Item(
                 index,
                 source,
                 entry,
                 paths.join(folder, path),
-                hashlib.sha256(identity.encode(errors="surrogatepass")).hexdigest()[:32],
+                name_of(index, source, entry, entry.modified),
                 archive_name if unpacked else None,
             )
         )
     return items
+
+
+def name_of(index: int, source: Source, entry: Entry, modified: float | None) -> str:
+    """Name an object's staged file, so that another version never reuses its bytes."""
+    identity = f"{index}\0{source.origin}\0{entry.key}\0{entry.version}\0{entry.size}\0{entry.path}"
+    identity += "" if modified is None else f"\0{modified}"
+    return hashlib.sha256(identity.encode(errors="surrogatepass")).hexdigest()[:32]
 
 
 def refuse_clashes(items: Iterable[Item]) -> None:

@@ -2,13 +2,22 @@
 
 import logging
 
+from initializer.core import paths
 from initializer.core.layout import Layout
 from initializer.core.log import log
 from initializer.core.manifest import Manifest
 from initializer.core.text import human_size
+from initializer.run.setup import Root
 from initializer.volume.staged import UNCHECKED
 
 _LINES_LOGGED = 50
+
+
+def log_sources(root: Root) -> None:
+    for selection in root.selections:
+        if selection.located.name:
+            log.info("%s is version %s", selection.located.name, selection.located.version)
+        log.info("fetching %s to %s", selection.uri, paths.join(root.mount, selection.folder))
 
 
 def log_outcome(root: str, manifest: Manifest, seconds: float, *, changed: bool) -> None:

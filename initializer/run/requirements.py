@@ -1,15 +1,16 @@
 """Reads what the options demand of a model (a lock, a digest, a signature), for `trust` to check."""
 
 import hashlib
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from initializer.core.errors import BadConfig, Mismatch, NotFound
 from initializer.core.filters import path_filter
 from initializer.core.manifest import Manifest
+from initializer.core.redaction import entered
 from initializer.core.settings import Settings
 from initializer.core.text import some_of
-from initializer.core.urls import Url
 from initializer.run.waiting import Waiter
 from initializer.sources import open_source
 from initializer.sources.base import Context
@@ -67,7 +68,7 @@ class Requirements:
         if settings.lock:
             from initializer.trust.lockfile import parse_lock
 
-            lock = parse_lock(read(settings.lock, "the lock", _LARGEST_LOCK), settings.lock)
+            lock = parse_lock(read(settings.lock, "the lock", _LARGEST_LOCK), str(entered(settings.lock)))
         encrypted = bool(context.env.flag("CONFIDENTIAL_ENABLED"))
         return cls(settings, lock, signers, signature, encrypted, digest.hexdigest())
 
@@ -79,11 +80,16 @@ class Requirements:
             )
         return self.lock
 
-    def check_signature(self, tree: StagedTree) -> None:
+    def keep_signed(self, tree: StagedTree, skipped: Collection[str]) -> None:
+        """Check the signature, and take what it leaves out from the tree before any later step sees it."""
         if self.signers:
             from initializer.trust.signature.verification import verify_signature
 
-            verify_signature(tree, self.signers, self.signature, path_filter(self.settings))
+            passes = path_filter(self.settings)
+            for path in verify_signature(
+                tree, self.signers, self.signature, lambda p: passes(p) and p not in skipped
+            ):
+                del tree.files[path]
 
     def check_digest(self, new: Manifest, old: Manifest | None) -> None:
         expected = self.settings.expect_digest
@@ -101,7 +107,7 @@ class Requirements:
 
 
 def _read(uri: str, what: str, limit: int, context: Context) -> bytes:
-    source = open_source(Url.typed(uri), context)
+    source = open_source(entered(uri), context)
     try:
         snapshot = context.retry(source.snapshot)
         if not snapshot.single:

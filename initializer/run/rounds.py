@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
 from initializer.core.errors import Corrupt, InitializerError, SourceChanged
 from initializer.core.log import log
@@ -45,7 +45,9 @@ class Rounds:
         self._run = run
         self._root = root
         self._engine = engine
-        self._objects: dict[str, StagedFile] = {}
+        # By item name. Downloads are as stored, and last through every round and every wait.
+        self._downloaded: dict[str, StagedFile] = {}
+        self._reused: dict[str, StagedFile] = {}
 
     def fetch_until_steady(self) -> Fetched:
         selections, changes = self._root.selections, 0
@@ -54,7 +56,7 @@ class Rounds:
             try:
                 self._engine.fetch(self._missing(members), self._arrived)
                 if not self._list_again([selection for selection in selections if not selection.is_fixed]):
-                    return Fetched(self._objects, members)
+                    return Fetched(self._decoded(), members)
                 change = SourceChanged("the listing changed during the download")
             except SourceChanged as error:
                 change = error
@@ -72,19 +74,21 @@ class Rounds:
 
     def wait_for_change(self, fault: InitializerError) -> None:
         """Return once the listing has changed. Raise `fault` when --wait is used up, or waiting is no use."""
-        self._forget_unchecked()
-        if isinstance(fault, Corrupt):
-            raise fault
-        self._run.waiter.wait_out(fault)
-        while not self._list_again(self._root.selections):
+        try:
+            if isinstance(fault, Corrupt):
+                raise fault
             self._run.waiter.wait_out(fault)
-        self._objects.clear()
+            while not self._list_again(self._root.selections):
+                self._run.waiter.wait_out(fault)
+        except InitializerError:
+            self._forget_unchecked()
+            raise
         self._root.destination.workspace.clear_made()
 
     def _forget_unchecked(self) -> None:
         """With no checksum, the fault may lie in our copy, and keeping it would fail every rerun too."""
         for item in self._root.items:
-            if (file := self._objects.get(item.name)) and file.unchecked:
+            if (file := self._downloaded.get(item.name)) and file.unchecked:
                 remove_file(f"{self._root.destination.workspace.objects}/{item.name}")
                 if self._run.cache:
                     self._run.cache.forget(item)
@@ -99,26 +103,37 @@ class Rounds:
             return None
         return old.members_of(fingerprints.source_record(self._run, selection).fingerprint)
 
-    def _missing(self, members: list[dict[str, StagedFile] | None]) -> list[Item]:
+    def _missing(self, members: list[dict[str, StagedFile] | None], *, again: bool = False) -> list[Item]:
+        """An object with no version is fetched in each round, but not `again` within one."""
         destination = self._root.destination
         items = [item for item in self._root.items if not (item.packed and members[item.index] is not None)]
         placement.refuse_clashes(items)
         destination.workspace.keep_only({item.name for item in items})
-        held, self._objects, missing = self._objects, {}, []
+        earlier, self._downloaded, self._reused, missing = self._downloaded, {}, {}, []
         for item in items:
-            file = held.get(item.name) if item.entry.version is not None else None
-            if not file and not item.packed:
-                file = destination.old.copy_of(item.source.origin, item.entry)
-            if file:
+            if item.name in earlier and (again or item.entry.version is not None):
+                self._downloaded[item.name] = earlier[item.name]
+            elif not item.packed and (file := destination.old.copy_of(item.source.origin, item.entry)):
                 file.source = item.index
-                self._objects[item.name] = file
+                self._reused[item.name] = file
             else:
                 missing.append(item)
         return missing
 
     def _arrived(self, item: Item, file: StagedFile) -> None:
-        self._objects[item.name] = file
-        if item.entry.encoding == "gzip":
-            from initializer.unpack.extract import inflate
+        self._downloaded[item.name] = file
+        self._run.fetched_bytes += file.size
 
-            self._objects[item.name] = inflate(item, file, self._root.destination.made, self._run.settings)
+    def _open(self, item: Item) -> BinaryIO:
+        return open((self._reused.get(item.name) or self._downloaded[item.name]).location, "rb")
+
+    def _decoded(self) -> dict[str, StagedFile]:
+        objects = self._reused | self._downloaded
+        for item in self._root.items:
+            if item.entry.encoding == "gzip" and item.name in self._downloaded:
+                from initializer.unpack.extract import inflate
+
+                objects[item.name] = inflate(
+                    item, objects[item.name], self._root.destination.made, self._run.settings
+                )
+        return objects

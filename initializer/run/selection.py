@@ -1,67 +1,112 @@
 """One SRC DEST pair: what its source lists now, and where that lands."""
 
 import functools
-from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from typing import TYPE_CHECKING, NamedTuple
 
 from initializer.core import paths
 from initializer.core.errors import BadConfig, Denied, NotFound, SourceChanged
 from initializer.core.log import log
+from initializer.core.redaction import printable
 from initializer.core.text import some_of
 from initializer.core.types import Entry, Snapshot
 from initializer.core.urls import Url
 from initializer.run import placement
 from initializer.run.listing import list_source
 from initializer.run.waiting import Waiter
-from initializer.sources import open_source
-from initializer.sources.base import Context, Item
+from initializer.sources import open_source, url_beside
+from initializer.sources.base import Context, Item, Source
 from initializer.volume.published import Published
 
 if TYPE_CHECKING:
     from initializer.trust.lockfile import Lockfile, Pin
 
+Known = Callable[[], Iterable[Entry]]
+
+
+class Located(NamedTuple):
+    """Where a SRC is stored. `name` and `version` are set if a registry said so."""
+
+    url: Url
+    name: str | None = None
+    version: str | None = None
+
 
 class Selection:
     snapshot: Snapshot
+    # All that the filters or the lock select, including what --only-needed then skips.
     items: list[Item]
 
-    def __init__(self, index: int, url: Url, folder: str, context: Context) -> None:
+    def __init__(
+        self, index: int, located: Located, folder: str, context: Context, admit: Callable[[Url], None]
+    ) -> None:
+        """`admit` raises for an address that the run may not fetch from."""
         self.index = index
+        self.located = located
         self.folder = folder
-        self.source = open_source(url, context)
+        self.source = open_source(located.url, context)
+        # The URI as a manifest or a lock stores it.
+        self.uri = printable(self.source.uri)
         self.pin: Pin | None = None
-        self._url = url
+        # Relative names that a single file refers to, and that are fetched from beside it.
+        self.companions: tuple[str, ...] = ()
+        # Paths in the root that --only-needed leaves out, now or when the lock was written.
+        self.skipped: frozenset[str] = frozenset()
+        self._beside: dict[str, Source] = {}
         self._context = context
+        self._admit = admit
+        self._unnamed: list[str] = []
 
     def hold_to(self, lock: "Lockfile", position: int) -> None:
         from initializer.trust.lockfile import Pin
 
-        self.pin = Pin(lock, position, self.source.uri, functools.cache(self._can_read))
-        if revision := lock.sources[position].revision:
-            self.source.pin(revision)
-
-    def _can_read(self, past: Entry) -> bool:
-        try:
-            self._context.retry(lambda: self.source.probe(past))
-        except (SourceChanged, NotFound, Denied, BadConfig) as error:
-            log.warning("cannot read the locked version of %s (%s)", past.key, error.cause)
-            return False
-        return True
+        locked = lock.sources[position]
+        self.pin = Pin(lock, position, self.uri, functools.cache(self._can_read))
+        self.companions = tuple(file.path for file in self.pin.files[1:]) if locked.single else ()
+        self.skip(())
+        if locked.revision:
+            self.source.pin(locked.revision)
 
     def list_first(self, waiter: Waiter, old: Published | None) -> None:
-        earlier = list(old.entries_from(self.source.uri, self.source.origin)) if old else []
-        self._adopt(waiter.until_complete(self._url, self.source.uri, lambda: self._list(earlier)))
+        if old and old.manifest and not self.pin:
+            records = (record for record in old.manifest.sources if record.uri == self.uri)
+            self.companions = next((record.companions for record in records), ())
+
+        def known() -> Iterable[Entry]:
+            return old.entries_from(self.uri, self.source.origin) if old else ()
+
+        self._adopt(waiter.until_complete(self.located.url, self.uri, lambda: self._list(known)))
 
     def list_again(self, waiter: Waiter) -> bool:
-        """Whether the model has changed. Files that the filters leave out may come and go."""
+        """Return whether the model has changed. Files that the filters leave out may come and go."""
         earlier = self.snapshot
         snapshot = waiter.until_complete(
-            self._url, self.source.uri, lambda: self._list(earlier.entries), earlier
+            self.located.url, self.uri, lambda: self._list(lambda: earlier.entries), earlier
         )
         changed = self._wanted(snapshot) != [item.entry for item in self.items]
         if changed:
             self._adopt(snapshot)
         return changed
+
+    def follow(self, names: Iterable[str], waiter: Waiter) -> bool:
+        """Also take these files from beside the single one. Return whether that changes the items."""
+        usable = tuple(
+            sorted({name for name in names if paths.is_plain(name)} - {self.snapshot.entries[0].path})
+        )
+        if usable == self.companions:
+            return False
+        self.companions = usable
+        self._adopt(waiter.until_found(lambda: self._list(tuple)))
+        return True
+
+    def skip(self, unneeded: Iterable[str]) -> None:
+        locked = (paths.join(self.folder, path) for path in (self.pin.locked.skipped if self.pin else ()))
+        self.skipped = frozenset((*unneeded, *locked))
+
+    @property
+    def needed(self) -> list[Item]:
+        return [item for item in self.items if item.path not in self.skipped] if self.skipped else self.items
 
     @property
     def is_fixed(self) -> bool:
@@ -75,15 +120,42 @@ class Selection:
             if paths.is_plain(name):
                 yield paths.join(self.folder, name)
 
-    def _list(self, known: Iterable[Entry]) -> Snapshot:
+    def close(self) -> None:
+        for source in (self.source, *self._beside.values()):
+            source.close()
+
+    def _can_read(self, past: Entry) -> bool:
+        try:
+            self._context.retry(lambda: self.source.probe(past))
+        except (SourceChanged, NotFound, Denied, BadConfig) as error:
+            log.warning("cannot read the locked version of %s (%s)", past.key, error.cause)
+            return False
+        return True
+
+    def _list(self, known: Known) -> Snapshot:
         try:
             snapshot = list_source(self.source, self._context.retry, known)
         except NotFound:
             if not self.pin or self.pin.needs_listing:
                 raise
             return self.pin.resolve(None)
+        if snapshot.single and self.companions:
+            found = filter(None, map(self._companion, self.companions))
+            snapshot = replace(snapshot, entries=(*snapshot.entries, *found))
         self._wanted(snapshot)  # Raises here if files are lacking, so that they can be waited for.
         return snapshot
+
+    def _companion(self, name: str) -> Entry | None:
+        """If it is absent, the layout check says what that means for the server."""
+        if name not in self._beside:
+            self._admit(url := url_beside(self.located.url, name))
+            self._beside[name] = open_source(url, self._context)
+        try:
+            found = self._context.retry(self._beside[name].snapshot)
+        except (NotFound, Denied, BadConfig) as error:
+            log.warning("%s refers to %s, which cannot be fetched: %s", self.uri, name, error.cause)
+            return None
+        return found.entries[0].at(name) if found.single else None
 
     def _wanted(self, snapshot: Snapshot) -> list[Entry]:
         if self.pin:
@@ -92,7 +164,10 @@ class Selection:
 
     def _adopt(self, snapshot: Snapshot) -> None:
         entries, settings = self._wanted(snapshot), self._context.settings
-        if self.pin and (added := self.pin.unnamed(snapshot)):
-            log.info("leaving out what the lock does not name: %s", some_of(added))
+        earlier, self._unnamed = self._unnamed, self.pin.unnamed(snapshot) if self.pin else []
+        if self._unnamed and self._unnamed != earlier:
+            log.info("leaving out what the lock does not name: %s", some_of(self._unnamed))
         self.items = placement.place(self.index, self.source, snapshot, entries, self.folder, settings)
+        if snapshot.single and self._beside:
+            self.items = [replace(i, source=self._beside.get(i.entry.path, i.source)) for i in self.items]
         self.snapshot = snapshot

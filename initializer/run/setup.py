@@ -2,18 +2,17 @@
 
 import contextlib
 import os
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
-from initializer import layouts
-from initializer.core import paths
 from initializer.core.environment import Environment
 from initializer.core.errors import BadConfig
 from initializer.core.retry import Retry
-from initializer.core.settings import Settings
-from initializer.core.urls import Url
+from initializer.core.settings import DEFAULT_DESTINATION, Settings
+from initializer.run.job import Job
+from initializer.run.locating import locate
 from initializer.run.requirements import Requirements
 from initializer.run.selection import Selection
 from initializer.run.waiting import Waiter
@@ -28,7 +27,8 @@ from initializer.volume.workspace import Workspace
 if TYPE_CHECKING:
     from initializer.transfer.cache.node_cache import NodeCache
 
-Pairs = Sequence[tuple[str, str]]
+# Where a run works: in DEST; in DEST while a server is reading it; or in TMPDIR, for one source.
+Place = Literal["destination", "live", "scratch"]
 
 
 class Destination:
@@ -45,79 +45,94 @@ class Destination:
 class Root:
     """A destination and those inside it, which are published together as one model."""
 
-    path: str
-    selections: list[Selection]
+    # As the server sees it. A run in TMPDIR works somewhere else.
+    mount: str
+    _workspace: Workspace
     _stack: contextlib.ExitStack
+    selections: list[Selection] = field(default_factory=list)
 
     @cached_property
     def destination(self) -> Destination:
-        """Created and locked on first use, so that a command that only looks writes nothing."""
-        return Destination(self._stack.enter_context(Workspace(self.path)))
+        """Created on first use, so that a command that only looks writes nothing."""
+        return Destination(self._stack.enter_context(self._workspace))
 
     @property
     def items(self) -> list[Item]:
-        return [item for selection in self.selections for item in selection.items]
+        return [item for selection in self.selections for item in selection.needed]
 
 
 @dataclass
 class Run:
+    job: Job
     settings: Settings
     env: Environment
     retry: Retry
     waiter: Waiter
     requirements: Requirements
+    # The server's own model comes first.
     roots: list[Root]
     cache: "NodeCache | None" = None
+    fetched_bytes: int = 0
 
 
 @contextlib.contextmanager
-def open_run(pairs: Pairs, settings: Settings, env: Environment, *, lasting: bool = True) -> Iterator[Run]:
-    """Unless `lasting`, the destinations come from `scratch_path`, and are removed afterwards."""
-    grouped = roots_of(pairs)
+def open_run(job: Job, place: Place = "destination") -> Iterator[Run]:
+    settings, env, retry = job.settings, job.env, Retry(job.settings)
+    grouped = roots_of([("", dest) for dest in job.destinations])
     if len(grouped) > 1 and settings.expect_digest:
         raise BadConfig("one digest cannot describe several destinations", "use --lock, or one run for each.")
-    layouts.check_settings(settings)
-    first, retry = next(iter(grouped)), Retry(settings)
-    context = Context(
-        env, settings, retry, f"{first}/{paths.WORK}/scratch", tuple(grouped) if lasting else ()
-    )
+    scratch = _scratch_path(env) if place == "scratch" else None
+    workspaces = {mount: Workspace(scratch or mount) for mount in grouped}
+    written = () if scratch else tuple(grouped)
+    context = Context(env, settings, retry, next(iter(workspaces.values())).scratch, written)
     waiter = Waiter(context)
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(_naming_the_volume(list(grouped), lasting))
+    with (
+        _naming_the_volume(written or (os.path.dirname(scratch or ""),), bool(scratch)),
+        contextlib.ExitStack() as stack,
+    ):
         stack.callback(retry.cancel)
-        roots = [Root(path, [], stack) for path in grouped]
-        by_position: dict[int, Selection] = {}
-        for root in roots:
-            if not lasting:
-                stack.callback(remove_tree, root.path)
-            for index, pair in enumerate(grouped[root.path]):
-                own = replace(context, scratch=f"{context.scratch}/{pair.position}")
-                by_position[pair.position] = Selection(index, Url.typed(pair.uri), pair.folder, own)
-                root.selections.append(by_position[pair.position])
-                stack.callback(root.selections[-1].source.close)
-        for root in roots if lasting else ():
+        for source in job.sources:
+            job.gate.check_source(source)
+        roots = [Root(mount, workspace, stack) for mount, workspace in workspaces.items()]
+        if scratch:
+            stack.callback(remove_tree, scratch)
+        for root in () if scratch else roots:
             _ = root.destination  # In the order of their paths, so that two runs cannot deadlock.
-        run = Run(settings, env, retry, waiter, Requirements.load(context, waiter), roots)
-        if lock := run.requirements.lock_for(len(pairs)):
-            for position, selection in by_position.items():
-                selection.hold_to(lock, position)
-        if settings.cache:
+        requirements = Requirements.load(context, waiter)
+        lock = requirements.lock_for(len(job.sources))
+        for root in roots:
+            for index, pair in enumerate(grouped[root.mount]):
+                own = replace(context, scratch=f"{context.scratch}/{pair.position}")
+                located = locate(
+                    job.sources[pair.position], lock.sources[pair.position] if lock else None, own, waiter
+                )
+                job.gate.check_source(located.url)
+                selection = Selection(index, located, pair.folder, own, job.gate.check_source)
+                stack.callback(selection.close)
+                root.selections.append(selection)
+                if lock:
+                    selection.hold_to(lock, pair.position)
+        roots.sort(key=lambda root: (root.mount != DEFAULT_DESTINATION, grouped[root.mount][0].position))
+        run = Run(job, settings, env, retry, waiter, requirements, roots)
+        if settings.cache and not scratch:
             from initializer.transfer.cache.node_cache import open_cache
 
-            run.cache = stack.enter_context(open_cache(settings, retry, context.destinations))
+            run.cache = stack.enter_context(open_cache(settings, retry, written))
         yield run
 
 
-def scratch_path(env: Environment) -> str:
-    return os.path.join(env.get("TMPDIR", "/tmp"), f"storage-initializer-{os.urandom(12).hex()}")
+def _scratch_path(env: Environment) -> str:
+    return os.path.join(
+        os.path.realpath(env.get("TMPDIR", "/tmp")), f"storage-initializer-{os.urandom(12).hex()}"
+    )
 
 
 @contextlib.contextmanager
-def _naming_the_volume(roots: list[str], lasting: bool) -> Iterator[None]:
+def _naming_the_volume(folders: tuple[str, ...], is_temporary: bool) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        root = max((path for path in roots if str(error.filename).startswith(path)), default=roots[0])
-        fault = volume_error(error, root if lasting else os.path.dirname(root))
-        fault.fix += "" if lasting else " Or set TMPDIR to another directory."
+        folder = max((path for path in folders if str(error.filename).startswith(path)), default=folders[0])
+        fault = volume_error(error, folder)
+        fault.fix += " Or set TMPDIR to another directory." * is_temporary
         raise fault from None

@@ -1,46 +1,65 @@
 """Shows a model to the layout rules, from staging or from where it is stored."""
 
+import os
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import BinaryIO
 
-from initializer import layouts
 from initializer.core.archive_names import without_archive_suffix
+from initializer.layouts import Tree
 from initializer.run.setup import Root, Run
 from initializer.sources.base import Item
 from initializer.transfer.remote_file import open_remote
 from initializer.volume.staged import StagedTree
 
+_CONFIG_SUFFIXES = (".pbtxt", ".json", ".py", ".properties", ".yaml", ".yml", "MLmodel", "requirements.txt")
+_LARGEST_CONFIG = 2**20
+_LARGEST_INDEX = 64 * 2**20
 
-def examine_staged(run: Run, root: Root, tree: StagedTree) -> layouts.Arrangement:
+
+def is_config(item: Item) -> bool:
+    """Whether it is one of the small text files that decide a layout, and so is never weights."""
+    largest = _LARGEST_INDEX if item.path.endswith(".index.json") else _LARGEST_CONFIG
+    small = item.entry.size is not None and item.entry.size <= largest
+    return small and not item.packed and item.path.endswith(_CONFIG_SUFFIXES)
+
+
+def staged(run: Run, root: Root, tree: StagedTree) -> Tree:
     replaced = {path.partition("/")[0] for path in tree.files}
-    view = layouts.Tree(
-        files=tree.sizes(),
-        open=tree.open,
-        folders=tree.folders,
+    return replace(
+        _placed(run, root, Tree(tree.sizes(), tree.open, tree.folders)),
         foreign=[name for name in root.destination.foreign if name.rstrip("/") not in replaced],
-        name_hint=_name_hint(root),
         unpacked=any(item.packed for item in root.items),
     )
-    return layouts.examine(view, run.settings)
 
 
-def examine_in_store(run: Run, root: Root, readable: Iterable[Item]) -> layouts.Arrangement:
-    by_path = {item.path: item for item in readable if item.entry.encoding == "plain"}
+def in_store(run: Run, root: Root, readable: Iterable[Item]) -> Tree:
+    by_path = {item.path: item for item in readable}
 
     def open_file(path: str) -> BinaryIO:
-        if not (item := by_path.get(path)):
+        if path not in by_path:
             raise OSError(f"{path} is not fetched for a plan")
-        return open_remote(item.source, item.entry, run.retry)
+        return open_in_store(run, by_path[path])
 
-    view = layouts.Tree(
-        files={item.path: item.entry.size or 0 for item in root.items},
-        open=open_file,
-        folders={folder for selection in root.selections for folder in selection.folders()},
-        name_hint=_name_hint(root),
+    sizes = {item.path: item.entry.size or 0 for item in root.items}
+    folders = {folder for selection in root.selections for folder in selection.folders()}
+    return _placed(run, root, Tree(sizes, open_file, folders))
+
+
+def open_in_store(run: Run, item: Item) -> BinaryIO:
+    if item.entry.encoding != "plain":
+        raise OSError(f"{item.path} is stored encoded")
+    return open_remote(item.source, item.entry, run.retry)
+
+
+def _placed(run: Run, root: Root, tree: Tree) -> Tree:
+    first = root.selections[0]
+    last_part = first.source.uri.partition("?")[0].rstrip("/").rpartition("/")[2]
+    return replace(
+        tree,
+        name_hint=without_archive_suffix(last_part),
+        pairs=tuple(selection.folder for selection in root.selections),
+        mount_name=os.path.basename(root.mount),
+        one_of_several=len(run.job.sources) > 1,
+        auxiliary=root is not run.roots[0],
     )
-    return layouts.examine(view, run.settings)
-
-
-def _name_hint(root: Root) -> str:
-    uri = root.selections[0].source.uri
-    return without_archive_suffix(uri.partition("?")[0].rstrip("/").rpartition("/")[2])

@@ -8,7 +8,7 @@ from initializer.core.errors import Denied, InitializerError, Mismatch, NotFound
 from initializer.core.log import log
 from initializer.core.types import Snapshot
 from initializer.core.urls import Url
-from initializer.sources import open_source
+from initializer.sources import open_source, url_beside
 from initializer.sources.base import Context
 
 T = TypeVar("T")
@@ -80,8 +80,7 @@ class Waiter:
         return snapshot
 
     def _find_beside(self, url: Url, marker: str) -> None:
-        path, mark, query = url.reveal().partition("?")
-        sibling = open_source(Url(f"{path.rpartition('/')[0]}/{marker}{mark}{query}"), self._context)
+        sibling = open_source(url_beside(url, marker), self._context)
         try:
             self._context.retry(sibling.snapshot)
         finally:

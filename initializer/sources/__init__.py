@@ -2,13 +2,16 @@
 
 import importlib
 import re
+from urllib.parse import quote
 
 from initializer.core.errors import BadConfig
 from initializer.core.urls import Url
+from initializer.sources import registries
 from initializer.sources.base import Context, Source
 
 _AZURE = re.compile(r"https?://[^/]+\.(blob|file)\.(core\.[^/:?]+|storage\.azure\.net)(:\d+)?(/|\?|$)", re.I)
 _GIT = re.compile(r"https?://[^/?#]+/[^?#]*\.git/?([?#].*)?$", re.I)
+_MLFLOW_PROXY = "/api/2.0/mlflow-artifacts/artifacts"
 # Anything that could be `remote:path` or `remote,option=value:path` without being a plain URL.
 _RCLONE_FORM = re.compile(r"(:\w+|[\w.+@ -]+)(,|:(?!//))")
 
@@ -21,6 +24,7 @@ _MODULES = {
     "oci+fetch": "oci.source",
     "hdfs": "hdfs.source",
     "webhdfs": "hdfs.source",
+    "mlflow-artifacts": "registries.mlflow_artifacts",
     "http": "http.source",
     "https": "http.source",
     "file": "local",
@@ -43,6 +47,15 @@ def open_source(url: Url, context: Context) -> Source:
     return source
 
 
+def is_model_name(url: Url, context: Context) -> bool:
+    """Whether a model registry must say where this is. An rclone remote of the same name comes first."""
+    if not registries.is_registry_name(url):
+        return False
+    from initializer.sources.rclone.config import defined_remotes, read_config_file
+
+    return url.scheme not in map(str.lower, defined_remotes(context.env, read_config_file(context.env)))
+
+
 def _may_be_rclone(uri: str, scheme: str, context: Context) -> bool:
     if uri.startswith(("/", ".")):
         return False
@@ -58,11 +71,23 @@ def _module_for(uri: str, scheme: str, context: Context) -> str:
     if not scheme:
         return "local"
     if scheme not in _MODULES:
-        known = ", ".join(f"{name}://" for name in _MODULES)
+        known = ", ".join(f"{name}://" for name in (*_MODULES, *registries.SCHEMES))
         raise BadConfig(
             f"{scheme}:// is not a known kind of source",
             f"use a path or one of {known}, or define a remote in RCLONE_CONFIG_{scheme.upper()}_TYPE.",
         )
     if azure := _AZURE.match(uri):
         return f"azure.{azure[1].lower()}"
+    if scheme in ("http", "https") and _MLFLOW_PROXY in uri.partition("?")[0]:
+        return _MODULES["mlflow-artifacts"]
     return "git.source" if _GIT.match(uri) else _MODULES[scheme]
+
+
+def url_beside(url: Url, name: str) -> Url:
+    """The address of a relative name in the directory that holds the file at `url`."""
+    address, mark, query = url.reveal(), "", ""
+    if url.scheme in ("http", "https"):
+        (address, mark, query), name = address.partition("?"), quote(name)
+    elif url.scheme == "s3":
+        address = re.sub(r"\?versionId=.*", "", address)
+    return Url(re.sub(r"[^/]*$" if "/" in address else r"[^:]*$", "", address, count=1) + name + mark + query)

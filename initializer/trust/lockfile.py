@@ -21,6 +21,13 @@ class LockedSource:
     revision: str | None = None
     single: bool = False
     archive_name: str | None = None
+    # The registry name that was locked, the version that it stood for, and where that is stored. A
+    # signed link is not kept, so the registry is then asked again.
+    name: str | None = None
+    version: str | None = None
+    location: str | None = None
+    # Listed, and left out by --only-needed.
+    skipped: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -68,10 +75,11 @@ class Pin:
         """`can_read` asks the store whether it still has a past version."""
         self._uri = uri
         self._can_read = can_read
-        self._locked = lock.sources[position]
+        self.locked = lock.sources[position]
         self.files = [file for file in lock.files if file.source == position]
         # Not the endpoint too, as a laptop and a pod reach one store by different addresses.
-        self._same_store = self._locked.uri == scrub(uri)
+        # Older locks hold the URI as it was logged, with anything that looked secret blanked out.
+        self._same_store = self.locked.uri in (uri, scrub(uri))
 
     @property
     def needs_listing(self) -> bool:
@@ -98,7 +106,7 @@ class Pin:
                 entries.append(now)
         if differing:
             raise self.mismatch(differing)
-        base = current or Snapshot((), single=self._locked.single, archive_name=self._locked.archive_name)
+        base = current or Snapshot((), single=self.locked.single, archive_name=self.locked.archive_name)
         return replace(base, entries=tuple(entries))
 
     def _past_version(self, file: LockedFile, now: Entry | None) -> Entry | None:
@@ -113,10 +121,14 @@ class Pin:
         return past if self._can_read(past) else None
 
     def unnamed(self, current: Snapshot) -> list[str]:
-        return sorted({entry.path for entry in current.entries} - {file.path for file in self.files})
+        return sorted(
+            {entry.path for entry in current.entries}
+            - {file.path for file in self.files}
+            - {*self.locked.skipped}
+        )
 
     def check(self, sha256s: Sequence[str | None]) -> None:
-        """None stands for an object that an earlier run checked against this same lock."""
+        """None stands for an object that is skipped, or that an earlier run held to this same lock."""
         pairs = zip(self.files, sha256s, strict=True)
         if differing := [f"{f.path or f.key} (changed)" for f, got in pairs if got not in (None, f.sha256)]:
             raise self.mismatch(differing)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.command import Exit, run, start, write_tree
+from tests.support.command import Exit, manifest, run, start, write_tree
 from tests.support.minio import Bucket, is_download
 from tests.support.proxy import FaultProxy, Stall
 from tests.support.samples import MIB, noise
@@ -89,14 +89,17 @@ def test_a_failure_is_one_line_that_is_also_the_termination_message(
     assert len(line) < 400
 
 
-def test_the_termination_log_is_never_created_and_success_leaves_it_empty(tmp_path: Path, dest: Path) -> None:
+def test_the_termination_log_is_never_created_and_success_leaves_one_result(
+    tmp_path: Path, dest: Path
+) -> None:
     env = {"STORAGE_TERMINATION_LOG": tmp_path / "log"}
 
     run(tmp_path / "typo", dest, env=env).fails(Exit.NOT_FOUND)
     assert not (tmp_path / "log").exists()
 
     run(write_tree(tmp_path, {"log": b"", "source/a": b"1"}) / "source", dest, env=env).ok()
-    assert (tmp_path / "log").read_bytes() == b""
+    result = {"digest": manifest(dest)["digest"], "revision": None, "server": None, "warnings": []}
+    assert json.loads((tmp_path / "log").read_text()) == result
 
 
 def test_a_closed_log_does_not_stop_the_download(tmp_path: Path, dest: Path) -> None:

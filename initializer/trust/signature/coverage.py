@@ -26,8 +26,10 @@ class Files(Protocol):
     def open(self, path: str) -> BinaryIO: ...
 
 
-def check_files(tree: Files, statement: Statement, bundle_sha256: str, wanted: Callable[[str], bool]) -> None:
-    """Raise Mismatch, naming each file that is changed, missing or not signed."""
+def check_files(
+    tree: Files, statement: Statement, bundle_sha256: str, wanted: Callable[[str], bool]
+) -> set[str]:
+    """Raise Mismatch, naming each file that is changed, missing or not signed. Return those left out."""
     present = {
         path
         for path, file in tree.files.items()
@@ -54,7 +56,8 @@ def check_files(tree: Files, statement: Statement, bundle_sha256: str, wanted: C
     if present == unlisted:
         raise Mismatch("none of the fetched files is signed", "widen the allow and ignore patterns.")
     if uncovered:
-        log.warning("the signature leaves out, and so does not vouch for: %s", some_of(sorted(uncovered)))
+        log.warning("not publishing what the signature does not vouch for: %s", some_of(sorted(uncovered)))
+    return uncovered
 
 
 def _sole_file(present: set[str]) -> str:

@@ -17,15 +17,17 @@ _LIMIT_PER_FILE = 1024
 
 def verify_signature(
     tree: Files, signers: TrustedSigners, bundle: bytes | None, wanted: Callable[[str], bool]
-) -> None:
+) -> set[str]:
     """Raise Mismatch unless a trusted signer signed these files. With no `bundle`, use model.sig.
 
-    A signed file may be absent only if it was not `wanted`.
+    A signed file may be absent only if it was not `wanted`. Return the files that the signer
+    left out on purpose, which nothing vouches for.
     """
     signed = read_bundle(_signature_bytes(tree, bundle))
     signer = signers.identify(signed)
-    check_files(tree, Statement.parse(signed.payload), signed.bundle_sha256, wanted)
+    uncovered = check_files(tree, Statement.parse(signed.payload), signed.bundle_sha256, wanted)
     log.info("signature verified: signed by %s", signer)
+    return uncovered
 
 
 def _signature_bytes(tree: Files, given: bytes | None) -> bytes:

@@ -7,15 +7,15 @@ import os
 import sys
 import time
 
-from initializer.core.errors import InitializerError
+from initializer.cli import termination
 from initializer.core.log import log
 from initializer.core.settings import Settings
+from initializer.core.text import human_size
 
 _EXTRA_FIELDS = ("code", "digest", "files", "bytes", "exit_code", "cause", "fix", "version")
 _BAR_WIDTH = 24
+_NARROWEST_BAR = 5
 _CLEAR_LINE = "\r\x1b[K"
-# Kubernetes keeps the end of a longer message, and the cause is at the start.
-_LONGEST_TERMINATION_MESSAGE = 4096
 
 
 class _Console(logging.Handler):
@@ -28,7 +28,7 @@ class _Console(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         progress = getattr(record, "progress", None)
         if self.draws_bars and progress:
-            text = _CLEAR_LINE + _bar(progress["bytes"], progress["total_bytes"], record.getMessage())
+            text = _CLEAR_LINE + _bar(progress, record.getMessage(), os.get_terminal_size(2).columns or 120)
         else:
             text = "\n" * self._bar_shown + (_json(record) if self._as_json else _line(record)) + "\n"
         self._bar_shown = bool(self.draws_bars and progress)
@@ -51,37 +51,32 @@ def _json(record: logging.LogRecord) -> str:
     return json.dumps(event | extra | getattr(record, "progress", {}))
 
 
-def _bar(done: int, total: int, text: str) -> str:
-    filled = min(_BAR_WIDTH, _BAR_WIDTH * done // total) if total else 0
-    columns = os.get_terminal_size(2).columns or 120
-    return f"[{'#' * filled}{'-' * (_BAR_WIDTH - filled)}] {text}"[: columns - 1]
+def _bar(progress: dict[str, int], text: str, columns: int) -> str:
+    """Fit one line: the bar shrinks first, then the text gives way to the percentage alone."""
+    done, total = progress["bytes"], progress["total_bytes"]
+    for words in (text, f"{min(100, 100 * done // total)}%" if total else human_size(done)):
+        if (width := min(_BAR_WIDTH, columns - len(words) - len("[]  "))) >= _NARROWEST_BAR:
+            filled = min(width, width * done // total) if total else 0
+            return f"[{'#' * filled}{'-' * (width - filled)}] {words}"
+    return words[: columns - 1]
 
 
 def start_logging(settings: Settings) -> None:
-    log.handlers = [_Console(as_json=settings.log_format == "json")]
-    log.setLevel(settings.log_level.upper())
+    console = _Console(as_json=settings.log_format == "json")
+    level = logging.getLevelNamesMapping()[settings.log_level.upper()]
+    console.addFilter(
+        lambda record: record.levelno >= level or (hasattr(record, "progress") and level <= logging.INFO)
+    )
+    log.handlers = [console, termination.warnings]
+    log.setLevel(min(level, logging.WARNING))
     log.propagate = False
+    if console.draws_bars and level <= logging.INFO:
+        # The transfer reports to this logger ten times a second, and to the main one in whole lines.
+        log.getChild("bar").handlers = [console]
+        log.getChild("bar").setLevel(logging.DEBUG)
     # Libraries log signed URLs and headers, and what matters of theirs reaches us as an exception.
     logging.getLogger().handlers = [logging.NullHandler()]
     logging.captureWarnings(True)
-
-
-def report_failure(error: InitializerError, settings: Settings) -> None:
-    log.error("%s", error, extra={"exit_code": error.exit_code, "cause": error.cause, "fix": error.fix})
-    _write_termination_log(str(error), settings)
-
-
-def report_stop(reason: str, exit_code: int, settings: Settings) -> None:
-    log.error("%s", reason, extra={"exit_code": exit_code})
-    _write_termination_log(reason, settings)
-
-
-def _write_termination_log(text: str, settings: Settings) -> None:
-    """Seldon shows this file and never the log. It exists only where the kubelet has mounted it."""
-    with contextlib.suppress(OSError):
-        descriptor = os.open(settings.termination_log, os.O_WRONLY | os.O_TRUNC | os.O_NONBLOCK)
-        os.write(descriptor, f"{text}\n".encode(errors="replace")[:_LONGEST_TERMINATION_MESSAGE])
-        os.close(descriptor)
 
 
 def raised_at(error: BaseException) -> str:

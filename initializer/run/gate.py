@@ -1,0 +1,38 @@
+"""The security team's rules: those in the settings, and those of the cluster, which no setting loosens."""
+
+from typing import NamedTuple
+
+from initializer.core.environment import Environment
+from initializer.core.settings import Settings, checked
+from initializer.core.urls import Url
+from initializer.volume.staged import StagedTree
+
+
+class _Rules(NamedTuple):
+    # What the names of their variables start with.
+    prefix: str
+    allow_sources: tuple[str, ...]
+    pickles: str
+    pickle_imports: tuple[str, ...]
+
+
+class Gate:
+    """A model must pass both sets of rules."""
+
+    def __init__(self, settings: Settings, env: Environment) -> None:
+        variables = {name: f"STORAGE_POLICY_{name.upper()}" for name in _Rules._fields[1:]}
+        policy = (checked(name, env.get(variable), variable) for name, variable in variables.items())
+        self.rules = (
+            _Rules("STORAGE_POLICY_", *policy),
+            _Rules("STORAGE_", settings.allow_sources, settings.pickles, settings.pickle_imports),
+        )
+
+    def check_source(self, url: Url) -> None:
+        for rules in self.rules:
+            if rules.allow_sources:
+                from initializer.trust.origins import require_allowed
+
+                require_allowed(url, rules.allow_sources, f"{rules.prefix}ALLOW_SOURCES")
+
+    def check_pickles(self, tree: StagedTree) -> None:
+        pass

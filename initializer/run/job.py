@@ -1,0 +1,44 @@
+"""What a command was asked for, parsed and checked before anything is opened."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from initializer import layouts
+from initializer.core.discovered import Discovered
+from initializer.core.environment import Environment
+from initializer.core.errors import BadConfig
+from initializer.core.redaction import entered
+from initializer.core.settings import Settings
+from initializer.core.urls import Url
+from initializer.run.gate import Gate
+
+
+@dataclass(frozen=True)
+class Job:
+    sources: tuple[Url, ...]
+    destinations: tuple[str, ...]
+    # With whatever discovery has filled in.
+    settings: Settings
+    env: Environment
+    gate: Gate
+    discovered: Discovered | None
+
+    @classmethod
+    def of(cls, pairs: Iterable[tuple[str, str]], settings: Settings, env: Environment) -> "Job":
+        given, discovered = list(pairs), None
+        for source, dest in given:
+            if (url := entered(dest)).scheme:
+                raise BadConfig(
+                    f"the destination {url} is a URI", "give a local directory, such as /mnt/models."
+                )
+            if "\0" in source + dest:
+                raise BadConfig("a source or a destination holds a NUL", "remove it.")
+        if settings.server == "auto" or "STORAGE_SERVER_IMAGE" in env:
+            from initializer.discovery import discover
+
+            settings, discovered = discover(settings, env, given)
+        layouts.check_settings(settings)
+        if settings.only_needed and not settings.server:
+            raise BadConfig("--only-needed has no server to go by", "set --server (STORAGE_SERVER).")
+        sources, destinations = zip(*given, strict=True)
+        return cls(tuple(map(entered, sources)), destinations, settings, env, Gate(settings, env), discovered)
