@@ -86,7 +86,9 @@ class ObjectStore(Source):
         limit = self.context.settings.max_files
         entries: dict[str, Entry] = {}
         folders: set[str] = set()
-        for entry in self.walk(prefix):
+        for count, entry in enumerate(self.walk(prefix), 1):
+            if count > limit:
+                raise too_many_files(self.uri, limit)
             if not entry.key.startswith(prefix):
                 continue
             path = entry.key[len(prefix) :]
@@ -97,8 +99,6 @@ class ObjectStore(Source):
                 now, before = entry.at(path), self._last_listed.get(path)
                 kept = before if before and before == now else now
                 entries[kept.path] = kept
-            if len(entries) + len(folders) > limit:
-                raise too_many_files(self.uri, limit)
         if any(entry.size == 0 for entry in entries.values()):
             parents = {path[:end] for path in entries for end, char in enumerate(path) if char == "/"}
             entries = {path: e for path, e in entries.items() if e.size != 0 or path not in parents}
