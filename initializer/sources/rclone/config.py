@@ -16,6 +16,9 @@ _NAME = re.compile(r":?[\w.+@][\w.+@ -]*(?=[,:])")
 _PARAMETER = re.compile(
     r""",(?P<name>[\w.]+)(?:=(?P<value>"(?:[^"]|"")*"|'(?:[^']|'')*'|(?!["'])[^,:]*))?(?=[,:])"""
 )
+_OPTION = re.compile(r'''(?:("""|"|`)(?P<quoted>[^"`]+)\1\s*|(?P<name>[^=:]+))[=:](?P<value>.*)''', re.DOTALL)
+# Single and double quotes are part of a value. Whatever follows these other two is dropped.
+_QUOTED_VALUE = re.compile(r'(`|""")(.*)\1', re.DOTALL)
 _DEFINITION = re.compile(r"RCLONE_CONFIG_(.+)_TYPE")
 
 Sections = Mapping[str, Mapping[str, str]]
@@ -57,7 +60,7 @@ def read_config_file(env: Environment) -> Sections:
     if path is None:
         return {}
     try:
-        with open(path, encoding="utf-8-sig", errors="replace") as file:
+        with open(path, encoding="utf-8-sig", errors="replace", newline="") as file:
             return _parse_sections(file.read(2**22), path)
     except FileNotFoundError:
         return {}  # As in rclone, whose manual suggests naming a missing file to have none.
@@ -72,14 +75,19 @@ def _parse_sections(text: str, path: str) -> Sections:
     # configparser would quote a bad line in its error, and join an indented line to the one above.
     sections: dict[str, dict[str, str]] = {}
     section: dict[str, str] = {}
-    for number, line in enumerate(map(str.strip, text.splitlines()), 1):
+    for number, line in enumerate(map(str.strip, text.split("\n")), 1):
+        if not line or line.startswith(("#", ";")):
+            continue
         if line.startswith("RCLONE_ENCRYPT_V"):
             raise BadConfig(f"{path} is encrypted", "mount the output of `rclone config show` as a Secret.")
         if line.startswith("[") and line.endswith("]"):
             section = sections.setdefault(line[1:-1].strip(), {})
-        elif match := re.fullmatch(r"([\w.]+)\s*[=:]\s*(.*)", line):
-            section[match[1]] = re.sub(r'^(`|""")(.*)\1$', r"\2", match[2])
-        elif line and not line.startswith(("#", ";")):
+        elif option := _OPTION.fullmatch(line):
+            value = option["value"].strip()
+            if quoted := _QUOTED_VALUE.match(value):
+                value = quoted[2]
+            section[option["quoted"] or option["name"].strip()] = value
+        else:
             raise BadConfig(f"line {number} of {path} cannot be read", "write it as name = value.")
     return sections
 
