@@ -73,7 +73,15 @@ def scope(request: Request) -> tuple[str, str]:
 class Minio:
     """Starts at once. `wrapper` goes before the program, as `taskset` would."""
 
-    def __init__(self, folder: Path, *, tls: bool = False, wrapper: Sequence[object] = ()) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        *,
+        tls: bool = False,
+        wrapper: Sequence[object] = (),
+        options: Sequence[str] = (),
+        env: Mapping[str, str] | None = None,
+    ) -> None:
         self.folder = folder
         self.port = tools.free_port()
         self.address = f"127.0.0.1:{self.port}"
@@ -82,9 +90,9 @@ class Minio:
         self.client = self.client_for(ADMIN)
         (folder / "data").mkdir(parents=True, exist_ok=True)
         certs = self.ca.parent if self.ca else folder / "no-certificates"
-        options = ["--address", self.address, "--certs-dir", certs, "--quiet"]
+        usual = ["--address", self.address, "--certs-dir", certs, "--quiet"]
         self.server = tools.Server(
-            [*wrapper, minio_program(), "server", folder / "data", *options],
+            [*wrapper, minio_program(), "server", folder / "data", *usual, *options],
             port=self.port,
             log=folder / "minio.log",
             ready=self._is_ready,
@@ -97,6 +105,7 @@ class Minio:
                 "MINIO_BROWSER": "off",
                 # Its default is sized from free memory and answers 503 beyond that.
                 "MINIO_API_REQUESTS_MAX": "2000",
+                **(env or {}),
             },
         )
 

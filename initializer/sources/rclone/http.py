@@ -9,11 +9,11 @@ from urllib.parse import quote, unquote, urljoin, urlsplit
 
 from initializer.core.errors import BadConfig, NotFound
 from initializer.core.paths import clean_path, too_many_files
-from initializer.core.redaction import redact_url
 from initializer.core.types import Entry, Snapshot
+from initializer.core.urls import Url
 from initializer.net.response import failure
 from initializer.net.tls import Tls
-from initializer.net.transport import REDIRECTS, Transport, basic_auth, origin_of
+from initializer.net.transport import REDIRECTS, Transport, basic_auth
 from initializer.sources.base import Body, Context, Source
 from initializer.sources.http.source import HttpSource
 
@@ -46,21 +46,19 @@ class _Links(HTMLParser):
 
 class IndexSource(Source):
     def __init__(
-        self, context: Context, url: str, path: str, headers: Mapping[str, str], tls: Tls, *, no_slash: bool
+        self, context: Context, url: Url, path: str, headers: Mapping[str, str], tls: Tls, *, no_slash: bool
     ) -> None:
         """`no_slash` is for servers whose links to folders do not end in `/`."""
-        origin_of(url)
         self._pool = context.transport(tls)
         self._context = _SharedPool(
             context.env, context.settings, context.retry, context.scratch, pool=self._pool
         )
         self._headers, self._tls, self._no_slash = dict(headers), tls, no_slash
-        if (parts := urlsplit(url)).username:
+        if (parts := urlsplit(url.reveal())).username:
             self._headers["authorization"] = basic_auth(
                 unquote(parts.username), unquote(parts.password or "")
             )
-        url = redact_url(url)
-        self._base, self._path = url.rstrip("/") + "/", path.lstrip("/")
+        self._base, self._path = str(url).rstrip("/") + "/", path.lstrip("/")
         self._files: dict[str, tuple[Source, str]] = {}
         self.origin, self.uri = self._base, self._base + self._path
 

@@ -29,9 +29,8 @@ _S3 = Backend(
     backends.s3,
     (
         *("sse_customer_algorithm", "sse_customer_key", "sse_customer_key_base64", "sse_customer_key_md5"),
-        *("role_arn", "shared_credentials_file", "sts_endpoint", "v2_auth", "ibm_api_key"),
+        *("role_arn", "sts_endpoint", "ibm_api_key", "download_url"),
         *("versions", "version_at", "version_deleted", "decompress"),
-        *("download_url", "directory_bucket", "use_dual_stack"),
     ),
 )
 _GCS = Backend("gcs", clouds.gcs, ("token", "client_credentials"))

@@ -1,179 +1,203 @@
-"""Signed requests to one bucket: its address, its region, and what its errors mean."""
+"""Signed requests to one bucket, which follow it to its region and outlive their credentials."""
 
-import os
 import re
 import threading
-import time
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, NamedTuple
-from urllib.parse import quote, urlsplit
+from functools import cached_property
+from typing import Any
+from urllib.parse import quote
 
-from initializer.core.errors import BadConfig, Denied, InitializerError, NotFound, Transient
+from botocore import UNSIGNED
+from botocore.config import Config
+from botocore.handlers import validate_bucket_name
+
+from initializer.core.errors import InitializerError, Transient
 from initializer.core.log import log
-from initializer.net.response import Response, failure
+from initializer.core.redaction import hide
+from initializer.net.response import Response, range_header
 from initializer.sources.base import Context
-from initializer.sources.s3.config import S3Config
-from initializer.sources.s3.signing import Keys, sign
+from initializer.sources.s3.config import S3Config, is_amazon
+from initializer.sources.s3.refusals import Action, Circumstances, Refusal, error_for
+from initializer.sources.s3.route import Route, stop_before_signing
+from initializer.sources.s3.session import AwsSession
 
-if TYPE_CHECKING:
-    from initializer.sources.s3.sdk import Sdk
-
-_FIRST_REGION = "us-east-1"
-_REGION = re.compile(r"[\w.-]{1,64}", re.ASCII)
-_HOSTABLE_BUCKET = re.compile(r"[a-z0-9][a-z0-9-]{1,61}[a-z0-9]")
 _GLOBAL_ENDPOINT = re.compile(r"https?://s3\.amazonaws\.com")
 _REGIONAL_ENDPOINT = re.compile(r"https?://s3[.-]([a-z]{2}-[a-z-]+-\d+)\.amazonaws\.com(\.cn)?")
+_REDIRECTS = (301, 302, 307, 400)
 _EXPIRED = ("ExpiredToken", "TokenRefreshRequired")
-_FIXES = {
-    "InvalidAccessKeyId": "check AWS_ACCESS_KEY_ID, and that the endpoint is the store that issued it.",
-    "SignatureDoesNotMatch": "check AWS_SECRET_ACCESS_KEY, and that no proxy changes the Host header.",
-    "RequestTimeTooSkewed": "set this node's clock.",
-    "InvalidToken": "check AWS_SESSION_TOKEN.",
-    "InvalidTokenId": "check AWS_SESSION_TOKEN.",
-    "ExpiredToken": "renew AWS_SESSION_TOKEN, or use a role, whose credentials are refreshed.",
-}
-
-
-class Refusal(NamedTuple):
-    """A reply that is no success, already read and closed."""
-
-    response: Response
-    code: str
-    message: str
-
-
-class _Address(NamedTuple):
-    region: str
-    scheme: str
-    host: str
-    # What comes before a key: "/bucket", or "" if the host names the bucket.
-    path: str
+_TOKEN_HEADERS = ("x-amz-security-token", "x-amz-s3session-token")
+# Enough for the SDK's redirect, ours, and the request that succeeds.
+_MOST_SENDS = 3
 
 
 class S3Client:
+    """Thread-safe. It looks for credentials on the first request, which is made under `Context.retry`."""
+
     def __init__(self, context: Context, config: S3Config, bucket: str) -> None:
         self._context = context
         self._config = config
         self._bucket = bucket
-        self._transport = context.transport(config.tls)
         self._lock = threading.Lock()
-        self._sdk: Sdk | None = None
-        self._anonymous = config.anonymous
-        self._last_expiry: Keys | None = None
-        self._fixed_keys = None
-        if config.access_key and config.secret_key:
-            self._fixed_keys = Keys(config.access_key, config.secret_key, config.session_token)
-        self.endpoint = config.endpoint or self._from_profile("endpoint_url")
-        self._regional = _REGIONAL_ENDPOINT.fullmatch(self.endpoint or "")
-        region = config.region or self._from_profile("region") or (self._regional and self._regional[1])
-        if region and not _REGION.fullmatch(region):
-            raise BadConfig(f"{region!r} is not a region", "correct AWS_DEFAULT_REGION or AWS_REGION.")
-        self._address = self._locate(region or _FIRST_REGION, moved=False)
-
-    def _load_sdk(self) -> "Sdk":
-        with self._lock:
-            if self._sdk is None:
-                from initializer.sources.s3.sdk import Sdk
-
-                self._sdk = Sdk(self._config, self._context.env, self._context.settings)
-            return self._sdk
-
-    def _from_profile(self, name: str) -> str | None:
-        env = self._context.env
-        location = env.get("AWS_CONFIG_FILE") or os.path.join(env.get("HOME", "/"), ".aws/config")
-        return self._load_sdk().profile_setting(name) if os.path.isfile(location) else None
-
-    def _locate(self, region: str, *, moved: bool) -> _Address:
-        config, bucket, endpoint = self._config, self._bucket, self.endpoint
-        hostable = bool(_HOSTABLE_BUCKET.fullmatch(bucket))
-        if endpoint and not _GLOBAL_ENDPOINT.fullmatch(endpoint) and not (moved and self._regional):
-            scheme, host, path, *_ = urlsplit(endpoint)
-            host = host.removesuffix(":443" if scheme == "https" else ":80")
-            if config.virtual_host and not re.fullmatch(r"[\d.:]+|\[.*", host):
-                return _Address(region, scheme, f"{bucket}.{host}", path.rstrip("/"))
-            return _Address(region, scheme, host, f"{path.rstrip('/')}/{quote(bucket)}")
-        scheme = urlsplit(endpoint).scheme if endpoint else "https"
-        if config.accelerate and hostable:
-            return _Address(region, scheme, f"{bucket}.s3-accelerate.amazonaws.com", "")
-        host = self._load_sdk().aws_host(region)
-        # AWS's certificate does not cover a bucket with dots in its name.
-        return _Address(
-            region, scheme, *((f"{bucket}.{host}", "") if hostable else (host, f"/{quote(bucket)}"))
-        )
-
-    def _keys(self) -> Keys | None:
-        if self._anonymous:
-            return None
-        keys = self._fixed_keys or self._load_sdk().keys()
-        if keys is None:
-            self._anonymous = True
-            log.info("no AWS credentials were found, so S3 is read anonymously")
-        return keys
+        self._session = AwsSession(context, config)
+        self._route: Route | None = None
+        self._allowed: set[Action] = set()
+        self._head_is_refused = False
+        self.endpoint = self._session.s3_endpoint()
 
     def request(
         self, method: str, key: str | None, query: Mapping[str, str], headers: dict[str, str]
     ) -> Response | Refusal:
         """With no key, the request is for the bucket."""
-        encoded_query = "&".join(f"{name}={quote(query[name], safe='')}" for name in sorted(query))
+        encoded = "&".join(f"{name}={quote(query[name], safe='')}" for name in sorted(query))
         if self._config.requester_pays:
             headers = headers | {"x-amz-request-payer": "requester"}
-        for last_try in (False, False, True):
-            address, keys = self._address, self._keys()
-            path = (address.path or "/") if key is None else f"{address.path}/{quote(key)}"
-            sent = headers | {"host": address.host}
-            if keys:
-                now = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime())
-                sent = sign(method, path, encoded_query, sent, keys, address.region, now)
-            url = f"{address.scheme}://{address.host}{path}" + (f"?{encoded_query}" if query else "")
-            response = self._transport.request(method, url, sent, follow_redirects=False)
+        action: Action = "s3:GetObjectVersion" if "versionId" in query else "s3:GetObject"
+        action = "s3:ListBucket" if key is None else action
+        for sends in range(1, _MOST_SENDS + 1):
+            route, session = self._current_route(), self._session
+            with session.translated():
+                url, sent = route.signed(method, key, encoded, headers)
+            response = session.transport.request(method, url, sent, follow_redirects=False)
+            if response.status in (200, 206, 404):
+                self._allowed.add(action)
             if response.status in (200, 206):
                 return response
-            text = response.error_text()
-            region = response.headers.get("x-amz-bucket-region") or _element(text, "Region")
-            misdirected = response.status in (301, 302, 307, 400) and _REGION.fullmatch(region)
-            if last_try or not misdirected or region == address.region:
+            for name in _TOKEN_HEADERS:
+                hide(sent.get(name))  # Errors quote it.
+            refusal = Refusal.read(response, action)
+            # A request that waited too long on its way looks like a wrong clock, so it is signed anew.
+            again = refusal.code == "RequestTimeTooSkewed" or self._follow(route, method, refusal)
+            if not again or sends == _MOST_SENDS:
                 break
-            log.info("the bucket %s is in %s", self._bucket, region)
-            self._address = self._locate(region, moved=True)
-        code = _element(text, "Code") or response.headers.get("x-minio-error-code", "")
-        if code in _EXPIRED and keys and self._sdk and not self._fixed_keys:
-            if keys != self._last_expiry:
-                self._last_expiry = keys
-                self._sdk.forget_keys()
+        if refusal.code in _EXPIRED and self._renew(route):
             raise Transient("the AWS credentials have expired", "check the provider that should renew them.")
-        return Refusal(response, code, _element(text, "Message"))
+        return refusal
+
+    def head(self, key: str, query: Mapping[str, str], headers: dict[str, str]) -> Response | Refusal:
+        """An object's headers, in a closed reply.
+
+        A refused HEAD is asked again as a GET. Only a body says what was wrong, and a cache that turns
+        HEAD into GET breaks the signature.
+        """
+        reply = None if self._head_is_refused else self.request("HEAD", key, query, headers)
+        if reply is None or reply.status in (301, 302, 307, 400, 403, 405, 501):
+            # A ranged reply has no checksum, a part is a range already, and an empty object has no range.
+            whole = "partNumber" in query or "x-amz-checksum-mode" in headers
+            refused = reply is not None and reply.status in (403, 405, 501)
+            reply = self.request("GET", key, query, headers | ({} if whole else range_header(0, 1)))
+            if reply.status == 416 and not whole:
+                reply = self.request("GET", key, query, headers)
+            self._head_is_refused |= refused and isinstance(reply, Response)
+        if isinstance(reply, Response):
+            reply.close()
+        return reply
 
     def error(self, refusal: Refusal, subject: str) -> InitializerError:
-        response, code, message = refusal
-        detail = ": ".join(filter(None, (code, message[:200])))
-        if code == "NoSuchBucket":
-            return NotFound(
-                f"nothing matches {subject}: {self._address.host} has no bucket {self._bucket}",
-                "check the bucket's name and AWS_ENDPOINT_URL.",
-            )
-        if code == "InvalidObjectState":
-            return Denied(
-                f"{subject} is archived (Glacier)",
-                "restore it, or copy it to a storage class that is online.",
-            )
-        if code == "RequestTimeout":
-            return Transient(f"{subject}: {detail}")
-        if code in _FIXES:
-            return Denied(f"access denied to {subject} ({detail})", _FIXES[code])
-        if self._config.anonymous:
-            fix = "anonymous access is configured; give credentials in its place, or make the objects public."
-        elif self._anonymous:
-            fix = "this was anonymous; set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or attach a role."
-        else:
-            fix = (
-                "allow s3:GetObject on it, s3:ListBucket for a folder and kms:Decrypt if it is encrypted. "
-                "A missing key looks the same without s3:ListBucket, and so does a requester-pays bucket "
-                "without S3_REQUESTER_PAYS=true."
-            )
-        return failure(response, subject, detail=detail, denied_fix=fix)
+        host, identity = self._current_route().host, self._session.identity()
+        on_amazon = is_amazon(f"//{host}")
+        known = Circumstances(self._config, self._bucket, host, on_amazon, identity, self._allowed)
+        return error_for(refusal, subject, known)
 
+    def reply_shape(self, operation: str) -> Any:
+        """For the SDK's parser."""
+        return self._sdk.meta.service_model.operation_model(operation).output_shape
 
-def _element(text: str, name: str) -> str:
-    """By pattern, as an error's body may be cut short, or a proxy's page."""
-    match = re.search(f"<{name}>([^<]*)</{name}>", text)
-    return match[1] if match else ""
+    def _current_route(self) -> Route:
+        if route := self._route:
+            return route
+        with self._lock:
+            if not self._route:
+                regional = _REGIONAL_ENDPOINT.fullmatch(self.endpoint or "")
+                region = self._session.setting("region") or (regional and regional[1])
+                self._route = self._connect(None if self._needs_another_host else self.endpoint, region)
+            return self._route
+
+    @cached_property
+    def _needs_another_host(self) -> bool:
+        """Whether acceleration, FIPS or dual-stack overrules one of Amazon's general endpoints."""
+        if not self._is_general_endpoint:
+            return False
+        variants = ("use_fips_endpoint", "use_dualstack_endpoint")
+        is_global = bool(_GLOBAL_ENDPOINT.fullmatch(self.endpoint or ""))
+        return self._config.accelerate or (is_global and any(map(self._session.setting, variants)))
+
+    @property
+    def _is_general_endpoint(self) -> bool:
+        return any(
+            pattern.fullmatch(self.endpoint or "") for pattern in (_GLOBAL_ENDPOINT, _REGIONAL_ENDPOINT)
+        )
+
+    def _connect(self, endpoint: str | None, region: str | None) -> Route:
+        config, credentials = self._config, self._session.credentials()
+        if credentials is None and not config.anonymous:
+            log.info("no AWS credentials were found, so S3 is read anonymously")
+        options: dict[str, object] = {}
+        # As in KServe: the global endpoint serves another region's bucket only under the bucket's own name.
+        if config.virtual_host or (
+            _GLOBAL_ENDPOINT.fullmatch(endpoint or "") and region not in (None, "us-east-1")
+        ):
+            options["addressing_style"] = "virtual"
+        if config.accelerate and endpoint:
+            log.warning("transfer acceleration does not apply to the endpoint %s", endpoint)
+        elif config.accelerate:
+            options["use_accelerate_endpoint"] = True
+        # The SDK's client refuses a `_` in a host or a region, as Compose's names have, but its rules do not.
+        self._sdk = self._session.client(
+            "s3",
+            endpoint_url=endpoint and endpoint.replace("_", "-"),
+            region_name=region and re.sub(r"[_.]", "-", region),
+            use_ssl=not (self.endpoint or "").startswith("http:"),
+            config=Config(
+                s3=options,
+                signature_version=config.signature_version if credentials else UNSIGNED,
+                ignore_configured_endpoint_urls=True,
+            ),
+        )
+
+        def as_written(builtins: dict[str, Any], **_: object) -> None:
+            builtins["SDK::Endpoint"] = endpoint
+            if region and re.search(r"[_.]", region):
+                builtins["AWS::Region"] = region
+
+        events = self._sdk.meta.events
+        events.register_first("before-endpoint-resolution.s3", as_written)
+        events.register_last("before-sign.s3.GetObject", stop_before_signing)
+        # Ceph's `tenant:bucket` is no name on Amazon, and the URI's form has been checked.
+        events.unregister("before-parameter-build.s3", validate_bucket_name)
+        return self._resolve()
+
+    def _resolve(self) -> Route:
+        with self._session.translated():
+            return Route(self._sdk, self._session.credentials(), self._bucket)
+
+    def _follow(self, route: Route, method: str, refusal: Refusal) -> bool:
+        """Return whether the bucket turns out to be elsewhere."""
+        # Given no region, the SDK would ask for the bucket's, which a policy on a prefix forbids.
+        is_mute = method == "HEAD" and "x-amz-bucket-region" not in refusal.response.headers
+        if refusal.status not in _REDIRECTS or is_mute:
+            return False
+        with self._lock:
+            if self._route is not route:
+                return True
+            with self._session.translated():
+                if not route.is_redirect(refusal):
+                    return False
+            moved = self._resolve()
+            if (moved.host, moved.region) == (route.host, route.region):
+                if not self._is_general_endpoint:
+                    return False
+                # The SDK never leaves an endpoint that it was given, even one that cannot serve the bucket.
+                moved = self._connect(None, moved.region)
+            log.info("the bucket %s is in %s, at %s", self._bucket, moved.region, moved.host)
+            self._route = moved
+        return True
+
+    def _renew(self, route: Route) -> bool:
+        """Forget credentials that the store calls expired, whatever their provider thinks."""
+        with self._lock:
+            if self._route is route:
+                credentials = self._session.credentials()
+                if credentials is None or credentials.method == "env":
+                    return False
+                self._session, self._route = AwsSession(self._context, self._config), None
+        return True

@@ -1,17 +1,21 @@
-"""Which S3, as whom: the variables of three generations of initializers, in one order of precedence."""
+"""Turns the variables of three generations of initializers into settings that the AWS SDK knows."""
 
+import os
+import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from urllib.parse import urlsplit
 
 from initializer.core.environment import Environment
 from initializer.core.errors import BadConfig
-from initializer.core.redaction import hide
-from initializer.net.tls import Tls, mounted_bundle
-from initializer.net.transport import origin_of
+from initializer.core.log import log
+from initializer.core.urls import Url
+from initializer.net.tls import Tls
+from initializer.sources.endpoints import checked_endpoint
 
 # Keys of KServe's storage secret, and the variables that they override.
 _STORAGE_CONFIG = {
-    "endpoint_url": "AWS_ENDPOINT_URL_S3",
+    "endpoint_url": "AWS_ENDPOINT_URL",
     "access_key_id": "AWS_ACCESS_KEY_ID",
     "secret_access_key": "AWS_SECRET_ACCESS_KEY",
     "session_token": "AWS_SESSION_TOKEN",
@@ -20,30 +24,34 @@ _STORAGE_CONFIG = {
     "verify_ssl": "S3_VERIFY_SSL",
     "anonymous": "awsAnonymousCredential",
 }
+# KServe turns these on only for the word "true".
+_STRICT_FLAGS = ("awsAnonymousCredential", "S3_USER_VIRTUAL_BUCKET", "S3_USE_ACCELERATE")
+# The credential chain reads these from the process even when the API is given other variables.
+_CHAIN_VARIABLES = re.compile(
+    r"HOME|AWS_(ROLE_\w+|WEB_IDENTITY_\w+|CONTAINER_\w+|(EC2_)?METADATA_\w+|\w+_FILE|(DEFAULT_)?PROFILE)"
+)
+_NOT_ANONYMOUS = "give credentials in place of awsAnonymousCredential, or of anonymous in STORAGE_CONFIG."
+_AMAZON_HOST = re.compile(r".*\.(amazonaws\.com(\.cn)?|api\.aws)")
 
 
 @dataclass(frozen=True, kw_only=True)
 class S3Config:
-    # None is AWS itself.
+    # What the SDK sees as its environment.
+    variables: Mapping[str, str] = field(repr=False)
+    # With None, the SDK's config file may still name one. It holds no user, password or query.
     endpoint: str | None = None
-    region: str | None = None
-    # With no keys, the SDK's chain is asked.
-    access_key: str | None = None
-    secret_key: str | None = field(default=None, repr=False)
-    session_token: str | None = field(default=None, repr=False)
-    profile: str | None = None
     anonymous: bool = False
     virtual_host: bool = False
     accelerate: bool = False
     requester_pays: bool = False
+    signature_version: str | None = None
     tls: Tls = field(default_factory=Tls)
-
-    def __post_init__(self) -> None:
-        hide(self.secret_key)
-        hide(self.session_token)
-        if not self.anonymous and bool(self.access_key) != bool(self.secret_key):
-            missing = "AWS_SECRET_ACCESS_KEY" if self.access_key else "AWS_ACCESS_KEY_ID"
-            raise BadConfig(f"S3 has half of a key pair: {missing} is not set", "set both, or neither.")
+    # For messages: where the keys in `variables` came from, and how to give some.
+    keys_from: str = "AWS_ACCESS_KEY_ID"
+    how_to_sign_in: str = "set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or attach a role."
+    # Settings that are on here and off for KServe, such as S3_USE_ACCELERATE=1, and its reading of them.
+    doubtful: tuple[str, ...] = ()
+    without_doubtful: "S3Config | None" = None
 
     @classmethod
     def from_environment(cls, env: Environment, endpoint_in_uri: str | None = None) -> "S3Config":
@@ -52,40 +60,99 @@ class S3Config:
         if "access_key_id" in secret:
             # A token belongs to the keys that it came with.
             overrides = {"AWS_SESSION_TOKEN": "", "AWS_SECURITY_TOKEN": ""} | overrides
+        if "endpoint_url" in secret:
+            overrides["AWS_ENDPOINT_URL_S3"] = ""
         env = Environment({**env, **overrides})
-        payer = env.get("AWS_REQUEST_PAYER", "").lower() == "requester"
-        return cls(
-            endpoint=_endpoint(env, endpoint_in_uri),
-            region=env.first("AWS_DEFAULT_REGION", "AWS_REGION"),
-            access_key=env.get("AWS_ACCESS_KEY_ID"),
-            secret_key=env.get("AWS_SECRET_ACCESS_KEY"),
-            session_token=env.first("AWS_SESSION_TOKEN", "AWS_SECURITY_TOKEN"),
-            profile=env.first("AWS_PROFILE", "AWS_DEFAULT_PROFILE"),
-            anonymous=bool(env.flag("awsAnonymousCredential")),
-            virtual_host=bool(env.flag("S3_USER_VIRTUAL_BUCKET")),
-            accelerate=bool(env.flag("S3_USE_ACCELERATE")),
-            requester_pays=payer or bool(env.flag("S3_REQUESTER_PAYS")),
-            tls=_tls(env),
-        )
+
+        variables = sdk_variables(env)
+        if "AWS_ENDPOINT_URL" in env:
+            setting = "endpoint_url in STORAGE_CONFIG" if "endpoint_url" in secret else "AWS_ENDPOINT_URL"
+            general = endpoint_named(env["AWS_ENDPOINT_URL"], setting, _scheme(env))
+            # Another store is its own token service. Amazon's has hosts of its own.
+            if not is_amazon(general):
+                variables["AWS_ENDPOINT_URL"] = general
+        endpoint, tls = _endpoint(env, endpoint_in_uri), _tls(env)
+        payer = env.get("AWS_REQUEST_PAYER", "").lower() == "requester" or _flag(env, "S3_REQUESTER_PAYS")
+
+        def reading(on: list[str], stricter: S3Config | None = None) -> S3Config:
+            return cls(
+                variables=variables,
+                endpoint=endpoint,
+                anonymous="awsAnonymousCredential" in on,
+                virtual_host="S3_USER_VIRTUAL_BUCKET" in on,
+                accelerate="S3_USE_ACCELERATE" in on,
+                requester_pays=bool(payer),
+                tls=tls,
+                keys_from="STORAGE_CONFIG" if "access_key_id" in secret else "AWS_ACCESS_KEY_ID",
+                how_to_sign_in=_NOT_ANONYMOUS if "awsAnonymousCredential" in on else cls.how_to_sign_in,
+                doubtful=tuple(f"{name}={env[name]}" for name in on if name not in surely_on),
+                without_doubtful=stricter,
+            )
+
+        turned_on = [name for name in _STRICT_FLAGS if _flag(env, name)]
+        surely_on = [name for name in turned_on if env[name].lower() == "true"]
+        return reading(turned_on, reading(surely_on) if surely_on != turned_on else None)
+
+
+def sdk_variables(env: Environment) -> dict[str, str]:
+    """The pod's variables as the SDK should read them, less AWS_ENDPOINT_URL, which names the store."""
+    inherited = Environment(
+        {name: os.environ[name] for name in os.environ if _CHAIN_VARIABLES.fullmatch(name)}
+    )
+    variables = {**inherited, **env}
+    variables.pop("AWS_ENDPOINT_URL", None)
+    if region := env.first("AWS_DEFAULT_REGION", "AWS_REGION"):
+        variables["AWS_DEFAULT_REGION"] = checked_region(region, "AWS_DEFAULT_REGION or AWS_REGION")
+    for name in variables.keys() & {"AWS_USE_FIPS_ENDPOINT", "AWS_USE_DUALSTACK_ENDPOINT"}:
+        variables[name] = str(bool(_flag(env, name))).lower()
+    if sts := env.get("AWS_ENDPOINT_URL_STS"):
+        variables["AWS_ENDPOINT_URL_STS"] = endpoint_named(sts, "AWS_ENDPOINT_URL_STS")
+    return variables
+
+
+def checked_region(region: str, setting: str) -> str:
+    if not re.fullmatch(r"[\w.-]{1,64}", region, re.ASCII):
+        raise BadConfig(f"{region!r} is not a region", f"correct {setting}.")
+    return region
+
+
+def endpoint_named(text: str, setting: str, default_scheme: str = "https") -> str:
+    """The scheme, host and path alone. They become part of `Source.origin`, and S3 uses nothing else."""
+    parts = urlsplit(str(checked_endpoint(text, setting, default_scheme)))
+    return f"{parts.scheme}://{parts.netloc.lower()}{parts.path.rstrip('/')}"
+
+
+def is_amazon(address: str | Url) -> bool:
+    return bool(_AMAZON_HOST.fullmatch(urlsplit(str(address)).hostname or ""))
 
 
 def _endpoint(env: Environment, in_uri: str | None) -> str | None:
-    configured = env.first("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "S3_ENDPOINT")
-    if (endpoint := in_uri or configured) is None:
-        return None
-    if "://" not in endpoint:
-        secure = env.flag("USE_SSL" if "USE_SSL" in env else "S3_USE_HTTPS")
-        if secure is None and in_uri:
-            # To Triton, whose form this is, a bare host:port means plain HTTP.
-            secure = (configured or "").lower().rstrip("/") == f"https://{in_uri.lower()}"
-        endpoint = f"{'http' if secure is False else 'https'}://{endpoint}"
-    origin_of(endpoint)
-    parts = urlsplit(endpoint)
-    return f"{parts.scheme}://{parts.netloc.rpartition('@')[2].lower()}{parts.path.rstrip('/')}"
+    name = next((n for n in ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "S3_ENDPOINT") if n in env), "")
+    configured = env.get(name, "")
+    if in_uri:
+        # To Triton, whose form this is, a bare host:port means plain HTTP.
+        usual = "https" if configured.lower().rstrip("/") == f"https://{in_uri.lower()}" else "http"
+        return endpoint_named(in_uri, "the endpoint in the URI", _scheme(env, usual))
+    return endpoint_named(configured, name, _scheme(env)) if name else None
+
+
+def _scheme(env: Environment, usual: str = "https") -> str:
+    secure = _flag(env, "USE_SSL" if "USE_SSL" in env else "S3_USE_HTTPS")
+    return usual if secure is None else "https" if secure else "http"
 
 
 def _tls(env: Environment) -> Tls:
-    if env.flag("S3_VERIFY_SSL") is False:
-        return Tls(verify=False)
-    bundle = env.get("AWS_CA_BUNDLE") or mounted_bundle(env)
-    return Tls(ca_file=bundle) if bundle else Tls.from_environment(env)
+    usual = Tls.from_environment(env)
+    verify = _flag(env, "S3_VERIFY_SSL") is not False
+    # Only AWS_CA_BUNDLE has to load, as in KServe.
+    others = tuple(filter(None, (usual.ca_file, *usual.extra_ca_files)))
+    return Tls(verify=verify, ca_file=env.get("AWS_CA_BUNDLE") if verify else None, extra_ca_files=others)
+
+
+def _flag(env: Environment, name: str) -> bool | None:
+    """KServe takes a word that it does not know for the default, so that is no reason to fail."""
+    try:
+        return env.flag(name)
+    except BadConfig as error:
+        log.warning("%s, which is neither true nor false; ignoring it", error.cause)
+        return None

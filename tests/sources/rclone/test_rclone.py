@@ -16,6 +16,7 @@ from tests.support.azurite import ACCOUNT, KEY, Container
 from tests.support.command import Exit, manifest, run, tree, write_tree
 from tests.support.minio import Bucket
 from tests.support.proxy import FaultProxy, Reply, Request
+from tests.support.quick import quick
 from tests.support.rclone import rclone_program, remote, s3_remote
 from tests.support.tunnel import Tunnel
 
@@ -59,7 +60,7 @@ def test_options_rank_as_in_rclone(bucket: Bucket, tunnel: Tunnel, tmp_path: Pat
     for number, (name, in_file, env) in enumerate(layers):
         config.write_text(f"{lines}endpoint = {in_file}\n")
 
-        run(
+        quick(
             f"{name}:{bucket.name}/m",
             tmp_path / str(number),
             env=tunnel.env() | {"RCLONE_CONFIG": config} | env,
@@ -74,7 +75,7 @@ def test_a_remote_named_like_a_scheme_wins_over_aws_variables(
     bucket.put(MODEL, "m")
     aws = {"AWS_ENDPOINT_URL": NOWHERE, "AWS_ACCESS_KEY_ID": "wrong", "AWS_SECRET_ACCESS_KEY": "wrong"}
 
-    run(bucket.uri("m"), dest, env=s3_remote("s3", bucket.minio.url) | aws | tunnel.env()).ok()
+    quick(bucket.uri("m"), dest, env=s3_remote("s3", bucket.minio.url) | aws | tunnel.env()).ok()
 
     assert tree(dest) == MODEL
 
@@ -99,8 +100,8 @@ def test_ambient_aws_keys_need_env_auth(bucket: Bucket, dest: Path) -> None:
     bucket.put(MODEL, "m")
     env = remote("my_store", type="s3", endpoint=bucket.minio.url) | minio.ADMIN.env()
 
-    run(f"my-store:{bucket.name}/m", dest, env=env).fails(Exit.DENIED, "_ENV_AUTH")
-    run(f"my-store://{bucket.name}/m", dest, env=env | remote("my_store", env_auth="true")).ok()
+    quick(f"my-store:{bucket.name}/m", dest, env=env).fails(Exit.DENIED, "_ENV_AUTH")
+    quick(f"my-store://{bucket.name}/m", dest, env=env | remote("my_store", env_auth="true")).ok()
 
     assert tree(dest) == MODEL
 
@@ -111,9 +112,9 @@ def test_rclones_own_certificate_flags_apply(tls_minio: minio.Minio, dest: Path)
     # With no scheme, an endpoint is https.
     uri, env = f"store:{bucket.name}/m", s3_remote("store", tls_minio.address)
 
-    run(uri, dest, env=env).fails(Exit.DENIED, "certificate")
-    run(uri, dest, env=env | {"RCLONE_CA_CERT": tls_minio.ca}).ok()
-    run(uri, dest, env=env | {"RCLONE_NO_CHECK_CERTIFICATE": "true"}).ok("not being verified")
+    quick(uri, dest, env=env).fails(Exit.DENIED, "certificate")
+    quick(uri, dest, env=env | {"RCLONE_CA_CERT": tls_minio.ca}).ok()
+    quick(uri, dest, env=env | {"RCLONE_NO_CHECK_CERTIFICATE": "true"}).ok("not being verified")
 
     assert tree(dest) == MODEL
 
@@ -138,7 +139,7 @@ def test_rclones_own_certificate_flags_apply(tls_minio: minio.Minio, dest: Path)
 def test_what_cannot_be_honoured_is_named(
     tunnel: Tunnel, dest: Path, uri: str, env: dict, phrase: str
 ) -> None:
-    run(uri, dest, env=tunnel.env() | env).fails(Exit.BAD_CONFIG, phrase)
+    quick(uri, dest, env=tunnel.env() | env).fails(Exit.BAD_CONFIG, phrase)
 
 
 def test_an_encrypted_or_broken_config_file_is_named_but_not_quoted(dest: Path, tmp_path: Path) -> None:
@@ -182,7 +183,7 @@ def test_azure_remotes(container: Container, tunnel: Tunnel, dest: Path, kind: s
         "emulator": {"use_emulator": "true", "account": ACCOUNT, "key": KEY, "endpoint": endpoint},
     }[kind]
 
-    run(f"az:{container.name}/m", dest, env=tunnel.env() | remote("az", type="azureblob", **options)).ok()
+    quick(f"az:{container.name}/m", dest, env=tunnel.env() | remote("az", type="azureblob", **options)).ok()
 
     assert tree(dest) == MODEL
 

@@ -5,17 +5,12 @@ from pathlib import Path
 
 import pytest
 
-from initializer import Settings
-from initializer.core.environment import Environment
-from initializer.core.retry import Retry
-from initializer.sources.base import Context
-from initializer.sources.s3.client import S3Client
-from initializer.sources.s3.config import S3Config
 from tests.support.certificates import loopback
 from tests.support.command import MANIFEST, Exit, run, tree
 from tests.support.forward_proxy import ForwardProxy
 from tests.support.minio import ADMIN, Bucket, Minio, is_download, scope
 from tests.support.proxy import ALWAYS, FaultProxy, Status
+from tests.support.quick import quick
 from tests.support.stand_ins import AnyKeyS3, odd_env, s3_error
 
 MODEL = {"a.bin": b"first", "b.bin": b"second"}
@@ -46,7 +41,7 @@ def test_endpoint_precedence(
             n: v.replace("HERE", proxy.address).replace("UNUSED", unused.address)
             for n, v in variables.items()
         }
-        run(uri, dest, env=env | ADMIN.env() | {"AWS_CA_BUNDLE": loopback().ca}).ok()
+        quick(uri, dest, env=env | ADMIN.env() | {"AWS_CA_BUNDLE": loopback().ca}).ok()
 
     assert tree(dest) == MODEL
     assert {request.secure for request in proxy.seen()} == {secure}
@@ -67,13 +62,13 @@ def test_minios_own_tls_with_a_bundle_or_unverified(tls_minio: Minio, tmp_path: 
 def test_a_missing_ca_bundle_is_fatal(uri: str, bucket: Bucket, proxy: FaultProxy, dest: Path) -> None:
     env = bucket.env(proxy.tls_url) | {"AWS_CA_BUNDLE": "/nonexistent/ca.pem"}
 
-    run(uri, dest, env=env).fails(Exit.BAD_CONFIG, "/nonexistent/ca.pem")
+    quick(uri, dest, env=env).fails(Exit.BAD_CONFIG, "/nonexistent/ca.pem")
 
 
 def test_https_to_a_plain_endpoint_says_so(uri: str, bucket: Bucket, dest: Path) -> None:
     env = ADMIN.env() | {"S3_ENDPOINT": bucket.minio.address}
 
-    run(uri, dest, env=env).fails(Exit.BAD_CONFIG, "S3_USE_HTTPS")
+    quick(uri, dest, env=env).fails(Exit.BAD_CONFIG, "S3_USE_HTTPS")
 
 
 @pytest.mark.parametrize(
@@ -86,7 +81,7 @@ def test_https_to_a_plain_endpoint_says_so(uri: str, bucket: Bucket, dest: Path)
 def test_region_precedence(
     uri: str, bucket: Bucket, proxy: FaultProxy, dest: Path, variables: dict[str, str], region: str
 ) -> None:
-    run(uri, dest, env=bucket.env(proxy.url) | variables).ok()
+    quick(uri, dest, env=bucket.env(proxy.url) | variables).ok()
 
     assert {scope(request)[1] for request in proxy.seen()} == {region}
 
@@ -105,7 +100,7 @@ def test_a_bucket_in_another_region_is_followed(
 ) -> None:
     rule = proxy.add(redirect, lambda request: scope(request)[1] != "eu-west-2", times=ALWAYS)
 
-    run(uri, dest, env=bucket.env(proxy.url)).ok()
+    quick(uri, dest, env=bucket.env(proxy.url)).ok()
 
     assert tree(dest) == MODEL
     assert 1 <= rule.hits <= 2
@@ -148,8 +143,8 @@ def test_requester_pays_only_when_asked(uri: str, bucket: Bucket, proxy: FaultPr
     unpaid = s3_error(403, "AccessDenied")
     proxy.add(unpaid, lambda request: request.headers.get("x-amz-request-payer") != "requester", times=ALWAYS)
 
-    run(uri, dest, env=bucket.env(proxy.url)).fails(Exit.DENIED)
-    run(uri, dest, env=bucket.env(proxy.url) | {"S3_REQUESTER_PAYS": "true"}).ok()
+    quick(uri, dest, env=bucket.env(proxy.url)).fails(Exit.DENIED)
+    quick(uri, dest, env=bucket.env(proxy.url) | {"S3_REQUESTER_PAYS": "true"}).ok()
 
     assert tree(dest) == MODEL
 
@@ -158,7 +153,7 @@ def test_an_archived_object_is_named_as_such(uri: str, bucket: Bucket, proxy: Fa
     archived = s3_error(403, "InvalidObjectState", StorageClass="GLACIER")
     rule = proxy.add(archived, lambda r: is_download(r) and r.path.endswith("b.bin"), times=ALWAYS)
 
-    run(uri, dest, env=bucket.env(proxy.url)).fails(
+    quick(uri, dest, env=bucket.env(proxy.url)).fails(
         Exit.DENIED, "b.bin", "archived", "restore"
     ).left_unpublished(dest)
 
@@ -169,28 +164,7 @@ def test_the_bucket_can_be_a_virtual_host(dest: Path) -> None:
     # Through a forward proxy, as not every resolver knows the subdomains of localhost.
     with FaultProxy(AnyKeyS3({"m/a.bin": b"1"})) as server, ForwardProxy() as gateway:
         env = odd_env(f"http://localhost:{server.port}") | {"HTTP_PROXY": gateway.url}
-        run("s3://odd/m", dest, env=env | {"S3_USER_VIRTUAL_BUCKET": "True"}).ok()
+        quick("s3://odd/m", dest, env=env | {"S3_USER_VIRTUAL_BUCKET": "True"}).ok()
 
     assert tree(dest) == {"a.bin": b"1"}
     assert {request.headers["host"] for request in server.seen()} == {f"odd.localhost:{server.port}"}
-
-
-@pytest.mark.parametrize(
-    ("bucket_name", "variables", "expected"),
-    [
-        ("models", {}, "https://models.s3.eu-west-1.amazonaws.com"),
-        ("with.dots", {}, "https://s3.eu-west-1.amazonaws.com/with.dots"),
-        ("models", {"S3_ENDPOINT": "s3.amazonaws.com"}, "https://models.s3.eu-west-1.amazonaws.com"),
-        ("models", {"S3_USE_ACCELERATE": "True"}, "https://models.s3-accelerate.amazonaws.com"),
-    ],
-)
-def test_amazon_is_reached_in_its_region_over_https(
-    tmp_path: Path, bucket_name: str, variables: dict[str, str], expected: str
-) -> None:
-    """About Amazon's own hosts, so it asks where a request would go and sends none."""
-    env = Environment({"AWS_REGION": "eu-west-1"} | variables)
-    context = Context(env, Settings(), Retry(Settings()), str(tmp_path))
-
-    address = S3Client(context, S3Config.from_environment(env), bucket_name)._address
-
-    assert f"{address.scheme}://{address.host}{address.path}" == expected

@@ -7,13 +7,10 @@ from urllib.parse import parse_qs
 
 import pytest
 
-from initializer import Settings
-from initializer.core.environment import Environment
-from initializer.sources.s3.config import S3Config
-from initializer.sources.s3.sdk import Sdk
 from tests.support.command import Exit, run, tree, write_tree
 from tests.support.minio import ADMIN, Bucket, Minio, scope
 from tests.support.proxy import ALWAYS, FaultProxy, Reply, Request
+from tests.support.quick import quick
 from tests.support.stand_ins import s3_error
 
 MODEL = {"a.bin": b"first", "b.bin": b"second"}
@@ -46,7 +43,7 @@ def test_anonymous(
 ) -> None:
     bucket.make_public()
 
-    run(uri, dest, env={"AWS_ENDPOINT_URL": proxy.url} | variables).ok()
+    quick(uri, dest, env={"AWS_ENDPOINT_URL": proxy.url} | variables).ok()
 
     assert tree(dest) == MODEL
     assert not proxy.seen(lambda request: "authorization" in request.headers)
@@ -68,7 +65,7 @@ def test_a_refused_identity_says_what_to_set(
 def test_half_a_key_pair_names_the_other_half(uri: str, bucket: Bucket, dest: Path) -> None:
     env = bucket.env() | {"AWS_SECRET_ACCESS_KEY": None}
 
-    run(uri, dest, env=env).fails(Exit.BAD_CONFIG, "AWS_SECRET_ACCESS_KEY")
+    quick(uri, dest, env=env).fails(Exit.BAD_CONFIG, "AWS_SECRET_ACCESS_KEY")
 
 
 def test_a_session_token_is_sent_and_never_logged(uri: str, minio: Minio, dest: Path) -> None:
@@ -113,7 +110,7 @@ def test_credentials_that_expire_during_the_download_are_renewed(
         times=ALWAYS,
     )
     with FaultProxy(pod_identity_agent) as agent:
-        run(
+        quick(
             uri, dest, env={"AWS_ENDPOINT_URL": proxy.url, "AWS_CONTAINER_CREDENTIALS_FULL_URI": agent.url}
         ).ok()
 
@@ -126,7 +123,7 @@ def test_an_expired_token_that_cannot_be_renewed_fails(
 ) -> None:
     expiry = proxy.add(s3_error(400, "ExpiredToken"), times=ALWAYS)
 
-    run(uri, dest, env=minio.env(proxy.url)).fails(Exit.DENIED, "xpired")
+    quick(uri, dest, env=minio.env(proxy.url)).fails(Exit.DENIED, "xpired")
 
     assert expiry.hits <= 4
 
@@ -155,14 +152,3 @@ def test_web_identity_goes_to_sts_and_not_to_the_s3_endpoint(
     assert not any(
         secret in output for secret in ("jwt-canary", role["SessionToken"], role["SecretAccessKey"])
     )
-
-
-def test_sts_keeps_its_own_endpoint(monkeypatch: pytest.MonkeyPatch) -> None:
-    """About Amazon's own hosts, so it asks where a request would go and sends none."""
-    monkeypatch.setenv("AWS_ENDPOINT_URL", "http://127.0.0.1:9000")
-    env = Environment({"AWS_ENDPOINT_URL": "http://127.0.0.1:9000", "AWS_REGION": "eu-west-1"})
-    session = Sdk(S3Config.from_environment(env), env, Settings())._session
-
-    sts = session.create_client("sts", aws_access_key_id="any", aws_secret_access_key="any")
-
-    assert sts.meta.endpoint_url == "https://sts.eu-west-1.amazonaws.com"

@@ -8,6 +8,7 @@ from tests.support.certificates import loopback
 from tests.support.command import Exit, manifest, run, tree
 from tests.support.minio import Bucket, allow, is_listing
 from tests.support.proxy import FaultProxy
+from tests.support.quick import quick
 from tests.support.stand_ins import AnyKeyS3, odd_env
 
 THREE = ["models/weights.pt", "0002.h5", "a/very/long/path/config.json"]
@@ -55,7 +56,7 @@ def test_what_lands(
 ) -> None:
     bucket.put({key: key.encode() for key in keys})
 
-    run(bucket.uri(path), dest, env=bucket.env() | env).ok()
+    quick(bucket.uri(path), dest, env=bucket.env() | env).ok()
 
     assert tree(dest) == {landed: key.encode() for landed, key in expected.items()}
 
@@ -76,7 +77,7 @@ def test_tritons_forms_hold_the_endpoint(bucket: Bucket, proxy: FaultProxy, dest
     uri = f"s3://{scheme}localhost:{proxy.port}/{bucket.name}"
 
     with FaultProxy() as overruled:
-        run(uri, dest, env=bucket.env(overruled.url) | {"AWS_CA_BUNDLE": loopback().ca}).ok()
+        quick(uri, dest, env=bucket.env(overruled.url) | {"AWS_CA_BUNDLE": loopback().ca}).ok()
 
     assert tree(dest) == repository
     assert {request.secure for request in proxy.seen()} == {scheme == "https://"}
@@ -97,7 +98,7 @@ def test_keys_that_really_hold_odd_slashes_are_found(
 ) -> None:
     objects = {"m/a//b": b"doubled", "m/c d+e": b"space and plus", "/lead/x": b"leading"}
     with FaultProxy(AnyKeyS3(objects | {"two//slashes/y": b"prefix"}, page_size=1)) as server:
-        run(f"s3://odd/{path}", dest, env=odd_env(server.url)).ok()
+        quick(f"s3://odd/{path}", dest, env=odd_env(server.url)).ok()
 
     assert tree(dest) == expected
 
@@ -105,7 +106,7 @@ def test_keys_that_really_hold_odd_slashes_are_found(
 def test_empty_files_are_kept_and_folder_markers_are_not_files(bucket: Bucket, dest: Path) -> None:
     bucket.put({"m/": b"", "m/sub/": b"", "m/old_$folder$": b"", "m/sub/__init__.py": b"", "m/a": b"1"})
 
-    run(bucket.uri("m"), dest, env=bucket.env()).ok()
+    quick(bucket.uri("m"), dest, env=bucket.env()).ok()
 
     assert tree(dest) == {"sub/__init__.py": b"", "a": b"1"}
 
@@ -113,7 +114,7 @@ def test_empty_files_are_kept_and_folder_markers_are_not_files(bucket: Bucket, d
 def test_a_listing_of_over_a_thousand_keys_is_paged(bucket: Bucket, proxy: FaultProxy, dest: Path) -> None:
     bucket.put({f"m/filler/{number}": b"" for number in range(1000)} | {"m/model.py": b"last"})
 
-    run(bucket.uri("m"), dest, env=bucket.env(proxy.url) | {"STORAGE_IGNORE_PATTERNS": "filler/*"}).ok()
+    quick(bucket.uri("m"), dest, env=bucket.env(proxy.url) | {"STORAGE_IGNORE_PATTERNS": "filler/*"}).ok()
 
     assert tree(dest) == {"model.py": b"last"}
     assert proxy.seen(lambda request: "continuation-token" in request.query)
@@ -123,25 +124,25 @@ def test_a_typo_names_the_uri_and_the_nearest_keys(bucket: Bucket, dest: Path) -
     bucket.put({"team/iris/model.bin": b"1", "team/wine/model.bin": b"2"})
     uri = bucket.uri("team/irs")
 
-    run(uri, dest, env=bucket.env()).fails(Exit.NOT_FOUND, uri, "team/iris").left_unpublished(dest)
+    quick(uri, dest, env=bucket.env()).fails(Exit.NOT_FOUND, uri, "team/iris").left_unpublished(dest)
 
 
 def test_a_folder_marker_alone_is_no_model(bucket: Bucket, dest: Path) -> None:
     bucket.put({"m/": b""})
 
-    run(bucket.uri("m"), dest, env=bucket.env()).fails(Exit.NOT_FOUND).left_unpublished(dest)
+    quick(bucket.uri("m"), dest, env=bucket.env()).fails(Exit.NOT_FOUND).left_unpublished(dest)
 
 
 def test_filters_that_leave_nothing_are_blamed(bucket: Bucket, dest: Path) -> None:
     bucket.put({"m/a.bin": b"1"})
 
-    result = run(bucket.uri("m"), dest, env=bucket.env() | {"STORAGE_ALLOW_PATTERNS": "*.onnx"})
+    result = quick(bucket.uri("m"), dest, env=bucket.env() | {"STORAGE_ALLOW_PATTERNS": "*.onnx"})
 
     result.fails(Exit.NOT_FOUND, "STORAGE_ALLOW_PATTERNS").left_unpublished(dest)
 
 
 def test_a_missing_bucket_is_named(bucket: Bucket, dest: Path) -> None:
-    run("s3://no-such-bucket/m", dest, env=bucket.env()).fails(Exit.NOT_FOUND, "no-such-bucket")
+    quick("s3://no-such-bucket/m", dest, env=bucket.env()).fails(Exit.NOT_FOUND, "no-such-bucket")
 
 
 @pytest.mark.parametrize("uri", ["s3://", "s3://bad bucket/m", "ftp://localhost/m", ""])
@@ -177,9 +178,9 @@ def test_version_id_reads_an_overwritten_object(bucket: Bucket, dest: Path) -> N
     old = bucket.minio.client.put_object(Bucket=bucket.name, Key="m/a.bin", Body=b"old")["VersionId"]
     bucket.put({"m/a.bin": b"newer"})
 
-    run(bucket.uri(f"m/a.bin?versionId={old}"), dest, env=bucket.env()).ok()
+    quick(bucket.uri(f"m/a.bin?versionId={old}"), dest, env=bucket.env()).ok()
 
     assert tree(dest) == {"a.bin": b"old"}
     assert manifest(dest)["files"][0]["version_id"] == old
     unknown = "00000000-1111-2222-3333-444444444444"
-    run(bucket.uri(f"m/a.bin?versionId={unknown}"), dest, env=bucket.env()).fails(Exit.NOT_FOUND)
+    quick(bucket.uri(f"m/a.bin?versionId={unknown}"), dest, env=bucket.env()).fails(Exit.NOT_FOUND)

@@ -1,0 +1,72 @@
+"""Reads a page of an S3 listing. The SDK's parser takes ten times as long, and a test holds this to it."""
+
+import re
+from datetime import UTC, datetime
+from email.utils import parsedate_to_datetime
+from urllib.parse import unquote_plus, urlencode
+from xml.etree import ElementTree
+
+from initializer.core.types import Entry
+from initializer.sources.paging import Page
+from initializer.sources.s3.checksums import bare_etag
+
+_SIZE = re.compile(r"\s*\+?(\d{1,18})\s*", re.ASCII)
+_NOT_XML = re.compile(rb"\s*(<!doctype html|<html|[\w{\[])", re.I)
+_LISTING_FIELDS = {"Contents", "CommonPrefixes", "IsTruncated", "KeyCount", "Name"}
+
+
+class NotAListing(ValueError):
+    """The document is a web page, or the answer to another question."""
+
+
+def parse_page(document: bytes) -> Page:
+    """The page's token is the query that asks for the next. Raise ValueError if it is damaged."""
+    if _NOT_XML.match(document):
+        raise NotAListing
+    if b"<!DOCTYPE" in document:
+        raise ValueError("it declares entities")
+    try:
+        # Like the SDK, take it for UTF-8 whatever it declares.
+        root = ElementTree.fromstring(document, ElementTree.XMLParser(encoding="utf-8"))
+    except ElementTree.ParseError:
+        raise ValueError("it is not well-formed XML") from None
+    fields = _fields(root)
+    if _name(root) == "Error":
+        raise ValueError("it is an error")
+    if _name(root) != "ListBucketResult" and not _LISTING_FIELDS & fields.keys():
+        raise NotAListing
+    decode = unquote_plus if fields.get("EncodingType") == "url" else str
+    entries, folders = [], []
+    for element in root:
+        if (name := _name(element)) == "Contents":
+            item = _fields(element)
+            size = _SIZE.fullmatch(item.get("Size", ""))
+            key, version = decode(item.get("Key", "")), bare_etag(item.get("ETag", "")) or None
+            modified = seconds_of(item.get("LastModified", ""))
+            entries.append(Entry("", key, int(size[1]) if size else None, version, modified=modified))
+        elif name == "CommonPrefixes":
+            folders.append(decode(_fields(element).get("Prefix", "")))
+    if fields.get("IsTruncated", "").strip().lower() != "true":
+        return Page(entries, folders, "")
+    if token := fields.get("NextContinuationToken"):
+        return Page(entries, folders, urlencode({"continuation-token": token}))
+    # A store that knows only the first listing API takes a marker, and a later one start-after.
+    last = decode(fields.get("NextMarker", "")) or (entries[-1].key if entries else "")
+    return Page(entries, folders, urlencode({"marker": last, "start-after": last}))
+
+
+def seconds_of(date: str) -> float | None:
+    """Whole seconds, so that a listing's date and a Last-Modified header agree."""
+    try:
+        moment = datetime.fromisoformat(date) if date[:1].isdigit() else parsedate_to_datetime(date)
+        return (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp() // 1
+    except (ValueError, OverflowError):
+        return None
+
+
+def _name(element: ElementTree.Element) -> str:
+    return element.tag.rpartition("}")[2]
+
+
+def _fields(element: ElementTree.Element) -> dict[str, str]:
+    return {child.tag.rpartition("}")[2]: child.text or "" for child in element}
