@@ -1,1 +1,1 @@
-"""HTTP for every source: pooled connections that read into the caller's buffer."""
+"""HTTP for every source, through libcurl."""

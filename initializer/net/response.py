@@ -1,14 +1,10 @@
 """A reply that is being read, and the checks that every source makes on one."""
 
-import http.client
 import json
 import re
-import socket
-import ssl
 import time
 from collections.abc import Callable
-from email.utils import parsedate_to_datetime
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from initializer.core.errors import (
     BadConfig,
@@ -22,11 +18,21 @@ from initializer.core.errors import (
 from initializer.core.errors import changed as changed
 from initializer.core.types import Checksum, Entry
 from initializer.core.urls import Url
-from initializer.net.reply import Reply
+
+if TYPE_CHECKING:
+    from initializer.net.connection import Connection, Head
 
 _LARGEST_DOCUMENT = 32 * 2**20
 _LARGEST_ERROR = 16 * 2**10
-_CONTENT_RANGE = re.compile(r"bytes[ =](\d+)-(\d+)/(\d+|\*)")
+# A number with more digits is no size and no delay.
+_NUMBER = r"(\d{1,18})"
+_CONTENT_RANGE = re.compile(rf"bytes[ =]{_NUMBER}-{_NUMBER}/(?:{_NUMBER}|\*)", re.ASCII)
+_CONTENT_LENGTH = re.compile(rf"{_NUMBER}(?:, *\1)*", re.ASCII)
+_DELAY = re.compile(rf"{_NUMBER}(?:\.\d{{1,9}})?", re.ASCII)
+# Seconds until the reset, in the two drafts of the RateLimit header.
+_RATE_LIMIT_RESET = re.compile(rf"\b(?:t|reset)={_NUMBER}\b", re.ASCII)
+# A reset above this is a date, and not a delay.
+_EARLIEST_TIMESTAMP = 10**9
 
 
 class Response:
@@ -36,64 +42,22 @@ class Response:
     version_id: str | None = None
 
     def __init__(
-        self,
-        url: str,
-        reply: Reply,
-        stream: socket.socket,
-        release: Callable[[bool], None],
+        self, address: Url, head: "Head", connection: "Connection", release: Callable[["Connection"], None]
     ) -> None:
         # After redirects.
-        self.address = Url(url)
-        self.url = url
-        self.status = reply.status
+        self.address = address
+        self.url = address.reveal()
+        self.status = head.status
         # Names are in lower case, and a repeated header's values are joined by commas.
-        self.headers = reply.fields
-        self._reply = reply
-        self._receive: Callable[..., Any] = (
-            stream.read
-            if isinstance(stream, ssl.SSLSocket)
-            else lambda size, into: stream.recv_into(into, size)
-        )
-        self._release: Callable[[bool], None] | None = release
-        self._left = reply.length
-        self._buffer_drained = False
-        self._failure: Transient | None = None
+        self.headers: dict[str, str] = {}
+        for name, value in head.fields:
+            self.headers[name] = f"{self.headers[name]}, {value}" if name in self.headers else value
+        self.set_cookies = [value for name, value in head.fields if name == "set-cookie"]
+        self._connection: Connection | None = connection
+        self._release = release
 
     def readinto(self, buffer: memoryview, /) -> int:
-        if self._failure:
-            raise self._failure
-        if self._left is None:
-            return self._read_unsized(buffer)
-        wanted = min(len(buffer), self._left)
-        filled = 0
-        try:
-            if wanted and not self._buffer_drained:
-                # Whatever arrived with the headers sits in http.client's buffer. The rest comes
-                # straight from the socket, as each layer above it costs a call per TLS record.
-                head = self._reply.fp.read1(wanted)
-                buffer[: len(head)] = head
-                filled = len(head)
-                self._buffer_drained = filled < wanted
-            while filled < wanted:
-                if not (count := self._receive(wanted - filled, buffer[filled:])):
-                    raise http.client.IncompleteRead(b"")
-                filled += count
-        except (OSError, ValueError, http.client.HTTPException) as error:
-            # Bytes that did arrive are returned first, so that a retry continues after them.
-            self._failure = broken(self.url, error)
-            if not filled:
-                raise self._failure from None
-        self._left -= filled
-        return filled
-
-    def _read_unsized(self, buffer: memoryview) -> int:
-        try:
-            data = self._reply.read1(len(buffer))
-        except (OSError, ValueError, http.client.HTTPException) as error:
-            self._failure = broken(self.url, error)
-            raise self._failure from None
-        buffer[: len(data)] = data
-        return len(data)
+        return self._connection.readinto(buffer) if self._connection else 0
 
     def _read_up_to(self, limit: int) -> bytes:
         data = bytearray()
@@ -107,14 +71,16 @@ class Response:
         """The whole of a small body, such as a listing. Closes the response."""
         data = self._read_up_to(limit + 1)
         if len(data) > limit:
-            raise UnsafeContent(f"{self.url} sent a document of over {limit} bytes", "check the endpoint.")
+            raise UnsafeContent(
+                f"{self.address} sent a document of over {limit} bytes", "check the endpoint."
+            )
         return data
 
     def json(self) -> Any:
         try:
             return json.loads(self.read())
         except (ValueError, RecursionError):
-            raise Transient(f"{self.url} did not answer in JSON", "check the endpoint.") from None
+            raise Transient(f"{self.address} did not answer in JSON", "check the endpoint.") from None
 
     def error_text(self) -> str:
         """The start of an error's body, or nothing if it cannot be read. Closes the response."""
@@ -125,8 +91,8 @@ class Response:
 
     @property
     def length(self) -> int | None:
-        text = self.headers.get("content-length", "")
-        return int(text) if text.isdecimal() else None
+        match = _CONTENT_LENGTH.fullmatch(self.headers.get("content-length", ""))
+        return int(match[1]) if match else None
 
     @property
     def content_range(self) -> tuple[int, int, int | None] | None:
@@ -134,14 +100,28 @@ class Response:
         match = _CONTENT_RANGE.fullmatch(self.headers.get("content-range", ""))
         if not match:
             return None
-        return int(match[1]), int(match[2]) + 1, None if match[3] == "*" else int(match[3])
+        return int(match[1]), int(match[2]) + 1, int(match[3]) if match[3] else None
+
+    @property
+    def retry_after(self) -> float | None:
+        """Seconds until the server wants another request: its Retry-After, or a spent rate limit's reset."""
+        headers = self.headers
+        if text := headers.get("retry-after"):
+            return float(text) if _DELAY.fullmatch(text) else _seconds_until(text)
+        if self.status != 429 and "0" not in map(
+            headers.get, ("x-ratelimit-remaining", "ratelimit-remaining")
+        ):
+            return None
+        if match := _RATE_LIMIT_RESET.search(headers.get("ratelimit", "")):
+            return float(match[1])
+        if _DELAY.fullmatch(text := headers.get("ratelimit-reset") or headers.get("x-ratelimit-reset", "")):
+            return float(text) - (time.time() if float(text) > _EARLIEST_TIMESTAMP else 0)
+        return None
 
     def close(self) -> None:
-        if release := self._release:
-            self._release = None
-            finished = self._left == 0 or (self._left is None and self._reply.isclosed())
-            self._reply.close()
-            release(finished and not self._reply.will_close and not self._failure)
+        if connection := self._connection:
+            self._connection = None
+            self._release(connection)
 
     def __enter__(self) -> Self:
         return self
@@ -150,24 +130,16 @@ class Response:
         self.close()
 
 
-def broken(url: str, error: Exception) -> Transient:
-    if isinstance(error, TimeoutError):
-        reason = "timed out"
-    elif isinstance(error, http.client.IncompleteRead | http.client.RemoteDisconnected):
-        reason = "closed early"
-    else:
-        reason = f"failed: {getattr(error, 'strerror', None) or type(error).__name__}"
-    return Transient(f"the connection to {url} {reason}")
-
-
 def failure(response: Response, subject: str, *, detail: str = "", denied_fix: str = "") -> InitializerError:
     """The error that a reply's status stands for. Closes the response."""
     response.error_text()
     status = response.status
     cause = f"{subject}: HTTP {status}" + (f" ({detail})" if detail else "")
-    if status in (408, 425, 429) or (status >= 500 and status != 501):
-        return Transient(cause, retry_after=_retry_after(response))
-    if status in (401, 403, 407):
+    # GitHub and others answer 403 when a rate limit is spent.
+    limited = status == 403 and response.headers.get("x-ratelimit-remaining") == "0"
+    if limited or status in (408, 425, 429) or (status >= 500 and status != 501):
+        return Transient(cause, retry_after=response.retry_after)
+    if status in (401, 403):
         return Denied(f"access denied to {cause}", denied_fix or "give credentials that may read it.")
     if status in (404, 410):
         return NotFound(f"nothing found at {cause}", "check the URI.")
@@ -206,9 +178,10 @@ def pinned_body(response: Response, entry: Entry, start: int, end: int | None) -
     return response
 
 
-def _retry_after(response: Response) -> float | None:
-    text = response.headers.get("retry-after", "")
+def _seconds_until(date: str) -> float | None:
+    from email.utils import parsedate_to_datetime
+
     try:
-        return float(text) if text[:1].isdigit() else parsedate_to_datetime(text).timestamp() - time.time()
-    except ValueError:
+        return parsedate_to_datetime(date).timestamp() - time.time()
+    except (ValueError, OverflowError):
         return None

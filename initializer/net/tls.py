@@ -4,14 +4,17 @@ import functools
 import os
 import re
 import ssl
+import threading
 from dataclasses import dataclass
 
 from initializer.core.environment import Environment
 from initializer.core.errors import BadConfig
 from initializer.core.log import log
 
+_CA_VARIABLES = ("REQUESTS_CA_BUNDLE", "SSL_CERT_FILE", "CURL_CA_BUNDLE")
 _CERTIFICATE = re.compile(rb"-----BEGIN [A-Z0-9 ]*CERTIFICATE-----[^-]+-----END [A-Z0-9 ]*CERTIFICATE-----")
 _LARGEST_BUNDLE = 8 * 2**20
+_BUILDING = threading.Lock()
 
 
 class NotTls(BadConfig):
@@ -21,45 +24,27 @@ class NotTls(BadConfig):
 @dataclass(frozen=True)
 class Tls:
     verify: bool = True
-    # Replaces the system's roots.
+    # A file or directory of CAs to trust as well as the public roots. It must load.
     ca_file: str | None = None
-    # Trusted as well as the roots.
+    # More of them, which only cause a warning if they do not load.
     extra_ca_files: tuple[str, ...] = ()
     client_cert: str | None = None
     client_key: str | None = None
 
     @classmethod
     def from_environment(cls, env: Environment) -> "Tls":
-        """The standard variables replace the roots; the cluster's bundles, where they exist, add to them."""
-        bundles = (env.get("AWS_CA_BUNDLE"), mounted_bundle(env))
-        ca_file = env.first("REQUESTS_CA_BUNDLE", "SSL_CERT_FILE", "CURL_CA_BUNDLE")
-        extra = tuple(path for path in bundles if path and path != ca_file and os.path.exists(path))
+        """The CAs that the standard variables name, and the cluster's bundles where they exist."""
+        ca_file = env.first(*_CA_VARIABLES)
+        others = dict.fromkeys(
+            (*map(env.get, (*_CA_VARIABLES, "AWS_CA_BUNDLE", "SSL_CERT_DIR")), mounted_bundle(env))
+        )
+        extra = tuple(path for path in others if path and path != ca_file and os.path.exists(path))
         return cls(ca_file=ca_file, extra_ca_files=extra)
 
     def bundle(self) -> str:
         """The path of one PEM file that holds the public roots and these CAs, for libcurl and the SDKs."""
-        return _bundle(self.ca_file, self.extra_ca_files)
-
-    def context(self) -> ssl.SSLContext:
-        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-        if not self.verify:
-            log.warning("TLS certificates are not being verified")
-            context.check_hostname = False
-            context.verify_mode = ssl.CERT_NONE
-        else:
-            if self.ca_file is None:
-                _trust_system_roots(context)
-            for path in filter(None, (self.ca_file, *self.extra_ca_files)):
-                _trust(context, path)
-        if self.client_cert:
-            try:
-                context.load_cert_chain(self.client_cert, self.client_key, password="")
-            except OSError as error:
-                raise BadConfig(
-                    f"the client certificate cannot be loaded ({error.strerror})",
-                    "give a PEM certificate and its unencrypted key.",
-                ) from None
-        return context
+        with _BUILDING:
+            return _bundle(self.ca_file, self.extra_ca_files)
 
 
 def mounted_bundle(env: Environment) -> str | None:
@@ -71,10 +56,14 @@ def mounted_bundle(env: Environment) -> str | None:
 
 @functools.cache
 def _bundle(required: str | None, optional: tuple[str, ...]) -> str:
+    roots = _public_roots()
+    public = dict.fromkeys(_certificates(roots))
     added: list[bytes] = []
     for path in filter(None, (required, *optional)):
         try:
-            added += _checked(_certificates(path))
+            found = _certificates(path)
+            if (new := [block for block in found if block not in public]) or not found:
+                added += _checked(new)
         except OSError as error:
             reason = "it holds no valid certificate" if isinstance(error, ssl.SSLError) else error.strerror
             if path == required:
@@ -83,8 +72,7 @@ def _bundle(required: str | None, optional: tuple[str, ...]) -> str:
                     "mount a PEM file there, or unset the variable that names it.",
                 ) from None
             log.warning("going on without the CA bundle %s, which cannot be loaded (%s)", path, reason)
-    roots = _public_roots()
-    return f"/proc/self/fd/{_in_memory(_certificates(roots) + added)}" if added else roots
+    return f"/proc/self/fd/{_in_memory([*public, *added])}" if added else roots
 
 
 def _public_roots() -> str:
@@ -121,25 +109,3 @@ def _in_memory(certificates: list[bytes]) -> int:
     descriptor = os.memfd_create("ca-bundle")
     os.write(descriptor, b"\n".join([*dict.fromkeys(certificates), b""]))
     return descriptor
-
-
-def _trust_system_roots(context: ssl.SSLContext) -> None:
-    if ssl.get_default_verify_paths().cafile:
-        context.load_default_certs()
-    else:
-        import certifi
-
-        context.load_verify_locations(certifi.where())
-
-
-def _trust(context: ssl.SSLContext, path: str) -> None:
-    try:
-        if os.path.isdir(path):
-            context.load_verify_locations(capath=path)
-        else:
-            context.load_verify_locations(path)
-    except OSError as error:
-        raise BadConfig(
-            f"the CA bundle {path} cannot be loaded ({error.strerror})",
-            "mount a PEM file there, or unset the variable that names it.",
-        ) from None

@@ -68,3 +68,29 @@ def _relay(source: socket.socket, target: socket.socket) -> None:
         while data := source.recv(2**16):
             target.sendall(data)
         target.shutdown(socket.SHUT_WR)
+
+
+class SocksProxy(wire.Listener):
+    """A SOCKS5 proxy that demands a login, and takes every host name for loopback."""
+
+    def __init__(self, credentials: str) -> None:
+        self._credentials = credentials.encode()
+        self.hosts: list[str] = []
+        super().__init__()
+
+    def _serve(self, client: socket.socket) -> None:
+        with client, client.makefile("rb") as stream, contextlib.suppress(OSError):
+
+            def counted(after: int) -> bytes:
+                return stream.read(stream.read(after + 1)[-1])
+
+            counted(1)
+            client.sendall(b"\x05\x02")
+            accepted = counted(1) + b":" + counted(0) == self._credentials
+            client.sendall(bytes([1, not accepted]))
+            if accepted:
+                self.hosts.append(counted(4).decode())
+                with socket.create_connection(("127.0.0.1", int.from_bytes(stream.read(2)))) as upstream:
+                    client.sendall(b"\x05\x00\x00\x01" + bytes(6))
+                    threading.Thread(target=_relay, args=(client, upstream), daemon=True).start()
+                    _relay(upstream, client)

@@ -7,7 +7,7 @@ import socket
 import struct
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import BinaryIO, Self
 from urllib.parse import parse_qsl, unquote
@@ -149,3 +149,18 @@ class Listener:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+class Scripted(Listener):
+    """Answers every request with exactly the pieces that `script` yields, then hangs up."""
+
+    def __init__(self, script: Callable[[Request], Iterable[bytes]], pause: float = 0) -> None:
+        self._script, self._pause = script, pause
+        super().__init__()
+
+    def handle(self, request: Request, client: socket.socket) -> bool:
+        for piece in self._script(request):
+            client.sendall(piece)
+            if self._closed.wait(self._pause):
+                break
+        return False

@@ -1,0 +1,239 @@
+"""The few functions of libcurl's C interface that a download needs.
+
+pycurl supplies the library, its constants and its initialisation. Its own handles are not used,
+because they take the interpreter lock for every 16 KiB and for every header line. Here libcurl
+writes into memory by itself, with no callback.
+"""
+
+import ctypes
+import functools
+import weakref
+from collections.abc import Iterable
+from ctypes import (
+    POINTER,
+    byref,
+    c_char,
+    c_char_p,
+    c_int,
+    c_long,
+    c_size_t,
+    c_uint,
+    c_uint64,
+    c_ulong,
+    c_void_p,
+)
+from typing import Any
+
+import pycurl
+
+from initializer.core.errors import BadConfig
+
+# Options and a result that pycurl does not name, by their numbers in curl.h.
+_ERRORBUFFER, _SSL_CTX_FUNCTION, _SSL_CTX_DATA, _SUPPRESS_CONNECT_HEADERS = 10010, 20108, 10109, 265
+REQUEST_TARGET, E_PROXY = 10266, 97
+_ERROR_SIZE = 256
+_SHORT_COPY = 32 * 2**10
+_X509_V_FLAG_PARTIAL_CHAIN = 0x80000
+_SSL_OP_IGNORE_UNEXPECTED_EOF = 1 << 7
+
+# Symbols are looked up through pycurl's extension module, so they are those of the libraries that it links.
+_EXTENSION: str = pycurl.version_info.__self__.__file__  # type: ignore[attr-defined]
+_unlocking, _locked = ctypes.CDLL(_EXTENSION), ctypes.PyDLL(_EXTENSION)
+
+
+def _function(name: str, result: Any, *arguments: Any, slow: bool = False) -> Any:
+    """Only a slow function gives up the interpreter lock, as getting it back costs more than a quick one."""
+    function = (_unlocking if slow else _locked)[name]
+    function.restype, function.argtypes = result, arguments
+    return function
+
+
+class _Message(ctypes.Structure):
+    _fields_ = (("kind", c_int), ("easy", c_void_p), ("result", c_int))
+
+
+_easy_init = _function("curl_easy_init", c_void_p)
+_easy_setopt = _function("curl_easy_setopt", c_int, c_void_p, c_int)
+_easy_getinfo = _function("curl_easy_getinfo", c_int, c_void_p, c_int)
+_easy_cleanup = _function("curl_easy_cleanup", None, c_void_p)
+_multi_init = _function("curl_multi_init", c_void_p)
+_multi_add = _function("curl_multi_add_handle", c_int, c_void_p, c_void_p)
+_multi_remove = _function("curl_multi_remove_handle", c_int, c_void_p, c_void_p)
+_multi_perform = _function("curl_multi_perform", c_int, c_void_p, POINTER(c_int), slow=True)
+_multi_poll = _function("curl_multi_poll", c_int, c_void_p, c_void_p, c_uint, c_int, c_void_p, slow=True)
+_multi_info_read = _function("curl_multi_info_read", POINTER(_Message), c_void_p, POINTER(c_int))
+_multi_cleanup = _function("curl_multi_cleanup", c_int, c_void_p, slow=True)
+_slist_append = _function("curl_slist_append", c_void_p, c_void_p, c_char_p)
+_slist_free = _function("curl_slist_free_all", None, c_void_p)
+_open_memstream = _function("open_memstream", c_void_p, POINTER(c_void_p), POINTER(c_size_t))
+_fflush = _function("fflush", c_int, c_void_p)
+_rewind = _function("rewind", None, c_void_p)
+_fclose = _function("fclose", c_int, c_void_p)
+_free = _function("free", None, c_void_p)
+_short_copy = _function("memcpy", None, c_void_p, c_void_p, c_size_t)
+_long_copy = _function("memcpy", None, c_void_p, c_void_p, c_size_t, slow=True)
+
+
+class Spool:
+    """A C stream in memory, which libcurl fills and Python empties."""
+
+    def __init__(self) -> None:
+        self._start, self._size = c_void_p(), c_size_t()
+        self.open()
+
+    def open(self) -> None:
+        self.file = c_void_p(_allocated(_open_memstream(self._start, self._size)))
+        self._taken = 0
+
+    def waiting(self) -> int:
+        """Count the bytes not yet taken."""
+        _fflush(self.file)  # Updates the start and the size.
+        return self._size.value - self._taken
+
+    def peek(self) -> bytes:
+        size = self.waiting()
+        return ctypes.string_at((self._start.value or 0) + self._taken, size)
+
+    def take_into(self, target: memoryview) -> int:
+        waiting = self.waiting()
+        if count := min(waiting, len(target)):
+            copy = _long_copy if count > _SHORT_COPY else _short_copy
+            copy(byref(c_char.from_buffer(target)), (self._start.value or 0) + self._taken, count)
+            self._taken += count
+            if count == waiting:
+                self.clear()
+        return count
+
+    def clear(self) -> None:
+        _rewind(self.file)
+        self._size.value = self._taken = 0
+
+    def close(self) -> None:
+        if self.file:
+            _fclose(self.file)
+            _free(self._start)
+            self.file = c_void_p()
+
+
+class Handle:
+    """An easy handle in a multi handle of its own, so that the reader sets the pace. Not thread-safe."""
+
+    def __init__(self) -> None:
+        self._multi, self._easy = _allocated(_multi_init()), _allocated(_easy_init())
+        self.head, self.body = Spool(), Spool()
+        # libcurl copies strings, but not lists.
+        self._lists: dict[int, int | None] = {}
+        self._error = ctypes.create_string_buffer(_ERROR_SIZE)
+        self._count = c_int()
+        self._release = weakref.finalize(
+            self, _release, self._multi, self._easy, (self.head, self.body), self._lists, self._error
+        )
+        self._release.atexit = False
+        self._set(_ERRORBUFFER, self._error)
+        self.set(_SUPPRESS_CONNECT_HEADERS, 1)
+        self._set(pycurl.WRITEHEADER, self.head.file)
+        self._set(pycurl.WRITEDATA, self.body.file)
+
+    def set(self, option: int, value: int | bytes | None) -> None:
+        self._set(option, c_long(value) if isinstance(value, int) else c_char_p(value))
+
+    def set_list(self, option: int, lines: Iterable[bytes]) -> None:
+        _slist_free(self._lists.pop(option, None))
+        for line in lines:
+            self._lists[option] = _allocated(_slist_append(self._lists.get(option), line))
+        self._set(option, c_void_p(self._lists.get(option)))
+
+    def trust(self, bundle: str) -> None:
+        """Verify servers and proxies against this PEM file alone.
+
+        libcurl would parse it for each handle, at 1 MiB and 15 ms apiece, so OpenSSL's parsed copy is shared.
+        """
+        shared = " OpenSSL/3" in pycurl.version
+        for file, folder in ((pycurl.CAINFO, pycurl.CAPATH), (pycurl.PROXY_CAINFO, pycurl.PROXY_CAPATH)):
+            self.set(file, None if shared else bundle.encode())
+            # With no directory either, libcurl would load the default bundle.
+            self.set(folder, b"/dev/null")
+        if shared:
+            self._set(_SSL_CTX_FUNCTION, _use_store)
+            self._set(_SSL_CTX_DATA, c_void_p(_store(bundle)))
+
+    def _set(self, option: int, value: object) -> None:
+        if code := _easy_setopt(self._easy, option, value):
+            raise BadConfig(f"libcurl refuses option {option} (error {code})", "check the URI and the proxy.")
+
+    def number(self, info: int) -> int:
+        """One of libcurl's figures of type long."""
+        value = c_long()
+        _easy_getinfo(self._easy, info, byref(value))
+        return value.value
+
+    @property
+    def error(self) -> str:
+        return self._error.value.decode(errors="replace").strip()
+
+    def start(self) -> None:
+        self.head.clear()
+        self.body.clear()
+        _multi_add(self._multi, self._easy)
+
+    def advance(self) -> int | None:
+        """Do what can be done without waiting. Return the transfer's result code once it has ended."""
+        if not _multi_perform(self._multi, self._count) and self._count.value:
+            return None
+        message = _multi_info_read(self._multi, self._count)
+        result: int = message.contents.result if message else pycurl.E_OUT_OF_MEMORY
+        _multi_remove(self._multi, self._easy)
+        return result
+
+    def wait(self, milliseconds: int) -> None:
+        _multi_poll(self._multi, None, 0, milliseconds, None)
+
+    def shrink(self) -> None:
+        """Between transfers, give back the memory that a long body took."""
+        self.body.close()
+        self.body.open()
+        self._set(pycurl.WRITEDATA, self.body.file)
+
+    def close(self) -> None:
+        """Nothing else may be called afterwards."""
+        self._release()
+
+
+def _release(
+    multi: int, easy: int, spools: Iterable[Spool], lists: dict[int, int | None], _error: object
+) -> None:
+    """It is given the error buffer so that the buffer outlives the handle."""
+    _multi_remove(multi, easy)
+    _multi_cleanup(multi)
+    _easy_cleanup(easy)
+    for spool in spools:
+        spool.close()
+    for lines in lists.values():
+        _slist_free(lines)
+
+
+def _allocated(pointer: int | None) -> int:
+    if not pointer:
+        raise BadConfig(
+            "libcurl has run out of memory or file descriptors",
+            "raise the limit, or lower STORAGE_CONNECTIONS.",
+        )
+    return pointer
+
+
+@functools.cache
+def _store(bundle: str) -> int:
+    store = _allocated(_function("X509_STORE_new", c_void_p)())
+    if not _function("X509_STORE_load_file", c_int, c_void_p, c_char_p)(store, bundle.encode()):
+        raise BadConfig(f"the CA bundle {bundle} cannot be loaded", "repair the image's CA certificates.")
+    # As in libcurl's own store, an intermediate CA may be trusted without its root.
+    _function("X509_STORE_set_flags", c_int, c_void_p, c_ulong)(store, _X509_V_FLAG_PARTIAL_CHAIN)
+    return store
+
+
+@ctypes.CFUNCTYPE(c_int, c_void_p, c_void_p, c_void_p)  # type: ignore[untyped-decorator]
+def _use_store(_easy: int, context: int, store: int) -> int:
+    _function("SSL_CTX_set1_cert_store", None, c_void_p, c_void_p)(context, store)
+    # Many servers end a reply of no stated length without closing TLS first. Python's clients accept that.
+    _function("SSL_CTX_set_options", c_uint64, c_void_p, c_uint64)(context, _SSL_OP_IGNORE_UNEXPECTED_EOF)
+    return 0

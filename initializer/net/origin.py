@@ -1,0 +1,57 @@
+"""Takes an HTTP address apart."""
+
+import re
+from functools import lru_cache
+from typing import NamedTuple
+from urllib.parse import quote, urlsplit
+
+from initializer.core.errors import BadConfig
+from initializer.core.urls import Url
+
+URL_PUNCTUATION = "/?%:@!$&'()*+,;=[]~"
+
+_NEEDS_QUOTING = re.compile(f"[^A-Za-z0-9_.{re.escape(URL_PUNCTUATION)}-]")
+_ROOT_AND_TARGET = re.compile(r"((?:\w+://[^/?#]*)?)([^#]*)")
+_HOST = re.compile(r"[\w.-]+|[0-9a-f.]*:[0-9a-f:.]+(%\w+)?", re.ASCII)
+
+
+class Origin(NamedTuple):
+    scheme: str
+    host: str
+    port: int
+
+    def __str__(self) -> str:
+        host = f"[{self.host}]" if ":" in self.host else self.host
+        return f"{self.scheme}://{host}:{self.port}"
+
+
+def origin_of(url: Url | str) -> Origin:
+    if origin := _origin_of_root(_root_and_target(url)[0]):
+        return origin
+    raise BadConfig(f"{Url(url)} is not a valid HTTP address", "write it as https://host[:port]/path.")
+
+
+def target_of(url: Url) -> str:
+    """The path and query, which may hold secrets. Only what HTTP cannot carry is escaped."""
+    target = _root_and_target(url)[1]
+    if _NEEDS_QUOTING.search(target):
+        target = quote(target, URL_PUNCTUATION, errors="surrogateescape")
+    return target if target.startswith("/") else f"/{target}"
+
+
+def _root_and_target(url: Url | str) -> tuple[str, ...]:
+    """urlsplit is too slow to run for every request."""
+    return _ROOT_AND_TARGET.match(Url(url).reveal()).groups()  # type: ignore[union-attr]
+
+
+@lru_cache(maxsize=64)
+def _origin_of_root(root: str) -> Origin | None:
+    try:
+        parts = urlsplit(root)
+        host = parts.hostname or ""
+        host = host if host.isascii() else host.encode("idna").decode()
+        if parts.scheme in ("http", "https") and _HOST.fullmatch(host):
+            return Origin(parts.scheme, host, parts.port or (443 if parts.scheme == "https" else 80))
+    except ValueError:
+        pass
+    return None

@@ -1,0 +1,25 @@
+from collections.abc import Callable, Iterator
+
+import pytest
+
+from initializer import Settings
+from initializer.core.environment import Environment
+from initializer.net.tls import Tls
+from initializer.net.transport import Transport
+
+
+@pytest.fixture
+def connect() -> Iterator[Callable[..., Transport]]:
+    """Makes a transport that sees only the given variables."""
+    made: list[Transport] = []
+
+    def make(
+        variables: dict[str, object] | None = None, tls: Tls | None = None, **settings: float
+    ) -> Transport:
+        env = Environment({name: str(value) for name, value in (variables or {}).items()})
+        made.append(Transport(env, Settings(**settings), tls or Tls.from_environment(env)))
+        return made[-1]
+
+    yield make
+    for transport in made:
+        transport.close()
