@@ -54,7 +54,9 @@ def _parser() -> _Parser:
 
 def parse(words: Sequence[str], env: Environment) -> Request:
     for word in words:
-        entered(word)  # argparse repeats the words that it refuses.
+        entered(
+            word.partition("=")[2] if word.startswith("-") else word
+        )  # argparse repeats the words that it refuses.
     parser = _parser()
     given = parser.parse_intermixed_args(words)
     operands: list[str] = given.operands

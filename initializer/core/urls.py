@@ -98,6 +98,6 @@ def _userinfo(rest: str) -> str:
     """Return the user, password and `@` that `rest` begins with. People leave `/` in passwords unescaped."""
     authority = re.split(r"[/?#]", rest, maxsplit=1)[0]
     user, at, host = authority.rpartition("@")
-    if not _HOST_AND_PORT.fullmatch(host) or host.endswith(":"):
+    if not _HOST_AND_PORT.fullmatch(host) or host.endswith(":") or ":" in user:
         return rest[: rest.rfind("@") + 1]
     return user + at

@@ -1,12 +1,13 @@
 """Lockfile files, a stored format: the objects of one version of a model, and their SHA-256s."""
 
+import glob
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
 from typing import Literal
 
 from initializer.core import documents
 from initializer.core.errors import BadConfig, Mismatch
-from initializer.core.redaction import scrub
 from initializer.core.text import some_of
 from initializer.core.types import Encoding, Entry, Snapshot
 
@@ -79,7 +80,7 @@ class Pin:
         self.files = [file for file in lock.files if file.source == position]
         # Not the endpoint too, as a laptop and a pod reach one store by different addresses.
         # Older locks hold the URI as it was logged, with anything that looked secret blanked out.
-        self._same_store = self.locked.uri in (uri, scrub(uri))
+        self._same_store = fnmatchcase(uri, glob.escape(self.locked.uri).replace("[*]" * 3, "*"))
 
     @property
     def needs_listing(self) -> bool:

@@ -22,12 +22,17 @@ class MemoryStore(Source):
         self.files = {}
         self.after_listing = []
         self.listings = 0
+        self.has_checksums = True
         self.reads = Counter()
 
     def entry(self, path):
         digest = hashlib.sha256(self.files[path])
         return Entry(
-            path, path, len(self.files[path]), digest.hexdigest(), Checksum("sha256", digest.digest())
+            path,
+            path,
+            len(self.files[path]),
+            digest.hexdigest(),
+            Checksum("sha256", digest.digest()) if self.has_checksums else None,
         )
 
     def snapshot(self):

@@ -1,9 +1,12 @@
 """Fetching until the listing holds still."""
 
+import hashlib
+
 import pytest
 
 import initializer
 from initializer import Settings
+from initializer.core.manifest import model_digest
 from initializer.core.settings import OPTIONS
 from tests.support.command import published, tree
 
@@ -62,3 +65,20 @@ def test_an_option_that_affects_the_result_is_in_the_fingerprint(store, dest, ch
     assert {OPTIONS[name].affects for name in change} == {"result"}
     assert fetch(store, dest).fingerprint != fetch(store, dest, **change).fingerprint
     assert store.reads == {"a": 1}
+
+
+@pytest.mark.parametrize("checked", [True, False], ids=["with-checksums", "without"])
+def test_waiting_for_files_that_arrive_in_turn_reads_each_once(store, dest, tmp_path, checked):
+    shards = {f"shard-{number}": b"%d" % number for number in range(5)}
+    digest = model_digest({name: hashlib.sha256(content).hexdigest() for name, content in shards.items()})
+    store.has_checksums = checked
+    for name in shards:
+        store.after_listing += [
+            lambda name=name: store.files.update({name: shards[name]}),
+            lambda: None,
+            lambda: None,
+        ]
+
+    fetch(store, dest, wait=600, expect_digest=digest)
+
+    assert (tree(dest), store.reads) == (shards, dict.fromkeys(shards, 1))

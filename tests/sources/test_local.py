@@ -101,3 +101,11 @@ def test_an_archive_on_a_claim_is_unpacked_and_stays_there(tmp_path: Path, dest:
 
     assert tree(dest) == MODEL
     assert os.listdir(claim) == ["m.tar.gz"]
+
+
+def test_a_volumes_snapshots_are_no_part_of_the_model(tmp_path: Path, dest: Path) -> None:
+    past = {f"{folder}.snapshot/hourly.0/{path}": b"old" for folder in ("", "sub/") for path in MODEL}
+
+    run(write_tree(tmp_path / "source", MODEL | past), dest).ok()
+
+    assert tree(dest) == MODEL

@@ -116,8 +116,8 @@ class Watcher:
             self.notifier.announce(self._current, previous if self._has_published else None)
             self._on_published(self._current)
         self._has_published = True
-        self.status.show(self._current, changed=changed)
         self._succeeded()
+        self.status.show(self._current, changed=changed)
 
     def _succeeded(self) -> None:
         self._reported, self._failed, self._failures, self._not_before = None, None, 0, 0.0

@@ -81,10 +81,11 @@ def test_other_hashes_and_shards(model_signer, model, author, fetch, method, opt
     fetch(model).fails(Exit.MISMATCH, "changed: weights/a:0.bin, weights/é.bin")
 
 
-def test_files_that_the_signer_left_out_are_named(model_signer, model, author, fetch):
+def test_files_that_the_signer_left_out_are_named_and_not_published(model_signer, model, author, fetch, dest):
     write_tree(model, {".gitattributes": b"*.bin lfs", "notes/a.md": b"draft"})
     model_signer.with_key(model, author, "--ignore-paths", model / "notes")
     fetch(model).ok("does not vouch for: .gitattributes, notes/a.md")
+    assert tree(dest).keys() == tree(model).keys() - {".gitattributes", "notes/a.md"}
     write_tree(model, {"notes-2/a.md": b"beside the ignored folder"})
     fetch(model).fails(Exit.MISMATCH, "not signed: notes-2/a.md")
 
@@ -133,3 +134,36 @@ def test_each_destination_needs_its_own_signature(model_signer, model, author, d
     model_signer.with_key(adapter, author)
     run(*arguments).ok("signature verified")
     assert tree(dest / "adapter") == tree(adapter)
+
+
+@pytest.mark.parametrize("packed", [False, True], ids=["files", "archive"])
+def test_an_unsigned_model_in_an_ignored_folder_is_not_lifted(
+    model_signer, author, fetch, dest, tmp_path, packed
+):
+    signed = b"\x80\x04\x8c\x0csklearn.tree\x8c\x01T\x93)\x81."
+    source = write_tree(tmp_path / "iris", {"iris.pkl": signed})
+    model_signer.with_key(source, author)
+    description = b"flavors:\n  python_function: {loader_module: mlflow.sklearn, model_path: model.pkl}\n"
+    write_tree(source, {".git/MLmodel": description, ".git/model.pkl": signed.replace(b"T", b"X")})
+    if packed:
+        source = write_tree(tmp_path / "packed", {"m.tar": tar_of(tree(source))})
+
+    for _ in range(2):
+        fetch(source, "--server", "mlserver").ok()
+        assert [content for content in tree(dest).values() if content.startswith(b"\x80")] == [signed]
+        assert not [path for path in tree(dest) if path.endswith("MLmodel")]
+
+
+def test_an_empty_file_that_shards_cannot_list_is_not_published(model_signer, model, author, fetch, dest):
+    model_signer.with_hashing(model, author, "shard", shard_size=1000)
+
+    fetch(write_tree(model, {"model.safetensors": b""})).ok("does not vouch for: model.safetensors")
+
+    assert "model.safetensors" not in tree(dest)
+
+
+def test_a_deleted_file_is_missed_under_a_folder_pattern(model_signer, model, author, fetch):
+    model_signer.with_key(model, author)
+    (model / "weights/é.bin").unlink()
+
+    fetch(model, "--allow-patterns", "weights/").fails(Exit.MISMATCH, "missing: weights/é.bin")

@@ -1,0 +1,225 @@
+"""`watch` against MinIO. Most tests take its rounds one by one, so that none depends on a clock."""
+
+import gc
+import json
+import logging
+import os
+import signal
+import urllib.request
+
+import pytest
+
+from initializer import Settings
+from initializer.commands.watch.loop import Watcher
+from initializer.core.environment import Environment
+from initializer.run.job import Job
+from tests.support.command import Exit, manifest, run, start, tree, write_tree
+from tests.support.minio import is_download, is_listing
+from tests.support.proxy import ALWAYS, Call, FaultProxy, Reply, Status
+from tests.support.samples import tar_of
+from tests.support.tools import answers, free_port, wait_until
+from tests.trust.signature.keys import make_identity
+
+OLD, NEW = {"a.txt": b"old", "b.txt": b"same"}, {"a.txt": b"new", "b.txt": b"same", "c.txt": b"added"}
+
+
+@pytest.fixture
+def server():
+    with FaultProxy(lambda _: Reply(200)) as listener:
+        yield listener
+
+
+@pytest.fixture
+def watching(bucket, proxy, dest):
+    def begin(files, uri=None, **options):
+        bucket.put(files, "m")
+        settings = Settings(**{"retry_seconds": 0.01, "interval": 1e-9, **options})
+        job = Job.of([(uri or bucket.uri("m/"), str(dest))], settings, Environment(bucket.env(proxy.url)))
+        watcher = Watcher(job, lambda _: None)
+        watcher.round()
+        return watcher
+
+    return begin
+
+
+def rounds(watcher, count):
+    for _ in range(count):
+        watcher.round()
+
+
+def errors(caplog):
+    return [record.getMessage() for record in caplog.records if record.levelno == logging.ERROR]
+
+
+def test_an_idle_round_is_one_listing(watching, proxy, dest):
+    watcher = watching(OLD)
+    proxy.forget()
+
+    rounds(watcher, 3)
+
+    assert tree(dest) == OLD
+    assert len(proxy.seen()) == len(proxy.seen(is_listing)) == 3
+
+
+def test_a_change_is_published_once_it_has_held_still(watching, bucket, proxy, server, dest):
+    watcher, before = watching(OLD, notify=f"{server.url}/hook"), manifest(dest)["digest"]
+    proxy.forget()
+    for name in ("a.txt", "c.txt"):
+        bucket.put({name: NEW[name]}, "m")
+        watcher.round()
+        assert tree(dest) == OLD
+
+    rounds(watcher, 3)
+
+    assert (tree(dest), len(proxy.seen(is_download))) == (NEW, 2)
+    _, posted = (json.loads(request.body) for request in server.seen())
+    assert (posted["previous_digest"], posted["digest"]) == (before, manifest(dest)["digest"])
+
+
+def test_an_upload_that_resumes_during_the_download_has_to_hold_still_again(watching, bucket, proxy, dest):
+    watcher = watching(OLD)
+    bucket.put({"a.txt": b"new"}, "m")
+    proxy.add(Call(lambda _: bucket.put({"c.txt": b"added"}, "m")), is_download)
+
+    rounds(watcher, 3)
+    assert tree(dest) == OLD
+    watcher.round()
+
+    assert tree(dest) == NEW
+
+
+def test_a_bad_version_is_fetched_and_reported_once(watching, bucket, proxy, server, dest, caplog):
+    watcher = watching({"m.tar": tar_of(OLD)}, notify=server.url)
+    bucket.put({"m.tar": tar_of({"../outside": b"1"})}, "m")
+    proxy.forget()
+
+    rounds(watcher, 6)
+
+    (report,) = errors(caplog)
+    assert "stays in place" in report and "outside" in report
+    assert (tree(dest), len(proxy.seen(is_download)), len(server.seen())) == (OLD, 1, 1)
+    bucket.put({"m.tar": tar_of(NEW)}, "m")
+    rounds(watcher, 2)
+    assert (tree(dest), len(server.seen())) == (NEW, 2)
+
+
+@pytest.mark.parametrize("failing", [is_listing, is_download], ids=["listing", "download"])
+def test_an_outage_is_reported_once_and_outlasted(watching, bucket, proxy, dest, caplog, failing):
+    watcher = watching(OLD)
+    bucket.put(NEW, "m")
+    outage = proxy.add(Status(503), failing, times=ALWAYS)
+
+    rounds(watcher, 4)
+    assert (len(errors(caplog)), tree(dest)) == (1, OLD)
+    proxy.remove(outage)
+    rounds(watcher, 2)
+
+    assert tree(dest) == NEW
+
+
+def test_a_version_waits_for_its_signature(watching, bucket, dest, tmp_path, model_signer):
+    author, folder = make_identity(tmp_path), write_tree(tmp_path / "signed", OLD)
+    model_signer.with_key(folder, author)
+    watcher, first = watching(tree(folder), signature_key=author.public), tree(folder)
+    bucket.put(NEW, "m")
+
+    rounds(watcher, 3)
+    assert tree(dest) == first
+    model_signer.with_key(write_tree(folder, NEW), author)
+    bucket.put({"model.sig": tree(folder)["model.sig"]}, "m")
+    rounds(watcher, 2)
+
+    assert tree(dest) == tree(folder)
+
+
+def test_it_follows_a_lock_that_is_replaced(watching, bucket, dest, tmp_path):
+    lock = ("lock", bucket.uri("m/"), "--output", tmp_path / "lock")
+    bucket.put(OLD, "m")
+    run(*lock, env=bucket.env()).ok()
+    watcher = watching({"c.txt": b"added"}, lock=tmp_path / "lock", cache=tmp_path / "cache")
+    assert tree(dest) == OLD
+
+    run(*lock, env=bucket.env()).ok()
+    watcher.round()
+
+    assert tree(dest) == OLD | {"c.txt": b"added"}
+
+
+def test_a_notification_is_sent_until_it_is_accepted(watching, server, caplog):
+    refusal = server.add(Status(503), times=2)
+    watcher = watching(OLD, notify=server.url.replace("//", "//:ZZSECRET@") + "/hook?key=ZZSECRET")
+
+    wait_until(lambda: watcher.notifier.send_due() or not watcher.notifier.waiting(), "acceptance")
+    rounds(watcher, 2)
+
+    assert (refusal.hits, len(server.seen())) == (2, 3)
+    assert server.seen()[-1].headers["authorization"] == "Bearer ZZSECRET"
+    assert "HTTP 503" in caplog.text and "ZZSECRET" not in caplog.text
+
+
+def test_triton_is_told_only_of_the_models_that_changed(watching, bucket, server):
+    model = {"config.pbtxt": b'backend: "python"\n', "1/model.py": b"class TritonPythonModel: ...\n"}
+    files = {f"{name}/{path}": content for name in "abc" for path, content in model.items()}
+    watcher = watching(files, server="triton", notify=server.url)
+    server.forget()
+    bucket.put({"b/1/model.py": model["1/model.py"] + b"# new\n"}, "m")
+    bucket.delete("m/c/config.pbtxt", "m/c/1/model.py")
+
+    rounds(watcher, 2)
+
+    assert [r.path for r in server.seen()] == [
+        "/v2/repository/models/c/unload",
+        "/v2/repository/models/b/load",
+    ]
+
+
+def test_nothing_piles_up_over_a_thousand_rounds(tmp_path, dest, caplog):
+    source = write_tree(tmp_path / "m", OLD)
+    watcher = Watcher(Job.of([(str(source), str(dest))], Settings(), Environment({})), lambda _: None)
+    held = []
+    for number in range(1100):
+        if number % 50 == 0:
+            write_tree(source, {"a.txt": b"%d" % number})
+        watcher.round()
+        if number in (99, 1099):
+            caplog.clear()
+            gc.collect()
+            held.append((len(gc.get_objects()), len(os.listdir("/proc/self/fd"))))
+
+    assert tree(dest)["a.txt"] == b"1050"
+    assert held[1][0] - held[0][0] < 200 and held[1][1] <= held[0][1]
+
+
+def test_the_command_serves_readiness_and_metrics_and_stops_with_exit_0(bucket, dest, tmp_path):
+    port, log = free_port(), write_tree(tmp_path, {"log": b""}) / "log"
+    words = ("watch", bucket.uri("m"), dest, "--interval", 0.1, "--listen", f"127.0.0.1:{port}")
+
+    def metrics():
+        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        return opener.open(f"http://127.0.0.1:{port}/metrics").read().decode()
+
+    with start(*words, env=bucket.env() | {"STORAGE_TERMINATION_LOG": log}) as running:
+        wait_until(lambda: running.finished or "no model is in place yet" in running.output, "a failed round")
+        assert not answers(port, "/ready")
+        bucket.put({"m/a.txt": b"12345"})
+        wait_until(lambda: running.finished or answers(port, "/ready"), "readiness")
+        shown = metrics()
+        running.send(signal.SIGTERM)
+        running.wait().ok()
+
+    digest = manifest(dest)["digest"]
+    assert json.loads(log.read_text())["digest"] == digest
+    assert f'storage_initializer_model_info{{digest="{digest}",revision=""}} 1.0' in shown
+    assert "storage_initializer_fetched_bytes_total 5.0" in shown
+    assert 'storage_initializer_failures_total{exit_code="3"}' in shown
+    assert "storage_initializer_last_success_timestamp_seconds 0.0" not in shown
+
+
+@pytest.mark.parametrize(
+    "words", [["--listen", "nowhere"], ["--notify", "ftp://x"], ["--lock", "/"]], ids=str
+)
+def test_a_bad_option_ends_it_at_once(tmp_path, dest, words):
+    source = write_tree(tmp_path / "m", OLD)
+    words = [str(source) if word == "/" else word for word in words]
+
+    run("watch", source, dest, *words, timeout=60).fails(Exit.BAD_CONFIG, "Fix:")
