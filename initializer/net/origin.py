@@ -35,7 +35,10 @@ def target_of(url: Url) -> str:
     """The path and query, which may hold secrets. Only what HTTP cannot carry is escaped."""
     target = _root_and_target(url)[1]
     if _NEEDS_QUOTING.search(target):
-        target = quote(target, URL_PUNCTUATION, errors="surrogateescape")
+        try:
+            target = quote(target, URL_PUNCTUATION, errors="surrogateescape")
+        except UnicodeError:
+            raise BadConfig(f"{url} holds a character that no URL can", "correct the address.") from None
     return target if target.startswith("/") else f"/{target}"
 
 

@@ -170,6 +170,9 @@ def pinned_body(response: Response, entry: Entry, start: int, end: int | None) -
             error = changed(entry.key)
         elif first != start or last is None or last > (end or entry.size or last):
             error = Transient(f"the server sent the wrong range of {entry.key}")
+        elif end is None and entry.size is None and total not in (None, last):
+            # With no listed size, nothing later would notice that the rest is missing.
+            error = Transient(f"the server sent the wrong range of {entry.key}")
     else:
         error = failure(response, entry.key)
     if error:

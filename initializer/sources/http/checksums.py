@@ -10,37 +10,59 @@ from initializer.sources.s3.checksums import etag_checksum
 _SIZES: dict[Algorithm, int] = {"sha256": 32, "crc32c": 4, "sha1": 20, "sha512": 64, "md5": 16}
 _BASE64 = r"([A-Za-z0-9+/]+=*)"
 
+# The algorithm, the header, the pattern of its value, and how to decode that.
+_Rule = tuple[Algorithm, str, str, Callable[[str], bytes]]
+
 # Cheapest first. Each describes the whole file, even in the reply to a range.
-_HEADERS: tuple[tuple[Algorithm, str, str, Callable[[str], bytes]], ...] = (
+_HEADERS: tuple[_Rule, ...] = (
     ("sha256", "repr-digest", f"sha-256=:{_BASE64}", base64.b64decode),
     ("sha256", "digest", f"sha-256={_BASE64}", base64.b64decode),
     ("sha256", "x-checksum-sha256", r"(\w+)", bytes.fromhex),
     ("crc32c", "x-goog-hash", f"crc32c={_BASE64}", base64.b64decode),
     ("sha1", "x-checksum-sha1", r"(\w+)", bytes.fromhex),
     ("sha512", "repr-digest", f"sha-512=:{_BASE64}", base64.b64decode),
-    ("md5", "x-ms-blob-content-md5", _BASE64, base64.b64decode),
+    ("md5", "x-goog-hash", f"md5={_BASE64}", base64.b64decode),
     ("md5", "x-checksum-md5", r"(\w+)", bytes.fromhex),
+    ("md5", "x-ms-blob-content-md5", _BASE64, base64.b64decode),
 )
-_WHOLE_REPLY_ONLY: tuple[tuple[Algorithm, str, str, Callable[[str], bytes]], ...] = (
-    ("sha256", "content-digest", f"sha-256=:{_BASE64}", base64.b64decode),
-    ("md5", "content-md5", _BASE64, base64.b64decode),
-)
+_REPLY_DIGEST: _Rule = ("sha256", "content-digest", f"sha-256=:{_BASE64}", base64.b64decode)
+_REPLY_MD5: _Rule = ("md5", "content-md5", _BASE64, base64.b64decode)
 
 
 def checksum_in(headers: Mapping[str, str], *, whole: bool) -> Checksum | None:
+    """The cheapest checksum of the whole file. `whole` says that the reply is not a range of it."""
     stored = headers.get("x-goog-stored-content-encoding")
     if stored and stored != headers.get("content-encoding", "identity"):
         return None  # GCS has inflated the object, and its hashes are of the stored bytes.
-    for algorithm, name, pattern, decode in _HEADERS + (_WHOLE_REPLY_ONLY if whole else ()):
+    rules = (_REPLY_DIGEST, *_HEADERS, _REPLY_MD5) if whole else _HEADERS
+    return _first_in(headers, rules) or _etag_hint(headers)
+
+
+def digest_of_reply(headers: Mapping[str, str]) -> bytes | None:
+    """The SHA-256 of just the bytes that this reply carries. Servers disagree on Content-MD5 for a range."""
+    checksum = _first_in(headers, (_REPLY_DIGEST,))
+    return checksum.value if checksum else None
+
+
+def _first_in(headers: Mapping[str, str], rules: tuple[_Rule, ...]) -> Checksum | None:
+    for algorithm, name, pattern, decode in rules:
         if name in headers and (match := re.search(pattern, headers[name], re.IGNORECASE)):
             try:
                 if len(value := decode(match[1])) == _SIZES[algorithm]:
-                    return Checksum(algorithm, value)
+                    # Azure hands back whatever MD5 the uploader declared, without checking it.
+                    declared = name == "x-ms-blob-content-md5" or (
+                        name == "content-md5" and "x-ms-request-id" in headers
+                    )
+                    return Checksum(algorithm, value, hint=declared)
             except ValueError:
                 continue
+    return None
+
+
+def _etag_hint(headers: Mapping[str, str]) -> Checksum | None:
     # A CDN that compresses an S3 object weakens its ETag.
     if "x-amz-request-id" in headers and headers.get("etag", "").startswith('"'):
         offered = etag_checksum(headers)
         if offered and not offered.parts:
-            return Checksum(offered.algorithm, offered.value)
+            return Checksum(offered.algorithm, offered.value, hint=True)
     return None

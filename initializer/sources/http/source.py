@@ -2,21 +2,22 @@
 
 import hashlib
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from email.utils import parsedate_to_datetime
+from typing import NamedTuple
 from urllib.parse import parse_qsl, unquote, urlsplit
 
 from initializer.core.archive_names import is_archive
-from initializer.core.errors import BadConfig, NotFound
+from initializer.core.errors import BadConfig, Corrupt, NotFound, Transient, changed
 from initializer.core.log import log
 from initializer.core.redaction import hide
-from initializer.core.types import Entry, Snapshot
+from initializer.core.types import Encoding, Entry, Snapshot
 from initializer.core.urls import Url
-from initializer.net.response import Response, changed, failure, pinned_body, range_header
+from initializer.net.response import Response, failure, pinned_body, range_header
 from initializer.net.tls import Tls
 from initializer.net.transport import basic_auth, origin_of
 from initializer.sources.base import Body, Context, Source
-from initializer.sources.http.checksums import checksum_in
+from initializer.sources.http.checksums import checksum_in, digest_of_reply
 
 # These differ between two signatures of one URL. Any other parameter may choose the file.
 _SIGNING_PARAMETER = re.compile(
@@ -24,23 +25,22 @@ _SIGNING_PARAMETER = re.compile(
     r"|sig|s[eprtv]|sk(oid|tid|[tesv])|spr",
     re.IGNORECASE,
 )
-_UNSTEADY_AFTER = 3
+_UNSTEADY_AFTER = 2
 
 
 def create(url: Url, context: Context) -> Source:
-    uri = url.reveal()
-    variable = f"{origin_of(uri).host}-headers"
+    variable = f"{origin_of(url).host}-headers"
     headers = {name: str(value).strip() for name, value in context.env.json_object(variable).items()}
-    return HttpSource(context, uri, headers, None)
+    return HttpSource(context, url, headers, None)
 
 
 class HttpSource(Source):
     kind = "web"
 
-    def __init__(self, context: Context, url: str, headers: Mapping[str, str], tls: Tls | None) -> None:
+    def __init__(self, context: Context, url: Url | str, headers: Mapping[str, str], tls: Tls | None) -> None:
+        self._url = Url(url)
         origin_of(url)
-        parts = urlsplit(url)
-        self._url = url
+        parts = urlsplit(self._url.reveal())
         self._allow_page = context.settings.allow_broken
         self._transport = context.transport(tls)
         self._headers = {name.lower(): value for name, value in headers.items()}
@@ -53,7 +53,11 @@ class HttpSource(Source):
             self._headers.setdefault("authorization", login)
         self._name = unquote(parts.path).rpartition("/")[2]
         self._parameters = parse_qsl(parts.query, keep_blank_values=True)
-        self._versions: set[str] = set()
+        self._version = _Steadiness(_UNSTEADY_AFTER)
+        self._date = _Steadiness(1)
+        # What the last probe's reply said. Until a read disagrees with it, probes ask for one byte.
+        self._probed = _Form(None, "identity")
+        self._probe_range = range_header(0, 1)
         self.origin = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}"
         self.uri = self.origin + parts.path
         self._key = parts.path
@@ -63,18 +67,7 @@ class HttpSource(Source):
             raise BadConfig(f"{self.uri} names no file", "give the address of one file, or of an archive.")
 
     def snapshot(self) -> Snapshot:
-        # A URL that is signed for GET refuses HEAD, so the first byte stands in for it.
-        reply = self._get(range_header(0, 1))
-        if reply.status in (400, 416, 501):
-            reply.close()
-            reply = self._get({})
-        if reply.status not in (200, 206):
-            fix = f"check the URL's signature, or the credentials in {origin_of(self._url).host}-headers."
-            raise failure(reply, self.uri, denied_fix=fix)
-        ranged = reply.status == 206
-        if ranged:
-            reply.error_text()
-        reply.close()
+        reply = self._probe()
         archive_name = self._archive_name(reply)
         is_page = reply.headers.get("content-type", "").lower().startswith("text/html")
         if is_page and not (archive_name or self._allow_page or self._name.endswith((".html", ".htm"))):
@@ -82,30 +75,44 @@ class HttpSource(Source):
                 f"{self.uri} answers with a web page (text/html), not a model",
                 "give the file's direct address, and the credentials that it needs.",
             )
-        size = (reply.content_range or (0, 0, None))[2] if ranged else reply.length
-        version = self._steady(_version_of(reply))
-        inflate = reply.headers.get("content-encoding", "").lower() == "gzip" and not archive_name
-        checksum = checksum_in(reply.headers, whole=not ranged) if version else None
-        # With no version, the next reply may be another file, and brings its own length and checksum.
-        entry = Entry(
-            self._name,
-            self._key,
-            size if version else None,
-            version,
-            checksum,
-            ranged,
-            "gzip" if inflate else "plain",
-        )
+        ranged = reply.status == 206
+        encoding: Encoding = "gzip" if self._probed.encoding == "gzip" and not archive_name else "plain"
+        version = _version_of(reply)
+        if version and not self._version.holds(version):
+            log.warning("%s has no steady version, so it is read in one stream", self.uri)
+            version = None
+        if version:
+            checksum, date = checksum_in(reply.headers, whole=not ranged), _settled_date(reply)
+            modified = date if date and self._date.holds(date) else None
+            entry = Entry(
+                self._name,
+                self._key,
+                self._probed.size,
+                version,
+                checksum,
+                ranged,
+                encoding,
+                modified=modified,
+            )
+        else:
+            # The next reply may be another file, and brings its own length and checksum.
+            entry = Entry(self._name, self._key, None, None, None, ranged, encoding)
         return Snapshot((entry,), single=True, archive_name=archive_name)
 
-    def _steady(self, version: str | None) -> str | None:
-        """Servers behind one balancer may each have their own ETag. One unbroken read needs none."""
-        if version:
-            self._versions.add(version)
-        if len(self._versions) > _UNSTEADY_AFTER:
-            log.warning("%s has no steady version, so it is read in one stream", self.uri)
-            return None
-        return version
+    def _probe(self) -> Response:
+        """A URL that is signed for GET refuses HEAD, so the first byte stands in for it. Closes the reply."""
+        reply = self._get(self._probe_range)
+        if reply.status in (400, 416, 501):
+            reply.close()
+            reply = self._get({})
+        if reply.status not in (200, 206):
+            fix = f"check the URL's signature, or the credentials in {origin_of(self._url).host}-headers."
+            raise failure(reply, self.uri, denied_fix=fix)
+        if reply.status == 206:
+            reply.error_text()
+        reply.close()
+        self._probed = _form_of(reply)
+        return reply
 
     def _archive_name(self, reply: Response) -> str | None:
         if is_archive(self._name):
@@ -124,16 +131,78 @@ class HttpSource(Source):
         if headers and entry.version:
             headers["if-range"] = entry.version
         reply = self._get(headers)
-        if reply.status in (200, 206) and entry.version and entry.version not in _validators(reply):
+        if reply.status in (200, 206) and not self._is_as_probed(reply, entry):
             reply.close()
-            self._steady(_version_of(reply))
             raise changed(self.uri)
         if reply.status not in (200, 206) and not (entry.version and reply.status in (404, 410)):
             raise failure(reply, self.uri)
-        body = pinned_body(reply, entry, start, end)
-        if reply.status == 200:
-            body.checksum = checksum_in(reply.headers, whole=True)
-        return body
+        pinned_body(reply, entry, start, end).checksum = checksum_in(reply.headers, whole=reply.status == 200)
+        if entry.size is None:
+            # An empty body of no stated length is how a streaming server fails after its headers.
+            least = self._probed.size if self._probed.size is not None else int(reply.length is None)
+            return _CheckedBody(reply, self.uri, least, self._probe)
+        return _CheckedBody(reply, self.uri, 0, self._probe) if reply.status == 206 else reply
+
+    def _is_as_probed(self, reply: Response, entry: Entry) -> bool:
+        etag, modified = _validators(reply)
+        if _form_of(reply).encoding != self._probed.encoding or etag == f"W/{entry.version}":
+            # A CDN passes ranges on as they are stored, and inflates or compresses whole replies.
+            self._probe_range = {}
+            return False
+        if entry.version and entry.version not in (etag, modified):
+            self._version.holds(_version_of(reply))
+            return False
+        return True
+
+
+class _Form(NamedTuple):
+    size: int | None
+    encoding: str
+
+
+class _Steadiness:
+    """Servers behind one balancer may each have their own ETag or date. One unbroken read needs neither."""
+
+    def __init__(self, changes: int) -> None:
+        self._changes_left = changes
+        self._last: object = None
+
+    def holds(self, value: object) -> bool:
+        self._changes_left -= self._last not in (None, value)
+        self._last = value
+        return self._changes_left >= 0
+
+
+class _CheckedBody:
+    """Holds a reply to its own Content-Digest, and to a length that only the probe has stated."""
+
+    version_id: str | None = None
+
+    def __init__(self, reply: Response, uri: str, least: int, probe: Callable[[], object]) -> None:
+        self.checksum = reply.checksum
+        self._reply, self._uri, self._least, self._probe = reply, uri, least, probe
+        self._expected = digest_of_reply(reply.headers) if reply.status == 206 else None
+        self._digest, self._received = hashlib.sha256(), 0
+
+    def readinto(self, buffer: memoryview, /) -> int:
+        count = self._reply.readinto(buffer)
+        self._received += count
+        if self._expected:
+            self._digest.update(buffer[:count])
+            if not count and self._digest.digest() != self._expected:
+                raise Corrupt(f"a range of {self._uri} does not match its Content-Digest")
+        if not count and self._received < self._least:
+            self._probe()  # In case the file has really shrunk.
+            raise Transient(f"{self._uri} ended after {self._received} bytes, where more were due")
+        return count
+
+    def close(self) -> None:
+        self._reply.close()
+
+
+def _form_of(reply: Response) -> _Form:
+    size = (reply.content_range or (0, 0, None))[2] if reply.status == 206 else reply.length
+    return _Form(size, reply.headers.get("content-encoding", "").lower() or "identity")
 
 
 def _validators(reply: Response) -> tuple[str | None, ...]:
@@ -145,9 +214,15 @@ def _version_of(reply: Response) -> str | None:
     etag, modified = _validators(reply)
     if etag and not etag.startswith("W/"):
         return etag
+    return modified if _settled_date(reply) else None
+
+
+def _settled_date(reply: Response) -> float | None:
+    """Last-Modified, once it is a second old. Within its second, the file may change and keep the date."""
     try:
-        age = parsedate_to_datetime(reply.headers["date"]) - parsedate_to_datetime(modified or "")
-    except (KeyError, ValueError, TypeError):
+        now, date = (
+            parsedate_to_datetime(reply.headers[name]).timestamp() for name in ("date", "last-modified")
+        )
+    except (KeyError, ValueError, OverflowError):
         return None
-    # Within its second, the file may change again and keep the date.
-    return modified if age.total_seconds() >= 1 else None
+    return date if now - date >= 1 else None
