@@ -1,49 +1,104 @@
 """Decides whether a finished download is the object that the store described."""
 
+import itertools
+
 from initializer.core.errors import Corrupt
+from initializer.core.log import log
+from initializer.core.text import some_of
 from initializer.core.types import Checksum
-from initializer.transfer.checksums import Digests
+from initializer.sources.base import Item
+from initializer.transfer.checksums import Digests, worth_checking
 from initializer.transfer.download import Download
+from initializer.transfer.download import Unverified as Unverified
 from initializer.volume.files import read_file
 from initializer.volume.staged import StagedFile
 
+DAMAGE_FIX = "upload it again, and check any proxy on the way."
+
+# Each costs a pass over the file.
+_MOST_OTHER_CHECKSUMS = 8
+
+
+class Doubtful(Corrupt):
+    """Only a hint disagrees, so the fault may lie with the hint. `file` is the download, as unverified."""
+
+    def __init__(self, key: str, hint: Checksum, file: StagedFile) -> None:
+        super().__init__(
+            f"{key} does not match the store's {hint.label} checksum",
+            f"{DAMAGE_FIX} If this store's ETags are not always MD5s, set STORAGE_MD5=false.",
+        )
+        self.file = file
+
 
 def verified(download: Download, digests: Digests) -> StagedFile:
+    """Raise Corrupt if a checksum that the store vouches for disagrees, and Doubtful if only a hint does."""
     entry = download.entry
-    if entry.size is None and digests.expected and digests.expected.algorithm.startswith("git-"):
-        digests = _read_back(download, digests.expected)  # A blob's hash begins with its size.
-    if not digests.match():
-        digests = _with_confirmed_parts(download, digests)
-    verified_by = (
-        digests.expected.label if digests.expected else "none" if entry.size is None else "size-only"
-    )
-    return StagedFile(
+    file = StagedFile(
         entry.link_to or download.location,
         download.size,
         digests.sha256.hexdigest(),
-        verified_by,
+        "none" if entry.size is None else "size-only",
         version_id=download.version_id or entry.version_id,
         link=entry.link_to,
     )
+    matched = [_matching(download, digests, file, checksum) for checksum in download.checksums()]
+    if matched:
+        file.verified_by = matched[0].label
+    return file
 
 
-def _with_confirmed_parts(download: Download, failed: Digests) -> Digests:
-    """A source guesses that an upload's parts were of one size. Ask, before blaming the bytes."""
-    assert failed.expected
-    if failed.expected.part_sizes:
-        confirmed = download.retry(lambda: download.source.checksum(download.entry, thorough=True))
-        if confirmed and confirmed != failed.expected:
-            digests = _read_back(download, confirmed)
-            if digests.match():
-                return digests
-    fix = "upload it again, and check any proxy on the way."
-    if failed.expected.algorithm == "md5":
-        fix += " If this store's ETags are not MD5s, set STORAGE_MD5=false."
-    raise Corrupt(f"{download.entry.key} does not match the store's {failed.expected.label} checksum", fix)
+def _matching(download: Download, digests: Digests, file: StagedFile, offered: Checksum) -> Checksum:
+    """Return `offered` if it matches, or else another reading of it or a better checksum that does."""
+    if _matches(offered, digests, file):
+        return offered
+    source, entry = download.source, download.entry
+    others = download.retry(
+        lambda: list(itertools.islice(source.other_checksums(entry, offered), _MOST_OTHER_CHECKSUMS))
+    )
+    vouched = worth_checking([c for c in (offered, *others) if not c.hint], md5=download.settings.md5)
+    for other in others:
+        usable = other != offered and (download.settings.md5 or other.algorithm != "md5")
+        if usable and not (vouched and other.hint) and _matches(other, digests, file):
+            return other
+    if vouched:
+        raise Corrupt(f"{entry.key} does not match the store's {vouched[0].label} checksum", DAMAGE_FIX)
+    raise Doubtful(entry.key, offered, file)
 
 
-def _read_back(download: Download, expected: Checksum) -> Digests:
-    digests = Digests(expected, download.size)
-    for chunk in read_file(download.location):
-        digests.update(chunk)
-    return digests
+def _matches(checksum: Checksum, digests: Digests, file: StagedFile) -> bool:
+    if checksum.label == "sha256":
+        return checksum.value.hex() == file.sha256
+    # A git blob's hash begins with its size, which the listing may not have given.
+    if checksum != digests.expected or (checksum.algorithm.startswith("git-") and digests.size is None):
+        digests = Digests(checksum, file.size)
+        for chunk in read_file(file.location):
+            digests.update(chunk)
+    return digests.match()
+
+
+class Hints:
+    """Judges the files that only a hint is against. They come last, so that order decides nothing."""
+
+    def __init__(self, *, waivable: bool) -> None:
+        self._waivable = waivable
+        # The stores where an MD5 has matched. There, a hint that disagrees shows damage.
+        self._true_at: set[str] = set()
+
+    def note(self, item: Item, file: StagedFile) -> None:
+        if file.verified_by.startswith("md5"):
+            self._true_at.add(item.source.origin)
+
+    def may_waive(self, item: Item) -> bool:
+        return self._waivable and item.source.origin not in self._true_at
+
+    def settle(
+        self, doubtful: list[tuple[Item, StagedFile]]
+    ) -> tuple[list[tuple[Item, StagedFile]], list[Item]]:
+        """Return the files to publish as unverified, and the items that are damaged after all."""
+        if waived := [(item, file) for item, file in doubtful if self.may_waive(item)]:
+            log.warning(
+                "the store's ETag or Content-MD5 is not the MD5 of %s; two downloads agree, and no other "
+                "file shows that it should be, so only the size is verified",
+                some_of(sorted(item.entry.key for item, _ in waived), 3),
+            )
+        return waived, [item for item, _ in doubtful if not self.may_waive(item)]

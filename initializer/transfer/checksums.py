@@ -1,12 +1,15 @@
 """SHA-256 and the store's own checksum, computed in one pass."""
 
+import functools
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Protocol
 
 from initializer.core.types import Algorithm, Checksum
 
 Data = bytes | memoryview
+
+CRCS: tuple[Algorithm, ...] = ("crc32", "crc32c", "crc64nvme")
 
 
 class _Hash(Protocol):
@@ -14,17 +17,35 @@ class _Hash(Protocol):
     def digest(self) -> bytes: ...
 
 
-class _Crc:
-    def __init__(self, function: Callable[[Data, int], int], width: int) -> None:
-        self._function = function
-        self._width = width
-        self._value = 0
+class Crc:
+    """CRCs of adjacent ranges can be joined, so each range's is computed once, in any order."""
+
+    def __init__(self, algorithm: Algorithm) -> None:
+        self.value = 0
+        self._width = 8 if algorithm == "crc64nvme" else 4
+        self._extend, self._combine = _crc_functions(algorithm)
 
     def update(self, data: Data, /) -> None:
-        self._value = self._function(data, self._value)
+        self.value = self._extend(data, self.value)
+
+    def append_crc(self, crc: int, length: int) -> None:
+        self.value = self._combine(self.value, crc, length)
 
     def digest(self) -> bytes:
-        return self._value.to_bytes(self._width)
+        return self.value.to_bytes(self._width)
+
+
+@functools.cache
+def _crc_functions(algorithm: Algorithm) -> tuple[Callable[[Data, int], int], Callable[[int, int, int], int]]:
+    if algorithm == "crc32":
+        # Ten times as fast as zlib's or awscrt's. ISA-L's is as fast, but leaves the vector
+        # registers in a state that slows the next SHA-256 by half on Intel processors.
+        from zlib_ng.zlib_ng import crc32, crc32_combine
+
+        return crc32, crc32_combine
+    from awscrt import checksums
+
+    return getattr(checksums, algorithm), getattr(checksums, f"combine_{algorithm}")
 
 
 class _Composite:
@@ -46,6 +67,13 @@ class _Composite:
         self._part.update(data)
         self._left -= len(data)
 
+    def append_crc(self, crc: int, length: int) -> None:
+        """The range must lie inside one part."""
+        self.update(b"")  # Closes the part before it.
+        assert isinstance(self._part, Crc)
+        self._part.append_crc(crc, length)
+        self._left -= length
+
     def digest(self) -> bytes:
         self.update(b"")  # Closes any empty parts at the end.
         self._whole.update(self._part.digest())
@@ -53,16 +81,8 @@ class _Composite:
 
 
 def _new(algorithm: Algorithm, size: int = 0) -> _Hash:
-    if algorithm == "crc32":
-        # Ten times as fast as zlib's or awscrt's. ISA-L's is as fast, but leaves the vector
-        # registers in a state that slows the next SHA-256 by half on Intel processors.
-        from zlib_ng.zlib_ng import crc32
-
-        return _Crc(crc32, 4)
-    if algorithm in ("crc32c", "crc64nvme"):
-        from awscrt import checksums
-
-        return _Crc(getattr(checksums, algorithm), 4 if algorithm == "crc32c" else 8)
+    if algorithm in CRCS:
+        return Crc(algorithm)
     if algorithm.startswith("git-"):
         return hashlib.new(algorithm.removeprefix("git-"), b"blob %d\0" % size, usedforsecurity=False)
     return hashlib.new(algorithm, usedforsecurity=False)
@@ -71,6 +91,10 @@ def _new(algorithm: Algorithm, size: int = 0) -> _Hash:
 class Digests:
     def __init__(self, expected: Checksum | None = None, size: int | None = None) -> None:
         self.expected = expected
+        self.size = size
+        # Set if the store's checksum is made of CRCs, which `append_crc` can then supply.
+        self.crc_algorithm = expected.algorithm if expected and expected.algorithm in CRCS else None
+        self.crc_part_sizes = expected.part_sizes if expected and self.crc_algorithm else ()
         self.sha256 = hashlib.sha256()
         # None if the store offers nothing, or the SHA-256 that is computed anyway.
         self.other: _Hash | None = None
@@ -85,8 +109,24 @@ class Digests:
         if self.other:
             self.other.update(data)
 
+    def append_crc(self, crc: int, length: int) -> None:
+        """In place of `update`, for a range whose bytes the caller gives to `sha256` alone."""
+        assert isinstance(self.other, Crc | _Composite)
+        self.other.append_crc(crc, length)
+
     def match(self) -> bool:
         """After the last byte."""
         if self._matched is None:
             self._matched = not self.expected or (self.other or self.sha256).digest() == self.expected.value
         return self._matched
+
+
+def worth_checking(offered: Iterable[Checksum | None], *, md5: bool) -> list[Checksum]:
+    """All that the store vouches for, or else its hints. MD5 is slow, so it counts only where it is alone."""
+    ranked = [
+        (checksum.hint, checksum.algorithm == "md5", checksum.label != "sha256", checksum.label, checksum)
+        for checksum in offered
+        if checksum and (md5 or checksum.algorithm != "md5")
+    ]
+    ranked.sort(key=lambda rank: rank[:4])
+    return [rank[4] for rank in ranked if rank[:2] == ranked[0][:2]]

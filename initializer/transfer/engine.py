@@ -1,8 +1,10 @@
 """Fetches many objects at once into staging, each verified, none twice."""
 
+import contextlib
 import os
 import threading
 from collections.abc import Callable, Sequence
+from concurrent.futures import wait
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -11,141 +13,183 @@ from initializer.core.log import log
 from initializer.core.retry import Cancelled, Retry
 from initializer.core.settings import Settings
 from initializer.sources.base import Item
-from initializer.transfer.acceptance import verified
+from initializer.transfer.acceptance import DAMAGE_FIX, Doubtful, Hints, verified
 from initializer.transfer.budget import MIB, Budget
-from initializer.transfer.download import Download
+from initializer.transfer.download import Download, Unverified
 from initializer.transfer.ledger import Ledger
-from initializer.transfer.progress import Progress
-from initializer.transfer.reader import can_resume
+from initializer.transfer.parts import PartFetcher
+from initializer.transfer.progress import SECONDS_BETWEEN_REPORTS, Progress
+from initializer.transfer.reader import buffer_size, can_resume
 from initializer.transfer.stream import fetch_stream, hash_in_place
+from initializer.transfer.workers import Workers
+from initializer.volume import pages
 from initializer.volume.files import remove_file, require_space
 from initializer.volume.staged import StagedFile
+from initializer.volume.work_area import WorkArea
 
 if TYPE_CHECKING:
     from initializer.transfer.cache.node_cache import NodeCache
-    from initializer.transfer.parts import PartFetcher
+
+Arrived = Callable[[Item, StagedFile], None]
+Grown = Callable[[Item, int], None]
 
 _LARGEST_SINGLE_STREAM = 8 * MIB
 _TRIES_AT_A_DAMAGED_OBJECT = 3
-_BLOCK = 4096
 
 
 class Engine:
     def __init__(
-        self, settings: Settings, retry: Retry, folder: str, ledger: Ledger, cache: "NodeCache | None"
+        self,
+        settings: Settings,
+        retry: Retry,
+        area: WorkArea | str,
+        ledger: Ledger,
+        cache: "NodeCache | None",
     ) -> None:
         self._settings = settings
         self._retry = retry
-        self._folder = folder
+        self._area = area if isinstance(area, WorkArea) else WorkArea(area)
         self._ledger = ledger
         self._cache = cache
-        self._budget = Budget.here(settings.connections)
-        self._connections = threading.Semaphore(self._budget.connections)
-        self._parts: PartFetcher | None = None
-        self._threads: list[threading.Thread] = []
+        self._hints = Hints(waivable=not settings.require_checksum)
+        self._model_size = 0
+        self._grown: Grown | None = None
 
-    def fetch(self, items: Sequence[Item], arrived: Callable[[Item, StagedFile], None]) -> None:
-        """Call `arrived`, from any thread, for each item. Raise the first failure."""
-        self._check_space(items)
+    def reused(self, item: Item, file: StagedFile) -> None:
+        """Learn from a file that needs no download what a fresh run would have learnt from fetching it."""
+        self._hints.note(item, file)
+
+    def fetch(self, items: Sequence[Item], arrived: Arrived, grown: Grown | None = None) -> None:
+        """Call `arrived`, from any thread, for each item. Raise the first failure.
+
+        `grown` follows the download of each packed item. It is told how many of the first bytes are on
+        disk, though not yet verified, and zero before each start.
+        """
         if self._cache:
             self._cache.prepare(items)
+        self._check_space(items)
+        self._grown = grown
+        waived, damaged = self._hints.settle(self._fetch_all(items, arrived))
+        self._fetch_all(damaged, arrived)
+        for item, file in waived:
+            arrived(item, _described(file, item))
+
+    def close(self) -> None:
+        """Each fetch waits for its own threads, so nothing is left to release."""
+
+    def _check_space(self, items: Sequence[Item]) -> None:
+        staged, needed = set(self._area.names()), 0
+        for item in items:
+            if not item.entry.link_to:
+                held = os.lstat(self._area.location(item.name)).st_blocks * 512 if item.name in staged else 0
+                needed += max(0, -(-(item.entry.size or 0) // pages.BLOCK) * pages.BLOCK - held)
+        require_space(self._area.folder, needed, "the model")
+
+    def _fetch_all(self, items: Sequence[Item], arrived: Arrived) -> list[tuple[Item, StagedFile]]:
+        """Return the files that have not arrived, as two downloads agree and a hint does not."""
+        doubtful: list[tuple[Item, StagedFile]] = []
+        if not items:
+            return doubtful
         large: list[Item] = []
         small: list[Item] = []
         for item in reversed(items):
-            (large if self._wants_parts(item) else small).append(item)
-        if large and not self._parts:
-            from initializer.transfer.parts import PartFetcher
-
-            self._parts = PartFetcher(self._budget, self._connections)
+            (large if _wants_parts(item) else small).append(item)
+        total = sum(item.entry.size or 0 for item in items)
+        self._model_size = max(self._model_size, total)
+        keeps_pages = pages.expect(self._model_size)
+        budget, progress = Budget.here(self._settings.connections), Progress(total)
+        connections = threading.Semaphore(budget.connections)
+        parts = PartFetcher(budget, connections, self._ledger, direct=bool(large) and not keeps_pages)
         failures: list[BaseException] = []
 
-        def work(queue: list[Item], progress: Progress) -> None:
+        def work(queue: list[Item]) -> None:
             while not failures:
                 try:
                     item = queue.pop()
                 except IndexError:
                     return
                 try:
-                    arrived(item, self._obtain(item, queue is large, progress))
+                    download = partial(self._download, item, progress, parts, connections)
+                    arrived(item, self._obtain(item, download, progress))
+                except Doubtful as doubt:
+                    doubtful.append((item, doubt.file))
                 except BaseException as error:
                     failures.append(error)
                     # After a change, the reads under way are still of use to the next round.
                     if not isinstance(error, SourceChanged):
                         self._retry.cancel()
 
-        with Progress(sum(item.entry.size or 0 for item in items)) as progress:
-            for queue, most in ((large, self._budget.streams), (small, self._budget.connections)):
-                for _ in range(min(most, len(queue))):
-                    self._threads.append(threading.Thread(target=work, args=(queue, progress), daemon=True))
-                    self._threads[-1].start()
-            self._join()
+        buffers = (buffer_size(item.entry.size) for item in small)
+        queues = [large] * min(budget.streams, len(large))
+        queues += [small] * budget.workers_for(buffers, beside_streams=bool(large))
+        with contextlib.closing(parts), contextlib.closing(Workers(len(queues))) as workers:
+            try:
+                running = [workers.submit(partial(work, queue)) for queue in queues]
+                while wait(running, SECONDS_BETWEEN_REPORTS).not_done:
+                    progress.report()
+            except BaseException:
+                self._retry.cancel()
+                raise
         if failures:
             raise min(failures, key=lambda e: (isinstance(e, Cancelled), isinstance(e, SourceChanged)))
+        progress.finish()
+        return doubtful
 
-    def close(self) -> None:
-        """Cancel the run first if reads may still be under way."""
-        self._join()
-        if self._parts:
-            self._parts.close()
-
-    def _join(self) -> None:
-        while self._threads:
-            self._threads[-1].join()
-            self._threads.pop()
-
-    def _location(self, item: Item) -> str:
-        return f"{self._folder}/{item.name}"
-
-    def _wants_parts(self, item: Item) -> bool:
-        if not can_resume(item.entry) or item.entry.link_to:
-            return False
-        return (item.entry.size or 0) > _LARGEST_SINGLE_STREAM or self._ledger.has_spans(self._location(item))
-
-    def _check_space(self, items: Sequence[Item]) -> None:
-        staged = set(os.listdir(self._folder))
-        needed = 0
-        for item in items:
-            if not item.entry.link_to:
-                held = os.lstat(self._location(item)).st_blocks * 512 if item.name in staged else 0
-                needed += max(0, -(-(item.entry.size or 0) // _BLOCK) * _BLOCK - held)
-        require_space(self._folder, needed, "the model")
-
-    def _obtain(self, item: Item, in_parts: bool, progress: Progress) -> StagedFile:
-        location, entry = self._location(item), item.entry
-        file = self._ledger.take_finished(location) if entry.version else None
-        if file is None:
-            download = partial(self._download, item, location, in_parts, progress)
+    def _obtain(self, item: Item, download: Callable[[], StagedFile], progress: Progress) -> StagedFile:
+        location, entry, md5 = self._area.location(item.name), item.entry, self._settings.md5
+        file = self._ledger.take_finished(location, md5=md5) if entry.version else None
+        if file is None or (file.unchecked and self._settings.require_checksum):
             file = self._cache.obtain(item, location, download, progress) if self._cache else download()
             if entry.version and not file.link:
-                self._ledger.finish(file)
+                self._ledger.finish(file, md5=md5)
         else:
             progress.advance(file.size)
-        file.source, file.key, file.version = item.index, entry.key, entry.version
-        return file
+        self._hints.note(item, file)
+        return _described(file, item)
 
-    def _download(self, item: Item, location: str, in_parts: bool, progress: Progress) -> StagedFile:
-        entry, tries = item.entry, 0
+    def _download(
+        self, item: Item, progress: Progress, parts: PartFetcher, connections: threading.Semaphore
+    ) -> StagedFile:
+        entry, location, in_parts = item.entry, self._area.location(item.name), _wants_parts(item)
+        grown = partial(self._grown, item) if self._grown and item.packed else None
+        # The SHA-256 of each download that failed, where only a hint was against it.
+        failed: list[str | None] = []
         while True:
-            download = Download(
-                item.source, entry, location, self._retry, self._ledger, progress, self._settings.md5
-            )
+            download = Download(item.source, entry, location, self._retry, self._settings, progress, grown)
             try:
-                if in_parts and self._parts:
-                    digests = self._parts.fetch(download)
+                if in_parts:
+                    digests = parts.fetch(download)
                 else:
-                    with self._connections:
+                    with connections:
                         digests = hash_in_place(download) if entry.link_to else fetch_stream(download)
                 return verified(download, digests)
             except RangeIgnored:
                 if not in_parts:
                     raise
                 in_parts = False
+            except Unverified:
+                raise
             except Corrupt as error:
-                tries += 1
-                if tries == _TRIES_AT_A_DAMAGED_OBJECT:
+                sha256 = error.file.sha256 if isinstance(error, Doubtful) else None
+                if sha256 and sha256 in failed and self._hints.may_waive(item):
+                    raise
+                failed.append(sha256)
+                if len(failed) == _TRIES_AT_A_DAMAGED_OBJECT:
                     remove_file(location)
-                    fix = error.fix or "upload it again, and check any proxy on the way."
-                    raise Corrupt(f"{error.cause}, in {tries} downloads", fix) from None
-                log.warning("%s; fetching it again", error.cause)
-            download.uncount()
+                    raise Corrupt(
+                        f"{error.cause}, in {len(failed)} downloads", error.fix or DAMAGE_FIX
+                    ) from None
+                (log.debug if sha256 else log.warning)("%s; fetching it again", error.cause)
+            download.start_again()
             remove_file(location)
+
+
+def _wants_parts(item: Item) -> bool:
+    entry = item.entry
+    return can_resume(entry) and not entry.link_to and (entry.size or 0) > _LARGEST_SINGLE_STREAM
+
+
+def _described(file: StagedFile, item: Item) -> StagedFile:
+    entry = item.entry
+    file.source, file.key, file.version, file.modified = item.index, entry.key, entry.version, entry.modified
+    return file

@@ -1,148 +1,215 @@
 """Fetches a large object in parallel ranges, straight into place.
 
-SHA-256 needs the bytes in order, so the file is the reorder buffer: its own thread reads each
-finished part back, normally from the page cache, while later ones arrive.
+SHA-256 needs the bytes in order. The part whose turn it is gets hashed as it arrives. Later ones wait
+in the page cache, or in our own memory if they bypass the cache, and are hashed from there.
 """
 
+import contextlib
+import itertools
 import os
 import threading
 from collections import deque
-from collections.abc import Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
 from contextlib import AbstractContextManager
-from typing import NamedTuple
+from dataclasses import dataclass
+from functools import partial
 
 from initializer.core.retry import Cancelled
 from initializer.sources.base import Body
 from initializer.transfer import reader
-from initializer.transfer.budget import Budget
+from initializer.transfer.budget import LARGE_CHUNK, Budget
 from initializer.transfer.checksums import Digests
 from initializer.transfer.download import Download
-from initializer.volume.files import CHUNK, read_range
-from initializer.volume.pages import PageFlusher, reserve
+from initializer.transfer.ledger import Ledger, Span
+from initializer.transfer.workers import Workers
+from initializer.volume import pages
+from initializer.volume.files import read_range
 from initializer.volume.staged import create_file, write_at
 
 
-class _Part(NamedTuple):
+@dataclass(slots=True)
+class _Part:
     start: int
     end: int
-    # False for bytes that an earlier run left.
-    missing: bool
+    # None for bytes that an earlier run left.
+    span: Span | None = None
+    # Holds the whole part, if it bypasses the page cache.
+    memory: memoryview | None = None
+    arrival: Future[None] | None = None
 
 
+class _OrderedHash:
+    """A file's digests, and how far they have come. Only the part at the cursor feeds them, so no lock."""
+
+    def __init__(self, digests: Digests, helpers: Workers | None) -> None:
+        self.digests = digests
+        self.cursor = 0
+        self._helpers = helpers
+        self._buffer: memoryview | None = None
+
+    def catch_up(self, part: _Part, descriptor: int, offset: int) -> None:
+        if self.cursor < offset and part.memory:
+            self.update(part, part.memory[self.cursor - part.start : offset - part.start])
+        elif self.cursor < offset:
+            self._buffer = self._buffer or memoryview(bytearray(LARGE_CHUNK))
+            for chunk in read_range(descriptor, self.cursor, offset, self._buffer):
+                self.update(part, chunk)
+
+    def update(self, part: _Part, data: memoryview) -> None:
+        digests = self.digests
+        if digests.crc_algorithm and part.span:
+            digests.sha256.update(data)  # The span has the CRC.
+        elif digests.other and self._helpers:
+            other = self._helpers.submit(partial(digests.other.update, data))
+            digests.sha256.update(data)
+            other.result()
+        else:
+            digests.update(data)
+        self.cursor += len(data)
+
+    def finish(self, part: _Part, descriptor: int) -> None:
+        self.catch_up(part, descriptor, part.end)
+        if self.digests.crc_algorithm and part.span:
+            self.digests.append_crc(part.span.crc, part.end - part.start)
+
+
+@dataclass(slots=True)
 class _PartSink:
-    def __init__(self, download: Download, descriptor: int, start: int, abandoned: threading.Event) -> None:
-        self._download = download
-        self._descriptor = descriptor
-        self._abandoned = abandoned
-        self._span = download.ledger.new_span(download.location, start)
+    download: Download
+    part: _Part
+    span: Span
+    # Its own, so that the file's thread can give up without waiting for a stalled part.
+    descriptor: int
+    hash: _OrderedHash
+    abandoned: threading.Event
+
+    def receive(self, connections: AbstractContextManager[object]) -> None:
+        download, part = self.download, self.part
+        try:
+            with connections:
+                if self.abandoned.is_set():
+                    return
+                reader.read(
+                    download.source, download.entry, part.start, part.end, self, download.retry, part.memory
+                )
+            if part.memory:
+                data = part.memory[: part.end - part.start]
+                done = pages.write_direct(self.descriptor, data, part.start)
+                write_at(self.descriptor, data[done:], part.start + done)
+                self.span.extend(data)
+        finally:
+            os.close(self.descriptor)
 
     def opened(self, body: Body, offset: int) -> None:
-        self._download.version_id = body.version_id
+        if self.abandoned.is_set():
+            raise Cancelled
+        self.download.opened(body)
 
     def write(self, data: memoryview, offset: int) -> None:
-        if self._abandoned.is_set():
+        if self.abandoned.is_set():
             raise Cancelled
-        write_at(self._descriptor, data, offset)
-        self._span.extend(data)
-        self._download.count(len(data))
+        if not self.part.memory:
+            write_at(self.descriptor, data, offset)
+            self.span.extend(data)
+        if self.hash.cursor >= self.part.start:
+            self.hash.catch_up(self.part, self.descriptor, offset)
+            self.hash.update(self.part, data)
+        self.download.count(len(data))
 
 
 class PartFetcher:
     """Shared by all large files, so that together they stay inside one window."""
 
-    def __init__(self, budget: Budget, connections: AbstractContextManager[object]) -> None:
+    def __init__(
+        self, budget: Budget, connections: AbstractContextManager[object], ledger: Ledger, *, direct: bool
+    ) -> None:
         self._budget = budget
         self._connections = connections
+        self._ledger = ledger
         self._window = threading.Semaphore(budget.window)
-        self._streams = ThreadPoolExecutor(budget.streams)
-        self._second_hashes = ThreadPoolExecutor(budget.cpus)
+        self._streams = Workers(budget.streams)
+        self._second_hashes = Workers(budget.cpus)
+        # One byte more than a part, so that a reply that runs over is seen.
+        self._memory = [pages.aligned_buffer(budget.part_size + 1) for _ in range(budget.held_parts * direct)]
         self._active: set[int] = set()
 
     def fetch(self, download: Download) -> Digests:
         """After a failure, remove the file before writing it again: parts may still be on their way."""
         size = download.size = download.entry.size or 0
+        download.start_again()
+        download.offered.add(download.retry(lambda: download.source.checksum(download.entry)))
+        digests = download.new_digests()
+        hashing = _OrderedHash(digests, self._second_hashes if self._budget.cpus > 1 else None)
         descriptor = create_file(download.location, executable=download.entry.executable, keep=True)
         abandoned = threading.Event()
-        queue: deque[tuple[_Part, Future[None]]] = deque()
+        queue: deque[_Part] = deque()
         self._active.add(descriptor)
-        try:
-            kept = list(download.ledger.take_spans(download.location, descriptor))
-            os.ftruncate(descriptor, size)
-            reserve(descriptor, size)
-            waiting = deque(_divide(size, kept, self._budget.part_size))
 
-            def request_more() -> None:
+        def request(start: int, end: int, missing: bool) -> None:
+            queue.append(part := _Part(start, end))
+            if not missing:
+                download.count(end - start)
+                return
+            part.span = self._ledger.new_span(download.location, start, digests.crc_algorithm or "crc32")
+            with contextlib.suppress(IndexError):
+                part.memory = self._memory.pop()
+            sink = _PartSink(download, part, part.span, os.dup(descriptor), hashing, abandoned)
+            part.arrival = self._streams.submit(partial(sink.receive, self._connections))
+
+        try:
+            kept = list(self._ledger.take_spans(download.location, descriptor))
+            os.ftruncate(descriptor, size)
+            pages.reserve(descriptor, size)
+            waiting = deque(divide(size, kept, self._budget.part_size, digests.crc_part_sizes))
+            flusher = pages.PageFlusher(descriptor)
+            while waiting or queue:
                 # Files take turns unless there are cores to hash them side by side. Only a file
                 # with nothing on its way may block, so that the window always drains.
                 share = max(1, self._budget.window // min(len(self._active), self._budget.cpus))
                 while waiting and len(queue) < share and self._window.acquire(blocking=not queue):
-                    part = waiting.popleft()
-                    queue.append((part, self._request(download, descriptor, part, abandoned)))
-
-            request_more()
-            digests = download.digests_for(download.retry(lambda: download.source.checksum(download.entry)))
-            pages = PageFlusher(descriptor)
-            buffer = memoryview(bytearray(CHUNK if self._budget.cpus == 1 else 4 * CHUNK))
-            while queue:
-                part, arrival = queue[0]
-                arrival.result()
-                self._hash(read_range(descriptor, part.start, part.end, buffer), digests)
-                queue.popleft()
-                self._window.release()
-                request_more()
-                pages.done_up_to(part.end)
-            pages.finish()
+                    request(*waiting.popleft())
+                part = queue[0]
+                if part.arrival:
+                    part.arrival.result()
+                hashing.finish(part, descriptor)
+                flusher.done_up_to(part.end)
+                self._leave_window(queue.popleft().memory)
+                if download.grown:
+                    download.grown(part.end)
+            flusher.finish()
             return digests
         finally:
             abandoned.set()
-            for _ in queue:
-                self._window.release()
+            for part in queue:
+                # Its stream may still write to the buffer, so the next part gets a new one.
+                self._leave_window(part.memory and pages.aligned_buffer(len(part.memory)))
             self._active.discard(descriptor)
             os.close(descriptor)
 
-    def _request(
-        self, download: Download, descriptor: int, part: _Part, abandoned: threading.Event
-    ) -> Future[None]:
-        if not part.missing:
-            download.count(part.end - part.start)
-            done: Future[None] = Future()
-            done.set_result(None)
-            return done
-        # A descriptor of its own lets the file's thread give up without waiting for a stalled part.
-        own = os.dup(descriptor)
-
-        def receive() -> None:
-            try:
-                with self._connections:
-                    if not abandoned.is_set():
-                        sink = _PartSink(download, own, part.start, abandoned)
-                        reader.read(
-                            download.source, download.entry, part.start, part.end, sink, download.retry
-                        )
-            finally:
-                os.close(own)
-
-        return self._streams.submit(receive)
-
-    def _hash(self, chunks: Iterable[memoryview], digests: Digests) -> None:
-        slow = digests.expected is not None and not digests.expected.algorithm.startswith("crc")
-        for chunk in chunks:
-            if slow and digests.other and self._budget.cpus > 1:
-                other = self._second_hashes.submit(digests.other.update, chunk)
-                digests.sha256.update(chunk)
-                other.result()
-            else:
-                digests.update(chunk)
+    def _leave_window(self, memory: memoryview | None) -> None:
+        if memory:
+            self._memory.append(memory)
+        self._window.release()
 
     def close(self) -> None:
-        self._streams.shutdown()
-        self._second_hashes.shutdown()
+        self._streams.close()
+        self._second_hashes.close()
 
 
-def _divide(size: int, kept: list[tuple[int, int]], part_size: int) -> Iterator[_Part]:
-    cursor = 0
+def divide(
+    size: int, kept: Sequence[tuple[int, int]], part_size: int, upload_parts: Sequence[int] = ()
+) -> Iterator[tuple[int, int, bool]]:
+    """Yield each part's start and end, and whether it is missing. No part crosses the end of an upload's.
+
+    Missing parts start on a block, for O_DIRECT. The last block is always missing, so that at least one
+    reply is seen, with the checksum and version that only a reply may carry.
+    """
+    cursor, edges = 0, deque(itertools.accumulate(upload_parts))
     for start, end in [*kept, (size, size)]:
-        for stop, missing in ((min(start, size), True), (min(end, size), False)):
+        kept_up_to = min(end, size - 1) // pages.BLOCK * pages.BLOCK
+        for stop, missing in ((min(start, size), True), (kept_up_to, False)):
             while cursor < stop:
-                yield _Part(cursor, cursor := min(cursor + part_size, stop), missing)
+                while edges and edges[0] <= cursor:
+                    edges.popleft()
+                yield cursor, (cursor := min(cursor + part_size, stop, edges[0] if edges else size)), missing

@@ -1,37 +1,44 @@
-"""Reports a transfer's progress through the log, whose handler decides between a line and a bar."""
+"""Reports a transfer's progress: now and then to the log, and often to whoever draws a bar."""
 
-import threading
+import logging
 import time
-from typing import Self
 
 from initializer.core.log import log
 from initializer.core.text import human_size
 
+SECONDS_BETWEEN_REPORTS = 0.1
+
 _SECONDS_BEFORE_FIRST_LINE = 1.0
 _SECONDS_BETWEEN_LINES = 5.0
-_SECONDS_BETWEEN_BARS = 0.1
+
+# Gets every report. It does not propagate, as a program's own handlers would be flooded.
+bar_log = log.getChild("bar")
+bar_log.propagate = False
 
 
 class Progress:
     def __init__(self, total: int) -> None:
         self._total = total
-        self._done = 0
+        self.done = 0
         self._started = time.monotonic()
-        self._ended = threading.Event()
-        self._reporter = threading.Thread(target=self._report_until_ended, daemon=True)
-        self._bar = any(getattr(handler, "draws_bars", False) for handler in log.handlers)
+        self._next_line = self._started + _SECONDS_BEFORE_FIRST_LINE
 
     def advance(self, size: int) -> None:
-        self._done += size
+        self.done += size
 
-    def _report_until_ended(self) -> None:
-        pause = _SECONDS_BETWEEN_BARS if self._bar else _SECONDS_BEFORE_FIRST_LINE
-        while not self._ended.wait(pause):
-            self._report()
-            pause = _SECONDS_BETWEEN_BARS if self._bar else _SECONDS_BETWEEN_LINES
+    def report(self) -> None:
+        if bar_log.isEnabledFor(logging.DEBUG):
+            self._write(bar_log, logging.DEBUG)
+        if time.monotonic() >= self._next_line:
+            self._next_line = time.monotonic() + _SECONDS_BETWEEN_LINES
+            self._write(log, logging.INFO)
 
-    def _report(self) -> None:
-        done, total = self._done, self._total
+    def finish(self) -> None:
+        if self._total:
+            self._write(bar_log, logging.DEBUG)
+
+    def _write(self, logger: logging.Logger, level: int) -> None:
+        done, total = self.done, self._total
         rate = done / max(time.monotonic() - self._started, 1e-6)
         left = (total - done) / rate if rate > 0 and total >= done else None
         text = human_size(done)
@@ -42,17 +49,7 @@ class Progress:
         )
         fields = {"bytes": done, "total_bytes": total, "bytes_per_second": round(rate)}
         seconds_left = None if left is None else round(left)
-        log.info("%s", text, extra={"progress": fields | {"seconds_left": seconds_left}})
-
-    def __enter__(self) -> Self:
-        self._reporter.start()
-        return self
-
-    def __exit__(self, failure: object, *_: object) -> None:
-        self._ended.set()
-        self._reporter.join()
-        if self._bar and self._total and not failure:
-            self._report()
+        logger.log(level, "%s", text, extra={"progress": fields | {"seconds_left": seconds_left}})
 
 
 def _duration(seconds: float) -> str:

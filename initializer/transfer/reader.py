@@ -6,7 +6,12 @@ from initializer.core.errors import Corrupt, RangeIgnored, Transient
 from initializer.core.retry import Retry
 from initializer.core.types import Entry
 from initializer.sources.base import Body, Source
+from initializer.transfer.budget import LARGE_CHUNK
 from initializer.volume.files import CHUNK
+
+_LONG_READ = 4 * 2**20
+# Less than this does not renew the time for retries, or a server that trickles could renew it for ever.
+_LEAST_PROGRESS = 16 * 2**10
 
 
 class Sink(Protocol):
@@ -21,11 +26,26 @@ def can_resume(entry: Entry) -> bool:
     return entry.ranged and entry.version is not None and entry.size is not None
 
 
-def read(source: Source, entry: Entry, start: int, end: int | None, sink: Sink, retry: Retry) -> int:
-    """Feed [start, end) to `sink`, and return the offset reached. (0, None) is the whole object."""
+def buffer_size(length: int | None) -> int:
+    """For a short read, one byte more than is due, so that a stream that runs over is seen."""
+    return LARGE_CHUNK if length is None or length > _LONG_READ else min(CHUNK, length + 1)
+
+
+def read(
+    source: Source,
+    entry: Entry,
+    start: int,
+    end: int | None,
+    sink: Sink,
+    retry: Retry,
+    memory: memoryview | None = None,
+) -> int:
+    """Feed [start, end) to `sink`, and return the offset reached. (0, None) is the whole object.
+
+    If `memory` is given, the whole range is also left in it. It must be longer than the range.
+    """
     limit = entry.size if end is None else end
-    # One byte more than is due, so that a stream that runs over is seen.
-    buffer = memoryview(bytearray(CHUNK if limit is None else min(CHUNK, limit - start + 1)))
+    buffer = memory or memoryview(bytearray(buffer_size(None if limit is None else limit - start)))
     offset = furthest = start
     resumable = end is not None or can_resume(entry)
 
@@ -44,10 +64,12 @@ def read(source: Source, entry: Entry, start: int, end: int | None, sink: Sink, 
             raise Transient(f"the server cannot continue {entry.key}, so it starts again") from None
         try:
             sink.opened(body, offset)
-            while count := body.readinto(buffer):
+            while count := body.readinto(
+                space := buffer[offset - start :][:LARGE_CHUNK] if memory else buffer
+            ):
                 if limit is not None and offset + count > limit:
                     raise Corrupt(f"{entry.key} is longer than the {entry.size} bytes that the store lists")
-                sink.write(buffer[:count], offset)
+                sink.write(space[:count], offset)
                 offset += count
                 furthest = max(furthest, offset)
                 retry.pause(0)
@@ -56,5 +78,5 @@ def read(source: Source, entry: Entry, start: int, end: int | None, sink: Sink, 
         if limit is not None and offset < limit:
             raise Transient(f"{entry.key} ended after {offset} of {entry.size} bytes")
 
-    retry(attempt, lambda: furthest)
+    retry(attempt, lambda: (furthest - start) // _LEAST_PROGRESS)
     return offset

@@ -6,8 +6,6 @@ from initializer.sources.base import Body
 from initializer.transfer import reader
 from initializer.transfer.checksums import Digests
 from initializer.transfer.download import Download
-from initializer.transfer.ledger import Span
-from initializer.volume.files import CHUNK
 from initializer.volume.pages import PageFlusher
 from initializer.volume.staged import create_file, write_at
 
@@ -20,10 +18,10 @@ class _HashingSink:
 
     def opened(self, body: Body, offset: int) -> None:
         if offset == 0:
-            download = self._download
-            download.uncount()
-            download.version_id = body.version_id
-            self.digests = download.digests_for(body.checksum or download.entry.checksum)
+            self._download.start_again()
+        self._download.opened(body)
+        if offset == 0:
+            self.digests = self._download.new_digests()
 
     def write(self, data: memoryview, offset: int) -> None:
         self.digests.update(data)
@@ -34,24 +32,21 @@ class _FileSink(_HashingSink):
     def __init__(self, download: Download, descriptor: int) -> None:
         super().__init__(download)
         self._descriptor = descriptor
-        self._span: Span | None = None
         self.pages = PageFlusher(descriptor)
 
     def opened(self, body: Body, offset: int) -> None:
-        download, entry = self._download, self._download.entry
-        if offset == 0 and download.counted:
+        written = self._download.counted
+        super().opened(body, offset)
+        if offset == 0 and written:
             os.ftruncate(self._descriptor, 0)
             self.pages = PageFlusher(self._descriptor)
-        if offset == 0 and (entry.size or 0) > CHUNK and reader.can_resume(entry):
-            self._span = download.ledger.new_span(download.location, 0)
-        super().opened(body, offset)
 
     def write(self, data: memoryview, offset: int) -> None:
         write_at(self._descriptor, data, offset)
-        if self._span:
-            self._span.extend(data)
-        self.pages.done_up_to(offset + len(data))
         super().write(data, offset)
+        self.pages.done_up_to(offset + len(data))
+        if self._download.grown:
+            self._download.grown(offset + len(data))
 
 
 def fetch_stream(download: Download) -> Digests:

@@ -1,83 +1,126 @@
-"""Keeps a model's pages from counting against the pod's memory limit."""
+"""Decides what stays in the page cache, which counts against the container's memory limit.
 
+Where the limit has room for the model, its pages stay, so that the server does not read it from the
+disk again. Otherwise they are dropped or never made. Either way few are dirty at a time: the kernel
+can reclaim clean pages, but on NFS it lets dirty ones grow until the pod is killed.
+"""
+
+import errno
+import functools
+import mmap
 import os
-import threading
+from typing import Any, NamedTuple
+
+from initializer.volume.limits import memory_limit, node_memory, resident_memory
+
+# O_DIRECT needs offsets and lengths in whole blocks. No common disk has larger ones.
+BLOCK = 4096
 
 _STEP = 8 * 2**20
-# Starting the write-back of each tiny file would cost more than the pages that it frees.
+# Starting the write-back of each tiny file would cost more than it saves.
 _SMALLEST_RELEASED = 2**20
-# Dirty pages cannot be reclaimed, and on NFS the kernel lets them grow until the pod is killed.
-_SYNC_EVERY = 64 * 2**20
+_LEAST_BETWEEN_SYNCS = 16 * 2**20
 _KEEP_SIZE_AND_PUNCH = 0x3
+_SYNC_FILE_RANGE_WRITE = 0x2
+
+
+class _Policy(NamedTuple):
+    keep: bool
+    bytes_between_syncs: int
+
+
+# One for the process, as the limit is.
+_policy: _Policy | None = None
+
+
+def expect(size: int | None) -> bool:
+    """Set the policy for a model of this size, and say whether its pages will stay."""
+    global _policy  # noqa: PLW0603
+    limit = memory_limit()
+    room = (limit or node_memory()) - resident_memory()
+    keep = limit is None if size is None else size <= room * 3 // 4
+    _policy = _Policy(keep, max(_LEAST_BETWEEN_SYNCS, room // 4))
+    return keep
+
+
+def _current() -> _Policy:
+    if _policy is None:
+        expect(None)
+    assert _policy
+    return _policy
 
 
 def release(descriptor: int, start: int = 0, length: int = 0) -> None:
-    """Start writing the range's dirty pages, and drop its clean ones. Does not wait."""
-    if hasattr(os, "posix_fadvise"):
+    """Start writing the range's dirty pages, and drop its clean ones unless there is room. Does not wait."""
+    if _current().keep:
+        _libc("sync_file_range")(descriptor, start, length, _SYNC_FILE_RANGE_WRITE)
+    else:
         os.posix_fadvise(descriptor, start, length, os.POSIX_FADV_DONTNEED)
 
 
 def reserve(descriptor: int, size: int) -> None:
-    """Allocate a file's blocks at once, which makes each write cheaper."""
-    _fallocate(descriptor, 0, 0, size)
+    """Allocate a file's blocks at once, if the volume can. os.posix_fallocate would write them instead."""
+    _libc("fallocate")(descriptor, 0, 0, size)
 
 
 def punch_hole(descriptor: int, start: int, length: int) -> None:
-    """Give a range's disk space back."""
-    _fallocate(descriptor, _KEEP_SIZE_AND_PUNCH, start, length)
+    """Give a range's disk space back, if the volume can."""
+    _libc("fallocate")(descriptor, _KEEP_SIZE_AND_PUNCH, start, length)
 
 
-def _fallocate(descriptor: int, mode: int, start: int, length: int) -> None:
-    """Does nothing where the file system cannot. os.posix_fallocate would write every block instead."""
-    import ctypes
+@functools.cache
+def _libc(name: str) -> Any:
+    """A function that takes a descriptor and three numbers."""
+    from ctypes import CDLL, c_int, c_int64
 
-    if fallocate := getattr(ctypes.CDLL(None), "fallocate", None):
-        fallocate(descriptor, mode, ctypes.c_int64(start), ctypes.c_int64(length))
+    function = CDLL(None)[name]
+    function.argtypes = (c_int, c_int64, c_int64, c_int64)
+    return function
+
+
+def aligned_buffer(size: int) -> memoryview:
+    return memoryview(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE))
+
+
+def write_direct(descriptor: int, data: memoryview, offset: int) -> int:
+    """Write whole blocks from the start of an aligned buffer, past the page cache. Return how many bytes.
+
+    The caller writes the rest in the usual way. That is everything on a volume that refuses O_DIRECT.
+    """
+    size = 0 if offset % BLOCK else len(data) - len(data) % BLOCK
+    try:
+        # Opened anew, as the flag would apply to every duplicate of a descriptor.
+        direct = os.open(f"/proc/self/fd/{descriptor}", os.O_WRONLY | os.O_DIRECT)
+        try:
+            return os.pwrite(direct, data[:size], offset)
+        finally:
+            os.close(direct)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS, errno.ENOENT, errno.EACCES):
+            raise
+        return 0
 
 
 class PageFlusher:
-    """Follows a cursor through a file, and releases the pages behind it."""
+    """Follows a cursor through a file, and applies the policy to the pages behind it."""
 
     def __init__(self, descriptor: int, *, writing: bool = True) -> None:
         self._descriptor = descriptor
         self._writing = writing
         self._reached = 0
-        self._started = 0
+        self._released = 0
         self._synced = 0
-        self._syncer: threading.Thread | None = None
-        self._failure: OSError | None = None
 
     def done_up_to(self, offset: int) -> None:
         self._reached = offset
-        if offset - self._started < _STEP:
+        if offset - self._released < _STEP:
             return
-        release(self._descriptor, self._started, offset - self._started)
-        self._started = offset
-        if self._writing and offset - self._synced >= _SYNC_EVERY:
-            # The writer waits only if the disk is a whole round behind.
-            self._await_sync()
-            arguments = (os.dup(self._descriptor), self._synced, offset)
-            self._syncer = threading.Thread(target=self._sync, args=arguments, daemon=True)
-            self._syncer.start()
-            self._synced = offset
-
-    def _sync(self, descriptor: int, start: int, end: int) -> None:
-        try:
-            os.fsync(descriptor)
-            release(descriptor, start, end - start)
-        except OSError as error:
-            self._failure = error
-        finally:
-            os.close(descriptor)
-
-    def _await_sync(self) -> None:
-        if self._syncer:
-            self._syncer.join()
-        # The kernel reports a failed write once, so a later sync would succeed.
-        if self._failure:
-            raise self._failure
+        if self._writing and offset - self._synced >= _current().bytes_between_syncs:
+            os.fdatasync(self._descriptor)
+            self._released, self._synced = self._synced, offset  # These are clean now, and can be dropped.
+        release(self._descriptor, self._released, offset - self._released)
+        self._released = offset
 
     def finish(self) -> None:
-        self._await_sync()
         if self._reached >= _SMALLEST_RELEASED:
             release(self._descriptor)

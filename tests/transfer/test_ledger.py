@@ -26,13 +26,15 @@ def staged(tmp_path: Path) -> Path:
         early.extend(CONTENT[:100])
         late.extend(CONTENT[600:])
         early.extend(CONTENT[100:300])
-        ledger.finish(StagedFile(str(file), len(CONTENT), hashlib.sha256(CONTENT).hexdigest(), "md5"))
+        ledger.finish(
+            StagedFile(str(file), len(CONTENT), hashlib.sha256(CONTENT).hexdigest(), "md5"), md5=True
+        )
     return file
 
 
 def recovered(file: Path) -> tuple[list[tuple[int, int]], StagedFile | None]:
     with contextlib.closing(Ledger(str(file.parent))) as ledger, file.open("rb") as opened:
-        return list(ledger.take_spans(str(file), opened.fileno())), ledger.take_finished(str(file))
+        return list(ledger.take_spans(str(file), opened.fileno())), ledger.take_finished(str(file), md5=True)
 
 
 def test_the_next_run_finds_the_ranges_and_the_finished_file(staged: Path) -> None:
@@ -59,7 +61,9 @@ def test_a_record_cut_short_does_not_spoil_later_ones(staged: Path) -> None:
         os.truncate(staged.parent / name, (staged.parent / name).stat().st_size - 3)
     with contextlib.closing(Ledger(str(staged.parent))) as ledger:
         ledger.new_span(str(staged), 300).extend(CONTENT[300:400])
-        ledger.finish(StagedFile(str(staged), len(CONTENT), hashlib.sha256(CONTENT).hexdigest(), "crc32"))
+        ledger.finish(
+            StagedFile(str(staged), len(CONTENT), hashlib.sha256(CONTENT).hexdigest(), "crc32"), md5=True
+        )
 
     spans, finished = recovered(staged)
 
