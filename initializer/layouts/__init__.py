@@ -1,15 +1,29 @@
 """Recognises a model, and arranges it for a server. Reads files and changes none."""
 
+import os
 import re
+from collections.abc import Callable, Collection
+from typing import BinaryIO
 
 from initializer.core.errors import BadConfig
 from initializer.core.layout import Layout
 from initializer.core.settings import Settings
-from initializer.layouts import servers
+from initializer.layouts import formats, servers
 from initializer.layouts.api import Arrangement, Tree
 from initializer.layouts.examination import examine
+from initializer.layouts.trimming import unneeded
 
-__all__ = ["Arrangement", "Layout", "Tree", "check_settings", "examine"]
+__all__ = ["Arrangement", "Layout", "Tree", "check_settings", "companions", "examine", "unneeded"]
+
+
+def companions(name: str, open: Callable[[str], BinaryIO]) -> Collection[str]:
+    """The files that a lone file refers to, such as an ONNX graph's external data, relative to its folder."""
+    kind = "openvino" if name.endswith(".xml") else formats.kind_by_name(name)
+    if kind not in ("onnx", "gguf", "openvino"):
+        return ()
+    with open(name) as file:
+        size = file.seek(0, os.SEEK_END)
+    return [path for path in formats.references(name, size, open, kind) if path != name]
 
 
 def check_settings(settings: Settings) -> None:
@@ -29,7 +43,7 @@ def check_settings(settings: Settings) -> None:
         from initializer.layouts.formats.version_policy import VersionPolicy
 
         VersionPolicy.parse(settings.version_policy)
-        if settings.server not in (None, "triton"):
+        if settings.server and servers.canonical(settings.server) != "triton":
             raise BadConfig(
                 f"--version-policy (STORAGE_VERSION_POLICY) is for Triton, not for {settings.server}",
                 "remove one of the two.",

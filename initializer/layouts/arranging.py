@@ -5,7 +5,6 @@ from collections.abc import Iterable, Sequence
 
 from initializer.core.paths import join
 from initializer.layouts.draft import CannotArrange, Draft
-from initializer.layouts.formats.detection import model_files
 from initializer.layouts.names import folder_of, is_number, listed, name_of, outermost, suffix_of
 from initializer.layouts.servers import MODEL_NAME
 
@@ -29,7 +28,7 @@ def lift(draft: Draft, folders: Iterable[str], what: str) -> None:
 def lift_model_file(draft: Draft, *formats: str, names: Sequence[str] = ()) -> str | None:
     """Bring the model's folder to the top, and return its file. One of `names` wins over any other."""
     # A file under the server's own name is the model even if we cannot tell its format.
-    paths = sorted(filter(draft.may_move, {*model_files(draft, *formats), *draft.named(*names)}))
+    paths = sorted(filter(draft.may_move, {*draft.model_files(*formats), *draft.named(*names)}))
     folders = outermost(map(folder_of, paths))
     named = [path for path in paths if name_of(path) in names and folder_of(path) in folders]
     if len(folders) == 1 and named:
@@ -44,7 +43,7 @@ def likelier_model(draft: Draft, path: str) -> str | None:
     """A neighbour that is named as the model when this file is not, as model.skops is beside scaler.pkl."""
     if name_of(path).startswith("model."):
         return None
-    neighbours = (other for other in model_files(draft) if folder_of(other) == folder_of(path))
+    neighbours = (other for other in draft.model_files() if folder_of(other) == folder_of(path))
     return next((other for other in neighbours if name_of(other).startswith("model.")), None)
 
 

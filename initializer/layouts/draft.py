@@ -5,19 +5,32 @@ import json
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
+from itertools import islice
 from typing import Any, BinaryIO
 
 from initializer.core.layout import Change, Finding, Layout
 from initializer.core.paths import is_reserved, join, parents
 from initializer.core.settings import Settings
+from initializer.layouts import formats
 from initializer.layouts.api import Arrangement, Tree
-from initializer.layouts.names import NOTABLE_ENDINGS, depth_of, is_clutter, name_of
-from initializer.layouts.verdict import Verdict
+from initializer.layouts.names import (
+    NOTABLE_ENDINGS,
+    WEIGHT_SUFFIXES,
+    depth_of,
+    is_clutter,
+    name_of,
+    suffix_of,
+)
 
 HEAD_SIZE = 512
 # Parsers need many times their input, in time and memory. A longer configuration goes unchecked.
 CONFIG_LIMIT = 256 * 1024
 _CONFIGS_KEPT = 32
+# Up to this many files, a model is looked for under any name. Beyond it, only this many are opened.
+_CANDIDATES = 64
+_NEVER_MODELS = (".md", ".py", ".yaml", ".yml", ".csv", ".png", ".jpg", ".html", ".ipynb", ".pbtxt", ".zip")
+# A second format that a suffix is used for.
+_ALSO_BY_NAME = {".pt": "torchscript", ".pth": "torchscript", ".bst": "lightgbm"}
 
 
 class CannotArrange(Exception):
@@ -36,14 +49,13 @@ class Draft:
         self.settings = settings
         self.files = tree.files
         self.declared_folders = {folder.strip("/") for folder in tree.folders}
-        # Formats by source path, which formats/detection.py fills.
-        self.formats: dict[str, str] = {}
-        # What the structure check of a path in some formats found. Any change to the files empties it.
-        self.checked: dict[tuple[str, tuple[str, ...]], Verdict] = {}
         # The files that `config` was asked for and found too large.
         self.oversized: set[str] = set()
         self._other_pairs = tuple(f"{folder}/" for folder in tree.pairs if folder)
         self._origins: dict[str, str] = {}
+        # What has been read, as each read may be a request. Formats and heads are by source path.
+        self._checked: dict[tuple[str, tuple[str, ...]], formats.Checked] = {}
+        self._formats: dict[str, str] = {}
         self._heads: dict[str, bytes | None] = {}
         self._configs: dict[str, bytes | None] = {}
         # Each holds its reason. Moves and drops are by source path, the others by final path.
@@ -56,7 +68,7 @@ class Draft:
         """A draft of the same tree with no changes, which does not repeat the reads of an unchanged one."""
         draft = Draft(self.tree, self.settings)
         if not self._writes:
-            draft.formats, draft._heads = dict(self.formats), dict(self._heads)
+            draft._formats, draft._heads = dict(self._formats), dict(self._heads)
         return draft
 
     @property
@@ -145,18 +157,43 @@ class Draft:
         return self._heads[origin]
 
     def format_of(self, path: str) -> str:
-        from initializer.layouts.formats.detection import format_of
+        """By the file's content, or by its name in the source where the bytes cannot be read."""
+        if (origin := self.origin(path)) not in self._formats:
+            self._formats[origin] = formats.identify(origin, self.files[path], lambda _: self.open(path))
+        return self._formats[origin]
 
-        return format_of(self, path)
+    def may_be(self, path: str, format: str) -> bool:
+        """A plan reads no weights, so it gives the benefit of the doubt to a name that does not settle it."""
+        if (known := self.format_of(path)) == format or self.head(path) is not None:
+            return known == format
+        origin = self.origin(path)
+        if known in (formats.UNKNOWN, "json"):
+            return len(self.tree.files) == 1 or name_of(origin) in ("model", "model.txt", "model.json")
+        return _ALSO_BY_NAME.get(suffix_of(origin)) == format
 
-    def model_files(self, *formats: str) -> list[str]:
-        from initializer.layouts.formats.detection import model_files
+    def model_files(self, *wanted: str) -> list[str]:
+        """The files in these formats, or in any format for models, outermost first."""
+        if len(self.files) > _CANDIDATES:
+            endings = (*WEIGHT_SUFFIXES, "model.json", "model.txt")
+            paths = list(islice((path for path in self.notable if path.endswith(endings)), _CANDIDATES))
+        else:
+            paths = [path for path in self.files if not is_clutter(path) and not path.endswith(_NEVER_MODELS)]
+            paths.sort(key=lambda path: (depth_of(path), path))
+        if wanted:
+            return [path for path in paths if any(self.may_be(path, format) for format in wanted)]
+        return [
+            path for path in paths if self.format_of(path) not in (formats.UNKNOWN, "json", "shard-index")
+        ]
 
-        return model_files(self, *formats)
+    def check(self, path: str, accepted: tuple[str, ...]) -> formats.Checked:
+        """Hold a file, and those that it refers to, to the structure of one of the `accepted` formats."""
+        if (path, accepted) not in self._checked:
+            self._checked[path, accepted] = formats.check(path, self.files, self.open, *accepted)
+        return self._checked[path, accepted]
 
-    @property
-    def has_unread_files(self) -> bool:
-        return None in self._heads.values()
+    def references(self, path: str, format: str) -> tuple[str, ...]:
+        """The paths that a file names, whether or not they are there."""
+        return formats.references(path, self.files[path], self.open, format)
 
     def config(self, path: str) -> bytes | None:
         """The whole of a small file. A larger one is noted in `oversized`."""
@@ -222,7 +259,7 @@ class Draft:
         for path, content in contents.items():
             self._refuse_clash(path, self.is_folder(path))
             self._heads.pop(self.origin(path), None)
-            self.formats.pop(self.origin(path), None)
+            self._formats.pop(self.origin(path), None)
             self._writes[path] = (content, reason)
         if contents:
             self._replace_files({**self.files, **{path: len(content) for path, content in contents.items()}})
@@ -240,9 +277,17 @@ class Draft:
 
     def _replace_files(self, files: Mapping[str, int]) -> None:
         self.files = files
-        self.checked.clear()
+        self._checked.clear()
         for index in ("notable", "_by_name", "_children"):
             self.__dict__.pop(index, None)
+
+    @property
+    def is_changed(self) -> bool:
+        return bool(self._moves or self._drops or self._writes or self._new_folders)
+
+    @property
+    def bytes_written(self) -> int:
+        return sum(len(content) for content, _ in self._writes.values())
 
     def changes(self) -> tuple[Change, ...]:
         changes = [Change(action="drop", path=path, reason=reason) for path, reason in self._drops.items()]

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 from initializer.core.paths import join
 from initializer.layouts.draft import Draft
-from initializer.layouts.formats.detection import model_files
 from initializer.layouts.names import listed, place
 from initializer.layouts.verdict import Verdict
 
@@ -15,7 +14,7 @@ def open_first(draft: Draft, verdict: Verdict, folder: str, names: Sequence[str]
         if (path := join(folder, name)) in draft.files:
             verdict.opens(path, format)
             return path
-    report_missing(draft, verdict, folder, " or ".join(names), model_files(draft, format))
+    report_missing(draft, verdict, folder, " or ".join(names), draft.model_files(format))
     return None
 
 

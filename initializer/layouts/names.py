@@ -15,7 +15,7 @@ WEIGHT_SUFFIXES = (
     *COMPRESSED_PICKLE_SUFFIXES,
     *(".safetensors", ".bin", ".pt", ".pth", ".pt2", ".ckpt", ".gguf", ".onnx", ".onnx_data", ".mar"),
     *(".pb", ".graphdef", ".h5", ".keras", ".tflite", ".msgpack", ".plan", ".engine"),
-    *(".bst", ".ubj", ".cbm", ".model", ".npy", ".npz"),
+    *(".bst", ".ubj", ".cbm", ".skops", ".xgb", ".lgb", ".model", ".npy", ".npz"),
 )
 SAVED_MODEL = ("saved_model.pb", "saved_model.pbtxt")
 # What Triton opens in a version folder unless config.pbtxt says otherwise, and the backend that it implies.

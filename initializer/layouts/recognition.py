@@ -4,8 +4,9 @@ import posixpath
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from initializer.core.paths import join
 from initializer.layouts.draft import Draft
-from initializer.layouts.formats.detection import UNKNOWN, format_of, model_files
+from initializer.layouts.formats import UNKNOWN
 from initializer.layouts.names import (
     SAVED_MODEL,
     TRITON_FILES,
@@ -31,7 +32,8 @@ _SERVERS_BY_FORMAT = {
     "savedmodel": ("tfserving",),
     "torchserve": ("torchserve",),
     "mlflow": ("mlflow", "mlserver"),
-    "huggingface": ("huggingface",),
+    "huggingface": ("huggingface", "transformers", "vllm"),
+    "catboost": ("mlserver",),
 }
 
 
@@ -46,7 +48,7 @@ def recognise(draft: Draft) -> Recognised:
     folders = min(_folder_formats(draft), key=lambda found: depth_of(found.path), default=None)
     if folders and not folders.path:
         return folders
-    files = model_files(draft)
+    files = draft.model_files()
     if folders and not (files and depth_of(folder_of(files[0])) < depth_of(folders.path)):
         return folders
     if not files:
@@ -54,24 +56,29 @@ def recognise(draft: Draft) -> Recognised:
         return Recognised(UNKNOWN, visible[0] if len(visible) == 1 else "")
     files = [path for path in files if depth_of(path) == depth_of(files[0])]
     files = [path for path in files if name_of(path).startswith("model.")] or files
-    formats = {format_of(draft, path) for path in files}
+    formats = {draft.format_of(path) for path in files}
     return Recognised(formats.pop() if len(formats) == 1 else UNKNOWN, posixpath.commonpath(files))
 
 
-def servers_to_ask(draft: Draft, format: str) -> tuple[str, ...]:
-    if format != "triton" and draft.named("model-settings.json"):
+def servers_to_ask(draft: Draft, found: Recognised) -> tuple[str, ...]:
+    if found.format != "triton" and draft.named("model-settings.json"):
         return ("mlserver",)
-    return _SERVERS_BY_FORMAT.get(format, ())
+    return () if is_adapters(draft, found) else _SERVERS_BY_FORMAT.get(found.format, ())
+
+
+def is_adapters(draft: Draft, found: Recognised) -> bool:
+    """Whether the tree holds PEFT adapters and no model for them to adapt."""
+    has_base = any(join(found.path, name) in draft.files for name in ("config.json", "params.json"))
+    return found.format == "huggingface" and not has_base and bool(draft.named("adapter_config.json"))
 
 
 def _folder_formats(draft: Draft) -> Iterator[Recognised]:
     """Of two at the same depth, the first is preferred."""
     weighted = {folder_of(path) for path in draft.notable if path.endswith(TRANSFORMERS_WEIGHTS)}
-    configured = {
-        folder_of(path) for path in draft.named("config.json", "adapter_config.json", "params.json")
-    }
+    configured = set(map(folder_of, draft.named("config.json", "params.json")))
+    adapters = set(map(folder_of, draft.named("adapter_config.json")))
     # Such a model at the top may carry a Triton export of itself in a folder.
-    plain = {folder for folder in weighted & configured if not is_number(name_of(folder))}
+    plain = {folder for folder in (weighted & configured) | adapters if not is_number(name_of(folder))}
     for format, folders in (
         ("mlflow", [folder_of(path) for path in draft.named("MLmodel")]),
         ("diffusers", [folder_of(path) for path in draft.named("model_index.json")]),
@@ -87,7 +94,7 @@ def _folder_formats(draft: Draft) -> Iterator[Recognised]:
 def triton_models(draft: Draft) -> list[str]:
     """The folders that hold a config.pbtxt, or a version folder with a file that Triton looks for."""
     folders = [folder_of(path) for path in draft.named("config.pbtxt")]
-    graphs = [folder_of(path) for path in draft.named(*SAVED_MODEL)]
+    graphs = [folder_of(path) for path in draft.named(*SAVED_MODEL, "model.onnx")]
     for path in draft.named(*TRITON_FILES) + [path for path in graphs if name_of(path) in TRITON_FILES]:
         if is_number(name_of(folder_of(path))):
             folders.append(folder_of(folder_of(path)))

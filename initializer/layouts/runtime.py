@@ -4,7 +4,7 @@ Each rule comes from dumping and loading with real releases, as tests/servers/te
 """
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from initializer.core.errors import BadConfig
@@ -79,12 +79,12 @@ def check(
     serialisers: Sequence[Serialiser],
     requirements: Sequence[str],
     verdict: Verdict,
-    loaded: str | None,
+    loaded: Collection[str],
 ) -> None:
-    """`loaded` is the one file that the server opens, if that is known."""
+    """A conflict is an error in the files that are `loaded`, and a warning in any other."""
     pins = parse_pins(runtime)
     for serialiser in serialisers:
-        _check_file(serialiser, pins, verdict, is_loaded=loaded in (None, serialiser.path))
+        _check_file(serialiser, pins, verdict, is_loaded=serialiser.path in loaded)
     declared = {name: version for name, _, version in (line.partition("==") for line in requirements)}
     for name, pin in pins.items():
         if (version := Version.parse(declared.get(name, ""))) and version.other_series_than(pin):

@@ -1,6 +1,6 @@
 """What a server's loader does with a tree: the files that it opens, and what goes wrong."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from initializer.core.layout import Finding, Model
 
@@ -11,14 +11,17 @@ class Verdict:
     models: list[Model] = field(default_factory=list)
     # The model's one file, where the server does not take the whole folder.
     file: str | None = None
-    # Each file that the loader opens, with the formats that it accepts there.
-    opened: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    # Each file that the loader opens, with the formats that it accepts there. None marks a file that was
+    # checked through another that names it, as a shard is through its index.
+    opened: dict[str, tuple[str, ...] | None] = field(default_factory=dict)
     # Files and folders that the loader is known to leave alone.
     passed_over: set[str] = field(default_factory=set)
+    # The model carries its own Python environment, so the server's libraries do not load it.
+    brings_libraries: bool = False
 
     def opens(self, path: str, *formats: str) -> None:
         """Record that the loader reads this file, which has it checked. With no format, any bytes will do."""
-        self.opened[path] = formats or self.opened.get(path, ())
+        self.opened[path] = formats or self.opened.get(path) or ()
 
     def passes_over(self, path: str) -> None:
         """Record that --only-needed may skip this file or folder, except for what is opened in it."""
@@ -27,6 +30,17 @@ class Verdict:
     def unchecked(self, path: str, why: str) -> None:
         """Record that a limit of ours skipped a check."""
         self.note("partly-checked", f"{path} was not checked: {why}", path=path)
+
+    def adopt(self, other: "Verdict") -> None:
+        """Add what another loader found, when this server hands the files to it."""
+        self.findings += other.findings
+        self.opened |= other.opened
+        self.passed_over |= other.passed_over
+        self.file = self.file or other.file
+
+    def as_warnings(self) -> list[Finding]:
+        """The findings, for a caller that is not sure that this loader will run."""
+        return [replace(f, severity="warning") if f.severity == "error" else f for f in self.findings]
 
     @property
     def errors(self) -> list[Finding]:

@@ -9,25 +9,28 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from tests.layouts.formats.models import content
 from tests.support.command import Exit, Result, manifest, published, run, tree, write_tree
 from tests.support.samples import zip_of
 
 PICKLE = pickle.dumps({"weights": [1.0, 2.0]}, 4)
-XGBOOST_JSON = b'{"learner":{"attributes":{}},"version":[2,1,4]}'
-XGBOOST_BINARY = b"{L\0\0\0\0\0\0\0\x07learner{}}"
-LIGHTGBM = b"tree\nversion=v4\nnum_class=1\n"
-ONNX = b"\x08\x07\x12\x07pytorch"
-STATE_DICT = zip_of({"net/data.pkl": PICKLE, "net/version": b"3\n"})
-TORCHSCRIPT = zip_of({"net/data.pkl": PICKLE, "net/constants.pkl": PICKLE})
-ARCHIVE = zip_of({"MAR-INF/MANIFEST.json": b"{}"})
+XGBOOST_JSON = content("xgboost.json")
+XGBOOST_BINARY = content("xgboost.ubj")
+LIGHTGBM = content("lightgbm.txt")
+CATBOOST = content("model.cbm")
+SKOPS = content("model.skops")
+ONNX = content("model.onnx")
+GGUF = content("model.gguf")
+STATE_DICT = content("state.pt")
+TORCHSCRIPT = content("traced.pt")
+ARCHIVE = zip_of({"MAR-INF/MANIFEST.json": b'{"model": {"modelName": "m", "modelVersion": "1.0"}}'})
 NET = b"import torch\n\nclass Net(torch.nn.Module):\n    pass\n"
 APPLE_DOUBLE = b"\x00\x05\x16\x07\x00\x02\x00\x00Mac OS X"
 LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:" + b"4d" * 32 + b"\nsize 90868376\n"
 MLMODEL = b"flavors:\n  python_function:\n    loader_module: mlflow.sklearn\n    model_path: model.pkl\n"
 SAVED_MODEL = {
-    "saved_model.pb": b"\x08\x01",
-    "variables/variables.index": b"index",
-    "variables/variables.data-00000-of-00001": b"data",
+    path: content(f"saved/{path}")
+    for path in ("saved_model.pb", "variables/variables.index", "variables/variables.data-00000-of-00001")
 }
 
 
@@ -49,14 +52,14 @@ def shard_index(*shards: str, tensors: int = 1) -> bytes:
 
 
 TRANSFORMER = {
-    "config.json": b'{"model_type": "bert"}',
+    "config.json": b'{"model_type": "bert", "vocab_size": 1}',
     "model.safetensors": safetensors(),
     "vocab.txt": b"a",
 }
 
 
 def under(folder: str, files: Mapping[str, bytes]) -> dict[str, bytes]:
-    return {f"{folder}/{path}": content for path, content in files.items()}
+    return {f"{folder}/{path}": data for path, data in files.items()}
 
 
 def dumped(value: object, **options: Any) -> bytes:

@@ -66,7 +66,8 @@ def test_any_tree_gets_an_answer_that_loses_no_file_and_is_final(server):
         accepted += 1
         after = {plan.moves.get(path, path): files[path] for path in files if path not in plan.drops}
         assert len(after) == len(files) - len(plan.drops), files
-        assert policy or after.keys().isdisjoint(plan.writes), files
+        edits = {change.path for change in plan.layout.changes if change.action == "edit"}
+        assert after.keys() & plan.writes.keys() == edits, files
         after |= plan.writes
         assert not any(parent in after for path in after for parent in parents(path)), files
         again = examine(in_memory(after), settings)
@@ -80,7 +81,8 @@ def test_bytes_that_cannot_be_read_are_no_fault(server):
     def refuse(path):
         raise OSError("not during a plan")
 
-    for files in TREES:
+    # That a file is empty shows in the listing.
+    for files in (files for files in TREES if all(files.values())):
         tree = Tree({path: len(content) for path, content in files.items()}, refuse)
         codes = {finding.code for finding in examine(tree, Settings(server=server)).layout.findings}
         assert codes.isdisjoint({"wrong-format", "invalid-config", "truncated", "invalid-class-file"})
@@ -91,7 +93,7 @@ def test_a_tree_of_many_files_opens_few():
     files = {f"part{number % 100}/{number}.bin": b"data" for number in range(20_000)}
     layout = examine(in_memory(files, opened), Settings()).layout
     assert len(opened) < 1100
-    assert [finding.code for finding in layout.findings] == ["partly-checked"]
+    assert [finding.code for finding in layout.findings] == ["partly-checked", "unknown-format"]
 
 
 def test_a_file_that_inflates_without_end_is_read_in_bounded_memory():

@@ -26,11 +26,7 @@ def settings(runtime="mlserver_sklearn.SKLearnModel", **parameters):
 
 
 ARRANGED = [
-    (
-        "sklearnserver",
-        {"a.pkl": s.PICKLE, "old/b.pkl": s.PICKLE},
-        {"model.pkl": s.PICKLE, "old/b.pkl": s.PICKLE},
-    ),
+    ("sklearnserver", {"a.pkl": s.PICKLE, "old/b.pkl": s.PICKLE}, None),
     (
         "huggingface",
         under("final", s.TRANSFORMER) | {"params.json": b"{}"},
@@ -38,8 +34,8 @@ ARRANGED = [
     ),
     (
         "mlserver",
-        under("export", {"settings.json": b"{}", SETTINGS: settings(), "model.pkl": s.PICKLE}),
-        {"settings.json": b"{}", SETTINGS: settings(), "model.pkl": s.PICKLE},
+        under("export", {"settings.json": b"{}", SETTINGS: settings(), "a.pkl": s.PICKLE}),
+        {"settings.json": b"{}", SETTINGS: settings(), "model.joblib": s.PICKLE},
     ),
     ("seldon-sklearn", {"export/digits.joblib": s.PICKLE} | CLUTTER, {"model.joblib": s.PICKLE}),
     ("seldon-sklearn", {"model.joblib": s.PICKLE, "scaler.pkl": s.PICKLE}, None),
@@ -48,22 +44,26 @@ ARRANGED = [
     ("sklearnserver", {"a/x.joblib": s.PICKLE, "b/y.pkl": s.PICKLE}, None),
     ("seldon-xgboost", {"xgboost-model": s.XGBOOST_JSON}, {"model.json": s.XGBOOST_JSON}),
     ("seldon-xgboost", {"iris.ubj": s.XGBOOST_BINARY}, {"model.bst": s.XGBOOST_BINARY}),
-    ("xgbserver", {"iris.json": s.XGBOOST_JSON}, {"model.json": s.XGBOOST_JSON}),
+    ("xgbserver", {"iris.json": s.XGBOOST_JSON}, None),
     ("lgbserver", {"model.txt": s.LIGHTGBM}, {"model.bst": s.LIGHTGBM}),
     ("mlserver", {SETTINGS: settings(uri="./digits.joblib"), "digits.joblib": s.PICKLE}, None),
     ("mlserver", {SETTINGS: settings("custom.Runtime"), "custom.py": b""}, None),
     (
         "mlserver",
-        under("m", {SETTINGS: settings(), "digits.joblib": s.PICKLE}),
-        under("m", {SETTINGS: settings(), "model.joblib": s.PICKLE}),
+        under("m", {SETTINGS: settings(uri="."), "digits.joblib": s.PICKLE}),
+        under("m", {SETTINGS: settings(uri="."), "model.joblib": s.PICKLE}),
     ),
     ("tfserving", s.SAVED_MODEL, under("1", s.SAVED_MODEL)),
     ("tfserving", under("export/1700000000", s.SAVED_MODEL), under("1700000000", s.SAVED_MODEL)),
     ("mlflow", under("artifacts/model", MLFLOW), MLFLOW),
     ("huggingface", under("snapshots/0a1b", s.TRANSFORMER), s.TRANSFORMER),
     (
-        "vllm",
-        {"config.json": b'{"model_type": "bert"}', "tuned.safetensors": s.safetensors(), "vocab.txt": b"a"},
+        "transformers",
+        {
+            "config.json": s.TRANSFORMER["config.json"],
+            "tuned.safetensors": s.safetensors(),
+            "vocab.txt": b"a",
+        },
         s.TRANSFORMER,
     ),
     ("pytorchserver", {"cifar.pth": s.STATE_DICT, ".net.py": s.NET, "._net.py": s.APPLE_DOUBLE}, TORCH),
@@ -89,13 +89,12 @@ REFUSED = [
     ("seldon-sklearn", {"a.pkl": s.PICKLE, "model.joblib/notes.md": b"#"}, "in the way"),
     ("sklearnserver", {"model.joblib": s.PICKLE, "scaler.pkl": s.PICKLE}, "model.joblib, scaler.pkl"),
     ("sklearnserver", {"a/x.pkl": s.PICKLE, "b/x.pkl": s.PICKLE, "docs/a.md": b"#"}, "docs/ has no file"),
-    ("xgbserver", {"model.bst": s.XGBOOST_BINARY, "metrics.json": b"{}"}, "metrics.json, model.bst"),
+    ("xgbserver", {"model.bst": s.XGBOOST_BINARY, "old.json": s.XGBOOST_JSON}, "model.bst, old.json"),
     ("xgbserver", {"model.bst": s.PICKLE}, "is in the pickle format"),
     ("lgbserver", {"model.bst": s.XGBOOST_BINARY}, "is in the xgboost format"),
-    ("mlserver", {"model.joblib": s.PICKLE, "model.bst": s.XGBOOST_BINARY}, "model.bst, model.joblib"),
+    ("mlserver", {"a.joblib": s.PICKLE, "b.bst": s.XGBOOST_BINARY}, "a.joblib, b.bst"),
     ("mlserver", {SETTINGS: settings(uri="/mnt/models/gone.pkl"), "a.pkl": s.PICKLE}, "points at gone.pkl"),
-    ("mlserver", {SETTINGS: b"\xef\xbb\xbf" + settings(), "model.pkl": s.PICKLE}, "byte order mark"),
-    ("mlserver", {"model.onnx": s.ONNX}, "no model-settings.json"),
+    ("mlserver", {SETTINGS: b"[]", "a.pkl": s.PICKLE}, "holds no object"),
     ("tfserving", under("a", s.SAVED_MODEL) | under("b/1", s.SAVED_MODEL), "a, b"),
     ("tfserving", under("1", s.SAVED_MODEL) | {"2/assets/a": b""}, "2/ has no saved_model.pb"),
     ("tfserving", {"saved_model.pb": b"\x08", "variables/variables.index": b"i"}, "no variables.data"),
@@ -150,8 +149,10 @@ def test_refuses(tmp_path, server, files, phrase):
         (under("model", MLFLOW), "mlserver_mlflow.MLflowRuntime", "."),
     ],
 )
-def test_mlserver_gets_settings(tmp_path, files, runtime, uri):
-    delivery = deliver(tmp_path, files, "--server", "mlserver", "--model-name", "iris")
+def test_mlserver_gets_settings_when_asked(tmp_path, files, runtime, uri):
+    delivery = deliver(
+        tmp_path, files, "--server", "mlserver", "--model-name", "iris", "--mlserver-runtime=auto"
+    )
     expected = {"name": "iris", "implementation": runtime, "parameters": {"uri": uri}}
     assert json.loads(delivery.files[SETTINGS]) == expected
     assert (delivery.dest / uri).exists()
@@ -182,7 +183,7 @@ def test_a_restart_keeps_the_arrangement_and_another_server_replaces_it(tmp_path
     run(tmp_path / "source", tmp_path / "dest", "--server", "mlserver").ok()
     assert manifest(tmp_path / "dest")["layout"] == first
     run("verify", tmp_path / "dest").ok()
-    assert deliver(tmp_path, files, "--server", "sklearnserver").files == {"model.pkl": s.PICKLE}
+    assert deliver(tmp_path, files, "--server", "sklearnserver").files == files
 
 
 def test_a_file_already_in_the_destination_counts_as_the_server_would_count_it(tmp_path):

@@ -30,6 +30,9 @@ LARGE_HEADER = safetensors(tensors=20_000)
         ({"a.safetensors": safetensors()[:-1]}, f"needs at least {len(safetensors())}"),
         ({"a.safetensors": safetensors()[:20]}, "has 20 bytes"),
         ({"a.safetensors": LARGE_HEADER[:-1]}, f"needs at least {len(LARGE_HEADER)}"),
+        ({"model.pth": b""}, "model.pth is empty"),
+        ({"model.joblib": b""}, "model.joblib is empty"),
+        ({"net.onnx": s.ONNX[:-9]}, "net.onnx has"),
         ({"model.pt": s.STATE_DICT[:-30]}, "lost its end"),
         ({INDEX: shard_index(FIRST, SECOND), FIRST: safetensors()}, f"missing: {SECOND}"),
         ({INDEX: shard_index(FIRST, SECOND, tensors=9000), FIRST: safetensors()}, f"missing: {SECOND}"),
@@ -41,15 +44,15 @@ def test_a_broken_file_stops_the_run(tmp_path, files, phrase):
 
 
 def test_the_switch_publishes_it_with_a_warning(tmp_path):
-    files = s.TRANSFORMER | {"pytorch_model.bin": s.LFS_POINTER}
-    delivery = deliver(tmp_path, files, "--allow-broken", "--server", "huggingface")
+    files = s.TRANSFORMER | {"model.safetensors": s.LFS_POINTER}
+    delivery = deliver(tmp_path, files, "--allow-broken")
     assert (delivery.files, delivery.codes()) == (files, ["lfs-pointer"])
 
 
 def test_the_switch_does_not_cover_the_file_that_a_named_server_loads(tmp_path):
     files = s.TRANSFORMER | {"model.safetensors": s.LFS_POINTER}
     deliver(tmp_path, files, "--allow-broken", "--server", "huggingface").refused(
-        "model.safetensors is in no"
+        "model.safetensors is a Git LFS pointer"
     )
 
 
@@ -58,10 +61,10 @@ def test_the_switch_does_not_cover_the_file_that_a_named_server_loads(tmp_path):
     [
         ({INDEX: shard_index(FIRST, SECOND), FIRST: safetensors(), SECOND: LARGE_HEADER}, []),
         (s.TRANSFORMER | {"card.html": b"<html></html>", "banner.png": s.LFS_POINTER}, []),
-        (s.TRANSFORMER | {"pytorch_model.bin.index.json": shard_index("a.bin")}, ["unused-index"]),
+        (s.TRANSFORMER | {"pytorch_model.bin.index.json": shard_index("a.bin")}, []),
         ({FIRST: safetensors()}, ["incomplete-shards"]),
         ({"a.safetensors": noise(999)}, ["wrong-format"]),
-        ({"model.pth": b""}, []),
+        ({"q4.gguf": s.GGUF, "q8.gguf": s.LFS_POINTER}, ["lfs-pointer"]),
     ],
 )
 def test_what_some_server_may_still_load_is_published(tmp_path, files, warnings):

@@ -46,7 +46,7 @@ def test_a_uri_is_inspected_by_its_headers(bucket, proxy):
 def test_plan_shows_the_moves_and_reads_no_weights(bucket, proxy, dest):
     bucket.put({"digits.joblib": s.PICKLE})
     result = run("plan", bucket.uri("digits.joblib"), dest, "--server", "mlserver", env=bucket.env(proxy.url))
-    result.ok("digits.joblib -> model.joblib", "model-settings.json")
+    result.ok("digits.joblib -> model.joblib")
     assert (proxy.sent(is_download), tree(dest)) == (0, {})
 
 
@@ -54,7 +54,7 @@ def test_plan_shows_the_moves_and_reads_no_weights(bucket, proxy, dest):
     ("server", "name", "content", "path"),
     [
         ("sklearnserver", "model", s.PICKLE, "model.joblib"),
-        ("lgbserver", "iris.bst", s.LIGHTGBM, "model.bst"),
+        ("lgbserver", "iris.txt", s.LIGHTGBM, "model.bst"),
         ("triton", "net.pt", s.TORCHSCRIPT, "net/1/model.pt"),
     ],
 )

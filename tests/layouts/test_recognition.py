@@ -29,10 +29,10 @@ SKLEARN = ["mlserver", "seldon-sklearn", "sklearnserver"]
             s.TRANSFORMER | {"triton/config.pbtxt": b"", "onnx/model.onnx": s.ONNX},
             "huggingface",
             ".",
-            ["huggingface"],
+            ["huggingface", "transformers", "vllm"],
         ),
         ({"model_index.json": b"{}"} | under("unet", s.TRANSFORMER), "diffusers", ".", []),
-        ({"q4.gguf": b"GGUF\x03\0\0\0"}, "gguf", "q4.gguf", []),
+        ({"q4.gguf": s.GGUF}, "gguf", "q4.gguf", []),
         ({"weights": noise(999)}, "unknown", "weights", []),
         ({"model.joblib": noise(999), "b/c": b""}, "unknown", ".", []),
     ],
@@ -50,22 +50,35 @@ def test_a_sound_or_unknown_model_is_described_without_a_warning(tmp_path, files
     ("files", "phrases"),
     [
         ({"digits.joblib": s.PICKLE}, ["for mlserver", "no model.joblib", "found digits.joblib", "--server"]),
-        ({"model": s.PICKLE}, ["for sklearnserver", "ends in .joblib", "found model"]),
-        ({"saved_model.pbtxt": b"meta_graphs {}", "variables/variables.index": b"i"}, ["such as 1/"]),
+        ({"model": s.PICKLE}, ["sklearnserver would refuse it too", "found model"]),
+        (s.SAVED_MODEL, ["such as 1/"]),
+        ({"config.pbtxt": b"", "1/model.onnx": s.ONNX}, ["one level up"]),
+        ({"model.pt": s.STATE_DICT}, ["no .py file"]),
+        (under("bert", s.TRANSFORMER), ["found bert/config.json"]),
+    ],
+)
+def test_a_sound_model_that_some_server_would_refuse_gets_one_note_with_its_fix(tmp_path, files, phrases):
+    delivery = deliver(tmp_path, files)
+    assert (delivery.files, delivery.codes()) == (files, [])
+    assert sum(bool(finding["fix"]) for finding in delivery.layout["findings"]) == 1
+    delivery.result.says(*phrases)
+
+
+@pytest.mark.parametrize(
+    ("files", "phrases"),
+    [
         (
             {"a/config.pbtxt": b"", "b/config.pbtxt": b""},
             ["model a has no version", "model b has no version"],
         ),
         ({f"{n}/model.bst": s.LIGHTGBM for n in (1, 2, 3)}, ["1, 2, 3 as separate models"]),
-        ({"config.pbtxt": b"", "1/model.onnx": s.ONNX}, ["one level up"]),
         ({"m/1/model.onnx": s.ONNX, "__MACOSX/m/._1": s.APPLE_DOUBLE}, ["__MACOSX/ has no config.pbtxt"]),
-        ({"model.pt": s.STATE_DICT}, ["no .py file"]),
         ({"model.pt": s.STATE_DICT, "net.py": s.NET, "._net.py": s.APPLE_DOUBLE}, ["._net.py, net.py"]),
         ({"model.pt": s.STATE_DICT, ".net.py": s.NET}, [".net.py cannot be imported", "Empty module name"]),
-        (under("bert", s.TRANSFORMER), ["found bert/config.json"]),
+        ({"m\\1\\model.onnx": s.ONNX}, ["backslashes in their names"]),
     ],
 )
-def test_what_a_server_would_refuse_is_a_warning_and_stays_as_it_is(tmp_path, files, phrases):
+def test_what_no_server_takes_as_it_lies_is_a_warning_and_stays_as_it_is(tmp_path, files, phrases):
     delivery = deliver(tmp_path, files)
     assert delivery.files == files
     assert delivery.codes()
@@ -73,6 +86,8 @@ def test_what_a_server_would_refuse_is_a_warning_and_stays_as_it_is(tmp_path, fi
 
 
 def test_a_bare_booster_names_the_setting_that_mlserver_needs(tmp_path):
-    findings = deliver(tmp_path, {"model.bst": s.XGBOOST_BINARY}).layout["findings"]
+    files = {"model.bst": s.XGBOOST_BINARY}
+    assert deliver(tmp_path, files, dest="unnamed").layout["findings"] == []
+    findings = deliver(tmp_path, files, "--server", "mlserver").layout["findings"]
     assert [finding["code"] for finding in findings] == ["missing-setting"]
     assert "MLSERVER_MODEL_IMPLEMENTATION=mlserver_xgboost.XGBoostModel" in findings[0]["message"]

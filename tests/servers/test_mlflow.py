@@ -36,6 +36,16 @@ def test_a_uri_that_names_the_run_and_not_its_model(bucket, tmp_path, dest, tmp_
     with mlflow(dest, log) as server:
         assert post(f"{server.url}/invocations", {"inputs": rows}) == {"predictions": DIGITS}
 
-    fetch(bucket, files, tmp_path / "mlserver", "--server", "mlserver", "--model-name", "digits")
+    fetch(
+        bucket,
+        files,
+        tmp_path / "mlserver",
+        "--server",
+        "mlserver",
+        "--model-name",
+        "digits",
+        "--mlserver-runtime",
+        "auto",
+    )
     with mlserver(tmp_path / "mlserver", log, name="digits", prefix=environments.mlflow()) as server:
         assert infer(f"{server.url}/v2/models/digits", rows, content_type="np") == DIGITS

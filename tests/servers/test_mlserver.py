@@ -59,9 +59,8 @@ def test_a_lone_joblib_file_under_its_own_name(bucket, tmp_path, dest, digits):
     assert error in failure_of(lambda: mlserver(plain, log, SKLEARN), log)
 
     fetch(bucket, files, dest, "--server", "mlserver", path="digits.joblib")
-    assert tree(dest).keys() == {"model.joblib", "model-settings.json"}
+    assert tree(dest).keys() == {"model.joblib"}
     with mlserver(dest, log, SKLEARN) as server:
-        # The name and version that the controller gave hold beside the settings that we wrote.
         url = f"{server.url}/v2/models/classifier/versions/v1"
         assert infer(url, json.loads(digits["inputs.json"])) == DIGITS
 
@@ -81,7 +80,7 @@ def test_a_bare_booster(bucket, tmp_path, dest, boosters, file, runtime, error):
     plain = write_tree(tmp_path / "plain", files)
     assert error in failure_of(lambda: mlserver(plain, log, runtime), log)
 
-    fetch(bucket, files, dest, "--server", "mlserver", "--model-name", "digits")
+    fetch(bucket, files, dest, "--server", "mlserver", "--model-name", "digits", "--mlserver-runtime", "auto")
     with mlserver(dest, log, name="digits") as server:
         output = infer(f"{server.url}/v2/models/digits", json.loads(boosters["inputs.json"]))
     if len(output) == 20:

@@ -3,11 +3,10 @@
 from initializer.core.layout import Model
 from initializer.core.paths import LOST_AND_FOUND, join
 from initializer.layouts.draft import Draft
-from initializer.layouts.formats.detection import model_files
 from initializer.layouts.formats.triton_config import Config
+from initializer.layouts.missing import report_missing
 from initializer.layouts.names import folder_of, listed, place
 from initializer.layouts.recognition import triton_models
-from initializer.layouts.servers._steps import expect_format, report_missing
 from initializer.layouts.servers._triton_model import CONFIG, TritonModel
 from initializer.layouts.verdict import Verdict
 
@@ -49,7 +48,7 @@ def _report_no_repository(draft: Draft, verdict: Verdict, found: list[str]) -> N
         message = f"the models are in {listed(repositories)}, and Triton looks only in the top folder"
         verdict.error("too-shallow", message, "point the URI, or the server's --model-repository, there.")
     else:
-        near = model_files(draft, "onnx", "tensorrt", "torchscript")
+        near = draft.model_files("onnx", "tensorrt", "torchscript")
         report_missing(draft, verdict, "", "model in the form NAME/1/model.onnx", near)
 
 
@@ -127,9 +126,9 @@ def _check_versions(draft: Draft, verdict: Verdict, model: TritonModel, config: 
 def _check_format(draft: Draft, verdict: Verdict, model: TritonModel, folder: str) -> None:
     path = join(folder, model.file_names[0])
     if path.endswith(".onnx"):
-        expect_format(draft, verdict, path, "onnx")
+        verdict.opens(path, "onnx")
     elif path.endswith(".pt") and join(folder, "model.py") not in draft.files:
-        expect_format(draft, verdict, path, "torchscript")
+        verdict.opens(path, "torchscript")
 
 
 def _check_steps(

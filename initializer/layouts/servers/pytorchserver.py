@@ -6,9 +6,10 @@ import sys
 import warnings
 from collections.abc import Iterator
 
+from initializer.layouts.arranging import lift_model_file, rename
 from initializer.layouts.draft import Draft
+from initializer.layouts.missing import open_first
 from initializer.layouts.names import listed
-from initializer.layouts.servers._steps import expect_file, lift_model_file, rename
 from initializer.layouts.verdict import Verdict
 
 _WEIGHTS = "model.pt"
@@ -26,7 +27,10 @@ def arrange(draft: Draft) -> None:
 
 
 def check(draft: Draft, verdict: Verdict) -> None:
-    expect_file(draft, verdict, "", [_WEIGHTS], "pytorch")
+    open_first(draft, verdict, "", [_WEIGHTS], "pytorch")
+    if _WEIGHTS in draft.files and draft.format_of(_WEIGHTS) == "torchscript":
+        message = f"{_WEIGHTS} is in the torchscript format, and the server needs a state dict"
+        verdict.error("wrong-format", message, "save it with torch.save(model.state_dict(), ...).", _WEIGHTS)
     sources = [name for name in draft.seen_in("") if name.endswith(".py")]
     if not sources:
         fix = f"upload the file that defines the model's class beside {_WEIGHTS}."
@@ -38,7 +42,9 @@ def check(draft: Draft, verdict: Verdict) -> None:
         fix = f"rename it to {_importable(sources[0])}."
         verdict.error("bad-module-name", f"{sources[0]} cannot be imported: {fault}", fix, sources[0])
     elif (source := draft.config(sources[0])) is not None:
-        _check_class(verdict, sources[0], source, draft.settings.model_class)
+        if source:
+            verdict.opens(sources[0])
+        _check_class(draft, verdict, sources[0], source)
 
 
 def _naming_fault(name: str) -> str | None:
@@ -55,7 +61,8 @@ def _importable(name: str) -> str:
     return f"{module}_model.py" if module in _TAKEN else f"{module}.py"
 
 
-def _check_class(verdict: Verdict, path: str, source: bytes, wanted: str | None) -> None:
+def _check_class(draft: Draft, verdict: Verdict, path: str, source: bytes) -> None:
+    wanted = draft.settings.model_class
     try:
         with warnings.catch_warnings(action="ignore"):
             statements = list(_top_level(ast.parse(source)))
@@ -64,6 +71,7 @@ def _check_class(verdict: Verdict, path: str, source: bytes, wanted: str | None)
         verdict.error("invalid-class-file", f"{path} is not valid Python{line}", "correct it.", path)
         return
     except (RecursionError, MemoryError):
+        verdict.unchecked(path, "it is nested too deeply to parse")
         return
     classes = [node.name for node in statements if isinstance(node, ast.ClassDef)]
     # The server only calls the name, so a function, an import or an assignment serves as well.
@@ -78,7 +86,8 @@ def _check_class(verdict: Verdict, path: str, source: bytes, wanted: str | None)
         fix = (
             "set modelClassName on the predictor, and --model-class (STORAGE_MODEL_CLASS) to have it checked."
         )
-        verdict.warn("class-name", f"{defines}, and the server's default is {_DEFAULT_CLASS}", fix, path)
+        report = verdict.warn if draft.settings.server else verdict.note
+        report("class-name", f"{defines}, and the server's default is {_DEFAULT_CLASS}", fix, path)
 
 
 def _top_level(node: ast.AST) -> Iterator[ast.AST]:

@@ -1,11 +1,12 @@
 """TensorFlow Serving with --model_base_path: numbered folders, of which it serves the highest."""
 
 from initializer.core.layout import Model
-from initializer.layouts.broken import incomplete_series
+from initializer.layouts.arranging import lift, model_name
 from initializer.layouts.draft import Draft
+from initializer.layouts.missing import report_missing
 from initializer.layouts.names import SAVED_MODEL, is_number, listed
 from initializer.layouts.recognition import saved_model_bases
-from initializer.layouts.servers._steps import lift, model_name, report_missing
+from initializer.layouts.shards import incomplete_series
 from initializer.layouts.verdict import Verdict
 
 

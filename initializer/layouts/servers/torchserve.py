@@ -4,9 +4,10 @@ import json
 import re
 
 from initializer.core.layout import Model
+from initializer.layouts.arranging import lift, model_name, only
 from initializer.layouts.draft import CannotArrange, Draft
+from initializer.layouts.missing import report_missing
 from initializer.layouts.names import folder_of, listed, name_of
-from initializer.layouts.servers._steps import expect_format, lift, model_name, only, report_missing
 from initializer.layouts.verdict import Verdict
 
 _CONFIG = "config/config.properties"
@@ -97,4 +98,4 @@ def _check_snapshot(draft: Draft, verdict: Verdict, properties: dict[str, str]) 
             message = f"{_CONFIG} names {archive}, and {_STORE}/ holds {listed(draft.files_in(_STORE))}"
             verdict.error("missing-file", message, "correct marName, or upload the archive.", _CONFIG)
         elif archive.endswith(".mar"):
-            expect_format(draft, verdict, path, "torchserve")
+            verdict.opens(path, "torchserve")

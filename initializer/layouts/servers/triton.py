@@ -3,18 +3,17 @@
 import re
 
 from initializer.core.paths import join
+from initializer.layouts.arranging import lift, model_name, only
 from initializer.layouts.draft import CannotArrange, Draft
 from initializer.layouts.formats import triton_config
-from initializer.layouts.formats.detection import format_of, model_files
 from initializer.layouts.formats.version_policy import VersionPolicy
 from initializer.layouts.names import SAVED_MODEL, TRITON_FILES, folder_of, is_number, name_of, suffix_of
 from initializer.layouts.recognition import saved_model_bases, triton_models
 from initializer.layouts.servers import MODEL_NAME
-from initializer.layouts.servers._steps import lift, model_name, only
 from initializer.layouts.servers._triton_check import check
 from initializer.layouts.servers._triton_model import CONFIG, TritonModel
 
-__all__ = ["arrange", "check", "complete_in_place"]
+__all__ = ["arrange", "check", "complete", "complete_in_place"]
 
 _FILES_BY_FORMAT = {"onnx": "model.onnx", "tensorrt": "model.plan", "torchscript": "model.pt"}
 _BACKENDS_PATH = "the backend opens this path"
@@ -36,6 +35,9 @@ def arrange(draft: Draft) -> None:
     for folder in draft.folders_in(""):
         moves |= _file_moves(draft, TritonModel(draft, folder))
     draft.move(moves, _BACKENDS_PATH)
+
+
+def complete(draft: Draft) -> None:
     _complete(draft, invent_versions=True)
 
 
@@ -71,7 +73,7 @@ def _name_wrapper_as_configured(draft: Draft) -> None:
 
 def _name_numbered_files(draft: Draft) -> None:
     """Version folders with one model file each lack only the name by which Triton knows the backend."""
-    files = model_files(draft, *_FILES_BY_FORMAT)
+    files = draft.model_files(*_FILES_BY_FORMAT)
     folders = {folder_of(path) for path in files}
     if len(folders) == len(files) and all(is_number(name_of(folder)) for folder in folders):
         draft.move({path: join(folder_of(path), _usual_name(draft, path)) for path in files}, _BACKENDS_PATH)
@@ -79,11 +81,11 @@ def _name_numbered_files(draft: Draft) -> None:
 
 def _usual_name(draft: Draft, path: str) -> str:
     # A .pt that could not be read is "pytorch".
-    return _FILES_BY_FORMAT.get(format_of(draft, path), "model" + suffix_of(path))
+    return _FILES_BY_FORMAT.get(draft.format_of(path), "model" + suffix_of(path))
 
 
 def _wrap_bare_model(draft: Draft) -> None:
-    files = model_files(draft, *_FILES_BY_FORMAT) + saved_model_bases(draft)
+    files = draft.model_files(*_FILES_BY_FORMAT) + saved_model_bases(draft)
     if (path := only(files or draft.named(*TRITON_FILES), "models")) is None:
         return
     if path not in draft.files:

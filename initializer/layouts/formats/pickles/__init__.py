@@ -6,8 +6,6 @@ from typing import BinaryIO
 
 from initializer.core.layout import Serialiser
 from initializer.core.text import some_of
-from initializer.layouts.formats.pickles.glance import describe_all as describe_all
-from initializer.layouts.formats.pickles.glance import is_cut_short as is_cut_short
 from initializer.layouts.formats.pickles.machine import Scan, walk
 from initializer.layouts.formats.reading import Budget, Fault, Open, OtherKind, Reader, Severity, Unchecked
 from initializer.layouts.formats.streams import compression_of, inflated

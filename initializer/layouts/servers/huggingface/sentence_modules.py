@@ -1,0 +1,49 @@
+"""The modules.json of a sentence-transformers model, which names a folder for each step after the encoder."""
+
+import json
+import posixpath
+from functools import partial
+
+from initializer.core.paths import join
+from initializer.layouts.draft import Draft
+from initializer.layouts.judging import judge
+from initializer.layouts.missing import report_dangling
+from initializer.layouts.servers.huggingface.config import open_json
+from initializer.layouts.servers.huggingface.weights import open_weights
+from initializer.layouts.verdict import Verdict
+
+_MOST_MODULES = 64
+
+
+def check(draft: Draft, verdict: Verdict, folder: str) -> None:
+    if (path := join(folder, "modules.json")) not in draft.files:
+        return
+    verdict.opens(path, "json")
+    for name in ("sentence_bert_config.json", "config_sentence_transformers.json"):
+        open_json(draft, verdict, join(folder, name))
+    try:
+        modules = json.loads(draft.config(path) or b"[]")[:_MOST_MODULES]
+        steps = [(module["type"].rpartition(".")[2], join(folder, module["path"])) for module in modules]
+    except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
+        # The check of its syntax reports it, and other libraries may use the name for a file of their own.
+        return
+    for kind, step in steps:
+        if kind not in ("Pooling", "Dense") or not isinstance(step, str):
+            continue
+        if (settings := posixpath.normpath(join(step, "config.json"))) not in draft.files:
+            report_dangling(verdict, path, settings)
+        open_json(draft, verdict, settings)
+        if kind == "Dense":
+            names = (
+                posixpath.normpath(join(step, name)) for name in ("model.safetensors", "pytorch_model.bin")
+            )
+            if weights := next((name for name in names if name in draft.files), None):
+                open_weights(draft, verdict, weights)
+            else:
+                report_dangling(verdict, path, f"weights in {step}")
+
+
+def advise(draft: Draft, verdict: Verdict, folder: str) -> None:
+    """For a server that reads these files only for some tasks, so that a fault in them is a warning."""
+    if join(folder, "modules.json") in draft.files:
+        verdict.findings += judge(draft, partial(check, folder=folder)).as_warnings()

@@ -1,0 +1,43 @@
+"""Finds the files that --only-needed leaves in the store."""
+
+from dataclasses import replace
+
+from initializer.core.paths import parents
+from initializer.core.settings import Settings
+from initializer.layouts import servers
+from initializer.layouts.api import Tree
+from initializer.layouts.draft import Draft
+from initializer.layouts.fitting import fit
+from initializer.layouts.verdict import Verdict
+
+_SMALL = 2**20
+
+
+def unneeded(tree: Tree, settings: Settings) -> frozenset[str]:
+    """The source paths that the named server is known not to open, judged by sizes and small files.
+
+    Small files at the top are kept, and so is whatever the server's rules do not mention. Nothing is
+    skipped from a model that would not load, or if the loader would choose other files without them.
+    """
+    if not settings.server or tree.auxiliary:
+        return frozenset()
+    name = servers.canonical(settings.server)
+    draft, verdict = fit(Draft(tree, settings), name)
+    if verdict.errors or not verdict.passed_over:
+        return frozenset()
+    skipped = frozenset(
+        draft.origin(path)
+        for path, size in draft.files.items()
+        if ("/" in path or size > _SMALL) and draft.may_move(path) and _is_passed_over(verdict, path)
+    ).intersection(tree.files)
+    kept = {path: size for path, size in tree.files.items() if path not in skipped}
+    trimmed, again = fit(Draft(replace(tree, files=kept), settings), name)
+    return skipped if not again.errors and _opened(trimmed, again) == _opened(draft, verdict) else frozenset()
+
+
+def _is_passed_over(verdict: Verdict, path: str) -> bool:
+    return path not in verdict.opened and not verdict.passed_over.isdisjoint((path, *parents(path)))
+
+
+def _opened(draft: Draft, verdict: Verdict) -> dict[str, str]:
+    return {path: draft.origin(path) for path in verdict.opened}
