@@ -1,0 +1,102 @@
+"""transformers, PEFT and sentence-transformers, and vLLM's own functions for choosing weight files."""
+
+import ast
+import fnmatch
+import glob
+import json
+import logging
+import os
+import tempfile
+import types
+from pathlib import Path
+
+import numpy
+import peft  # noqa: F401
+import safetensors.torch
+import torch
+import transformers as hf
+from sentence_transformers import SentenceTransformer
+
+TEXT = "a small model loads"
+torch.set_num_threads(1)
+
+
+def rounded(tensor):
+    return [round(value, 4) for value in tensor.flatten().tolist()[:8]]
+
+
+def predict(model, folder):
+    inputs = hf.AutoTokenizer.from_pretrained(folder, trust_remote_code=True)(TEXT, return_tensors="pt")
+    with torch.no_grad():
+        return rounded(model.eval()(**inputs)[0])
+
+
+def text(folder):
+    return predict(hf.AutoModel.from_pretrained(folder, trust_remote_code=True), folder)
+
+
+def kserve(folder):
+    """KServe's server reads the configuration before it chooses a backend."""
+    return predict(hf.AutoModel.from_pretrained(folder, config=hf.AutoConfig.from_pretrained(folder)), folder)
+
+
+def vision(folder):
+    image = numpy.arange(192, dtype="uint8").reshape(8, 8, 3)
+    inputs = hf.AutoImageProcessor.from_pretrained(folder)(image, return_tensors="pt")
+    with torch.no_grad():
+        return rounded(hf.AutoModel.from_pretrained(folder)(**inputs)[0])
+
+
+def sentence(folder):
+    return rounded(SentenceTransformer(folder, device="cpu").encode(TEXT))
+
+
+def vllm_functions(source):
+    """vLLM cannot be imported without its GPU libraries, so its functions are compiled out of its files."""
+    logger = logging.getLogger("vllm")
+    logger.warning_once = logger.warning
+    names = {"os": os, "glob": glob, "json": json, "fnmatch": fnmatch, "Path": Path, "logger": logger}
+    names |= {
+        "SAFE_WEIGHTS_INDEX_NAME": "model.safetensors.index.json",
+        "SAFE_WEIGHTS_NAME": "model.safetensors",
+    }
+    names |= {"maybe_download_from_modelscope": lambda *_: None, "with_retry": lambda function, _: function()}
+    for file, wanted in {
+        "model_executor/model_loader/default_loader.py": ("_prepare_weights",),
+        "model_executor/model_loader/weight_utils.py": (
+            "get_safetensors_files_in",
+            "filter_dup",
+            "filter_files",
+        ),
+        "transformers_utils/repo_utils.py": ("list_repo_files", "list_filtered_repo_files"),
+    }.items():
+        for node in ast.walk(ast.parse(Path(source, "vllm", file).read_text())):
+            if isinstance(node, ast.FunctionDef) and node.name.startswith(wanted):
+                node.decorator_list = []
+                exec(compile(ast.Module([node], []), file, "exec"), names)
+    return names
+
+
+def vllm(folder, source):
+    """The files that vLLM chooses go into transformers' class, which like vLLM's needs every tensor."""
+    loader = types.SimpleNamespace(load_config=types.SimpleNamespace(load_format="auto"))
+    _, files, is_safetensors, _ = vllm_functions(source)["_prepare_weights"](
+        loader, folder, None, None, True, None
+    )
+    tensors = {}
+    for file in sorted(files):
+        tensors |= (
+            safetensors.torch.load_file(file) if is_safetensors else torch.load(file, weights_only=True)
+        )
+    model = hf.AutoModel.from_config(hf.AutoConfig.from_pretrained(folder))
+    model.load_state_dict(tensors)
+    return predict(model, folder)
+
+
+# transformers imports most of itself on first use, which should happen before the forks.
+with tempfile.TemporaryDirectory() as scratch:
+    config = hf.BertConfig(vocab_size=8, hidden_size=12, num_hidden_layers=1, intermediate_size=4)
+    hf.BertModel(config).save_pretrained(scratch)
+    hf.BertTokenizer().save_pretrained(scratch)
+    text(scratch)
+    _ = hf.ViTModel, hf.AutoImageProcessor, hf.ViTImageProcessor
