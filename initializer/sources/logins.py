@@ -5,7 +5,9 @@ from dataclasses import dataclass, field
 from urllib.parse import unquote
 
 from initializer.core.errors import BadConfig, InitializerError
+from initializer.core.log import log
 from initializer.core.redaction import hide
+from initializer.core.settings import boolean
 from initializer.core.urls import Url
 from initializer.net.response import Response, failure
 from initializer.net.transport import basic_auth
@@ -35,6 +37,7 @@ class Login:
     def bearer(cls, token: str | None, place: str, fix: str) -> "Login":
         if not token:
             return cls.anonymous(fix)
+        token = "".join(token.splitlines())  # `base64` wraps long lines.
         hide(token)
         return cls(f"with the token from {place}", fix, {"Authorization": f"Bearer {token}"})
 
@@ -55,6 +58,15 @@ def user_and_password(url: Url) -> tuple[str, str]:
 def login_in(url: Url, place: str, fix: str) -> Login | None:
     user, password = user_and_password(url)
     return Login.basic(user, password, place, fix) if user or password else None
+
+
+def is_on(name: str, text: str) -> bool:
+    """Read an access switch that KServe reads too. As there, a value that is not understood means false."""
+    try:
+        return boolean(text or "false")
+    except ValueError:
+        log.warning("%s is neither true nor false, so it is taken as false", name)
+        return False
 
 
 def read_token(path: str, variable: str) -> str:

@@ -2,6 +2,7 @@
 
 import re
 from typing import Annotated, Any, TypeVar, cast
+from urllib.parse import urljoin
 
 from pydantic import AliasChoices, AliasPath, BaseModel, ConfigDict, Field, ValidationError, model_validator
 
@@ -9,6 +10,7 @@ from initializer.core import documents
 from initializer.core.errors import BadConfig, Denied, InitializerError
 from initializer.core.redaction import scrub
 from initializer.core.types import Algorithm, Checksum
+from initializer.core.urls import Url
 from initializer.net.response import Response, failure
 from initializer.net.transport import origin_of
 
@@ -23,7 +25,8 @@ _LONGEST_EXCERPT = 300
 class Document(BaseModel):
     """A JSON object from a service. A null counts as absent, because Go writes one for an empty list."""
 
-    model_config = ConfigDict(defer_build=True)
+    # With a limit on length, pydantic also refuses text that cannot be encoded.
+    model_config = ConfigDict(defer_build=True, str_max_length=2**22)
 
     @model_validator(mode="before")
     @classmethod
@@ -73,7 +76,7 @@ def link_failure(response: Response, subject: str) -> InitializerError:
     """A refusal by the host that a download was redirected to, where our credentials play no part."""
     error = failure(response, subject)
     if isinstance(error, Denied):
-        host = origin_of(response.url).host
+        host = origin_of(response.address).host
         return Denied(
             f"access denied to {subject}: {host} refused the link that we were sent (HTTP {response.status})",
             f"let the pod reach {host} through any proxy or firewall.",
@@ -81,10 +84,12 @@ def link_failure(response: Response, subject: str) -> InitializerError:
     return error
 
 
-def endpoint_url(text: str) -> str:
-    url = (text if "://" in text else f"https://{text}").rstrip("/")
-    origin_of(url)
-    return url
+def link(base: Url, reference: str) -> Url:
+    """Resolve an address that a server sent, which may be relative, signed or malformed."""
+    try:
+        return Url(urljoin(base.reveal(), reference))
+    except ValueError:
+        raise BadConfig(f"{base} sent a malformed link", "check the server's external address.") from None
 
 
 def hex_checksum(algorithm: Algorithm, text: str) -> Checksum | None:

@@ -5,18 +5,20 @@ import json
 import re
 import threading
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import NamedTuple
-from urllib.parse import urljoin
 
 from dulwich.config import ConfigFile
 from pydantic import AliasPath, Field
 
 from initializer.core.errors import BadConfig, Corrupt, Denied, InitializerError, NotFound, Transient
 from initializer.core.types import Entry
+from initializer.core.urls import Url
 from initializer.net.redirects import RedirectCache
-from initializer.net.response import Response, failure, pinned_body, range_header
+from initializer.net.response import Response, pinned_body, range_header
 from initializer.sources import replies
-from initializer.sources.git.remote import CREDENTIALS_FIX, GitRemote
+from initializer.sources.git.remote import GitRemote
+from initializer.sources.logins import Login, login_in
 
 LARGEST_POINTER = 1024
 
@@ -24,6 +26,7 @@ _VERSION = re.compile(rb"version https?://(git-lfs\.github\.com/spec/v1|hawser\.
 _MEDIA_TYPE = "application/vnd.git-lfs+json"
 # GitHub refuses a longer batch.
 _BATCH = 100
+_ACCESS_FIX = "use an identity that may read LFS objects too. Credentials go only to the host in the URI."
 _PUSH_FIX = "upload it with `git lfs push --all`."
 
 
@@ -33,7 +36,7 @@ class Pointer(NamedTuple):
 
 
 class _Link(NamedTuple):
-    url: str
+    url: Url
     headers: dict[str, str]
 
 
@@ -68,7 +71,7 @@ def parse_pointer(content: bytes, path: str) -> Pointer | None:
     return Pointer(digest[1].decode(), int(size[1]))
 
 
-def configured_server(lfsconfig: bytes) -> str | None:
+def configured_server(lfsconfig: bytes) -> Url | None:
     """The HTTP address that a .lfsconfig gives, if any. Files that it includes are not read."""
     try:
         config = ConfigFile.from_file(io.BytesIO(lfsconfig), file_opener=lambda _: io.BytesIO())
@@ -77,15 +80,16 @@ def configured_server(lfsconfig: bytes) -> str | None:
     for section, name in (((b"lfs",), b"url"), ((b"remote", b"origin"), b"lfsurl")):
         for value in config.get_multivar(section, name) if config.has_section(section) else ():
             if value.startswith((b"http://", b"https://")):
-                return value.decode(errors="replace")
+                return Url(value.decode(errors="replace").rstrip("/"))
     return None
 
 
 class LfsStore:
-    def __init__(self, remote: GitRemote, server: str | None, sizes: Mapping[str, int]) -> None:
+    def __init__(self, remote: GitRemote, server: Url | None, sizes: Mapping[str, int]) -> None:
         """`sizes` has every object that may be asked for, in the likely order."""
         self._remote = remote
-        self._batch_url = f"{(server or f'{remote.url}/info/lfs').rstrip('/')}/objects/batch"
+        self._server = server or Url(f"{remote.url}/info/lfs")
+        self._batch_url = Url(f"{self._server}/objects/batch")
         self._unopened = dict(sizes)
         self._answers: dict[str, _Answer] = {}
         self._lock = threading.Lock()
@@ -128,6 +132,11 @@ class LfsStore:
             self._answers[pointer.sha256] = answer
             return link
 
+    def _login(self) -> Login:
+        """As in git-lfs, a password in the address that .lfsconfig gives is used."""
+        own = login_in(self._server, ".lfsconfig", "correct the password in .lfsconfig.")
+        return own or replace(self._remote.login_for(self._batch_url), fix=_ACCESS_FIX)
+
     def _ask(self, pointer: Pointer) -> None:
         wanted = {pointer.sha256: pointer.size}
         for digest, size in self._unopened.items():
@@ -137,9 +146,7 @@ class LfsStore:
                 wanted[digest] = size
         objects = [{"oid": digest, "size": size} for digest, size in wanted.items()]
         body = json.dumps({"operation": "download", "transfers": ["basic"], "objects": objects}).encode()
-        headers = {"Accept": _MEDIA_TYPE, "Content-Type": _MEDIA_TYPE} | self._remote.login_for(
-            self._batch_url
-        )
+        headers = {"Accept": _MEDIA_TYPE, "Content-Type": _MEDIA_TYPE, **self._login().headers}
         response = self._remote.transport.request("POST", self._batch_url, headers, body)
         if response.status != 200:
             raise self._failure(response)
@@ -154,13 +161,15 @@ class LfsStore:
             cause = f"the LFS server will not give {path} ({replies.excerpt(answer.error_message)})"
             if code == 429 or code >= 500:
                 raise Transient(cause)
-            raise Denied(cause, CREDENTIALS_FIX) if code in (401, 403) else NotFound(cause, _PUSH_FIX)
-        url = urljoin(self._batch_url, answer.download.href)
+            if code in (401, 403):
+                raise Denied(f"{cause}; we asked {self._login().identity}", self._login().fix)
+            raise NotFound(cause, _PUSH_FIX)
+        url = replies.link(self._batch_url, answer.download.href)
         headers = {name.lower(): value for name, value in answer.download.header.items()}
         # Some servers name this for uploads and downloads alike, but a GET has no body to chunk.
         headers.pop("transfer-encoding", None)
         if "authorization" not in headers and not answer.authenticated:
-            headers |= self._remote.login_for(url)
+            headers |= self._remote.login_for(url).headers
         return _Link(url, headers)
 
     def _failure(self, response: Response) -> InitializerError:
@@ -170,4 +179,4 @@ class LfsStore:
                 f"the repository holds LFS pointers, but {self._batch_url} answers HTTP {response.status}",
                 "enable LFS on the server, and check that these credentials may read it.",
             )
-        return failure(response, self._batch_url, detail=detail, denied_fix=CREDENTIALS_FIX)
+        return self._login().failure(response, str(self._batch_url), detail)

@@ -65,7 +65,8 @@ class PackReader:
                 raise damaged() from None
             self._skip(len(offered) - len(inflater.unused_data if inflater.eof else inflater.unconsumed_tail))
             left -= len(block)
-            if left < 0 or (left and inflater.eof):
+            # The last test ends a stream of empty blocks.
+            if left < 0 or (left and inflater.eof) or self._offset - header.offset > 2 * header.size + BLOCK:
                 raise damaged()
             if block:
                 yield block

@@ -4,9 +4,9 @@ import contextlib
 import logging
 import re
 from collections.abc import Callable, Generator, Iterator
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
-from urllib.parse import unquote, urlsplit
 
 from dulwich.client import AbstractHttpGitClient
 from dulwich.errors import GitProtocolError
@@ -16,14 +16,15 @@ from dulwich.protocol import Protocol
 from dulwich.refs import Ref
 
 from initializer.core.errors import BadConfig, NotFound, Transient, UnsafeContent
+from initializer.core.urls import Url
 from initializer.core.version import __version__
-from initializer.net.response import Response, failure
-from initializer.net.transport import basic_auth, origin_of
+from initializer.net.response import Response
+from initializer.net.transport import origin_of
 from initializer.sources import replies
 from initializer.sources.base import Context
+from initializer.sources.logins import Login, user_and_password
 
-CREDENTIALS_FIX = "check the address; if it is private, set GIT_USERNAME and GIT_PASSWORD (or a token there)."
-
+_FIX = "check the address; if it is private, set GIT_USERNAME and GIT_PASSWORD (or a token there)."
 _DISCOVERY = "/info/refs?service=git-upload-pack"
 _OBJECT_ID = re.compile("[0-9a-f]{40}|[0-9a-f]{64}")
 # GitHub serves the protocol only to agents whose name starts with "git/".
@@ -37,20 +38,25 @@ logging.getLogger("dulwich").addHandler(logging.NullHandler())
 
 
 class GitRemote:
-    def __init__(self, context: Context, uri: str) -> None:
-        self._trusted = origin_of(uri)
-        parts = urlsplit(uri)
-        self.url = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path.rstrip('/')}"
+    def __init__(self, context: Context, url: Url) -> None:
+        # It never holds a secret.
+        self.url = str(url).partition("#")[0].rstrip("/")
         self.transport = context.transport()
-        user = unquote(parts.username or "") or context.env.get("GIT_USERNAME", "")
-        password = context.env.get("GIT_PASSWORD") or unquote(parts.password or "")
-        self._login = {"Authorization": basic_auth(user or "git", password)} if user or password else {}
+        self._trusted = origin_of(self.url)
+        env, (user, password) = context.env, user_and_password(url)
+        place = "GIT_PASSWORD" if "GIT_PASSWORD" in env else "the URL" if user or password else "GIT_USERNAME"
+        user, password = user or env.get("GIT_USERNAME", ""), env.get("GIT_PASSWORD", password)
+        self._login = Login.basic(user or "git", password, place, _FIX) if user or password else None
 
-    def login_for(self, url: str) -> dict[str, str]:
+    def login_for(self, url: Url | str) -> Login:
         """Credentials go to the host that the user named, and to none that a server or a repository names."""
         origin = origin_of(url)
         upgraded = self._trusted == ("http", origin.host, 80) and origin == ("https", origin.host, 443)
-        return self._login if origin == self._trusted or upgraded else {}
+        if origin == self._trusted or upgraded:
+            return self._login or Login.anonymous(_FIX)
+        return Login.anonymous(
+            f"credentials go only to the host in the URI, so use an address on {origin.host}."
+        )
 
     def resolve(self, revision: str | None) -> str:
         """The id of the commit or tag that `revision` names. None means the default branch."""
@@ -72,15 +78,21 @@ class GitRemote:
     def pack(self, object_id: str, blob_limit: int | None = None) -> Generator[bytes, None, None]:
         """Stream one blob, or one commit without history and, if the server can filter, large blobs."""
         with self._client() as client:
-            client.fetch_pack(
+            fetch = partial(
+                client.fetch_pack,
                 "",
                 lambda refs, depth=None: [ObjectID(object_id.encode())],
                 ObjectStoreGraphWalker([], lambda _: []),
                 len,
-                depth=1 if blob_limit else None,
                 ref_prefix=[b"HEAD"],
                 filter_spec=b"blob:limit=%d" % blob_limit if blob_limit else None,
             )
+            try:
+                fetch(depth=1 if blob_limit else None)
+            except GitProtocolError as error:
+                if "support shallow" not in str(error):
+                    raise
+                fetch()
             for packet in Protocol(client.read, len).read_pkt_seq():
                 if packet[0] == _FATAL:
                     raise GitProtocolError(packet[1:].decode(errors="replace"))
@@ -100,17 +112,17 @@ class GitRemote:
 
     def request(self, url: str, headers: dict[str, str], body: bytes | None) -> Response:
         def send(url: str) -> Response:
-            sent = headers | _AGENT | self.login_for(url)
+            sent = {**headers, **_AGENT, **self.login_for(url).headers}
             return self.transport.request("POST" if body else "GET", url, sent, body)
 
         response = send(url)
-        if response.url != url and response.url.endswith(_DISCOVERY):
+        if response.address != Url(url) and response.address.reveal().endswith(_DISCOVERY):
             # A renamed repository redirects only this request. Asking again restores dropped headers.
             response.close()
-            self.url = response.url.removesuffix(_DISCOVERY)
-            response = send(response.url)
+            self.url = str(response.address).removesuffix("/info/refs")
+            response = send(self.url + _DISCOVERY)
         if response.status != 200:
-            raise failure(response, self.url, denied_fix=CREDENTIALS_FIX)
+            raise self.login_for(self.url).failure(response, self.url)
         if not response.headers.get("content-type", "").startswith("application/x-git-upload-pack-"):
             response.close()
             raise BadConfig(
@@ -160,5 +172,5 @@ class _Client(AbstractHttpGitClient):
             )
             if b"not our ref" in payload:
                 raise NotFound(cause, "check the commit, or name a branch or a tag.")
-            raise BadConfig(cause, CREDENTIALS_FIX)
+            raise BadConfig(cause, _FIX)
         return payload

@@ -23,16 +23,16 @@ _LARGEST_LFSCONFIG = 2**16
 
 
 def create(url: Url, context: Context) -> Source:
-    return GitSource(context, url.reveal())
+    return GitSource(context, url)
 
 
 class GitSource(Source):
     kind = "repository"
 
-    def __init__(self, context: Context, uri: str) -> None:
+    def __init__(self, context: Context, url: Url) -> None:
         self._context = context
-        self._remote = GitRemote(context, uri)
-        self._revision = unquote(uri.partition("#")[2]) or None
+        self._remote = GitRemote(context, url)
+        self._revision = unquote(url.reveal().partition("#")[2].partition("?")[0]) or None
         self.origin = self._remote.url
         self.uri = self.origin + (f"#{self._revision}" if self._revision else "")
         self._objects: Objects | None = None

@@ -6,16 +6,17 @@ from urllib.parse import quote, urlencode
 from pydantic import AliasPath, Field
 
 from initializer.core.errors import BadConfig, Denied, InitializerError, NotFound, Transient
-from initializer.net.response import Response, failure
+from initializer.core.urls import Url
+from initializer.net.response import Response
 from initializer.net.transport import origin_of
 from initializer.sources import replies
 from initializer.sources.base import Context
 from initializer.sources.hdfs.config import HdfsConfig
 from initializer.sources.hdfs.kerberos import Kerberos
+from initializer.sources.logins import Login
 
 # Hadoop answers 403 for any IOException, so the status alone does not mean a refusal.
 _REFUSALS = ("AccessControlException", "SecurityException", "AuthorizationException", "InvalidToken")
-_ACCESS_FIX = "let this user read it, or set KERBEROS_PRINCIPAL and KERBEROS_KEYTAB, or USER_PROXY."
 _ENDPOINT_FIX = "check that HDFS_NAMENODE is the name node's HTTP address, not its RPC one."
 
 T = TypeVar("T")
@@ -50,9 +51,8 @@ class WebHdfs:
         errors: list[Transient] = []
         for step in range(len(namenodes)):
             number = (first + step) % len(namenodes)
-            url = f"{namenodes[number]}/webhdfs/v1{quote(path, '/=')}?{urlencode(query, quote_via=quote)}"
             try:
-                response = self._get(url, path)
+                response = self._get(namenodes[number], path, query)
             except Transient as error:
                 errors.append(error)
             else:
@@ -62,18 +62,24 @@ class WebHdfs:
         causes = "; ".join(error.cause for error in errors)
         raise Transient(causes, errors[0].fix, retry_after=errors[0].retry_after)
 
-    def _get(self, url: str, path: str) -> Response:
-        login = self._kerberos.header(origin_of(url).host) if self._kerberos else {}
-        response = self._transport.request("GET", url, self._config.headers | login)
+    def _get(self, namenode: Url, path: str, query: dict[str, object]) -> Response:
+        login = self._config.login_for(namenode)
+        ticket = self._kerberos.header(origin_of(namenode).host) if self._kerberos else {}
+        target = (
+            f"{quote(path, '/=', errors='replace')}?{urlencode(query, quote_via=quote, errors='replace')}"
+        )
+        response = self._transport.request(
+            "GET", f"{namenode}/webhdfs/v1{target}", {**login.headers, **ticket}
+        )
         if response.status != 200:
-            raise _failure(response, path)
+            raise _failure(response, path, login)
         return response
 
 
-def _failure(response: Response, path: str) -> InitializerError:
+def _failure(response: Response, path: str, login: Login) -> InitializerError:
     if not (remote := replies.optional(_RemoteException, response.error_text())):
-        return failure(response, f"HDFS path {path}", denied_fix=_ACCESS_FIX)
-    name, message = remote.name, replies.excerpt((remote.message or "").partition("\n")[0])
+        return login.failure(response, f"HDFS path {path}")
+    name, message = replies.excerpt(remote.name), replies.excerpt((remote.message or "").partition("\n")[0])
     cause = f"HDFS path {path}: {name} ({message})"
     # In a cluster with Kerberos, a standby node wraps its answer in a SecurityException.
     if "StandbyException" in name + message:
@@ -81,7 +87,7 @@ def _failure(response: Response, path: str) -> InitializerError:
     if name == "FileNotFoundException" or "is not a directory" in message:
         return NotFound(cause, "check the path and HDFS_ROOTPATH.")
     if name in _REFUSALS:
-        return Denied(f"access denied to {cause}", _ACCESS_FIX)
+        return Denied(f"access denied to {cause}; we asked {login.identity}", login.fix)
     if response.status == 400:
         return Unsupported(cause, "check the path; HDFS forbids `:` in names.")
     return Transient(cause)

@@ -7,11 +7,14 @@ from dataclasses import replace
 from initializer.core.environment import Environment
 from initializer.core.errors import BadConfig
 from initializer.core.redaction import hide
-from initializer.core.settings import boolean, parse_setting
+from initializer.core.urls import Url
 from initializer.net.tls import Tls
 from initializer.sources import replies
+from initializer.sources.endpoints import checked_endpoint
+from initializer.sources.logins import Login, is_on, login_in
 
 _SECRET_FOLDER = "/var/secrets/kserve-hdfscreds"
+_ACCESS_FIX = "let this user read it, or set KERBEROS_PRINCIPAL and KERBEROS_KEYTAB, or USER_PROXY."
 
 
 class HdfsConfig:
@@ -28,13 +31,15 @@ class HdfsConfig:
                 f"{self._place} has no HDFS_NAMENODE that starts with http:// or https://",
                 "set it to the WebHDFS address, such as https://namenode:9871; the URI is only a path.",
             )
-        self.namenodes = [replies.endpoint_url(address) for address in addresses]
+        self.namenodes = [
+            checked_endpoint(address, f"HDFS_NAMENODE in {self._place}") for address in addresses
+        ]
         self.root = self._text("HDFS_ROOTPATH")
         self.proxy_user = self._text("USER_PROXY")
         self.headers = self._headers()
         self.principal = self._text("KERBEROS_PRINCIPAL")
         self.keytab = self._file("KERBEROS_KEYTAB")
-        skip_verify = parse_setting("TLS_SKIP_VERIFY", self._text("TLS_SKIP_VERIFY") or "false", boolean)
+        skip_verify = is_on("TLS_SKIP_VERIFY", self._text("TLS_SKIP_VERIFY"))
         tls = Tls.from_environment(env)
         self.tls = replace(
             tls,
@@ -44,12 +49,28 @@ class HdfsConfig:
             client_key=self._file("TLS_KEY"),
         )
 
+    def login_for(self, namenode: Url) -> Login:
+        """Who we are to this name node. A gateway such as Knox takes a password in the address."""
+        login = login_in(namenode, "HDFS_NAMENODE", _ACCESS_FIX) or Login(
+            "as the cluster's default user", _ACCESS_FIX
+        )
+        identity = login.identity
+        if self.principal:
+            identity = f"as {self.principal} from KERBEROS_PRINCIPAL"
+        elif self.headers and not login.headers:
+            identity = "with HEADERS"
+        if self.proxy_user:
+            identity += f", for {self.proxy_user} from USER_PROXY"
+        return Login(
+            f"{identity}; the settings are in {self._place}", login.fix, {**login.headers, **self.headers}
+        )
+
     def _text(self, name: str) -> str:
         if self._inline:
             return str(self._inline.get(name, "")).strip()
         try:
             with open(os.path.join(self._folder, name), encoding="utf-8-sig", errors="replace") as file:
-                return file.read().strip()
+                return file.read(2**20).strip()
         except FileNotFoundError:
             return ""
         except OSError as error:

@@ -9,8 +9,7 @@ from functools import partial
 from pydantic import AliasChoices, AliasPath, Field
 
 from initializer.core.errors import BadConfig, NotFound, Transient, UnsafeContent, changed
-from initializer.core.paths import join
-from initializer.core.redaction import redact_url
+from initializer.core.paths import clean_path, join, too_many_files
 from initializer.core.types import Entry, Snapshot
 from initializer.core.urls import Url
 from initializer.sources import replies
@@ -51,20 +50,23 @@ class _Home(replies.Document):
 
 
 def create(url: Url, context: Context) -> Source:
-    return HdfsSource(context, url.reveal())
+    return HdfsSource(context, url)
 
 
 class HdfsSource(ObjectStore):
     """Keys are absolute paths without their first slash."""
 
-    def __init__(self, context: Context, uri: str) -> None:
+    def __init__(self, context: Context, url: Url) -> None:
         super().__init__(context, "")
-        self.uri = uri
-        self._typed = uri.partition(":")[2].removeprefix("//")
-        if not self._typed:
-            raise BadConfig(f"{uri} names no path", "write it as hdfs://path/to/model.")
+        self.uri = str(url)
+        self._typed = url.reveal().partition(":")[2].removeprefix("//")
+        if not self._typed or any(":" in secret or "=" in secret for secret in url.secrets):
+            raise BadConfig(
+                f"{url} is not just a path",
+                "write it as hdfs://path/to/model, with the rest in the HDFS secret.",
+            )
         self._config = HdfsConfig(context.env)
-        self.origin = redact_url(";".join(sorted(self._config.namenodes)))
+        self.origin = ";".join(sorted(map(str, self._config.namenodes)))
         self._client = WebHdfs(context, self._config)
         self._has_pages = True
 
@@ -106,6 +108,7 @@ class HdfsSource(ObjectStore):
         while pending:
             for entry in self._folder_entries(pending.pop().rstrip("/")):
                 if entry.key.endswith("/"):
+                    clean_path(entry.key[len(prefix) :], self.context.settings.max_depth)
                     pending.append(entry.key)
                 yield _unless_link(entry)
 
@@ -113,8 +116,11 @@ class HdfsSource(ObjectStore):
         return (entry.key.rstrip("/") for entry in self._folder_entries(prefix.rstrip("/")))
 
     def _folder_entries(self, folder: str) -> Iterator[Entry]:
+        count, limit = 0, self.context.settings.max_files
         with contextlib.suppress(NotFound):
             for page in pages(self.context.retry, partial(self._page, folder), self.uri):
+                if (count := count + len(page.entries)) > limit:
+                    raise too_many_files(f"/{folder}", limit)
                 yield from page.entries
 
     def _page(self, folder: str, after: str) -> Page:

@@ -9,17 +9,18 @@ from pydantic import AliasChoices, AliasPath, Field
 
 from initializer.core.environment import Environment
 from initializer.core.errors import BadConfig, Denied, InitializerError, NotFound, Transient
-from initializer.core.redaction import hide, redact_url
 from initializer.core.types import Entry
 from initializer.core.urls import Url
-from initializer.net.response import Response, failure
+from initializer.net.response import Response
 from initializer.sources import replies
 from initializer.sources.base import Context, Source
-from initializer.sources.hubs.repository import HubRepository
+from initializer.sources.endpoints import checked_endpoint
+from initializer.sources.hubs.repository import IF_PRIVATE, HubRepository
+from initializer.sources.logins import Login, is_on, login_in, read_token
 from initializer.sources.paging import Page, pages
 
 _NEXT_PAGE = re.compile(r'<[^<>?]*\?([^<>]+)>\s*;\s*rel="?next\b')
-_SECONDS_TO_RESET = re.compile(r";\s*t\s*=\s*(\d+)")
+_NO_TOKEN = "HF_HUB_DISABLE_IMPLICIT_TOKEN"
 _TOKEN_FIX = "set HF_TOKEN, or HF_TOKEN_PATH to a file, to a token that may read it."
 _ENDPOINT_FIX = "check HF_ENDPOINT."
 
@@ -44,20 +45,22 @@ def create(url: Url, context: Context) -> Source:
 
 class HuggingFaceSource(HubRepository):
     def __init__(self, context: Context, url: Url) -> None:
-        token = _token(context.env)
-        super().__init__(context, url, "main", {"Authorization": f"Bearer {token}"} if token else {})
+        self._endpoint = checked_endpoint(
+            context.env.get("HF_ENDPOINT", "https://huggingface.co"), "HF_ENDPOINT"
+        )
+        login = login_in(self._endpoint, "HF_ENDPOINT", _ENDPOINT_FIX) or _token_login(context.env)
+        super().__init__(context, url, "main", login)
         self._commit = self._revision
-        self._endpoint = replies.endpoint_url(context.env.get("HF_ENDPOINT", "https://huggingface.co"))
         self._api = f"{self._endpoint}/api/models/{quote(self._repository)}"
-        self.origin = redact_url(f"{self._endpoint}/{self._repository}")
+        self.origin = f"{self._endpoint}/{self._repository}"
 
-    def _list(self) -> tuple[str, Iterator[Entry]]:
-        url = f"{self._api}/revision/{quote(self._revision, safe='')}"
+    def _list(self) -> tuple[str, Iterator[Entry | None]]:
+        url = f"{self._api}/revision/{quote(self._revision, safe='', errors='replace')}"
         document = self._context.retry(lambda: self._get(url).json())
         commit = replies.parsed(_Revision, document, f"the revision of {self.uri}", _ENDPOINT_FIX).sha
         self._commit = quote(commit, safe="")
         listing = pages(self._context.retry, self._page, self.uri)
-        return commit, (entry for page in listing for entry in page.entries)
+        return commit, (entry for page in listing for entry in (*page.entries, *[None] * len(page.folders)))
 
     def _page(self, query: str) -> Page:
         response = self._get(f"{self._api}/tree/{self._commit}?{query or 'recursive=true&expand=false'}")
@@ -74,25 +77,23 @@ class HuggingFaceSource(HubRepository):
     def _failure(self, response: Response, subject: str) -> InitializerError:
         code = response.headers.get("x-error-code")
         detail = replies.excerpt(response.headers.get("x-error-message", ""))
-        # To a stranger the Hub answers 401 for a private repository and for a missing one alike.
-        fix = _TOKEN_FIX if self._headers else f"check the name; if it is private, {_TOKEN_FIX}"
-        error = failure(response, subject, detail=detail, denied_fix=fix)
+        error = self._login.failure(response, subject, detail)
+        asked = f"we asked {self._login.identity}"
         if code == "GatedRepo":
-            return Denied(f"{self.uri} is gated", f"accept its terms at {self.origin}, and {_TOKEN_FIX}")
+            return Denied(
+                f"{self.uri} is gated, and {asked}", f"accept its terms at {self.origin}, and {_TOKEN_FIX}"
+            )
         if code == "RevisionNotFound":
             return NotFound(
                 f"{self.uri} has no revision {self._revision}", "name a branch, a tag or a commit."
             )
         if code == "RepoNotFound":
-            return NotFound(
-                f"{self.uri} does not exist, or is private", f"check the name; if it is private, {_TOKEN_FIX}"
-            )
+            return NotFound(f"{self.uri} does not exist, or is private ({asked})", self._login.fix)
         if response.status == 429 and isinstance(error, Transient):
-            reset = _SECONDS_TO_RESET.search(response.headers.get("ratelimit", ""))
             return Transient(
                 error.cause,
-                "set HF_TOKEN for a higher rate limit, or raise STORAGE_RETRY_SECONDS above 300.",
-                retry_after=float(reset[1]) if reset else error.retry_after,
+                "set HF_TOKEN for a higher rate limit, or share one download through STORAGE_CACHE_DIR.",
+                retry_after=error.retry_after,
             )
         return error
 
@@ -107,20 +108,18 @@ def _entry(file: _Node) -> Entry:
     return Entry(file.path, file.path, file.size, version, checksum)
 
 
-def _token(env: Environment) -> str | None:
-    if token := env.first("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"):
-        return token
+def _token_login(env: Environment) -> Login:
+    fix = IF_PRIVATE + _TOKEN_FIX
+    if is_on(_NO_TOKEN, env.get(_NO_TOKEN, "")):
+        return Login.anonymous(f"{IF_PRIVATE}unset {_NO_TOKEN}.")
+    for variable in ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"):
+        if variable in env:
+            return Login.bearer(env[variable], variable, fix)
     cache = env.get("XDG_CACHE_HOME") or os.path.join(env.get("HOME", "/"), ".cache")
     path = env.get("HF_TOKEN_PATH") or os.path.join(env.get("HF_HOME", f"{cache}/huggingface"), "token")
     try:
-        with open(path, encoding="utf-8-sig", errors="replace") as file:
-            token = file.read(2**16).strip()
-    except OSError as error:
-        if "HF_TOKEN_PATH" not in env:
-            return None
-        raise BadConfig(
-            f"HF_TOKEN_PATH names {path}, which cannot be read ({error.strerror})",
-            "mount the token there, readable by this UID.",
-        ) from None
-    hide(token)
-    return token
+        return Login.bearer(read_token(path, "HF_TOKEN_PATH"), path, fix)
+    except BadConfig:
+        if "HF_TOKEN_PATH" in env:
+            raise
+        return Login.anonymous(fix)

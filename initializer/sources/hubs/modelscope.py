@@ -1,19 +1,22 @@
 """`modelscope://owner/name[:revision]`: a model repository on ModelScope."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from urllib.parse import quote, urlencode
 
 from pydantic import AliasPath, ConfigDict, Field
 from pydantic.alias_generators import to_pascal
 
 from initializer.core.errors import InitializerError, NotFound, UnsafeContent
-from initializer.core.redaction import redact_url
+from initializer.core.paths import clean_path
 from initializer.core.types import Entry
 from initializer.core.urls import Url
-from initializer.net.response import Response, failure
+from initializer.net.response import Response
 from initializer.sources import replies
 from initializer.sources.base import Context, Source
-from initializer.sources.hubs.repository import HubRepository
+from initializer.sources.endpoints import checked_endpoint
+from initializer.sources.hubs.repository import IF_PRIVATE, HubRepository
+from initializer.sources.logins import Login
 
 _SITES = ("https://modelscope.cn", "https://www.modelscope.ai")
 # A listing has no pages, and is cut off at this length with no warning.
@@ -48,8 +51,9 @@ class _Listing(replies.Document):
 
 
 def create(url: Url, context: Context) -> Source:
-    if endpoint := context.env.first("MODELSCOPE_ENDPOINT", "MODELSCOPE_DOMAIN"):
-        return ModelScopeSource(context, url, [replies.endpoint_url(endpoint)])
+    for variable in ("MODELSCOPE_ENDPOINT", "MODELSCOPE_DOMAIN"):
+        if variable in context.env:
+            return ModelScopeSource(context, url, [str(checked_endpoint(context.env[variable], variable))])
     return ModelScopeSource(
         context, url, _SITES[:: -1 if context.env.flag("MODELSCOPE_PREFER_AI_SITE") else 1]
     )
@@ -59,14 +63,16 @@ class ModelScopeSource(HubRepository):
     def __init__(self, context: Context, url: Url, sites: Sequence[str]) -> None:
         """The first of `sites` that has the repository serves it."""
         token = context.env.get("MODELSCOPE_API_TOKEN")
-        # Older endpoints read the cookie, and newer ones the header.
-        headers = {"Authorization": f"Bearer {token}", "Cookie": f"m_session_id={token}"} if token else {}
-        super().__init__(context, url, "master", headers)
+        login = Login.bearer(token, "MODELSCOPE_API_TOKEN", IF_PRIVATE + _TOKEN_FIX)
+        if token:
+            # Older endpoints read the cookie, and newer ones the header.
+            login = replace(login, headers={**login.headers, "Cookie": f"m_session_id={token}"})
+        super().__init__(context, url, "master", login)
         self._sites = sites
         self._api = ""
-        self.origin = redact_url(f"{sites[0]}/{self._repository}")
+        self.origin = f"{sites[0]}/{self._repository}"
 
-    def _list(self) -> tuple[str | None, Iterator[Entry]]:
+    def _list(self) -> tuple[str | None, Iterator[Entry | None]]:
         for site in self._sites:
             self._api = f"{site}/api/v1/models/{quote(self._repository)}/repo"
             try:
@@ -76,7 +82,7 @@ class ModelScopeSource(HubRepository):
             else:
                 commit = listing.commit()
                 nodes = self._complete(listing.nodes or [], commit or self._revision, "")
-                return commit, (_entry(node) for node in nodes if node.type != "tree")
+                return commit, (None if node.type == "tree" else _entry(node) for node in nodes)
         raise absent
 
     def _complete(self, nodes: list[_Node], revision: str, folder: str) -> Iterator[_Node]:
@@ -91,31 +97,43 @@ class ModelScopeSource(HubRepository):
                 "spread them over subfolders, or use the repository's https://....git address.",
             )
         for child in children:
+            yield child
             if child.type == "tree":
+                # Only a folder that is really below this one is entered, so the recursion ends.
+                if clean_path(child.path, self._context.settings.max_depth).rpartition("/")[
+                    0
+                ] != folder.strip("/"):
+                    raise UnsafeContent(f"ModelScope lists {child.path} in /{folder}", "check the endpoint.")
                 below = self._listing(revision, child.path, recursive=True).nodes or []
                 yield from self._complete(below, revision, child.path)
-            else:
-                yield child
 
     def _listing(self, revision: str, folder: str, *, recursive: bool) -> _Listing:
         query = {"Revision": revision, "Recursive": recursive} | ({"Root": folder} if folder else {})
-        document = self._context.retry(lambda: self._get(f"{self._api}/files?{urlencode(query)}").json())
+        document = self._context.retry(
+            lambda: self._get(f"{self._api}/files?{urlencode(query, errors='replace')}").json()
+        )
         listing = replies.parsed(
             _Listing, document, f"the listing of {self.uri}", "check MODELSCOPE_ENDPOINT."
         )
         if not listing.success:
-            raise _not_found(self.uri, replies.excerpt(listing.message))
+            raise self._not_found(self.uri, replies.excerpt(listing.message))
         return listing
 
     def _file_url(self, entry: Entry) -> str:
         query = {"Revision": entry.version_id or self._revision, "FilePath": entry.key}
-        return f"{self._api}?{urlencode(query)}"
+        return f"{self._api}?{urlencode(query, errors='replace')}"
 
     def _failure(self, response: Response, subject: str) -> InitializerError:
         detail = replies.error_message(response)
         if response.status == 404:
-            return _not_found(subject, detail or "HTTP 404")
-        return failure(response, subject, detail=detail, denied_fix=_TOKEN_FIX)
+            return self._not_found(subject, detail or "HTTP 404")
+        return self._login.failure(response, subject, detail)
+
+    def _not_found(self, subject: str, detail: str) -> NotFound:
+        return NotFound(
+            f"nothing found at {subject} ({detail}; we asked {self._login.identity})",
+            f"check the name and the revision; if it is private, {_TOKEN_FIX}",
+        )
 
 
 def _is_commit(text: str) -> bool:
@@ -127,10 +145,3 @@ def _entry(node: _Node) -> Entry:
     commit = node.revision if _is_commit(node.revision) else None
     version = checksum.value.hex() if checksum else commit
     return Entry(node.path, node.path, node.size, version, checksum, version_id=commit)
-
-
-def _not_found(subject: str, detail: str) -> NotFound:
-    return NotFound(
-        f"nothing found at {subject} ({detail})",
-        f"check the name and the revision; if it is private, {_TOKEN_FIX}",
-    )

@@ -3,6 +3,7 @@
 import re
 from abc import abstractmethod
 from collections.abc import Iterable
+from dataclasses import replace
 from functools import partial
 from urllib.parse import unquote
 
@@ -15,9 +16,13 @@ from initializer.net.response import Response, pinned_body, range_header
 from initializer.net.transport import origin_of
 from initializer.sources import replies
 from initializer.sources.base import Body, Context, Source
+from initializer.sources.logins import Login
+
+# To a stranger, a hub answers alike for a private repository and for a missing one.
+IF_PRIVATE = "check the name; if it is private, "
 
 _NAME = r"(?!\.+(?:[/:]|$))[\w.-]+"
-_URI = re.compile(rf"\w+://({_NAME}/{_NAME})/?(?::(\S*))?")
+_URI = re.compile(rf"\w+://({_NAME}/{_NAME})/?(?::([^\s?]*))?")
 
 
 class HubRepository(Source):
@@ -25,7 +30,7 @@ class HubRepository(Source):
 
     kind = "repository"
 
-    def __init__(self, context: Context, url: Url, default_revision: str, headers: dict[str, str]) -> None:
+    def __init__(self, context: Context, url: Url, default_revision: str, login: Login) -> None:
         if not (match := _URI.fullmatch(url.reveal())):
             raise BadConfig(
                 f"{url} does not name a repository",
@@ -36,13 +41,13 @@ class HubRepository(Source):
         self._context = context
         self._repository = match[1]
         self._revision = unquote(match[2] or "").strip("/") or default_revision
-        self._headers = headers
+        self._login = login
         self._transport = context.transport()
         self._redirects = RedirectCache(self._transport)
 
     @abstractmethod
-    def _list(self) -> tuple[str | None, Iterable[Entry]]:
-        """The commit that the revision names, if the hub tells, and the files in it."""
+    def _list(self) -> tuple[str | None, Iterable[Entry | None]]:
+        """The commit that the revision names, if the hub tells, and its files. None stands for a folder."""
 
     @abstractmethod
     def _file_url(self, entry: Entry) -> str: ...
@@ -56,27 +61,31 @@ class HubRepository(Source):
     def snapshot(self) -> Snapshot:
         commit, listed = self._list()
         entries: dict[str, Entry] = {}
-        for entry in listed:
-            entries[entry.path] = entry
-            if len(entries) > self._context.settings.max_files:
-                raise too_many_files(self.uri, self._context.settings.max_files)
+        settings = self._context.settings
+        for count, entry in enumerate(listed):
+            if entry:
+                entries[entry.path] = entry
+            if len(entries) > settings.max_files or count > 2 * settings.max_files + settings.max_depth:
+                raise too_many_files(self.uri, settings.max_files)
         if not entries:
             raise NotFound(
                 f"{self.uri} holds no files", "check the revision, and that the upload has finished."
             )
+        # A later refusal is no longer a matter of a mistyped name.
+        self._login = replace(self._login, fix=self._login.fix.removeprefix(IF_PRIVATE))
         return Snapshot(tuple(entries[path] for path in sorted(entries)), revision=commit)
 
     def _get(self, url: str) -> Response:
-        response = self._transport.request("GET", url, self._headers)
+        response = self._transport.request("GET", url, self._login.headers)
         if response.status != 200:
             raise self._failure(response, self.uri)
         return response
 
     def open(self, entry: Entry, start: int, end: int | None) -> Body:
         url, ranged = self._file_url(entry), range_header(start, end)
-        ask = partial(self._transport.request, "GET", url, self._headers | ranged)
+        ask = partial(self._transport.request, "GET", url, {**self._login.headers, **ranged})
         response = self._redirects.get(url, ranged, ask)
         if response.status in (401, 403, 429):
-            explain = self._failure if origin_of(response.url) == origin_of(url) else replies.link_failure
+            explain = self._failure if origin_of(response.address) == origin_of(url) else replies.link_failure
             raise explain(response, f"{entry.key} in {self.uri}")
         return pinned_body(response, entry, start, end)

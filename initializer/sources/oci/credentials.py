@@ -11,9 +11,11 @@ from initializer.core.environment import Environment
 from initializer.core.log import log
 from initializer.core.redaction import hide
 from initializer.sources import replies
+from initializer.sources.logins import Login
 from initializer.sources.oci.reference import Reference, canonical_host
 
 _KSERVE_CONFIG = "/mnt/oci-fetch-auth/config.json"
+_LARGEST_CONFIG = 2**22
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,22 @@ class Credentials:
     identity_token: str = field(default="", repr=False)
     # A bearer token for the registry itself.
     registry_token: str = field(default="", repr=False)
+    # Where they came from.
+    place: str = "the pod's cloud identity"
+
+    @property
+    def anonymous(self) -> bool:
+        return not (self.password or self.identity_token or self.registry_token)
+
+    @property
+    def login(self) -> Login:
+        if self.password:
+            return Login.basic(self.user, self.password, self.place, self.fix)
+        return (
+            Login.anonymous(self.fix)
+            if self.anonymous
+            else Login(f"with the token from {self.place}", self.fix)
+        )
 
 
 class _Login(replies.Document):
@@ -51,7 +69,9 @@ def find_credentials(env: Environment, reference: Reference) -> Credentials:
     for path in [named] if named else [_KSERVE_CONFIG, f"{folder}/config.json"]:
         try:
             with open(path, "rb") as file:
-                return _from_config(_DockerConfig.model_validate(json.load(file)), path, reference)
+                return _from_config(
+                    _DockerConfig.model_validate(json.loads(file.read(_LARGEST_CONFIG))), path, reference
+                )
         except OSError as error:
             if not named and isinstance(error, FileNotFoundError | NotADirectoryError):
                 continue
@@ -77,7 +97,7 @@ def _from_config(config: _DockerConfig, path: str, reference: Reference) -> Cred
     for secret in (login.auth, password, *tokens):
         hide(secret)
     fix = f"check the name, and that the login for {reference.host} in {path} is current and may pull it."
-    return Credentials(fix, user, password, *tokens)
+    return Credentials(fix, user, password, *tokens, place=path)
 
 
 def _closeness(key: str, reference: Reference) -> tuple[int, int] | None:

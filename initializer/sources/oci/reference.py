@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from initializer.core.errors import BadConfig
 from initializer.core.types import Checksum
+from initializer.core.urls import Url
 from initializer.sources import replies
 
 DOCKER_HUB = "registry-1.docker.io"
@@ -24,11 +25,11 @@ class Reference(NamedTuple):
     target: str
 
 
-def parse_reference(uri: str) -> Reference:
-    match = _REFERENCE.fullmatch(uri.partition(":")[2].strip("/"))
+def parse_reference(url: Url) -> Reference:
+    match = _REFERENCE.fullmatch(url.reveal().partition(":")[2].strip("/"))
     if not match:
         raise BadConfig(
-            f"{uri} is not an image reference",
+            f"{url} is not an image reference",
             "write it as oci://registry/repository[:tag|@sha256:digest], with the repository in lower case.",
         )
     host, repository = (match["host"] or "").lower(), match["repository"]
@@ -52,6 +53,7 @@ def parse_digest(digest: str) -> Checksum:
     checksum = replies.hex_checksum("sha512" if algorithm == "sha512" else "sha256", digits)
     if not checksum or checksum.algorithm != algorithm:
         raise BadConfig(
-            f"{digest[:150]} is not a digest that can be checked", "use a whole sha256: or sha512: one."
+            f"{replies.excerpt(digest)} is not a digest that can be checked",
+            "use a whole sha256: or sha512: one.",
         )
     return checksum

@@ -6,21 +6,23 @@ import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from urllib.parse import urlencode, urljoin
+from urllib.parse import urlencode
 
 from initializer.core.errors import BadConfig, Denied, InitializerError, NotFound, Transient
 from initializer.core.log import log
 from initializer.core.redaction import hide
+from initializer.core.urls import Url
 from initializer.net.redirects import RedirectCache
-from initializer.net.response import Response, failure
+from initializer.net.response import Response
 from initializer.net.tls import NotTls, Tls
-from initializer.net.transport import REDIRECTS, basic_auth, origin_of
+from initializer.net.transport import REDIRECTS, origin_of
 from initializer.sources import replies
 from initializer.sources.base import Context
+from initializer.sources.logins import is_on
 from initializer.sources.oci.credentials import find_credentials
 from initializer.sources.oci.reference import Reference
 
-_PARAMETER = re.compile(r'(\w+)\s*=\s*(?:"([^"]*)"|([^\s,]+))')
+_PARAMETER = re.compile(r'\b(\w+)\s*=\s*(?:"([^"]*)"|([^\s,]+))')
 _INSECURE = "KSERVE_OCI_INSECURE_REGISTRY"
 
 
@@ -33,7 +35,7 @@ class RegistryClient:
     def __init__(self, context: Context, reference: Reference) -> None:
         self._reference = reference
         self._credentials = find_credentials(context.env, reference)
-        self._insecure = bool(context.env.flag(_INSECURE))
+        self._insecure = is_on(_INSECURE, context.env.get(_INSECURE, ""))
         self._scheme = "https"
         self._reached = False
         self._transport = context.transport(replace(_tls(context), verify=not self._insecure))
@@ -70,7 +72,7 @@ class RegistryClient:
         return self._redirects.get(url, ranged, partial(self._get, url, ranged))
 
     def failure(self, response: Response, subject: str) -> InitializerError:
-        if origin_of(response.url) != origin_of(self._url("")):
+        if origin_of(response.address) != origin_of(self._url("")):
             return replies.link_failure(response, subject)
         detail = replies.error_message(response)
         if response.status == 404:
@@ -78,7 +80,12 @@ class RegistryClient:
                 f"the registry has no {subject} ({detail or 'HTTP 404'})",
                 "check the repository and the tag, and that the push has finished.",
             )
-        return failure(response, subject, detail=detail, denied_fix=self._credentials.fix)
+        login = self._credentials.login
+        if self._reached:
+            login = replace(
+                login, fix="the manifest was readable, so check the registry's policy for this layer."
+            )
+        return login.failure(response, subject, detail)
 
     def _url(self, path: str) -> str:
         return f"{self._scheme}://{self._reference.host}/v2/{self._reference.repository}/{path}"
@@ -88,7 +95,7 @@ class RegistryClient:
         response = self._transport.request("GET", url, {**headers, **used})
         challenge = response.headers.get("www-authenticate")
         # A host that we were redirected to may not ask for the registry's password.
-        if response.status != 401 or not challenge or origin_of(response.url) != origin_of(url):
+        if response.status != 401 or not challenge or origin_of(response.address) != origin_of(url):
             return response
         response.error_text()
         with self._lock:
@@ -99,7 +106,7 @@ class RegistryClient:
 
     def _answer(self, challenge: str) -> dict[str, str]:
         login = self._credentials
-        basic = {"Authorization": basic_auth(login.user, login.password)} if login.password else {}
+        basic = dict(login.login.headers)
         bearer = re.search(r"(?:^|,)\s*bearer\s(.*)", challenge, re.I)
         if not bearer:
             return basic
@@ -109,7 +116,7 @@ class RegistryClient:
         return {"Authorization": f"Bearer {login.registry_token or self._token(parameters, basic)}"}
 
     def _token(self, parameters: Mapping[str, str], basic: Mapping[str, str]) -> str:
-        realm = urljoin(self._url(""), parameters.get("realm", ""))
+        realm = replies.link(Url(self._url("")), parameters.get("realm", ""))
         refresh = self._credentials.identity_token
         if origin_of(realm).scheme != "https" and (basic or refresh) and not self._insecure:
             raise Denied(
@@ -129,14 +136,13 @@ class RegistryClient:
             body = urlencode(query).encode()
             response = self._transport.request("POST", realm, form, body, follow_redirects=False)
         else:
+            address = realm.reveal()
             response = self._transport.request(
-                "GET", f"{realm}{'&' if '?' in realm else '?'}{urlencode(query)}", basic
+                "GET", Url(f"{address}{'&' if '?' in address else '?'}{urlencode(query)}"), basic
             )
         subject = f"the token service of {self._reference.host}"
         if response.status != 200:
-            raise failure(
-                response, subject, detail=replies.error_message(response), denied_fix=self._credentials.fix
-            )
+            raise self._credentials.login.failure(response, subject, replies.error_message(response))
         fix = "check the registry's authentication settings."
         answer = replies.parsed(_Token, response.json(), f"the answer of {subject}", fix)
         if not (token := answer.token or answer.access_token):

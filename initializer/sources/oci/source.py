@@ -19,15 +19,15 @@ _MOST_NESTED_INDEXES = 4
 
 
 def create(url: Url, context: Context) -> Source:
-    return OciSource(context, url.reveal())
+    return OciSource(context, url)
 
 
 class OciSource(Source):
     kind = "repository"
 
-    def __init__(self, context: Context, uri: str) -> None:
-        reference = parse_reference(uri)
-        self.uri = uri
+    def __init__(self, context: Context, url: Url) -> None:
+        reference = parse_reference(url)
+        self.uri = url.reveal()  # A valid reference holds no secret, and its `@` is not a user's.
         self.origin = f"oci://{reference.host}/{reference.repository}"
         self._context = context
         self._target = reference.target
@@ -64,7 +64,9 @@ class OciSource(Source):
             raise self._registry.failure(response, self.uri)
         content = response.read(_LARGEST_MANIFEST)
         if not content.lstrip().startswith(b"{"):
-            raise Transient(f"{response.url} did not answer in JSON", "check that the host is a registry.")
+            raise Transient(
+                f"{response.address} did not answer in JSON", "check that the host is a registry."
+            )
         if "+prettyjws" in response.headers.get("content-type", ""):
             raise BadConfig(f"{self.uri} has a schema 1 manifest", "push it again with a current tool.")
         digest = target if ":" in target else response.headers.get("docker-content-digest")

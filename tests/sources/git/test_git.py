@@ -1,16 +1,20 @@
 """https://....git, on git's own HTTP server."""
 
+import base64
 import os
 from collections.abc import Iterator
 from pathlib import Path
+from urllib.parse import unquote
 
 import pytest
 
+import initializer
+from initializer.core.errors import BadConfig, Denied, Unavailable, UnsafeContent
 from tests.support import hubs
 from tests.support.command import IMPATIENT, MANIFEST, Exit, manifest, manifest_files, run, tree
 from tests.support.git_server import LOGIN, PASSWORD, USER, GitServer, Special, link
 from tests.support.peak import peak_memory
-from tests.support.proxy import ALWAYS, Call, Cut, FaultProxy, Flip, Status
+from tests.support.proxy import ALWAYS, Call, Cut, FaultProxy, Flip, Rewrite, Status
 from tests.support.samples import KIB, MIB, digests, noise
 from tests.support.wire import Reply, Request
 
@@ -262,3 +266,68 @@ def test_only_a_command_without_a_destination_needs_tmpdir(server: GitServer, ur
     run("plan", uri, env=env).fails(Exit.BAD_DESTINATION, "TMPDIR")
 
     assert set(os.listdir(dest)) == {*MODEL, MANIFEST}
+
+
+def test_a_server_without_shallow_clones_sends_its_history(
+    server: GitServer, front: FaultProxy, uri: str, dest: Path
+) -> None:
+    def withdraw(_: Request, reply: Reply) -> None:
+        reply.body = reply.body.replace(b"shallow", b"unknown")
+
+    server.commit({"notes.txt": b"older"})
+    server.commit(MODEL)
+    front.add(Rewrite(withdraw), lambda request: request.method == "GET", times=ALWAYS)
+
+    initializer.download(uri, str(dest), env=LOGIN)
+
+    assert tree(dest) == MODEL
+    assert not any(b"deepen" in request.body for request in front.seen(is_fetch))
+
+
+@pytest.mark.parametrize("password", ["with/a-slash", "with%2Fa-slash", "with'a@sign"])
+def test_an_unescaped_password_in_the_url_is_sent_and_never_shown(
+    password: str, server: GitServer, uri: str, dest: Path
+) -> None:
+    server.commit(MODEL)
+    uri = uri.replace("//", f"//{USER}:{password}@")
+    with pytest.raises(Denied, match=f"as the user {USER} from the URL") as refusal:
+        initializer.download(uri, str(dest), env={})
+
+    server.authorization = "Basic " + base64.b64encode(f"{USER}:{unquote(password)}".encode()).decode()
+    initializer.download(uri, str(dest), env={})
+
+    assert tree(dest) == MODEL
+    assert "with" not in refusal.value.cause + manifest(dest)["sources"][0]["uri"]
+
+
+@pytest.mark.parametrize(
+    ("packet", "error", "phrase"),
+    [(b"\2" + bytes(60000), UnsafeContent, "too many"), (b"\3out of memory", Unavailable, "out of memory")],
+    ids=["endless-progress", "fatal"],
+)
+def test_messages_in_place_of_a_pack_end_the_run(
+    packet: bytes, error: type, phrase: str, server: GitServer, front: FaultProxy, uri: str, dest: Path
+) -> None:
+    server.commit(MODEL)
+    body = b"000dpackfile\n" + b"%04x%b" % (len(packet) + 4, packet) * 300
+    headers = {"Content-Type": "application/x-git-upload-pack-result"}
+    front.add(Status(200, headers, body), is_fetch, times=ALWAYS)
+
+    with pytest.raises(error, match=phrase):
+        initializer.download(uri, str(dest), env=LOGIN | {"STORAGE_RETRY_SECONDS": "0"})
+
+
+def test_an_lfs_refusal_names_the_user_and_a_malformed_link_is_one_clear_error(
+    server: GitServer, front: FaultProxy, uri: str, dest: Path
+) -> None:
+    def spoil(_: Request, reply: Reply) -> None:
+        reply.body = reply.body.replace(b"http://", b"http://[oops")
+
+    server.commit({"w.bin": server.pointer(b"w")})
+    front.add(Status(403), is_batch)
+    with pytest.raises(Denied, match=f"as the user {USER} from GIT_PASSWORD.*LFS objects too"):
+        initializer.download(uri, str(dest), env=LOGIN)
+
+    front.add(Rewrite(spoil), is_batch)
+    with pytest.raises(BadConfig, match="malformed link"):
+        initializer.download(uri, str(dest), env=LOGIN)

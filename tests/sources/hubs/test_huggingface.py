@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 
+import initializer
+from initializer.core.errors import BadConfig, Denied, NotFound, UnsafeContent
 from tests.support import hubs
 from tests.support.command import (
     IMPATIENT,
@@ -237,3 +239,63 @@ def test_a_lock_brings_back_its_commit(hub: hubs.HuggingFace, env: dict, dest: P
     run(URI, dest, "--lock", tmp_path / "lock", env=env).ok()
 
     assert tree(dest) == MODEL
+
+
+@pytest.mark.parametrize(
+    ("variables", "error", "phrase"),
+    [
+        ({"HF_TOKEN": "revoked"}, Denied, "with the token from HF_TOKEN"),
+        ({"HF_HUB_DISABLE_IMPLICIT_TOKEN": "1"}, NotFound, "anonymously.*HF_HUB_DISABLE_IMPLICIT_TOKEN"),
+        ({"HF_ENDPOINT": "https://hf://mirror"}, BadConfig, "HF_ENDPOINT is not a valid"),
+    ],
+)
+def test_a_failure_names_the_variable_behind_it(
+    variables: dict, error: type, phrase: str, env: dict, dest: Path
+) -> None:
+    with pytest.raises(error, match=phrase):
+        initializer.download(URI, str(dest), env=env | variables)
+
+
+def test_a_mirror_gets_the_password_in_its_address(front: FaultProxy, dest: Path) -> None:
+    def exchange(request: hubs.Request) -> None:
+        if request.headers.get("authorization") == "Basic Y2k6bWlycm9yLXBhc3M=":
+            request.headers["authorization"] = f"Bearer {hubs.TOKEN}"
+
+    front.add(Call(exchange), times=ALWAYS)
+
+    initializer.download(URI, str(dest), env={"HF_ENDPOINT": front.url.replace("//", "//ci:mirror-pass@")})
+
+    assert tree(dest) == MODEL
+    assert "mirror-pass" not in (dest / MANIFEST).read_text()
+
+
+def test_an_echoed_token_is_removed_before_the_message_is_cut(
+    front: FaultProxy, env: dict, dest: Path
+) -> None:
+    token = "hf_" + "k3y" * 200
+    front.add(Status(403, {"X-Error-Message": f"Bad token {token}"}))
+
+    with pytest.raises(Denied, match=r"Bad token \*\*\*") as refusal:
+        initializer.download(URI, str(dest), env=env | {"HF_TOKEN": token})
+
+    assert "k3y" not in str(refusal.value)
+
+
+def test_a_stated_reset_outlasts_the_retry_budget(front: FaultProxy, env: dict, dest: Path) -> None:
+    front.add(Status(429, {"RateLimit": '"resolvers";r=0;t=6'}), is_resolve)
+
+    initializer.download(URI, str(dest), env=env | IMPATIENT)
+
+    assert tree(dest) == MODEL
+
+
+def test_a_listing_of_ever_new_folders_ends(front: FaultProxy, env: dict, dest: Path) -> None:
+    def page(request: hubs.Request) -> hubs.Reply:
+        number = int(request.query.get("cursor", 0)) + 1
+        folders = [{"type": "directory", "path": f"{number}-{other}"} for other in range(50)]
+        return hubs.json_reply(folders, headers={"link": f'</tree?cursor={number}>; rel="next"'})
+
+    front.add(Call(page), lambda request: "/tree/" in request.path, times=ALWAYS)
+
+    with pytest.raises(UnsafeContent, match="STORAGE_MAX_FILES"):
+        initializer.download(URI, str(dest), env=env | {"STORAGE_MAX_FILES": "100"})

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 import initializer
+from initializer.core.errors import UnsafeContent
 from initializer.sources.hubs import modelscope
 from tests.support import hubs
 from tests.support.command import Exit, manifest, run, tree
@@ -97,3 +98,14 @@ def test_a_lock_brings_back_its_commit(hub: hubs.ModelScope, env: dict, dest: Pa
     run(URI, dest, "--lock", tmp_path / "lock", env=env).ok()
 
     assert tree(dest) == MODEL
+
+
+def test_a_folder_that_lists_itself_is_not_entered_for_ever(front: FaultProxy, env: dict, dest: Path) -> None:
+    def listing(request: hubs.Request) -> hubs.Reply:
+        count = 3000 if request.query["Recursive"] == "True" else 1
+        return hubs.json_reply({"Data": {"Files": [{"Type": "tree", "Path": "again"}] * count}})
+
+    front.upstream = listing
+
+    with pytest.raises(UnsafeContent, match="again in /again"):
+        initializer.download(URI, str(dest), env=env)

@@ -9,6 +9,7 @@ import pytest
 
 from initializer.core.environment import Environment
 from initializer.core.errors import BadConfig
+from initializer.core.urls import Url
 from initializer.sources.oci.credentials import find_credentials
 from initializer.sources.oci.reference import Reference, parse_reference
 from tests.support import certificates
@@ -174,7 +175,7 @@ def test_a_manifest_of_another_shape_is_one_clear_error(pull: Pull, dest: Path) 
     ],
 )
 def test_references(text: str, expected: tuple[str, str, str]) -> None:
-    assert parse_reference(f"oci://{text}") == expected
+    assert parse_reference(Url(f"oci://{text}")) == expected
 
 
 @pytest.mark.parametrize(
@@ -182,7 +183,7 @@ def test_references(text: str, expected: tuple[str, str, str]) -> None:
 )
 def test_malformed_references(text: str) -> None:
     with pytest.raises(BadConfig):
-        parse_reference(f"oci://{text}")
+        parse_reference(Url(f"oci://{text}"))
 
 
 @pytest.mark.parametrize(
