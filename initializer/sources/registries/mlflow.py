@@ -163,9 +163,11 @@ def _explained(server: Service, name: Name) -> NotFound | None:
             return unknown(
                 "the registry", "model", name.subject, (model.name for model in found.registered_models)
             )
-        if name.kind == "alias":
-            existing = [alias.alias for alias in model.aliases]
-        else:
+        existing = [alias.alias for alias in model.aliases]
+        if name.kind == "stage" and name.selector in existing:
+            fix = f"write it as models:/{name.subject}@{name.selector}."
+            return NotFound(f"{name.selector} is an alias of {name.subject}, not a stage", fix)
+        if name.kind != "alias":
             query = {"filter": f"name = {name.subject!r}", "max_results": _MOST_SUGGESTED}
             versions = server.ask_once(_Versions, "mlflow/model-versions/search", query).model_versions
             existing = [str(one.version) if name.kind == "version" else one.current_stage for one in versions]

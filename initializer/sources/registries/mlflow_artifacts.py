@@ -16,6 +16,7 @@ from initializer.core.errors import (
     Denied,
     InitializerError,
     NotFound,
+    SourceChanged,
     UnsafeContent,
     changed,
 )
@@ -137,13 +138,17 @@ class ArtifactProxy(ObjectStore):
     def _entry(self, key: str, size: int | None) -> Entry:
         if size == 0:
             return Entry("", key, 0, "empty")
-        self._route = self._route or self._choose_route(key)
-        if self._route is _Route.COPIED:
-            return Entry("", key, size, None, ranged=False)
-        response = self._first_byte(key, self._route)
-        size = (response.content_range or (0, 0, size))[2]
-        version, checksum = _version(response), checksum_in(response.headers, whole=False)
-        return Entry("", key, size, version, checksum, ranged=bool(version) and response.status == 206)
+        # A file that has just gone stays in the listing, so that reading it starts the next round.
+        with contextlib.suppress(SourceChanged):
+            self._route = self._route or self._choose_route(key)
+            if self._route is not _Route.COPIED:
+                response = self._first_byte(key, self._route)
+                size = (response.content_range or (0, 0, size))[2]
+                version, checksum = _version(response), checksum_in(response.headers, whole=False)
+                return Entry(
+                    "", key, size, version, checksum, ranged=bool(version) and response.status == 206
+                )
+        return Entry("", key, size, None, ranged=False)
 
     def _choose_route(self, key: str) -> _Route:
         unreachable = None
@@ -188,26 +193,31 @@ class ArtifactProxy(ObjectStore):
             if response.status in (400, 401, 403):
                 raise self._service.login.failure(response, subject, replies.error_message(response))
             return response
-        if link := self._links.get(key):
+        for renew in (False, True):
+            try:
+                link = (not renew and self._links.get(key)) or self._link(key)
+            except NotFound:
+                raise changed(key) from None
             response = self._store.request("GET", Url(link.url), link.headers | ranged)
+            # Stores differ in how they say that a link has expired.
             if response.status not in (400, 401, 403):
                 return response
-            response.close()  # It has expired.
-        try:
-            link = self._link(key)
-        except NotFound:
-            raise changed(key) from None
-        response = self._store.request("GET", Url(link.url), link.headers | ranged)
-        if response.status in (401, 403):
-            raise replies.link_failure(response, subject)
-        return response
+            response.close()
+        raise replies.link_failure(response, subject)
 
     def open(self, entry: Entry, start: int, end: int | None) -> Body:
-        response = pinned_body(self._get(entry.key, self._route, range_header(start, end)), entry, start, end)
-        if entry.size and entry.version and _version(response) != entry.version:
+        response = self._get(entry.key, self._route, range_header(start, end))
+        if response.status in (200, 206) and entry.size and entry.version not in (None, _version(response)):
             response.close()
             raise changed(entry.key)
-        return response
+        return pinned_body(response, entry, start, end)
+
+    def probe(self, entry: Entry) -> None:
+        """A read cannot tell an empty file from a folder."""
+        if entry.size != 0:
+            super().probe(entry)
+        elif not (node := self.find(entry.key)) or node.file_size:
+            raise changed(entry.key)
 
 
 def _version(response: Response) -> str | None:

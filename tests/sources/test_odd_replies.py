@@ -1,0 +1,263 @@
+"""Whatever a service sends or a person types, the result is a listing or one of our errors."""
+
+import contextlib
+import json
+import re
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import pytest
+from hypothesis import given, settings, strategies
+
+from initializer.core.environment import Environment
+from initializer.core.errors import InitializerError
+from initializer.core.retry import Retry
+from initializer.core.settings import Settings
+from initializer.core.urls import Url
+from initializer.sources import open_source, registries, replies
+from initializer.sources.base import Context
+from initializer.sources.git import lfs, pack
+from initializer.sources.oci import layers
+from initializer.sources.oci.credentials import find_credentials
+from initializer.sources.oci.reference import Reference, parse_reference
+from tests.support import git_server, hubs, webhdfs
+from tests.support.kubeflow import KubeflowRegistry
+from tests.support.mlflow_stand_in import MlflowStandIn
+from tests.support.proxy import ALWAYS, FaultProxy, Rewrite
+from tests.support.wire import Reply, Request
+
+seeded = settings(derandomize=True, max_examples=60, deadline=None, database=None)
+
+MODEL = {"notes.txt": b"text", "sub/weights.bin": b"weights"}
+ODD_VALUES = strategies.sampled_from(
+    [
+        None,
+        True,
+        -1,
+        2**70,
+        1e400,
+        "",
+        ".",
+        "..",
+        "a/b",
+        "\ud800",
+        "\0",
+        "http://[x",
+        "x" * 5000,
+        [],
+        [[]],
+        {},
+    ]
+)
+
+
+def places(value: Any) -> Iterator[tuple[Any, Any]]:
+    """Each container in a JSON document, with each of its keys."""
+    if isinstance(value, dict | list):
+        for key in list(value) if isinstance(value, dict) else range(len(value)):
+            yield value, key
+            yield from places(value[key])
+
+
+def spoiled(document: Any, position: int, value: object) -> Any:
+    holder = [document]
+    every = list(places(holder))
+    container, key = every[position % len(every)]
+    container[key] = value
+    return holder[0]
+
+
+class Site(NamedTuple):
+    front: FaultProxy
+    uri: str
+    env: dict[str, str]
+    folder: Path
+
+    def read(self, uri: str) -> dict[str, bytes]:
+        """List and read with no retries."""
+        options = Settings(retry_seconds=0)
+        context = Context(Environment(self.env), options, Retry(options), str(self.folder))
+        url, files = Url(uri), {}
+        with contextlib.ExitStack() as stack:
+            stack.callback(context.retry.cancel)
+            if registries.is_registry_name(url):
+                url = registries.resolve(url, context).location
+            # A spoiled location must not send the test to another host.
+            if url.scheme in ("s3", "http") and not uri.startswith("http"):
+                return {}
+            source = stack.enter_context(contextlib.closing(open_source(url, context)))
+            for entry in source.snapshot().entries:
+                with contextlib.closing(source.open(entry, 0, None)) as body:
+                    buffer = memoryview(bytearray(100))
+                    files[entry.path] = bytes(buffer[: body.readinto(buffer)])
+        return files
+
+
+def _hub(kind: type, scheme: str, variable: str) -> Callable[[FaultProxy, Path], tuple[str, dict[str, str]]]:
+    def build(front: FaultProxy, _: Path) -> tuple[str, dict[str, str]]:
+        front.upstream = hub = kind(token=None)
+        hub.commit(MODEL)
+        return f"{scheme}://{hubs.REPOSITORY}", {variable: front.url}
+
+    return build
+
+
+def _hdfs(front: FaultProxy, _: Path) -> tuple[str, dict[str, str]]:
+    front.upstream = cluster = webhdfs.WebHdfs()
+    cluster.write({f"/user/dr.who/m/1/{path}": content for path, content in MODEL.items()})
+    config = {"type": "hdfs", "HDFS_NAMENODE": front.url, "HDFS_ROOTPATH": "m"}
+    return "hdfs://#LATEST", {"STORAGE_CONFIG": json.dumps(config)}
+
+
+def _git(front: FaultProxy, folder: Path) -> tuple[str, dict[str, str]]:
+    front.upstream = server = git_server.GitServer(folder)
+    server.commit(MODEL | {"sub/weights.bin": server.pointer(b"weights")})
+    return f"{front.url}/model.git#", git_server.LOGIN
+
+
+def _mlflow(front: FaultProxy, _: Path) -> tuple[str, dict[str, str]]:
+    front.upstream = server = MlflowStandIn(signs_links=True)
+    server.aliases["churn", "champion"] = server.register("churn", server.put("1/model", MODEL))
+    return "models:/churn@champion", server.env(front.url)
+
+
+def _kubeflow(front: FaultProxy, _: Path) -> tuple[str, dict[str, str]]:
+    front.upstream = registry = KubeflowRegistry()
+    registry.register("iris", "v1", "s3://bucket/iris")
+    return "model-registry://iris", {"MODEL_REGISTRY_BASE_URL": front.address}
+
+
+SITES = {
+    "hf": _hub(hubs.HuggingFace, "hf", "HF_ENDPOINT"),
+    "modelscope": _hub(hubs.ModelScope, "modelscope", "MODELSCOPE_ENDPOINT"),
+    "hdfs": _hdfs,
+    "git": _git,
+    "mlflow": _mlflow,
+    "kubeflow": _kubeflow,
+}
+
+
+@pytest.fixture(scope="module", params=SITES)
+def site(request: pytest.FixtureRequest, tmp_path_factory: pytest.TempPathFactory) -> Iterator[Site]:
+    folder = tmp_path_factory.mktemp("site")
+    with FaultProxy() as front:
+        site = Site(front, *SITES[request.param](front, folder), folder)
+        assert site.read(site.uri) == ({} if request.param == "kubeflow" else MODEL)
+        yield site
+
+
+@seeded
+@given(skip=strategies.integers(0, 5), position=strategies.integers(0, 60), value=ODD_VALUES)
+def test_one_spoiled_value_in_any_reply(site: Site, skip: int, position: int, value: object) -> None:
+    def spoil(_: Request, reply: Reply) -> None:
+        if "json" in reply.headers.get("content-type", ""):
+            reply.body = json.dumps(spoiled(json.loads(reply.body), position, value)).encode()
+        elif "x-git" in reply.headers.get("content-type", ""):
+            reply.body = reply.body[: position * 3] + ascii(value).encode() + reply.body[position * 3 + 4 :]
+
+    rule = site.front.add(Rewrite(spoil), skip=skip, times=ALWAYS if position % 2 else 1)
+    try:
+        with contextlib.suppress(InitializerError):
+            site.read(site.uri)
+    finally:
+        site.front.remove(rule)
+
+
+@seeded
+@given(tail=strategies.text("a1/:@#?%. '\\\udcff\n", max_size=6))
+def test_anything_typed_after_the_uri(site: Site, tail: str) -> None:
+    # After a second slash, Kubeflow's first part would be a host to connect to.
+    if not site.uri.startswith("model-registry") or (tail.count("/") < 2 and not re.search(r":\d+/", tail)):
+        with contextlib.suppress(InitializerError):
+            site.read(site.uri + tail)
+
+
+@seeded
+@given(position=strategies.integers(0, 40), value=ODD_VALUES)
+def test_one_spoiled_value_in_an_image_manifest(position: int, value: object) -> None:
+    notes = {"org.cncf.model.filepath": "a", "org.cncf.model.file.metadata+json": '{"mode": 493}'}
+    part = {"mediaType": "raw", "digest": f"sha256:{'0' * 64}", "size": 1, "annotations": notes}
+    index = [{"digest": part["digest"], "platform": {"os": "linux", "architecture": "amd64"}}]
+    document = spoiled({"layers": [part], "config": {"size": 2}, "manifests": index}, position, value)
+
+    with contextlib.suppress(InitializerError):
+        manifest = replies.parsed(layers.ImageManifest, document, "it", "")
+        assert [entry.size for entry in layers.entries(manifest, "it")] == [1]
+        assert layers.choose_platform(manifest.manifests or [], "it") == f"sha256:{'0' * 64}"
+
+
+@seeded
+@given(position=strategies.integers(0, 10), value=ODD_VALUES)
+def test_a_spoiled_docker_config_is_never_fatal(
+    position: int, value: object, tmp_path_factory: pytest.TempPathFactory
+) -> None:
+    path = tmp_path_factory.getbasetemp() / "docker.json"
+    login = {"username": "u", "password": "p", "auth": "dTpw", "identitytoken": ""}
+    path.write_text(json.dumps(spoiled({"auths": {"r.io": login}, "credsStore": "x"}, position, value)))
+
+    found = find_credentials(
+        Environment({"KSERVE_OCI_DOCKER_CONFIG": str(path)}), Reference("r.io", "m", "1")
+    )
+
+    assert found.password in ("", "p")
+
+
+@seeded
+@given(strategies.text("ab1.:/@_-[]", max_size=24))
+def test_a_reference_that_parses_reads_the_same_when_written_out(text: str) -> None:
+    try:
+        reference = parse_reference(Url(f"oci://{text}"))
+    except InitializerError as error:
+        assert error.exit_code == 2
+    else:
+        assert (
+            parse_reference(Url(f"oci://{reference.host}/{reference.repository}:{reference.target}"))
+            == reference
+        )
+
+
+@seeded
+@given(
+    size=strategies.integers(0, 10**17), at=strategies.integers(0, 140), junk=strategies.binary(max_size=3)
+)
+def test_a_damaged_lfs_pointer_never_yields_another_digest(size: int, at: int, junk: bytes) -> None:
+    pointer = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'ab' * 32}\nsize {size}\n".encode()
+    assert lfs.parse_pointer(pointer, "w") == ("ab" * 32, size)
+
+    with contextlib.suppress(InitializerError):
+        found = lfs.parse_pointer(pointer[:at] + junk + pointer[at:], "w")
+        assert found is None or found.sha256 == "ab" * 32
+
+
+@seeded
+@given(
+    strategies.lists(
+        strategies.sampled_from(
+            [
+                b"[lfs]",
+                b"[include]",
+                b"path = /etc/passwd",
+                b"url = http://h/x",
+                b"url",
+                b'"',
+                b"\\",
+                b"[",
+                b"\xff",
+                b"\n",
+            ]
+        )
+    )
+)
+def test_any_lfsconfig_gives_an_http_address_or_none(pieces: list[bytes]) -> None:
+    server = lfs.configured_server(b"\n".join(pieces))
+
+    assert server is None or server.scheme == "http"
+
+
+@seeded
+@given(strategies.binary(max_size=12))
+def test_a_delta_yields_exactly_the_size_that_it_states(delta: bytes) -> None:
+    with contextlib.suppress(InitializerError):
+        size, blocks = pack.apply_delta(iter([delta]), lambda _, size: iter([bytes(size)]))
+        assert sum(map(len, blocks)) == size
