@@ -3,6 +3,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 WORKERS ?= 2
+EXAMPLES ?= 300
 # More words for pytest or the benchmark: make test ARGS='-k s3'
 ARGS ?=
 
@@ -14,7 +15,7 @@ COMPILE := $(BIN)/uv pip compile --quiet --universal --python-version 3.11 --gen
 # Tests start the command hundreds of times, and each start would compile every import again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: help install demo test test-servers test-image test-cluster lint bench lock clean
+.PHONY: help install demo test soak test-servers test-image test-cluster lint bench lock clean
 
 help: ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 15
@@ -26,6 +27,9 @@ demo: $(READY) ## Fetch a scikit-learn model from MinIO, load it and predict
 
 test: $(READY) ## Run the tests, against real servers on loopback
 	$(PYTEST) --numprocesses $(WORKERS) --dist worksteal $(ARGS)
+
+soak: $(READY) ## Cross features at random for longer; EXAMPLES=1000 sets how long
+	SOAK_EXAMPLES=$(EXAMPLES) $(PYTEST) --timeout 0 tests/soak $(ARGS)
 
 test-servers: $(READY) ## Load what we publish in real model servers
 	$(PYTEST) -m servers $(ARGS)

@@ -19,10 +19,13 @@ from typing import NamedTuple
 from bench import chart, report
 from bench.contenders import CONTENDERS, PEERS, applies
 from bench.shapes import SHAPES, Shape
-from bench.stores import LINKS, STORES, Store
+from bench.static import Gcs, Hub, Oci
+from bench.stores import LINKS, S3, Azure, Store
 from bench.trial import Machine, Trial
 from initializer.core.version import __version__
 from tests.support.tools import ROOT
+
+STORES: dict[str, type[Store]] = {"s3": S3, "azure": Azure, "hub": Hub, "gcs": Gcs, "oci": Oci}
 
 
 class Suite(NamedTuple):
@@ -32,19 +35,19 @@ class Suite(NamedTuple):
 
 
 SUITES = {
-    "table": Suite(["tiny", "many", "large", "shards"], ["ours", "kserve", "rclone", "s5cmd", "floor"]),
+    "table": Suite(
+        ["tiny", "many", "large", "shards"], ["ours", "kserve", "rclone", "s5cmd", "floor", "floor-sdk"]
+    ),
     "md5": Suite(["large-md5"], ["ours", "ours-no-md5", "kserve", "s5cmd"]),
     "archive": Suite(["archive"], ["ours", "kserve"]),
     "azure": Suite(["azure-tiny", "azure-many", "azure-shards"], ["ours", "kserve"]),
     "restart": Suite(["many", "large", "shards"], ["ours", "ours-rerun", "ours-after-kill"], ["shaped"]),
     "cache": Suite(["many", "shards"], ["ours", "ours-cold-cache", "ours-warm-cache"], ["shaped"]),
-    "cores": Suite(
-        ["large", "shards"], ["ours", "ours-2-cores", "ours-warm-cache", "ours-warm-2-cores"], ["loopback"]
-    ),
-    "scale": Suite(
-        ["many", "many-x10", "crowd", "large", "large-x10", "shards", "shards-x10"], ["ours"], ["loopback"]
-    ),
-    "libraries": Suite(["tiny", "many", "large"], ["ours", "boto3", "obstore"], ["shaped"]),
+    "sources": Suite(["hub-shards", "gcs-shards", "modelcar"], ["ours", "kserve"]),
+    "trainer": Suite(["trainer"], ["ours", "ours-only-needed", "kserve"], ["shaped"]),
+    "cores": Suite(["hub-large", "hub-shards"], ["ours", "ours-2-cores"], ["loopback"]),
+    "scale": Suite(["many", "many-x10", "large-tenth", "large"], ["ours"], ["loopback"]),
+    "crowd": Suite(["crowd"], ["ours", "ours-update"], ["loopback"]),
     "memory": Suite(["many", "large", "shards", "archive"], ["ours", "ours-100MiB"]),
 }
 
@@ -118,9 +121,12 @@ def run_suite(
     for store in dict.fromkeys(shape.store for shape in shapes):
         # Unrecorded: it installs each tool, and brings its files into the page cache.
         warm_up = trial(Shape("warm-up", "", 1, 1024, store), "loopback")
-        race([warm_up], [tool for tool in tools if tool == "ours" or tool in PEERS], 1)
+        with warm_up.store.holding(warm_up.shape, keep=options.keep):
+            race([warm_up], [tool for tool in tools if tool == "ours" or tool in PEERS], 1)
     for shape in shapes:
-        cases += race([trial(shape, link) for link in options.links or suite.links], tools, options.repeats)
+        trials = [trial(shape, link) for link in options.links or suite.links]
+        with trials[0].store.holding(shape, keep=options.keep):
+            cases += race(trials, tools, options.repeats)
     return {
         "command": shlex.join(["python", "-m", "bench", *sys.argv[1:]]),
         "machine": describe_machine(),
@@ -162,7 +168,6 @@ def main(options: argparse.Namespace, cleanup: contextlib.ExitStack) -> int:
         return STORES[kind](data / kind, machine.server_core, cleanup)
 
     def trial(shape: Shape, link: str) -> Trial:
-        store(shape.store).upload(shape)
         return Trial(shape, store(shape.store), link, machine, scratch)
 
     failed = False

@@ -1,4 +1,4 @@
-"""Wall times as an SVG: a panel of bars for each shape and link, each panel on its own scale."""
+"""Times until ready as an SVG: a panel of bars for each shape and link, each panel on its own scale."""
 
 from collections.abc import Iterator
 from xml.sax.saxutils import escape
@@ -13,7 +13,9 @@ _OURS, _OTHERS = "#1f6feb", "#afb8c1"
 def svg(results: Results) -> str:
     panels = {
         # The floor's wall time includes waiting, so it is no contender here.
-        row: {name: case for name, case in cases.items() if name != "floor" and not case["error"]}
+        row: {
+            name: case for name, case in cases.items() if not name.startswith("floor") and not case["error"]
+        }
         for row, cases in rows(results).items()
     }
     titles, links = (list(dict.fromkeys(column)) for column in zip(*panels, strict=True))
@@ -24,7 +26,7 @@ def svg(results: Results) -> str:
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}"'
         f' viewBox="0 0 {width} {height}" font-family="sans-serif" font-size="13" fill="#1f2328">',
         '<rect width="100%" height="100%" fill="#fff"/>',
-        f'<text x="{_MARGIN}" y="{_MARGIN + 12}" font-size="15">Median wall time; shorter is better</text>',
+        f'<text x="{_MARGIN}" y="{_MARGIN + 12}" font-size="15">Until fetched and read once</text>',
     ]
     for (title, link), cases in panels.items():
         x, y = _MARGIN + _PANEL_WIDTH * links.index(link), top + panel_height * titles.index(title)
@@ -34,7 +36,7 @@ def svg(results: Results) -> str:
 
 def _panel(heading: str, cases: dict[str, Case]) -> Iterator[str]:
     yield f'<text y="10" font-weight="bold">{escape(heading)}</text>'
-    walls = {name: median(case, "wall_s") for name, case in cases.items()}
+    walls = {name: median(case, "ready_s") for name, case in cases.items()}
     for line, (name, wall) in enumerate(walls.items(), 1):
         y, length = line * _LINE, max(1, round(_LONGEST_BAR * wall / max(walls.values())))
         colour = _OURS if name.startswith("ours") else _OTHERS

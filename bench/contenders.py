@@ -6,17 +6,16 @@ from functools import partial
 from pathlib import Path
 
 from bench.shapes import NAME_FORMAT
-from bench.stores import BUCKET, PROGRAMS
+from bench.stores import BUCKET, PROGRAMS, S5CMD
 from bench.trial import Sample, Trial
 from tests.support import tools
 
-PEERS = {"kserve": "kserve-storage==0.21.0", "rclone": "rclone==1.73.3", "s5cmd": "s5cmd==2.3.0"}
-_OBSTORE = "obstore==0.12.1"
+PEERS = {"kserve": "kserve-storage==0.21.0", "rclone": "rclone==1.73.3", "s5cmd": S5CMD}
 
 
 def _our_command(trial: Trial, *options: object) -> list[object]:
     program = Path(sys.executable).with_name("storage-initializer")
-    return [program, *options, trial.store.uri(trial.shape), trial.dest]
+    return [program, *options, trial.uri, trial.dest]
 
 
 def ours(trial: Trial) -> Sample:
@@ -25,9 +24,7 @@ def ours(trial: Trial) -> Sample:
 
 def kserve(trial: Trial) -> Sample:
     python = tools.python_env(PEERS["kserve"]) / "bin/python"
-    return trial.measure(
-        [python, "-P", PROGRAMS / "kserve_entrypoint.py", trial.store.uri(trial.shape), trial.dest]
-    )
+    return trial.measure([python, "-P", PROGRAMS / "kserve_entrypoint.py", trial.uri, trial.dest])
 
 
 def rclone(trial: Trial) -> Sample:
@@ -36,38 +33,44 @@ def rclone(trial: Trial) -> Sample:
     # Its AWS SDK refuses AWS_CA_BUNDLE, and Go reads this one.
     env |= {"AWS_CA_BUNDLE": "", "SSL_CERT_FILE": str(trial.store.ca)}
     program = tools.conda(PEERS["rclone"]) / "bin/rclone"
-    return trial.measure([program, "copy", trial.store.uri(trial.shape), trial.dest], env)
+    return trial.measure([program, "copy", trial.uri, trial.dest], env)
 
 
 def s5cmd(trial: Trial) -> Sample:
     program = tools.conda(PEERS["s5cmd"]) / "bin/s5cmd"
-    copy = ["cp", f"{trial.store.uri(trial.shape)}/*", f"{trial.dest}/"]
+    copy = ["cp", f"{trial.uri}/*", f"{trial.dest}/"]
     return trial.measure([program, "--endpoint-url", trial.store.url(trial.link), *copy])
 
 
-def floor(trial: Trial) -> Sample:
+def floor(trial: Trial, *, with_sdk: bool = False) -> Sample:
     shape, store = trial.shape, trial.store
     model = (f"/{BUCKET}/{shape.folder}", trial.dest, shape.count, NAME_FORMAT)
     return trial.measure(
-        [sys.executable, "-IS", PROGRAMS / "floor.py", store.port(trial.link), store.ca, *model]
+        [
+            sys.executable,
+            "-I" if with_sdk else "-IS",
+            PROGRAMS / "floor.py",
+            store.port(trial.link),
+            store.ca,
+            *model,
+            *["--sdk"] * with_sdk,
+        ]
     )
-
-
-def _on_library(trial: Trial, name: str, python: object) -> Sample:
-    command = [python, "-P", PROGRAMS / "library.py", name, BUCKET, trial.shape.folder, trial.dest]
-    return trial.measure(command, {"SSL_CERT_FILE": str(trial.store.ca)})
-
-
-def on_boto3(trial: Trial) -> Sample:
-    return _on_library(trial, "boto3", sys.executable)
-
-
-def on_obstore(trial: Trial) -> Sample:
-    return _on_library(trial, "obstore", tools.python_env(_OBSTORE) / "bin/python")
 
 
 def without_md5(trial: Trial) -> Sample:
     return trial.measure(_our_command(trial, "--no-md5"))
+
+
+def only_needed(trial: Trial) -> Sample:
+    return trial.measure(_our_command(trial, "--server", "transformers", "--only-needed"))
+
+
+def update(trial: Trial) -> Sample:
+    """The old model comes from another host name, so that every file is fetched again and replaced."""
+    endpoint = trial.store.url(trial.link).replace("127.0.0.1", "localhost")
+    trial.measure(_our_command(trial), {"AWS_ENDPOINT_URL": endpoint})
+    return ours(trial)
 
 
 def rerun(trial: Trial) -> Sample:
@@ -85,10 +88,10 @@ def cold_cache(trial: Trial) -> Sample:
     return trial.measure(_our_command(trial, "--cache", trial.scratch / "cache"))
 
 
-def warm_cache(trial: Trial, *, two_cores: bool = False) -> Sample:
+def warm_cache(trial: Trial) -> Sample:
     cold_cache(trial)
     trial.empty(trial.dest)
-    return trial.measure(_our_command(trial, "--cache", trial.scratch / "cache"), two_cores=two_cores)
+    return trial.measure(_our_command(trial, "--cache", trial.scratch / "cache"))
 
 
 def on_two_cores(trial: Trial) -> Sample:
@@ -106,24 +109,25 @@ CONTENDERS: dict[str, Callable[[Trial], Sample]] = {
     "rclone": rclone,
     "s5cmd": s5cmd,
     "floor": floor,
-    "boto3": on_boto3,
-    "obstore": on_obstore,
+    "floor-sdk": partial(floor, with_sdk=True),
+    "ours-only-needed": only_needed,
+    "ours-update": update,
     "ours-no-md5": without_md5,
     "ours-rerun": rerun,
     "ours-after-kill": after_a_kill,
     "ours-cold-cache": cold_cache,
     "ours-warm-cache": warm_cache,
     "ours-2-cores": on_two_cores,
-    # The server is idle, so this shows a second core's worth even on a machine with only two.
-    "ours-warm-2-cores": partial(warm_cache, two_cores=True),
     "ours-100MiB": in_100_mib,
 }
 
 
 def applies(name: str, trial: Trial) -> bool:
     shape = trial.shape
-    copies_from_s3 = name in ("rclone", "s5cmd", "floor", "boto3", "obstore")
+    copies_from_s3 = name in ("rclone", "s5cmd", "floor", "floor-sdk")
     if copies_from_s3 and (shape.packed or shape.store != "s3"):
         return False
     # One connection says nothing about a link that limits each; only that link counts its bytes.
-    return trial.link == {"floor": "loopback", "ours-after-kill": "shaped"}.get(name, trial.link)
+    return trial.link == {"floor": "loopback", "floor-sdk": "loopback", "ours-after-kill": "shaped"}.get(
+        name, trial.link
+    )

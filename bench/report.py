@@ -9,9 +9,9 @@ from bench.shapes import MIB
 Results = dict[str, Any]
 Case = dict[str, Any]
 
-# The most that our wall time may be, as a share of the peer's.
-_AGAINST_KSERVE = {"tiny": 0.5, "many": 0.12, "large": 0.65, "shards": 0.65}
-_AGAINST_S5CMD_SHAPED = {"many": 0.8, "large": 0.8, "shards": 1.25}
+# The most that our time until ready may be, as a share of the peer's.
+_AGAINST_KSERVE = {"tiny": 0.8, "many": 0.1, "large": 0.6, "shards": 0.5}
+_AGAINST_COPIERS_SHAPED = {"many": 0.8, "large": 0.75, "shards": 1.2}
 
 
 def median(case: Case, figure: str) -> float:
@@ -44,46 +44,66 @@ def _costs(results: Results) -> Iterator[str]:
     def cell(case: Case | None) -> str:
         if not case or case["error"]:
             return "failed" if case else ""
-        return f"{median(case, 'wall_s'):.2f} / {median(case, 'cpu_s'):.2f} / {median(case, 'peak_mib'):.0f}"
+        return f"{median(case, 'ready_s'):.2f} / {median(case, 'cpu_s'):.2f} / {median(case, 'peak_mib'):.0f}"
 
     names = tool_names(results)
-    yield "Wall seconds / CPU seconds / peak MiB of the largest process.\n"
+    yield "Seconds until fetched and read once / CPU seconds / peak MiB of the largest process.\n"
     body = ([*row, *(cell(cases.get(name)) for name in names)] for row, cases in rows(results).items())
     yield from _table(["shape", "link", *names], body)
 
 
 def _ratios(results: Results) -> Iterator[str]:
-    def cell(ours: Case | None, other: Case | None) -> str:
-        if not ours or not other or ours["error"] or other["error"]:
-            return ""
-        ratio = median(ours, "wall_s") / median(other, "wall_s")
-        targets = {("kserve", ours["link"]): _AGAINST_KSERVE, ("s5cmd", "shaped"): _AGAINST_S5CMD_SHAPED}
-        if target := targets.get((other["tool"], ours["link"]), {}).get(ours["shape"]):
-            return f"{ratio:.2f} ({'meets' if ratio <= target else '**misses**'} {target})"
-        return f"{ratio:.2f}"
+    grouped = rows(results)
 
-    peers = [name for name in tool_names(results) if name in results["peers"]]
-    if peers and "ours" in tool_names(results):
-        yield "Our wall time as a share of each peer's.\n"
-        body = (
-            [*row, *(cell(cases.get("ours"), cases.get(peer)) for peer in peers)]
-            for row, cases in rows(results).items()
+    def cell(title: str, cases: dict[str, Case], peers: Sequence[str], targets: dict[str, float]) -> str:
+        ran = {name: case for name, case in cases.items() if not case["error"]}
+        best = min((median(ran[name], "ready_s") for name in peers if name in ran), default=None)
+        if not best or "ours" not in ran:
+            return ""
+        ratio, target = median(ran["ours"], "ready_s") / best, targets.get(ran["ours"]["shape"])
+        if not target or ratio <= target:
+            return f"{ratio:.2f}" + (f" (meets {target})" if target else "")
+        floor = grouped.get((title, "loopback"), {}).get("floor-sdk")
+        limit = (
+            f"; the floor's CPU time is {median(floor, 'cpu_s') / best:.2f}"
+            if floor and floor["samples"]
+            else ""
         )
-        yield from _table(["shape", "link", *peers], body)
+        return f"{ratio:.2f} (**misses** {target}{limit})"
+
+    if "ours" in tool_names(results) and results["peers"].keys() & tool_names(results):
+        yield "Our time until ready, as a share of the peer's.\n"
+        body = (
+            [
+                *(title, link, cell(title, cases, ["kserve"], _AGAINST_KSERVE)),
+                cell(title, cases, ["rclone", "s5cmd"], _AGAINST_COPIERS_SHAPED if link == "shaped" else {}),
+            ]
+            for (title, link), cases in grouped.items()
+        )
+        yield from _table(["shape", "link", "kserve", "the faster of rclone and s5cmd"], body)
 
 
 def _details(results: Results) -> Iterator[str]:
     def cells(case: Case) -> list[str]:
-        walls = [sample["wall_s"] for sample in case["samples"]]
+        walls = [sample["ready_s"] for sample in case["samples"]]
         sent = median(case, "link_bytes")
         return [
             *(case["title"], case["link"], case["tool"], f"{min(walls):.2f} to {max(walls):.2f}"),
+            f"{median(case, 'wall_s'):.2f}",
             f"{median(case, 'server_cpu_s'):.2f} + {median(case, 'shaper_cpu_s'):.2f}",
             f"{sent / MIB:.2f} ({sent / case['bytes']:.1%})" if case["link"] == "shaped" else "",
         ]
 
     yield "The spread, and the far side. Where its CPU seconds near the wall time, it set the pace.\n"
-    header = ["shape", "link", "tool", "wall seconds", "server + shaper CPU", "MiB fetched (of the model)"]
+    header = [
+        "shape",
+        "link",
+        "tool",
+        "until ready",
+        "until exit",
+        "server + shaper CPU",
+        "MiB fetched (of the model)",
+    ]
     yield from _table(header, (cells(case) for case in results["cases"] if not case["error"]))
 
 

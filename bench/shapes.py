@@ -4,16 +4,17 @@ import functools
 import io
 import os
 import tarfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import BinaryIO, Literal
 
 import numpy
 
-from tests.support.command import MANIFEST
+from tests.support.command import MANIFEST, tree
 
 KIB, MIB, GIB = 2**10, 2**20, 2**30
+_HUB_CLIENTS_NOTES = ".cache"
 NAME_FORMAT = "part-{:06}.bin"
 
 
@@ -23,14 +24,18 @@ class Shape:
     title: str
     count: int
     size: int
-    store: Literal["s3", "azure"] = "s3"
+    store: Literal["s3", "azure", "hub", "gcs", "oci"] = "s3"
     # Stored as one .tar.gz.
     packed: bool = False
     # Uploaded with no CRC, as `mc` and older SDKs do, so that the ETag is the only checksum.
     md5_only: bool = False
+    # Real files, in place of `count` generated ones.
+    directory: Callable[[], Path] | None = None
 
     @property
     def total(self) -> int:
+        if self.directory:
+            return sum(file.stat().st_size for file in self.directory().rglob("*") if file.is_file())
         return self.count * self.size
 
     @property
@@ -53,17 +58,22 @@ class Shape:
     def write(self, number: int, file: BinaryIO) -> None:
         file.writelines(self.blocks(number))
 
-    def write_archive(self, file: BinaryIO) -> None:
+    def write_archive(self, file: BinaryIO, folder: str = "") -> None:
         with tarfile.open(fileobj=file, mode="w:gz", compresslevel=6) as archive:
             for number in range(self.count):
-                member = tarfile.TarInfo(NAME_FORMAT.format(number))
+                member = tarfile.TarInfo(folder + NAME_FORMAT.format(number))
                 member.size = self.size
                 archive.addfile(member, io.BytesIO(b"".join(self.blocks(number))))
 
     def check(self, dest: Path) -> None:
         """Raise unless `dest` holds exactly this model, byte for byte."""
+        if self.directory:
+            fetched = tree(dest)
+            if "model.safetensors" not in fetched or not fetched.items() <= tree(self.directory()).items():
+                raise RuntimeError("the weights are missing, or a file has the wrong bytes")
+            return
         names = [NAME_FORMAT.format(number) for number in range(self.count)]
-        if odd := (set(os.listdir(dest)) - {MANIFEST}) ^ set(names):
+        if odd := (set(os.listdir(dest)) - {MANIFEST, _HUB_CLIENTS_NOTES}) ^ set(names):
             raise RuntimeError(f"{len(odd)} files are missing or extra, such as {min(odd)}")
         for number, name in enumerate(names):
             with open(dest / name, "rb") as file:
@@ -77,6 +87,12 @@ def _weights() -> bytes:
     return (numpy.random.default_rng(0).standard_normal(4 * MIB, numpy.float32) * 0.02).tobytes()
 
 
+def _trainer_directory() -> Path:
+    from tests.mutation.families.huggingface import trainer_folder
+
+    return trainer_folder()
+
+
 SHAPES = {
     shape.name: shape
     for shape in (
@@ -85,13 +101,17 @@ SHAPES = {
         Shape("large", "one 1 GiB file", 1, GIB),
         Shape("shards", "4 shards of 256 MiB", 4, 256 * MIB),
         Shape("large-md5", "one 1 GiB file, MD5 only", 1, GIB, md5_only=True),
-        Shape("archive", ".tar.gz of 4 x 128 MiB", 4, 128 * MIB, packed=True),
+        Shape("archive", ".tar.gz of 4 x 64 MiB", 4, 64 * MIB, packed=True),
         Shape("azure-tiny", "Azure: one 40 KB file", 1, 40_000, "azure"),
         Shape("azure-many", "Azure: 2,000 files of 16 KiB", 2_000, 16 * KIB, "azure"),
         Shape("azure-shards", "Azure: 4 shards of 256 MiB", 4, 256 * MIB, "azure"),
+        Shape("hub-large", "Hub: one 1 GiB file", 1, GIB, "hub"),
+        Shape("hub-shards", "Hub: 4 shards of 256 MiB", 4, 256 * MIB, "hub"),
+        Shape("gcs-shards", "GCS: 4 shards of 256 MiB", 4, 256 * MIB, "gcs"),
+        Shape("modelcar", "OCI: a modelcar of 4 x 64 MiB", 4, 64 * MIB, "oci", packed=True),
+        Shape("trainer", "a Trainer's output directory", 1, MIB, directory=_trainer_directory),
         Shape("many-x10", "20,000 files of 16 KiB", 20_000, 16 * KIB),
-        Shape("large-x10", "one 10 GiB file", 1, 10 * GIB),
-        Shape("shards-x10", "4 shards of 2.5 GiB", 4, 2560 * MIB),
+        Shape("large-tenth", "one 102 MiB file", 1, GIB // 10),
         Shape("crowd", "100,000 files of 1 KiB", 100_000, KIB),
     )
 }

@@ -2,10 +2,11 @@
 
 import contextlib
 import os
+import shutil
 import sys
 import tempfile
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import BinaryIO
@@ -19,6 +20,8 @@ LINKS = ("loopback", "shaped")
 DELAY_SECONDS = 0.030
 BYTES_PER_SECOND = 50e6
 BUCKET = "models"
+S5CMD = "s5cmd==2.3.0"
+_MOST_FOR_BOTO3 = 5000
 
 
 class Store(ABC):
@@ -39,10 +42,13 @@ class Store(ABC):
     def _start(self, wrapper: Sequence[object], cleanup: contextlib.ExitStack) -> tools.Server: ...
 
     @abstractmethod
-    def _put(self, key: str, file: BinaryIO, shape: Shape) -> None: ...
+    def _upload(self, shape: Shape) -> None: ...
 
     @abstractmethod
-    def uri(self, shape: Shape) -> str: ...
+    def _remove(self, shape: Shape) -> None: ...
+
+    @abstractmethod
+    def uri(self, shape: Shape, link: str) -> str: ...
 
     @abstractmethod
     def env(self, link: str) -> dict[str, str]: ...
@@ -53,25 +59,17 @@ class Store(ABC):
     def url(self, link: str) -> str:
         return f"https://127.0.0.1:{self.port(link)}"
 
-    def upload(self, shape: Shape) -> None:
-        """Unless a run with --keep has left it here."""
+    @contextlib.contextmanager
+    def holding(self, shape: Shape, *, keep: bool) -> Iterator[None]:
+        """Unless it is kept, a shape goes after its race, so that the disk holds one at a time."""
         done = self.folder / f"{shape.folder}.uploaded"
-        if done.exists():
-            return
-
-        def put_one(number: int) -> None:
-            with tempfile.SpooledTemporaryFile(MIB, dir=self.folder) as file:
-                if shape.packed:
-                    shape.write_archive(file)
-                else:
-                    shape.write(number, file)
-                file.seek(0)
-                name = "model.tar.gz" if shape.packed else NAME_FORMAT.format(number)
-                self._put(f"{shape.folder}/{name}", file, shape)
-
-        with ThreadPoolExecutor(8 if shape.size < MIB else 1) as pool:
-            list(pool.map(put_one, range(1 if shape.packed else shape.count)))
-        done.touch()
+        if not done.exists():
+            self._upload(shape)
+            done.touch()
+        yield
+        if not keep:
+            self._remove(shape)
+            done.unlink()
 
     def delivered(self) -> int:
         """Bytes sent over the shaped link so far."""
@@ -92,7 +90,26 @@ def _cpu_seconds(server: tools.Server) -> float:
     return (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")
 
 
-class S3(Store):
+class Bucket(Store):
+    @abstractmethod
+    def _put(self, key: str, file: BinaryIO, shape: Shape) -> None: ...
+
+    def _upload(self, shape: Shape) -> None:
+        def put_one(number: int) -> None:
+            with tempfile.SpooledTemporaryFile(MIB, dir=self.folder) as file:
+                if shape.packed:
+                    shape.write_archive(file)
+                else:
+                    shape.write(number, file)
+                file.seek(0)
+                name = "model.tar.gz" if shape.packed else NAME_FORMAT.format(number)
+                self._put(f"{shape.folder}/{name}", file, shape)
+
+        with ThreadPoolExecutor(8 if shape.size < MIB else 1) as pool:
+            list(pool.map(put_one, range(1 if shape.packed else shape.count)))
+
+
+class S3(Bucket):
     def _start(self, wrapper: Sequence[object], cleanup: contextlib.ExitStack) -> tools.Server:
         self._minio = cleanup.enter_context(Minio(self.folder, tls=True, wrapper=wrapper))
         if not self._minio.client.list_buckets()["Buckets"]:
@@ -108,7 +125,33 @@ class S3(Store):
         else:
             client.upload_fileobj(file, BUCKET, key)
 
-    def uri(self, shape: Shape) -> str:
+    def _upload(self, shape: Shape) -> None:
+        if shape.directory:
+            self._copy_in(shape.directory(), shape)
+        elif shape.count > _MOST_FOR_BOTO3:
+            with tempfile.TemporaryDirectory(dir=self.folder) as folder:
+                for number in range(shape.count):
+                    Path(folder, NAME_FORMAT.format(number)).write_bytes(b"".join(shape.blocks(number)))
+                self._copy_in(Path(folder), shape)
+        else:
+            super()._upload(shape)
+
+    def _copy_in(self, folder: Path, shape: Shape) -> None:
+        """s5cmd uploads many files far sooner than boto3 does. It sends no CRC, so MD5 is checked."""
+        copy = [
+            "--log=error",
+            "--endpoint-url",
+            self.url("loopback"),
+            "cp",
+            f"{folder}/",
+            self.uri(shape, "") + "/",
+        ]
+        tools.call(tools.conda(S5CMD) / "bin/s5cmd", *copy, env=self.env("loopback"))
+
+    def _remove(self, shape: Shape) -> None:
+        shutil.rmtree(next(self.folder.glob(f"*/{BUCKET}/{shape.folder}")))
+
+    def uri(self, shape: Shape, link: str) -> str:
         return f"s3://{BUCKET}/{shape.folder}"
 
     def env(self, link: str) -> dict[str, str]:
@@ -118,7 +161,7 @@ class S3(Store):
         }
 
 
-class Azure(Store):
+class Azure(Bucket):
     def _start(self, wrapper: Sequence[object], cleanup: contextlib.ExitStack) -> tools.Server:
         # Azurite saves its index only now and then, so what an earlier run uploaded may be gone.
         for marker in self.folder.glob("*.uploaded"):
@@ -133,11 +176,11 @@ class Azure(Store):
     def _put(self, key: str, file: BinaryIO, shape: Shape) -> None:
         self._container.put({key: file.read()})
 
-    def uri(self, shape: Shape) -> str:
+    def _remove(self, shape: Shape) -> None:
+        self._container.delete(*(f"{shape.folder}/{NAME_FORMAT.format(n)}" for n in range(shape.count)))
+
+    def uri(self, shape: Shape, link: str) -> str:
         return self._container.uri(shape.folder)
 
     def env(self, link: str) -> dict[str, str]:
         return self._azurite.env(self.url(link)) | {"REQUESTS_CA_BUNDLE": str(self.ca)}
-
-
-STORES: dict[str, type[Store]] = {"s3": S3, "azure": Azure}

@@ -47,6 +47,10 @@ class Trial:
     def dest(self) -> Path:
         return self.scratch / "models"
 
+    @property
+    def uri(self) -> str:
+        return self.store.uri(self.shape, self.link)
+
     def empty(self, folder: Path) -> None:
         shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir(parents=True)
@@ -65,7 +69,7 @@ class Trial:
     ) -> Sample:
         """Run to the end, and check every byte of the output."""
         cores = f"{self.machine.tool_core}" + (f",{self.machine.second_core}" if two_cores else "")
-        words = [sys.executable, "-IS", PROGRAMS / "launch.py", cores, cgroup or "", *command]
+        words = [sys.executable, "-IS", PROGRAMS / "launch.py", cores, cgroup or "", self.dest, *command]
         log = self.scratch / "output.log"
         # So that no run pays for the pages that the last one left dirty.
         os.sync()

@@ -5,6 +5,9 @@ on:
   push:
     branches: [main]
     tags: ["v*"]
+  schedule:
+    - cron: "17 3 * * 1"
+  workflow_dispatch:
 
 permissions:
   contents: read
@@ -16,7 +19,24 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        targets: [lint test, test-cluster]
+        include:
+          - {python: "3.11", targets: lint test}
+          - {python: "3.15", targets: test}
+          - {python: "3.11", targets: test-cluster}
+    steps:
+      - uses: actions/checkout@34e114876b0b11c390a56381ad16ebd13914f8d5 # v4.3.1
+        with:
+          persist-credentials: false
+      - uses: actions/setup-python@a26af69be951a213d495a4c3e4e4022e16d87065 # v5.6.0
+        with:
+          python-version: ${{ matrix.python }}
+      - run: make ${{ matrix.targets }}
+
+  # Installs several GB of model servers and loaders, so it runs weekly and not on each push.
+  test-servers:
+    if: github.event_name == 'schedule' || github.event_name == 'workflow_dispatch'
+    runs-on: ubuntu-24.04
+    timeout-minutes: 180
     steps:
       - uses: actions/checkout@34e114876b0b11c390a56381ad16ebd13914f8d5 # v4.3.1
         with:
@@ -24,7 +44,7 @@ jobs:
       - uses: actions/setup-python@a26af69be951a213d495a4c3e4e4022e16d87065 # v5.6.0
         with:
           python-version: "3.11"
-      - run: make ${{ matrix.targets }}
+      - run: make test-servers soak
 
   # Runs the image as it will be published: on the real base, on each architecture.
   test-image:

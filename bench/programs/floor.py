@@ -1,7 +1,8 @@
-"""`floor.py PORT CA FOLDER_URL_PATH DEST COUNT NAME_FORMAT`: only TLS, SHA-256 and the write.
+"""`floor.py PORT CA FOLDER_URL_PATH DEST COUNT NAME_FORMAT [--sdk]`: only TLS, SHA-256 and the write.
 
 One connection, with no listing, signing, store checksum or sync. It waits for the server between
-files, so its CPU time is the floor and its wall time is not.
+files, so its CPU time is the floor and its wall time is not. With --sdk, it first makes an S3 client,
+as any tool must that lets botocore resolve its configuration.
 """
 
 import hashlib
@@ -10,7 +11,14 @@ import socket
 import ssl
 import sys
 
-port, ca, folder, dest, count, name_format = sys.argv[1:]
+port, ca, folder, dest, count, name_format = sys.argv[1:7]
+if "--sdk" in sys.argv:
+    import gc
+
+    gc.disable()
+    import botocore.session
+
+    botocore.session.get_session().create_client("s3")
 context = ssl.create_default_context(cafile=ca)
 server = context.wrap_socket(socket.create_connection(("127.0.0.1", int(port))), server_hostname="127.0.0.1")
 buffer = memoryview(bytearray(2**18))

@@ -1,4 +1,6 @@
-"""`launch.py CORES CGROUP COMMAND...` runs a command on those cores, and prints what it cost as JSON.
+"""`launch.py CORES CGROUP DEST COMMAND...` runs a command on those cores, and prints its cost as JSON.
+
+It then reads every file in DEST once, as a model server would. `ready_s` is the time until that ends.
 
 A process inherits the peak memory of its parent, so the parent has to be this small.
 """
@@ -7,7 +9,7 @@ import os
 import sys
 import time
 
-cores, cgroup, *command = sys.argv[1:]
+cores, cgroup, dest, *command = sys.argv[1:]
 os.sched_setaffinity(0, map(int, cores.split(",")))
 started = time.perf_counter()
 if not (child := os.fork()):
@@ -18,5 +20,12 @@ if not (child := os.fork()):
     os.execv(command[0], command)
 _, status, usage = os.wait4(child, 0)
 wall, cpu = time.perf_counter() - started, usage.ru_utime + usage.ru_stime
-print(f'{{"wall_s": {wall:.4f}, "cpu_s": {cpu:.4f}, "peak_mib": {usage.ru_maxrss / 1024:.1f}}}')
+buffer = bytearray(2**20)
+for folder, _, names in os.walk(dest):
+    for name in names:
+        with open(f"{folder}/{name}", "rb", buffering=0) as file:
+            while file.readinto(buffer):
+                pass
+times = f'"ready_s": {time.perf_counter() - started:.4f}, "wall_s": {wall:.4f}'
+print(f'{{{times}, "cpu_s": {cpu:.4f}, "peak_mib": {usage.ru_maxrss / 1024:.1f}}}')
 sys.exit(os.waitstatus_to_exitcode(status) % 256)

@@ -29,6 +29,7 @@ def test_the_benchmark_writes_its_samples_table_and_chart(tmp_path: Path) -> Non
         ("ours", "shaped", 1),
     ]
     assert cases[-1]["samples"][0]["link_bytes"] > 40_000
+    assert all(case["samples"][0]["ready_s"] > case["samples"][0]["wall_s"] for case in cases)
     assert "| one 40 KB file | shaped |" in (tmp_path / "table.md").read_text()
     assert "ours" in ElementTree.parse(tmp_path / "table.svg").getroot().itertext()
 
