@@ -42,7 +42,7 @@ def assemble(run: Run, root: Root, fetched: Fetched) -> Outcome:
         if selection.pin:
             files = (fetched.objects.get(item.name) for item in selection.items)
             selection.pin.check([file.sha256 if file else None for file in files])
-        _add_source(tree, selection, fetched.objects, fetched.members[selection.index], made, run.settings)
+        _add_source(tree, selection, fetched, run.settings)
     requirements.keep_signed(tree, {path for selection in root.selections for path in selection.skipped})
     if requirements.encrypted or any(path.lower().endswith(".jwe") for path in tree.files):
         from initializer.run.decryption import decrypt
@@ -54,7 +54,8 @@ def assemble(run: Run, root: Root, fetched: Fetched) -> Outcome:
     _arrange(tree, arrangement, made, run.settings)
     run.job.gate.check_pickles(tree)
     manifest = _describe(run, root, tree, arrangement.layout)
-    requirements.check_digest(manifest, root.destination.old.manifest)
+    if run.settings.expect_digest not in (None, manifest.digest):
+        requirements.check_digest(manifest, root.destination.old.manifest)
     return Outcome(arrangement, manifest, tree, fetched.objects)
 
 
@@ -66,23 +67,13 @@ def refusal_of(layout: Layout) -> BadLayout | None:
     return BadLayout(some_of(causes, _ERRORS_SHOWN, "; "), " ".join(fixes))
 
 
-def _add_source(
-    tree: StagedTree,
-    selection: Selection,
-    objects: Mapping[str, StagedFile],
-    members: dict[str, StagedFile] | None,
-    made: MadeFiles,
-    settings: Settings,
-) -> None:
-    """`members` is what its archives hold, if an earlier run has unpacked them."""
+def _add_source(tree: StagedTree, selection: Selection, fetched: Fetched, settings: Settings) -> None:
+    objects, members = fetched.objects, fetched.members[selection.index]
     tree.folders.update(selection.folders())
     packed = [item for item in selection.items if item.packed]
     if packed and members is None:
-        from initializer.unpack.extract import unpack_all
-
-        unpacked = unpack_all(
-            [(item, objects[item.name]) for item in packed], selection.folder, made, settings
-        )
+        assert fetched.unpacker
+        unpacked = fetched.unpacker.unpack_all([(i, objects[i.name]) for i in packed], selection.folder)
         tree.folders |= unpacked.folders
         members = unpacked.files
         if not packed[0].archive_name:
@@ -161,4 +152,5 @@ def _record(path: str, file: StagedFile) -> FileRecord:
         version_id=file.version_id,
         member=file.member,
         link=file.link,
+        modified=file.modified,
     )

@@ -54,7 +54,7 @@ def of_model(run: Run, root: Root) -> str | None:
 def current_manifest(run: Run, root: Root) -> Manifest | None:
     """Return the published manifest if a fresh run would give the same model."""
     old = root.destination.old
-    return old.manifest if old.manifest and old.is_current(of_model(run, root)) else None
+    return old.manifest if old.exists and old.is_current(of_model(run, root)) else None
 
 
 def _identity(item: Item) -> str:

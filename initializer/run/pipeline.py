@@ -2,14 +2,21 @@
 
 from collections.abc import Callable, Sequence
 
-from initializer.core.errors import BadLayout, Corrupt, InitializerError, Mismatch, SourceChanged
+from initializer.core.errors import (
+    BadLayout,
+    Corrupt,
+    InitializerError,
+    Mismatch,
+    SourceChanged,
+    UnsafeContent,
+)
 from initializer.layouts import Arrangement, examine
 from initializer.run import assembly, fingerprints, placement, views
 from initializer.run.assembly import Outcome
 from initializer.run.rounds import open_rounds
 from initializer.run.setup import Root, Run
 from initializer.sources.base import Item
-from initializer.volume import journal, publish
+from initializer.volume import publish
 
 # For a command that only looks. Given the listed items, it returns a test for those that may be read
 # where they are stored, or None if the model has to be fetched.
@@ -35,7 +42,7 @@ def prepare(run: Run, root: Root, peek: Peek | None = None) -> Outcome:
                 outcome = assembly.assemble(run, root, rounds.fetch_until_steady())
                 if peek or not (fault := outcome.refusal):
                     return outcome
-            except (BadLayout, Mismatch, SourceChanged, Corrupt) as error:
+            except (BadLayout, Mismatch, SourceChanged, Corrupt, UnsafeContent) as error:
                 fault = error
             # A missing shard or a wrong digest is also what an unfinished upload looks like.
             rounds.wait_for_change(fault)
@@ -52,7 +59,6 @@ def publish_all(prepared: Sequence[tuple[Root, Outcome]]) -> None:
     for root, outcome in prepared:
         if outcome.tree and outcome.manifest:
             place = root.destination
-            steps = publish.prepare(place.workspace, place.made, outcome.tree, outcome.manifest, place.old)
-            updates.append((place.workspace.root, steps))
-    for path, steps in updates:
-        journal.commit(path, steps)
+            updates.append(publish.prepare(place.workspace, outcome.tree, outcome.manifest, place.old))
+    for update in updates:
+        update.commit()

@@ -1,19 +1,23 @@
 """Fetches a root's objects in rounds, until a listing taken afterwards shows the same ones."""
 
 import contextlib
+import functools
 from collections.abc import Iterator, Sequence
-from typing import BinaryIO, NamedTuple
+from typing import TYPE_CHECKING, BinaryIO, NamedTuple
 
-from initializer.core.errors import Corrupt, InitializerError, SourceChanged
+from initializer.core.errors import Corrupt, InitializerError, Mismatch, SourceChanged, UnsafeContent
 from initializer.core.log import log
+from initializer.core.types import Checksum
 from initializer.run import fingerprints, placement
 from initializer.run.selection import Selection
 from initializer.run.setup import Root, Run
 from initializer.sources.base import Item
 from initializer.transfer.engine import Engine
 from initializer.transfer.ledger import Ledger
-from initializer.volume.files import remove_file
 from initializer.volume.staged import StagedFile
+
+if TYPE_CHECKING:
+    from initializer.unpack.unpacker import Unpacker
 
 _MOST_CHANGES = 4
 _PAUSE_AFTER_CHANGE = 0.2
@@ -24,17 +28,21 @@ class Fetched(NamedTuple):
     objects: dict[str, StagedFile]
     # For each source, what its archives hold, if an earlier run has published that.
     members: list[dict[str, StagedFile] | None]
+    # Set if there are archives to unpack.
+    unpacker: "Unpacker | None"
 
 
 @contextlib.contextmanager
 def open_rounds(run: Run, root: Root) -> Iterator["Rounds"]:
-    workspace = root.destination.workspace
+    area = root.destination.workspace.area
     with (
-        contextlib.closing(Ledger(workspace.work)) as ledger,
-        contextlib.closing(Engine(run.settings, run.retry, workspace.objects, ledger, run.cache)) as engine,
+        contextlib.closing(Ledger(area)) as ledger,
+        contextlib.closing(
+            Rounds(run, root, Engine(run.settings, run.retry, area, ledger, run.cache))
+        ) as rounds,
     ):
         try:
-            yield Rounds(run, root, engine)
+            yield rounds
         except BaseException:
             run.retry.cancel()
             raise
@@ -48,15 +56,22 @@ class Rounds:
         # By item name. Downloads are as stored, and last through every round and every wait.
         self._downloaded: dict[str, StagedFile] = {}
         self._reused: dict[str, StagedFile] = {}
+        self._unpacker: Unpacker | None = None
+        # The archives whose space was freed as they were unpacked.
+        self._consumed: set[str] = set()
+        # Whether the last round ended with every object at hand, so that another can follow.
+        self._complete = False
+        self._reuses_unchecked = True
 
     def fetch_until_steady(self) -> Fetched:
-        selections, changes = self._root.selections, 0
+        selections, changes, self._complete = self._root.selections, 0, False
         while True:
             members = [self._published_members(selection) for selection in selections]
             try:
-                self._engine.fetch(self._missing(members), self._arrived)
+                self._fetch(self._missing(members))
                 if not self._list_again([selection for selection in selections if not selection.is_fixed]):
-                    return Fetched(self._decoded(), members)
+                    self._complete = True
+                    return Fetched(self._decoded(), members, self._unpacker)
                 change = SourceChanged("the listing changed during the download")
             except SourceChanged as error:
                 change = error
@@ -73,25 +88,53 @@ class Rounds:
             log.warning("%s; fetching what differs", change.cause)
 
     def wait_for_change(self, fault: InitializerError) -> None:
-        """Return once the listing has changed. Raise `fault` when --wait is used up, or waiting is no use."""
+        """Return once another round may end better. Raise `fault` if --wait is used up, or is no use."""
+        self.close()
+        self._root.destination.workspace.clear_made()
         try:
-            if isinstance(fault, Corrupt):
+            if isinstance(fault, Corrupt | UnsafeContent):
                 raise fault
             self._run.waiter.wait_out(fault)
             while not self._list_again(self._root.selections):
                 self._run.waiter.wait_out(fault)
         except InitializerError:
-            self._forget_unchecked()
-            raise
-        self._root.destination.workspace.clear_made()
+            if not (self._drop_doubtful(fault) and self._complete):
+                raise
+            log.warning("%s; fetching again what did not come from the store just now", fault.cause)
 
-    def _forget_unchecked(self) -> None:
-        """With no checksum, the fault may lie in our copy, and keeping it would fail every rerun too."""
+    def close(self) -> None:
+        if unpacker := self._unpacker:
+            self._unpacker = None
+            unpacker.close()
+            self._consumed |= unpacker.consumed
+
+    def _drop_doubtful(self, fault: InitializerError) -> bool:
+        """With no checksum, the fault may lie in our copy. Return whether a fresh run would have another."""
+        cache, dropped = self._run.cache, False
         for item in self._root.items:
-            if (file := self._downloaded.get(item.name)) and file.unchecked:
-                remove_file(f"{self._root.destination.workspace.objects}/{item.name}")
-                if self._run.cache:
-                    self._run.cache.forget(item)
+            if file := self._downloaded.get(item.name):
+                supplied = bool(cache and cache.distrust(item, file))
+                if supplied or file.unchecked:
+                    self._root.destination.workspace.area.remove(item.name)
+                    del self._downloaded[item.name]
+                dropped |= supplied
+        if isinstance(fault, Mismatch) and self._reuses_unchecked:
+            self._reuses_unchecked = False
+            dropped |= any(file.unchecked for file in self._reused.values())
+        return dropped
+
+    def _fetch(self, missing: list[Item]) -> None:
+        destination = self._root.destination
+        if not self._unpacker and any(i.packed for i in self._root.items):
+            from initializer.unpack.unpacker import Unpacker
+
+            self._unpacker = Unpacker(destination.workspace.area, destination.made, self._run.settings)
+        if self._unpacker:
+            self._unpacker.expect(missing, self._downloaded)
+        self._engine.fetch(missing, self._arrived, self._unpacker.grown if self._unpacker else None)
+
+    def _offered(self, item: Item) -> Checksum | None:
+        return self._run.retry(lambda: item.source.checksum(item.entry))
 
     def _list_again(self, selections: Sequence[Selection]) -> bool:
         changed = [selection.list_again(self._run.waiter) for selection in selections]
@@ -99,23 +142,32 @@ class Rounds:
 
     def _published_members(self, selection: Selection) -> dict[str, StagedFile] | None:
         old = self._root.destination.old
-        if self._run.requirements.encrypted or not old.manifest or not any(i.packed for i in selection.items):
+        archives = [(i.entry, functools.partial(self._offered, i)) for i in selection.items if i.packed]
+        if self._run.requirements.encrypted or not (old.exists and archives):
             return None
-        return old.members_of(fingerprints.source_record(self._run, selection).fingerprint)
+        return old.members_of(fingerprints.source_record(self._run, selection).fingerprint, archives)
+
+    def _published_copy(self, item: Item) -> StagedFile | None:
+        old, offered = self._root.destination.old, functools.partial(self._offered, item)
+        file = None if item.packed else old.copy_of(item.source.origin, item.entry, offered)
+        return file if file and (self._reuses_unchecked or not file.unchecked) else None
 
     def _missing(self, members: list[dict[str, StagedFile] | None], *, again: bool = False) -> list[Item]:
         """An object with no version is fetched in each round, but not `again` within one."""
         destination = self._root.destination
         items = [item for item in self._root.items if not (item.packed and members[item.index] is not None)]
         placement.refuse_clashes(items)
-        destination.workspace.keep_only({item.name for item in items})
+        destination.workspace.keep_only({item.name for item in items} - self._consumed)
         earlier, self._downloaded, self._reused, missing = self._downloaded, {}, {}, []
+        while self._consumed:
+            earlier.pop(self._consumed.pop(), None)
         for item in items:
             if item.name in earlier and (again or item.entry.version is not None):
                 self._downloaded[item.name] = earlier[item.name]
-            elif not item.packed and (file := destination.old.copy_of(item.source.origin, item.entry)):
+            elif file := self._published_copy(item):
                 file.source = item.index
                 self._reused[item.name] = file
+                self._engine.reused(item, file)
             else:
                 missing.append(item)
         return missing

@@ -69,8 +69,8 @@ class Selection:
             self.source.pin(locked.revision)
 
     def list_first(self, waiter: Waiter, old: Published | None) -> None:
-        if old and old.manifest and not self.pin:
-            records = (record for record in old.manifest.sources if record.uri == self.uri)
+        if old and not self.pin:
+            records = (record for record in old.sources if record.uri == self.uri)
             self.companions = next((record.companions for record in records), ())
 
         def known() -> Iterable[Entry]:

@@ -21,7 +21,6 @@ from initializer.volume import publish
 from initializer.volume.files import remove_tree, volume_error
 from initializer.volume.mounts import roots_of
 from initializer.volume.published import Published
-from initializer.volume.staged import MadeFiles
 from initializer.volume.workspace import Workspace
 
 if TYPE_CHECKING:
@@ -34,11 +33,11 @@ Place = Literal["destination", "live", "scratch"]
 class Destination:
     """A root's directory, which this run has to itself."""
 
-    def __init__(self, workspace: Workspace) -> None:
+    def __init__(self, workspace: Workspace, settings: Settings) -> None:
         self.workspace = workspace
-        self.made = MadeFiles(workspace.made)
-        self.old = Published(workspace.root)
-        self.foreign = publish.foreign_names(workspace.root, self.old)
+        self.made = workspace.made_files
+        self.old = Published(workspace, settings)
+        self.foreign = publish.foreign_names(workspace, self.old)
 
 
 @dataclass
@@ -48,13 +47,14 @@ class Root:
     # As the server sees it. A run in TMPDIR works somewhere else.
     mount: str
     _workspace: Workspace
+    _settings: Settings
     _stack: contextlib.ExitStack
     selections: list[Selection] = field(default_factory=list)
 
     @cached_property
     def destination(self) -> Destination:
         """Created on first use, so that a command that only looks writes nothing."""
-        return Destination(self._stack.enter_context(self._workspace))
+        return Destination(self._stack.enter_context(self._workspace), self._settings)
 
     @property
     def items(self) -> list[Item]:
@@ -82,7 +82,7 @@ def open_run(job: Job, place: Place = "destination") -> Iterator[Run]:
     if len(grouped) > 1 and settings.expect_digest:
         raise BadConfig("one digest cannot describe several destinations", "use --lock, or one run for each.")
     scratch = _scratch_path(env) if place == "scratch" else None
-    workspaces = {mount: Workspace(scratch or mount) for mount in grouped}
+    workspaces = {mount: Workspace(scratch or mount, live=place == "live") for mount in grouped}
     written = () if scratch else tuple(grouped)
     context = Context(env, settings, retry, next(iter(workspaces.values())).scratch, written)
     waiter = Waiter(context)
@@ -93,7 +93,7 @@ def open_run(job: Job, place: Place = "destination") -> Iterator[Run]:
         stack.callback(retry.cancel)
         for source in job.sources:
             job.gate.check_source(source)
-        roots = [Root(mount, workspace, stack) for mount, workspace in workspaces.items()]
+        roots = [Root(mount, workspace, settings, stack) for mount, workspace in workspaces.items()]
         if scratch:
             stack.callback(remove_tree, scratch)
         for root in () if scratch else roots:

@@ -1,18 +1,17 @@
 """Decompresses by what the bytes are, whatever the name says, in bounded memory."""
 
 import bz2
+import contextlib
 import io
 import lzma
-import os
 import sys
 import zlib
-from typing import TYPE_CHECKING, Protocol, cast
+from collections.abc import Iterator
+from typing import IO, Protocol, cast
 
+from initializer.unpack.archive_file import ArchiveFile
 from initializer.volume.files import CHUNK
-from initializer.volume.pages import PageFlusher, punch_hole
-
-if TYPE_CHECKING:
-    from _typeshed import WriteableBuffer
+from initializer.volume.limits import memory_limit, resident_memory
 
 _MAGIC = {
     b"\x1f\x8b": "gzip",
@@ -21,9 +20,15 @@ _MAGIC = {
     b"\x28\xb5\x2f\xfd": "zstd",
     b"PK": "zip",
 }
-_HOLE = 16 * 2**20
-# The most that `zstd --long` asks for without a special flag to the decoder, and `xz -9` needs half.
+# What `zstd --long` needs, and twice what `xz -9` does.
 _LARGEST_WINDOW = 2**27
+# What `xz -6` and `zstd -19` need.
+_USUAL_WINDOW = 2**23
+# A decoder touches no more of its window than it has produced, so this much output is safe with any window.
+_LARGEST_OUTPUT_OF_ANY_WINDOW = 2**25
+_DECODER_OVERHEAD = 2**20
+_MEMORY_TO_SPARE = 8 * 2**20
+_WINDOW_ERRORS = ("Memory usage limit", "too much memory")
 
 
 class Readable(Protocol):
@@ -34,6 +39,10 @@ class Damaged(Exception):
     """The bytes are not what their format requires."""
 
 
+class WindowTooLarge(Exception):
+    """Decoding would take more memory than there is."""
+
+
 def format_of(head: bytes) -> str:
     if head[257:262] == b"ustar":
         return "plain"
@@ -42,73 +51,125 @@ def format_of(head: bytes) -> str:
     return next((name for magic, name in _MAGIC.items() if head.startswith(magic)), "plain")
 
 
-class ArchiveFile(io.RawIOBase):
-    """Read once from start to end. If `consume` is set, its disk space is freed on the way."""
-
-    def __init__(self, location: str, *, consume: bool) -> None:
-        self._descriptor = os.open(location, os.O_RDWR if consume else os.O_RDONLY)
-        self._pages = PageFlusher(self._descriptor, writing=False)
-        self._consume = consume
-        self._offset = self._freed = 0
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: "WriteableBuffer", /) -> int:
-        count = os.readv(self._descriptor, [buffer])
-        self._offset += count
-        self._pages.done_up_to(self._offset)
-        if self._consume and self._offset - self._freed >= _HOLE:
-            punch_hole(self._descriptor, self._freed, self._offset - self._freed)
-            self._freed = self._offset
-        return count
-
-    def close(self) -> None:
-        if not self.closed:
-            os.close(self._descriptor)
-        super().close()
+def largest_window() -> int:
+    """Less in a small container, where a refusal is better than being killed."""
+    if (limit := memory_limit()) is None:
+        return _LARGEST_WINDOW
+    return max(_USUAL_WINDOW, min(_LARGEST_WINDOW, limit - resident_memory() - _MEMORY_TO_SPARE))
 
 
-class Decompressed:
-    """Reads fill their size unless the stream ends. Any decoder's failure becomes Damaged."""
+def small_output() -> int:
+    return min(largest_window(), _LARGEST_OUTPUT_OF_ANY_WINDOW)
 
-    def __init__(self, file: ArchiveFile, compression: str) -> None:
-        self._errors: tuple[type[Exception], ...] = (EOFError, zlib.error, lzma.LZMAError)
-        self._ahead = b""
-        self._stream: Readable = io.BufferedReader(file)
-        if compression == "gzip":
-            from zlib_ng import gzip_ng, zlib_ng
 
-            self._stream = gzip_ng.GzipNGFile(fileobj=self._stream)  # type: ignore[no-untyped-call]
-            self._errors += (cast(type[Exception], zlib_ng.error),)
-        elif compression == "bzip2":
-            self._stream = bz2.BZ2File(self._stream)
-        elif compression == "xz":
-            self._stream = lzma.LZMAFile(self._stream)  # noqa: SIM115 - the caller closes the file
-        elif compression == "zstd":
-            if sys.version_info >= (3, 14):
-                from compression import zstd
-            else:
-                from backports import zstd
+def decompress(file: ArchiveFile, compression: str) -> Iterator[bytes]:
+    produced = False
+    try:
+        for chunk in decoded(file, compression, largest_window()):
+            produced = True
+            yield chunk
+    except WindowTooLarge:
+        if produced or not file.rewind():
+            raise
+        left = small_output()
+        for chunk in decoded(file, compression, None):
+            if (left := left - len(chunk)) < 0:
+                raise
+            yield chunk
 
-            options: dict[int, int] = {
-                zstd.DecompressionParameter.window_log_max: _LARGEST_WINDOW.bit_length() - 1
-            }
-            self._stream = zstd.ZstdFile(self._stream, options=options)
-            self._errors += (zstd.ZstdError,)
+
+def decoded(file: Readable, compression: str, window: int | None) -> Iterator[bytes]:
+    """Chunks of at most CHUNK bytes. Any decoder's failure becomes Damaged or WindowTooLarge."""
+    errors: tuple[type[Exception], ...] = ()
+    stream, raw = file, cast(IO[bytes], file)
+    if compression == "gzip":
+        from zlib_ng import gzip_ng, zlib_ng
+
+        stream = gzip_ng.GzipNGFile(fileobj=raw)  # type: ignore[no-untyped-call]
+        errors = (cast(type[Exception], zlib_ng.error),)
+    elif compression == "bzip2":
+        stream = bz2.BZ2File(raw)
+    elif compression == "zstd":
+        if sys.version_info >= (3, 14):
+            from compression import zstd
+        else:
+            from backports import zstd
+
+        bits = zstd.DecompressionParameter.window_log_max
+        stream = zstd.ZstdFile(raw, options={bits: window.bit_length() - 1 if window else bits.bounds()[1]})
+        errors = (zstd.ZstdError,)
+    with reporting_bad_data(*errors):
+        yield from _xz(file, window) if compression == "xz" else iter(lambda: stream.read(CHUNK), b"")
+
+
+def _xz(file: Readable, window: int | None) -> Iterator[bytes]:
+    """lzma.LZMAFile takes no memory limit. As it does, this ignores what follows the last stream."""
+    data = file.read(CHUNK)
+    while True:
+        decoder = lzma.LZMADecompressor(memlimit=window and window + _DECODER_OVERHEAD)
+        yield from drive(decoder, data, file)
+        if not decoder.eof:
+            raise Damaged("the xz stream is cut short")
+        data = decoder.unused_data
+        while len(data := data.lstrip(b"\0")) < 6 and (more := file.read(CHUNK)):
+            data += more
+        if format_of(data[:6]) != "xz":
+            return
+
+
+def drive(decoder: lzma.LZMADecompressor, first: bytes, file: Readable) -> Iterator[bytes]:
+    """Until the stream or the file ends."""
+    data = first
+    while True:
+        if chunk := decoder.decompress(data, CHUNK):
+            yield chunk
+        if decoder.eof or (
+            not (data := file.read(CHUNK) if decoder.needs_input else b"") and decoder.needs_input
+        ):
+            return
+
+
+@contextlib.contextmanager
+def reporting_bad_data(*errors: type[Exception]) -> Iterator[None]:
+    expected: tuple[type[Exception], ...] = (EOFError, zlib.error, lzma.LZMAError, OSError, *errors)
+    try:
+        yield
+    except MemoryError:
+        raise WindowTooLarge from None
+    except expected as error:
+        # gzip and bzip2 report bad data as an OSError with no number.
+        if isinstance(error, OSError) and error.errno is not None:
+            raise
+        if any(text in str(error) for text in _WINDOW_ERRORS):
+            raise WindowTooLarge from None
+        raise Damaged(str(error)) from None
+
+
+class Stream:
+    """Chunks as a file. Reads fill their size unless the chunks end."""
+
+    def __init__(self, chunks: Iterator[bytes]) -> None:
+        self._chunks = chunks
+        self._held = io.BytesIO()
 
     def peek(self, size: int) -> bytes:
-        self._ahead = self.read(size)
-        return self._ahead
+        data = self.read(size)
+        self._held = io.BytesIO(data + self._held.read())
+        return data
 
-    def read(self, size: int = CHUNK, /) -> bytes:
-        ahead, self._ahead = self._ahead[:size], self._ahead[size:]
-        try:
-            return ahead + self._stream.read(size - len(ahead))
-        except self._errors as error:
-            raise Damaged(str(error)) from None
-        except OSError as error:
-            # gzip and bzip2 report bad data as an OSError with no number.
-            if error.errno is None:
-                raise Damaged(str(error)) from None
-            raise
+    def read_some(self, most: int = CHUNK) -> bytes:
+        """Whatever is at hand, which saves joining chunks."""
+        if not (data := self._held.read(most)):
+            self._held = io.BytesIO(next(self._chunks, b""))
+            data = self._held.read(most)
+        return data
+
+    def read(self, size: int, /) -> bytes:
+        pieces = []
+        while size > 0 and (piece := self.read_some(size)):
+            pieces.append(piece)
+            size -= len(piece)
+        return b"".join(pieces)
+
+    def __iter__(self) -> Iterator[bytes]:
+        return iter(self.read_some, b"")

@@ -3,16 +3,22 @@
 import contextlib
 import errno
 import hashlib
+import itertools
 import os
-import stat
-from collections.abc import Iterator
+import sys
+from collections.abc import Iterable, Iterator
 
-from initializer.core.errors import BadDestination, InitializerError, NoSpace
+from initializer.core import paths
+from initializer.core.errors import BadConfig, BadDestination, InitializerError, NoSpace
 from initializer.core.text import human_size
+from initializer.volume.folder import FOLDER_MODE, Folder, add_mode
 from initializer.volume.pages import PageFlusher
 
 CHUNK = 256 * 2**10
-FOLDER_MODE = 0o755
+
+
+class RoomFreed(NoSpace):
+    """The volume was full, and the cache on it has been emptied. A run without the cache may succeed."""
 
 
 def read_range(descriptor: int, start: int, end: int, buffer: memoryview) -> Iterator[memoryview]:
@@ -23,10 +29,13 @@ def read_range(descriptor: int, start: int, end: int, buffer: memoryview) -> Ite
 
 
 def read_file(location: str) -> Iterator[memoryview]:
-    """A whole file, without leaving it in the page cache."""
-    descriptor = os.open(location, os.O_RDONLY | os.O_NONBLOCK)
+    yield from read_descriptor(os.open(location, os.O_RDONLY | os.O_NONBLOCK))
+
+
+def read_descriptor(descriptor: int, most: int = sys.maxsize) -> Iterator[memoryview]:
+    """A whole file, without filling the page cache. Closes the descriptor."""
     try:
-        size, offset = os.fstat(descriptor).st_size, 0
+        size, offset = min(most, os.fstat(descriptor).st_size), 0
         pages = PageFlusher(descriptor, writing=False)
         for chunk in read_range(descriptor, 0, size, memoryview(bytearray(min(size, CHUNK)))):
             yield chunk
@@ -37,29 +46,26 @@ def read_file(location: str) -> Iterator[memoryview]:
 
 
 def sha256_of(location: str) -> str:
+    return sha256_of_chunks(read_file(location))
+
+
+def sha256_of_chunks(chunks: Iterable[memoryview]) -> str:
     digest = hashlib.sha256()
-    for chunk in read_file(location):
+    for chunk in chunks:
         digest.update(chunk)
     return digest.hexdigest()
 
 
 def make_folder(location: str, mode: int = FOLDER_MODE) -> None:
     """With its parents, open to every UID whatever the umask. Folders that exist stay as they are."""
-    try:
-        os.mkdir(location)
-    except FileExistsError:
-        return
-    except FileNotFoundError:
-        make_folder(os.path.dirname(location), mode)
-        make_folder(location, mode)
-        return
-    try:
-        # A volume with fsGroup passes its group down through the setgid bit.
-        current = stat.S_IMODE(os.stat(location).st_mode)
-        if current & mode != mode:
-            os.chmod(location, current | mode)
-    except OSError:
-        pass  # SMB and some FUSE volumes fix modes at mount time.
+    for folder in reversed(list(itertools.takewhile(_is_missing, (location, *paths.parents(location))))):
+        with contextlib.suppress(FileExistsError):
+            os.mkdir(folder)
+            add_mode(folder, mode)
+
+
+def _is_missing(location: str) -> bool:
+    return not os.path.lexists(location)
 
 
 def remove_file(location: str) -> None:
@@ -68,43 +74,13 @@ def remove_file(location: str) -> None:
 
 
 def remove_tree(location: str) -> None:
-    """Follows no link. shutil does the same, but loads three compression libraries with it."""
-    try:
-        if not stat.S_ISDIR(os.lstat(location).st_mode):
-            os.unlink(location)
-            return
-    except (FileNotFoundError, NotADirectoryError):
-        return
-    for name in os.listdir(location):
-        remove_tree(f"{location}/{name}")
-    os.rmdir(location)
+    """Follows no link at or below `location`."""
+    if os.path.lexists(location):
+        with Folder.open(os.path.dirname(location)) as above:
+            above.remove(os.path.basename(location))
 
 
-def sync(location: str) -> None:
-    """A file's data, or a folder's names."""
-    descriptor = os.open(location, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    except OSError as error:
-        if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS):
-            raise
-    finally:
-        os.close(descriptor)
-
-
-def sync_volume(folder: str) -> bool:
-    """Everything on the volume in one call, if the system has that call."""
-    import ctypes
-
-    syncfs = getattr(ctypes.CDLL(None, use_errno=True), "syncfs", None)
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        return syncfs is not None and syncfs(descriptor) == 0
-    finally:
-        os.close(descriptor)
-
-
-def free_space(folder: str) -> int | None:
+def free_space(folder: str | int) -> int | None:
     """None where the file system does not say, as some FUSE ones do not."""
     volume = os.statvfs(folder)
     return volume.f_bavail * volume.f_frsize if volume.f_blocks else None
@@ -127,14 +103,27 @@ def reporting_volume_errors(folder: str) -> Iterator[None]:
         raise volume_error(error, folder) from None
 
 
+def is_out_of_space(error: BaseException) -> bool:
+    return isinstance(error, NoSpace) or getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
+
+
 def volume_error(error: OSError, folder: str) -> InitializerError:
-    if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+    if error.errno in (errno.EMFILE, errno.ENFILE):
+        return BadConfig(
+            f"no more files can be opened ({error.strerror})",
+            "raise the limit on open files (ulimit -n), or lower STORAGE_CONNECTIONS.",
+        )
+    if is_out_of_space(error) or error.errno == errno.EFBIG:
         return NoSpace(
             f"the volume of {folder} is full ({error.strerror})",
-            "give it a larger volume; an archive or an update needs room for two copies.",
+            "give it more space or inodes; an archive or an update needs room for two copies.",
         )
+    name = str(error.filename or "")
+    refused = error.errno in (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.ENOENT)
     return BadDestination(
         f"cannot write to {folder}: {error.strerror or error}"
-        + (f" ({error.filename})" if error.filename else ""),
-        f"mount a folder there that UID {os.getuid()} may write, with fsGroup if need be.",
+        + (f" ({name[:200]})" if name and not name.startswith("/proc/") else ""),
+        f"mount a folder there that UID {os.getuid()} may write, with fsGroup if need be."
+        if refused
+        else "check the volume, and that nothing else is changing the destination.",
     )

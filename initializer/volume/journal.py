@@ -1,153 +1,148 @@
-"""The only code that changes visible files: a list of steps that can be repeated until all are done.
+"""The only code that changes visible files: a list of renames that is done whole, or undone.
 
-Until the journal exists, the old model is untouched. Once it does, any run finishes it. In between
-there is no manifest, so a manifest never names a file that is missing or of another version.
+Nothing is deleted until the new manifest is in place. The old model's files wait in the work area, so a
+failed step, or the run after a crash, can put them back without needing any space. The old manifest
+leaves first and the new one comes last, so a manifest never names a missing file or another version's.
 """
 
-import json
-import os
-import stat
-import time
-from collections.abc import Collection, Iterable
-from dataclasses import dataclass
+import contextlib
+from collections.abc import Iterable, Iterator
+from typing import Literal, NamedTuple, cast, get_args
 
 from initializer.core import paths
 from initializer.core.log import log
-from initializer.volume.files import make_folder, remove_file, remove_tree, sync, sync_volume
-from initializer.volume.staged import create_file
+from initializer.volume.folder import Folder
+from initializer.volume.work_area import WorkArea, sync_all
 
-_JOURNAL = f"{paths.WORK}/journal"
-NEW_MANIFEST = f"{paths.WORK}/manifest"
+JOURNAL = "journal"
+NEW_MANIFEST = "manifest"
+_OLD_MANIFEST = "old-manifest"
 
-# One call that syncs the volume beats this many that each wait for the disk. It is no default,
-# as it also waits for whatever other pods have written to the node's disk.
-_MOST_SINGLE_SYNCS = 64
-_LONGEST_CLOCK_TICK = 0.02
-
-
-@dataclass(frozen=True)
-class Steps:
-    """Paths are relative to the root; a move's first is relative to the work folder."""
-
-    remove: list[str]
-    # Folders to remove if they are empty, and then to create.
-    prune: list[str]
-    folders: list[str]
-    moves: list[tuple[str, str]]
+Action = Literal[
+    # Move a staged file into a new folder, which is still in the work area.
+    "gather",
+    # Move `name` to `path`, which is free, holds a file, or holds a folder.
+    "add",
+    "replace",
+    "exchange",
+    # Move `path` to `name`.
+    "withdraw",
+    # Remove the empty folder `path`.
+    "prune",
+]
 
 
-def exists(root: str) -> bool:
-    return os.path.lexists(f"{root}/{_JOURNAL}")
+class Step(NamedTuple):
+    action: Action
+    # In the work area.
+    name: str
+    # In the destination or, for "gather", in the work area.
+    path: str
+    # Of the folder that "exchange" brings in, as nothing else shows whether that has happened.
+    inode: int = 0
 
 
-def commit(root: str, steps: Steps) -> None:
-    """The new manifest is already at NEW_MANIFEST."""
-    draft = f"{root}/{_JOURNAL}.draft"
-    remove_file(draft)
-    with open(create_file(draft), "w") as file:
-        json.dump({"schema_version": 1, **vars(steps)}, file)
-    work = f"{root}/{paths.WORK}"
-    staged = [f"{work}/{name}" for name, _ in steps.moves]
-    folders = {location.rpartition("/")[0] for location in staged}
-    _sync_all(root, [*staged, *folders, f"{root}/{NEW_MANIFEST}", draft])
-    del staged
-    os.rename(draft, f"{root}/{_JOURNAL}")
-    sync(work)
-    _apply(root, steps, recovering=False)
-
-
-def recover(root: str) -> None:
-    if not exists(root):
-        return
-    if steps := _read(f"{root}/{_JOURNAL}"):
-        log.info("finishing an update of %s that was interrupted", root)
-        _apply(root, steps, recovering=True)
-    else:
-        log.warning("the journal in %s is damaged, so the run starts afresh", root)
-    remove_file(f"{root}/{_JOURNAL}")
-    remove_tree(f"{root}/{paths.WORK}")
-
-
-def _read(location: str) -> Steps | None:
+def apply(dest: Folder, area: WorkArea, gathering: Iterable[Step], visible: Iterable[Step]) -> None:
+    """The steps are in JOURNAL. It, NEW_MANIFEST and the staged files have been synced."""
     try:
-        with open(location, "rb") as file:
-            saved = json.load(file)
-        steps = Steps(saved["remove"], saved["prune"], saved["folders"], [(a, b) for a, b in saved["moves"]])
-        named = [
-            *steps.remove,
-            *steps.prune,
-            *steps.folders,
-            *(path for move in steps.moves for path in move),
-        ]
-        return steps if all(map(paths.is_plain, named)) else None
-    except (ValueError, KeyError, TypeError, AttributeError):
-        return None
+        _sync(area, {_do(dest, area, step) for step in gathering})
+        if dest.status(paths.MANIFEST):
+            dest.rename(paths.MANIFEST, area, _OLD_MANIFEST)
+            dest.sync()
+        _sync(dest, {_do(dest, area, step) for step in visible})
+        area.rename(NEW_MANIFEST, dest, paths.MANIFEST)
+    except BaseException:
+        with contextlib.suppress(OSError, ValueError):  # The journal stays, for the next run.
+            _undo_all(dest, area)
+        raise
+    dest.sync()
 
 
-def _apply(root: str, steps: Steps, *, recovering: bool) -> None:
-    manifest, new_manifest = f"{root}/{paths.MANIFEST}", f"{root}/{NEW_MANIFEST}"
-    if not os.path.lexists(new_manifest):
-        return
-    if os.path.lexists(manifest):
-        os.unlink(manifest)
-        sync(root)
-    for path in steps.remove:
-        if _is_ours_to_change(root, path) and not _is_folder(f"{root}/{path}"):
-            remove_file(f"{root}/{path}")
-    for folder in sorted(steps.prune, reverse=True):
-        location = f"{root}/{folder}"
-        if _is_ours_to_change(root, folder) and _is_folder(location) and not os.listdir(location):
-            os.rmdir(location)
-    for folder in sorted(steps.folders):
-        if _is_ours_to_change(root, folder):
-            make_folder(f"{root}/{folder}")
-    newest = _move(root, steps.moves, recovering=recovering)
-    touched = (f"{root}/{folder}" for folder in {*steps.folders, *steps.prune})
-    _sync_all(root, [root, *filter(_is_folder, touched)])
-    _seal(new_manifest, None if recovering else newest)
-    os.rename(new_manifest, manifest)
-    sync(root)
-
-
-def _move(root: str, moves: Iterable[tuple[str, str]], *, recovering: bool) -> int:
-    """Return the time of the last change."""
-    target = root
-    for name, path in moves:
-        staged, target = f"{root}/{paths.WORK}/{name}", f"{root}/{path}"
-        if not recovering or (os.path.lexists(staged) and _is_ours_to_change(root, path)):
-            os.rename(staged, target)
-    return 0 if recovering else os.lstat(target).st_ctime_ns
-
-
-def _seal(manifest: str, newest_change: int | None) -> None:
-    """A rerun trusts files older than the manifest. After a crash it must trust none."""
+def recover(dest: Folder, area: WorkArea) -> set[str]:
+    """Undo an interrupted update. If that cannot be done, return the files that it may have left."""
+    if not (area.status(JOURNAL) and area.status(NEW_MANIFEST)):
+        return set()
+    log.info("undoing an update that was interrupted")
     try:
-        if newest_change is None:
-            os.utime(manifest, ns=(0, 0))
-            return
-        deadline = time.monotonic() + _LONGEST_CLOCK_TICK
-        os.utime(manifest)
-        while os.stat(manifest).st_mtime_ns <= newest_change and time.monotonic() < deadline:
-            time.sleep(0.001)
-            os.utime(manifest)
-    except OSError:
-        pass  # Then the manifest looks older than its files, which only costs a rehash.
+        _undo_all(dest, area)
+    except (OSError, ValueError) as error:
+        log.warning("the update cannot be undone (%s), so the run starts afresh", error)
+        return set() if dest.status(paths.MANIFEST) else set(filter(is_path, _files_named(area)))
+    return set()
 
 
-def _sync_all(root: str, locations: Collection[str]) -> None:
-    if len(locations) <= _MOST_SINGLE_SYNCS or not sync_volume(root):
-        for location in locations:
-            if not os.path.islink(location):
-                sync(location)
+def is_path(value: object) -> bool:
+    return isinstance(value, str) and paths.is_plain(value)
 
 
-def _is_folder(location: str) -> bool:
-    try:
-        return stat.S_ISDIR(os.lstat(location).st_mode)
-    except (FileNotFoundError, NotADirectoryError):
-        return False
+def _files_named(area: WorkArea) -> Iterator[str]:
+    for name in (_OLD_MANIFEST, NEW_MANIFEST, JOURNAL):
+        for line in area.read_lines(name):
+            match line:
+                case {"path": str(path), "sha256": _}:
+                    yield path
+                case {"remove": list(removed)}:  # A journal of the first release, which could not be undone.
+                    yield from removed
 
 
-def _is_ours_to_change(root: str, path: str) -> bool:
-    """False behind a link that somebody has put in a folder's place."""
-    return all(_is_folder(f"{root}/{folder}") for folder in paths.parents(path))
+def _sync(top: Folder, folders: set[str]) -> None:
+    sync_all(top, [folder for folder in sorted(folders) if not folder or top.is_folder(folder)])
+
+
+def _do(dest: Folder, area: WorkArea, step: Step) -> str:
+    """Return the folder whose names have changed."""
+    action, name, path, _ = step
+    if action == "gather":
+        area.rename(name, area, path)
+    elif action == "withdraw":
+        dest.rename(path, area, name)
+    elif action == "prune":
+        dest.remove_empty(path)
+    elif action == "add":
+        area.rename(name, dest, path)
+    elif action == "replace" or not area.exchange(name, dest, path):
+        try:
+            dest.link(path, area, f"old-{name}")  # So that `path` is never missing.
+        except OSError:
+            dest.rename(path, area, f"old-{name}")
+        area.rename(name, dest, path)
+    return path.rpartition("/")[0]
+
+
+def _undo_all(dest: Folder, area: WorkArea) -> None:
+    """Safe to repeat, and for steps that were never done."""
+    steps = list(map(_parsed, area.read_lines(JOURNAL)))
+    if area.status(_OLD_MANIFEST) and dest.status(paths.MANIFEST):
+        raise ValueError("the destination has been updated since")
+    if not steps and area.status(_OLD_MANIFEST):
+        raise ValueError("its journal is damaged")
+    for action, name, path, inode in reversed(steps):
+        if action == "gather":
+            _move_back(area, path, area, name)
+        elif action == "withdraw":
+            _move_back(area, name, dest, path)
+        elif action == "prune":
+            dest.make(path)
+        elif action == "exchange" and area.status(name):
+            if (status := dest.status(path)) and status.st_ino == inode:
+                area.exchange(name, dest, path)
+            _move_back(area, f"old-{name}", dest, path)
+        else:
+            _move_back(dest, path, area, name)
+            _move_back(area, f"old-{name}", dest, path)
+    _sync(dest, {step.path.rpartition("/")[0] for step in steps})
+    _move_back(area, _OLD_MANIFEST, dest, paths.MANIFEST)
+    area.remove(JOURNAL)
+
+
+def _move_back(folder: Folder, path: str, origin: Folder, old_path: str) -> None:
+    if folder.status(path) and not origin.status(old_path):
+        folder.rename(path, origin, old_path)
+
+
+def _parsed(line: object) -> Step:
+    match line:
+        case [action, str(name), str(path), int(inode)] if action in get_args(Action):
+            if is_path(name) and is_path(path):
+                return Step(cast(Action, action), name, path, inode)
+    raise ValueError("its journal is damaged, or is an earlier release's")

@@ -1,136 +1,198 @@
-"""Works out the steps from the model in a destination to a staged one, and refuses those that do harm."""
+"""Turns the model in a destination into a staged one.
 
+Every folder and link that the new model needs is first made in the work area, and permissions are checked.
+What remains is renames, which the journal can undo.
+"""
+
+import contextlib
+import itertools
 import os
 import stat
-from collections.abc import Collection
+from collections.abc import Iterator
+from dataclasses import replace
 
 from initializer.core import documents, paths
 from initializer.core.errors import BadDestination
-from initializer.core.log import log
 from initializer.core.manifest import Manifest
-from initializer.volume import journal
-from initializer.volume.files import remove_file
+from initializer.volume import journal, stand_in
+from initializer.volume.folder import Folder
+from initializer.volume.journal import Step
 from initializer.volume.mounts import mount_points
 from initializer.volume.published import Published
-from initializer.volume.staged import MadeFiles, StagedFile, StagedTree, create_file
+from initializer.volume.staged import StagedFile, StagedTree
+from initializer.volume.survey import (
+    in_the_way,
+    is_bookkeeping,
+    parent_of,
+    refuse_names_that_fold_together,
+    survey,
+    with_parents,
+)
+from initializer.volume.work_area import sync_all
 from initializer.volume.workspace import Workspace
 
 
-def prepare(
-    workspace: Workspace, made: MadeFiles, tree: StagedTree, manifest: Manifest, old: Published
-) -> journal.Steps:
+def prepare(workspace: Workspace, tree: StagedTree, manifest: Manifest, old: Published) -> "Update":
     """Changes nothing visible. `tree.folders` holds only the empty folders to create."""
-    root = workspace.root
-    owned = {file.path for file in old.files} | _links_of_an_earlier_image(root, tree)
-    folders = _with_parents({path.rpartition("/")[0] for path in tree.files} | tree.folders)
-    remove = sorted(owned - tree.files.keys())
-    prune = _with_parents({path.rpartition("/")[0] for path in remove} | set(old.made_folders())) - folders
-    _refuse_names_that_fold_together(root, tree.files.keys())
-    refuse_obstacles(root, tree.files.keys(), folders, owned, prune)
-    moves = []
-    for path, file in tree.files.items():
-        if not _is_in_place(f"{root}/{path}", file, owned=path in owned):
-            location = file.location
-            if file.link or not location.startswith(f"{workspace.work}/"):
-                location = _second_name(file, made)
-            moves.append((location[len(workspace.work) + 1 :], path))
-    remove_file(f"{root}/{journal.NEW_MANIFEST}")
-    with open(create_file(f"{root}/{journal.NEW_MANIFEST}"), "w") as output:
-        output.writelines(documents.encode(manifest))
-    return journal.Steps(remove, sorted(prune), sorted(folders), moves)
+    refuse_names_that_fold_together(workspace, tree.files)
+    update = Update(workspace, tree, old)
+    update.stage(manifest)
+    return update
 
 
-def foreign_names(root: str, old: Published) -> list[str]:
+def foreign_names(workspace: Workspace, old: Published) -> list[str]:
     """What lies at the top of the destination and is not ours. A folder's name ends in "/"."""
-    ours = {file.path.partition("/")[0] for file in old.files} | {paths.MANIFEST, paths.MUTEX, paths.WORK}
-    ours |= {folder.partition("/")[0] for folder in old.made_folders()}
-    with os.scandir(root) as found:
-        return sorted(item.name + "/" * item.is_dir() for item in found if item.name not in ours)
+    ours = itertools.chain((file.path for file in old.files()), old.made_folders(), workspace.leftovers)
+    tops = {path.partition("/")[0] for path in ours}
+    found = workspace.dest.scan()
+    return sorted(name + "/" * folder for name, folder in found if not (name in tops or is_bookkeeping(name)))
 
 
-def refuse_obstacles(
-    root: str, files: Collection[str], folders: set[str], owned: set[str], pruned: set[str]
-) -> None:
-    existing = {""}
-    for folder in sorted(folders):
-        mode = _mode(f"{root}/{folder}") if folder.rpartition("/")[0] in existing else None
-        if mode is not None and stat.S_ISDIR(mode):
-            existing.add(folder)
-        elif mode is not None and folder not in owned:
-            kind = "a link" if stat.S_ISLNK(mode) else "a file"
-            raise _in_the_way(root, folder, f"is {kind}, and the model needs a folder there")
-    for folder in existing - {""}:
-        if not os.access(f"{root}/{folder}", os.W_OK | os.X_OK, effective_ids=True):
-            raise _in_the_way(root, folder, f"cannot be written by UID {os.getuid()}")
-    if len(existing) > 1 and (mounted := mount_points() & {f"{root}/{folder}" for folder in existing - {""}}):
-        raise BadDestination(
-            f"{min(mounted)} is another volume, and the model has files for it",
-            "give that folder a SRC DEST pair of its own, or mount it elsewhere.",
-        )
-    for path in files:
-        mode = _mode(f"{root}/{path}") if path.rpartition("/")[0] in existing else None
-        if mode is not None and stat.S_ISDIR(mode):
-            if not _empties(root, path, owned, pruned):
-                raise _in_the_way(root, path, "is a folder, and the model has a file of that name")
-        elif mode is not None and path not in owned:
-            log.warning("replacing %s, which an earlier run did not put in %s", path, root)
+class Update:
+    def __init__(self, workspace: Workspace, tree: StagedTree, old: Published) -> None:
+        self._workspace, self._dest, self._area = workspace, workspace.dest, workspace.area
+        self._files = tree.files
+        self._arriving = dict(tree.files)
+        owned = self._compare_with(old) | workspace.leftovers | _links_of_an_earlier_image(workspace, tree)
+        needed = with_parents(itertools.chain(map(parent_of, tree.files), tree.folders))
+        old_folders = with_parents(itertools.chain(map(parent_of, owned), old.made_folders()))
+        self._found = found = survey(workspace, tree.files, self._arriving, needed, owned, old_folders)
+        self._folders = needed | with_parents(map(parent_of, found.foreign))
+        self._obsolete = found.folders - self._folders
+        # The folders that are made anew, each with its place in the work area.
+        self._rebuilt: dict[str, str] = {}
+        self._inodes: dict[str, int] = {}
+        # The obsolete folders that leave in one rename, and those in them.
+        self._dropped: set[str] = set()
+        self._covered = False
+        self._choose_folders()
+
+    def _compare_with(self, old: Published) -> set[str]:
+        """Leave in place the files that are right already, and return the old model's others."""
+        owned = set()
+        for record in old.files():
+            new = self._files.get(record.path)
+            same = new and (new.sha256, new.link) == (record.sha256, record.link)
+            if new and same and old.intact(record) and self._has_mode_of(record.path, new):
+                self._arriving.pop(record.path, None)
+            else:
+                owned.add(record.path)
+                if new and new.location == f"{self._workspace.root}/{record.path}":
+                    raise BadDestination(f"{new.location} changed during the run", "run again.")
+        return owned
+
+    def _has_mode_of(self, path: str, new: StagedFile) -> bool:
+        if (name := self._area.name_of(new.location)) is None:
+            return True
+        modes = (status.st_mode for status in (self._dest.status(path), self._area.status(name)) if status)
+        return len({mode & stat.S_IXUSR for mode in modes}) == 1
+
+    def _changes(self) -> Iterator[str]:
+        return itertools.chain(self._arriving, self._found.stale, self._folders ^ self._found.folders)
+
+    def _choose_folders(self) -> None:
+        workspace, existing = self._workspace, self._found.folders
+        written = set(map(parent_of, self._changes()))
+        touched = with_parents(written)
+        others = [path for path, is_folder in self._found.foreign.items() if is_folder and workspace.live]
+        closed = {path for path in sorted([*existing, *others]) if not self._dest.is_writable(path)}
+        start = f"{workspace.root}/"
+        mounts = {m[len(start) :] for m in (mount_points() if existing else ()) if m.startswith(start)}
+        if barred := closed & written:
+            raise in_the_way(workspace, min(barred), f"cannot be written by UID {os.geteuid()}")
+        if mounted := mounts & touched:
+            raise BadDestination(
+                f"{start}{min(mounted)} is another volume, and the model has files for it",
+                "give that folder a SRC DEST pair of its own, or mount it elsewhere.",
+            )
+        # A folder cannot be exchanged if something in it could be neither moved nor removed.
+        whole = (touched | self._obsolete) - with_parents(closed | mounts) if workspace.live else set()
+        for folder in sorted(self._folders):
+            if parent_of(folder) in self._rebuilt:
+                self._rebuilt[folder] = self._place(folder)
+            elif folder in whole or folder not in existing:
+                self._rebuilt[folder] = f"new-{len(self._rebuilt)}"
+        self._dropped = self._obsolete & whole
+
+    def stage(self, manifest: Manifest) -> None:
+        area = self._area
+        for path, file in self._files.items():
+            if path in self._arriving:
+                if area.name_of(file.location) is None:
+                    self._arriving[path] = self._with_second_name(file, file.location)
+            elif parent_of(path) in self._rebuilt:
+                self._arriving[path] = self._with_second_name(file, path)
+        area.write_text(journal.NEW_MANIFEST, documents.encode(manifest))
+        sync_all(area, [*map(self._name, self._arriving), journal.NEW_MANIFEST])
+        for place in self._rebuilt.values():
+            area.make(place)
+            if "/" not in place:
+                self._inodes[place] = os.lstat(area.location(place)).st_ino
+        tops = {path.partition("/")[0] for path in self._changes()} if self._workspace.beside else ()
+        if len(tops) > 1 and not any(self._found.foreign.values()):
+            self._covered = stand_in.build(self._dest, area, self._folders, self._everything())
+
+    def _with_second_name(self, file: StagedFile, path: str) -> StagedFile:
+        """A name in the work area, so that the old model stays whole until the journal is written."""
+        made = self._workspace.made_files
+        if file.link:
+            os.symlink(file.link, location := made.new_location())
+        else:
+            location = made.second_name(self._dest, path.removeprefix(f"{self._workspace.root}/"))
+        return replace(file, location=location)
+
+    def _name(self, path: str) -> str:
+        return self._area.name_of(self._arriving[path].location) or ""
+
+    def _everything(self) -> Iterator[tuple[Folder, str, str]]:
+        yield self._area, journal.NEW_MANIFEST, paths.MANIFEST
+        for path in itertools.chain(self._files, self._found.foreign, [paths.MUTEX]):
+            yield (self._area, self._name(path), path) if path in self._arriving else (self._dest, path, path)
+
+    def _place(self, path: str) -> str:
+        above, _, name = path.rpartition("/")
+        return f"{self._rebuilt[above]}/{name}"
+
+    def _gathering(self) -> Iterator[Step]:
+        for path in self._arriving:
+            if parent_of(path) in self._rebuilt:
+                yield Step("gather", self._name(path), self._place(path))
+
+    def _visible_steps(self) -> Iterator[Step]:
+        rebuilt, found = self._rebuilt, self._found
+        asides = (f"old-{number}" for number in itertools.count())
+        # What lies in these leaves with the folder that holds it.
+        gone = rebuilt.keys() | self._dropped
+        for path in sorted((found.stale - self._files.keys()) | self._obsolete, reverse=True):
+            if parent_of(path) not in gone:
+                emptied = path in self._obsolete and path not in self._dropped
+                yield Step("prune" if emptied else "withdraw", next(asides), path)
+        for path in found.foreign:
+            if parent_of(path) in rebuilt:
+                yield Step("withdraw", self._place(path), path)
+        for folder, name in rebuilt.items():
+            if parent_of(folder) not in rebuilt:
+                yield Step("exchange" if folder in found.folders else "add", name, folder, self._inodes[name])
+        for path in self._arriving:
+            if parent_of(path) not in rebuilt:
+                yield Step("replace" if path in found.stale else "add", self._name(path), path)
+
+    def commit(self) -> None:
+        """Afterwards the destination holds the new model or, if this raises, still the old one."""
+        dest, area = self._dest, self._area
+        area.write_lines(journal.JOURNAL, itertools.chain(self._gathering(), self._visible_steps()))
+        sync_all(area, [journal.JOURNAL, ""])
+        root = self._workspace.root
+        with stand_in.covering(root, dest, area) if self._covered else contextlib.nullcontext():
+            journal.apply(dest, area, self._gathering(), self._visible_steps())
+        self._workspace.finish()
 
 
-def _refuse_names_that_fold_together(root: str, files: Collection[str]) -> None:
-    """On SMB and macOS volumes, the second of `a` and `A` would replace the first."""
-    if os.path.exists(f"{root}/{paths.MUTEX.upper()}"):
-        seen: dict[str, str] = {}
-        for path in files:
-            if (other := seen.setdefault(path.casefold(), path)) != path:
-                raise _in_the_way(root, path, f"and {other} are one file on this volume, which ignores case")
-
-
-def _links_of_an_earlier_image(root: str, tree: StagedTree) -> set[str]:
+def _links_of_an_earlier_image(workspace: Workspace, tree: StagedTree) -> set[str]:
     """KServe links each top-level name to the claim. Ours lead to the same files, so may replace them."""
-    found: dict[str, bool] = {}
+    root, found = workspace.root, dict[str, bool]()
     for path, file in tree.files.items():
         if file.link and (top := path.partition("/")[0]) not in found:
             is_link = os.path.islink(f"{root}/{top}")
             found[top] = is_link and os.path.realpath(f"{root}/{path}") == os.path.realpath(file.link)
     return {top for top, replaceable in found.items() if replaceable}
-
-
-def _empties(root: str, folder: str, owned: set[str], pruned: set[str]) -> bool:
-    if folder not in pruned:
-        return False
-    with os.scandir(f"{root}/{folder}") as found:
-        inside = {f"{folder}/{item.name}": item.is_dir(follow_symlinks=False) for item in found}
-    return all(
-        _empties(root, path, owned, pruned) if is_folder else path in owned
-        for path, is_folder in inside.items()
-    )
-
-
-def _is_in_place(target: str, file: StagedFile, *, owned: bool) -> bool:
-    if file.link:
-        return owned and os.path.islink(target) and os.readlink(target) == file.link
-    return file.location == target
-
-
-def _second_name(file: StagedFile, made: MadeFiles) -> str:
-    """A name in staging, so that the old model stays whole until the journal is written."""
-    if not file.link:
-        return made.second_name(file.location)
-    location = made.new_location()
-    os.symlink(file.link, location)
-    return location
-
-
-def _with_parents(folders: set[str]) -> set[str]:
-    return {above for folder in folders if folder for above in (folder, *paths.parents(folder))}
-
-
-def _mode(location: str) -> int | None:
-    try:
-        return os.lstat(location).st_mode
-    except FileNotFoundError:
-        return None
-
-
-def _in_the_way(root: str, path: str, problem: str) -> BadDestination:
-    return BadDestination(f"{root}/{path} {problem}", "move it away, or use another destination.")

@@ -3,127 +3,178 @@
 import contextlib
 import os
 import stat
-from collections.abc import Iterator
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from operator import attrgetter
 
 from initializer.core import paths
 from initializer.core.errors import Corrupt
 from initializer.core.log import log
-from initializer.core.manifest import FileRecord, Manifest, read_manifest
-from initializer.core.types import Entry
-from initializer.volume.files import sha256_of
-from initializer.volume.staged import StagedFile
+from initializer.core.manifest import FileRecord, Manifest, SourceRecord, read_manifest
+from initializer.core.settings import Settings
+from initializer.core.types import Checksum, Entry
+from initializer.volume.files import read_descriptor, sha256_of_chunks
+from initializer.volume.staged import UNCHECKED, StagedFile
+from initializer.volume.workspace import Workspace
+
+# Asks the store which checksum it has for an object.
+Offered = Callable[[], Checksum | None]
 
 
 class Published:
-    def __init__(self, root: str) -> None:
-        self._root = root
-        self.manifest: Manifest | None = None
-        self._sealed_at = 0
-        self._rehashed: dict[str, bool] = {}
-        self._objects: dict[str, dict[str | None, FileRecord]] = {}
-        location = f"{root}/{paths.MANIFEST}"
-        if os.path.lexists(location):
+    def __init__(self, workspace: Workspace, settings: Settings) -> None:
+        self._root, self._dest = workspace.root, workspace.dest
+        self._settings = settings
+        # The manifest without its files, which are in `_records`.
+        self._header: Manifest | None = None
+        # The files that were read and found right, and their ctime then.
+        self._rehashed: dict[str, int] = {}
+        if status := self._dest.status(paths.MANIFEST):
+            self._sealed_at = min(status.st_mtime_ns, status.st_ctime_ns)
             try:
-                self.manifest = read_manifest(root)
-                self._sealed_at = os.stat(location).st_mtime_ns
+                if not stat.S_ISREG(status.st_mode):
+                    raise Corrupt(f"{self._root}/{paths.MANIFEST} is not a file")
+                manifest = read_manifest(self._root)
             except Corrupt as error:
                 log.warning("%s; its files count as somebody else's", error.cause)
+                return
+            from initializer.volume.records import Records
+
+            self._header, self._records = replace(manifest, files=()), Records(manifest.files)
 
     @property
-    def files(self) -> tuple[FileRecord, ...]:
-        return self.manifest.files if self.manifest else ()
+    def exists(self) -> bool:
+        return self._header is not None
+
+    @property
+    def manifest(self) -> Manifest | None:
+        """Built at each use, as it is large."""
+        return self._header and replace(
+            self._header, files=tuple(sorted(self.files(), key=attrgetter("path")))
+        )
+
+    @property
+    def sources(self) -> tuple[SourceRecord, ...]:
+        return self._header.sources if self._header else ()
+
+    def files(self) -> Iterator[FileRecord]:
+        return iter(self._records if self._header else ())
+
+    def made_folders(self) -> list[str]:
+        changes = self._header.layout.changes if self._header else ()
+        return [change.path for change in changes if change.action == "mkdir" and paths.is_plain(change.path)]
 
     def intact(self, file: FileRecord) -> bool:
         """Any write moves a file's ctime, so only those newer than the manifest are read."""
-        location = f"{self._root}/{file.path}"
         try:
-            status = os.lstat(location)
+            if not (status := self._dest.status(file.path)):
+                return False
             if file.link:
-                return os.readlink(location) == file.link and os.stat(location).st_size == file.size
+                above, name = self._dest.at(file.path)
+                return (
+                    os.readlink(name, dir_fd=above) == file.link and os.stat(file.link).st_size == file.size
+                )
             if not stat.S_ISREG(status.st_mode) or status.st_size != file.size:
                 return False
-            if status.st_ctime_ns < self._sealed_at:
+            if status.st_ctime_ns < self._sealed_at or self._rehashed.get(file.path) == status.st_ctime_ns:
                 return True
-            if file.path not in self._rehashed:
-                self._rehashed[file.path] = sha256_of(location) == file.sha256
-            return self._rehashed[file.path]
-        except OSError:
+            if sha256_of_chunks(read_descriptor(self._dest.open_file(file.path))) != file.sha256:
+                return False
+        except (OSError, ValueError):
             return False
+        self._rehashed[file.path] = status.st_ctime_ns
+        return True
 
     def is_current(self, fingerprint: str | None) -> bool:
-        if not (self.manifest and fingerprint and self.manifest.fingerprint == fingerprint):
+        if not (self._header and fingerprint and self._header.fingerprint == fingerprint):
             return False
-        if not all(map(self.intact, self.files)):
-            return False
-        if not all(os.path.isdir(f"{self._root}/{folder}") for folder in self.made_folders()):
+        if not (all(map(self.intact, self.files())) and all(map(self._dest.is_folder, self.made_folders()))):
             return False
         if self._rehashed:
             with contextlib.suppress(OSError):
-                os.utime(f"{self._root}/{paths.MANIFEST}")
+                self._dest.touch(paths.MANIFEST)
         return True
 
-    def made_folders(self) -> list[str]:
-        changes = self.manifest.layout.changes if self.manifest else ()
-        return [change.path for change in changes if change.action == "mkdir" and paths.is_plain(change.path)]
+    def copy_of(self, origin: str, entry: Entry, offered: Offered) -> StagedFile | None:
+        """The file that this object became, if fetching it again would give the same."""
+        if self._header is None or entry.version is None:
+            return None
+        for file in self._records.with_key(entry.key):
+            if file.source is None or self.sources[file.source].origin != origin or file.member is not None:
+                continue
+            sized = entry.encoding != "plain" or entry.size in (None, file.size)
+            if (
+                sized
+                and file.link == entry.link_to
+                and self.intact(file)
+                and self._stands(file, entry, offered)
+            ):
+                return self._staged(file, entry)
+        return None
 
-    def copy_of(self, origin: str, entry: Entry) -> StagedFile | None:
-        """The file that this version of this object became, if it is still whole."""
-        if self.manifest is None or entry.version is None:
+    def members_of(
+        self, fingerprint: str | None, archives: Sequence[tuple[Entry, Offered]]
+    ) -> dict[str, StagedFile] | None:
+        """What a source's archives unpacked to, if they are unchanged and every member is still here."""
+        if not (self._header and fingerprint):
             return None
-        if origin not in self._objects:
-            same = {i for i, source in enumerate(self.manifest.sources) if source.origin == origin}
-            self._objects[origin] = {f.key: f for f in self.files if f.source in same and f.member is None}
-        file = self._objects[origin].get(entry.key)
-        if not file or (file.version, file.link) != (entry.version, entry.link_to):
+        if any(change.action in ("drop", "edit") for change in self._header.layout.changes):
             return None
-        if entry.encoding == "plain" and entry.size not in (None, file.size):
+        same = {i for i, source in enumerate(self.sources) if source.fingerprint == fingerprint}
+        members = [file for file in self.files() if file.source in same and file.member is not None]
+        if not members or self._sources_may_overlap() or not all(map(self.intact, members)):
             return None
-        return self._staged(file) if self.intact(file) else None
+        entries = {entry.key: (entry, offered) for entry, offered in archives}
+        for key, file in {file.key: file for file in members}.items():
+            if key is None or key not in entries or not self._stands(file, *entries[key]):
+                return None
+        return {file.member or "": self._staged(file, entries[file.key or ""][0]) for file in members}
 
-    def members_of(self, fingerprint: str | None) -> dict[str, StagedFile] | None:
-        """What a source unpacked to, if it is unchanged and every member is still here."""
-        if not (self.manifest and fingerprint):
-            return None
-        if any(change.action in ("drop", "edit") for change in self.manifest.layout.changes):
-            return None
-        same = {i for i, source in enumerate(self.manifest.sources) if source.fingerprint == fingerprint}
-        members = [file for file in self.files if file.source in same and file.member is not None]
-        if not members or (len(self.manifest.sources) > 1 and self._sources_may_overlap()):
-            return None
-        if not all(map(self.intact, members)):
-            return None
-        return {file.member or "": self._staged(file) for file in members}
+    def _stands(self, file: FileRecord, entry: Entry, offered: Offered) -> bool:
+        """Whether the file is of this version of the object, and was checked as this run would check it."""
+        assert self._header
+        if file.version != entry.version:
+            return False
+        if entry.modified is not None and entry.modified != file.modified:
+            # The first release kept no dates. An object older than our copy was not overwritten since.
+            status = self._dest.status(file.path)
+            if file.modified is not None or not status or entry.modified > status.st_mtime:
+                return False
+        if file.verified_by not in UNCHECKED:
+            return True
+        if self._settings.require_checksum:
+            return False
+        return bool(self._header.md5) or not self._settings.md5 or offered() is None
 
     def _sources_may_overlap(self) -> bool:
         """A file that two sources both hold is recorded for one, so the other's members look incomplete."""
-        assert self.manifest
-        folders = [source.destination for source in self.manifest.sources]
-        return any(
-            file.source != index and (folder == "." or file.path.startswith(f"{folder}/"))
-            for file in self.files
+        folders = [source.destination for source in self.sources]
+        return len(folders) > 1 and any(
+            folder == "." or file.path.startswith(f"{folder}/")
+            for file in self.files()
             if file.source is not None
-            for index, folder in enumerate(folders)
-            if index > file.source
+            for folder in folders[file.source + 1 :]
         )
 
     def entries_from(self, uri: str, origin: str) -> Iterator[Entry]:
         """The objects that this URI named last time."""
-        sources = self.manifest.sources if self.manifest else ()
-        same = {i for i, source in enumerate(sources) if (source.uri, source.origin) == (uri, origin)}
-        for file in self.files:
+        same = {i for i, source in enumerate(self.sources) if (source.uri, source.origin) == (uri, origin)}
+        for file in self.files() if same else ():
             if file.source in same and file.key and file.version:
                 yield Entry(file.path, file.key, None if file.member else file.size, file.version)
 
-    def _staged(self, file: FileRecord) -> StagedFile:
+    def _staged(self, file: FileRecord, entry: Entry) -> StagedFile:
         return StagedFile(
             file.link or f"{self._root}/{file.path}",
             file.size,
             file.sha256,
-            file.verified_by,
+            sys.intern(file.verified_by),
             file.source,
-            file.key,
-            file.version,
+            entry.key,
+            entry.version,
             file.version_id,
             file.member,
             file.link,
+            entry.modified,
         )

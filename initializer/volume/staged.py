@@ -8,11 +8,13 @@ import contextlib
 import hashlib
 import itertools
 import os
+import stat
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import BinaryIO
 
-from initializer.volume.files import read_file
+from initializer.volume.files import read_descriptor, remove_file
+from initializer.volume.folder import Folder
 from initializer.volume.pages import PageFlusher
 
 FILE_MODE = 0o644
@@ -81,20 +83,24 @@ def write_at(descriptor: int, data: bytes | memoryview, offset: int) -> None:
 class MadeFiles:
     """Holds files made here: unpacked, decrypted or generated. Emptied at the start of each run."""
 
-    def __init__(self, folder: str) -> None:
-        self.folder = folder
+    def __init__(self, prefix: str) -> None:
+        """Each file's location is `prefix` and a number."""
+        self.folder = os.path.dirname(prefix)
+        self._prefix = prefix
         self._numbers = itertools.count()
 
     def new_location(self) -> str:
-        return f"{self.folder}/{next(self._numbers)}"
+        return f"{self._prefix}{next(self._numbers)}"
 
-    def second_name(self, location: str) -> str:
+    def second_name(self, folder: Folder, path: str) -> str:
         """A hard link, or a copy on a volume that has none."""
-        second = self.new_location()
+        (above, name), second = folder.at(path), self.new_location()
         try:
-            os.link(location, second)
+            os.link(name, second, src_dir_fd=above, follow_symlinks=False)
         except OSError:
-            return self.write(read_file(location), executable=os.access(location, os.X_OK)).location
+            original = folder.open_file(path)
+            executable = bool(os.fstat(original).st_mode & stat.S_IXUSR)
+            return self.write(read_descriptor(original), executable=executable).location
         return second
 
     def write(self, chunks: Iterable[bytes | memoryview], *, executable: bool = False) -> StagedFile:
@@ -108,6 +114,9 @@ class MadeFiles:
                 size += len(chunk)
                 pages.done_up_to(size)
             pages.finish()
+        except BaseException:
+            remove_file(location)
+            raise
         finally:
             os.close(descriptor)
         return StagedFile(location, size, digest.hexdigest(), "generated")

@@ -1,15 +1,72 @@
 """Where a run keeps its files until they are published."""
 
+import contextlib
+import json
 import os
+from collections.abc import Collection, Iterable, Iterator
+from typing import Any
+
+from initializer.volume.folder import Folder
+
+# One call that syncs the volume beats this many that each wait for the disk. It is no default,
+# as it also waits for whatever other pods have written to the node's disk.
+_MOST_SINGLE_SYNCS = 64
+_LONGEST_LINE = 16 * 2**20
 
 
-class WorkArea:
-    def __init__(self, folder: str) -> None:
-        # For questions about the volume, such as its free space.
-        self.folder = folder
+class WorkArea(Folder):
+    """A hidden folder or, where a running server must see no folder, the names in DEST with a prefix."""
+
+    def __init__(self, location: str, prefix: str = "") -> None:
+        super().__init__(os.open(location, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW))
+        self._prefix = prefix
+        # A path through /proc starts at the descriptor, even if a link has since taken the folder's place.
+        anchored = f"/proc/self/fd/{self.descriptor}"
+        self.folder = anchored if os.path.isdir(anchored) else location
+
+    def at(self, path: str) -> tuple[int, str]:
+        return super().at(self._prefix + path)
+
+    def child(self, path: str) -> Folder:
+        return super().child(self._prefix + path)
 
     def location(self, name: str) -> str:
-        return f"{self.folder}/{name}"
+        """For code that takes a path. It means nothing to another process, or to a reader of the log."""
+        return f"{self.folder}/{self._prefix}{name}"
+
+    def name_of(self, location: str) -> str | None:
+        start = self.location("")
+        return location[len(start) :] if location.startswith(start) else None
 
     def names(self) -> list[str]:
-        return os.listdir(self.folder)
+        return [name[len(self._prefix) :] for name, _ in self.scan() if name.startswith(self._prefix)]
+
+    def write_lines(self, name: str, values: Iterable[object]) -> None:
+        self.write_text(name, (json.dumps(value) + "\n" for value in values))
+
+    def write_text(self, name: str, pieces: Iterable[str]) -> None:
+        self.remove(name)
+        try:
+            with open(self.create_file(name), "w") as file:
+                file.writelines(pieces)
+        except OSError:
+            self.remove(name)
+            raise
+
+    def read_lines(self, name: str) -> Iterator[Any]:
+        """The lines that are JSON values by themselves. An unreadable file has none."""
+        with contextlib.suppress(OSError), open(self.open_file(name), "rb") as file:
+            while 0 < len(line := file.readline(_LONGEST_LINE)) < _LONGEST_LINE:
+                with contextlib.suppress(ValueError, RecursionError):
+                    yield json.loads(line.rstrip(b",\n"))
+
+
+def sync_all(folder: Folder, paths: Collection[str]) -> None:
+    if len(paths) > _MOST_SINGLE_SYNCS:
+        import ctypes
+
+        syncfs = getattr(ctypes.CDLL(None), "syncfs", None)
+        if syncfs and syncfs(folder.descriptor) == 0:
+            return
+    for path in paths:
+        folder.sync(path)

@@ -1,5 +1,6 @@
 """Links in an archive mean what they would on disk, and none can reach outside the model."""
 
+import cProfile
 import os
 import tempfile
 from pathlib import Path
@@ -10,7 +11,8 @@ from hypothesis import strategies as st
 
 from initializer import Settings, UnsafeContent
 from initializer.unpack.collector import Collector
-from initializer.unpack.members import Member
+from initializer.unpack.members import Extracted
+from initializer.unpack.tally import Tally
 from initializer.volume.staged import MadeFiles, StagedFile
 from tests.support.command import tree, write_tree
 
@@ -24,12 +26,13 @@ LINKS = st.dictionaries(
 )
 
 
-def collected(links, folder):
-    members = [Member(name, "file", len(data), chunks=[data]) for name, data in FILES.items()]
-    members += [Member(name, "symlink", target=target) for name, target in links.items()]
-    collector = Collector(MadeFiles(folder), Settings())
-    collector.add_archive(members, StagedFile("", 0, "", "md5", key="m.tar"), "", layer=False)
-    return {path: Path(file.location).read_bytes() for path, file in collector.finish("").files.items()}
+def collected(links, folder, files=FILES):
+    made, collector = MadeFiles(f"{folder}/"), Collector()
+    members = [Extracted(name, "file", file=made.write([data])) for name, data in files.items()]
+    members += [Extracted(name, "symlink", target) for name, target in links.items()]
+    collector.add(members, StagedFile("", 0, "", "md5", key="m.tar"), "", layer=False)
+    staged = collector.finish("", made, Tally(Settings(), "m.tar", None))
+    return {path: Path(file.location).read_bytes() for path, file in staged.files.items()}
 
 
 @settings(derandomize=True, max_examples=400, deadline=None)
@@ -52,15 +55,20 @@ def test_links_are_refused_or_give_the_files_that_the_kernel_finds(links):
 
 @pytest.mark.parametrize(("levels", "names"), [(30, "xy"), (2000, "x")])
 def test_links_that_multiply_or_nest_without_end_are_refused(tmp_path, levels, names):
-    members = [
-        Member(f"{level}/{name}", "symlink", target=f"../{level + 1}")
-        for level in range(levels)
-        for name in names
-    ]
-    collector = Collector(MadeFiles(str(tmp_path)), Settings(max_files=5000))
-    collector.add_archive(
-        [*members, Member(str(levels), "folder")], StagedFile("", 0, "", "md5"), "", layer=False
-    )
+    links = {f"{level}/{name}": f"../{level + 1}" for level in range(levels) for name in names}
 
     with pytest.raises(UnsafeContent):
-        collector.finish("")
+        collected(links, tmp_path, {f"{levels}/end": b""})
+
+    assert len(os.listdir(tmp_path)) == 1
+
+
+def test_work_grows_in_step_with_the_number_of_links_to_folders(tmp_path):
+    def calls(count):
+        folder = tempfile.mkdtemp(dir=tmp_path)
+        files, links = {f"d{n}/f": b"" for n in range(count)}, {f"l{n}": f"d{n}" for n in range(count)}
+        with cProfile.Profile() as profile:
+            assert len(collected(links, folder, files)) == 2 * count
+        return sum(entry.callcount for entry in profile.getstats())
+
+    assert calls(1000) < 4.4 * calls(250)

@@ -5,7 +5,6 @@ import os
 import re
 import shutil
 import signal
-import sys
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -18,9 +17,7 @@ from tests.support.minio import Bucket, is_download
 from tests.support.proxy import ALWAYS, FaultProxy, Stall
 from tests.support.samples import KIB, MIB, digests, noise, tar_of
 from tests.support.stand_ins import s3_error
-from tests.support.tools import ROOT
-
-DIE_AT = (sys.executable, "-P", ROOT / "tests/support/die_at.py")
+from tests.support.warm import FAULT_MARK, forked
 
 FOREIGN = {"theirs.txt": b"not ours", "lost+found/#12": b"the volume's"}
 OLD = {"kept": b"same", "changed": b"old", "gone/away": b"old", "was-file": b"old", "was-folder/a": b"old"}
@@ -52,7 +49,7 @@ def test_a_kill_at_any_point_is_recovered_from(tmp_path: Path, situation: str) -
         dest, twin = write_tree(tmp_path / f"dest-{point}", FOREIGN), tmp_path / f"twin-{point}"
         if situation != "first-run":
             initializer.download(str(old), str(dest), env={})
-        result = run(point, new, dest, command=DIE_AT)
+        result = forked(new, dest, kill_at=point)
         if result.code != -signal.SIGKILL:
             break
         print(point, result.stderr.splitlines()[-1])
@@ -73,6 +70,47 @@ def test_a_kill_at_any_point_is_recovered_from(tmp_path: Path, situation: str) -
     result.ok()
     assert_holds_exactly(dest, NEW)
     assert states == {"between", "new"} | (set() if situation == "first-run" else {"old"})
+
+
+@pytest.mark.parametrize("live", [False, True], ids=["once", "live"])
+def test_a_failure_at_any_point_leaves_one_whole_model(tmp_path: Path, live: bool) -> None:
+    """The old one unless the run exits 0, and a rerun can go back to it."""
+    old, new = write_tree(tmp_path / "old", OLD), write_tree(tmp_path / "new", NEW)
+    codes = set()
+
+    for point in itertools.count(1):
+        dest = write_tree(tmp_path / f"dest-{point}", FOREIGN)
+        initializer.download(old, dest, env={})
+        result = forked(new, dest, fail_at=point, live=live)
+        if FAULT_MARK not in result.output:
+            break
+        codes.add(result.code)
+
+        assert published(dest) == (OLD if result.code else NEW) | FOREIGN, result.output
+        assert initializer.verify(dest).ok
+        initializer.download(old, dest, env={})
+        assert_holds_exactly(dest, OLD)
+
+    assert {0, Exit.NO_SPACE} <= codes <= {0, Exit.NO_SPACE, Exit.BAD_DESTINATION}
+
+
+def test_a_kill_while_a_kill_is_being_undone_is_recovered_from(tmp_path: Path) -> None:
+    old, new = write_tree(tmp_path / "old", OLD), write_tree(tmp_path / "new", NEW)
+    for first in itertools.count(1):
+        crashed = write_tree(tmp_path / f"crashed-{first}", FOREIGN)
+        initializer.download(old, crashed, env={})
+        if f"os.rename ('manifest', '{MANIFEST}')" in forked(new, crashed, kill_at=first).output:
+            break
+
+    for second in itertools.count(1):
+        dest = shutil.copytree(crashed, tmp_path / f"dest-{second}", symlinks=True)
+        if (result := forked(old, dest, kill_at=second)).code != -signal.SIGKILL:
+            break
+        initializer.download(old, dest, env={})
+        assert_holds_exactly(dest, OLD)
+
+    result.ok("undoing")
+    assert second > 10
 
 
 def test_data_is_synced_before_it_is_visible_and_the_manifest_comes_last(tmp_path: Path, dest: Path) -> None:
@@ -100,7 +138,12 @@ def step_of(line: str, dest: Path) -> str:
     call, arguments = match.groups()
     if "sync" in call or "write" in call:
         return "s" if "sync" in call else "w" if arguments.partition(">")[0].count(str(dest)) else ""
-    target = re.findall(r'"([^"]*)"', arguments)[-1]
+    folder, name = re.findall(r'(?:<([^>]*)>, )?"([^"]*)"', arguments)[-1]
+    if call.startswith("rename") and f'<{dest}>, "{MANIFEST}", ' in arguments and name != MANIFEST:
+        return "U"
+    target = os.path.join(folder, name)
+    if call.startswith("rename") and arguments.partition(">")[0].count(".initializer-") == 0:
+        return "V"
     if target == str(dest / MANIFEST):
         return "M" if call.startswith("rename") else "U"
     return "V" if target.startswith(str(dest)) and "/.initializer-" not in target else ""

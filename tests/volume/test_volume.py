@@ -13,18 +13,7 @@ from tests.support.command import COMMAND, MANIFEST, Exit, manifest_files, publi
 from tests.support.minio import Bucket, is_download, is_listing
 from tests.support.proxy import FaultProxy
 from tests.support.samples import MIB, noise, tar_of, zip_of
-
-
-def with_mounts(script: str, then: str = ":") -> list[str]:
-    """The command in a mount namespace of its own, between two shell scripts."""
-    unshare = ["unshare", "--mount", *(["--map-root-user"] if os.geteuid() else [])]
-    if run("true", command=unshare).code:
-        pytest.skip("this kernel does not let this user make a mount namespace")
-    return [*unshare, "sh", "-c", f'{script} || exit 99; "$@"; code=$?; {then}; exit $code', "sh", *COMMAND]
-
-
-def small_volume(dest: Path, then: str = ":") -> list[str]:
-    return with_mounts(f"mount -t tmpfs -o size=2m volume {dest}", then)
+from tests.volume.mounting import small_volume, unprivileged, with_mounts
 
 
 def test_dest_defaults_to_mnt_models(tmp_path: Path) -> None:
@@ -91,12 +80,7 @@ def test_nothing_but_dest_needs_to_be_writable(bucket: Bucket, dest: Path) -> No
 
 
 def test_an_unknown_uid_with_no_home_writes_what_others_can_read(bucket: Bucket, dest: Path) -> None:
-    command = list(COMMAND)
-    if os.geteuid() == 0:
-        # It may read everything, as this Python may be in root's home, but it has no right to write.
-        identity = ["--reuid=54321", "--regid=54321", "--clear-groups"]
-        reading = ["--inh-caps=+dac_read_search", "--ambient-caps=+dac_read_search"]
-        command = ["setpriv", *identity, *reading, *COMMAND]
+    command = unprivileged()
     bucket.put({"sub/a": b"1"}, "m")
     bucket.make_public()
     env = {"AWS_ENDPOINT_URL": bucket.minio.url, "HOME": None}

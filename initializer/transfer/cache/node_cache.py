@@ -2,146 +2,190 @@
 
 import contextlib
 import os
-import threading
-import time
 from collections.abc import Callable, Iterator, Sequence
 
-from initializer.core.errors import BadConfig
+from initializer.core.errors import BadConfig, NoSpace
 from initializer.core.log import log
 from initializer.core.retry import Retry
 from initializer.core.settings import Settings
 from initializer.core.text import human_size
+from initializer.core.types import Checksum
 from initializer.sources.base import Item
 from initializer.transfer.cache.store import Record, Store, identity_of
+from initializer.transfer.cache.turns import Turns
+from initializer.transfer.checksums import Digests
 from initializer.transfer.progress import Progress
-from initializer.volume.files import remove_file
-from initializer.volume.mutex import Mutex
+from initializer.volume.files import RoomFreed, is_out_of_space, read_file, remove_file
 from initializer.volume.staged import StagedFile
 
-_SECONDS_BETWEEN_TRIES = 0.05
-_SECONDS_BETWEEN_HEARTBEATS = 1.0
-# A killed holder's mutex is freed at once. A frozen holder keeps it, and is ignored after this long.
-_SILENT_SECONDS = 10.0
+# Room in the destination for each file's last block, its ledger entry and its line in the manifest.
+_OVERHEAD_FOR_EACH = 8 * 2**10
+_OVERHEAD = 256 * 2**10
+# An archive needs room for itself and for what it unpacks to, which is not known in advance.
+_ROOM_FOR_AN_ARCHIVE = 3
 
 
 @contextlib.contextmanager
 def open_cache(settings: Settings, retry: Retry, destinations: Sequence[str]) -> Iterator["NodeCache | None"]:
+    """If the run fails for want of space that the cache holds, empties the cache and raises RoomFreed."""
     folder = os.path.realpath(settings.cache or "")
     if any(f"{folder}/".startswith(f"{destination}/") for destination in destinations):
         raise BadConfig(f"the cache {folder} is inside the destination", "mount it somewhere else.")
-    store = Store(folder, settings.cache_size)
     try:
-        store.create()
+        store = Store(folder, settings.cache_size)
     except OSError as error:
         log.warning("going on without the cache %s: %s", folder, error.strerror)
         yield None
         return
-    with contextlib.closing(NodeCache(store, settings, retry)) as cache:
-        yield cache
+    shared = [path for path in destinations if os.stat(path).st_dev == store.device]
+    volume = (usage := os.statvfs(shared[0])).f_blocks * usage.f_frsize if shared else 0
+    with contextlib.closing(NodeCache(store, settings, retry, volume)) as cache:
+        try:
+            yield cache
+        except (NoSpace, OSError) as error:
+            if is_out_of_space(error) and cache.give_way():
+                raise RoomFreed(
+                    "the cache took room that the model needs, and was emptied", "run again."
+                ) from None
+            raise
 
 
 class NodeCache:
-    def __init__(self, store: Store, settings: Settings, retry: Retry) -> None:
+    def __init__(self, store: Store, settings: Settings, retry: Retry, shared_volume: int) -> None:
+        """`shared_volume` is the size of the cache's volume if a destination is on it too, else 0."""
         self._store = store
+        self._settings = settings
         self._retry = retry
-        self._md5_required = settings.md5
+        self._shared_volume = shared_volume
         # The identities that this run may add. A model larger than the cache is cached in part.
         self._admitted: set[str] = set()
-        self._held: set[Mutex] = set()
-        self._reused: list[int] = []
+        # By item name: the records that this run has used, and the items that it will fetch for itself.
+        self._supplied: dict[str, Record] = {}
+        self._distrusted: set[str] = set()
+        self._progress: Progress | None = None
+        self._copied = 0
         self._warned = False
-        self._closed = threading.Event()
-        threading.Thread(target=self._show_signs_of_life, daemon=True).start()
+        self._turns = Turns(retry, lambda: self._copied + (self._progress.done if self._progress else 0))
 
     def prepare(self, items: Sequence[Item]) -> None:
-        room, needed, present = self._store.limit, 0, set()
-        for item in filter(_cacheable, items):
-            identity, size = identity_of(item.source.origin, item.entry), item.entry.size or 0
-            if size <= room:
-                room -= size
-                self._admitted.add(identity)
-                if record := self._store.find(identity):
-                    present.add(record.sha256)
-                else:
-                    needed += size
-        if needed:
-            with self._tolerating_failure():
-                self._store.make_room(needed, spare=present)
+        """Choose what to add, and make room for it. On a shared volume, the model's own room comes first."""
+        sizes = [(item.entry.size or 0, item.packed) for item in items if not item.entry.link_to]
+        model = sum(size for size, _ in sizes)
+        if model > self._shared_volume:
+            self._shared_volume = 0  # No eviction could make it fit.
+        beside = model + _OVERHEAD + _OVERHEAD_FOR_EACH * len(sizes) if self._shared_volume else 0
+        with self._tolerating_failure():
+            room, needed, present = self._store.limit, 0, set()
+            if beside and (capacity := self._store.capacity()) is not None:
+                unpacked = sum(size * (_ROOM_FOR_AN_ARCHIVE - 1) for size, packed in sizes if packed)
+                room = min(room, capacity - beside - unpacked)
+            for item in filter(_cacheable, items):
+                if (size := item.entry.size or 0) <= room:
+                    room -= size
+                    self._admitted.add(_identity(item))
+                    if record := self._find(item):
+                        present.add(record.sha256)
+                    else:
+                        needed += size
+            if needed or beside:
+                self._store.make_room(needed, beside=beside, spare=present)
 
     def obtain(
         self, item: Item, location: str, download: Callable[[], StagedFile], progress: Progress
     ) -> StagedFile:
         if not _cacheable(item):
             return download()
-        identity = identity_of(item.source.origin, item.entry)
-        file = self._reuse(item, identity, location)
-        if file is None:
-            if identity not in self._admitted:
-                return download()
-            with self._turn(identity):
-                file = None if self._store.find(identity) else self._add(identity, download())
-            if file:
-                return file
-            # Another run fetched it meanwhile. Copying needs no mutex, so the waiters do it together.
-            file = self._reuse(item, identity, location)
-        if file is None:
-            return self._add(identity, download())
-        progress.advance(file.size)
-        return file
+        self._progress = progress
+        if not (record := self._find(item)) and _identity(item) in self._admitted:
+            with self._turns.turn(self._store.mutex(_identity(item)), item.entry):
+                if not (record := self._find(item)):
+                    return self._add(item, download())
+        # Copying needs no mutex, so the runs that have waited do it together.
+        if record and (file := self._reuse(item, record, location)):
+            self._supplied[item.name] = record
+            progress.advance(file.size)
+            return file
+        return self._add(item, download())
 
-    def forget(self, item: Item) -> None:
+    def distrust(self, item: Item, file: StagedFile) -> bool:
+        """After the model has failed a check, drop this file if it may be to blame.
+
+        Return whether the cache supplied it, which it will not do again. Anybody can forge a CRC.
+        """
+        if not (file.unchecked or (item.name in self._supplied and file.verified_by.startswith("crc"))):
+            return False
+        record = self._supplied.pop(item.name, None)
+        self._distrusted.add(item.name)
         with self._tolerating_failure():
-            self._store.forget(identity_of(item.source.origin, item.entry))
+            self._store.forget(record.identity if record else _identity(item))
+        return record is not None
 
-    def _reuse(self, item: Item, identity: str, location: str) -> StagedFile | None:
-        record, entry = self._store.find(identity), item.entry
-        if record is None or record.size != entry.size:
-            return None
-        listed = entry.checksum
-        if listed and listed.label == "sha256" and listed.value.hex() != record.sha256:
-            return None
-        # The right to list is not the right to read, so the store is asked about each object.
-        self._retry(lambda: item.source.probe(entry))
-        if not self._store.copy_out(record, location, executable=entry.executable):
-            log.warning("the cache's copy of %s is damaged or gone; fetching it", entry.key)
-            remove_file(location)
-            return None
-        self._reused.append(record.size)
-        return StagedFile(
-            location, record.size, record.sha256, record.verified_by, version_id=record.version_id
+    def give_way(self) -> bool:
+        """Empty a cache that shares a destination's volume. Return whether that freed anything."""
+        with self._tolerating_failure():
+            return bool(self._shared_volume) and self._store.make_room(0, beside=self._shared_volume)
+        return False
+
+    def _find(self, item: Item) -> Record | None:
+        record = (
+            None if item.name in self._distrusted else self._store.find_for(item.source.origin, item.entry)
         )
+        return record if record and record.size == item.entry.size else None
 
-    def _add(self, identity: str, file: StagedFile) -> StagedFile:
-        # A run that skips MD5 must not hand unchecked bytes to one that does not.
-        if self._md5_required or not file.unchecked:
+    def _reuse(self, item: Item, record: Record, location: str) -> StagedFile | None:
+        expected = self._ask_the_store(item)
+        if expected is None and self._settings.require_checksum:
+            return None
+        digests = Digests(expected, record.size)
+
+        def observe(chunk: memoryview) -> None:
+            self._count(chunk)
+            if digests.other:
+                digests.other.update(chunk)
+
+        if self._store.copy_out(record, location, executable=item.entry.executable, observe=observe):
+            passed = expected
+            if expected and not (digests.match() if digests.other else expected.value.hex() == record.sha256):
+                passed = self._other_match(item, expected, location)
+            if passed or not expected:
+                label = passed.label if passed else "size-only"
+                return StagedFile(location, record.size, record.sha256, label, version_id=record.version_id)
+        log.warning("the cache's copy of %s is damaged or gone; fetching it", item.entry.key)
+        remove_file(location)
+        return None
+
+    def _ask_the_store(self, item: Item) -> Checksum | None:
+        """The checksum to hold a copy to. Raises if this run may list the object but not read it."""
+        source, entry = item.source, item.entry
+        checksum = self._retry(lambda: source.checksum(entry))
+        # A store that gives more than its listing did has answered a request for the object.
+        if checksum == entry.checksum or checksum is None or source.kind != "store":
+            self._retry(lambda: source.probe(entry))
+        return checksum if self._usable(checksum) else None
+
+    def _other_match(self, item: Item, failed: Checksum, location: str) -> Checksum | None:
+        others = self._retry(lambda: list(item.source.other_checksums(item.entry, failed)))
+        for checksum in filter(self._usable, others):
+            digests = Digests(checksum, item.entry.size)
+            for chunk in read_file(location):
+                digests.update(chunk)
+            if digests.match():
+                return checksum
+        return None
+
+    def _usable(self, checksum: Checksum | None) -> bool:
+        return checksum is not None and (self._settings.md5 or checksum.algorithm != "md5")
+
+    def _add(self, item: Item, file: StagedFile) -> StagedFile:
+        # The first release believes a record, so it must not find bytes that were spared a check.
+        if _identity(item) in self._admitted and (self._settings.md5 or not file.unchecked):
             with self._tolerating_failure():
-                record = Record(identity, file.sha256, file.size, file.verified_by, file.version_id)
-                self._store.insert(record, file.location)
+                record = Record(_identity(item), file.sha256, file.size, file.verified_by, file.version_id)
+                self._store.insert(record, file.location, self._count)
         return file
 
-    @contextlib.contextmanager
-    def _turn(self, identity: str) -> Iterator[None]:
-        mutex = self._store.mutex(identity)
-        with self._tolerating_failure():
-            heartbeat, heard_at = None, time.monotonic()
-            while not mutex.try_acquire() and time.monotonic() - heard_at < _SILENT_SECONDS:
-                self._retry.pause(_SECONDS_BETWEEN_TRIES)
-                with contextlib.suppress(FileNotFoundError):
-                    if (latest := os.stat(mutex.location).st_mtime_ns) != heartbeat:
-                        heartbeat, heard_at = latest, time.monotonic()
-        if mutex.held:
-            self._held.add(mutex)
-        try:
-            yield
-        finally:
-            self._held.discard(mutex)
-            mutex.release()
-
-    def _show_signs_of_life(self) -> None:
-        while not self._closed.wait(_SECONDS_BETWEEN_HEARTBEATS):
-            for mutex in self._held.copy():
-                with contextlib.suppress(OSError):
-                    os.utime(mutex.location)
+    def _count(self, chunk: memoryview) -> None:
+        self._copied += len(chunk)
 
     @contextlib.contextmanager
     def _tolerating_failure(self) -> Iterator[None]:
@@ -155,12 +199,18 @@ class NodeCache:
                 )
 
     def close(self) -> None:
-        self._closed.set()
-        if self._reused:
-            log.info("the cache supplied %d files, %s", len(self._reused), human_size(sum(self._reused)))
+        self._turns.close()
+        if supplied := self._supplied.values():
+            size = human_size(sum(record.size for record in supplied))
+            log.info("the cache supplied %d files, %s", len(supplied), size)
         # Runs that fill the cache at the same moment each make room for themselves alone.
         with self._tolerating_failure():
             self._store.make_room(0)
+        self._store.close()
+
+
+def _identity(item: Item) -> str:
+    return identity_of(item.source.origin, item.entry)
 
 
 def _cacheable(item: Item) -> bool:

@@ -1,8 +1,8 @@
-"""The cache's folder, a stored format. Anything in it may be damaged or vanish at any time.
+"""The cache's folder, a stored format. Anything in it may be damaged, forged or gone at any time.
 
 v1/objects/SHA256    the bytes; the time of last use is the file's mtime
 v1/index/IDENTITY    JSON that says which bytes one version of one key holds
-v1/locks/IDENTITY    held by the run that is downloading them
+v1/locks/IDENTITY    the mutex of the run that is downloading them
 v1/incoming/         copies that are not yet complete
 """
 
@@ -12,12 +12,16 @@ import hashlib
 import json
 import os
 import re
+import stat
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
+from initializer.core.log import log
 from initializer.core.types import Entry
-from initializer.volume.files import free_space, make_folder, read_file, remove_file
+from initializer.volume.files import free_space, make_folder, read_descriptor
+from initializer.volume.folder import Folder
 from initializer.volume.mutex import Mutex
 from initializer.volume.pages import PageFlusher
 from initializer.volume.staged import create_file, write_at
@@ -28,130 +32,175 @@ _FILE_MODE = 0o666
 _FICLONE = 0x40049409
 _ABANDONED_AFTER_SECONDS = 600
 _LARGEST_RECORD = 4096
+_SHA256 = re.compile("[0-9a-f]{64}")
+
+Observer = Callable[[memoryview], None]
 
 
 class Record(NamedTuple):
     identity: str
     sha256: str
     size: int
+    # For earlier releases that share the folder. Anybody may have written it, so this one checks for itself.
     verified_by: str
     version_id: str | None
 
 
 def identity_of(origin: str, entry: Entry) -> str:
-    return hashlib.sha256(json.dumps([origin, entry.key, entry.version, entry.size]).encode()).hexdigest()
+    dated = [] if entry.modified is None else [entry.modified]
+    parts = [origin, entry.key, entry.version, entry.size, *dated]
+    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
 
 
 class Store:
     def __init__(self, folder: str, limit: int) -> None:
-        self._folder = f"{os.path.abspath(folder)}/v1"
         self.limit = limit
-
-    def create(self) -> None:
-        for name in ("objects", "index", "locks", "incoming"):
-            make_folder(f"{self._folder}/{name}", _FOLDER_MODE)
+        self._damage_reported = False
+        make_folder(folder, _FOLDER_MODE)
+        with contextlib.ExitStack() as stack, Folder.open(folder) as top, _subfolder(top, "v1") as version:
+            self._objects, self._index, self._mutexes, self._incoming = (
+                stack.enter_context(_subfolder(version, name))
+                for name in ("objects", "index", "locks", "incoming")
+            )
+            self.device = os.fstat(self._objects.descriptor).st_dev
+            self.close = stack.pop_all().close
 
     def mutex(self, identity: str) -> Mutex:
-        return Mutex(f"{self._folder}/locks/{identity}")
+        return Mutex(identity, self._mutexes.descriptor)
+
+    def find_for(self, origin: str, entry: Entry) -> Record | None:
+        if (record := self.find(identity_of(origin, entry))) or entry.modified is None:
+            return record
+        # The first release kept no dates. An object that is older than its record was not overwritten since.
+        undated = identity_of(origin, replace(entry, modified=None))
+        with contextlib.suppress(OSError):
+            if (status := self._index.status(undated)) and entry.modified <= status.st_mtime:
+                return self.find(undated)
+        return None
 
     def find(self, identity: str) -> Record | None:
         try:
-            with open(os.open(f"{self._folder}/index/{identity}", os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
+            with open(self._index.open_file(identity), "rb") as file:
                 record = Record(**json.loads(file.read(_LARGEST_RECORD)))
-            sound = record.identity == identity and re.fullmatch("[0-9a-f]{64}", record.sha256)
-            if sound and isinstance(record.verified_by, str) and isinstance(record.version_id, str | None):
-                return record if os.lstat(self._object(record.sha256)).st_size == record.size else None
-        except (OSError, ValueError, TypeError):
+            named = record.identity == identity and _SHA256.fullmatch(record.sha256)
+            if named and isinstance(record.version_id, str | None):
+                status = self._objects.status(record.sha256)
+                return record if status and status.st_size == record.size else None
+        except FileNotFoundError:
+            return None
+        except (OSError, ValueError, TypeError, RecursionError):
             pass
+        if not self._damage_reported:
+            self._damage_reported = True
+            log.warning("the cache has a damaged record, so its object is fetched again")
         return None
 
     def forget(self, identity: str) -> None:
-        remove_file(f"{self._folder}/index/{identity}")
+        self._index.remove(identity)
 
-    def copy_out(self, record: Record, location: str, *, executable: bool) -> bool:
-        """Whether `location` now holds the record's bytes. It is the copy that is hashed."""
-        source, digest = self._object(record.sha256), hashlib.sha256()
-        descriptor = create_file(location, executable=executable)
+    def copy_out(
+        self, record: Record, location: str, *, executable: bool, observe: Observer | None = None
+    ) -> bool:
+        """Whether `location` now holds the record's bytes. It is the copy that is hashed and observed."""
+        digest = hashlib.sha256()
+
+        def read(chunk: memoryview) -> None:
+            digest.update(chunk)
+            if observe:
+                observe(chunk)
+
         try:
-            _copy(source, location, descriptor, digest)
+            with open(create_file(location, executable=executable), "wb", 0) as copy:
+                _copy(self._objects.open_file(record.sha256), copy.fileno(), record.size, read, rereads=True)
+                if os.fstat(copy.fileno()).st_size != record.size:
+                    return False
         except OSError:
             return False  # If it is the destination that failed, the download will say so.
-        finally:
-            os.close(descriptor)
         with contextlib.suppress(OSError):
             if digest.hexdigest() == record.sha256:
-                os.utime(source)
+                self._objects.touch(record.sha256)
             else:
-                remove_file(source)
+                self._objects.remove(record.sha256)
         return digest.hexdigest() == record.sha256
 
-    def insert(self, record: Record, location: str) -> None:
+    def insert(self, record: Record, location: str, observe: Observer) -> None:
         """Nothing is synced: a copy that a power cut damages fails its hash, and is fetched again."""
-        with self._incoming(self._object(record.sha256)) as (temporary, descriptor):
-            _copy(location, temporary, descriptor, None)
-        with self._incoming(f"{self._folder}/index/{record.identity}") as (_, descriptor):
+        with self._arriving(self._objects, record.sha256) as descriptor:
+            original = os.open(location, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+            _copy(original, descriptor, record.size, observe, rereads=False)
+        with self._arriving(self._index, record.identity) as descriptor:
             write_at(descriptor, json.dumps(record._asdict()).encode(), 0)
 
     @contextlib.contextmanager
-    def _incoming(self, final: str) -> Iterator[tuple[str, int]]:
-        temporary = f"{self._folder}/incoming/{os.urandom(16).hex()}"
-        descriptor = create_file(temporary)
+    def _arriving(self, folder: Folder, name: str) -> Iterator[int]:
+        descriptor = self._incoming.create_file(temporary := os.urandom(16).hex(), _FILE_MODE)
         try:
-            with contextlib.suppress(OSError):
-                os.fchmod(descriptor, _FILE_MODE)
-            yield temporary, descriptor
-            os.rename(temporary, final)
+            yield descriptor
+            self._incoming.rename(temporary, folder, name)
+        except BaseException:
+            self._incoming.remove(temporary)
+            raise
         finally:
             os.close(descriptor)
-            remove_file(temporary)
 
-    def make_room(self, needed: int, spare: Collection[str] = ()) -> None:
-        """Evict the least recently used, but no object in `spare`, until `needed` more bytes fit."""
-        for status, location in self._scan("incoming"):
-            if time.time() - status.st_mtime > _ABANDONED_AFTER_SECONDS:
-                remove_file(location)
-        objects = sorted(self._scan("objects"), key=lambda found: found[0].st_mtime_ns)
-        free = free_space(self._folder)
+    def capacity(self) -> int | None:
+        """The volume's free space if the cache were empty."""
+        free = free_space(self._objects.descriptor)
+        return None if free is None else free + sum(status.st_size for status, _ in _files(self._objects))
+
+    def make_room(self, needed: int, *, beside: int = 0, spare: Collection[str] = ()) -> bool:
+        """Evict the least recently used until `needed` more bytes fit in the cache, and `beside` next to it.
+
+        No object in `spare` goes. Return whether any did.
+        """
+        for status, name in _files(self._incoming):
+            if abs(time.time() - status.st_mtime) > _ABANDONED_AFTER_SECONDS:
+                self._incoming.remove(name)
+        objects = sorted(_files(self._objects), key=lambda found: found[0].st_mtime_ns)
+        free = free_space(self._objects.descriptor)
         excess = sum(status.st_size for status, _ in objects) + needed - self.limit
-        excess = max(excess, 0 if free is None else needed - free)
-        if excess <= 0:
-            return
-        for status, location in objects:
-            if excess > 0 and os.path.basename(location) not in spare:
-                remove_file(location)
-                excess -= status.st_size
-        for _, location in self._scan("index"):
-            if self.find(os.path.basename(location)) is None:
-                remove_file(location)
-
-    def _scan(self, name: str) -> Iterator[tuple[os.stat_result, str]]:
-        with os.scandir(f"{self._folder}/{name}") as found:
-            for item in found:
-                with contextlib.suppress(FileNotFoundError):
-                    if not item.is_dir(follow_symlinks=False):
-                        yield item.stat(follow_symlinks=False), item.path
-
-    def _object(self, sha256: str) -> str:
-        return f"{self._folder}/objects/{sha256}"
+        excess = max(excess, 0 if free is None else needed + beside - free)
+        evicted = False
+        for status, name in objects:
+            if excess > 0 and name not in spare:
+                self._objects.remove(name)
+                excess, evicted = excess - status.st_size, True
+        for _, name in _files(self._index) if evicted else ():
+            if self.find(name) is None:
+                self._index.remove(name)
+        return evicted
 
 
-def _copy(source: str, target: str, descriptor: int, digest: "hashlib._Hash | None") -> None:
-    """A reflink where the file system has them. Never a hard link, through which a pod could write."""
-    cloned = False
-    with (
-        contextlib.suppress(OSError),
-        open(os.open(source, os.O_RDONLY | os.O_NONBLOCK), "rb", 0) as original,
-    ):
-        fcntl.ioctl(descriptor, _FICLONE, original.fileno())
-        cloned = True
-    if cloned and digest is None:
-        return
-    pages, offset = PageFlusher(descriptor), 0
-    for chunk in read_file(target if cloned else source):
-        if digest:
-            digest.update(chunk)
-        if not cloned:
-            write_at(descriptor, chunk, offset)
-            offset += len(chunk)
-            pages.done_up_to(offset)
-    pages.finish()
+def _subfolder(parent: Folder, name: str) -> Folder:
+    if (status := parent.status(name)) and not stat.S_ISDIR(status.st_mode):
+        log.warning("the cache's %s is a link or a file, so a new folder takes its place", name)
+        os.unlink(name, dir_fd=parent.descriptor)
+    parent.make(name, _FOLDER_MODE)
+    return parent.child(name)
+
+
+def _files(folder: Folder) -> Iterator[tuple[os.stat_result, str]]:
+    for name, is_folder in folder.scan():
+        if not is_folder and (status := folder.status(name)):
+            yield status, name
+
+
+def _copy(source: int, target: int, size: int, observe: Observer, *, rereads: bool) -> None:
+    """A reflink where the file system has them. Never a hard link, through which a pod could write.
+
+    Closes `source`. `observe` sees the bytes of a reflink only if `rereads`.
+    """
+    with open(source, "rb", 0):
+        try:
+            fcntl.ioctl(target, _FICLONE, source)
+        except OSError:
+            pages, offset = PageFlusher(target), 0
+            for chunk in read_descriptor(os.dup(source), size):
+                observe(chunk)
+                write_at(target, chunk, offset)
+                pages.done_up_to(offset := offset + len(chunk))
+            pages.finish()
+        else:
+            os.ftruncate(target, size)
+            for chunk in read_descriptor(os.dup(target)) if rereads else ():
+                observe(chunk)

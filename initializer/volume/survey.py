@@ -1,0 +1,90 @@
+"""Compares a destination with the model that is to replace it, and refuses what stands in the way."""
+
+import os
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field
+
+from initializer.core import paths
+from initializer.core.errors import BadDestination
+from initializer.core.log import log
+from initializer.volume.workspace import Workspace
+
+
+@dataclass
+class Survey:
+    """What lies in the folders of the old model and of the new one."""
+
+    folders: set[str] = field(default_factory=set)
+    # Files and links to remove or replace.
+    stale: set[str] = field(default_factory=set)
+    # What others have put there, and whether each is a folder.
+    foreign: dict[str, bool] = field(default_factory=dict)
+
+
+def survey(
+    workspace: Workspace,
+    files: Collection[str],
+    arriving: Collection[str],
+    folders: set[str],
+    owned: set[str],
+    old_folders: set[str],
+) -> Survey:
+    """Of `files`, those not `arriving` are in place. `owned` are the old model's other files."""
+    dest, found, pending = workspace.dest, Survey(), [""]
+    while pending:
+        folder = pending.pop()
+        for name, is_folder in dest.scan(folder):
+            path = paths.join(folder, name)
+            if is_bookkeeping(path):
+                continue
+            if is_folder and (path in folders or path in old_folders):
+                found.folders.add(path)
+                pending.append(path)
+            elif not is_folder and path in owned:
+                found.stale.add(path)
+            elif path in folders:
+                kind = "a link" if os.path.islink(f"{workspace.root}/{path}") else "a file"
+                raise in_the_way(workspace, path, f"is {kind}, and the model needs a folder there")
+            elif is_folder or path not in files:
+                found.foreign[path] = is_folder
+            elif path in arriving:
+                log.warning("replacing %s, which an earlier run did not put in %s", path, workspace.root)
+                found.stale.add(path)
+    for path in with_parents(found.foreign):
+        if path in files:
+            raise in_the_way(workspace, path, "is a folder, and the model has a file of that name")
+    return found
+
+
+def refuse_names_that_fold_together(workspace: Workspace, files: Collection[str]) -> None:
+    """On SMB and macOS volumes, the second of `a` and `A` would replace the first."""
+    if workspace.dest.status(paths.MUTEX.upper()):
+        seen: dict[str, str] = {}
+        for path in files:
+            if (other := seen.setdefault(path.casefold(), path)) != path:
+                raise in_the_way(
+                    workspace, path, f"and {other} are one file on this volume, which ignores case"
+                )
+
+
+def parent_of(path: str) -> str:
+    return path.rpartition("/")[0]
+
+
+def with_parents(found: Iterable[str]) -> set[str]:
+    """These paths and every folder above them, without the root."""
+    every: set[str] = set()
+    for deepest in found:
+        path = deepest
+        while path and path not in every:
+            every.add(path)
+            path = parent_of(path)
+    return every
+
+
+def in_the_way(workspace: Workspace, path: str, problem: str) -> BadDestination:
+    return BadDestination(f"{workspace.root}/{path} {problem}", "move it away, or use another destination.")
+
+
+def is_bookkeeping(path: str) -> bool:
+    return path in (paths.MANIFEST, paths.MUTEX) or path.startswith(paths.WORK)

@@ -1,0 +1,75 @@
+"""Runs the command in a fork of a process that has imported it, which takes a tenth of a fresh start.
+
+forked("s3://bucket/model", dest, env=bucket.env()).ok()
+forked(source, dest, kill_at=7)     # SIGKILL just before its seventh change to any volume
+forked(source, dest, fail_at=7)     # ENOSPC from that change
+forked(source, dest, live=True)     # one round of `watch`
+"""
+
+import errno
+import itertools
+import multiprocessing
+import os
+import signal
+import sys
+import tempfile
+from collections.abc import Sequence
+
+from tests.support.command import Result, Variables, clean_environment
+
+_CHANGES = ("os.rename", "os.remove", "os.mkdir", "os.rmdir", "os.symlink", "os.link", "os.truncate")
+FAULT_MARK = "fault injected before"
+
+_processes = multiprocessing.get_context("forkserver")
+_processes.set_forkserver_preload([__name__, "tests.support.warm_imports"])
+
+
+def forked(
+    *arguments: object, env: Variables | None = None, kill_at: int = 0, fail_at: int = 0, live: bool = False
+) -> Result:
+    with tempfile.NamedTemporaryFile("r", errors="replace") as log:
+        words = [str(word) for word in arguments]
+        child = _processes.Process(
+            target=_child, args=(words, clean_environment(env), log.name, kill_at, fail_at, live)
+        )
+        child.start()
+        child.join(120)
+        hung = child.is_alive()
+        child.kill()
+        child.join()
+        result = Result(child.exitcode, "", log.read())
+    assert not hung, f"still running:\n{result.output}"
+    assert "Traceback (most recent call last)" not in result.output, result.output
+    return result
+
+
+def _child(
+    words: Sequence[str], env: dict[str, str], log: str, kill_at: int, fail_at: int, live: bool
+) -> None:
+    from initializer import cli
+    from initializer.commands import download
+
+    descriptor = os.open(log, os.O_WRONLY | os.O_APPEND)
+    os.dup2(descriptor, 1)
+    os.dup2(descriptor, 2)
+    os.environ.clear()
+    os.environ.update(env)
+    sys.argv[1:] = words
+    sys.dont_write_bytecode = True
+    if live:
+        open_run = download.open_run
+        download.open_run = lambda job: open_run(job, "live")
+    numbers = itertools.count(1)
+
+    def audit(event: str, details: tuple) -> None:
+        writes = event == "open" and isinstance(details[0], str) and details[2] & (os.O_WRONLY | os.O_RDWR)
+        exchanges = event == "ctypes.dlsym" and details[1] == "renameat2"
+        if (event in _CHANGES or writes or exchanges) and next(numbers) in (kill_at, fail_at):
+            os.write(2, f"{FAULT_MARK} {event} {details[:2]}\n".encode())
+            if kill_at:
+                os.kill(os.getpid(), signal.SIGKILL)
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    if kill_at or fail_at:
+        sys.addaudithook(audit)
+    cli.run()
