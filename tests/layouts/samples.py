@@ -56,6 +56,10 @@ TRANSFORMER = {
     "model.safetensors": safetensors(),
     "vocab.txt": b"a",
 }
+ADAPTER = {
+    "adapter_config.json": b'{"base_model_name_or_path": "org/base"}',
+    "adapter_model.safetensors": safetensors(),
+}
 
 
 def under(folder: str, files: Mapping[str, bytes]) -> dict[str, bytes]:

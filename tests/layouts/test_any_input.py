@@ -1,6 +1,5 @@
 """Properties of `examine` on trees that nobody would write down, in process so that there can be many."""
 
-import io
 import os
 import random
 import tracemalloc
@@ -12,6 +11,7 @@ from initializer.core.paths import parents
 from initializer.core.settings import Settings
 from initializer.layouts import Tree, examine, servers
 from tests.layouts import samples as s
+from tests.layouts.examining import in_memory
 from tests.layouts.test_arranging import ARRANGED, REFUSED
 from tests.layouts.test_triton import CONFIG, ENSEMBLE, RESNET
 from tests.support.samples import MIB
@@ -26,15 +26,6 @@ TREES = [
     {"model.safetensors.index.json": s.shard_index("a.safetensors"), "model.pkl": zlib.compress(s.PICKLE)},
 ]
 ROUNDS = int(os.environ.get("LAYOUT_ROUNDS", "150"))
-
-
-def in_memory(files, opened=None):
-    def open_file(path):
-        if opened is not None:
-            opened.append(path)
-        return io.BytesIO(files[path])
-
-    return Tree({path: len(content) for path, content in files.items()}, open_file)
 
 
 def damaged(rng, content):
