@@ -1,36 +1,13 @@
 """A model as it will lie in DEST: its source's files, with the changes made so far."""
 
-import io
-import json
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
-from functools import cached_property
-from itertools import islice
-from typing import Any, BinaryIO
+from collections.abc import Iterable, Mapping
 
 from initializer.core.layout import Change, Finding, Layout
 from initializer.core.paths import is_reserved, join, parents
 from initializer.core.settings import Settings
-from initializer.layouts import formats
 from initializer.layouts.api import Arrangement, Tree
-from initializer.layouts.names import (
-    NOTABLE_ENDINGS,
-    WEIGHT_SUFFIXES,
-    depth_of,
-    is_clutter,
-    name_of,
-    suffix_of,
-)
-
-HEAD_SIZE = 512
-# Parsers need many times their input, in time and memory. A longer configuration goes unchecked.
-CONFIG_LIMIT = 256 * 1024
-_CONFIGS_KEPT = 32
-# Up to this many files, a model is looked for under any name. Beyond it, only this many are opened.
-_CANDIDATES = 64
-_NEVER_MODELS = (".md", ".py", ".yaml", ".yml", ".csv", ".png", ".jpg", ".html", ".ipynb", ".pbtxt", ".zip")
-# A second format that a suffix is used for.
-_ALSO_BY_NAME = {".pt": "torchscript", ".pth": "torchscript", ".bst": "lightgbm"}
+from initializer.layouts.contents import CONFIG_LIMIT as CONFIG_LIMIT
+from initializer.layouts.contents import Contents
 
 
 class CannotArrange(Exception):
@@ -41,28 +18,15 @@ class CannotArrange(Exception):
         self.finding = Finding(severity="error", code=code, message=message, fix=fix)
 
 
-class Draft:
-    """Paths are the final ones. A method that reads gives None where the bytes are not to be had."""
-
+class Draft(Contents):
     def __init__(self, tree: Tree, settings: Settings) -> None:
-        self.tree = tree
+        super().__init__(tree)
         self.settings = settings
-        self.files = tree.files
         self.declared_folders = {folder.strip("/") for folder in tree.folders}
-        # The files that `config` was asked for and found too large.
-        self.oversized: set[str] = set()
         self._other_pairs = tuple(f"{folder}/" for folder in tree.pairs if folder)
-        self._origins: dict[str, str] = {}
-        # What has been read, as each read may be a request. Formats and heads are by source path.
-        self._checked: dict[tuple[str, tuple[str, ...]], formats.Checked] = {}
-        self._formats: dict[str, str] = {}
-        self._heads: dict[str, bytes | None] = {}
-        self._configs: dict[str, bytes | None] = {}
-        # Each holds its reason. Moves and drops are by source path, the others by final path.
+        # The reason for each, by source path.
         self._moves: dict[str, str] = {}
         self._drops: dict[str, str] = {}
-        self._writes: dict[str, tuple[bytes, str]] = {}
-        self._new_folders: dict[str, str] = {}
 
     def fresh(self) -> "Draft":
         """A draft of the same tree with no changes, which does not repeat the reads of an unchanged one."""
@@ -76,152 +40,9 @@ class Draft:
         """Whether the user's patterns may have left files out on purpose."""
         return bool(self.settings.allow_patterns or self.settings.ignore_patterns)
 
-    @cached_property
-    def notable(self) -> list[str]:
-        """The files that could be a model or describe one, outermost first."""
-        paths = sorted(path for path in self.files if path.endswith(NOTABLE_ENDINGS) and not is_clutter(path))
-        return sorted(paths, key=depth_of)
-
-    @cached_property
-    def _by_name(self) -> dict[str, list[str]]:
-        paths = defaultdict(list)
-        for path in self.notable:
-            paths[name_of(path)].append(path)
-        return paths
-
-    @cached_property
-    def _children(self) -> dict[str, set[str]]:
-        children: dict[str, set[str]] = {"": set(), **{folder: set() for folder in self._new_folders}}
-        for leaf in (*self.files, *self._new_folders):
-            path = leaf
-            while path:
-                path, _, name = path.rpartition("/")
-                if path in children:
-                    children[path].add(name)
-                    break
-                children[path] = {name}
-        return children
-
-    def named(self, *names: str) -> list[str]:
-        """The notable files with one of these names, outermost first."""
-        paths = (path for name in names for path in self._by_name.get(name, ()))
-        return sorted(paths, key=lambda path: (depth_of(path), path))
-
-    def is_folder(self, path: str) -> bool:
-        return path in self._children
-
-    def exists(self, path: str) -> bool:
-        return path in self.files or self.is_folder(path)
-
-    def files_in(self, folder: str) -> list[str]:
-        return sorted(name for name in self._children.get(folder, ()) if join(folder, name) in self.files)
-
-    def folders_in(self, folder: str) -> list[str]:
-        return sorted(name for name in self._children.get(folder, ()) if self.is_folder(join(folder, name)))
-
-    def seen_in(self, folder: str) -> list[str]:
-        """The files that a server will list there, with those in DEST that are not ours."""
-        foreign = () if folder else (name for name in self.tree.foreign if not name.endswith("/"))
-        return sorted({*self.files_in(folder), *foreign})
-
-    def below(self, folder: str) -> Iterator[str]:
-        for name in self._children.get(folder, ()):
-            path = join(folder, name)
-            yield from (path,) if path in self.files else self.below(path)
-
     def may_move(self, path: str) -> bool:
         """False inside the folder of a further SRC DEST pair, whose place the user has chosen."""
         return not f"{path}/".startswith(self._other_pairs)
-
-    def origin(self, path: str) -> str:
-        return self._origins.get(path, path)
-
-    def open(self, path: str) -> BinaryIO:
-        """Raises OSError where the bytes are not to be had."""
-        if path in self._writes:
-            return io.BytesIO(self._writes[path][0])
-        return self.tree.open(self.origin(path))
-
-    def read(self, path: str, start: int, size: int) -> bytes | None:
-        try:
-            with self.open(path) as file:
-                file.seek(start)
-                return file.read(size)
-        except OSError:
-            return None
-
-    def head(self, path: str) -> bytes | None:
-        origin = self.origin(path)
-        if origin not in self._heads:
-            self._heads[origin] = self.read(path, 0, HEAD_SIZE)
-        return self._heads[origin]
-
-    def format_of(self, path: str) -> str:
-        """By the file's content, or by its name in the source where the bytes cannot be read."""
-        if (origin := self.origin(path)) not in self._formats:
-            self._formats[origin] = formats.identify(origin, self.files[path], lambda _: self.open(path))
-        return self._formats[origin]
-
-    def may_be(self, path: str, format: str) -> bool:
-        """A plan reads no weights, so it gives the benefit of the doubt to a name that does not settle it."""
-        if (known := self.format_of(path)) == format or self.head(path) is not None:
-            return known == format
-        origin = self.origin(path)
-        if known in (formats.UNKNOWN, "json"):
-            return len(self.tree.files) == 1 or name_of(origin) in ("model", "model.txt", "model.json")
-        return _ALSO_BY_NAME.get(suffix_of(origin)) == format
-
-    def model_files(self, *wanted: str) -> list[str]:
-        """The files in these formats, or in any format for models, outermost first."""
-        if len(self.files) > _CANDIDATES:
-            endings = (*WEIGHT_SUFFIXES, "model.json", "model.txt")
-            paths = list(islice((path for path in self.notable if path.endswith(endings)), _CANDIDATES))
-        else:
-            paths = [path for path in self.files if not is_clutter(path) and not path.endswith(_NEVER_MODELS)]
-            paths.sort(key=lambda path: (depth_of(path), path))
-        if wanted:
-            return [path for path in paths if any(self.may_be(path, format) for format in wanted)]
-        return [
-            path for path in paths if self.format_of(path) not in (formats.UNKNOWN, "json", "shard-index")
-        ]
-
-    def check(self, path: str, accepted: tuple[str, ...]) -> formats.Checked:
-        """Hold a file, and those that it refers to, to the structure of one of the `accepted` formats."""
-        if (path, accepted) not in self._checked:
-            self._checked[path, accepted] = formats.check(path, self.files, self.open, *accepted)
-        return self._checked[path, accepted]
-
-    def references(self, path: str, format: str) -> tuple[str, ...]:
-        """The paths that a file names, whether or not they are there."""
-        return formats.references(path, self.files[path], self.open, format)
-
-    def config(self, path: str) -> bytes | None:
-        """The whole of a small file. A larger one is noted in `oversized`."""
-        if path in self._writes:
-            return self._writes[path][0]
-        if path not in self.files:
-            return None
-        if self.files[path] > CONFIG_LIMIT:
-            self.oversized.add(path)
-            return None
-        # Arranging and checking read the same files, and each read may be a request.
-        if (origin := self.origin(path)) not in self._configs:
-            if len(self._configs) == _CONFIGS_KEPT:
-                self._configs.clear()
-            self._configs[origin] = self.read(path, 0, CONFIG_LIMIT)
-        return self._configs[origin]
-
-    def json_object(self, path: str) -> dict[str, Any] | None:
-        """Raises ValueError for what a server's `json.load` would refuse, a byte order mark included."""
-        if (content := self.config(path)) is None:
-            return None
-        try:
-            value = json.loads(content.decode())
-        except RecursionError:
-            raise ValueError("it is nested too deeply") from None
-        if not isinstance(value, dict):
-            raise ValueError("it holds no object")
-        return value
 
     def move(self, targets: Mapping[str, str], reason: str) -> None:
         """All at once, so one file may take the place that another leaves."""
@@ -274,12 +95,6 @@ class Draft:
     def _refuse_clash(self, path: str, taken: bool) -> None:
         if taken or any(parent in self.files for parent in parents(path)):
             raise _in_the_way(f"{path} must be created")
-
-    def _replace_files(self, files: Mapping[str, int]) -> None:
-        self.files = files
-        self._checked.clear()
-        for index in ("notable", "_by_name", "_children"):
-            self.__dict__.pop(index, None)
 
     @property
     def is_changed(self) -> bool:

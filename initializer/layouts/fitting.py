@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from initializer.layouts import mending, servers
 from initializer.layouts.draft import CannotArrange, Draft
-from initializer.layouts.judging import judge
+from initializer.layouts.judging import BAD_BYTES, judge
 from initializer.layouts.names import is_clutter
 from initializer.layouts.verdict import Verdict
 
@@ -18,7 +18,8 @@ def fit(draft: Draft, name: str) -> tuple[Draft, Verdict]:
     verdict = judge(draft, server.check)
     arranged = draft.fresh()
     try:
-        if verdict.errors:
+        # Moving cannot repair a file, and could put another model in its place.
+        if any(error.code not in BAD_BYTES for error in verdict.errors):
             _arrange(arranged, server)
         if isinstance(server, servers.Completing):
             server.complete(arranged)

@@ -2,13 +2,13 @@
 
 from collections.abc import Callable
 
-from initializer.layouts.draft import CONFIG_LIMIT, Draft
+from initializer.layouts.contents import CONFIG_LIMIT
+from initializer.layouts.draft import Draft
 from initializer.layouts.verdict import Verdict
 
 # Findings that say that a file is broken, whichever server reads it.
-DAMAGE = frozenset(
-    {"lfs-pointer", "error-page", "truncated", "too-long", "damaged", "missing-shard", "missing-file"}
-)
+BAD_BYTES = frozenset({"lfs-pointer", "error-page", "truncated", "too-long", "damaged"})
+DAMAGE = BAD_BYTES | {"missing-shard", "missing-file"}
 _MOST_CHECKED = 1000
 
 

@@ -2,6 +2,7 @@
 
 import codecs
 import json
+from collections import defaultdict
 from collections.abc import Iterable
 
 from initializer.core.layout import Finding
@@ -9,6 +10,10 @@ from initializer.layouts.draft import Draft
 
 # A mended file is held in memory until it is written.
 _MOST_MENDED = 16 * 2**20
+_REASONS = {
+    "line-endings": "the loader cannot read CRLF line ends",
+    "byte-order-mark": "the loader reads only UTF-8 with no byte order mark",
+}
 UTF16_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 
 
@@ -33,22 +38,19 @@ def split_at_backslashes(draft: Draft) -> None:
 
 def mend_text(draft: Draft, errors: Iterable[Finding]) -> bool:
     """Rewrite the files whose byte order mark or line ends stop the loader. Returns whether any changed."""
-    changed = False
+    room, edits = _MOST_MENDED - draft.bytes_written, defaultdict[str, dict[str, bytes]](dict)
     for error in errors:
-        path = error.path
-        if error.code not in ("byte-order-mark", "line-endings") or path is None:
+        path = error.path or ""
+        if error.code not in _REASONS or not 0 < draft.files.get(path, 0) <= room:
             continue
-        size = draft.files.get(path, 0)
-        if size + draft.bytes_written > _MOST_MENDED or not (content := draft.read(path, 0, size)):
-            continue
-        if error.code == "line-endings":
-            mended, reason = content.replace(b"\r\n", b"\n"), "the loader cannot read CRLF line ends"
-        else:
-            mended, reason = _as_utf8(content), "the loader reads only UTF-8 with no byte order mark"
+        content = draft.read(path, 0, draft.files[path]) or b""
+        mended = content.replace(b"\r\n", b"\n") if error.code == "line-endings" else _as_utf8(content)
         if mended != content:
-            draft.write({path: mended}, reason)
-            changed = True
-    return changed
+            edits[_REASONS[error.code]][path] = mended
+            room -= len(mended)
+    for reason, contents in edits.items():
+        draft.write(contents, reason)
+    return bool(edits)
 
 
 def _as_utf8(content: bytes) -> bytes:

@@ -32,6 +32,7 @@ def settings(**parameters):
         ({"model.skops": s.SKOPS, "scaler.pkl": s.PICKLE}, SKLEARN, ["misplaced"]),
         ({"explainer.dill": s.PICKLE}, None, []),
         ({"explainer.dill": s.PICKLE}, SKLEARN, ["no-model"]),
+        ({"model.joblib": b"", "other.bst": s.XGBOOST_BINARY}, SKLEARN, ["truncated"]),
         ({"model.onnx": s.ONNX}, None, []),
         ({"model.onnx": s.ONNX}, "auto", ["unknown-format"]),
         ({"model.bst": s.XGBOOST_BINARY}, "mlserver_lightgbm.lightgbm.LightGBMModel", ["wrong-format"]),

@@ -14,7 +14,7 @@ from initializer.layouts.verdict import Verdict
 def check(draft: Draft, verdict: Verdict, folder: str = "") -> None:
     path = join(folder, "MLmodel")
     if path not in draft.files:
-        report_missing(draft, verdict, folder, "MLmodel", draft.named("MLmodel"))
+        report_missing(draft, verdict, folder, "MLmodel", () if folder else draft.named("MLmodel"))
         return
     verdict.opens(path)
     for text in (path, join(folder, "requirements.txt")):
