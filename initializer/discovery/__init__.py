@@ -9,6 +9,7 @@ from initializer.core.discovered import Discovered, DiscoveredSetting
 from initializer.core.environment import Environment
 from initializer.core.errors import BadConfig, InitializerError
 from initializer.core.log import log
+from initializer.core.profiles import PROFILES
 from initializer.core.settings import Settings, variable_for
 from initializer.discovery import inference
 from initializer.discovery.container import ServerContainer
@@ -29,7 +30,8 @@ def discover(
         entry = table.find(container.image) or ImageEntry()
         plain_because = inference.reason_for_plain_copy(container, entry, [dest for _, dest in pairs])
         candidates = [] if plain_because else list(inference.settings_for(container, entry))
-        if (replaced := table.find(env.get("STORAGE_SERVER_INITIALIZER", ""))) and replaced.compat:
+        replaced = table.find(env.get("STORAGE_SERVER_INITIALIZER", ""))
+        if replaced and replaced.compat in PROFILES:
             evidence = "the initializer that was replaced"
             candidates.append(DiscoveredSetting(name="compat", value=replaced.compat, evidence=evidence))
         settings, applied = _apply(settings, env, candidates)
@@ -74,8 +76,8 @@ def _apply(
         if not (settings.server or name in ("server", "compat")):
             continue
         try:
-            value: Any = getattr(Settings.from_environment({variable_for(name): candidate.value}), name)
-            layouts.check_settings(changed := replace(settings, **{name: value}))
+            change: dict[str, Any] = {name: candidate.value}
+            layouts.check_settings(changed := replace(settings, **change))
         except BadConfig:
             log.warning("the %s from %s cannot be used here, and is ignored", _flag(name), candidate.evidence)
         else:

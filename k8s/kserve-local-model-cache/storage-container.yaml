@@ -13,6 +13,11 @@ spec:
     - prefix: hdfs://
     - prefix: webhdfs://
     - prefix: file://
+    - prefix: models:/
+    - prefix: runs:/
+    - prefix: mlflow-artifacts:/
+    - prefix: mlflow://
+    - prefix: model-registry://
     # Also Azure Blob, Azure Files and git.
     - prefix: https://
     - prefix: http://
@@ -20,6 +25,9 @@ spec:
     name: storage-initializer
     image: registry.example/storage-initializer:0.1.0
     terminationMessagePolicy: FallbackToLogsOnError
+    # MLFLOW_TRACKING_URI, MODEL_REGISTRY_BASE_URL and their credentials, from the pod's namespace.
+    envFrom:
+      - secretRef: {name: model-registry, optional: true}
     resources:
       requests: {cpu: 100m, memory: 100Mi}
       limits: {cpu: "1", memory: 1Gi}

@@ -20,13 +20,14 @@ class Refused(Exception):
 class Cluster:
     def __init__(self, folder: Path, port: int, token: str) -> None:
         program = tools.conda(f"kubernetes-client=={VERSION}") / "bin/kubectl"
-        self._command = [program, f"--server=https://127.0.0.1:{port}", f"--token={token}"]
-        self._command += [f"--certificate-authority={certificates.loopback().ca}"]
+        self.port = port
+        self.command = [program, f"--server=https://127.0.0.1:{port}", f"--token={token}"]
+        self.command += [f"--certificate-authority={certificates.loopback().ca}"]
         self._env = {"HOME": str(folder)}
 
     def kubectl(self, *arguments: object, objects: list[Object] | None = None) -> str:
         text = "\n---\n".join(map(json.dumps, objects or []))
-        words = [*map(str, [*self._command, *arguments]), *(["--filename=-"] if objects else [])]
+        words = [*map(str, [*self.command, *arguments]), *(["--filename=-"] if objects else [])]
         done = subprocess.run(words, input=text, env=self._env, capture_output=True, text=True, check=False)
         if done.returncode:
             raise Refused(done.stderr)
@@ -56,9 +57,12 @@ class Cluster:
 
         tools.wait_until(are_served, "the custom resource types")
 
-    def add_namespace(self, name: str, profile: str) -> None:
-        labels = {"pod-security.kubernetes.io/enforce": profile}
-        self.apply([{"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": name, "labels": labels}}])
+    def add_namespace(
+        self, name: str, profile: str, labels: Object | None = None, **metadata: Object
+    ) -> None:
+        labels = {"pod-security.kubernetes.io/enforce": profile, **(labels or {})}
+        described = {"name": name, "labels": labels, **metadata}
+        self.apply([{"apiVersion": "v1", "kind": "Namespace", "metadata": described}])
         self.add_default_account(name)
 
     def add_default_account(self, namespace: str) -> None:
@@ -101,6 +105,8 @@ def serve(folder: Path) -> Iterator[Cluster]:
         f"--service-account-key-file={tls.key}",
         f"--service-account-signing-key-file={tls.key}",
         "--service-cluster-ip-range=10.0.0.0/24",
+        "--feature-gates=MutatingAdmissionPolicy=true",
+        "--runtime-config=admissionregistration.k8s.io/v1beta1=true",
         # Its finalizers would wait for a controller manager.
         "--disable-admission-plugins=StorageObjectInUseProtection",
     ]

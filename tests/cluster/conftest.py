@@ -6,8 +6,9 @@ import boto3
 import pytest
 from botocore.config import Config
 
-from tests.cluster import apiserver, controllers, crds
+from tests.cluster import apiserver, controllers, crds, stock, webhook
 from tests.cluster.apiserver import Cluster
+from tests.cluster.installation import Installer
 from tests.cluster.manifests import Object, only, render
 from tests.cluster.node import STORE, Node
 from tests.support import tools
@@ -38,6 +39,28 @@ def apply(cluster: Cluster) -> Iterator[Callable[[str | list[Object]], list[Obje
     yield apply_base
     if made:
         cluster.kubectl("delete", "--ignore-not-found", objects=made)
+
+
+@pytest.fixture(scope="session")
+def stock_controllers(cluster: Cluster) -> Iterator[None]:
+    """KServe's webhook, and a namespace with credentials in which the stock initializers are allowed."""
+    cluster.add_namespace(stock.NAMESPACE, "baseline")
+    cluster.apply(render("credentials"), "--namespace", stock.NAMESPACE)
+    with webhook.serve(cluster):
+        yield
+
+
+@pytest.fixture(scope="session")
+def installer(
+    cluster: Cluster, stock_controllers: None, tmp_path_factory: pytest.TempPathFactory
+) -> Installer:
+    return Installer(cluster, tmp_path_factory.mktemp("installations"))
+
+
+@pytest.fixture
+def auto(installer: Installer) -> None:
+    """k8s/auto as it is shipped."""
+    installer.install()
 
 
 class Store(NamedTuple):

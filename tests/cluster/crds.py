@@ -21,6 +21,7 @@ _CLIENTS = ("kserve==0.20.0", "kfserving==0.6.1", "seldon-deploy-sdk==2.4.0")
 _RESOURCES = [
     ("kserve", "serving.kserve.io/v1beta1", "InferenceService", "Namespaced"),
     ("kserve", "serving.kserve.io/v1alpha1", "ClusterStorageContainer", "Cluster"),
+    ("kserve", "serving.kserve.io/v1alpha1", "ClusterServingRuntime", "Cluster"),
     ("kserve", "serving.kserve.io/v1alpha1", "LocalModelCache", "Cluster"),
     ("kserve", "serving.kserve.io/v1alpha1", "LocalModelNodeGroup", "Cluster"),
     ("kfserving", "serving.kubeflow.org/v1beta1", "InferenceService", "Namespaced"),

@@ -16,6 +16,8 @@ BASES = sorted(
     for file in K8S.rglob("kustomization.yaml")
     if yaml.safe_load(file.read_text())["kind"] == "Kustomization"
 )
+# These hold the admission policy, which would change the pods of other tests.
+POLICY_BASES = ("auto", "auto-1.36")
 
 Object = dict[str, Any]
 

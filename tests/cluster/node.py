@@ -4,15 +4,29 @@ Volumes become folders, and the store's name in the cluster becomes its address 
 """
 
 import base64
+import json
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
-from tests.cluster.apiserver import Cluster
+from tests.cluster.apiserver import Cluster, Refused
 from tests.cluster.manifests import IMAGE, Object
 from tests.support.command import Result, run
 
 STORE = "minio.models.svc:9000"
+
+
+class Finished(NamedTuple):
+    result: Result
+    # What the container saw as /mnt/models.
+    folder: Path
+    termination_message: str
+
+    @property
+    def summary(self) -> Object:
+        self.result.ok()
+        return json.loads(self.termination_message)
 
 
 @dataclass
@@ -22,30 +36,37 @@ class Node:
     # Text of the manifests, and what stands for it here.
     addresses: dict[str, str] = field(default_factory=dict)
 
-    def initialize(self, pod: Object) -> tuple[Result, Path]:
-        """Admit the pod and run our container. The folder is what it saw as /mnt/models."""
-        pod = self.cluster.admit(pod)
+    def initialize(self, pod: Object) -> Finished:
+        """Admit the pod and run our one container."""
+        (finished,) = self.run_all(self.cluster.admit(pod))
+        return finished
+
+    def run_all(self, pod: Object, **extra: object) -> list[Finished]:
+        """Run each container of an admitted pod that has our image."""
         containers = pod["spec"].get("initContainers", []) + pod["spec"]["containers"]
-        (container,) = (item for item in containers if item["image"] == IMAGE)
+        return [self._run(pod, item, extra) for item in containers if item["image"] == IMAGE]
+
+    def _run(self, pod: Object, container: Object, extra: Object) -> Finished:
         assert "command" not in container
         arguments, env = self.invocation(pod, container)
-        return run(*arguments, env=env), self._mounts(pod, container)["/mnt/models"]
+        message = self.folder / "termination-log"
+        message.write_text("")
+        result = run(*arguments, env=env | extra | {"STORAGE_TERMINATION_LOG": message})
+        return Finished(result, self.mounts(pod, container)["/mnt/models"], message.read_text())
 
     def invocation(self, pod: Object, container: Object) -> tuple[list[str], dict[str, str]]:
-        mounts = self._mounts(pod, container)
+        mounts = self.mounts(pod, container)
+        any_mount = re.compile(rf"(?<![\w/])({'|'.join(map(re.escape, mounts))})(?![\w.-])")
 
         def localise(text: str) -> str:
-            for path, folder in mounts.items():
-                if text == path or text.startswith(f"{path}/"):
-                    return f"{folder}{text.removeprefix(path)}"
             for name, address in self.addresses.items():
                 text = text.replace(name, address)
-            return text
+            return any_mount.sub(lambda found: str(mounts[found[1]]), text)
 
         env = {name: localise(value) for name, value in self._environment(pod, container).items()}
-        return [localise(word) for word in container["args"]], env
+        return [localise(word) for word in container.get("args", [])], env
 
-    def _mounts(self, pod: Object, container: Object) -> dict[str, Path]:
+    def mounts(self, pod: Object, container: Object) -> dict[str, Path]:
         """A claim is shared by the pods on this node. Any other volume is the pod's own."""
         volumes, mounts = {volume["name"]: volume for volume in pod["spec"]["volumes"]}, {}
         for mount in container["volumeMounts"]:
@@ -58,21 +79,31 @@ class Node:
     def _environment(self, pod: Object, container: Object) -> dict[str, str]:
         env: dict[str, str] = {}
         for source in container.get("envFrom", []):
-            env |= self._secret(pod, source["secretRef"]["name"])
+            env |= self._secret(pod, source["secretRef"])
         for variable in container.get("env", []):
             match variable.get("valueFrom"):
-                case {"secretKeyRef": {"name": name, "key": key}}:
-                    value = self._secret(pod, name)[key]
+                case {"secretKeyRef": reference}:
+                    value = self._secret(pod, reference)[reference["key"]]
                 case {"fieldRef": {"fieldPath": "status.hostIP"}}:
                     value = "127.0.0.1"
                 case {"fieldRef": {"fieldPath": path}}:
-                    key = re.fullmatch(r"metadata\.annotations\['(.+)']", path)[1]
-                    value = pod["metadata"].get("annotations", {}).get(key, "")
+                    kind, key = re.fullmatch(r"metadata\.(\w+)\['(.+)']", path).groups()
+                    value = pod["metadata"].get(kind, {}).get(key, "")
                 case _:
-                    value = re.sub(r"\$\((\w+)\)", lambda found: env[found[1]], variable["value"])
+                    value = _expand(variable.get("value", ""), env)
             env[variable["name"]] = value
         return env
 
-    def _secret(self, pod: Object, name: str) -> dict[str, str]:
-        data = self.cluster.get("secret", name, pod["metadata"]["namespace"])["data"]
+    def _secret(self, pod: Object, reference: Object) -> dict[str, str]:
+        try:
+            data = self.cluster.get("secret", reference["name"], pod["metadata"]["namespace"])["data"]
+        except Refused:
+            if not reference.get("optional"):
+                raise
+            data = {}
         return {key: base64.b64decode(value).decode() for key, value in data.items()}
+
+
+def _expand(text: str, env: dict[str, str]) -> str:
+    """As a kubelet does: `$(NAME)` is an earlier variable, and `$$` is a dollar."""
+    return re.sub(r"\$\$|\$\((\w+)\)", lambda found: env.get(found[1], found[0]) if found[1] else "$", text)

@@ -8,12 +8,12 @@ import yaml
 
 from tests.cluster import controllers
 from tests.cluster.apiserver import Refused
-from tests.cluster.manifests import BASES, IMAGE, K8S, load, only, render
+from tests.cluster.manifests import BASES, IMAGE, K8S, POLICY_BASES, load, only, render
 
 pytestmark = pytest.mark.cluster
 
 
-@pytest.mark.parametrize("base", BASES)
+@pytest.mark.parametrize("base", [base for base in BASES if base not in POLICY_BASES])
 def test_a_base_is_stored_and_its_pods_are_admitted(cluster, apply, base):
     stored = apply(base)
     assert [item["kind"] for item in stored] == [item["kind"] for item in render(base)]

@@ -95,7 +95,7 @@ def set_variables(pod, variables):
 
 def test_objects_and_only_objects_go_through_dragonfly(apply, node, dragonfly):
     for pod in replicas(apply("dragonfly"), 2):
-        result, folder = node.initialize(pod)
+        result, folder, _ = node.initialize(pod)
         result.ok()
         assert digests(tree(folder)) == digests(FILES)
     assert set(dragonfly.kept) == {f"http://{STORE}/models/triton/{path}" for path in FILES}
@@ -105,7 +105,7 @@ def test_wrong_credentials_fail_although_dragonfly_has_the_model(apply, node, dr
     (pod,) = replicas(apply("dragonfly"), 1)
     node.initialize(pod)[0].ok()
     pod["metadata"]["name"] = "stranger"
-    result, folder = node.initialize(set_variables(pod, {"AWS_SECRET_ACCESS_KEY": "wrong-password"}))
+    result, folder, _ = node.initialize(set_variables(pod, {"AWS_SECRET_ACCESS_KEY": "wrong-password"}))
     result.fails(Exit.DENIED)
     assert published(folder) == {}
 
@@ -116,6 +116,6 @@ def test_dragonflys_stale_copy_is_never_published(apply, store, node, dragonfly,
     node.initialize(pod)[0].ok()
     store.put("models/triton", FILES | {path: FILES[path][:-1] + b" "})
     pod["metadata"]["name"] = "later"
-    result, folder = node.initialize(set_variables(pod, IMPATIENT))
+    result, folder, _ = node.initialize(set_variables(pod, IMPATIENT))
     result.fails(Exit.SOURCE_CHANGED)
     assert published(folder) == {}

@@ -24,7 +24,7 @@ def seldon_pod(stored):
 
 def test_triton(apply, store, node):
     store.put("models/triton", models.triton(add=1))
-    result, folder = node.initialize(controllers.from_deployment(only(apply("triton"), "Deployment")))
+    result, folder, _ = node.initialize(controllers.from_deployment(only(apply("triton"), "Deployment")))
     result.ok()
     assert tree(folder) == models.triton(add=1)
     assert manifest(folder)["layout"]["server"] == "triton"
@@ -33,7 +33,7 @@ def test_triton(apply, store, node):
 def test_kserve_with_several_models(kserve_pod, store, node):
     store.put("models/chat", {"vocab.txt": b"base"})
     store.put("models/chat-adapter", {"vocab.txt": b"adapter"})
-    result, folder = node.initialize(kserve_pod("kserve-several-models"))
+    result, folder, _ = node.initialize(kserve_pod("kserve-several-models"))
     result.ok()
     assert tree(folder / "base") == {"vocab.txt": b"base"}
     assert tree(folder / "adapter") == {"vocab.txt": b"adapter"}
@@ -45,7 +45,7 @@ def test_kserve_with_one_server_for_the_cluster(kserve_pod, store, node):
     settings, service = render("kserve"), render("incidents/2-newer-joblib")
     settings[0]["spec"]["container"]["env"] = [{"name": "STORAGE_SERVER", "value": "sklearnserver"}]
     del service[0]["metadata"]["annotations"]
-    result, folder = node.initialize(kserve_pod(service, settings))
+    result, folder, _ = node.initialize(kserve_pod(service, settings))
     result.ok()
     assert manifest(folder)["layout"]["server"] == "sklearnserver"
 
@@ -54,7 +54,7 @@ def test_kserve_pins_a_model_by_annotation(kserve_pod, store, node):
     store.put("models/iris", {"model.joblib": models.joblib_file()})
     pod = kserve_pod("incidents/2-newer-joblib")
     pod["metadata"]["annotations"] = {"storage-initializer/expect-digest": "sha256:" + "0" * 64}
-    result, folder = node.initialize(pod)
+    result, folder, _ = node.initialize(pod)
     result.fails(Exit.MISMATCH)
     assert published(folder) == {}
 
@@ -63,14 +63,14 @@ def test_kserves_local_model_cache_job(cluster, apply, store, node):
     store.put("models/chat", {"vocab.txt": b"base"})
     stored = apply("kserve-local-model-cache")
     cache, settings = only(stored, "LocalModelCache"), only(stored, "ClusterStorageContainer")
-    result, folder = node.initialize(controllers.from_local_model_cache(cluster, cache, settings))
+    result, folder, _ = node.initialize(controllers.from_local_model_cache(cluster, cache, settings))
     result.ok()
     assert tree(folder) == {"vocab.txt": b"base"}
 
 
 def test_seldon_with_the_init_container_declared(apply, store, node):
     store.put("models/iris", {"model.joblib": models.joblib_file()})
-    result, folder = node.initialize(seldon_pod(apply("seldon")))
+    result, folder, _ = node.initialize(seldon_pod(apply("seldon")))
     result.ok()
     assert manifest(folder)["layout"]["server"] == "mlserver"
 
@@ -85,14 +85,14 @@ def test_seldon_with_the_init_container_injected(cluster, apply, store, node, sc
         unit = deployment["spec"]["predictors"][0]["graph"]
         del unit["storageInitializerImage"], unit["envSecretRefName"]
         secret["metadata"]["name"] = "model-store"
-    result, folder = node.initialize(seldon_pod(apply([secret, deployment])))
+    result, folder, _ = node.initialize(seldon_pod(apply([secret, deployment])))
     result.ok()
     assert manifest(folder)["layout"]["server"] == "mlserver"
 
 
 def test_incident_1_a_misnamed_file_is_renamed(apply, store, node):
     store.put("models", {"digits.joblib": models.joblib_file()})
-    result, folder = node.initialize(seldon_pod(apply("incidents/1-misnamed-joblib")))
+    result, folder, _ = node.initialize(seldon_pod(apply("incidents/1-misnamed-joblib")))
     result.ok()
     assert tree(folder)["model.joblib"] == models.joblib_file()
     assert "digits.joblib" not in tree(folder)
@@ -104,7 +104,7 @@ def test_incident_2_a_file_too_new_for_the_server_fails(kserve_pod, store, node)
     node.initialize(pod)[0].ok()
     pod["metadata"]["name"] = "on-an-old-server"
     pod["metadata"]["annotations"]["storage-initializer/runtime"] = "joblib==1.1.0"
-    result, folder = node.initialize(pod)
+    result, folder, _ = node.initialize(pod)
     result.fails(Exit.BAD_LAYOUT, "joblib", "1.1.0", "1.2")
     assert published(folder) == {}
 
@@ -113,7 +113,7 @@ def test_incident_3_repositories_by_host_and_port(apply, store, node):
     store.put("testbucket", models.triton(googlenet=1))
     store.put("models/triton", models.triton(add=1))
     deployment = only(apply("incidents/3-host-and-port"), "Deployment")
-    result, folder = node.initialize(controllers.from_deployment(deployment))
+    result, folder, _ = node.initialize(controllers.from_deployment(deployment))
     result.ok()
     assert tree(folder / "vision") == models.triton(googlenet=1)
     assert tree(folder / "shared") == models.triton(add=1)
@@ -131,7 +131,7 @@ def test_incident_4_a_doubled_class_file_is_named(cluster, apply, store, node):
 
 def test_incident_5_every_version_is_served(apply, store, node):
     store.put("minio-seldon/models", models.triton(resnet=3, xception=4))
-    result, folder = node.initialize(seldon_pod(apply("incidents/5-triton-versions")))
+    result, folder, _ = node.initialize(seldon_pod(apply("incidents/5-triton-versions")))
     result.ok()
     served = {model["name"]: model["versions_served"] for model in manifest(folder)["layout"]["models"]}
     assert served == {"resnet": [1, 2, 3], "xception": [1, 2, 3, 4]}

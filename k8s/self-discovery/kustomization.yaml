@@ -1,0 +1,6 @@
+# Lets `--server auto` read its own pod, in a cluster that cannot run ../auto. Apply it in each namespace:
+#   kubectl apply -k k8s/self-discovery --namespace NAME
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+resources:
+  - role.yaml
