@@ -30,6 +30,8 @@ def reason_for_plain_copy(
             return f"the server is given a path inside {root}, which arranging could move"
         if not (root in named or inside or _is_default(root, len(roots), container, entry)):
             return f"the server is not told to load {root}"
+    if {*roots} <= named - container.paths(with_adapters=False):
+        return "only adapters are fetched, and the server's model comes from elsewhere"
     return None
 
 
@@ -42,15 +44,15 @@ def _is_default(root: str, root_count: int, container: ServerContainer, entry: I
 
 def settings_for(container: ServerContainer, entry: ImageEntry) -> Iterator[DiscoveredSetting]:
     """Candidates, of which the first usable one for each setting counts."""
-    variables = container.variables
+    variable = container.variable
     candidates = [
         ("server", entry.server, "the image"),
         ("runtime", entry.libraries_of(container.image), "the image's version"),
         ("model_name", container.flag_value("--model_name"), "the argument --model_name"),
-        ("model_name", variables.get("MLSERVER_MODEL_NAME"), "MLSERVER_MODEL_NAME"),
+        ("model_name", variable("MLSERVER_MODEL_NAME"), "MLSERVER_MODEL_NAME"),
         ("model_name", container.service, "the service's name"),
         ("model_class", container.flag_value("--model_class_name"), "the argument --model_class_name"),
-        ("mlserver_runtime", variables.get("MLSERVER_MODEL_IMPLEMENTATION"), "MLSERVER_MODEL_IMPLEMENTATION"),
+        ("mlserver_runtime", variable("MLSERVER_MODEL_IMPLEMENTATION"), "MLSERVER_MODEL_IMPLEMENTATION"),
     ]
     for name, value, evidence in candidates:
         # Kubernetes or a shell replaces `$(NAME)` and `$NAME` with something that we cannot see.

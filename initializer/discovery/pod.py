@@ -72,7 +72,7 @@ def read_own_pod(settings: Settings, env: Environment, pairs: Sequence[tuple[str
         role=_role(labels),
         service=server.name if "seldon-deployment-id" in labels else service,
         arguments="\n".join(server.command + server.args),
-        variables={variable.name: variable.value for variable in server.env},
+        variables="\n".join(f"{variable.name}={variable.value}" for variable in server.env),
     )
 
 
@@ -118,9 +118,9 @@ def _identity(account: Path) -> tuple[str, str, str]:
 
 def _server_of(spec: _Spec, pairs: Sequence[tuple[str, str]]) -> _Container:
     """The container that shares a volume with this one. Its name settles a choice among several."""
-    operands = {word for pair in pairs for word in pair}
-    # Each node of a Seldon graph has an initializer, and only their arguments tell them apart.
-    initializers = [own for own in spec.init_containers if operands <= {*own.command, *own.args}]
+    sources = {source for source, _ in pairs}
+    # Each node of a Seldon graph has an initializer, and only their URIs tell them apart.
+    initializers = [own for own in spec.init_containers if sources <= {*own.command, *own.args}]
     servers = []
     for own in initializers or spec.init_containers:
         volumes = {mount.get("name") for mount in own.mounts if not mount.get("readOnly")}
