@@ -18,12 +18,12 @@ RUN python3 -m venv /opt/venv \
 COPY LICENSE /storage-initializer/
 COPY scripts/initializer-entrypoint /storage-initializer/scripts/
 COPY initializer /tmp/initializer
-# botocore describes some 400 services; S3 and those that hand out credentials are enough.
+# botocore describes some 400 services; S3, ECR and those that hand out credentials are enough.
 # The root is read-only at run time, so bytecode is compiled now, in a form that ignores timestamps.
 RUN packages="$(/opt/venv/bin/python -c 'import sysconfig; print(sysconfig.get_path("purelib"))')" \
     && mv /tmp/initializer "$packages" \
     && find "$packages/botocore/data" -mindepth 1 -maxdepth 1 -type d \
-        ! -name s3 ! -name sts ! -name sso ! -name sso-oidc ! -name signin -exec rm -r {} + \
+        ! -name s3 ! -name ecr ! -name sts ! -name sso ! -name sso-oidc ! -name signin -exec rm -r {} + \
     && /opt/venv/bin/python -m compileall -q -j 0 --invalidation-mode unchecked-hash "$packages" \
     && chmod +x /storage-initializer/scripts/initializer-entrypoint \
     && chmod -R a+rX,go-w /opt/venv /storage-initializer

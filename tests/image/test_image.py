@@ -82,6 +82,17 @@ def test_botocore_keeps_every_service_that_its_credentials_need(image):
     assert {"sts", "sso"} <= set(image.python(_CREDENTIAL_CLIENTS).ok().stdout.split())
 
 
+def test_botocore_keeps_the_service_that_logs_in_to_ecr(image):
+    code = "import botocore.session as s; print(s.Session().get_service_model('ecr').operation_names)"
+    assert "GetAuthorizationToken" in image.python(code).ok().stdout
+
+
+def test_every_data_file_of_the_package_is_there(image):
+    (installed,) = image.root.glob("opt/venv/lib/*/site-packages/initializer")
+    data = {path for path in tree(tools.ROOT / "initializer") if not path.endswith((".py", ".pyc"))}
+    assert {"discovery/images.toml"} <= data <= tree(installed).keys()
+
+
 def test_a_pods_python_variables_are_ignored(image, tmp_path):
     shadow = write_tree(tmp_path / "shadow", {"json.py": b"raise SystemExit(99)"})
     env = {"PYTHONPATH": "/mnt/models", "PYTHONHOME": "/mnt/models"}
