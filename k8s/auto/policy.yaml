@@ -108,7 +108,7 @@ spec:
               .map(word, string(word)).join("\n")],
             ["server-env", target.servers[0].?env.orValue([]).map(variable,
               has(variable.value) && (variable.value.contains("/mnt/")
-                || variable.name in ["MLSERVER_MODEL_NAME", "MLSERVER_MODEL_IMPLEMENTATION"]),
+                || variable.name in ["MLSERVER_MODEL_NAME", "MLSERVER_MODEL_IMPLEMENTATION", "VLLM_ADDITIONAL_ARGS"]),
               string(variable.name) + "=" + string(variable.value)).join("\n")]
           ].map(fact, [fact[0], size(fact[1]) > 30000 ? fact[1].substring(0, 30000) : fact[1]]),
           variables.annotated + variables.annotations.transformList(key, value,

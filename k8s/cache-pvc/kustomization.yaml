@@ -5,5 +5,5 @@ namespace: models
 resources:
   - ../triton
   - claim.yaml
-patches:
-  - path: patch.yaml
+components:
+  - mount

@@ -49,7 +49,7 @@ class Node:
     def _run(self, pod: Object, container: Object, extra: Object) -> Finished:
         assert "command" not in container
         arguments, env = self.invocation(pod, container)
-        message = self.folder / "termination-log"
+        message = self.folder / f"{pod['metadata']['name']}.termination-log"
         message.write_text("")
         result = run(*arguments, env=env | extra | {"STORAGE_TERMINATION_LOG": message})
         return Finished(result, self.mounts(pod, container)["/mnt/models"], message.read_text())

@@ -124,7 +124,7 @@ def mlserver_node(name: str, uri: str, runtime: str = "mlserver_sklearn.SKLearnM
     env = variables(
         MLSERVER_MODEL_IMPLEMENTATION=runtime, MLSERVER_MODEL_NAME=name, MLSERVER_MODEL_URI=MODELS
     )
-    return GraphNode({"name": name, "image": "seldonio/mlserver:1.7.1-sklearn", "env": env}, uri)
+    return GraphNode({"name": name, "image": "seldonio/mlserver:1.3.5-sklearn", "env": env}, uri)
 
 
 def triton_node(name: str, uri: str) -> GraphNode:

@@ -34,7 +34,7 @@ def test_replicas_with_a_cache_fetch_each_byte_once(apply, store, node, base):
     store.put("models/triton", FILES)
     with FaultProxy(f"http://{store.address}") as proxy, ThreadPoolExecutor(3) as pool:
         node.addresses[STORE] = proxy.address
-        for result, folder in pool.map(node.initialize, replicas(apply(base), 3)):
+        for result, folder, _ in pool.map(node.initialize, replicas(apply(base), 3)):
             result.ok()
             assert digests(tree(folder)) == digests(FILES)
         assert proxy.sent(is_download) == sum(map(len, FILES.values()))

@@ -1,10 +1,13 @@
 """Each example's pod is admitted under `restricted`, and its init container then runs against MinIO."""
 
+import signal
+
 import pytest
 
 from tests.cluster import controllers, models
 from tests.cluster.manifests import load, only, render
-from tests.support.command import Exit, manifest, published, tree
+from tests.support import tools
+from tests.support.command import Exit, manifest, published, start, tree
 
 pytestmark = pytest.mark.cluster
 
@@ -28,6 +31,26 @@ def test_triton(apply, store, node):
     result.ok()
     assert tree(folder) == models.triton(add=1)
     assert manifest(folder)["layout"]["server"] == "triton"
+
+
+def test_the_sidecar_is_ready_and_follows_the_bucket(cluster, apply, store, node):
+    store.put("models/triton", models.triton(add=1))
+    pod = cluster.admit(controllers.from_deployment(only(apply("watch"), "Deployment")))
+    (sidecar,), (server,) = pod["spec"]["initContainers"], pod["spec"]["containers"]
+    assert sidecar["restartPolicy"] == "Always"
+    repository = node.mounts(pod, server)["/mnt"] / "models"
+    port = tools.free_port()
+    node.addresses |= {":8081": f"127.0.0.1:{port}", ":8000": f":{tools.free_port()}", "=30": "=0.2"}
+    arguments, env = node.invocation(pod, sidecar)
+    with start(*arguments, env=env) as running:
+        probe = sidecar["startupProbe"]["httpGet"]["path"]
+        tools.wait_until(lambda: running.finished or tools.answers(port, probe), "the sidecar to be ready")
+        assert tree(repository) == models.triton(add=1), running.output
+        assert tools.answers(port, "/metrics")
+        store.put("models/triton", models.triton(add=2))
+        tools.wait_until((repository / "add/2/model.py").exists, "the second version")
+        running.send(signal.SIGTERM)
+        running.wait().ok()
 
 
 def test_kserve_with_several_models(kserve_pod, store, node):

@@ -1,6 +1,6 @@
 # Shares downloads through the claim that a namespace names in its label storage-initializer/cache-claim.
 # Other namespaces are left alone: a pod would wait for ever on a claim that is missing, and `baseline`
-# refuses a hostPath. ../../cache-host-path has a claim that gives each pod a directory on its own node.
+# refuses a hostPath. ../../node-cache has a claim that gives each pod a directory on its own node.
 apiVersion: kustomize.config.k8s.io/v1alpha1
 kind: Component
 patches:

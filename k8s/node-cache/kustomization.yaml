@@ -1,0 +1,6 @@
+# A claim that gives each pod a directory on its own node, for ../components/node-cache.
+# `restricted` refuses a hostPath in a pod, but allows a claim on one that an administrator made.
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+resources:
+  - volume.yaml

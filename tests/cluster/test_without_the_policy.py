@@ -1,0 +1,141 @@
+"""Discovery in a cluster that cannot run k8s/auto: the pod reads itself, or its runtime is annotated."""
+
+import shutil
+
+import pytest
+import yaml
+
+from tests.cluster import controllers, models, stock
+from tests.cluster.manifests import IMAGE, K8S, load, only, render
+from tests.support import certificates, tools
+from tests.support.command import Exit, manifest, tree, write_tree
+
+pytestmark = pytest.mark.cluster
+
+IRIS = "s3://models/iris"
+
+
+@pytest.fixture
+def run_with_auto(cluster, installer, store, node):
+    """Creates a pod, and runs its initializers with a token for that pod and this test's API server."""
+    installer.remove()
+    store.put("models/iris", {"iris.joblib": models.joblib_file()})
+
+    def run(pod, **extra):
+        # The API server must name the folders that stand for the volumes here.
+        pod = pod | {"spec": cluster.admit(pod)["spec"]}
+        for container in pod["spec"]["containers"]:
+            container["args"], variables = node.invocation(pod, container)
+            container["env"] = stock.variables(**variables)
+        (pod,) = cluster.apply([pod])
+        for own in pod["spec"]["initContainers"]:
+            own["image"] = IMAGE
+        binding = ("--bound-object-kind=Pod", f"--bound-object-name={pod['metadata']['name']}")
+        token = cluster.kubectl("create", "token", "default", "--namespace", stock.NAMESPACE, *binding)
+        account = write_tree(node.folder / "account", {"token": token.encode()})
+        shutil.copy(certificates.loopback().ca, account / "ca.crt")
+        env = {"KUBERNETES_SERVICE_HOST": "127.0.0.1", "KUBERNETES_SERVICE_PORT": cluster.port}
+        env |= {"STORAGE_SERVER": "auto", "STORAGE_SERVER_ACCOUNT_DIR": account, "STORAGE_LOG_LEVEL": "debug"}
+        finished = node.run_all(pod, **env | extra)
+        assert not any(token.strip() in one.result.output for one in finished)
+        return finished
+
+    return run
+
+
+@pytest.fixture
+def role(cluster):
+    def is_granted():
+        account = f"--as=system:serviceaccount:{stock.NAMESPACE}:default"
+        return "\npods " in cluster.kubectl(
+            "auth", "can-i", "--list", account, "--namespace", stock.NAMESPACE
+        )
+
+    target = ("--kustomize", K8S / "self-discovery", "--namespace", stock.NAMESPACE)
+    cluster.kubectl("apply", *target)
+    tools.wait_until(is_granted, "the Role")
+    yield
+    cluster.kubectl("delete", *target)
+    tools.wait_until(lambda: not is_granted(), "the Role to be gone")
+
+
+def test_a_pod_reads_itself(run_with_auto, role):
+    server = stock.sklearnserver()
+    server["args"] += ["--api-key=hunter2"]
+    proxy = {"HTTPS_PROXY": f"http://127.0.0.1:{tools.free_port()}"}
+    (finished,) = run_with_auto(stock.kserve(server, IRIS), **proxy)
+    assert finished.summary["server"] == "sklearnserver"
+    assert manifest(finished.folder)["discovered"]["read_from"] == "pod"
+    assert "hunter2" not in finished.result.output + str(manifest(finished.folder))
+    (old,) = run_with_auto(stock.kserve(stock.sklearnserver("v0.8.0"), IRIS))
+    old.result.fails(Exit.BAD_LAYOUT, "joblib 1.1.0")
+
+
+@pytest.mark.parametrize(
+    ("pod", "expected"),
+    [
+        (stock.kserve(stock.sklearnserver(), IRIS, "transformer"), "transformer"),
+        (stock.kfserving(stock.pytorchserver("Net"), IRIS), "predictor"),
+        (stock.llm(IRIS), "predictor"),
+        (stock.llm(IRIS, "tokenizer"), "tokenizer"),
+        (stock.seldon(stock.mlserver_node("a", IRIS), roles=["explainer"]), "explainer"),
+        (stock.seldon(stock.mlserver_node("a", IRIS), roles=["transformer"]), "transformer"),
+        (stock.seldon(stock.mlserver_node("a" * 60, IRIS), roles=["model", "explainer"]), "predictor"),
+    ],
+)
+def test_it_finds_the_same_container_and_role_as_the_policy(run_with_auto, role, pod, expected):
+    (finished,) = run_with_auto(pod, STORAGE_ENFORCE="false")
+    finished.result.ok()
+    found = manifest(finished.folder)["discovered"]
+    assert (found["image"], found["role"]) == (pod["spec"]["containers"][0]["image"], expected)
+
+
+def test_each_node_of_a_graph_finds_itself_by_its_uri(run_with_auto, role, store):
+    store.put("models/triton", models.triton(add=1))
+    nodes = (stock.mlserver_node("a", IRIS), stock.triton_node("b", "s3://models/triton"))
+    assert [one.summary["server"] for one in run_with_auto(stock.seldon(*nodes))] == ["mlserver", "triton"]
+    for twin in run_with_auto(stock.seldon(nodes[0], stock.triton_node("b", IRIS))):
+        twin.result.ok("does not show which of its containers")
+        assert twin.summary["server"] is None
+
+
+@pytest.mark.parametrize("fault", ["no role", "no answer"])
+def test_a_failure_is_a_warning(run_with_auto, fault):
+    extra = {"KUBERNETES_SERVICE_PORT": tools.free_port()} if fault == "no answer" else {}
+    (finished,) = run_with_auto(stock.kserve(stock.sklearnserver("v0.8.0"), IRIS), **extra)
+    finished.result.ok("no server was discovered", "k8s/self-discovery" if fault == "no role" else "gave up")
+    assert list(tree(finished.folder)) == ["iris.joblib"]
+
+
+def installed_runtimes():
+    spec = {
+        "annotations": {"prometheus.kserve.io/port": "8080"},
+        "containers": [{"name": "kserve-container"}],
+    }
+    return [patch | {"spec": spec} for patch in load("kserve-runtimes/patches.yaml")]
+
+
+@pytest.mark.parametrize("way", ["in place", "as a component"])
+def test_an_annotated_runtime_names_the_server(cluster, installer, apply, store, node, tmp_path, way):
+    installer.remove()
+    if way == "in place":
+        apply(installed_runtimes())
+        manager = ("--server-side", "--field-manager", "storage-initializer")
+        cluster.kubectl("apply", *manager, "-f", K8S / "kserve-runtimes/patches.yaml")
+    else:
+        shutil.copytree(K8S / "kserve-runtimes", tmp_path / "base/patches")
+        (tmp_path / "base/installed.yaml").write_text(yaml.safe_dump_all(installed_runtimes()))
+        (tmp_path / "base/kustomization.yaml").write_text(
+            "resources: [installed.yaml]\ncomponents: [patches]"
+        )
+        apply(render(tmp_path / "base"))
+    runtime = cluster.get("clusterservingruntime", "kserve-mlserver", "default")["spec"]
+    assert runtime["containers"] and "prometheus.kserve.io/port" in runtime["annotations"]
+
+    store.put("models/iris", {"iris.joblib": models.joblib_file()})
+    (service,) = render("incidents/2-newer-joblib")
+    service["metadata"]["annotations"] = runtime["annotations"]
+    pod = controllers.from_kserve(cluster, service, only(apply("kserve"), "ClusterStorageContainer"))
+    finished = node.initialize(pod)
+    assert finished.summary["server"] == "mlserver"
+    assert "model.joblib" in tree(finished.folder)
