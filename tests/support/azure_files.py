@@ -18,8 +18,6 @@ HOST = f"{ACCOUNT}.file.core.windows.net"
 SAS = "sv=2023-11-03&sr=s&sp=rl&sig=c2hhcmUtc2lnbmF0dXJl%2B"
 TOKEN = "a-token-for-the-share"
 
-_MODIFIED = "Mon, 01 Jan 2024 00:00:00 GMT"
-
 
 def error_reply(status: int, code: str) -> Reply:
     body = f"<?xml version='1.0'?><Error><Code>{code}</Code><Message>Refused.</Message></Error>"
@@ -31,6 +29,11 @@ class Share:
 
     def __init__(self) -> None:
         self.page_size = 5000
+        # An NFS share needs a recent API version, and lists no ETags or dates.
+        self.nfs = False
+        self.modified = "Mon, 01 Jan 2024 00:00:00 GMT"
+        # Headers that an uploader set on a file, such as a Content-MD5 that is out of date.
+        self.properties: dict[str, dict[str, str]] = {}
         self._files: dict[str, tuple[bytes, bytes]] = {}
 
     def replace(self, files: Mapping[str, bytes]) -> None:
@@ -49,6 +52,10 @@ class Share:
         share, _, path = request.path[1:].partition("/")
         if share != self.name:
             return error_reply(404, "ShareNotFound")
+        if self.nfs and request.headers["x-ms-version"] < "2025-05-05":
+            return error_reply(400, "FeatureVersionMismatch")
+        if self.nfs and ("include" in request.query or "x-ms-file-extended-info" in request.headers):
+            return error_reply(400, "InvalidQueryParameterValue")
         if request.headers.get("x-ms-allow-trailing-dot") != "true":
             path = path.rstrip(".")
         if request.query.get("comp") == "list":
@@ -56,14 +63,19 @@ class Share:
         if path not in self._files:
             return error_reply(404, "ResourceNotFound")
         content, md5 = self._files[path]
-        headers = {"etag": _etag(md5), "last-modified": _MODIFIED, "content-length": str(len(content))}
+        headers = {"etag": _etag(md5), "last-modified": self.modified, "content-length": str(len(content))}
+        headers |= {"content-md5": _base64(md5)} | self.properties.get(path, {})
         span = re.fullmatch(r"bytes=(\d+)-(\d*)", request.headers.get("x-ms-range", ""))
         if not span:
-            headers["content-md5"] = base64.b64encode(md5).decode()
             return Reply(200, headers, content if request.method == "GET" else b"")
         if not (part := content[int(span[1]) : int(span[2] or len(content)) + 1]):
             return error_reply(416, "InvalidRange")
         headers["content-range"] = f"bytes {span[1]}-{int(span[1]) + len(part) - 1}/{len(content)}"
+        headers["x-ms-content-md5"] = headers.pop("content-md5")
+        if request.headers.get("x-ms-range-get-content-md5") == "true":
+            if len(part) > 4 * 2**20:
+                return error_reply(400, "OutOfRangeInput")
+            headers["content-md5"] = _base64(hashlib.md5(part).digest())
         return Reply(206, headers, part)
 
     def _listing(self, request: Request, folder: str) -> Reply:
@@ -90,9 +102,15 @@ class Share:
         if folder + name not in self._files:
             return f"<Directory>{tag}<Properties/></Directory>"
         content, md5 = self._files[folder + name]
-        etag = f"<Etag>{_etag(md5)}</Etag>" if "etag" in request.query.get("include", "").lower() else ""
+        included = request.query.get("include", "").lower().split(",")
+        etag = f"<Etag>{_etag(md5)}</Etag>" if "etag" in included else ""
+        date = f"<Last-Modified>{self.modified}</Last-Modified>" if "timestamps" in included else ""
         size = f"<Content-Length>{len(content)}</Content-Length>"
-        return f"<File>{tag}<Properties>{size}{etag}</Properties></File>"
+        return f"<File>{tag}<Properties>{size}{date}{etag}</Properties></File>"
+
+
+def _base64(digest: bytes) -> str:
+    return base64.b64encode(digest).decode()
 
 
 def _etag(md5: bytes) -> str:

@@ -136,6 +136,7 @@ class Front:
             return Reply(200, {"transfer-encoding": "chunked"}, gzip.decompress(self._forward(request).body))
         reply = self._forward(request)
         reply.headers["x-goog-generation"] = item["generation"]
+        reply.headers["x-goog-hash"] = f"crc32c={item['crc32c']}, md5={item['md5Hash']}"
         if stored_gzip:
             reply.headers |= {"content-encoding": "gzip", "x-goog-stored-content-encoding": "gzip"}
         return reply

@@ -66,15 +66,25 @@ class Google:
             # Only the impersonated account may read.
             self.valid = {token := f"{self.issued[-1]}-impersonated"}
             return _json(200, accessToken=token, expireTime="2999-01-01T00:00:00Z")
+        if request.method == "GET" and not is_token_request(request):
+            return self._describe(request)
         if not (is_token_request(request) and self._is_genuine(request)):
             return _json(400, error="invalid_grant", error_description="Invalid JWT Signature.")
         self.issued.append(token := f"ya29.token-number-{len(self.issued)}")
         self.valid.add(token)
         return _json(200, access_token=token, expires_in=self.lifetime, token_type="Bearer")
 
+    def _describe(self, request: Request) -> Reply:
+        """What the metadata service says about the node."""
+        if "/service-accounts/" in request.path:
+            return _json(200, email=EMAIL, scopes=["https://www.googleapis.com/auth/cloud-platform"])
+        text = {"/": b"", "/computeMetadata/v1/project/project-id": b"project"}.get(request.path)
+        headers = {"metadata-flavor": "Google", "content-type": "application/text"}
+        return Reply(404 if text is None else 200, headers, text or b"")
+
     def _is_genuine(self, request: Request) -> bool:
         form = _form(request)
-        if request.path.startswith("/computeMetadata/v1/instance/service-accounts/default/"):
+        if request.path.startswith("/computeMetadata/v1/instance/service-accounts/"):
             return request.headers.get("metadata-flavor") == "Google"
         if "assertion" not in form:
             return FEDERATED_TOKEN in (form.get("subject_token"), form.get("refresh_token"))
@@ -83,7 +93,7 @@ class Google:
             claims = jwt.decode(form["assertion"], self._key.public_key(), ["RS256"], options, leeway=60)
         except jwt.InvalidTokenError:
             return False
-        return claims["iss"] == EMAIL and "devstorage" in claims["scope"]
+        return claims["iss"] == EMAIL and any(s in claims["scope"] for s in ("devstorage", "cloud-platform"))
 
 
 def entra_token(seconds: float = 3600, serial: int = 0) -> str:
@@ -101,6 +111,8 @@ class Entra:
         self.issued: list[str] = []
         # The public key of the principal's certificate, if it has one.
         self.public_key: object = None
+        # The one resource that it issues tokens for.
+        self.resource = "https://storage.azure.com"
 
     def __call__(self, request: Request) -> Reply:
         if request.path == f"/{TENANT}/v2.0/.well-known/openid-configuration":
@@ -109,6 +121,8 @@ class Entra:
                 f"{name}_endpoint": f"{base}/oauth2/v2.0/{name}" for name in ("authorization", "token")
             }
             return _json(200, issuer=f"{base}/v2.0", **endpoints)
+        if request.path.startswith("/common/userrealm/"):
+            return _json(200, account_type="Managed")
         if not self._is_genuine(request):
             return _json(400, error="invalid_client", error_description="AADSTS7000215: Invalid client.")
         self.issued.append(token := entra_token(serial=len(self.issued)))
@@ -121,11 +135,14 @@ class Entra:
                 request.query.get("resource"),
                 request.query.get("client_id"),
             )
-            return asked == ("true", "https://storage.azure.com", CLIENT_ID)
+            return asked == ("true", self.resource, CLIENT_ID)
         form = _form(request)
-        asked = request.path, form.get("client_id"), form.get("scope")
-        if asked != (f"/{TENANT}/oauth2/v2.0/token", CLIENT_ID, "https://storage.azure.com/.default"):
+        scopes = set(form.get("scope", "").split()) - {"openid", "profile", "offline_access"}
+        asked = request.path, form.get("client_id"), scopes
+        if asked != (f"/{TENANT}/oauth2/v2.0/token", CLIENT_ID, {f"{self.resource}/.default"}):
             return False
+        if form.get("grant_type") == "password":
+            return form.get("password") == CLIENT_SECRET
         if self.public_key:
             options = {"verify_aud": False}
             claims = jwt.decode(form["client_assertion"], self.public_key, ["RS256", "PS256"], options)

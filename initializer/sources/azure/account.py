@@ -1,31 +1,34 @@
-"""Where an Azure URI's requests go, and which of the pod's credentials may go with them."""
+"""Decides where an Azure URI's requests go, and which of the pod's credentials may go with them."""
 
 import math
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple, cast
 from urllib.parse import parse_qsl, urlsplit
 
 from azure.core.utils import parse_connection_string
-from azure.storage.blob import BlobServiceClient
 
 from initializer.core.environment import Environment
 from initializer.core.errors import BadConfig
 from initializer.core.log import log
 from initializer.core.redaction import hide
+from initializer.core.urls import Url
 from initializer.net.transport import Transport, origin_of
-from initializer.sources.azure.auth import Sas, SharedKey
+from initializer.sources.azure import sdk
+from initializer.sources.azure.auth import Sas, SharedKey, key_or_sas
 from initializer.sources.azure.principal import Principal
+from initializer.sources.azure.sdk import Service
 from initializer.sources.base import Context
-from initializer.sources.identity import ANONYMOUS, Bearer, Identity, Token
-
-Service = Literal["blob", "file"]
+from initializer.sources.endpoints import checked_endpoint
+from initializer.sources.identity import ANONYMOUS, Bearer, Identity, Token, Unusable
 
 _AZURE_HOST = re.compile(
-    r"(?P<account>[^.]+?)(-secondary)?\.([^.]+\.)?(?P<service>blob|file)\."
+    r"(?P<label>[a-z0-9-]+)\.([^.]+\.)?(?P<service>blob|file)\."
     r"(core\.(windows\.net|chinacloudapi\.cn|usgovcloudapi\.net)|storage\.azure\.net)"
 )
+_STRING = "AZURE_STORAGE_CONNECTION_STRING"
+_SERVICE_URL = "AZURE_SERVICE_URL"
 # These choose what to read, and the others come along when a listing's URL is pasted. The rest is a SAS.
 _SELECTORS = ("snapshot", "versionid", "sharesnapshot")
 _OPERATION = ("restype", "comp")
@@ -39,8 +42,7 @@ class Account:
     identities: Sequence[Identity]
     # The fix when there are none that work.
     how_to_sign_in: str = (
-        "add a SAS token to the URI, or set AZURE_STORAGE_ACCESS_KEY, AZURE_STORAGE_CONNECTION_STRING "
-        "or AZURE_CLIENT_ID."
+        f"add a SAS token to the URI, or set AZURE_STORAGE_ACCESS_KEY, {_STRING} or AZURE_CLIENT_ID."
     )
 
 
@@ -53,93 +55,108 @@ class Location(NamedTuple):
     selectors: dict[str, str]
 
 
-class Connection(NamedTuple):
+@dataclass(frozen=True)
+class Connection:
     """What a connection string, or a service URL, says about one service."""
 
+    # The setting that it came from.
+    source: str = ""
     account: str = ""
     endpoint: str = ""
-    key: str = ""
-    sas: str = ""
+    key: str = field(default="", repr=False)
+    sas: str = field(default="", repr=False)
 
     @classmethod
-    def from_url(cls, url: str, account: str = "") -> "Connection":
-        url = url if "://" in url else f"https://{url}"
-        known = _AZURE_HOST.fullmatch(origin_of(url).host)
-        parts = urlsplit(url)
-        endpoint = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path.rstrip('/')}"
-        return cls(known["account"] if known else account, endpoint, sas=_sas_in(parts.query))
+    def from_url(cls, text: str, source: str, account: str = "") -> "Connection":
+        url = checked_endpoint(text, source)
+        if known := _AZURE_HOST.fullmatch(origin_of(url).host):
+            # The host's first label may also say "-secondary" or "-dualstack".
+            account = sdk.client(cast(Service, known["service"]), known["label"]).account_name
+        return cls(source, account, str(url).rstrip("/"), sas=_sas_in(url.reveal().partition("?")[2]))
 
     @classmethod
-    def from_string(cls, text: str, service: Service, where: str) -> "Connection":
-        hide(text)
+    def from_string(cls, text: str, service: Service, source: str) -> "Connection":
+        hide(text, lasting=True)
         text = ";".join(filter(None, map(str.strip, text.strip("'\"").split(";"))))
         try:
             terms = parse_connection_string(text)
-            own = terms.get(f"{service}endpoint")
-            if not own and "accountname" not in terms and terms.keys() & {"blobendpoint", "fileendpoint"}:
-                return cls()
-            # The Blob client reads only its own endpoint, and the last of two wins.
-            client = BlobServiceClient.from_connection_string(f"{text};BlobEndpoint={own}" if own else text)
-        except (ValueError, LookupError):
+            account, key = terms.get("accountname", ""), terms.get("accountkey", "")
+            endpoints = terms.keys() & {"blobendpoint", "fileendpoint"}
+            if not account and endpoints and f"{service}endpoint" not in endpoints:
+                return cls()  # It is only for the other service.
+            client = sdk.client_from_string(service, text, account, key)
+        except ValueError:
             raise BadConfig(
-                f"{where} is not a connection string", "write it as AccountName=NAME;AccountKey=KEY."
+                f"{source} is not a connection string", "write it as AccountName=NAME;AccountKey=KEY."
             ) from None
-        account = getattr(client.credential, "account_name", None) or terms.get("accountname", "")
-        found = cls.from_url(own or client.url.replace(".blob.", f".{service}.", 1), account)
-        key = getattr(client.credential, "account_key", "")
+        found = cls.from_url(client.url, f"the endpoint in {source}")
         return cls(
-            account or found.account, found.endpoint, key, terms.get("sharedaccesssignature", found.sas)
+            source,
+            client.credential.account_name or found.account,
+            found.endpoint,
+            client.credential.account_key,
+            terms.get("sharedaccesssignature", found.sas),
         )
 
+    def identities(self, service: Service, account: str) -> list[Identity]:
+        signature: list[Identity] = [Sas(self.sas, self.source)] if self.sas else []
+        return signature + ([SharedKey(service, account, self.key, self.source)] if self.key else [])
 
-def locate(uri: str, service: Service, context: Context) -> tuple[Account, Location]:
+
+def locate(url: Url, service: Service, context: Context) -> tuple[Account, Location]:
     env = context.env
     # `#` is legal in a blob's name, so nothing is taken for a fragment.
-    address, _, query = uri.partition("?")
-    scheme, _, rest = address.partition("://")
-    authority, _, full_path = rest.partition("/")
+    address, _, query = url.reveal().partition("?")
+    authority, _, full_path = address.partition("://")[2].partition("/")
     container, _, path = full_path.lstrip("/").partition("/")
-    named = Connection.from_url(f"{scheme}://{authority}")
+    named = replace(Connection.from_url(f"{url.scheme}://{authority}", "the URI"), sas=_sas_in(query))
     name = named.account or origin_of(named.endpoint).host.partition(".")[0]
-    string, url = _configured(env, service, name)
-    endpoint = url.endpoint or string.endpoint or named.endpoint
+
+    string, malformed = Connection(), []
+    try:
+        if _STRING in env:
+            string = _if_for(name, Connection.from_string(env[_STRING], service, _STRING))
+    except BadConfig as error:
+        malformed.append(Unusable(error))  # KServe does not read it, so it must not stop what works there.
+    given = _if_for(name, _service_url(env, service))
+    endpoint = given.endpoint or string.endpoint or named.endpoint
     transport = context.transport()
 
-    signatures = dict.fromkeys(filter(None, (_sas_in(query), url.sas, string.sas)))
-    identities: list[Identity] = [Sas(sas) for sas in signatures]
-    identities += [SharedKey(name, string.key)] if string.key else []
+    identities = [one for place in (named, given, string) for one in place.identities(service, name)]
     # A URI alone must not be able to draw the pod's credentials to a host that merely looks like Azure's.
-    if url.endpoint or string.endpoint or named.account:
-        key = env.first("AZURE_STORAGE_ACCESS_KEY", "AZURE_STORAGE_KEY")
-        keys = [SharedKey(name, key)] if key else []
+    if given.endpoint or string.endpoint or named.account:
+        variables = [
+            variable for variable in ("AZURE_STORAGE_ACCESS_KEY", "AZURE_STORAGE_KEY") if variable in env
+        ]
+        keys = [key_or_sas(service, name, env[variable], variable) for variable in variables[:1]]
         tokens = _tokens(context, transport, endpoint)
         identities += [*tokens, *keys] if service == "blob" else [*keys, *tokens]
-    identities += [ANONYMOUS] if service == "blob" else []
+    identities += [*malformed, ANONYMOUS] if service == "blob" else malformed
 
     selectors = {k.lower(): v for k, v in parse_qsl(query) if k.lower() in _SELECTORS}
     location = Location(f"{named.endpoint}/{full_path}", container, path, selectors)
     return Account(endpoint, transport, identities), location
 
 
-def _configured(env: Environment, service: Service, account: str) -> tuple[Connection, Connection]:
-    """The connection string and the service URL, each only if it could be this account's."""
-    string = url = Connection()
-    if text := env.get("AZURE_STORAGE_CONNECTION_STRING"):
-        string = Connection.from_string(text, service, "AZURE_STORAGE_CONNECTION_STRING")
-    if text := env.get("AZURE_SERVICE_URL"):
-        url = Connection.from_url(text, env.get("AZURE_ACCOUNT_NAME", ""))
-        if known := _AZURE_HOST.fullmatch(origin_of(url.endpoint).host):
-            # On Azure's own hosts a path can only be a container, as in a container's SAS URL.
-            root = urlsplit(url.endpoint)._replace(path="").geturl()
-            url = url._replace(endpoint=root) if known["service"] == service else Connection()
-
-    def if_ours(connection: Connection, variable: str) -> Connection:
-        if connection.account in ("", account):
-            return connection
-        log.warning("%s is for the account %s, so %s does not use it", variable, connection.account, account)
+def _service_url(env: Environment, service: Service) -> Connection:
+    if _SERVICE_URL not in env:
         return Connection()
+    given = Connection.from_url(env[_SERVICE_URL], _SERVICE_URL, env.get("AZURE_ACCOUNT_NAME", ""))
+    if not (known := _AZURE_HOST.fullmatch(origin_of(given.endpoint).host)):
+        return given
+    # On Azure's own hosts a path can only be a container, as in a container's SAS URL.
+    root = urlsplit(given.endpoint)._replace(path="").geturl()
+    return replace(given, endpoint=root) if known["service"] == service else Connection()
 
-    return if_ours(string, "AZURE_STORAGE_CONNECTION_STRING"), if_ours(url, "AZURE_SERVICE_URL")
+
+def _if_for(account: str, connection: Connection) -> Connection:
+    """Drop a setting that belongs to another account."""
+    if connection.account in ("", account):
+        return connection
+    log.warning(
+        "%s is for the account %s, so %s does not use it", connection.source, connection.account, account
+    )
+    return Connection()
 
 
 def _tokens(context: Context, transport: Transport, endpoint: str) -> list[Identity]:
@@ -147,9 +164,9 @@ def _tokens(context: Context, transport: Transport, endpoint: str) -> list[Ident
     if (principal := Principal.from_environment(context.env)).client_id:
         tokens.append(principal.identity(context, transport))
     if token := context.env.get("AZURE_ACCESS_TOKEN"):
-        tokens.append(Bearer("AZURE_ACCESS_TOKEN", lambda: Token(token, math.inf)))
+        tokens.append(Bearer("the access token", "AZURE_ACCESS_TOKEN", lambda: Token(token, math.inf)))
     if tokens and not endpoint.startswith("https:"):
-        log.warning("%s is not used, as %s is not https", tokens[0].name, endpoint)
+        log.warning("%s is not used, as %s is not https", tokens[0], endpoint)
         return []
     return tokens
 

@@ -1,64 +1,111 @@
-"""Which Microsoft Entra identity a pod has. Only asking for its token imports azure-identity."""
+"""Microsoft Entra identities. DefaultAzureCredential chooses among them and gets the tokens."""
 
+import time
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from initializer.core.environment import Environment
-from initializer.core.errors import Denied
+from initializer.core.errors import BadConfig, Denied, Transient
 from initializer.core.redaction import hide
+from initializer.core.urls import Url
+from initializer.net.response import Response
 from initializer.net.transport import Transport
 from initializer.sources.base import Context
-from initializer.sources.identity import Bearer, Token, link_local_transport
+from initializer.sources.endpoints import checked_endpoint
+from initializer.sources.identity import Bearer, Token
+from initializer.sources.sdk_session import ask_token_service, metadata_transport, signing_in
 
-_METADATA_CONNECT_SECONDS = 2.0
+_STORAGE = "https://storage.azure.com/.default"
+# For messages: what each variable makes of the client ID. With none of them it is a managed identity.
+_KINDS = {
+    "AZURE_CLIENT_SECRET": "service principal",
+    "AZURE_CLIENT_CERTIFICATE_PATH": "service principal",
+    "AZURE_USERNAME": "user of the application",
+    "AZURE_FEDERATED_TOKEN_FILE": "workload identity",
+}
+# These run other programs or read a desktop's keyring, and KServe's image has none of them.
+_DEVELOPER_TOOLS = (
+    "cli",
+    "developer_cli",
+    "powershell",
+    "visual_studio_code",
+    "shared_token_cache",
+    "broker",
+)
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Principal:
-    """With no secret, certificate or token file, it is the node's managed identity."""
-
-    client_id: str = ""
-    tenant: str = ""
-    secret: str = field(default="", repr=False)
-    certificate_file: str = ""
-    certificate_password: str = field(default="", repr=False)
-    send_chain: bool = False
-    token_file: str = ""
+    # What the SDK reads, under its own names.
+    variables: Mapping[str, str] = field(repr=False)
+    # The setting that it came from.
+    source: str
+    # Names a managed identity in place of a client ID.
     resource_id: str = ""
-    authority: str | None = None
 
     @classmethod
     def from_environment(cls, env: Environment) -> "Principal":
         """KFServing's AZ_ names win over the SDK's, as they do in KServe."""
-        return cls(
-            client_id=env.first("AZ_CLIENT_ID", "AZURE_CLIENT_ID") or "",
-            tenant=env.first("AZ_TENANT_ID", "AZURE_TENANT_ID") or "",
-            secret=env.first("AZ_CLIENT_SECRET", "AZURE_CLIENT_SECRET") or "",
-            certificate_file=env.get("AZURE_CLIENT_CERTIFICATE_PATH", ""),
-            certificate_password=env.get("AZURE_CLIENT_CERTIFICATE_PASSWORD", ""),
-            send_chain=bool(env.flag("AZURE_CLIENT_SEND_CERTIFICATE_CHAIN")),
-            token_file=env.get("AZURE_FEDERATED_TOKEN_FILE", ""),
-            authority=env.get("AZURE_AUTHORITY_HOST"),
-        )
+        names = ("TENANT_ID", "CLIENT_ID", "CLIENT_SECRET")
+        renamed = {f"AZURE_{name}": env[f"AZ_{name}"] for name in names if f"AZ_{name}" in env}
+        source = next((name for name in ("AZ_CLIENT_ID", "AZURE_CLIENT_ID") if name in env), "the node")
+        return cls({**env, **renamed}, source)
 
     @property
-    def is_managed(self) -> bool:
-        return not (self.secret or self.certificate_file or self.token_file)
+    def client_id(self) -> str:
+        return self.variables.get("AZURE_CLIENT_ID", "")
 
-    @property
-    def name(self) -> str:
-        kind = "managed identity" if self.is_managed else "service principal"
-        return f"the {kind} {self.client_id}".rstrip()
+    def identity(self, context: Context, transport: Transport, scope: str = _STORAGE) -> Bearer:
+        hide(self.variables.get("AZURE_CLIENT_SECRET"), lasting=True)
+        kind = next((kind for name, kind in _KINDS.items() if name in self.variables), "")
+        name = f"the {kind or 'managed identity'} {self.client_id}".rstrip()
+        who = f"{name} (from {self.source})"
+        direct = metadata_transport(context)
 
-    def identity(self, context: Context, transport: Transport) -> Bearer:
-        hide(self.secret)
-        if self.is_managed:
-            transport = link_local_transport(context, _METADATA_CONNECT_SECONDS)
+        def send(
+            method: str, url: Url, headers: dict[str, str], body: bytes | None
+        ) -> tuple[Response, bytes]:
+            # Entra takes only https, so plain HTTP is for the node's service.
+            local = url.scheme == "http"
+            response, content = ask_token_service(direct if local else transport, method, url, headers, body)
+            if local and response.status in (404, 410):
+                raise Transient(f"the node's identity service is being updated: HTTP {response.status}")
+            return response, content
 
         def fetch() -> Token:
-            if not (self.is_managed or (self.tenant and self.client_id)):
-                raise Denied(f"{self.name} is incomplete", "set AZURE_TENANT_ID and AZURE_CLIENT_ID.")
-            from initializer.sources.azure.tokens import fetch_token
+            import azure.identity  # Most runs use a key or a SAS token, and this takes 10 MiB.
 
-            return fetch_token(self, transport)
+            fix = "check its tenant, its client ID, and its secret, certificate or federated credential."
+            variables = self._checked_variables()
+            try:
+                with signing_in(variables, send, who, fix if kind else "assign it to the node.") as session:
+                    # A new one each time, as an old one would answer from its cache.
+                    credential = azure.identity.DefaultAzureCredential(
+                        session=session, retry_total=0, **self._options()
+                    )
+                    token = credential.get_token(scope)
+            except (Denied, Transient):
+                # The SDK passes over an incomplete principal, and reports that the node has no identity.
+                if kind and not (self.client_id and "AZURE_TENANT_ID" in variables):
+                    raise Denied(f"{who} is incomplete", "set AZURE_TENANT_ID and AZURE_CLIENT_ID.") from None
+                raise
+            return Token(token.token, token.expires_on - time.time())
 
-        return Bearer(self.name, fetch)
+        return Bearer(name, self.source, fetch)
+
+    def _checked_variables(self) -> Mapping[str, str]:
+        name = "AZURE_AUTHORITY_HOST"
+        if name not in self.variables:
+            return self.variables
+        authority = checked_endpoint(self.variables[name], name)
+        if authority.scheme != "https":
+            raise BadConfig(f"{name} is not an https address", "write it as https://host.")
+        return {**self.variables, name: authority.reveal()}
+
+    def _options(self) -> dict[str, object]:
+        options: dict[str, object] = {f"exclude_{tool}_credential": True for tool in _DEVELOPER_TOOLS}
+        # The authority is the operator's own setting, and asking Microsoft about it fails in closed networks.
+        options["disable_instance_discovery"] = True
+        if self.resource_id:
+            options["identity_config"] = {"resource_id": self.resource_id}
+        return options

@@ -1,32 +1,48 @@
-"""What Azure's Blob and Files services share: requests, errors and listings in XML."""
+"""What Azure's Blob and Files services share: requests, errors, pinned reads and checksums."""
 
-import base64
-import io
+import hashlib
 import re
-from collections.abc import Iterator, Mapping
-from urllib.parse import quote, unquote, urlencode
-from xml.etree import ElementTree
+from abc import abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import TypeVar
+from urllib.parse import quote, urlencode
 
-from initializer.core.errors import BadConfig, Denied, InitializerError, NotFound, Transient
+from azure.core.exceptions import ClientAuthenticationError, ResourceNotFoundError
+
+from initializer.core.errors import BadConfig, Denied, NotFound, RangeIgnored, Transient, changed
+from initializer.core.log import log
+from initializer.core.redaction import scrub
 from initializer.core.types import Checksum, Entry
-from initializer.net.response import Response, changed, failure, pinned_body, range_header
+from initializer.net.response import Response, failure, pinned_body, range_header
+from initializer.sources.azure import sdk
 from initializer.sources.azure.account import Account, Location
-from initializer.sources.azure.auth import Sas, SharedKey
+from initializer.sources.azure.listing import Garbled, described, md5_property, read_page
+from initializer.sources.azure.refusals import fix_for, unreadable
 from initializer.sources.base import Context
-from initializer.sources.identity import ANONYMOUS, Identities, Identity
+from initializer.sources.identity import ANONYMOUS, Attempt, Identities
 from initializer.sources.objectstore import ObjectStore
+from initializer.sources.paging import Page
 
-API_VERSION = "2023-11-03"
+T = TypeVar("T")
+R = TypeVar("R")
+
+# For an emulator or an appliance that is older than the SDK.
+_OLDER_API_VERSION = "2023-11-03"
 _CONTAINER = re.compile(r"\$?[a-z0-9][a-z0-9-]*")
 _LARGEST_PAGE = 64 * 2**20
+_LARGEST_HASHED_RANGE = 4 * 2**20
+_REQUESTS_AT_ONCE = 8
 
 
 class AzureStore(ObjectStore):
+    service: sdk.Service
     # "container" or "share", for messages.
     noun: str
-    # The role that lets a token read.
-    reader_role: str
     service_headers: Mapping[str, str] = {}
+    # Whether an object stored with `Content-Encoding: gzip` lands inflated.
+    inflate = False
 
     def __init__(self, context: Context, account: Account, location: Location) -> None:
         super().__init__(context, location.path)
@@ -40,136 +56,183 @@ class AzureStore(ObjectStore):
         self.uri = location.uri
         self.origin = f"{account.endpoint}/{location.container}"
         self.selectors = location.selectors
-        self.account = account
-        self.container = location.container
-        self._identities = Identities(account.transport, account.identities, self._refusal)
+        self._container = location.container
+        self._how_to_sign_in = account.how_to_sign_in
+        self._identities = Identities(account.transport, account.identities)
+        self._api_version = sdk.api_version(self.service)
 
-    def request(
-        self, method: str, key: str, query: Mapping[str, str], headers: Mapping[str, str] | None = None
-    ) -> Response:
-        """An empty key is the container itself."""
-        url = self.origin + ("/" + quote(key, errors="replace") if key else "")
-        if pairs := {name: value for name, value in (self.selectors | dict(query)).items() if value}:
-            url += "?" + urlencode(pairs, quote_via=quote, errors="replace")
-        return self.send(method, url, headers or {}, key)
+    @abstractmethod
+    def pin_of(self, entry: Entry) -> tuple[dict[str, str], dict[str, str]]:
+        """The query and the headers that ask for exactly this version."""
 
-    def send(self, method: str, url: str, headers: Mapping[str, str], key: str) -> Response:
-        sent = {"x-ms-version": API_VERSION, **self.service_headers, **headers}
-        return self._identities.request(method, url, sent, self._subject(key))
+    def stat(self, key: str) -> Entry | None:
+        if not (response := self._request("HEAD", key, {}, {})):
+            return None
+        response.close()
+        try:
+            entry = described(key, response.headers, self.inflate)
+        except Garbled:
+            raise self._garbled() from None
+        if not entry.version:
+            raise self._garbled()
+        return entry
 
-    def read_version(
-        self, method: str, entry: Entry, query: Mapping[str, str], headers: Mapping[str, str]
-    ) -> Response:
+    def open(self, entry: Entry, start: int, end: int | None) -> Response:
+        response = self._read(entry, start, end, {})
+        # In the reply to a range, the whole object's property goes by another name.
+        names = ["x-ms-blob-content-md5", "x-ms-content-md5"] + ["content-md5"] * (response.status == 200)
+        response.checksum = md5_property(next(filter(None, map(response.headers.get, names)), None))
+        if not response.checksum and (start, end) == (0, None):
+            response.checksum = self.checksum_on_demand(entry)
+        response.version_id = response.headers.get("x-ms-version-id")
+        return response
+
+    def checksum(self, entry: Entry, *, thorough: bool = False) -> Checksum | None:
+        return entry.checksum or self.checksum_on_demand(entry)
+
+    def checksum_on_demand(self, entry: Entry) -> Checksum | None:
+        """For an object with no Content-MD5. It costs a second download, so it must be required."""
+        return self._computed_md5(entry, None) if self.context.settings.require_checksum else None
+
+    def probe(self, entry: Entry) -> None:
+        self.read_version("HEAD", entry, {}).close()
+
+    def other_checksums(self, entry: Entry, failed: Checksum) -> list[Checksum]:
+        """Have Azure hash the stored bytes, since the Content-MD5 property may be an earlier upload's."""
+        if not failed.hint:
+            return []
+        log.warning(
+            "%s does not match its Content-MD5 property, which Azure does not check; "
+            "reading it again for checksums that Azure computes",
+            entry.key,
+        )
+        computed = self._computed_md5(entry, failed)
+        return [computed] if computed else []
+
+    def read_version(self, method: str, entry: Entry, headers: Mapping[str, str]) -> Response:
         """The reply for a listed entry, if it is still the one that was listed."""
-        response = self.request(method, entry.key, query, headers)
-        if response.status not in (200, 206, 404):
-            raise self.failure(response, entry.key)
+        query, conditions = self.pin_of(entry)
+        response = self._request(method, entry.key, query, {**conditions, **headers})
+        if not response:
+            raise changed(entry.key)
         # A past version's own ID is its pin.
-        if response.status == 404 or not (entry.version_id or etag_of(response) == entry.version):
+        if not (entry.version_id or response.headers.get("etag", "").strip('"') == entry.version):
             response.close()
             raise changed(entry.key)
         return response
 
-    def read_range(
-        self, entry: Entry, start: int, end: int | None, query: Mapping[str, str], headers: Mapping[str, str]
-    ) -> Response:
-        span = {f"x-ms-{name.lower()}": value for name, value in range_header(start, end).items()}
-        return pinned_body(self.read_version("GET", entry, query, {**headers, **span}), entry, start, end)
-
-    def listed(self, response: Response, *tags: str) -> Iterator[ElementTree.Element]:
-        """A listing's elements with these tags. Each is emptied after use: a page's tree takes 30 MiB."""
-        if response.status != 200:
-            raise self.failure(response, "")
-        element, depth = None, 0
-        document = io.BytesIO(response.read(_LARGEST_PAGE))
+    def list_page(self, folder: str, query: Mapping[str, str]) -> Page:
+        """List a share's folder, or with "" the container. One that is absent gives an empty page."""
+        if not (response := self._request("GET", folder.rstrip("/"), {"comp": "list", **query}, {})):
+            if query.get("marker"):
+                raise changed(self.uri)
+            return Page([], [], "")
         try:
-            for event, element in ElementTree.iterparse(document, ("start", "end")):
-                depth += 1 if event == "start" else -1
-                # Deeper down are the names of a user's metadata, which may be any of these too.
-                if event == "end" and depth <= 2 and element.tag in tags:
-                    yield element
-                    element.clear()
-        except (ElementTree.ParseError, LookupError, ValueError):
-            raise self.garbled() from None
-        if element is None or element.tag != "EnumerationResults":
-            raise self.garbled()
+            with response:
+                return read_page(self._chunks(response, _LARGEST_PAGE), folder, self.inflate)
+        except Garbled:
+            raise self._garbled() from None
 
-    def listed_size(self, item: ElementTree.Element) -> int:
-        if not (text := item.findtext("Properties/Content-Length", "")).isdecimal():
-            raise self.garbled()
-        return int(text)
+    def versioned(self, entries: Sequence[Entry]) -> Iterator[Entry]:
+        """Ask about each entry that was listed with no ETag, as on an NFS share."""
+        yield from (entry for entry in entries if entry.version or entry.key.endswith("/"))
+        keys = [entry.key for entry in entries if not (entry.version or entry.key.endswith("/"))]
+        yield from filter(
+            None, self.in_parallel(lambda key: self.context.retry(partial(self.stat, key)), keys)
+        )
 
-    def garbled(self) -> Transient:
-        return Transient(f"{self.origin} does not answer as Azure Storage does", "check the endpoint.")
+    def in_parallel(self, function: Callable[[T], R], items: Sequence[T]) -> Iterator[R]:
+        with ThreadPoolExecutor(_REQUESTS_AT_ONCE, "azure") as pool:
+            try:
+                results = pool.map(function, items)
+            except RuntimeError:  # The process may start no more threads.
+                pool.shutdown(cancel_futures=True)
+                results = map(function, items)
+            yield from results
 
-    def failure(self, response: Response, key: str) -> InitializerError:
-        code, subject = error_code(response), self._subject(key)
-        error = failure(response, subject, detail=code)
-        if code in ("ContainerNotFound", "ShareNotFound"):
-            return NotFound(
-                f"the {self.noun} of {self.uri} does not exist",
-                f"check the {self.noun}'s name.",
-            )
-        if code in ("BlobArchived", "BlobBeingRehydrated"):
-            return Denied(f"{subject} is archived", "move it to an online tier, and wait until that ends.")
-        if code == "BlobUsesCustomerSpecifiedEncryption":
-            return Denied(
-                f"{subject} is encrypted with a customer-provided key", "store it under an encryption scope."
-            )
-        if code in ("SharingViolation", "ClientCacheFlushDelay", "FileLockConflict"):
-            return Transient(f"{subject} is in use by an SMB client ({code})", "close it there.")
-        return changed(subject) if code == "DeletePending" else error
+    def _computed_md5(self, entry: Entry, stored: Checksum | None) -> Checksum | None:
+        """Azure hashes a range of up to 4 MiB as it sends it. Return None if this endpoint does not."""
+        if not (size := entry.size):
+            return Checksum("md5", _md5(b""))
+        # Two ranges at least, so that a server that merely repeats the property is seen to do so.
+        step = min(_LARGEST_HASHED_RANGE, (size + 1) // 2)
+        spans = [(start, min(size, start + step)) for start in range(0, size, step)]
+        joined = b""
+        for md5 in self.in_parallel(partial(self._range_md5, entry), spans):
+            if not md5 or md5 == stored:
+                return None
+            joined += md5.value
+        return Checksum("md5", _md5(joined), tuple(end - start for start, end in spans))
 
-    def _subject(self, key: str) -> str:
-        return f"{self.container}/{key}" if key else self.uri
+    def _range_md5(self, entry: Entry, span: tuple[int, int]) -> Checksum | None:
+        def ask() -> Checksum | None:
+            with self._read(entry, *span, {"x-ms-range-get-content-md5": "true"}) as response:
+                for _ in self._chunks(response, _LARGEST_HASHED_RANGE):
+                    pass  # Reading to the end keeps the connection.
+                return md5_property(response.headers.get("content-md5"))
 
-    def _refusal(self, response: Response, identity: Identity, subject: str) -> Denied | None:
-        code = error_code(response)
+        try:
+            return self.context.retry(ask)
+        except (BadConfig, RangeIgnored):
+            return None
+
+    def _read(self, entry: Entry, start: int, end: int | None, headers: Mapping[str, str]) -> Response:
+        span = {f"x-ms-{name}": value for name, value in range_header(start, end).items()}
+        return pinned_body(self.read_version("GET", entry, {**headers, **span}), entry, start, end)
+
+    def _chunks(self, response: Response, limit: int) -> Iterator[bytes]:
+        buffer = memoryview(bytearray(2**16))
+        while count := response.readinto(buffer):
+            if (limit := limit - count) < 0:
+                raise self._garbled()
+            yield bytes(buffer[:count])
+
+    def _request(
+        self, method: str, key: str, query: Mapping[str, str], headers: Mapping[str, str]
+    ) -> Response | None:
+        """Return None if there is no such object. An empty key is the container itself."""
+        terms = {name: value for name, value in {**self.selectors, **query}.items() if value}
+        try:
+            url = f"{self.origin}{key and '/'}{quote(key)}?{urlencode(terms, quote_via=quote)}".rstrip("?")
+        except UnicodeError:
+            raise BadConfig(f"{self.uri} is not UTF-8", "correct the URI.") from None
+        judge = partial(self._judge, f"{self._container}/{key}" if key else self.uri, "comp" in query)
+        version = self._api_version
+        try:
+            sent = {"x-ms-version": version, **self.service_headers, **headers}
+            return self._identities.request(method, url, sent, judge)
+        except BadConfig:
+            if self._api_version == version:
+                raise
+        return self._request(method, key, query, headers)
+
+    def _judge(self, subject: str, listing: bool, attempt: Attempt) -> Denied | None:
+        response, identity = attempt.response, attempt.identity
+        fault = sdk.fault_of(self.service, response)
+        code = scrub(fault.code)[:80]
         # To strangers, a private container is "not found" and a private account is a conflict.
         hidden = identity is ANONYMOUS and code in ("ResourceNotFound", "PublicAccessNotPermitted")
-        if response.status not in (401, 403) and not hidden:
+        if hidden or fault.kind is ClientAuthenticationError or response.status in (401, 403):
+            status = f"HTTP {response.status} {code}".rstrip()
+            fix = (
+                self._how_to_sign_in
+                if identity is ANONYMOUS
+                else fix_for(attempt, code, self.service, listing=listing)
+            )
+            return Denied(f"access to {subject} is denied to {identity}: {status}", fix)
+        if code in ("ContainerNotFound", "ShareNotFound"):
+            raise NotFound(f"the {self.noun} of {self.uri} does not exist", f"check the {self.noun}'s name.")
+        # A gateway's 404 has no code, and must not pass for an empty folder.
+        absent = fault.kind is ResourceNotFoundError if code else response.status == 404 and not listing
+        if absent or code == "ResourceTypeMismatch":
             return None
-        response.error_text()
-        if identity is ANONYMOUS:
-            fix = self.account.how_to_sign_in
-        elif isinstance(identity, Sas):
-            fix = identity.fix()
-        elif isinstance(identity, SharedKey):
-            fix = "check that the key is this account's, that the account allows keys, and the node's clock."
-        elif response.status == 401:
-            fix = "give a current token from the account's own tenant."
-        else:
-            fix = f"give it the role {self.reader_role}."
-        if code == "AuthorizationFailure":
-            fix += " The account's firewall must also admit this network."
-        status = f"HTTP {response.status} {code}".rstrip()
-        return Denied(f"access to {subject} is denied to {identity.name}: {status}", fix)
+        if code == "InvalidHeaderValue" and fault.header in ("", "x-ms-version"):
+            self._api_version = _OLDER_API_VERSION
+        raise unreadable(subject, code) or failure(response, subject, detail=code)
+
+    def _garbled(self) -> Transient:
+        return Transient(f"{self.origin} does not answer as Azure Storage does", "check the endpoint.")
 
 
-def error_code(response: Response) -> str:
-    return response.headers.get("x-ms-error-code", "")[:80]
-
-
-def etag_of(response: Response) -> str:
-    """Without its quotes, which listings may leave out."""
-    return response.headers.get("etag", "").strip('"')
-
-
-def listed_etag(item: ElementTree.Element) -> str:
-    return item.findtext("Properties/Etag", "").strip('"')
-
-
-def listed_name(item: ElementTree.Element) -> str:
-    """A name that XML cannot hold comes percent-encoded."""
-    name = item.find("Name")
-    text = "" if name is None else name.text or ""
-    return unquote(text) if name is not None and name.get("Encoded") == "true" else text
-
-
-def md5_checksum(text: str | None) -> Checksum | None:
-    """The property is whatever the uploader set, and some set a hex digest or nonsense."""
-    try:
-        value = base64.b64decode(text or "", validate=True)
-    except ValueError:
-        return None
-    return Checksum("md5", value) if len(value) == 16 else None
+def _md5(data: bytes) -> bytes:
+    return hashlib.md5(data, usedforsecurity=False).digest()

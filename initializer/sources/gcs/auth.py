@@ -1,131 +1,150 @@
-"""Google's application default credentials, with every token request sent over our transport."""
+"""Google's application default credentials. google-auth loads them and gets their tokens.
+
+Only the search is ours. `google.auth.default` runs gcloud, and off Google's cloud it waits nine seconds
+for the metadata service before a public bucket can be read.
+"""
 
 import json
 import os
-import warnings
+from collections.abc import Sequence
 from datetime import UTC, datetime
 from functools import partial
 from typing import Any
+from urllib.parse import urlsplit
 
 import google.auth
+from google.auth import compute_engine, environment_vars
 from google.auth.credentials import with_scopes_if_required
 from google.auth.transport.requests import Request
 
 from initializer.core.errors import Denied, Transient
 from initializer.core.redaction import hide
+from initializer.core.urls import Url
+from initializer.net.response import Response
 from initializer.net.transport import Transport
 from initializer.sources.base import Context
-from initializer.sources.identity import ANONYMOUS, Bearer, Identity, Token, link_local_transport
-from initializer.sources.sdk_session import token_session
+from initializer.sources.endpoints import checked_endpoint
+from initializer.sources.identity import ANONYMOUS, Bearer, Identity, Token
+from initializer.sources.sdk_environment import sdk_environment
+from initializer.sources.sdk_session import ask_token_service, metadata_transport, signing_in
 
 GIVE_CREDENTIALS = (
     "mount a service account key and name it in GOOGLE_APPLICATION_CREDENTIALS, or use Workload Identity."
 )
-
-_SCOPES = ["https://www.googleapis.com/auth/devstorage.read_only"]
-_TOKEN_PATH = "/computeMetadata/v1/instance/service-accounts/default/token"
-_METADATA_CONNECT_SECONDS = 3.0
+_READ_OBJECTS = ("https://www.googleapis.com/auth/devstorage.read_only",)
+_LARGEST_FILE = 2**20
 _UNSTATED_LIFETIME = 3600.0
 
 
 def default_identities(context: Context, transport: Transport) -> list[Identity]:
-    """In the SDK's order, with anonymous access for public buckets."""
-    env = context.env
-    gcloud = env.get("CLOUDSDK_CONFIG") or os.path.join(env.get("HOME", "/"), ".config", "gcloud")
-    login = os.path.join(gcloud, "application_default_credentials.json")
-    if path := env.get("GOOGLE_APPLICATION_CREDENTIALS", login if os.path.exists(login) else ""):
-        return [from_file(path, transport), ANONYMOUS]
-    host = env.first("GCE_METADATA_HOST", "GCE_METADATA_ROOT")
-    if not host and env.get("NO_GCE_CHECK", "").lower() == "true":
+    """The pod's identity, and anonymous access for public buckets."""
+    identity = pod_identity(context, transport)
+    if not identity:
         return [ANONYMOUS]
-    expected = bool(host) or _is_google_machine()
-    direct = link_local_transport(context, _METADATA_CONNECT_SECONDS)
-    fetch = partial(_metadata_token, direct, host or "metadata.google.internal", expected=expected)
-    workload = Bearer("the pod's Google identity", fetch, guessed=not expected)
-    # Sandboxes hide the machine's name, so the service is still asked, but a public bucket need not wait.
-    return [workload, ANONYMOUS] if expected else [ANONYMOUS, workload]
+    return [ANONYMOUS, identity] if identity.guessed else [identity, ANONYMOUS]
 
 
-def from_file(path: str, transport: Transport) -> Identity:
+def pod_identity(
+    context: Context, transport: Transport, scopes: Sequence[str] = _READ_OBJECTS
+) -> Bearer | None:
+    """Find the first credentials that exist, in the SDK's order."""
+    env = context.env
+    if path := env.get(environment_vars.CREDENTIALS):
+        return from_file(path, environment_vars.CREDENTIALS, context, transport, scopes)
+    with sdk_environment(env):
+        gcloud = env.get(environment_vars.CLOUD_SDK_CONFIG_DIR) or os.path.expanduser("~/.config/gcloud")
+    if os.path.isfile(path := os.path.join(gcloud, "application_default_credentials.json")):
+        return from_file(path, "gcloud's login", context, transport, scopes)
+    for variable in (environment_vars.GCE_METADATA_HOST, environment_vars.GCE_METADATA_ROOT):
+        if variable in env:
+            return _from_metadata(context, checked_endpoint(env[variable], variable, "http"), expected=True)
+    with sdk_environment(env):
+        if os.environ.get(environment_vars.NO_GCE_CHECK, "").lower() == "true":
+            return None
+    # A sandbox hides the machine's name, so the service is worth asking even then.
+    expected = compute_engine.detect_gce_residency_linux()  # type: ignore[no-untyped-call]
+    return _from_metadata(context, Url("http://metadata.google.internal"), expected=expected)
+
+
+def from_file(
+    path: str, setting: str, context: Context, transport: Transport, scopes: Sequence[str] = _READ_OBJECTS
+) -> Bearer:
+    if path.startswith("{"):
+        hide(path)
+        path = "<JSON, where the name of a file is expected>"
+    source = f"{path}, by {setting}"
+
+    def fetch() -> Token:
+        try:
+            with open(path, "rb") as file:
+                text = file.read(_LARGEST_FILE)
+        except OSError as error:
+            cause = f"the Google credentials in {source} cannot be read ({error.strerror})"
+            raise Denied(cause, GIVE_CREDENTIALS) from None
+        return _json_token(text, source, context, transport, scopes)
+
+    return Bearer("the Google credentials", source, fetch)
+
+
+def from_json(text: str, source: str, context: Context, transport: Transport) -> Bearer:
+    fetch = partial(_json_token, text, source, context, transport, _READ_OBJECTS)
+    return Bearer("the Google credentials", source, fetch)
+
+
+def _json_token(
+    text: str | bytes, source: str, context: Context, transport: Transport, scopes: Sequence[str]
+) -> Token:
+    who = f"the Google credentials in {source}"
     try:
-        with open(path, errors="replace") as file:
-            return from_json(file.read(2**20), path, transport)
-    except OSError as error:
-        return _Unusable(f"the Google credentials in {path} cannot be read ({error.strerror})")
-
-
-def from_json(text: str, where: str, transport: Transport) -> Identity:
-    try:
-        info = json.loads(text)
+        info = json.loads(text, object_hook=_hiding_secrets)
     except (ValueError, RecursionError):
-        info = None
-    if not isinstance(info, dict):
-        return _Unusable(f"the Google credentials in {where} are not a JSON object")
+        raise Denied(f"{who} are not JSON", GIVE_CREDENTIALS) from None
+    fix = "check that the file is whole, that its key is still enabled, and the node's clock."
+    with signing_in(context.env, partial(ask_token_service, transport), who, fix) as session:
+        request = Request(session)
+        # Scopes come afterwards, as loading with them also looks up a project that we do not need.
+        credentials, _ = google.auth.load_credentials_from_dict(info, request=request)  # type: ignore[no-untyped-call]
+        credentials = with_scopes_if_required(credentials, list(scopes))  # type: ignore[no-untyped-call]
+        credentials.refresh(request)
+    return _token_of(credentials)
+
+
+def _hiding_secrets(info: dict[str, Any]) -> dict[str, Any]:
     for field in ("private_key", "client_secret", "refresh_token"):
-        hide(str(info.get(field) or ""))
-    name = str(info.get("client_email") or f"the credentials in {where}")
-    billed = {"x-goog-user-project": str(project)} if (project := info.get("quota_project_id")) else {}
-    return Bearer(name, partial(_sdk_token, info, where, transport), billed)
+        hide(str(info.get(field) or ""), lasting=True)
+    return info
 
 
-class _Unusable(Identity):
-    """Broken credentials fail only if the bucket needs them."""
+def _from_metadata(context: Context, root: Url, *, expected: bool) -> Bearer:
+    transport = metadata_transport(context)
 
-    def __init__(self, cause: str) -> None:
-        self._cause = cause
+    def send(method: str, url: Url, headers: dict[str, str], body: bytes | None) -> tuple[Response, bytes]:
+        # The SDK reads the service's address once, as it is imported, and not for each run.
+        target = urlsplit(url.reveal())._replace(scheme="", netloc="").geturl()
+        try:
+            return ask_token_service(transport, method, Url(root.reveal() + target), headers, body)
+        except Transient as error:
+            if not expected:
+                raise Denied("no Google credentials were found", GIVE_CREDENTIALS) from None
+            # GKE's service takes a few seconds to learn of a new pod.
+            raise Transient(f"Google's metadata service gave no token: {error.cause}") from None
 
-    def authorize(self, method: str, url: str, headers: dict[str, str]) -> str:
-        raise Denied(self._cause, GIVE_CREDENTIALS)
+    def fetch() -> Token:
+        fix = "bind the pod's service account to a Google identity that may read the model."
+        with signing_in(context.env, send, "the pod's Google identity", fix) as session:
+            credentials = compute_engine.Credentials().with_quota_project_from_environment()  # type: ignore[no-untyped-call]
+            credentials.refresh(Request(session))
+        return _token_of(credentials)
 
-
-def _is_google_machine() -> bool:
-    try:
-        with open("/sys/class/dmi/id/product_name", "rb") as file:
-            return file.read(6) == b"Google"
-    except OSError:
-        return False
-
-
-def _metadata_token(transport: Transport, host: str, *, expected: bool) -> Token:
-    # The SDK's module for this fixes the host as it loads, and sleeps through retries of its own.
-    try:
-        response = transport.request("GET", f"http://{host}{_TOKEN_PATH}", {"metadata-flavor": "Google"})
-    except Transient:
-        if expected:
-            raise  # GKE's service takes a few seconds to learn of a new pod.
-        raise Denied(
-            "the bucket is not public, and no Google credentials were found", GIVE_CREDENTIALS
-        ) from None
-    if response.status != 200:
-        cause = (
-            f"Google's metadata service gave no token: HTTP {response.status} {response.error_text()[:200]}"
-        )
-        if response.status == 429 or response.status >= 500:
-            raise Transient(cause)
-        raise Denied(cause, "bind the pod's service account to a Google identity that may read the bucket.")
-    answer = response.json()
-    try:
-        return Token(str(answer["access_token"]), float(answer["expires_in"]))
-    except (KeyError, TypeError, ValueError):
-        raise Denied(f"{host} is not Google's metadata service", GIVE_CREDENTIALS) from None
+    return Bearer("the pod's Google identity", "the metadata service", fetch, guessed=not expected)
 
 
-def _sdk_token(info: dict[str, Any], where: str, transport: Transport) -> Token:
-    session = token_session(transport)
-    request = Request(session)
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            # Scopes come afterwards, as loading with them also looks up a project that we do not need.
-            credentials, _ = google.auth.load_credentials_from_dict(info, request=request)  # type: ignore[no-untyped-call]
-            credentials = with_scopes_if_required(credentials, _SCOPES)  # type: ignore[no-untyped-call]
-            credentials.refresh(request)
-    except Exception as error:  # A malformed file fails in the SDK with almost any class.
-        reason = str(error.args[0] if error.args else type(error).__name__)[:300]
-        raise session.failure or Denied(
-            f"the Google credentials in {where} gave no token ({reason})",
-            "check that the file is whole, that its key is still enabled, and the node's clock.",
-        ) from None
-    if not credentials.expiry:
-        return Token(credentials.token, _UNSTATED_LIFETIME)
-    lifetime = credentials.expiry.replace(tzinfo=UTC) - datetime.now(UTC)
-    return Token(credentials.token, lifetime.total_seconds())
+def _token_of(credentials: Any) -> Token:
+    headers: dict[str, str] = {}
+    credentials.apply(headers)
+    value = headers.pop("authorization").removeprefix("Bearer ")
+    lifetime = _UNSTATED_LIFETIME
+    if credentials.expiry:
+        lifetime = (credentials.expiry.replace(tzinfo=UTC) - datetime.now(UTC)).total_seconds()
+    holder = getattr(credentials, "service_account_email", None) or ""
+    return Token(value, lifetime, str(holder), {name: str(text) for name, text in headers.items()})

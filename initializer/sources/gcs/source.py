@@ -1,37 +1,42 @@
-"""Reads gs://bucket/path through the JSON API."""
+"""Reads gs://bucket/path. google-cloud-storage gives the addresses, and our transport sends the requests."""
 
-import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import TypeVar
-from urllib.parse import quote, urlencode
+from urllib.parse import urlencode
 
-from initializer.core.errors import BadConfig, Denied, InitializerError, NotFound, Transient
-from initializer.core.redaction import redact_url
+from google.cloud import storage  # type: ignore[import-untyped]
+
+from initializer.core.environment import Environment
+from initializer.core.errors import BadConfig, NotFound, Transient, changed
 from initializer.core.types import Entry
 from initializer.core.urls import Url
-from initializer.net.response import Response, changed, failure, pinned_body, range_header
-from initializer.net.transport import Transport, origin_of
+from initializer.net.response import Response, pinned_body, range_header
+from initializer.net.transport import Transport
 from initializer.sources.base import Context, Source
+from initializer.sources.endpoints import checked_endpoint
 from initializer.sources.gcs.auth import GIVE_CREDENTIALS, default_identities
-from initializer.sources.gcs.objects import FIELDS, Listing, Object, entry_of
+from initializer.sources.gcs.failures import judge
+from initializer.sources.gcs.objects import FIELDS, Listing, Object, checksum_in, entry_of, page_of
 from initializer.sources.identity import ANONYMOUS, Identities, Identity
 from initializer.sources.objectstore import ObjectStore
 from initializer.sources.paging import Page, pages
 from initializer.sources.replies import parsed
+from initializer.sources.sdk_environment import sdk_environment
 
 T = TypeVar("T")
 
-ENDPOINT = "https://storage.googleapis.com"
-
 _BUCKET = re.compile(r"[a-z0-9]([a-z0-9._-]*[a-z0-9])?", re.I)
+_API = "/storage/v1"
+# In the order of the SDK's precedence.
+_ENDPOINT_VARIABLES = ("STORAGE_EMULATOR_HOST", "API_ENDPOINT_OVERRIDE", "GOOGLE_CLOUD_UNIVERSE_DOMAIN")
 
 
 @dataclass(frozen=True, kw_only=True)
 class GcsConfig:
-    endpoint: str
+    endpoint: Url
     transport: Transport
     identities: Sequence[Identity]
     # Billed for reading a requester-pays bucket.
@@ -45,46 +50,55 @@ class GcsConfig:
 
 
 def create(url: Url, context: Context) -> Source:
-    uri = url.reveal()
-    bucket, _, path = uri.removeprefix("gs:").lstrip("/").partition("/")
-    endpoint = context.env.first("STORAGE_EMULATOR_HOST", "API_ENDPOINT_OVERRIDE") or ENDPOINT
-    endpoint = endpoint if "://" in endpoint else f"http://{endpoint}"
-    # A token never travels in the clear.
-    secure = origin_of(endpoint).scheme == "https"
+    bucket, _, path = url.reveal().removeprefix("gs:").lstrip("/").partition("/")
+    endpoint = default_endpoint(context.env)
     transport = context.transport()
+    if endpoint.scheme == "https":
+        identities, how_to_sign_in = default_identities(context, transport), GIVE_CREDENTIALS
+    else:
+        identities, how_to_sign_in = [ANONYMOUS], "use an https:// endpoint; no token is sent in the clear."
     config = GcsConfig(
         endpoint=endpoint,
         transport=transport,
-        identities=default_identities(context, transport) if secure else [ANONYMOUS],
+        identities=identities,
         user_project=context.env.get("GOOGLE_CLOUD_QUOTA_PROJECT"),
         inflate=context.profile.inflates_gcs,
         prefers_folder=context.profile.prefers_gcs_folder,
+        how_to_sign_in=how_to_sign_in,
     )
     return GcsSource(context, config, bucket, path)
+
+
+def default_endpoint(env: Environment) -> Url:
+    """Ask the SDK which endpoint these variables choose."""
+    setting = next((name for name in _ENDPOINT_VARIABLES if name in env), "the endpoint")
+    try:
+        with sdk_environment(env):
+            endpoint = storage.Client.create_anonymous_client().api_endpoint
+    except ValueError as error:
+        raise BadConfig(f"Google's SDK refuses its settings ({error})", f"correct {setting}.") from None
+    return checked_endpoint(endpoint, setting, "http")
 
 
 class GcsSource(ObjectStore):
     def __init__(self, context: Context, config: GcsConfig, bucket: str, path: str) -> None:
         super().__init__(context, path)
         if not _BUCKET.fullmatch(bucket):
-            name = bucket.rpartition("@")[2]
-            raise BadConfig(f"{name!r} is not a bucket's name", "write the URI as gs://BUCKET/PATH.")
+            shown = Url(f"gs://{bucket}/{path}")
+            raise BadConfig(f"{shown} names no valid bucket", "write the URI as gs://BUCKET/PATH.")
+        self._bucket = storage.Bucket(None, bucket)
+        self._api = str(config.endpoint).rstrip("/").removesuffix(_API) + _API
         self.uri = f"gs://{bucket}/{path}"
-        endpoint = redact_url(config.endpoint).rstrip("/").removesuffix("/storage/v1")
-        self.origin = f"{endpoint}/storage/v1/b/{bucket}"
+        self.origin = self._api + self._bucket.path
         self.prefers_folder = config.prefers_folder
         self._config = config
-        self._identities = Identities(config.transport, config.identities, partial(_refusal, config))
-        self._bucket = bucket
+        self._identities = Identities(config.transport, config.identities)
 
-    def stat(self, key: str, generation: str | None = None) -> Entry | None:
+    def stat(self, key: str, generation: str = "") -> Entry | None:
         if key in (".", ".."):
             return None  # No object has these names, and in a URL they would mean the bucket.
         response = self._get(key, {"generation": generation})
-        if response.status == 404:
-            response.error_text()
-            return None
-        return entry_of(self._parsed(Object, response), self._config.inflate)
+        return entry_of(self._parsed(Object, response), self._config.inflate) if response else None
 
     def walk(self, prefix: str) -> Iterator[Entry]:
         for page in pages(self.context.retry, partial(self._page, prefix, ""), self.uri):
@@ -99,10 +113,13 @@ class GcsSource(ObjectStore):
         # bytes that the stored checksum does not describe.
         headers = {"accept-encoding": "gzip"} | range_header(start, end)
         response = self._get(entry.key, {"alt": "media", "generation": generation}, headers)
+        if not response:
+            raise changed(entry.key)
         if response.headers.get("x-goog-generation", generation) != generation:
             response.close()
             raise changed(entry.key)
         response.version_id = generation
+        response.checksum = checksum_in(response.headers.get("x-goog-hash", ""))
         return pinned_body(response, entry, start, end)
 
     def probe(self, entry: Entry) -> None:
@@ -111,31 +128,29 @@ class GcsSource(ObjectStore):
             raise changed(entry.key)
 
     def _page(self, prefix: str, delimiter: str, token: str) -> Page:
-        query = {"prefix": prefix, "delimiter": delimiter, "pageToken": token, "fields": FIELDS}
-        response = self._get("", query)
-        if response.status == 404:
-            response.error_text()
+        response = self._get(
+            "", {"prefix": prefix, "delimiter": delimiter, "pageToken": token, "fields": FIELDS}
+        )
+        if not response:
             raise NotFound(f"the bucket of {self.uri} does not exist", "check the bucket's name.")
-        listing = self._parsed(Listing, response)
-        entries = [entry_of(item, self._config.inflate) for item in listing.get("items", ())]
-        return Page(entries, listing.get("prefixes", []), listing.get("nextPageToken") or "")
+        return page_of(self._parsed(Listing, response), self._config.inflate)
 
     def _get(
-        self, key: str, query: Mapping[str, str | None], headers: dict[str, str] | None = None
-    ) -> Response:
-        """Return a success or a 404, and raise for the rest. An empty key asks for a listing."""
-        terms = {name: value for name, value in query.items() if value}
-        if self._config.user_project:
-            terms["userProject"] = self._config.user_project
+        self, key: str, query: Mapping[str, str], headers: Mapping[str, str] | None = None
+    ) -> Response | None:
+        """Return None if there is no such object. An empty key asks for a listing."""
+        terms = {**query, "userProject": self._config.user_project}
         try:
-            url = f"{self.origin}/o{key and '/'}{quote(key, safe='')}?{urlencode(terms)}".rstrip("?")
+            path = self._bucket.blob(key).path if key else f"{self._bucket.path}/o"
+            encoded = urlencode({name: value for name, value in terms.items() if value})
         except UnicodeError:
             raise BadConfig(f"{self.uri} is not UTF-8", "correct the URI.") from None
-        subject = f"gs://{self._bucket}/{key}" if key else self.uri
-        response = self._identities.request("GET", url, headers or {}, subject)
-        if response.status not in (200, 206, 404):
-            raise _failure(response, subject)
-        return response
+        subject = f"gs://{self._bucket.name}/{key}" if key else self.uri
+        permission = "storage.objects.get" if key else "storage.objects.list"
+        explain = partial(judge, subject, permission, self._config.how_to_sign_in)
+        return self._identities.request(
+            "GET", f"{self._api}{path}?{encoded}".rstrip("?"), headers or {}, explain
+        )
 
     def _parsed(self, kind: type[T], response: Response) -> T:
         document = response.json()
@@ -146,41 +161,5 @@ class GcsSource(ObjectStore):
             raise Transient(error.cause, error.fix) from None
 
 
-def _failure(response: Response, subject: str) -> InitializerError:
-    message = _message(response)
-    if response.status == 400 and "requester pays" in message.lower():
-        return Denied(
-            f"{subject} is in a requester-pays bucket",
-            "name the project to bill in GOOGLE_CLOUD_QUOTA_PROJECT (for rclone, user_project).",
-        )
-    if response.status == 400 and "customer-supplied encryption key" in message.lower():
-        return Denied(
-            f"{subject} is encrypted with a customer-supplied key",
-            "store it under a Google-managed or Cloud KMS key.",
-        )
-    return failure(response, subject, detail=message)
-
-
 def _generation(entry: Entry) -> str:
     return entry.version_id or entry.version or ""
-
-
-def _message(response: Response) -> str:
-    """Metadata requests explain a failure in JSON, and downloads in plain text."""
-    text = response.error_text()
-    try:
-        text = str(json.loads(text)["error"]["message"])
-    except (ValueError, KeyError, TypeError, RecursionError):
-        text = "" if text.lstrip().startswith("<") else text
-    return text.strip()[:400]
-
-
-def _refusal(config: GcsConfig, response: Response, identity: Identity, subject: str) -> Denied | None:
-    if response.status not in (401, 403):
-        return None
-    detail = f" ({message})" if (message := _message(response)) else ""
-    grant = "grant it roles/storage.objectViewer on the bucket."
-    return Denied(
-        f"access to {subject} is denied to {identity.name}: HTTP {response.status}{detail}",
-        config.how_to_sign_in if identity is ANONYMOUS or response.status == 401 else grant,
-    )

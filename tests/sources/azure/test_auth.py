@@ -12,6 +12,7 @@ from cryptography import x509
 from tests.support.azurite import ACCOUNT, HOST, KEY, Azurite, Container, is_download
 from tests.support.command import Exit, Result, manifest, run, tree
 from tests.support.proxy import ALWAYS, FaultProxy, Status
+from tests.support.quick import quick
 from tests.support.rclone import remote
 from tests.support.token_services import (
     CLIENT_ID,
@@ -57,7 +58,9 @@ def fetch_by_token(fetch: Fetch, guarded: tuple[Container, FaultProxy], tunnel: 
     return lambda env, uri=None: fetch(env, uri or made.uri("m"))
 
 
-@pytest.mark.parametrize("kind", ["key", "sas", "unescaped-sas", "string", "string-with-sas", "url-with-sas"])
+@pytest.mark.parametrize(
+    "kind", ["key", "sas-as-key", "sas", "unescaped-sas", "string", "string-with-sas", "url-with-sas"]
+)
 def test_each_secret_reads_and_is_never_shown(
     fetch: Fetch, container: Container, azure_proxy: FaultProxy, dest: Path, kind: str
 ) -> None:
@@ -66,6 +69,7 @@ def test_each_secret_reads_and_is_never_shown(
     string = f"AccountName={ACCOUNT};AccountKey={KEY};EndpointSuffix=core.windows.net"
     env, query = {
         "key": ({"AZURE_STORAGE_ACCESS_KEY": KEY + "\n"}, ""),
+        "sas-as-key": ({"AZURE_STORAGE_ACCESS_KEY": f"?{sas}"}, ""),
         "sas": ({}, f"?restype=container&comp=list&{sas}"),
         "unescaped-sas": ({}, f"?{unquote(sas)}"),
         "string": ({"AZURE_STORAGE_CONNECTION_STRING": string}, ""),
@@ -82,6 +86,27 @@ def test_each_secret_reads_and_is_never_shown(
     shown = unquote(result.output + str(manifest(dest)))
     assert KEY not in shown
     assert parse_qs(sas)["sig"][0][:20] not in shown
+
+
+@pytest.mark.parametrize("variable", ["AZURE_SERVICE_URL", "AZURE_STORAGE_CONNECTION_STRING"])
+@pytest.mark.parametrize(
+    "address", ["https://https://canary", "ftp://canary", "https://canary:port", "can ary"]
+)
+def test_a_malformed_endpoint_names_its_variable(
+    container: Container, azure_proxy: FaultProxy, tunnel: Tunnel, dest: Path, variable: str, address: str
+) -> None:
+    tunnel.routes = {HOST: azure_proxy.url}
+    string = f"AccountName={ACCOUNT};AccountKey={KEY};BlobEndpoint={address}"
+    env = tunnel.env() | {variable: address if variable == "AZURE_SERVICE_URL" else string}
+
+    assert "canary" not in quick(container.uri("m"), dest, env).fails(Exit.BAD_CONFIG, variable).output
+
+
+@pytest.mark.parametrize("authority", ["http://login.test", "https://https://login.test"])
+def test_a_malformed_authority_names_its_variable(fetch_by_token: Fetch, authority: str) -> None:
+    fetch_by_token(PRINCIPAL | {"AZURE_AUTHORITY_HOST": authority}).fails(
+        Exit.BAD_CONFIG, "AZURE_AUTHORITY_HOST"
+    )
 
 
 def test_a_sas_for_one_blob_reads_it_but_cannot_list(fetch: Fetch, container: Container, dest: Path) -> None:
@@ -157,7 +182,9 @@ def test_no_credentials_go_to_a_look_alike_host_and_no_token_goes_in_the_clear(
     assert entra.issued == []
 
 
-@pytest.mark.parametrize("kind", ["secret", "kfserving", "certificate", "workload", "managed", "rclone"])
+@pytest.mark.parametrize(
+    "kind", ["secret", "kfserving", "certificate", "workload", "managed", "rclone", "rclone-managed"]
+)
 def test_each_principal_reads_with_one_token_that_is_never_shown(
     fetch_by_token: Fetch,
     guarded: tuple[Container, FaultProxy],
@@ -185,6 +212,11 @@ def test_each_principal_reads_with_one_token_that_is_never_shown(
     elif kind == "managed":
         # The node's service must be reached directly, so here NO_PROXY does not cover it.
         env = {"AZURE_CLIENT_ID": CLIENT_ID, "NO_PROXY": None}
+    elif kind == "rclone-managed":
+        # The pod's own principal is not the remote's.
+        env = remote("az", type="azureblob", account=ACCOUNT, use_msi="true", msi_client_id=CLIENT_ID)
+        env |= PRINCIPAL | {"AZURE_CLIENT_SECRET": "outranked"}
+        uri = f"az:{guarded[0].name}/m"
     else:
         file.write_text(json.dumps({"appId": CLIENT_ID, "tenant": TENANT, "password": CLIENT_SECRET}))
         env = remote("az", type="azureblob", account=ACCOUNT, service_principal_file=file)
@@ -228,7 +260,9 @@ def test_a_broken_principal_is_named_and_the_key_takes_over(fetch_by_token: Fetc
     wrong = PRINCIPAL | {"AZURE_CLIENT_SECRET": "canary-secret"}
 
     assert "canary" not in fetch_by_token(wrong).fails(Exit.DENIED, CLIENT_ID, "AADSTS7000215").output
-    fetch_by_token(PRINCIPAL | {"AZURE_TENANT_ID": None}).fails(Exit.DENIED, "AZURE_TENANT_ID")
+    # With no tenant the SDK asks the node, which does not know this client either.
+    incomplete = PRINCIPAL | {"AZURE_TENANT_ID": None, "AZURE_CLIENT_ID": "unassigned"}
+    fetch_by_token(incomplete).fails(Exit.DENIED, "AZURE_TENANT_ID")
     fetch_by_token(wrong | {"AZURE_STORAGE_ACCESS_KEY": KEY}).ok("reading with the account key instead")
 
     assert tree(dest) == MODEL

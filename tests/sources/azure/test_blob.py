@@ -10,7 +10,9 @@ from azure.storage.blob import ContentSettings
 from tests.support import azurite
 from tests.support.azurite import Container, is_download, is_listing
 from tests.support.command import IMPATIENT, Exit, manifest_files, run, tree
-from tests.support.proxy import ALWAYS, Call, FaultProxy, Reply, Request, Rewrite, Status
+from tests.support.peak import peak_memory
+from tests.support.proxy import ALWAYS, Call, FaultProxy, Flip, Reply, Request, Rewrite, Status
+from tests.support.quick import quick
 from tests.support.samples import MIB, digests, noise
 
 TRITON = {"1/model.graphdef": b"graph", "config.pbtxt": b'name: "simple_string"'}
@@ -102,14 +104,89 @@ def test_the_manifest_says_which_blobs_had_a_usable_md5(container: Container, de
     assert checks == {"whole": "md5", "blocks": "size-only", "hex": "size-only"}
 
 
-def test_a_wrong_md5_property_fails_unless_md5_is_turned_off(container: Container, dest: Path) -> None:
-    container.put({"a": b"1"})
+@pytest.mark.parametrize("size", [0, 2, 9 * MIB], ids=["empty", "read-whole", "read-in-ranges"])
+def test_an_md5_left_from_an_earlier_upload_gives_way_to_what_azure_computes(
+    container: Container, dest: Path, size: int
+) -> None:
+    files = {"stale": noise(size), "true": b"1"}
+    container.put(files, "m")
+    container.client.get_blob_client("m/stale").set_http_headers(ContentSettings(content_md5=bytearray(16)))
+
+    quick(container.uri("m"), dest, container.env()).ok("m/stale does not match its Content-MD5")
+
+    assert digests(tree(dest)) == digests(files)
+    assert manifest_files(dest)["stale"]["verified_by"].startswith("md5")
+
+
+def test_a_stale_md5_does_not_excuse_damage_on_the_way(
+    container: Container, azure_proxy: FaultProxy, dest: Path
+) -> None:
+    container.put({"a": b"content"})
     container.client.get_blob_client("a").set_http_headers(ContentSettings(content_md5=bytearray(16)))
+    azure_proxy.add(Flip(at=1), is_download, times=ALWAYS)
 
-    run(container.uri("a"), dest, env=container.env()).fails(Exit.CORRUPT).left_unpublished(dest)
-    run(container.uri("a"), dest, env=container.env() | {"STORAGE_MD5": "false"}).ok()
+    quick(container.uri("a"), dest, container.env(azure_proxy.url)).fails(Exit.CORRUPT).left_unpublished(dest)
 
-    assert tree(dest) == {"a": b"1"}
+
+def test_an_endpoint_that_only_repeats_the_property_vouches_for_nothing(
+    container: Container, azure_proxy: FaultProxy, dest: Path
+) -> None:
+    container.put({"a": b"content"})
+    container.client.get_blob_client("a").set_http_headers(ContentSettings(content_md5=bytearray(16)))
+    echo = Rewrite(lambda _, reply: reply.headers.update({"content-md5": "A" * 22 + "=="}))
+    azure_proxy.add(echo, is_download, times=ALWAYS)
+
+    quick(container.uri("a"), dest, container.env(azure_proxy.url)).ok()
+
+    assert tree(dest) == {"a": b"content"}
+    assert manifest_files(dest)["a"]["verified_by"] == "size-only"
+
+
+@pytest.mark.parametrize("size", [5, 9 * MIB], ids=["read-whole", "read-in-ranges"])
+def test_a_required_checksum_is_computed_for_a_blob_that_has_none(
+    container: Container, dest: Path, size: int
+) -> None:
+    blob = container.client.get_blob_client("a")
+    blob.stage_block("1", noise(size))
+    blob.commit_block_list(["1"])
+
+    quick(container.uri("a"), dest, container.env() | {"STORAGE_REQUIRE_CHECKSUM": "true"}).ok()
+
+    assert manifest_files(dest)["a"]["verified_by"].startswith("md5")
+
+
+@pytest.mark.parametrize("path", ["m", "m/a"], ids=["listed", "described"])
+def test_a_blob_is_recorded_by_its_etag_and_date(container: Container, dest: Path, path: str) -> None:
+    container.put({"m/a": b"1"})
+    blob = container.client.get_blob_client("m/a").get_blob_properties()
+
+    quick(container.uri(path), dest, container.env()).ok()
+
+    file = manifest_files(dest)["a"]
+    assert (file["version"], file["modified"]) == (blob.etag.strip('"'), blob.last_modified.timestamp())
+
+
+def test_an_endpoint_older_than_the_sdk_is_asked_in_an_older_version(
+    container: Container, azure_proxy: FaultProxy, dest: Path
+) -> None:
+    container.put({"m/a": b"1"})
+    newest = container.client.api_version
+    too_new = Status(400, {"x-ms-error-code": "InvalidHeaderValue"})
+    refused = azure_proxy.add(
+        too_new, lambda request: request.headers["x-ms-version"] == newest, times=ALWAYS
+    )
+
+    quick(container.uri("m"), dest, container.env(azure_proxy.url)).ok()
+
+    assert (tree(dest), refused.hits) == ({"a": b"1"}, 1)
+
+
+def test_a_blob_larger_than_the_memory_limit_is_streamed(container: Container, dest: Path) -> None:
+    files = {"weights.bin": noise(MIB) * 110}
+    container.put(files)
+
+    assert peak_memory(container.uri(), dest, env=container.env()) < 100 * MIB
+    assert digests(tree(dest)) == digests(files)
 
 
 def test_a_gzip_encoded_blob_lands_inflated(container: Container, dest: Path) -> None:

@@ -1,14 +1,19 @@
 """Azure Files, on a stand-in."""
 
 import re
+import threading
 from pathlib import Path
+
+import pytest
 
 from tests.support import azure_files
 from tests.support.azure_files import Share
 from tests.support.azurite import ACCOUNT, KEY, is_download, is_listing
-from tests.support.command import Exit, run, tree
-from tests.support.proxy import ALWAYS, FaultProxy, Reply, Request, Rewrite, Status
+from tests.support.command import Exit, manifest_files, run, tree
+from tests.support.proxy import ALWAYS, Call, FaultProxy, Reply, Request, Rewrite, Status
+from tests.support.quick import quick
 from tests.support.rclone import remote
+from tests.support.samples import MIB, digests, noise
 from tests.support.tunnel import Tunnel
 
 
@@ -53,6 +58,73 @@ def test_a_listing_without_etags_still_pins_and_a_busy_file_is_waited_for(
 
     assert tree(dest) == {"a": b"1"}
     assert busy.hits == 1
+
+
+@pytest.mark.parametrize("path", ["m", "m/a"])
+def test_an_nfs_share_is_read(share: Share, share_proxy: FaultProxy, dest: Path, path: str) -> None:
+    share.replace({"m/a": b"1", "m/d/b": b"2"})
+    share.nfs = True
+
+    quick(share.uri(path), dest, share.env(share_proxy.url)).ok()
+
+    assert tree(dest) == ({"m/a": b"1", "m/d/b": b"2"} if path == "m" else {"a": b"1"})
+    assert len(share_proxy.seen(lambda request: "include" in request.query)) <= 1
+    assert {file["modified"] for file in manifest_files(dest).values()} == {1704067200}
+
+
+def test_an_md5_left_from_before_an_smb_write_gives_way_to_what_azure_computes(
+    share: Share, share_proxy: FaultProxy, dest: Path
+) -> None:
+    files = {"small": b"content", "large": noise(9 * MIB)}
+    share.replace(files)
+    share.properties = {name: {"content-md5": "A" * 22 + "=="} for name in files}
+
+    quick(share.uri(), dest, share.env(share_proxy.url)).ok("does not match its Content-MD5")
+
+    assert digests(tree(dest)) == digests(files)
+    assert {file["verified_by"] for file in manifest_files(dest).values()} == {"md5-multipart"}
+
+
+def test_a_folder_that_never_ends_is_refused(share: Share, share_proxy: FaultProxy, dest: Path) -> None:
+    def next_page(request: Request) -> Reply:
+        number = int(request.query.get("marker", 0)) + 1
+        entries = f"<Entries><Directory><Name>{number}</Name></Directory></Entries>"
+        return Reply(
+            body=f"<EnumerationResults>{entries}<NextMarker>{number}</NextMarker></EnumerationResults>".encode()
+        )
+
+    share_proxy.add(Call(next_page), is_listing, times=ALWAYS)
+
+    result = quick(share.uri(), dest, share.env(share_proxy.url) | {"STORAGE_MAX_FILES": 20})
+
+    result.fails(Exit.UNSAFE_CONTENT, "20")
+
+
+def test_a_gateways_404_is_not_taken_for_an_empty_folder(
+    share: Share, share_proxy: FaultProxy, dest: Path
+) -> None:
+    share.replace({"m/a": b"1", "m/d/b": b"2"})
+    share_proxy.add(Status(404), lambda request: request.path.endswith("/m/d"), times=ALWAYS)
+
+    quick(share.uri("m"), dest, share.env(share_proxy.url)).fails(Exit.NOT_FOUND).left_unpublished(dest)
+
+
+def test_a_share_is_read_where_no_thread_can_start(
+    share: Share, share_proxy: FaultProxy, dest: Path, monkeypatch: pytest.MonkeyPatch
+) -> None:
+    share.replace(files := {"a": b"1", "d/b": b"2", "e/c": b"3"})
+    start = threading.Thread.start
+
+    def refuse_pools(thread: threading.Thread) -> None:
+        if thread.name.startswith("azure"):
+            raise RuntimeError("can't start new thread")
+        start(thread)
+
+    monkeypatch.setattr(threading.Thread, "start", refuse_pools)
+
+    quick(share.uri(), dest, share.env(share_proxy.url)).ok()
+
+    assert tree(dest) == files
 
 
 def test_a_share_with_no_bottom_is_refused(share: Share, share_proxy: FaultProxy, dest: Path) -> None:

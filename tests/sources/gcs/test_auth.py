@@ -9,7 +9,8 @@ import pytest
 
 from tests.support import gcs
 from tests.support.command import IMPATIENT, Exit, Result, manifest, run, tree
-from tests.support.proxy import ALWAYS, Call, FaultProxy, Status
+from tests.support.proxy import ALWAYS, Call, FaultProxy, Matcher, Status
+from tests.support.quick import quick
 from tests.support.rclone import remote
 from tests.support.token_services import EMAIL, FEDERATED_TOKEN, Google, is_token_request
 from tests.support.tunnel import Tunnel
@@ -109,7 +110,8 @@ def test_a_public_bucket_is_read_anonymously_when_the_identity_is_unusable(
 
     assert tree(dest) == MODEL
     assert result.output.count("reading anonymously instead") == 1
-    assert len(google_proxy.seen()) <= 1
+    # The SDK asks for the account and then for its token, and neither is asked for again.
+    assert len(google_proxy.seen()) == {"no-role": 2, "missing-file": 0}.get(flaw, 1)
 
 
 def test_a_refusal_names_the_identity_and_the_fix(
@@ -118,7 +120,55 @@ def test_a_refusal_names_the_identity_and_the_fix(
     gcs_front.allows = lambda request: False
 
     fetch({}).fails(Exit.DENIED, "anonymous", "GOOGLE_APPLICATION_CREDENTIALS")
-    fetch(key_file(tmp_path, google.service_account(OAUTH))).fails(Exit.DENIED, EMAIL, "objectViewer")
+    fetch(key_file(tmp_path, google.service_account(OAUTH))).fails(
+        Exit.DENIED, EMAIL, "key.json", "objectViewer"
+    )
+
+
+@pytest.mark.parametrize(
+    ("refused", "status", "message", "fix"),
+    [
+        (gcs.is_listing, 403, "Permission denied on resource.", "grant it storage.objects.list"),
+        (gcs.is_download, 403, "Permission denied on resource.", "grant it storage.objects.get"),
+        (gcs.is_listing, 403, "Provided scope(s) are not authorized", "access scope"),
+        (gcs.is_listing, 403, "Request is prohibited. vpcServiceControlsUniqueIdentifier: 1", "perimeter"),
+        (gcs.is_listing, 403, "Caller does not have serviceusage.services.use access.", "billed project"),
+        (gcs.is_download, 403, "The billing account for the owning project is disabled", "enable billing"),
+        (
+            gcs.is_download,
+            400,
+            "The target object is encrypted by a customer-supplied encryption key.",
+            "KMS",
+        ),
+        (gcs.is_listing, 401, "Invalid Credentials", "current credentials"),
+    ],
+)
+def test_a_refusal_gives_only_the_cause_that_fits(
+    gcs_bucket: gcs.Bucket,
+    gcs_proxy: FaultProxy,
+    google_proxy: FaultProxy,
+    tunnel: Tunnel,
+    dest: Path,
+    refused: Matcher,
+    status: int,
+    message: str,
+    fix: str,
+) -> None:
+    gcs_bucket.put(MODEL, "m")
+    tunnel.routes = {gcs.HOST: gcs_proxy.url}
+    body = message.encode() if refused is gcs.is_download else gcs.error_reply(status, message).body
+    gcs_proxy.add(Status(status, body=body), refused if refused is gcs.is_download else bool, times=ALWAYS)
+
+    result = quick(gcs_bucket.uri("m"), dest, tunnel.env() | {"GCE_METADATA_HOST": google_proxy.address})
+
+    result.fails(Exit.DENIED, fix, f"{EMAIL} (from the metadata service)" if status > 400 else "")
+    assert ("objectViewer" in result.output) == ("grant it storage" in fix)
+
+
+def test_a_key_that_is_pasted_in_place_of_its_path_is_not_shown(fetch: Fetch, google: Google) -> None:
+    pasted = {"GOOGLE_APPLICATION_CREDENTIALS": json.dumps(google.service_account(OAUTH))}
+
+    assert "PRIVATE KEY" not in fetch(pasted).fails(Exit.DENIED, "name of a file").output
 
 
 def test_broken_credentials_are_named(

@@ -2,6 +2,8 @@
 
 import gzip
 import json
+import re
+from datetime import datetime
 from pathlib import Path
 
 import pytest
@@ -9,8 +11,10 @@ import pytest
 from tests.support.command import IMPATIENT, Exit, manifest_files, run, tree
 from tests.support.gcs import Bucket, Front, error_reply, is_download, is_listing
 from tests.support.peak import peak_memory
-from tests.support.proxy import ALWAYS, Call, Cut, FaultProxy, Reply, Request, Rewrite, Status
+from tests.support.proxy import ALWAYS, Call, Cut, FaultProxy, Flip, Reply, Request, Rewrite, Status
+from tests.support.quick import quick
 from tests.support.samples import KIB, MIB, digests, noise, zip_of
+from tests.support.tunnel import Tunnel
 
 
 def with_marker(proxy: FaultProxy, key: str) -> None:
@@ -98,7 +102,12 @@ def test_every_page_is_listed_even_after_an_empty_one(
 @pytest.mark.parametrize(
     ("body", "code", "phrase"),
     [
-        (b'{"nextPageToken": "again"}', Exit.BAD_CONFIG, "repeats a page"),
+        (b'{"nextPageToken": "again"}', Exit.UNAVAILABLE, "repeats a page"),
+        (
+            b'{"items": [{"name": "m/a", "size": "%b", "generation": "1"}]}' % (b"9" * 30),
+            Exit.UNAVAILABLE,
+            "size",
+        ),
         (b'{"items": [{"name": "m/a"}]}', Exit.UNAVAILABLE, "check the endpoint"),
         (b'{"items": [{"name": "m/../../a", "size": "1", "generation": "1"}]}', Exit.UNSAFE_CONTENT, ".."),
     ],
@@ -134,6 +143,59 @@ def test_a_server_that_ignores_the_pin_is_caught_by_its_generation_header(
     gcs_proxy.add(newer, is_download, times=ALWAYS)
 
     run(gcs_bucket.uri("m"), dest, env=gcs_bucket.env(gcs_proxy.url)).fails(Exit.SOURCE_CHANGED)
+
+
+@pytest.mark.parametrize("size", [300 * KIB, 9 * MIB], ids=["read-whole", "read-in-ranges"])
+def test_the_hash_on_a_read_catches_what_a_listing_without_hashes_cannot(
+    gcs_bucket: Bucket, gcs_proxy: FaultProxy, dest: Path, size: int
+) -> None:
+    def drop_hashes(_: Request, reply: Reply) -> None:
+        reply.body = re.sub(rb'"(crc32c|md5Hash)"', rb'"no-\1"', reply.body)
+
+    gcs_bucket.put(files := {"a": noise(size)}, "m")
+    gcs_proxy.add(Rewrite(drop_hashes), is_listing, times=ALWAYS)
+    flip = gcs_proxy.add(Flip(at=100), is_download)
+
+    quick(gcs_bucket.uri("m"), dest, gcs_bucket.env(gcs_proxy.url)).ok()
+
+    assert flip.hits == 1
+    assert digests(tree(dest)) == digests(files)
+    assert manifest_files(dest)["a"]["verified_by"] == "crc32c"
+
+
+def test_an_object_is_recorded_by_its_generation_and_date(
+    gcs_bucket: Bucket, gcs_proxy: FaultProxy, dest: Path
+) -> None:
+    gcs_bucket.put({"m/a": b"1"})
+    stored = json.loads(gcs_bucket.emulator.ask("GET", f"/storage/v1/b/{gcs_bucket.name}/o/m%2Fa").body)
+
+    quick(gcs_bucket.uri("m"), dest, gcs_bucket.env(gcs_proxy.url)).ok()
+
+    file = manifest_files(dest)["a"]
+    assert file["version"] == stored["generation"]
+    assert file["modified"] == datetime.fromisoformat(stored["timeCreated"]).timestamp()
+
+
+@pytest.mark.parametrize(
+    "variable",
+    ["STORAGE_EMULATOR_HOST", "API_ENDPOINT_OVERRIDE", "GOOGLE_CLOUD_UNIVERSE_DOMAIN", "GCE_METADATA_HOST"],
+)
+@pytest.mark.parametrize("address", ["https://gs://models/m", "two words", "host:port"])
+def test_a_malformed_endpoint_names_its_variable(
+    tunnel: Tunnel, dest: Path, variable: str, address: str
+) -> None:
+    quick("gs://bucket/m", dest, tunnel.env() | {variable: address}).fails(Exit.BAD_CONFIG, variable)
+
+
+def test_the_sdk_chooses_another_universes_host(
+    gcs_bucket: Bucket, gcs_proxy: FaultProxy, tunnel: Tunnel, dest: Path
+) -> None:
+    gcs_bucket.put({"m/a": b"1"})
+    tunnel.routes = {"storage.sovereign.test": gcs_proxy.url}
+
+    quick(gcs_bucket.uri("m"), dest, tunnel.env() | {"GOOGLE_CLOUD_UNIVERSE_DOMAIN": "sovereign.test"}).ok()
+
+    assert tree(dest) == {"a": b"1"}
 
 
 def test_an_object_that_may_be_read_but_not_listed_lands(

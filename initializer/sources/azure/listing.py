@@ -1,0 +1,125 @@
+"""Reads the XML listings of Azure Blob and Azure Files as they arrive.
+
+The SDK's reader takes six times the CPU, and 40 MiB for a page. A test holds this one to it.
+"""
+
+import base64
+import codecs
+from collections.abc import Iterable, Mapping
+from urllib.parse import unquote
+from xml.etree import ElementTree
+
+from initializer.core.types import Checksum, Entry
+from initializer.sources.dates import http_date
+from initializer.sources.paging import Page
+
+# Azure sends at most 5,000 items, five levels deep, and no value near this length.
+_MOST_ITEMS = 50_000
+_DEEPEST = 16
+_LONGEST_VALUE = 2**16
+_PROPERTIES = ("Content-Length", "Etag", "Last-Modified", "Content-MD5", "Content-Encoding", "ResourceType")
+
+
+class Garbled(Exception):
+    """The document is not a listing."""
+
+
+def read_page(chunks: Iterable[bytes], folder: str = "", inflate: bool = False) -> Page:
+    """`folder` goes before each name. An entry has no version if the listing gives no ETag."""
+    reader = _Reader(folder, inflate)
+    parser = ElementTree.XMLParser(target=reader)
+    try:
+        # As text, so that a declared encoding is ignored, as it is by the SDK.
+        for text in codecs.iterdecode(chunks, "utf-8-sig"):
+            parser.feed(text)
+        parser.close()
+    except (ElementTree.ParseError, UnicodeError):
+        raise Garbled from None
+    return Page(reader.entries, reader.folders, reader.marker)
+
+
+def described(key: str, fields: Mapping[str, str], inflate: bool) -> Entry:
+    """Make an entry from a listing's properties or a reply's headers, which have the same names."""
+    size = fields.get("content-length", "").strip()
+    if not (size.isascii() and size.isdecimal() and len(size) < 19):
+        raise Garbled
+    etag = fields.get("etag", "").strip('"') or None
+    # An account with a hierarchical namespace marks its folders so, and Hadoop and blobfuse do too.
+    marked = fields.get("x-ms-meta-hdi_isfolder", "").lower() == "true"
+    if not int(size) and (marked or fields.get("resourcetype") == "directory"):
+        return Entry(key, key.rstrip("/") + "/", 0, etag)
+    gzipped = inflate and int(size) > 0 and fields.get("content-encoding", "").lower() == "gzip"
+    return Entry(
+        key,
+        key,
+        int(size),
+        etag,
+        md5_property(fields.get("content-md5")),
+        encoding="gzip" if gzipped else "plain",
+        modified=http_date(fields.get("last-modified")),
+    )
+
+
+def md5_property(text: str | None) -> Checksum | None:
+    """It is whatever an uploader once set: Azure does not check it, and some set a hex digest."""
+    try:
+        value = base64.b64decode(text or "", validate=True)
+    except ValueError:
+        return None
+    return Checksum("md5", value, hint=True) if len(value) == 16 else None
+
+
+class _Reader:
+    """A target for XMLParser that keeps one item's fields at a time."""
+
+    def __init__(self, folder: str, inflate: bool) -> None:
+        self.entries: list[Entry] = []
+        self.folders: list[str] = []
+        self.marker = ""
+        self._folder, self._inflate = folder, inflate
+        self._path: list[str] = []
+        self._text = ""
+        self._encoded = False
+        self._fields: dict[str, str] = {}
+
+    def doctype(self, *_: object) -> None:
+        raise Garbled  # Its entities could make a small document large.
+
+    def start(self, tag: str, attributes: dict[str, str]) -> None:
+        self._path.append(tag.rpartition("}")[2])
+        if len(self._path) > _DEEPEST or self._path[0] != "EnumerationResults":
+            raise Garbled
+        self._text = ""
+        self._encoded = attributes.get("Encoded", "").lower() == "true"
+
+    def data(self, text: str) -> None:
+        self._text += text
+        if len(self._text) > _LONGEST_VALUE:
+            raise Garbled
+
+    def end(self, _: str) -> None:
+        tag, text, self._text = self._path.pop(), self._text, ""
+        match self._path:
+            case [_, _, _, "Properties"] if tag in _PROPERTIES:
+                self._fields[tag.lower()] = text
+            case [_, _, _, "Metadata"] if tag.lower() == "hdi_isfolder":
+                self._fields["x-ms-meta-hdi_isfolder"] = text
+            case [_, _, _] if tag == "Name":
+                # A name that XML cannot hold comes percent-encoded.
+                self._fields["name"] = unquote(text) if self._encoded else text
+            case [_, _]:
+                self._add(tag)
+            case [_] if tag == "NextMarker":
+                self.marker = text
+
+    def _add(self, tag: str) -> None:
+        fields, self._fields = self._fields, {}
+        if tag not in ("Blob", "File", "BlobPrefix", "Directory"):
+            return
+        if not fields.get("name") or len(self.entries) + len(self.folders) >= _MOST_ITEMS:
+            raise Garbled
+        key = self._folder + fields["name"]
+        if tag in ("Blob", "File"):
+            self.entries.append(described(key, fields, self._inflate))
+        else:
+            self.folders.append(f"{key}/" if tag == "Directory" else key)
