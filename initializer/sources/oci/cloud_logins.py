@@ -1,0 +1,108 @@
+"""Logs in to ECR, Artifact Registry and ACR with the pod's identity.
+
+The host's name alone chooses the cloud, so a cloud's token goes only to that cloud's own registries.
+"""
+
+import base64
+import re
+from urllib.parse import urlencode
+
+from typing_extensions import TypedDict
+
+from initializer.core.errors import BadConfig, Denied, NotFound
+from initializer.core.log import log
+from initializer.core.redaction import hide
+from initializer.net.response import failure
+from initializer.sources import replies
+from initializer.sources.base import Context
+from initializer.sources.oci.credentials import Credentials
+
+# The region is matched closely, because customers choose other names under amazonaws.com.
+_ECR = re.compile(
+    r"\d{12}\.dkr[.-]ecr(-fips)?\.(?P<region>[a-z]{2,4}(-[a-z]+)+-\d+)\."
+    r"(amazonaws\.(com|com\.cn|eu)|on\.aws|on\.amazonwebservices\.com\.cn)"
+)
+_GOOGLE = re.compile(r"([a-z0-9-]+\.)?gcr\.io|([a-z0-9-]+\.)+pkg\.dev")
+_ACR = re.compile(r"([a-z0-9-]+\.)+azurecr\.(io|cn|us)")
+
+_GOOGLE_SCOPES = ("https://www.googleapis.com/auth/cloud-platform",)
+# Good only for registries, unlike a token for Azure Resource Manager.
+_ACR_SCOPE = "https://containerregistry.azure.net/.default"
+_ACR_USER = "00000000-0000-0000-0000-000000000000"
+_PULL_SECRET = "or give a pull secret in KSERVE_OCI_DOCKER_CONFIG."
+
+
+class _EcrLogin(TypedDict):
+    authorizationToken: str
+
+
+class _EcrAnswer(TypedDict):
+    authorizationData: list[_EcrLogin]
+
+
+class _AcrAnswer(TypedDict):
+    refresh_token: str
+
+
+def cloud_login(context: Context, host: str) -> Credentials | None:
+    """Return None if `host` is no cloud's registry. Raise only Transient.
+
+    Where the pod has no identity that works, the result has no password and its fix says why.
+    """
+    host = host.lower().removesuffix(":443")
+    try:
+        if ecr := _ECR.fullmatch(host):
+            return _ecr(context, ecr["region"])
+        if _GOOGLE.fullmatch(host):
+            return _artifact_registry(context)
+        return _acr(context, host) if _ACR.fullmatch(host) else None
+    except (BadConfig, Denied, NotFound) as error:
+        log.debug("cannot log in to %s: %s", host, error.cause)
+        return Credentials(f"the pod could not log in: {error.cause}. To log in, {error.fix}")
+
+
+def _ecr(context: Context, region: str) -> Credentials:
+    from initializer.sources.s3.session import call_aws
+
+    document = call_aws(context, "ecr", region, "get_authorization_token")
+    if document is None:
+        return Credentials(f"give the pod an AWS identity, {_PULL_SECRET}")
+    fix = "check AWS_ENDPOINT_URL_ECR, and any proxy on the way."
+    logins = replies.parsed(_EcrAnswer, document, "ECR's login", fix)["authorizationData"]
+    try:
+        user, password = base64.b64decode(logins[0]["authorizationToken"]).decode().split(":", 1)
+    except (IndexError, ValueError):
+        raise BadConfig("ECR's login holds no user and password", fix) from None
+    hide(password)
+    actions = "ecr:BatchGetImage and ecr:GetDownloadUrlForLayer"
+    return Credentials(f"check the name, and allow the pod's AWS identity {actions} on it.", user, password)
+
+
+def _artifact_registry(context: Context) -> Credentials:
+    from initializer.sources.gcs.auth import pod_identity
+
+    if not (identity := pod_identity(context, context.transport(), _GOOGLE_SCOPES)):
+        return Credentials(f"check the name; if it is private, use Workload Identity, {_PULL_SECRET}")
+    token = identity.token()
+    fix = f"check the name, and grant roles/artifactregistry.reader to {identity}."
+    return Credentials(fix, "oauth2accesstoken", token.value)
+
+
+def _acr(context: Context, host: str) -> Credentials:
+    from initializer.sources.azure.principal import Principal
+
+    if not (principal := Principal.from_environment(context.env)).client_id:
+        return Credentials(f"check the name; if it is private, set AZURE_CLIENT_ID, {_PULL_SECRET}")
+    transport = context.transport()
+    identity = principal.identity(context, transport, _ACR_SCOPE)
+    form = {"grant_type": "access_token", "service": host, "access_token": identity.token().value}
+    headers = {"content-type": "application/x-www-form-urlencoded"}
+    response = transport.request(
+        "POST", f"https://{host}/oauth2/exchange", headers, urlencode(form).encode(), follow_redirects=False
+    )
+    subject, fix = f"the login of {host}", f"check the name, and give the role AcrPull to {identity}."
+    if response.status != 200:
+        raise failure(response, subject, detail=replies.error_message(response), denied_fix=fix)
+    answer = replies.parsed(_AcrAnswer, response.json(), subject, "check any proxy on the way.")
+    hide(answer["refresh_token"])
+    return Credentials(fix, _ACR_USER, answer["refresh_token"])
