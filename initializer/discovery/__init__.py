@@ -35,14 +35,13 @@ def discover(
             evidence = "the initializer that was replaced"
             candidates.append(DiscoveredSetting(name="compat", value=replaced.compat, evidence=evidence))
         settings, applied = _apply(settings, env, candidates)
+        plain_because = plain_because or "its server does not suit the other settings"
         discovered = Discovered(
             read_from=container.read_from,
             image=container.image,
             role=container.role,
             settings=applied,
-            plain_because=None
-            if settings.server
-            else plain_because or "its server does not suit the settings",
+            plain_because=None if settings.server else plain_because,
         )
         _log(discovered)
     # A cluster may ask for this everywhere, and only a known server says what is needed.

@@ -79,7 +79,7 @@ spec:
         : ["server", "server-image", "runtime", "model-name", "model-class", "mlserver-runtime", "version-policy"]
     - name: defaults
       expression: |-
-        (variables.options.split("\n").map(line, line.contains("="), line.trim().split("=", 2))
+        (variables.options.split("\n").map(line, line.contains("="), line.split("=", 2).map(word, word.trim()))
           + namespaceObject.metadata.?annotations.orValue({}).transformList(key, value,
             key.startsWith("storage-initializer/"), [key.split("/")[1], value])
         ).filter(option, !(option[0] in variables.predictorOnly))
@@ -116,7 +116,7 @@ spec:
               && key.contains("/"),
             [key.split("/")[1], string(value)])
         ].map(options, options
-          .filter(option, option[0].matches("^[a-z][a-z0-9-]*$") && option[0] != "enabled")
+          .filter(option, option[0].matches("^[A-Za-z][A-Za-z0-9_-]*$") && option[0] != "enabled")
           .map(option, {
             "name": "STORAGE_" + option[0].upperAscii().replace("-", "_"),
             "value": option[1].replace("$", "$$")})))

@@ -157,6 +157,11 @@ def test_odd_pods_are_still_admitted(auto, cluster, initializers):
     assert "x" not in settings_of(own).values()
 
 
+def test_a_policy_that_fails_blocks_no_pod(installer, is_untouched):
+    installer.install(replaces="(not a pattern")
+    assert all(is_untouched(make()) for make in PODS.values())
+
+
 def test_a_model_or_a_namespace_opts_out(auto, cluster, is_untouched):
     cluster.add_namespace("opted-out", "baseline", {"storage-initializer/enabled": "false"})
     for make in PODS.values():
@@ -198,7 +203,7 @@ def test_a_seldon_model_with_an_explainer_is_still_a_predictor(auto, initializer
 
 def test_the_narrowest_setting_wins(cluster, installer, initializers):
     names = ("wait", "connections", "max_files", "max_depth", "read_timeout")
-    installer.install(options="".join(f"{name.replace('_', '-')}=1\n" for name in names))
+    installer.install(options="".join(f"{name.replace('_', '-')} = 1\r\n" for name in names))
     notes = {f"storage-initializer/{name.replace('_', '-')}": "2" for name in names[1:]}
     cluster.add_namespace("with-defaults", "baseline", annotations=notes)
     pod = annotated(annotated(PODS["seldon"](), **dict.fromkeys(names[3:], "4")), "a", read_timeout="5")
