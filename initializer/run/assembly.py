@@ -12,10 +12,11 @@ from initializer.core.settings import Settings
 from initializer.core.text import some_of
 from initializer.core.version import GENERATOR
 from initializer.layouts import Arrangement, examine
-from initializer.run import fingerprints, placement, views
+from initializer.run import fingerprints, needs, placement, views
 from initializer.run.rounds import Fetched
 from initializer.run.selection import Selection
 from initializer.run.setup import Root, Run
+from initializer.transfer.acceptance import Unverified
 from initializer.volume.staged import MadeFiles, StagedFile, StagedTree
 
 _ERRORS_SHOWN = 10
@@ -43,6 +44,9 @@ def assemble(run: Run, root: Root, fetched: Fetched) -> Outcome:
             files = (fetched.objects.get(item.name) for item in selection.items)
             selection.pin.check([file.sha256 if file else None for file in files])
         _add_source(tree, selection, fetched, run.settings)
+    for file in tree.files.values() if run.settings.require_checksum else ():
+        if file.unchecked:
+            raise Unverified(file.key or "a file")
     requirements.keep_signed(tree, {path for selection in root.selections for path in selection.skipped})
     if requirements.encrypted or any(path.lower().endswith(".jwe") for path in tree.files):
         from initializer.run.decryption import decrypt
@@ -51,6 +55,7 @@ def assemble(run: Run, root: Root, fetched: Fetched) -> Outcome:
     arrangement = examine(views.staged(run, root, tree), run.settings)
     if refusal_of(arrangement.layout):
         return Outcome(arrangement)
+    needs.log_saving(run, root, tree)
     _arrange(tree, arrangement, made, run.settings)
     run.job.gate.check_pickles(tree)
     manifest = _describe(run, root, tree, arrangement.layout)

@@ -1,6 +1,7 @@
 """The order of a run's steps."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from initializer.core.errors import (
     BadLayout,
@@ -11,7 +12,7 @@ from initializer.core.errors import (
     UnsafeContent,
 )
 from initializer.layouts import Arrangement, examine
-from initializer.run import assembly, fingerprints, placement, views
+from initializer.run import assembly, fingerprints, needs, placement, views
 from initializer.run.assembly import Outcome
 from initializer.run.rounds import open_rounds
 from initializer.run.setup import Root, Run
@@ -49,6 +50,8 @@ def prepare(run: Run, root: Root, peek: Peek | None = None) -> Outcome:
 
 
 def _examine_in_store(run: Run, root: Root, is_readable: Callable[[Item], bool]) -> Outcome:
+    needs.follow_references(run, root, partial(views.open_in_store, run))
+    needs.skip_unneeded(run, root)
     placement.refuse_clashes(root.items)
     return Outcome(examine(views.in_store(run, root, filter(is_readable, root.items)), run.settings))
 

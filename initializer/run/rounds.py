@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, BinaryIO, NamedTuple
 from initializer.core.errors import Corrupt, InitializerError, Mismatch, SourceChanged, UnsafeContent
 from initializer.core.log import log
 from initializer.core.types import Checksum
-from initializer.run import fingerprints, placement
+from initializer.run import fingerprints, needs, placement
 from initializer.run.selection import Selection
 from initializer.run.setup import Root, Run
 from initializer.sources.base import Item
@@ -68,7 +68,10 @@ class Rounds:
         while True:
             members = [self._published_members(selection) for selection in selections]
             try:
+                needs.skip_unneeded(self._run, self._root)
                 self._fetch(self._missing(members))
+                if needs.follow_references(self._run, self._root, self._open):
+                    self._fetch(self._missing(members, again=True))
                 if not self._list_again([selection for selection in selections if not selection.is_fixed]):
                     self._complete = True
                     return Fetched(self._decoded(), members, self._unpacker)
