@@ -34,6 +34,10 @@ def download(
 
 def deliver(job: Job) -> dict[str, Manifest]:
     """Return each root's manifest by its path, with the server's own model first."""
+    return job.carry_out(_deliver)
+
+
+def _deliver(job: Job) -> dict[str, Manifest]:
     started, prepared = time.monotonic(), []
     with open_run(job) as run:
         for root in run.roots:

@@ -1,16 +1,21 @@
 """What a command was asked for, parsed and checked before anything is opened."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from typing import TypeVar
 
 from initializer import layouts
 from initializer.core.discovered import Discovered
 from initializer.core.environment import Environment
 from initializer.core.errors import BadConfig
+from initializer.core.log import log
 from initializer.core.redaction import entered
 from initializer.core.settings import Settings
 from initializer.core.urls import Url
 from initializer.run.gate import Gate
+from initializer.volume.files import RoomFreed
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -42,3 +47,11 @@ class Job:
             raise BadConfig("--only-needed has no server to go by", "set --server (STORAGE_SERVER).")
         sources, destinations = zip(*given, strict=True)
         return cls(tuple(map(entered, sources)), destinations, settings, env, Gate(settings, env), discovered)
+
+    def carry_out(self, attempt: Callable[["Job"], T]) -> T:
+        """If the volume fills and the cache gives up its room, try once more without the cache."""
+        try:
+            return attempt(self)
+        except RoomFreed as error:
+            log.warning("%s; trying again without the cache", error.cause)
+            return attempt(replace(self, settings=replace(self.settings, cache=None)))

@@ -2,8 +2,9 @@
 
 import contextlib
 import os
+import signal
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import NoReturn
 
@@ -87,17 +88,7 @@ class Watcher:
     def _update(self, seen: str | None) -> None:
         started = time.monotonic()
         try:
-            with open_run(self._job, "live") as run:
-                (root,) = run.roots
-                if seen:
-                    log_sources(root)
-                try:
-                    outcome = pipeline.prepare(run, root)
-                finally:
-                    self.status.count_bytes(run.fetched_bytes)
-                if fingerprints.of_sources(run, root) != seen:
-                    raise SourceChanged("the source changed during the download")
-                pipeline.publish_all([(root, outcome)])
+            manifest = self._job.carry_out(lambda job: self._publish(job, seen))
         except SourceChanged as change:
             log.info("%s; waiting until it holds still", change.cause)
             return
@@ -107,17 +98,32 @@ class Watcher:
             is_final = seen and isinstance(error, _VERDICTS)
             self._failed, self._not_before = seen, time.monotonic() + (float("inf") if is_final else backoff)
             raise
-        assert outcome.manifest
-        previous, self._current, self._published = self._current, outcome.manifest, seen
+        previous, self._current, self._published = self._current, manifest, seen
         changed = not previous or previous.digest != self._current.digest
         if changed or not self._has_published:
-            log_outcome(root.mount, self._current, time.monotonic() - started, changed=changed)
+            log_outcome(self._dest, self._current, time.monotonic() - started, changed=changed)
             # An earlier process may have died between publishing and notifying, so the first round tells all.
             self.notifier.announce(self._current, previous if self._has_published else None)
             self._on_published(self._current)
         self._has_published = True
         self._succeeded()
         self.status.show(self._current, changed=changed)
+
+    def _publish(self, job: Job, seen: str | None) -> Manifest:
+        with contextlib.ExitStack() as until_tidy, open_run(job, "live") as run:
+            (root,) = run.roots
+            if seen:
+                log_sources(root)
+            try:
+                outcome = pipeline.prepare(run, root)
+            finally:
+                self.status.count_bytes(run.fetched_bytes)
+            if fingerprints.of_sources(run, root) != seen:
+                raise SourceChanged("the source changed during the download")
+            until_tidy.enter_context(_signals_held())
+            pipeline.publish_all([(root, outcome)])
+        assert outcome.manifest
+        return outcome.manifest
 
     def _succeeded(self) -> None:
         self._reported, self._failed, self._failures, self._not_before = None, None, 0, 0.0
@@ -137,3 +143,18 @@ class Watcher:
                 error,
                 extra={"exit_code": error.exit_code, "cause": error.cause, "fix": error.fix},
             )
+
+
+@contextlib.contextmanager
+def _signals_held() -> Iterator[None]:
+    """A stop in the middle of the renames would leave a running server with half an update."""
+    received: list[int] = []
+    stops = (signal.SIGTERM, signal.SIGINT)
+    handlers = {stop: signal.signal(stop, lambda number, _: received.append(number)) for stop in stops}
+    try:
+        yield
+    finally:
+        for stop, handler in handlers.items():
+            signal.signal(stop, handler)
+        for number in received:
+            signal.raise_signal(number)
