@@ -19,6 +19,7 @@ from initializer.net.transport import REDIRECTS, origin_of
 from initializer.sources import replies
 from initializer.sources.base import Context
 from initializer.sources.logins import is_on
+from initializer.sources.oci.cloud_logins import cloud_login
 from initializer.sources.oci.credentials import find_credentials
 from initializer.sources.oci.reference import Reference
 
@@ -36,6 +37,10 @@ class RegistryClient:
         self._reference = reference
         self._credentials = find_credentials(context.env, reference)
         self._insecure = is_on(_INSECURE, context.env.get(_INSECURE, ""))
+        self._context = context
+        # A pull secret comes first, and a cloud's token never goes over an unverified connection.
+        self._may_use_cloud = self._credentials.anonymous and not self._insecure
+        self._uses_cloud = False
         self._scheme = "https"
         self._reached = False
         self._transport = context.transport(replace(_tls(context), verify=not self._insecure))
@@ -43,7 +48,19 @@ class RegistryClient:
         self._lock = threading.Lock()
         self._authorization: dict[str, str] = {}
 
-    def manifest(self, target: str, media_types: Sequence[str]) -> Response:
+    def manifest(self, target: str, media_types: Sequence[str], subject: str) -> Response:
+        """A successful reply. The pod's cloud identity is tried last, so a public image never needs it."""
+        try:
+            return self._manifest(target, media_types, subject)
+        except Denied as refusal:
+            if not (login := self._may_use_cloud and cloud_login(self._context, self._reference.host)):
+                raise
+            if login.anonymous:
+                raise Denied(refusal.cause, login.fix) from None
+        self._credentials, self._authorization, self._uses_cloud = login, {}, True
+        return self._manifest(target, media_types, subject)
+
+    def _manifest(self, target: str, media_types: Sequence[str], subject: str) -> Response:
         if self._insecure and not self._reached:
             self._scheme = "http" if self._speaks_plain_http() else "https"
         try:
@@ -52,7 +69,9 @@ class RegistryClient:
             if self._insecure:
                 raise Transient(f"{self._reference.host} answered neither plain HTTP nor TLS") from None
             raise BadConfig(error.cause, f"set {_INSECURE}=true to allow plain HTTP.") from None
-        self._reached |= response.status == 200
+        if response.status != 200:
+            raise self.failure(response, subject)
+        self._reached = True
         return response
 
     def _speaks_plain_http(self) -> bool:
@@ -81,7 +100,7 @@ class RegistryClient:
                 "check the repository and the tag, and that the push has finished.",
             )
         login = self._credentials.login
-        if self._reached:
+        if self._reached and "/blobs/" in str(response.address):
             login = replace(
                 login, fix="the manifest was readable, so check the registry's policy for this layer."
             )
@@ -105,6 +124,8 @@ class RegistryClient:
         return self._transport.request("GET", url, {**headers, **self._authorization})
 
     def _answer(self, challenge: str) -> dict[str, str]:
+        if self._uses_cloud and self._authorization:  # The cloud's token may have expired too.
+            self._credentials = cloud_login(self._context, self._reference.host) or self._credentials
         login = self._credentials
         basic = dict(login.login.headers)
         bearer = re.search(r"(?:^|,)\s*bearer\s(.*)", challenge, re.I)
@@ -118,6 +139,8 @@ class RegistryClient:
     def _token(self, parameters: Mapping[str, str], basic: Mapping[str, str]) -> str:
         realm = replies.link(Url(self._url("")), parameters.get("realm", ""))
         refresh = self._credentials.identity_token
+        if self._uses_cloud and origin_of(realm) != origin_of(self._url("")):
+            basic = {}  # A cloud's token opens more than this registry, so no other host gets it.
         if origin_of(realm).scheme != "https" and (basic or refresh) and not self._insecure:
             raise Denied(
                 f"{self._reference.host} asks for its password over plain HTTP, at {realm}",

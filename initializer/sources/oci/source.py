@@ -59,9 +59,7 @@ class OciSource(Source):
         )
 
     def _read_manifest(self, target: str) -> tuple[str, bytes]:
-        response = self._registry.manifest(target, layers.MEDIA_TYPES)
-        if response.status != 200:
-            raise self._registry.failure(response, self.uri)
+        response = self._registry.manifest(target, layers.MEDIA_TYPES, self.uri)
         content = response.read(_LARGEST_MANIFEST)
         if not content.lstrip().startswith(b"{"):
             raise Transient(
