@@ -1,5 +1,6 @@
 """A password or a token for an HTTP service, with where it came from, so that a refusal can name it."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from urllib.parse import unquote
@@ -13,6 +14,7 @@ from initializer.net.response import Response, failure
 from initializer.net.transport import basic_auth
 
 _LONGEST_TOKEN = 2**16
+_SECRET_HEADER = re.compile("auth|token|key|secret|cookie", re.I)
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,15 @@ class Login:
         token = "".join(token.splitlines())  # `base64` wraps long lines.
         hide(token)
         return cls(f"with the token from {place}", fix, {"Authorization": f"Bearer {token}"})
+
+    def with_headers(self, headers: Mapping[str, str], place: str) -> "Login":
+        """Add a gateway's headers, some of which may be credentials."""
+        for name, value in headers.items():
+            if _SECRET_HEADER.search(name):
+                hide(value)
+                hide(value.rpartition(" ")[2])
+        identity = f"{self.identity} and " if self.headers else ""
+        return Login(f"{identity}with {place}", self.fix, {**self.headers, **headers})
 
     def failure(self, response: Response, subject: str, detail: str = "") -> InitializerError:
         if response.status in (401, 403):

@@ -46,6 +46,12 @@ class KubeflowRegistry:
             found = self._find(
                 "versions", name=query.get("name"), registeredModelId=query.get("parentResourceId")
             )
+        elif path == "model_artifact":
+            found = self._find(
+                "artifacts", name=query.get("name"), modelVersionId=query.get("parentResourceId")
+            )
+        elif path == "model_versions":
+            return self._collection(request, "versions", {})
         elif match := re.fullmatch(r"(?:\w+/(\d+)/)?(registered_models|versions|artifacts)", path):
             return self._collection(request, match[2], {_PARENTS[match[2]]: match[1]} if match[1] else {})
         else:

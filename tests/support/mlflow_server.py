@@ -28,8 +28,10 @@ _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 def environment(version: str = "3.18.2") -> Path:
+    # MLflow 2 fails with later releases of SQLAlchemy.
+    older = ["sqlalchemy==2.0.41"] if version.startswith("2.") else []
     return tools.python_env(
-        f"mlflow=={version}", "boto3==1.45.8", "scikit-learn==1.5.2", "setuptools==80.9.0"
+        f"mlflow=={version}", "boto3==1.45.8", "scikit-learn==1.5.2", "setuptools==80.9.0", *older
     )
 
 
@@ -85,7 +87,7 @@ class MlflowServer:
         )
         try:
             with _DIRECT.open(request, timeout=120) as reply:
-                return json.load(reply)
+                return json.loads(reply.read() or "{}")
         except urllib.error.HTTPError as error:
             error.add_note(error.read().decode())
             raise

@@ -6,7 +6,6 @@ from dataclasses import replace
 
 from initializer.core.environment import Environment
 from initializer.core.errors import BadConfig
-from initializer.core.redaction import hide
 from initializer.core.urls import Url
 from initializer.net.tls import Tls
 from initializer.sources import replies
@@ -54,16 +53,12 @@ class HdfsConfig:
         login = login_in(namenode, "HDFS_NAMENODE", _ACCESS_FIX) or Login(
             "as the cluster's default user", _ACCESS_FIX
         )
-        identity = login.identity
-        if self.principal:
-            identity = f"as {self.principal} from KERBEROS_PRINCIPAL"
-        elif self.headers and not login.headers:
-            identity = "with HEADERS"
+        if self.headers:
+            login = login.with_headers(self.headers, "HEADERS")
+        identity = f"as {self.principal} from KERBEROS_PRINCIPAL" if self.principal else login.identity
         if self.proxy_user:
             identity += f", for {self.proxy_user} from USER_PROXY"
-        return Login(
-            f"{identity}; the settings are in {self._place}", login.fix, {**login.headers, **self.headers}
-        )
+        return replace(login, identity=f"{identity}; the settings are in {self._place}")
 
     def _text(self, name: str) -> str:
         if self._inline:
@@ -104,9 +99,6 @@ class HdfsConfig:
             raise BadConfig(
                 f"HEADERS in {self._place} is not a JSON object", 'write it as {"name": "value"}.'
             )
-        for name, value in headers.items():
-            if any(word in name.lower() for word in ("auth", "token", "key", "secret", "cookie")):
-                hide(str(value))
         return {name: str(value) for name, value in headers.items()}
 
     def close(self) -> None:

@@ -12,7 +12,7 @@ from initializer.core.log import log
 from initializer.core.urls import Url
 from initializer.sources import replies
 from initializer.sources.base import Context
-from initializer.sources.registries import Resolved, mlflow_server
+from initializer.sources.registries import Resolved, mlflow_connection
 from initializer.sources.registries.service import Service, unknown
 
 _PREFIX = re.compile(r"(?:mlflow:/+)?(models|runs|mlflow-artifacts):?/|mlflow:/", re.I)
@@ -120,8 +120,10 @@ def resolve(url: Url, context: Context) -> Resolved:
     name = parse_name(url)
     if name.kind == "artifacts":
         return Resolved(name.path, "", Url(f"mlflow-artifacts:/{name.path}"))
-    in_registry = name.kind not in ("run", "logged") and mlflow_server.REGISTRY in context.env
-    server = mlflow_server.connect(context, mlflow_server.REGISTRY if in_registry else mlflow_server.TRACKING)
+    in_registry = name.kind not in ("run", "logged") and mlflow_connection.REGISTRY in context.env
+    server = mlflow_connection.connect(
+        context, mlflow_connection.REGISTRY if in_registry else mlflow_connection.TRACKING
+    )
     with contextlib.closing(server.transport):
         if name.kind == "run":
             return _in_run(server, name.subject, name.path)

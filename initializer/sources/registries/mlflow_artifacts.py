@@ -32,7 +32,7 @@ from initializer.sources.endpoints import checked_endpoint
 from initializer.sources.http import source as http
 from initializer.sources.http.checksums import checksum_in
 from initializer.sources.objectstore import ObjectStore
-from initializer.sources.registries import mlflow_server
+from initializer.sources.registries import mlflow_connection
 from initializer.sources.registries.service import Service
 
 _ARTIFACTS = "mlflow-artifacts/artifacts"
@@ -69,25 +69,27 @@ def create(url: Url, context: Context) -> Source:
     path = url.reveal().partition(":")[2]
     host, _, path = path[2:].partition("/") if path.startswith("//") else ("", "", path)
     if not host:
-        return ArtifactProxy(context, mlflow_server.connect(context), url, path)
+        return ArtifactProxy(context, mlflow_connection.connect(context), url, path)
     # As in MLflow, the host replaces the tracking server's, and its scheme and path stay.
-    scheme, _, rest = str(mlflow_server.address(context, mlflow_server.TRACKING)).partition("://")
+    scheme, _, rest = str(mlflow_connection.address(context, mlflow_connection.TRACKING)).partition("://")
     server = checked_endpoint(f"{host}/{rest.partition('/')[2]}", "the host in the URI", scheme)
-    return ArtifactProxy(context, mlflow_server.connect_at(context, server), url, path)
+    return ArtifactProxy(context, mlflow_connection.connect_at(context, server), url, path)
 
 
 def _at_http_address(url: Url, context: Context) -> Source:
     """The proxy answers a GET for a folder with an empty 200, so only a listing can tell it from a file."""
     server, _, path = url.reveal().partition(f"/api/2.0/{_ARTIFACTS}")
-    service = mlflow_server.connect_at(context, Url(server))
-    extra = context.env.json_object(f"{origin_of(service.root).host}-headers")
-    service.headers = {**service.headers, **{name: str(value).strip() for name, value in extra.items()}}
+    service = mlflow_connection.connect_at(context, Url(server))
+    variable, has_login = f"{origin_of(service.root).host}-headers", bool(service.login.headers)
+    if extra := {name: str(value).strip() for name, value in context.env.json_object(variable).items()}:
+        service.login = service.login.with_headers(extra, variable)
     proxy = ArtifactProxy(context, service, url, unquote(path.partition("?")[0]))
     try:
         is_file = context.retry(partial(proxy.find, proxy.path.strip("/")))
     except (Denied, NotFound, BadConfig):
         return http.create(url, context)  # A gateway may let only this address through.
-    return http.create(url, context) if is_file and not service.login.headers else proxy
+    # The HTTP source reads a file as it always has, but knows nothing of MLflow's variables.
+    return http.create(url, context) if is_file and (url.secrets or not has_login) else proxy
 
 
 class ArtifactProxy(ObjectStore):

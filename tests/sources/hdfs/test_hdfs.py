@@ -11,7 +11,7 @@ import pytest
 
 from tests.support import certificates
 from tests.support.command import IMPATIENT, Exit, manifest_files, run, tree, write_tree
-from tests.support.proxy import Call, FaultProxy
+from tests.support.proxy import ALWAYS, Call, FaultProxy, Status
 from tests.support.samples import MIB, noise
 from tests.support.tools import ROOT, free_port
 from tests.support.webhdfs import WebHdfs, is_for_datanode, remote_exception
@@ -168,3 +168,16 @@ def test_without_the_extra_kerberos_says_how_to_install_it(site: Site, dest: Pat
     env = site.env(KERBEROS_PRINCIPAL="a@B", KERBEROS_KEYTAB="x") | {"PYTHONPATH": f"{absent}:{ROOT}"}
 
     run(site.uri, dest, env=env).fails(Exit.BAD_CONFIG, "storage-initializer[kerberos]")
+
+
+def test_a_gateway_gets_the_password_in_its_address_and_a_refusal_names_it(site: Site, dest: Path) -> None:
+    address = site.proxy.url.replace("//", "//knox:gateway-pass@")
+    env = site.env(HDFS_NAMENODE=address, USER_PROXY="ana", TLS_SKIP_VERIFY="maybe")
+    site.proxy.add(Status(401), times=ALWAYS)
+
+    result = run(site.uri, dest, env=env).fails(
+        Exit.DENIED, "user knox from HDFS_NAMENODE, for ana", "neither true"
+    )
+
+    assert site.proxy.seen()[0].headers["authorization"] == "Basic a25veDpnYXRld2F5LXBhc3M="
+    assert "gateway-pass" not in result.output
