@@ -129,7 +129,7 @@ def _read_as(reader: Reader, kinds: Sequence[str]) -> Iterator[Reference]:
         elif foreign:
             raise OtherKind
     except Fault as fault:
-        related = kind in ("json", "shard-index") or (kind, actual) == ("pytorch", "torchscript")
+        related = kind in ("json", "shard-index") or {kind, actual} == {"pytorch", "torchscript"}
         if not isinstance(fault, OtherKind) and (related or not foreign):
             raise
         state = f"is in the {actual} format" if foreign else fault.detail

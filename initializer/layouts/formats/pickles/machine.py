@@ -1,15 +1,17 @@
 """Follows a pickle's opcodes with stand-ins for its objects, to learn what loading it would import.
 
-A Fault means that a real unpickler stops at the same place. Where the two might part ways, the walk ends
+NoPickle means that a real unpickler stops at the same place. Where the two might part ways, the walk ends
 as Unchecked instead, so a caller that refuses Unchecked files has seen every import.
 """
 
+import codecs
+import re
 from dataclasses import dataclass, field
 from pickletools import OpcodeInfo, markobject
 from typing import BinaryIO
 
 from initializer.layouts.formats.pickles.memory import Memo, Stack
-from initializer.layouts.formats.pickles.opcodes import Opcodes
+from initializer.layouts.formats.pickles.opcodes import LONGEST_KEPT, Opcodes, invalid
 from initializer.layouts.formats.pickles.values import (
     WRAPPER_KEYS,
     ArrayWrapper,
@@ -20,7 +22,7 @@ from initializer.layouts.formats.pickles.values import (
     raw_array,
     storage_of,
 )
-from initializer.layouts.formats.reading import Budget, Unchecked, damaged
+from initializer.layouts.formats.reading import Budget, Unchecked
 
 # Stands for a name that is too long, or that the pickle computes.
 UNREADABLE = "?"
@@ -81,8 +83,8 @@ class _Machine:
             return self._stack.pop_to_mark()
         return self._stack.pop(len(opcode.stack_before) - kept)
 
-    def _protocol(self, _: OpcodeInfo, argument: bytes | None) -> None:
-        if argument and self._scan.protocol is None:
+    def _protocol(self, _: OpcodeInfo, argument: bytes) -> None:
+        if self._scan.protocol is None:
             self._scan.protocol = argument[0]
 
     def _mark(self, *_: object) -> None:
@@ -94,14 +96,15 @@ class _Machine:
         else:
             self._stack.pop_to_mark()
 
-    def _integer(self, opcode: OpcodeInfo, argument: bytes | None) -> None:
+    def _integer(self, opcode: OpcodeInfo, argument: bytes) -> None:
         signed = opcode.name in ("BININT", "LONG1")
-        fits = argument is not None and len(argument) <= 8
-        self._stack.push(int.from_bytes(argument or b"", "little", signed=signed) if fits else Opaque.OBJECT)
+        self._stack.push(
+            int.from_bytes(argument, "little", signed=signed) if len(argument) <= 8 else Opaque.OBJECT
+        )
 
-    def _text(self, opcode: OpcodeInfo, argument: bytes | None) -> None:
+    def _text(self, opcode: OpcodeInfo, argument: bytes) -> None:
         # Protocol 0 has escapes, and Python 2's strings have no set encoding. ASCII is the same in all.
-        if argument is None or not argument.isascii() or b"\\" in argument:
+        if len(argument) == LONGEST_KEPT or not argument.isascii() or b"\\" in argument:
             self._stack.push(Opaque.ANYTHING)
         else:
             self._stack.push((argument[1:-1] if opcode.name == "STRING" else argument).decode())
@@ -127,13 +130,13 @@ class _Machine:
         self._operands(opcode, kept=1)
         self._stack.top()
 
-    def _put(self, opcode: OpcodeInfo, argument: bytes | None) -> None:
+    def _put(self, opcode: OpcodeInfo, argument: bytes) -> None:
         value = self._stack.top()
         self._memo.put(None if opcode.name == "MEMOIZE" else _index(opcode, argument), value)
 
-    def _get(self, opcode: OpcodeInfo, argument: bytes | None) -> None:
+    def _get(self, opcode: OpcodeInfo, argument: bytes) -> None:
         if opcode.name != "DUP" and self._memo.is_empty():
-            raise damaged("it refers to a value that it never stored")
+            raise invalid("it refers to a value that it never stored")
         value = self._stack.top() if opcode.name == "DUP" else self._memo.get(_index(opcode, argument))
         if isinstance(value, dict):
             # From here on it can be changed through an object that we do not follow.
@@ -146,9 +149,12 @@ class _Machine:
         self._open_wrappers += self._as_joblib and is_array_wrapper(value)
         self._stack.push(value)
 
-    def _global(self, opcode: OpcodeInfo, argument: bytes | None) -> None:
-        lines = (argument, self._opcodes.second_line)
-        module, name = (UNREADABLE if line is None else line.decode(errors="replace") for line in lines)
+    def _global(self, opcode: OpcodeInfo, argument: bytes) -> None:
+        try:
+            # Not as final input, since a line that was cut may end within a character.
+            module, name = (codecs.utf_8_decode(line)[0] for line in (argument, self._opcodes.second_line))
+        except UnicodeDecodeError:
+            raise invalid("it imports something that is not a name") from None
         self._import(module, name)
         if opcode.name == "INST":
             self._stack.pop_to_mark()
@@ -158,25 +164,25 @@ class _Machine:
     def _stack_global(self, *_: object) -> None:
         names = self._stack.pop(2)
         if not all(isinstance(name, str) or name in (Opaque.ANYTHING, Opaque.FORGOTTEN) for name in names):
-            raise damaged("it imports something that is not a name")
+            raise invalid("it imports something that is not a name")
         module, name = (name if isinstance(name, str) else UNREADABLE for name in names)
         self._memo.keep(module, name)
         self._import(module, name)
 
     def _import(self, module: str, name: str) -> None:
         if module.split() != [module]:
-            raise damaged("it imports something that is not a name")
+            raise invalid("it imports something that is not a name")
         self._scan.imports.add(imported := Import(module, name))
         if len(self._scan.imports) > _MOST_IMPORTS:
             raise Unchecked("it imports too many names")
         self._push(imported)
 
     def _extension(self, *_: object) -> None:
-        raise damaged("it uses an extension code, which no model library registers")
+        raise invalid("it uses an extension code, which no model library registers")
 
     def _call(self, opcode: OpcodeInfo, _: object) -> None:
         if not (operands := self._operands(opcode)):
-            raise damaged("it calls nothing")
+            raise invalid("it calls nothing")
         function, arguments = operands[0], operands[-1]
         self._scan.calls_something |= bool(self._scan.imports)
         result: object = Opaque.ANYTHING
@@ -230,15 +236,15 @@ def _small(item: object) -> object:
     return Opaque.ANYTHING if too_long or isinstance(item, tuple | dict | Dtype) else item
 
 
-def _index(opcode: OpcodeInfo, argument: bytes | None) -> int:
-    if argument is None:
-        raise Unchecked("a memo index is too long")
+def _index(opcode: OpcodeInfo, argument: bytes) -> int:
     if opcode.proto:
         return int.from_bytes(argument, "little")
+    if len(argument) == LONGEST_KEPT and re.fullmatch(rb"[\s\d_+-]*", argument):
+        raise Unchecked("a memo index is too long")
     try:
         return int(argument.partition(b"\0")[0])
     except ValueError:
-        raise damaged("a memo index is not a number") from None
+        raise invalid("a memo index is not a number") from None
 
 
 _HANDLERS = {

@@ -2,8 +2,9 @@
 
 from itertools import islice
 
+from initializer.layouts.formats.pickles.opcodes import invalid
 from initializer.layouts.formats.pickles.values import Dtype, Import, Opaque
-from initializer.layouts.formats.reading import Unchecked, damaged
+from initializer.layouts.formats.reading import Unchecked
 
 # Picklers work in batches of 1,000 items, so only a very long tuple goes deeper than this.
 _DEEPEST_FOLLOWED = 16_000
@@ -33,19 +34,19 @@ class Stack:
 
     def top(self) -> object:
         if len(self._values) == self._marks[-1]:
-            raise damaged("an opcode lacks its operands")
+            raise invalid("an opcode lacks its operands")
         return self._values[-1]
 
     def pop(self, count: int) -> list[object]:
         if (start := len(self._values) - count) < self._marks[-1]:
-            raise damaged("an opcode lacks its operands")
+            raise invalid("an opcode lacks its operands")
         values = self._values[start:]
         del self._values[start:]
         return values
 
     def pop_to_mark(self) -> list[object]:
         if len(self._marks) == 1:
-            raise damaged("an opcode lacks its operands")
+            raise invalid("an opcode lacks its operands")
         values = self.pop(len(self._values) - self._marks[-1])
         self._marks.pop()
         return values
@@ -81,7 +82,7 @@ class Memo:
 
     def get(self, index: int) -> object:
         if index not in self._values and not self._has_forgotten:
-            raise damaged("it refers to a value that it never stored")
+            raise invalid("it refers to a value that it never stored")
         return self._values.get(index, Opaque.FORGOTTEN)
 
     def _forget(self) -> None:

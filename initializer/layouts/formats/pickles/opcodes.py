@@ -5,10 +5,10 @@ import pickletools
 from collections.abc import Iterator
 from typing import BinaryIO
 
-from initializer.layouts.formats.reading import Budget, Fault, Unchecked, damaged
+from initializer.layouts.formats.reading import Budget, Fault, Unchecked
 
-# A longer argument is skipped. No name that a pickle imports is this long.
-_LONGEST_KEPT = 256
+# An argument is cut to this many bytes. No name that a pickle imports is this long.
+LONGEST_KEPT = 256
 _LARGEST_FILE = 2**42
 _BY_BYTE = {opcode.code.encode("latin-1"): opcode for opcode in pickletools.opcodes}
 # How many bytes give an argument's length, by pickletools' constants for them.
@@ -16,20 +16,28 @@ _LENGTH_WIDTHS = {-2: 1, -3: 4, -4: 4, -5: 8}
 _HIGHEST_PROTOCOL = 5
 
 
+class NoPickle(Fault):
+    """The opcodes stop making sense. Any other Fault comes from the archive or stream that holds them."""
+
+
+def invalid(reason: str) -> NoPickle:
+    return NoPickle("damaged", f"is not a valid pickle: {reason}")
+
+
 class Opcodes:
     def __init__(self, file: BinaryIO, budget: Budget) -> None:
         self._file, self._budget = file, budget
         self._position = self._frame_end = 0
         # GLOBAL and INST have two arguments. This is the second of the latest such opcode.
-        self.second_line: bytes | None = None
+        self.second_line = b""
 
-    def __iter__(self) -> Iterator[tuple[pickletools.OpcodeInfo, bytes | None]]:
-        """Each opcode with its argument, which is None if it is too long to keep."""
+    def __iter__(self) -> Iterator[tuple[pickletools.OpcodeInfo, bytes]]:
+        """Each opcode with its argument. One of LONGEST_KEPT bytes may have been longer."""
         while True:
             self._budget.step()
             start = self._position
             if (opcode := _BY_BYTE.get(self.take(1))) is None:
-                raise damaged("it holds a byte that is no pickle opcode")
+                raise invalid("it holds a byte that is no pickle opcode")
             argument = self._argument(opcode.arg.n) if opcode.arg else b""
             if opcode.name in ("GLOBAL", "INST"):
                 self.second_line = self._line()
@@ -38,14 +46,16 @@ class Opcodes:
                 raise Unchecked("an opcode crosses the end of a frame")
             if opcode.name == "FRAME":
                 self.leave_frame()
-                self._frame_end = self._position + int.from_bytes(argument or b"", "little")
-            elif opcode.name == "PROTO" and argument and argument[0] > _HIGHEST_PROTOCOL:
-                raise damaged("it names a pickle protocol that does not exist")
+                self._frame_end = self._position + int.from_bytes(argument, "little")
+            elif opcode.name == "PROTO" and argument[0] > _HIGHEST_PROTOCOL:
+                raise invalid("it names a pickle protocol that does not exist")
             else:
                 yield opcode, argument
 
     def leave_frame(self) -> None:
         """For bytes that are read from the file itself, which an unpickler reads a whole frame ahead."""
+        if self._frame_end > _LARGEST_FILE:
+            raise _no_end()
         if self._position < self._frame_end:
             raise Unchecked("a frame holds what must come after it")
 
@@ -65,26 +75,25 @@ class Opcodes:
             self._position += count - 1
             self.take(1)
 
-    def _line(self) -> bytes | None:
-        first = piece = self._file.readline(_LONGEST_KEPT)
+    def _line(self) -> bytes:
+        first = piece = self._file.readline(LONGEST_KEPT)
         self._position += len(piece)
         while not piece.endswith(b"\n"):
             self._budget.step(16)
             if not (piece := self._file.readline(2**16)):
                 raise _no_end()
             self._position += len(piece)
-        return first[:-1] if first.endswith(b"\n") else None
+        return first.removesuffix(b"\n")
 
-    def _argument(self, width: int) -> bytes | None:
+    def _argument(self, width: int) -> bytes:
         if width == pickletools.UP_TO_NEWLINE:
             return self._line()
         if width < 0:
             width = int.from_bytes(self.take(_LENGTH_WIDTHS[width]), "little")
-        if width <= _LONGEST_KEPT:
-            return self.take(width)
-        self.skip(width)
-        return None
+        kept = self.take(min(width, LONGEST_KEPT))
+        self.skip(width - len(kept))
+        return kept
 
 
 def _no_end() -> Fault:
-    return Fault("truncated", "does not end as a pickle does")
+    return NoPickle("truncated", "does not end as a pickle does")
