@@ -40,7 +40,7 @@ def check_settings(settings: Settings) -> None:
             "starting with a letter or a digit.",
         )
     if settings.version_policy is not None:
-        from initializer.layouts.formats.version_policy import VersionPolicy
+        from initializer.layouts.servers.triton.version_policy import VersionPolicy
 
         VersionPolicy.parse(settings.version_policy)
         if settings.server and servers.canonical(settings.server) != "triton":

@@ -98,7 +98,7 @@ def test_a_file_that_cannot_be_inflated_does_not_pass_in_silence(tmp_path):
 def test_a_pickle_that_is_cut_short(tmp_path):
     files = {"model.joblib": dumped(fitted_tree())[:-2]}
     deliver(tmp_path, files, "--server", "mlserver").refused("does not end as a pickle does")
-    assert deliver(tmp_path, files).codes() == ["truncated"]
+    deliver(tmp_path, files).refused("does not end as a pickle does", "--allow-broken")
 
 
 def test_nothing_is_unpickled(tmp_path):
@@ -108,9 +108,10 @@ def test_nothing_is_unpickled(tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
-def test_a_class_from_the_training_script_is_a_warning(tmp_path):
-    delivery = deliver(tmp_path, {"model.joblib": b"\x80\x02c__main__\nScaler\nq\x00)\x81."})
-    assert delivery.codes() == ["needs-training-script"]
+def test_a_class_from_the_training_script_stops_only_a_named_server(tmp_path):
+    files = {"model.joblib": b"\x80\x02c__main__\nScaler\nq\x00)\x81."}
+    deliver(tmp_path, files, "--server", "mlserver").refused("__main__.Scaler")
+    assert deliver(tmp_path, files).codes() == ["needs-training-script"]
 
 
 @pytest.mark.parametrize(

@@ -2,11 +2,15 @@
 
 import json
 import shutil
+import urllib.error
+import urllib.request
+from collections.abc import Sequence
 from pathlib import Path
 
 import pytest
 
 from tests.layouts.samples import APPLE_DOUBLE, under
+from tests.layouts.triton.cases import ACCEPTED, BASE, REFUSED
 from tests.servers import environments
 from tests.servers.serving import failure_of, fetch, infer
 from tests.support import tools
@@ -46,7 +50,9 @@ def model(*versions: int, config: bytes = CONFIG) -> dict[str, bytes]:
     return {"config.pbtxt": config} | {f"{number}/model.py": MULTIPLIER % number for number in versions}
 
 
-def triton(repository: Path, log: Path, until: str | None = None) -> tools.Server:
+def triton(
+    repository: Path, log: Path, until: str | None = None, options: Sequence[str] = ()
+) -> tools.Server:
     """Waits until it is ready, or until its log holds the text `until`."""
     prefix, base = environments.triton(), tools.conda(*environments.TRITON_BASE)
     home = prefix / "lib/python3.11/site-packages/pytriton/tritonserver"
@@ -56,7 +62,7 @@ def triton(repository: Path, log: Path, until: str | None = None) -> tools.Serve
     port = tools.free_port()
     command = [home / "bin/tritonserver", f"--model-repository={repository}"]
     command += [f"--backend-directory={home}/backends", "--http-address=127.0.0.1", f"--http-port={port}"]
-    command += ["--allow-grpc=false", "--allow-metrics=false", "--exit-timeout-secs=1"]
+    command += ["--allow-grpc=false", "--allow-metrics=false", "--exit-timeout-secs=1", *options]
     command += ["--backend-config=python,shm-default-byte-size=1048576"]
     command += [f"--backend-config=python,shm-region-prefix-name=triton-{port}-"]
     env = {"LD_LIBRARY_PATH": f"{base}/lib", "PYTHONHOME": str(base), "PYTHONDONTWRITEBYTECODE": "1"}
@@ -69,6 +75,16 @@ class _Triton(tools.Server):
         super().stop(grace)
         for region in Path("/dev/shm").glob(f"triton-{self.port}-*"):
             region.unlink(missing_ok=True)
+
+
+def loads(server: tools.Server, name: str) -> bool:
+    """For a server in explicit mode."""
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    try:
+        direct.open(f"{server.url}/v2/repository/models/{name}/load", b"{}", timeout=120).close()
+    except urllib.error.HTTPError:
+        return False
+    return True
 
 
 def answering(server: tools.Server, name: str, versions: list[int]) -> list[int]:
@@ -106,6 +122,7 @@ def test_the_versions_that_answer_are_those_in_the_manifest(bucket, tmp_path, de
         (under("m", model(1)) | {"__MACOSX/._m": APPLE_DOUBLE}, "m", "model '__MACOSX'"),
         ({"m/config.pbtxt": CONFIG, "m/model.py": MULTIPLIER % 1}, "m", "at least one version must be"),
         (under("m", model(1)) | {"e/config.pbtxt": ENSEMBLE % -1}, "e", "at least one version must be"),
+        (under("m", model(1, config=b"\xef\xbb\xbf" + CONFIG)), "m", "Error parsing text-format"),
     ],
 )
 def test_what_a_plain_copy_breaks_is_arranged(bucket, tmp_path, dest, files, name, error):
@@ -131,7 +148,7 @@ def test_a_policy_for_a_model_with_no_config(bucket, tmp_path, dest):
         (under("m", model(1)) | {"docs/a.md": b"#"}, "stray-folder", "Could not determine backend"),
         (under("m", model(1, config=CONFIG + b'name: "n"')), "name-mismatch", "must equal model name"),
         (
-            under("m", model(1, config=b"\xef\xbb\xbf" + CONFIG)),
+            under("m", model(1, config=CONFIG + b"// note")),
             "invalid-config",
             "Error parsing text-format",
         ),
@@ -159,3 +176,13 @@ def test_a_latest_version_with_no_model_file_leaves_triton_unready(tmp_path, pat
     run("inspect", plain, "--server", "triton").fails(Exit.BAD_LAYOUT, code)
     with triton(plain, tmp_path / "log", until=f"model file not found in '{plain}/m/2/model.py'") as server:
         assert not tools.answers(server.port, "/v2/health/ready")
+
+
+def test_triton_judges_each_config_as_we_do(tmp_path):
+    texts = [*ACCEPTED, *(text for text, _ in REFUSED)]
+    repository = tmp_path / "repository"
+    for number, text in enumerate(texts):
+        write_tree(repository / f"m{number}", model(1, config=(BASE + text).encode()))
+    with triton(repository, tmp_path / "log", options=["--model-control-mode=explicit"]) as server:
+        loaded = [text for number, text in enumerate(texts) if loads(server, f"m{number}")]
+    assert loaded == list(ACCEPTED)

@@ -5,7 +5,9 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
+from initializer import layouts
 from initializer.core.layout import Finding
+from initializer.core.settings import Settings
 from initializer.layouts import formats
 
 SAMPLES = Path(__file__).parent / "samples"
@@ -98,3 +100,25 @@ def mutants(sample: Sample) -> Iterator[tuple[str, dict[str, bytes]]]:
             yield f"{path}: {name}", files | {path: changed}
     for path in sample.others:
         yield f"{path}: deleted", {other: data for other, data in files.items() if other != path}
+
+
+class Examined(NamedTuple):
+    # What would be published.
+    files: dict[str, bytes]
+    findings: tuple[Finding, ...]
+    unneeded: set[str]
+
+    def codes(self, severity: str) -> list[str]:
+        return [finding.code for finding in self.findings if finding.severity == severity]
+
+    @property
+    def errors(self) -> str:
+        return "\n".join(f"{f.code}: {f.message}; {f.fix}" for f in self.findings if f.severity == "error")
+
+
+def examined(files: Mapping[str, bytes], settings: Settings, **tree_fields: object) -> Examined:
+    """A whole tree through the layout engine, in this process."""
+    tree = layouts.Tree(sizes(files), opener(files), **{"name_hint": "source", **tree_fields})
+    plan = layouts.examine(tree, settings)
+    published = {plan.moves.get(path, path): data for path, data in files.items() if path not in plan.drops}
+    return Examined({**published, **plan.writes}, plan.layout.findings, set(layouts.unneeded(tree, settings)))

@@ -11,12 +11,16 @@ TRITON = ("--server", "triton")
 CONFIG = b"""\
 # version_policy: { all { } } would serve them all. Caf\xe9.
 name: "resnet"  platform: 'onnxruntime' "_onnx"
-input [ { name: "version_policy" data_type: TYPE_FP32 dims: [ -1, 3 ] reshape { shape: [ ] } } ]
+input [ { name: "version_policy" data_type: TYPE_FP32 dims: [ -1, 3 ] reshape { shape: [ -1, 3, 1 ] } } ]
 instance_group [ { count: 1, kind: KIND_CPU } ];
 parameters { key: "note" value: { string_value: "version_policy { all {} } # }" } }
 """
+PROGRAM = b"class TritonPythonModel:\n    pass\n"
 RESNET = {"config.pbtxt": CONFIG} | {f"{n}/model.onnx": s.ONNX for n in (1, 2, 10)}
-ENSEMBLE = b'platform: "ensemble" ensemble_scheduling { step [ { model_name: "resnet" model_version: %d } ] }'
+ENSEMBLE = b"""platform: "ensemble"
+input { name: "x" data_type: TYPE_FP32 dims: [ -1, 3 ] } output { name: "y" data_type: TYPE_FP32 dims: 1 }
+ensemble_scheduling { step [ { model_name: "resnet" model_version: %d
+  input_map { key: "version_policy" value: "x" } output_map { key: "y" value: "y" } } ] }"""
 
 
 def model(config: bytes) -> dict[str, bytes]:
@@ -37,7 +41,7 @@ def model(config: bytes) -> dict[str, bytes]:
             {"m/1/model.onnx": s.ONNX, "m/2/model.onnx": s.ONNX},
         ),
         (RESNET, [], under("resnet", RESNET)),
-        ({"3/model.py": b""}, ["--model-name", "m"], {"m/3/model.py": b""}),
+        ({"3/model.py": PROGRAM}, ["--model-name", "m"], {"m/3/model.py": PROGRAM}),
         (under("repo/resnet", RESNET) | {"repo/.ipynb_checkpoints/a": b""}, [], under("resnet", RESNET)),
         (
             {"config.pbtxt": CONFIG, "net.onnx": s.ONNX, "labels.txt": b"cat"},
@@ -66,7 +70,6 @@ def test_arranges(tmp_path, files, options, expected):
     [
         ({"a.onnx": s.ONNX, "b.onnx": s.ONNX}, [], ["a.onnx, b.onnx"]),
         (under("a/resnet", RESNET) | under("b/resnet", RESNET), [], ["2 model repositories", "a, b"]),
-        (RESNET, ["--model-name", "other"], ["names the model resnet"]),
         (under("other", RESNET), [], ["names the model resnet, and its folder is other"]),
         (
             {"a/config.pbtxt": b"", "b/config.pbtxt": b'backend: "python"', "b/1/notes.md": b"#"},
@@ -78,7 +81,6 @@ def test_arranges(tmp_path, files, options, expected):
         ({"m/1/model.pt": s.STATE_DICT}, [], ["torch.jit.save"]),
         (model(b'name: "resnet"\ninput [ { dims: }\n'), [], ["line 2"]),
         (model(b'input [ { name: "a" }'), [], ["not valid protobuf text"]),
-        (model(b"\xef\xbb\xbf" + CONFIG), [], ["byte order mark"]),
         (model(CONFIG), ["--version-policy", "7"], ["serves none"]),
         (model(CONFIG) | {"e/config.pbtxt": ENSEMBLE % 1}, [], ["needs version 1 of resnet"]),
     ],
@@ -98,7 +100,7 @@ def test_refuses(tmp_path, files, options, phrases):
             [1, 2, 10],
             ["absent-versions"],
         ),
-        (b"version_polcy { all {} }", [10], ["unknown-field", "unserved-versions"]),
+        (b"version_pinning { all {} }", [10], ["unknown-field", "unserved-versions"]),
     ],
 )
 def test_records_the_versions_present_and_served(tmp_path, policy, served, warnings):
@@ -135,6 +137,16 @@ def test_a_policy_never_reaches_the_shared_volume_that_files_link_to(tmp_path):
     assert delivery.files == model(CONFIG + b"version_policy: { all: {} }\n")
     assert (delivery.dest / "resnet/1/model.onnx").is_symlink()
     assert tree(tmp_path / "source") == RESNET
+
+
+def test_the_name_in_the_config_wins_over_the_one_asked_for(tmp_path):
+    delivery = deliver(tmp_path, RESNET, *TRITON, "--model-name", "other", "--version-policy", "all")
+    assert (set(delivery.files), delivery.codes()) == (set(model(CONFIG)), ["name-mismatch"])
+
+
+def test_a_byte_order_mark_is_removed(tmp_path):
+    config = b'name: "resnet"\r\n'
+    assert deliver(tmp_path, model(b"\xef\xbb\xbf" + config), *TRITON).files == model(config)
 
 
 def test_a_policy_needs_a_repository(tmp_path):

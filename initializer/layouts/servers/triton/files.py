@@ -1,0 +1,120 @@
+"""The files that Triton and its backends open for one model."""
+
+import ast
+import posixpath
+import re
+import warnings
+
+from initializer.core.paths import join
+from initializer.layouts.draft import Draft
+from initializer.layouts.missing import report_dangling
+from initializer.layouts.names import SAVED_MODEL, listed, name_of, suffix_of
+from initializer.layouts.servers.triton.config import Config
+from initializer.layouts.servers.triton.model import TritonModel
+from initializer.layouts.verdict import Verdict
+
+_MODEL_DIRECTORY = "$$TRITON_MODEL_DIRECTORY"
+_OPENVINO_KINDS = {".xml": "openvino", ".onnx": "onnx", ".tflite": "tflite"}
+# What the backends look for when the model is a directory.
+_IN_A_DIRECTORY = {"onnxruntime": ("model.onnx",), "tensorflow": SAVED_MODEL}
+
+
+def open_named_files(draft: Draft, verdict: Verdict, model: TritonModel, config: Config) -> None:
+    """The labels, sample data and Python environment that the config names."""
+    if config.has_agents:
+        return
+    names = list(config.named_files)
+    environment = config.parameters.get("EXECUTION_ENV_PATH", "")
+    if environment.startswith(_MODEL_DIRECTORY + "/") and model.backend == "python":
+        names.append(environment.removeprefix(_MODEL_DIRECTORY))
+    for name in names:
+        path = posixpath.normpath(join(model.folder, name.lstrip("/")))
+        # Triton takes an empty file of labels.
+        if draft.files.get(path):
+            verdict.opens(path)
+        elif not draft.exists(path) and not path.startswith(".."):
+            report_dangling(verdict, model.config_path, path[:300])
+
+
+def open_version(draft: Draft, verdict: Verdict, model: TritonModel, folder: str) -> None:
+    if model.lacks_file(folder):
+        _report_no_file(draft, verdict, model, folder, model.file_names[0])
+    if not (path := model.model_path(folder)):
+        return
+    if draft.is_folder(path):
+        if not (names := _IN_A_DIRECTORY.get(model.backend or "")):
+            return
+        inner = next((join(path, name) for name in names if join(path, name) in draft.files), None)
+        if inner is None:
+            _report_no_file(draft, verdict, model, path, names[0])
+            return
+        path = inner
+    verdict.opens(path, *_kinds(draft, model, path))
+    if model.backend == "python":
+        _check_program(draft, verdict, path)
+
+
+def _kinds(draft: Draft, model: TritonModel, path: str) -> tuple[str, ...]:
+    name, suffix = name_of(path), suffix_of(path)
+    match model.backend:
+        case "onnxruntime":
+            return ("onnx",)
+        case "tensorrt":
+            return ("tensorrt",)
+        case "tensorflow" if name == "saved_model.pb":
+            return ("savedmodel",)
+        case "openvino" if suffix in _OPENVINO_KINDS:
+            return (_OPENVINO_KINDS[suffix],)
+        # Beside a model.py, the file is that program's to load.
+        case "pytorch" if suffix == ".pt" and not draft.exists(path.removesuffix(name) + "model.py"):
+            return ("torchscript",)
+        # FIL parses LightGBM's text itself, and does not mind the line ends.
+        case "fil" if name.startswith("xgboost."):
+            return ("xgboost",)
+        case "vllm":
+            return ("json",)
+    return ()
+
+
+def _report_no_file(draft: Draft, verdict: Verdict, model: TritonModel, folder: str, name: str) -> None:
+    holds = listed([*draft.files_in(folder), *draft.folders_in(folder)]) or "nothing"
+    message = f"{folder}/ has no {name[:200]} for the {model.backend} backend; it holds {holds}"
+    verdict.error("no-model-file", message, "upload or rename it, or set default_model_filename.", folder)
+
+
+def _check_program(draft: Draft, verdict: Verdict, path: str) -> None:
+    """Parses a Python model, and runs none of it."""
+    if not (source := draft.config(path)):
+        return
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            ast.parse(source)
+    except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
+        line = getattr(error, "lineno", None)
+        # The server's Python may know newer syntax than ours, but none takes a program that stops midway.
+        is_sure = (
+            not line
+            or line >= len(source.rstrip().splitlines())
+            or re.search("never closed|triple", str(error))
+        )
+        report = verdict.error if is_sure and isinstance(error, SyntaxError | ValueError) else verdict.warn
+        report("syntax-error", f"{path} is not valid Python at line {line or 1}", "correct it.", path)
+        return
+    if b"TritonPythonModel" not in source and not re.search(rb"import\s*\*", source):
+        fix = "name the model's class TritonPythonModel."
+        verdict.error("no-class", f"{path} neither defines nor imports TritonPythonModel", fix, path)
+
+
+def pass_over_unserved(draft: Draft, verdict: Verdict, model: TritonModel, config: Config) -> None:
+    """Unless the server may be told to use another config, or the config points into the version."""
+    if config.has_agents or not model.served or draft.is_folder(join(model.folder, "configs")):
+        return
+    is_guessed = not (config.backend or config.platform or config.default_model_filename)
+    # The directory that comes first decides a guessed backend, so each that might must lead to the same.
+    if is_guessed and any(model.backend_implied_by(f) != model.backend for f in model.versions.values()):
+        return
+    mentioned = {part for value in config.parameters.values() if "/" in value for part in value.split("/")}
+    served = set(model.served)
+    for version, folder in model.versions.items():
+        if version not in served and str(version) not in mentioned:
+            verdict.passes_over(folder)
