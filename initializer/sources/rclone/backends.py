@@ -19,7 +19,7 @@ _KEY_OPTIONS = ("access_key_id", "secret_access_key", "session_token")
 
 def s3(remote: Remote, context: Context, tls: Tls) -> Source:
     from initializer.sources.s3.config import S3Config, checked_region, endpoint_named, sdk_variables
-    from initializer.sources.s3.source import S3Source
+    from initializer.sources.s3.source import S3Source, bucket_and_path
 
     access_key, secret_key = remote.get("access_key_id"), remote.get("secret_access_key")
     if bool(access_key) != bool(secret_key):
@@ -57,7 +57,8 @@ def s3(remote: Remote, context: Context, tls: Tls) -> Source:
         keys_from="AWS_ACCESS_KEY_ID" if ambient else f"the rclone remote {remote.target.name}",
         how_to_sign_in=S3Config.how_to_sign_in if ambient else sign_in,
     )
-    return S3Source(context, config, *remote.bucket_and_path())
+    location = bucket_and_path(remote.target.path.lstrip("/")) or remote.bucket_and_path()
+    return S3Source(context, config, *location)
 
 
 def http(remote: Remote, context: Context, tls: Tls) -> Source:

@@ -10,7 +10,6 @@ from initializer.core import redaction
 from initializer.core.environment import Environment
 from initializer.core.errors import BadConfig
 from initializer.core.settings import boolean, parse_setting
-from initializer.net.transport import origin_of
 
 _NAME = re.compile(r":?[\w.+@][\w.+@ -]*(?=[,:])")
 _PARAMETER = re.compile(
@@ -100,12 +99,6 @@ def _hide_secrets(options: Mapping[str, str]) -> None:
 
 def defined_remotes(env: Environment, sections: Sections) -> list[str]:
     return sorted({*sections, *(match[1].lower() for name in env if (match := _DEFINITION.fullmatch(name)))})
-
-
-def with_scheme(endpoint: str) -> str:
-    url = (endpoint if "://" in endpoint else f"https://{endpoint}").rstrip("/")
-    origin_of(url)
-    return url
 
 
 @dataclass

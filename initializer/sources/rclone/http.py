@@ -1,7 +1,6 @@
 """rclone's http remote: one file, or a folder found by following a web server's index pages."""
 
 from collections.abc import Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
 from html.parser import HTMLParser
@@ -16,6 +15,7 @@ from initializer.net.tls import Tls
 from initializer.net.transport import REDIRECTS, Transport, basic_auth
 from initializer.sources.base import Body, Context, Source
 from initializer.sources.http.source import HttpSource
+from initializer.sources.parallel import in_parallel
 
 _FILES_AT_ONCE = 8
 
@@ -69,8 +69,7 @@ class IndexSource(Source):
         keys = sorted(self._crawl(root))
         if not keys:
             raise NotFound(f"the index of {self.uri} links to no files", "check the path.")
-        with ThreadPoolExecutor(_FILES_AT_ONCE) as pool:
-            return Snapshot(tuple(pool.map(partial(self._describe, root), keys)))
+        return Snapshot(tuple(in_parallel(partial(self._describe, root), keys, _FILES_AT_ONCE)))
 
     def open(self, entry: Entry, start: int, end: int | None) -> Body:
         source, own_key = self._files[entry.key]
@@ -127,10 +126,10 @@ class IndexSource(Source):
             )
         links = _Links()
         links.feed(response.read().decode(errors="replace"))
-        return {name for link in links.found if (name := _child_name(url, link))}
+        return {name for link in links.found if (name := child_name(url, link))}
 
 
-def _child_name(folder_url: str, link: str) -> str | None:
+def child_name(folder_url: str, link: str) -> str | None:
     try:
         folder, target = urlsplit(folder_url), urlsplit(urljoin(folder_url, link))
     except ValueError:

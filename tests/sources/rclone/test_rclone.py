@@ -10,9 +10,12 @@ from hypothesis import strategies as st
 
 from initializer.core.errors import BadConfig
 from initializer.sources.rclone.config import parse_target
+from initializer.sources.rclone.http import child_name
 from initializer.sources.rclone.source import BACKENDS
 from tests.support import minio, tools
+from tests.support.amazon import USER, Amazon
 from tests.support.azurite import ACCOUNT, KEY, Container
+from tests.support.cloud_proxy import CloudProxy
 from tests.support.command import Exit, manifest, run, tree, write_tree
 from tests.support.minio import Bucket
 from tests.support.proxy import FaultProxy, Reply, Request
@@ -44,6 +47,18 @@ def test_any_text_is_a_target_a_path_or_a_clear_error(text: str) -> None:
         assert "cannot be read" in error.cause
     else:
         assert target is None or (text.startswith(target.name) and text.endswith(f":{target.path}"))
+
+
+@settings(derandomize=True, max_examples=500, deadline=None, database=None)
+@given(
+    st.lists(
+        st.sampled_from(["/", ".", "..", "%2e", "%2F", "a", "m", "?", "#", "[", ":", "http:"]), max_size=7
+    )
+)
+def test_any_link_names_a_child_of_its_page_or_nothing(pieces: list[str]) -> None:
+    name = child_name("http://host/m/", "".join(pieces))
+
+    assert name is None or (name.removesuffix("/") not in ("", ".", "..") and "/" not in name[:-1])
 
 
 def test_options_rank_as_in_rclone(bucket: Bucket, tunnel: Tunnel, tmp_path: Path) -> None:
@@ -133,6 +148,9 @@ def test_rclones_own_certificate_flags_apply(tls_minio: minio.Minio, dest: Path)
         ("r:b/m", remote("r", type="s3", version_at="2024-01-01"), "version_at"),
         ("r:b/m", remote("r", type="s3") | {"RCLONE_INCLUDE": "*.bin"}, "STORAGE_ALLOW_PATTERNS"),
         ("r:c/m", remote("r", type="azureblob"), "RCLONE_CONFIG_R_ACCOUNT"),
+        ("r:b/m", remote("r", type="s3", endpoint="https://s3://b/m"), "endpoint of the rclone remote r"),
+        ("r:b/m", remote("r", type="s3", region="eu west"), "region of the rclone remote r"),
+        ("r:m", remote("r", type="http", url="http://[oops"), "url of the rclone remote r"),
         (":http:m", {}, ":http,url=VALUE"),
     ],
 )
@@ -223,3 +241,45 @@ def test_an_http_remote_follows_only_links_below_its_folder(
 
     assert tree(dest) == MODEL
     assert "canary" not in result.output + str(manifest(dest))
+
+
+@pytest.mark.parametrize(
+    ("bucket_name", "options", "host"),
+    [
+        ("models", {"use_dual_stack": "true"}, "models.s3.dualstack.us-east-2.amazonaws.com"),
+        ("models", {"use_accelerate_endpoint": "true"}, "models.s3-accelerate.amazonaws.com"),
+        (
+            "models",
+            {"endpoint": "s3.us-east-2.amazonaws.com", "force_path_style": "false"},
+            "models.s3.us-east-2.amazonaws.com",
+        ),
+        (
+            "models--use2-az1--x-s3",
+            {"directory_bucket": "true"},
+            "models--use2-az1--x-s3.s3express-use2-az1.us-east-2.amazonaws.com",
+        ),
+    ],
+)
+def test_a_remote_on_amazon_with_a_profile(
+    tmp_path: Path, dest: Path, bucket_name: str, options: dict[str, str], host: str
+) -> None:
+    keys = tmp_path / "keys"
+    keys.write_text(f"[team]\naws_access_key_id={USER.access_key}\naws_secret_access_key={USER.secret_key}")
+    profile = {"env_auth": "true", "profile": "team", "shared_credentials_file": keys}
+    env = remote("aws", type="s3", region="us-east-2", **profile, **options)
+
+    with FaultProxy(Amazon({"m/a": b"1"}, accelerated=True)) as front, CloudProxy({host: front.url}) as cloud:
+        quick(f"aws:{bucket_name}/m", dest, env | cloud.env()).ok()
+
+    assert (tree(dest), cloud.take_hosts()) == ({"a": b"1"}, {host})
+
+
+def test_a_remote_may_sign_with_version_2(bucket: Bucket, proxy: FaultProxy, dest: Path) -> None:
+    bucket.put(MODEL, "m")
+
+    quick(
+        f"store:{bucket.name}/m", dest, s3_remote("store", proxy.url) | remote("store", v2_auth="true")
+    ).ok()
+
+    assert tree(dest) == MODEL
+    assert {request.headers["authorization"].split()[0] for request in proxy.seen()} == {"AWS"}
