@@ -23,7 +23,8 @@ class ObjectStore(Source):
     def __init__(self, context: Context, path: str) -> None:
         self.context = context
         self.path = path
-        self._last_reading: tuple[str, bool] | None = None
+        # The key that was last found, and whether as a folder.
+        self.last_reading: tuple[str, bool] | None = None
         self._last_listed: dict[str, Entry] = {}
 
     @abstractmethod
@@ -43,27 +44,28 @@ class ObjectStore(Source):
         refusal: Denied | None = None
         folder_is_empty = False
         # What the path meant last time goes first, which saves a second listing a round trip.
-        for key, as_folder in sorted(self._readings(), key=lambda reading: reading != self._last_reading):
+        for key, as_folder in sorted(self._readings(), key=lambda reading: reading != self.last_reading):
             try:
                 found = self._folder(key) if as_folder else self._object(key)
             except Denied as error:
                 refusal = error if as_folder else refusal or error
                 continue
             if found:
-                self._last_reading = key, as_folder
+                self.last_reading = key, as_folder
                 return found
             folder_is_empty |= as_folder
         if refusal and not folder_is_empty:
             raise refusal
         raise self._nothing_matched(refusal)
 
-    def _readings(self) -> Iterator[tuple[str, bool]]:
+    def spellings(self) -> Iterator[str]:
         """The path as typed comes first, as keys may really hold `//` or `%`; then what it likely means."""
-        literal = self.path.removesuffix("/")
-        clean = "/".join(part for part in literal.split("/") if part)
+        clean = "/".join(part for part in self.path.split("/") if part)
+        yield from (self.path.rstrip("/"), clean, unquote(clean))
+
+    def _readings(self) -> Iterator[tuple[str, bool]]:
         folder_first = self.prefers_folder or self.path.endswith("/")
-        spellings = (literal.rstrip("/"), clean, unquote(clean))
-        for key in dict.fromkeys(spellings):
+        for key in dict.fromkeys(self.spellings()):
             for as_folder in (folder_first, not folder_first):
                 if key or as_folder:
                     yield key, as_folder

@@ -54,7 +54,7 @@ class S3Client:
         action: Action = "s3:GetObjectVersion" if "versionId" in query else "s3:GetObject"
         action = "s3:ListBucket" if key is None else action
         for sends in range(1, _MOST_SENDS + 1):
-            route, session = self._current_route(), self._session
+            route, session = self.route(), self._session
             with session.translated():
                 url, sent = route.signed(method, key, encoded, headers)
             response = session.transport.request(method, url, sent, follow_redirects=False)
@@ -93,7 +93,7 @@ class S3Client:
         return reply
 
     def error(self, refusal: Refusal, subject: str) -> InitializerError:
-        host, identity = self._current_route().host, self._session.identity()
+        host, identity = self.route().host, self._session.identity()
         on_amazon = is_amazon(f"//{host}")
         known = Circumstances(self._config, self._bucket, host, on_amazon, identity, self._allowed)
         return error_for(refusal, subject, known)
@@ -102,7 +102,8 @@ class S3Client:
         """For the SDK's parser."""
         return self._sdk.meta.service_model.operation_model(operation).output_shape
 
-    def _current_route(self) -> Route:
+    def route(self) -> Route:
+        """Where requests go now."""
         if route := self._route:
             return route
         with self._lock:
@@ -128,7 +129,7 @@ class S3Client:
         )
 
     def _connect(self, endpoint: str | None, region: str | None) -> Route:
-        config, credentials = self._config, self._session.credentials()
+        config, credentials = self._config, self._session.credentials
         if credentials is None and not config.anonymous:
             log.info("no AWS credentials were found, so S3 is read anonymously")
         options: dict[str, object] = {}
@@ -168,7 +169,7 @@ class S3Client:
 
     def _resolve(self) -> Route:
         with self._session.translated():
-            return Route(self._sdk, self._session.credentials(), self._bucket)
+            return Route(self._sdk, self._session.credentials, self._bucket)
 
     def _follow(self, route: Route, method: str, refusal: Refusal) -> bool:
         """Return whether the bucket turns out to be elsewhere."""
@@ -196,7 +197,7 @@ class S3Client:
         """Forget credentials that the store calls expired, whatever their provider thinks."""
         with self._lock:
             if self._route is route:
-                credentials = self._session.credentials()
+                credentials = self._session.credentials
                 if credentials is None or credentials.method == "env":
                     return False
                 self._session, self._route = AwsSession(self._context, self._config), None

@@ -1,5 +1,6 @@
 """Turns the variables of three generations of initializers into settings that the AWS SDK knows."""
 
+import contextlib
 import os
 import re
 from collections.abc import Mapping
@@ -64,14 +65,14 @@ class S3Config:
             overrides["AWS_ENDPOINT_URL_S3"] = ""
         env = Environment({**env, **overrides})
 
-        variables = sdk_variables(env)
-        if "AWS_ENDPOINT_URL" in env:
-            setting = "endpoint_url in STORAGE_CONFIG" if "endpoint_url" in secret else "AWS_ENDPOINT_URL"
-            general = endpoint_named(env["AWS_ENDPOINT_URL"], setting, _scheme(env))
-            # Another store is its own token service. Amazon's has hosts of its own.
-            if not is_amazon(general):
-                variables["AWS_ENDPOINT_URL"] = general
-        endpoint, tls = _endpoint(env, endpoint_in_uri), _tls(env)
+        variables, tls = sdk_variables(env), _tls(env)
+        source = "endpoint_url in STORAGE_CONFIG" if "endpoint_url" in secret else None
+        endpoint = _endpoint(env, endpoint_in_uri, source)
+        # Another store is its own token service, and Amazon's has hosts of its own. If the variable is
+        # malformed here, something else names the store.
+        with contextlib.suppress(BadConfig):
+            general = endpoint_named(env.get("AWS_ENDPOINT_URL", ""), "AWS_ENDPOINT_URL", _scheme(env))
+            variables |= {} if is_amazon(general) else {"AWS_ENDPOINT_URL": general}
         payer = env.get("AWS_REQUEST_PAYER", "").lower() == "requester" or _flag(env, "S3_REQUESTER_PAYS")
 
         def reading(on: list[str], stricter: S3Config | None = None) -> S3Config:
@@ -105,7 +106,7 @@ def sdk_variables(env: Environment) -> dict[str, str]:
         variables["AWS_DEFAULT_REGION"] = checked_region(region, "AWS_DEFAULT_REGION or AWS_REGION")
     for name in variables.keys() & {"AWS_USE_FIPS_ENDPOINT", "AWS_USE_DUALSTACK_ENDPOINT"}:
         variables[name] = str(bool(_flag(env, name))).lower()
-    if sts := env.get("AWS_ENDPOINT_URL_STS"):
+    if "AWS_ACCESS_KEY_ID" not in env and (sts := env.get("AWS_ENDPOINT_URL_STS")):
         variables["AWS_ENDPOINT_URL_STS"] = endpoint_named(sts, "AWS_ENDPOINT_URL_STS")
     return variables
 
@@ -126,14 +127,16 @@ def is_amazon(address: str | Url) -> bool:
     return bool(_AMAZON_HOST.fullmatch(urlsplit(str(address)).hostname or ""))
 
 
-def _endpoint(env: Environment, in_uri: str | None) -> str | None:
+def _endpoint(env: Environment, in_uri: str | None, setting: str | None) -> str | None:
     name = next((n for n in ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "S3_ENDPOINT") if n in env), "")
     configured = env.get(name, "")
     if in_uri:
         # To Triton, whose form this is, a bare host:port means plain HTTP.
         usual = "https" if configured.lower().rstrip("/") == f"https://{in_uri.lower()}" else "http"
         return endpoint_named(in_uri, "the endpoint in the URI", _scheme(env, usual))
-    return endpoint_named(configured, name, _scheme(env)) if name else None
+    if not name or (name, configured) == ("S3_ENDPOINT", "s3.amazonaws.com"):
+        return None  # KServe reads no S3_ENDPOINT, and so goes to the bucket's region.
+    return endpoint_named(configured, setting or name, _scheme(env))
 
 
 def _scheme(env: Environment, usual: str = "https") -> str:

@@ -1,12 +1,11 @@
 """Reads a page of an S3 listing. The SDK's parser takes ten times as long, and a test holds this to it."""
 
 import re
-from datetime import UTC, datetime
-from email.utils import parsedate_to_datetime
 from urllib.parse import unquote_plus, urlencode
 from xml.etree import ElementTree
 
 from initializer.core.types import Entry
+from initializer.sources.dates import http_date, iso_date
 from initializer.sources.paging import Page
 from initializer.sources.s3.checksums import bare_etag
 
@@ -57,11 +56,8 @@ def parse_page(document: bytes) -> Page:
 
 def seconds_of(date: str) -> float | None:
     """Whole seconds, so that a listing's date and a Last-Modified header agree."""
-    try:
-        moment = datetime.fromisoformat(date) if date[:1].isdigit() else parsedate_to_datetime(date)
-        return (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp() // 1
-    except (ValueError, OverflowError):
-        return None
+    seconds = iso_date(date) or http_date(date)
+    return seconds and seconds // 1
 
 
 def _name(element: ElementTree.Element) -> str:

@@ -4,6 +4,7 @@ import contextlib
 import io
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 from urllib.parse import parse_qs
 
@@ -20,6 +21,7 @@ from initializer.core.log import log
 from initializer.core.redaction import hide
 from initializer.core.retry import Cancelled
 from initializer.core.urls import Url
+from initializer.net.proxy import as_botocore_reads
 from initializer.net.tls import Tls
 from initializer.sources.base import Context
 from initializer.sources.s3.config import S3Config, endpoint_named, is_amazon, sdk_variables
@@ -36,18 +38,20 @@ class AwsSession:
     """Raises only the classes in `errors`, and so does any call to the SDK inside `translated`."""
 
     def __init__(self, context: Context, config: S3Config) -> None:
-        self._context = context
+        self._context = replace(context, env=as_botocore_reads(context.env))
         self._config = config
         self._variables = dict(config.variables)
         self._last_service = ""
+        self._role = config.variables.get("AWS_ROLE_ARN")
         with self.translated():
             self._session = self._open()
             self._profile = self._session.get_scoped_config()
+        self._role = self._role or self._profile.get("role_arn")
         tls = config.tls
         if not tls.ca_file and (in_profile := self._profile.get("ca_bundle")):
             tls = replace(tls, extra_ca_files=(*tls.extra_ca_files, in_profile))
         self._tls = tls
-        self.transport = context.transport(tls)
+        self.transport = self._context.transport(tls)
 
     def _open(self) -> Any:
         with sdk_environment(self._variables):
@@ -87,6 +91,7 @@ class AwsSession:
             found = ConfiguredEndpointProvider(self._session.full_config, self._profile, "s3", {}).provide()
         return found and endpoint_named(found, f"endpoint_url in {self.setting('config_file')}")
 
+    @cached_property
     def credentials(self) -> Any:
         """What the SDK's chain finds, or None. They renew themselves."""
         if self._config.anonymous:
@@ -96,13 +101,12 @@ class AwsSession:
 
     def identity(self) -> Identity:
         """Who the requests are sent as, for a message."""
-        if (credentials := self.credentials()) is None:
+        if (credentials := self.credentials) is None:
             why = "as configured" if self._config.anonymous else "as no AWS credentials were found"
             return Identity(f"an anonymous request ({why})", signed=False)
         profile = f"the AWS profile {self.setting('profile') or 'default'}"
-        role = self._variables.get("AWS_ROLE_ARN") or self._profile.get("role_arn")
         if credentials.method == "assume-role-with-web-identity":
-            return Identity(f"the role {role} from the pod's web identity token")
+            return Identity(f"the role {self._role} from the pod's web identity token")
         if credentials.method == "assume-role":
             return Identity(f"the role {self._profile.get('role_arn')} from {profile}")
         origins = {
@@ -148,7 +152,7 @@ class AwsSession:
     def _error_for(self, error: Exception) -> InitializerError:
         known = botocore.exceptions
         cause = f"cannot get AWS credentials: {error}"
-        fix = "check the role's ARN, its trust policy and its permissions."
+        fix = f"check the trust policy and the permissions of {self._role or 'this identity'}."
         store = self._variables.get("AWS_ENDPOINT_URL")
         if store and self._last_service == "sts" and "AWS_ENDPOINT_URL_STS" not in self._variables:
             fix += f" The token service was taken to be {store}; name another in AWS_ENDPOINT_URL_STS."
@@ -164,6 +168,8 @@ class AwsSession:
             return BadConfig(
                 f"S3 has half of a key pair: {error.kwargs['cred_var']} is not set", "set both, or neither."
             )
+        if isinstance(error, known.ConfigParseError):
+            return BadConfig(str(error), "write it in INI form, as UTF-8 with no byte order mark.")
         return BadConfig(
             f"the AWS SDK cannot use its settings: {error}",
             "correct the URI, the AWS variables, the profile or the token file.",
@@ -174,7 +180,7 @@ def call_aws(context: Context, service: str, region: str, operation: str, **para
     """Call another AWS service once with the pod's identity. Return None if the pod has none."""
     config = S3Config(variables=sdk_variables(context.env), tls=Tls.from_environment(context.env))
     session = AwsSession(context, config)
-    if session.credentials() is None:
+    if session.credentials is None:
         return None
     client = session.client(service, region_name=region)
     with session.translated():

@@ -25,26 +25,35 @@ from initializer.sources.s3.refusals import Refusal
 _BUCKET = (
     r"arn:[\w-]+:[\w-]+:[\w-]*:\d*:(?:outpost[:/][\w-]+[:/])?accesspoint[:/][\w.-]+|(?:[\w.-]*:)?[\w.-]+"
 )
+_BUCKET_AND_PATH = re.compile(rf"({_BUCKET})(?:/(.*))?", re.DOTALL | re.ASCII)
 _URI = re.compile(
-    rf"s3:/+(?:(?P<endpoint>https?://[^/]+|[^/@]+:\d+)/+)?(?P<bucket>{_BUCKET})(?:/(?P<path>.*?))?"
+    r"s3:/+(?:(?P<endpoint>https?://[^/]+|[^/@:]+:\d+|\[[^/]+\]:\d+)/+(?=.))?(?P<rest>.*?)"
     r"(?:\?versionId=(?P<version>[^&/]+))?",
     re.DOTALL | re.ASCII,
 )
 # A host and port with no bucket, or a pair of keys whose secret holds a slash.
 _NOT_A_TENANT = re.compile(r"(?!arn:)[^/:]*:(\d+/*$|.*@)", re.DOTALL)
+# A directory named `#2` that is not there yet must not stand for its parent.
+_BEFORE_QUERY = re.compile(r"/*([^?#]*[^?#/])(/?\?|#)")
 # MinIO stores no key with "//" or "..", and refuses to look for one.
 _IMPOSSIBLE_NAME = ("XMinioInvalidObjectName", "XMinioInvalidResourceName", "KeyTooLongError")
 
 
+def bucket_and_path(text: str) -> tuple[str, str] | None:
+    match = _BUCKET_AND_PATH.fullmatch(text)
+    return (match[1], match[2] or "") if match and not _NOT_A_TENANT.match(text) else None
+
+
 def create(url: Url, context: Context) -> Source:
     match = _URI.fullmatch(url.reveal())
-    if not match or _NOT_A_TENANT.match(url.reveal(), match.start("bucket")):
+    if not match or not (location := bucket_and_path(match["rest"])):
         raise BadConfig(
             f"{url} names no bucket", "write s3://bucket/path, and give credentials in variables."
         )
     config = S3Config.from_environment(context.env, match["endpoint"])
-    version_id = unquote(match["version"]) if match["version"] else None
-    source = S3Source(context, config, match["bucket"], match["path"] or "", version_id)
+    source = S3Source(context, config, *location, unquote(match["version"]) if match["version"] else None)
+    if before_query := _BEFORE_QUERY.match(source.path):
+        source.path_as_url = before_query[1]
     if match["endpoint"]:
         source.uri = f"s3://{Url(match['endpoint'])}/{source.uri.removeprefix('s3://')}"
     return source
@@ -52,17 +61,21 @@ def create(url: Url, context: Context) -> Source:
 
 class S3Source(ObjectStore):
     kind = "s3"
+    # KServe reads the URI as a URL, whose query and fragment are no part of the path. This is tried last.
+    path_as_url: str | None = None
 
     def __init__(
         self, context: Context, config: S3Config, bucket: str, path: str, version_id: str | None = None
     ) -> None:
         super().__init__(context, path)
+        self.uri = str(Url(f"s3://{bucket}/{path}")) + (f"?versionId={version_id}" if version_id else "")
+        if re.search("[\ud800-\udfff]", f"{bucket}{path}{version_id}"):
+            raise BadConfig(f"{self.uri} is not UTF-8, as every key is", "correct the URI.")
         self._bucket = bucket
         self._version_id = version_id
         self._use(config)
         self._untried = config if config.without_doubtful else None
         self._list_type = {"list-type": "2"}
-        self.uri = f"s3://{bucket}/{path}" + (f"?versionId={version_id}" if version_id else "")
         self.origin = f"{self._client.endpoint or 's3:/'}/{bucket}"
 
     def _use(self, config: S3Config) -> None:
@@ -76,9 +89,16 @@ class S3Source(ObjectStore):
         served = (self.context.retry(partial(self._objects.as_served, entry)) for entry in found.entries)
         return replace(found, entries=tuple(served))
 
+    def spellings(self) -> Iterator[str]:
+        yield from super().spellings()
+        yield from filter(None, [self.path_as_url])
+
     def _find(self) -> Snapshot:
         if not self._version_id:
-            return super().snapshot()
+            is_first, found = not self.last_reading, super().snapshot()
+            if is_first and self.last_reading and self.last_reading[0] == self.path_as_url:
+                log.warning("no key holds the URI's ? or #, so its path is taken to be %s", self.path_as_url)
+            return found
         for key in dict.fromkeys((self.path, self.path.strip("/"), unquote(self.path))):
             if key and (found := self._object(key)) and found.single:
                 return found
@@ -170,8 +190,6 @@ class S3Source(ObjectStore):
         self._objects.head(entry)
 
     def checksum(self, entry: Entry, *, thorough: bool = False) -> Checksum | None:
-        if thorough and (first := self._objects.checksum(entry)):
-            return next(iter(self._objects.other_checksums(entry, first)), first)
         return self._objects.checksum(entry)
 
     def other_checksums(self, entry: Entry, failed: Checksum) -> Iterable[Checksum]:
