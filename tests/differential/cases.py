@@ -37,6 +37,7 @@ KSERVE = [
     *(Case(store, "typo", FAILS) for store in BUCKETS),
     *(Case(store, "encoded", {"a.txt": TEXT}) for store in ("gs", "blob")),
     Case("s3", "encoded", {"a.txt": GZIPPED}),
+    Case("s3", "tree?rollout=2", MODEL),
     Case("s3-root", "", MODEL),
     Case("blob-root", "", MODEL),
     Case("gs", "both", A),

@@ -220,12 +220,21 @@ CERTIFICATES_AND_PROXIES = {
     "a-bundle-in-the-config-file": Setup(
         AMAZON | NO_TRUST, {REGIONAL}, in_config("[default]\nca_bundle = CA")
     ),
+    "a-good-bundle-beside-a-damaged-one": Setup(
+        MINIO | MOUNTED, {PRIVATE}, {"cabundle.crt": "no certificate"}
+    ),
     "no-verification": Setup(MINIO | NO_TRUST | {"S3_VERIFY_SSL": "0"}, {PRIVATE}),
     "verification-by-any-other-word": Setup(MINIO | {"S3_VERIFY_SSL": "enabled"}, {PRIVATE}),
     "a-proxy-with-a-password": Setup(
         IRSA | REGION | TRUST, {STS, REGIONAL}, proxy_credentials="pod:p4ssword"
     ),
     "a-store-that-bypasses-the-proxy": Setup(MINIO | {"AWS_ENDPOINT_URL": "STORE"}, set()),
+    "a-socks-proxy-in-all-proxy": Setup(
+        ADMIN.env()
+        | {"AWS_ENDPOINT_URL": "STORE", "ALL_PROXY": "SOCKS"}
+        | dict.fromkeys(("HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY")),
+        set(),
+    ),
 }
 
 SETUPS = CREDENTIALS | ENDPOINTS | CERTIFICATES_AND_PROXIES

@@ -70,7 +70,61 @@ def scope(request: Request) -> tuple[str, str]:
     return (match[1], match[2]) if match else ("", "")
 
 
-class Minio:
+class S3Server:
+    """What MinIO and the other real stores have in common. A subclass sets `server`."""
+
+    admin = ADMIN
+    region = "us-east-1"
+    server: tools.Server
+
+    def __init__(self, folder: Path, *, tls: bool = False) -> None:
+        self.folder = folder
+        self.port = tools.free_port()
+        self.address = f"127.0.0.1:{self.port}"
+        self.url = f"{'https' if tls else 'http'}://{self.address}"
+        self.ca = certificates.loopback().ca if tls else None
+        self.client = self.client_for(self.admin)
+        (folder / "data").mkdir(parents=True, exist_ok=True)
+
+    def is_ready(self) -> bool:
+        try:
+            return tools.listening(self.port) and bool(self.client.list_buckets())
+        except (botocore.exceptions.BotoCoreError, botocore.exceptions.ClientError):
+            return False
+
+    def client_for(self, user: User, service: str = "s3", endpoint: str | None = None, **config: str) -> Any:
+        return boto3.session.Session().client(
+            service,
+            endpoint_url=endpoint or self.url,
+            region_name=self.region,
+            aws_access_key_id=user.access_key,
+            aws_secret_access_key=user.secret_key,
+            verify=str(self.ca) if self.ca else None,
+            config=Config(signature_version="s3v4" if service == "s3" else "v4", proxies={}, **config),
+        )
+
+    @functools.cached_property
+    def plain_client(self) -> Any:
+        """Uploads with no checksum but the ETag, as `mc` and older SDKs do."""
+        return self.client_for(self.admin, request_checksum_calculation="when_required")
+
+    def env(self, endpoint: str | None = None) -> dict[str, str]:
+        trust = {"AWS_CA_BUNDLE": str(self.ca)} if self.ca else {}
+        return {"AWS_ENDPOINT_URL": endpoint or self.url} | self.admin.env() | trust
+
+    def bucket(self, name: str | None = None) -> "Bucket":
+        name = name or f"bucket-{secrets.token_hex(6)}"
+        self.client.create_bucket(Bucket=name)
+        return Bucket(self, name)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.server.stop()
+
+
+class Minio(S3Server):
     """Starts at once. `wrapper` goes before the program, as `taskset` would."""
 
     def __init__(
@@ -82,20 +136,14 @@ class Minio:
         options: Sequence[str] = (),
         env: Mapping[str, str] | None = None,
     ) -> None:
-        self.folder = folder
-        self.port = tools.free_port()
-        self.address = f"127.0.0.1:{self.port}"
-        self.url = f"{'https' if tls else 'http'}://{self.address}"
-        self.ca = certificates.loopback().ca if tls else None
-        self.client = self.client_for(ADMIN)
-        (folder / "data").mkdir(parents=True, exist_ok=True)
+        super().__init__(folder, tls=tls)
         certs = self.ca.parent if self.ca else folder / "no-certificates"
         usual = ["--address", self.address, "--certs-dir", certs, "--quiet"]
         self.server = tools.Server(
             [*wrapper, minio_program(), "server", folder / "data", *usual, *options],
             port=self.port,
             log=folder / "minio.log",
-            ready=self._is_ready,
+            ready=self.is_ready,
             env={
                 "HOME": str(folder),
                 "MINIO_ROOT_USER": ADMIN.access_key,
@@ -108,37 +156,6 @@ class Minio:
                 **(env or {}),
             },
         )
-
-    def _is_ready(self) -> bool:
-        try:
-            return tools.listening(self.port) and bool(self.client.list_buckets())
-        except (botocore.exceptions.BotoCoreError, botocore.exceptions.ClientError):
-            return False
-
-    def client_for(self, user: User, service: str = "s3", endpoint: str | None = None, **config: str) -> Any:
-        return boto3.session.Session().client(
-            service,
-            endpoint_url=endpoint or self.url,
-            region_name="us-east-1",
-            aws_access_key_id=user.access_key,
-            aws_secret_access_key=user.secret_key,
-            verify=str(self.ca) if self.ca else None,
-            config=Config(signature_version="s3v4" if service == "s3" else "v4", proxies={}, **config),
-        )
-
-    @functools.cached_property
-    def plain_client(self) -> Any:
-        """Uploads with no checksum but the ETag, as `mc` and older SDKs do."""
-        return self.client_for(ADMIN, request_checksum_calculation="when_required")
-
-    def env(self, endpoint: str | None = None) -> dict[str, str]:
-        trust = {"AWS_CA_BUNDLE": str(self.ca)} if self.ca else {}
-        return {"AWS_ENDPOINT_URL": endpoint or self.url} | ADMIN.env() | trust
-
-    def bucket(self, name: str | None = None) -> "Bucket":
-        name = name or f"bucket-{secrets.token_hex(6)}"
-        self.client.create_bucket(Bucket=name)
-        return Bucket(self, name)
 
     def mc(self, *arguments: object) -> str:
         """Run MinIO's own client, in which this server is `local`."""
@@ -155,12 +172,6 @@ class Minio:
         self.mc("admin", "user", "add", "local", *user)
         self.mc("admin", "policy", "attach", "local", user.access_key, "--user", user.access_key)
         return user
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.server.stop()
 
 
 @dataclass(frozen=True)

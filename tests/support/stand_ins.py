@@ -55,14 +55,15 @@ class WebFile:
 
 @dataclass
 class AnyKeyS3:
-    """One bucket, named "odd", that holds any key, as Amazon's does."""
+    """One bucket that holds any key, as Amazon's does."""
 
     objects: Mapping[str, bytes]
     page_size: int = 1000
+    name: str = "odd"
 
     def __call__(self, request: Request) -> Reply:
-        virtual_host = request.headers["host"].startswith("odd.")
-        key = request.path.removeprefix("" if virtual_host else "/odd").removeprefix("/")
+        virtual_host = request.headers["host"].startswith(f"{self.name}.")
+        key = request.path.removeprefix("" if virtual_host else f"/{self.name}").removeprefix("/")
         if not key:
             return self._listing(request.query)
         if key not in self.objects:
@@ -71,12 +72,13 @@ class AnyKeyS3:
 
     def _listing(self, query: Mapping[str, str]) -> Reply:
         keys = [key for key in sorted(self.objects) if key.startswith(query.get("prefix", ""))]
+        keys = [key for key in keys if key > query.get("marker", "")]
         start = int(query.get("continuation-token", "0+/=").removesuffix("+/="))
         end = start + self.page_size
         encoded = query.get("encoding-type") == "url"
         parts = ["<EncodingType>url</EncodingType>"] if encoded else []
         parts.append(f"<IsTruncated>{str(end < len(keys)).lower()}</IsTruncated>")
-        if end < len(keys):
+        if end < len(keys) and "list-type" in query:
             parts.append(f"<NextContinuationToken>{end}+/=</NextContinuationToken>")
         for key in keys[start:end]:
             parts.append(

@@ -1,12 +1,17 @@
 """Who S3 is read as: keys, the SDK's chain, or nobody."""
 
+import base64
+import hashlib
 import json
+import time
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from urllib.parse import parse_qs
 
 import pytest
+from jwcrypto import jwk, jwt
 
+from tests.support.cloud_proxy import CloudProxy
 from tests.support.command import Exit, run, tree, write_tree
 from tests.support.minio import ADMIN, Bucket, Minio, scope
 from tests.support.proxy import ALWAYS, FaultProxy, Reply, Request
@@ -128,7 +133,7 @@ def test_an_expired_token_that_cannot_be_renewed_fails(
     assert expiry.hits <= 4
 
 
-def test_web_identity_goes_to_sts_and_not_to_the_s3_endpoint(
+def test_web_identity_goes_to_the_token_service_that_is_named(
     uri: str, minio: Minio, proxy: FaultProxy, tmp_path: Path, dest: Path
 ) -> None:
     role = temporary_credentials(minio)
@@ -152,3 +157,54 @@ def test_web_identity_goes_to_sts_and_not_to_the_s3_endpoint(
     assert not any(
         secret in output for secret in ("jwt-canary", role["SessionToken"], role["SecretAccessKey"])
     )
+
+
+def test_web_identity_with_only_an_endpoint_asks_the_store(tmp_path: Path, dest: Path) -> None:
+    """MinIO checks the token against a stand-in for the cluster's OpenID issuer."""
+    key, audience = jwk.JWK.generate(kty="RSA", size=2048, kid="1", alg="RS256"), "minio"
+
+    def issuer_documents(request: Request) -> Reply:
+        documents = {
+            "issuer": issuer.url,
+            "jwks_uri": f"{issuer.url}/keys",
+            "keys": [key.export_public(True)],
+        }
+        return Reply(200, body=json.dumps(documents).encode())
+
+    with FaultProxy(issuer_documents) as issuer:
+        options = {"CONFIG_URL": issuer.url, "CLIENT_ID": audience, "ROLE_POLICY": "readonly"}
+        openid = {f"MINIO_IDENTITY_OPENID_{name}": value for name, value in options.items()}
+        with Minio(tmp_path / "minio", env=openid) as store, CloudProxy({}) as cloud:
+            store.bucket("models").put({"a.bin": b"1"})
+            claims = {"iss": issuer.url, "aud": audience, "sub": "pod", "exp": int(time.time()) + 3600}
+            token = jwt.JWT({"alg": "RS256", "kid": "1"}, claims)
+            token.make_signed_token(key)
+            write_tree(tmp_path, {"token": token.serialize().encode()})
+            # MinIO names the role after the client.
+            role = base64.urlsafe_b64encode(hashlib.sha1(audience.encode()).digest()).decode().rstrip("=")
+            env = cloud.env() | {
+                "AWS_ENDPOINT_URL": store.url,
+                "AWS_ROLE_ARN": f"arn:minio:iam:::role/{role}",
+                "AWS_WEB_IDENTITY_TOKEN_FILE": tmp_path / "token",
+            }
+
+            quick("s3://models/a.bin", dest, env).ok()
+            other_role = env | {"AWS_ROLE_ARN": "arn:aws:iam::123456789012:role/reader"}
+            quick("s3://models/a.bin", dest, other_role).fails(Exit.DENIED, "AWS_ENDPOINT_URL_STS")
+
+    assert (tree(dest), cloud.take_hosts()) == ({"a.bin": b"1"}, set())
+
+
+def test_the_credential_chain_reads_the_process_when_the_api_is_given_variables(
+    uri: str, minio: Minio, tmp_path: Path, dest: Path, monkeypatch: pytest.MonkeyPatch
+) -> None:
+    keys = "[default]\naws_access_key_id = {}\naws_secret_access_key = {}\n".format(*ADMIN)
+    monkeypatch.setenv(
+        "AWS_SHARED_CREDENTIALS_FILE", str(write_tree(tmp_path, {"keys": keys.encode()}) / "keys")
+    )
+    for name, value in WRONG_KEYS.items():
+        monkeypatch.setenv(name, value)
+
+    quick(uri, dest, {"AWS_ENDPOINT_URL": minio.url}).ok()
+
+    assert tree(dest) == MODEL

@@ -43,6 +43,8 @@ LANDINGS = {
         {"weights.bin": "model/weights.bin"},
     ),
     "sibling-prefix": (["m/a", "m-hf/a", "m.txt"], "m", {}, {"a": "m/a"}),
+    "a-query-that-kserve-drops": (["m/a"], "m/?rollout=2", {}, {"a": "m/a"}),
+    "a-fragment-that-kserve-drops": (["m/a"], "m/a#v2", {}, {"a": "m/a"}),
     "stray-slashes": (["a/b/c.bin"], "/a//b//", {}, {"c.bin": "a/b/c.bin"}),
     "object-with-trailing-slash": (["a/c.bin"], "a/c.bin/", {}, {"c.bin": "a/c.bin"}),
     "punctuated-prefix": (["a+b %41#c?d é/x"], "a+b %41#c?d é", {}, {"x": "a+b %41#c?d é/x"}),
@@ -145,7 +147,7 @@ def test_a_missing_bucket_is_named(bucket: Bucket, dest: Path) -> None:
     quick("s3://no-such-bucket/m", dest, env=bucket.env()).fails(Exit.NOT_FOUND, "no-such-bucket")
 
 
-@pytest.mark.parametrize("uri", ["s3://", "s3://bad bucket/m", "ftp://localhost/m", ""])
+@pytest.mark.parametrize("uri", ["s3://", "s3://bad bucket/m", "s3://bucket/\udcff", "ftp://localhost/m", ""])
 def test_an_unusable_uri_is_a_configuration_error(bucket: Bucket, dest: Path, uri: str) -> None:
     run(uri, dest, env=bucket.env()).fails(Exit.BAD_CONFIG, "Fix:")
 

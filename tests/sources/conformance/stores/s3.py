@@ -11,11 +11,12 @@ from tests.support.proxy import Request
 
 class S3(Store):
     can = ~Can(0)
-    secrets = (minio.ADMIN.secret_key,)
+    server_fixture = "minio"
 
     def __init__(self, request: pytest.FixtureRequest) -> None:
         super().__init__(request)
-        self._bucket: minio.Bucket = request.getfixturevalue("bucket")
+        self._bucket: minio.Bucket = request.getfixturevalue(self.server_fixture).bucket()
+        self.secrets = (self._bucket.minio.admin.secret_key,)
         self._files: Mapping[str, bytes] = {}
         self.stand_before(self._bucket.minio.url)
 
