@@ -7,7 +7,7 @@ from urllib.parse import quote
 
 from pydantic import AliasPath, Field
 
-from initializer.core.errors import BadConfig, InitializerError, NotFound
+from initializer.core.errors import BadConfig, Denied, InitializerError, NotFound
 from initializer.core.log import log
 from initializer.core.urls import Url
 from initializer.sources import replies
@@ -189,7 +189,7 @@ def _in_run(server: Service, run_id: str, path: str) -> Resolved:
             "filter": f"name = '{model}' AND source_run_id = '{run_id}'",
             "max_results": 1,
         }
-        with contextlib.suppress(NotFound):
+        with contextlib.suppress(NotFound, BadConfig, Denied):
             if found := server.ask(_AllLogged, "mlflow/logged-models/search", search, post=True).models:
                 return _in_logged_model(found[0].info, rest)
     return Resolved(path or run_id, run_id, _below(run.artifact_uri, path))

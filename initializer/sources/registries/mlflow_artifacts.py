@@ -17,6 +17,7 @@ from initializer.core.errors import (
     InitializerError,
     NotFound,
     SourceChanged,
+    Transient,
     UnsafeContent,
     changed,
 )
@@ -153,21 +154,19 @@ class ArtifactProxy(ObjectStore):
         return Entry("", key, size, None, ranged=False)
 
     def _choose_route(self, key: str) -> _Route:
-        unreachable = None
-        # Older servers, and servers that keep artifacts on disk, sign no links.
-        with contextlib.suppress(NotFound, BadConfig, Denied):
+        try:
             self._link(key)
-        if key in self._links:
-            try:
-                self._first_byte(key, _Route.SIGNED)
-                return _Route.SIGNED
-            except InitializerError as error:
-                log.info("reading through the MLflow server, as its store is out of reach (%s)", error.cause)
-                unreachable = error
+            self._first_byte(key, _Route.SIGNED)
+            return _Route.SIGNED
+        except InitializerError as error:
+            # The server may be too old to sign links, lack a key for it, or keep artifacts on its disk.
+            out_of_reach = key in self._links
+            (log.info if out_of_reach else log.debug)("reading through the MLflow server (%s)", error.cause)
+            unsigned = error if out_of_reach or isinstance(error, Transient) else None
         try:
             first, second = (_version(self._first_byte(key, _Route.STEADY)) for _ in range(2))
         except (Denied, BadConfig) as error:
-            raise unreachable or error from None  # The server may allow nothing but signed links.
+            raise unsigned or error from None  # The server may allow nothing but signed links.
         return _Route.STEADY if first and first == second else _Route.COPIED
 
     def _first_byte(self, key: str, route: _Route) -> Response:

@@ -74,6 +74,15 @@ def test_a_store_that_is_out_of_reach_is_read_through_the_server(front: FaultPro
     assert tree(dest) == MODEL
 
 
+def test_a_server_that_fails_to_sign_is_read_through(front: FaultProxy, dest: Path) -> None:
+    _, env = serve(front)
+    front.add(Status(500), lambda request: "/presigned/" in request.path, times=ALWAYS)
+
+    initializer.download(URI, dest, env=env)
+
+    assert tree(dest) == MODEL
+
+
 def test_a_folder_at_an_http_address_is_not_an_empty_file(front: FaultProxy, dest: Path) -> None:
     server, _ = serve(front)
     env = {"127.0.0.1-headers": f'{{"Authorization": "{server.authorization}"}}'}
