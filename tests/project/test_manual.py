@@ -12,7 +12,7 @@ from tests.formats.schemas import PUBLISHED, schema_of
 from tests.support.command import manifest, run, write_tree
 from tests.support.tools import ROOT
 
-PAGES = [ROOT / "README.md", *ROOT.glob("docs/**/*.md"), *ROOT.glob("k8s/**/*.md")]
+PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md"), *ROOT.glob("k8s/**/*.md")]
 
 
 def page(name):
