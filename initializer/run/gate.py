@@ -35,4 +35,8 @@ class Gate:
                 require_allowed(url, rules.allow_sources, f"{rules.prefix}ALLOW_SOURCES")
 
     def check_pickles(self, tree: StagedTree) -> None:
-        pass
+        for mode, imports in dict.fromkeys((rules.pickles, rules.pickle_imports) for rules in self.rules):
+            if mode != "allow":
+                from initializer.trust.pickles import refuse_pickles
+
+                refuse_pickles(tree.sizes(), tree.open, mode, imports)

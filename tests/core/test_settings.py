@@ -39,7 +39,7 @@ def test_a_value_gets_its_own_type(name, value, expected):
         ("connections", -1),
         ("connections", 1.5),
         ("allow_patterns", [1]),
-        ("allow_patterns", "[" * 5000),
+        ("allow_patterns", '["a", ' + "[" * 5000),
         ("cache_size", "1e999"),
         ("cache_size", "nan"),
         ("wait", float("inf")),

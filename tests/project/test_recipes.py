@@ -1,4 +1,4 @@
-"""The commands in the tutorial and the recipes work as they are written, but for those that need a cluster."""
+"""The commands in the tutorial and the recipes work as written. Those that need a cluster are not run."""
 
 import re
 import sys

@@ -1,10 +1,15 @@
-"""--allow-sources, and the cluster's policy above it."""
+"""--allow-sources and --pickles, and the cluster's policy above them."""
+
+import pickle
+import textwrap
 
 import pytest
 
 import initializer
 from initializer import Settings
 from tests.support.command import Exit, run, tree, write_tree
+from tests.support.samples import tar_of
+from tests.support.warm import forked
 
 
 def test_a_source_that_is_not_allowed_is_never_contacted(bucket, proxy, dest):
@@ -38,3 +43,33 @@ def test_a_model_that_is_already_in_place_is_held_to_a_new_rule(tmp_path, dest):
 
     with pytest.raises(initializer.UnsafeContent):
         initializer.download(source, dest, Settings(allow_sources=("s3://",)), {})
+
+
+ODD_PICKLE = pickle.dumps(textwrap.dedent, 4)
+
+
+@pytest.mark.parametrize("packed", [False, True], ids=["file", "archive"])
+def test_a_pickle_in_place_or_in_the_cache_is_held_to_a_new_rule(bucket, dest, tmp_path, packed):
+    files = {"model.pkl": ODD_PICKLE}
+    bucket.put({"m.tar": tar_of(files)} if packed else files, "m")
+    words, env = (bucket.uri("m"), "--cache", tmp_path / "cache"), bucket.env()
+    forked(*words, dest, env=env).ok()
+
+    for folder in (dest, tmp_path / "fresh"):
+        forked(*words, folder, "--pickles", "known", env=env).fails(Exit.UNSAFE_CONTENT, "textwrap.dedent")
+    forked(*words, dest, "--pickles", "known", "--pickle-imports", "textwrap.dedent", env=env).ok()
+
+    assert (tree(dest), tree(tmp_path / "fresh")) == (files, {})
+
+
+def test_no_option_loosens_the_policy_on_pickles(tmp_path, dest):
+    source = write_tree(tmp_path / "m", {"model.pkl": ODD_PICKLE})
+    loose = Settings(pickle_imports="textwrap.dedent", enforce=False, allow_broken=True)
+    initializer.download(source, dest, loose, {})
+    policy = {"STORAGE_POLICY_PICKLES": "known"}
+
+    with pytest.raises(initializer.UnsafeContent, match=r"textwrap\.dedent"):
+        initializer.download(source, dest, loose, policy)
+    initializer.download(
+        source, dest, Settings(), policy | {"STORAGE_POLICY_PICKLE_IMPORTS": "textwrap.dedent"}
+    )
