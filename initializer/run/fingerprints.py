@@ -54,7 +54,9 @@ def of_model(run: Run, root: Root) -> str | None:
 def current_manifest(run: Run, root: Root) -> Manifest | None:
     """Return the published manifest if a fresh run would give the same model."""
     old = root.destination.old
-    return old.manifest if old.exists and old.is_current(of_model(run, root)) else None
+    manifest = old.manifest if old.exists and old.is_current(of_model(run, root)) else None
+    # With another digest, a file that had no checksum may have been damaged on its way.
+    return manifest if manifest and run.settings.expect_digest in (None, manifest.digest) else None
 
 
 def _identity(item: Item) -> str:

@@ -34,7 +34,6 @@ def prepare(run: Run, root: Root, peek: Peek | None = None) -> Outcome:
     if peek and (readable := peek(root.items)):
         return _examine_in_store(run, root, readable)
     if manifest := fingerprints.current_manifest(run, root):
-        run.requirements.check_digest(manifest, None)
         return Outcome(Arrangement(manifest.layout), manifest)
     with open_rounds(run, root) as rounds:
         fault: InitializerError | None

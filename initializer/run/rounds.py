@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, BinaryIO, NamedTuple
 
 from initializer.core.errors import Corrupt, InitializerError, Mismatch, SourceChanged, UnsafeContent
@@ -61,7 +61,9 @@ class Rounds:
         self._consumed: set[str] = set()
         # Whether the last round ended with every object at hand, so that another can follow.
         self._complete = False
+        # Published files that had no checksum are reused, until the model fails to match what is expected.
         self._reuses_unchecked = True
+        self._took_unchecked = False
 
     def fetch_until_steady(self) -> Fetched:
         selections, changes, self._complete = self._root.selections, 0, False
@@ -123,7 +125,7 @@ class Rounds:
                 dropped |= supplied
         if isinstance(fault, Mismatch) and self._reuses_unchecked:
             self._reuses_unchecked = False
-            dropped |= any(file.unchecked for file in self._reused.values())
+            dropped |= self._took_unchecked
         return dropped
 
     def _fetch(self, missing: list[Item]) -> None:
@@ -148,12 +150,18 @@ class Rounds:
         archives = [(i.entry, functools.partial(self._offered, i)) for i in selection.items if i.packed]
         if self._run.requirements.encrypted or not (old.exists and archives):
             return None
-        return old.members_of(fingerprints.source_record(self._run, selection).fingerprint, archives)
+        members = old.members_of(fingerprints.source_record(self._run, selection).fingerprint, archives)
+        return members if members and self._may_reuse(members.values()) else None
 
     def _published_copy(self, item: Item) -> StagedFile | None:
         old, offered = self._root.destination.old, functools.partial(self._offered, item)
         file = None if item.packed else old.copy_of(item.source.origin, item.entry, offered)
-        return file if file and (self._reuses_unchecked or not file.unchecked) else None
+        return file if file and self._may_reuse([file]) else None
+
+    def _may_reuse(self, published: Iterable[StagedFile]) -> bool:
+        unchecked = any(file.unchecked for file in published)
+        self._took_unchecked |= unchecked and self._reuses_unchecked
+        return self._reuses_unchecked or not unchecked
 
     def _missing(self, members: list[dict[str, StagedFile] | None], *, again: bool = False) -> list[Item]:
         """An object with no version is fetched in each round, but not `again` within one."""
