@@ -14,7 +14,7 @@ from initializer.core.urls import Url
 _SECRET_NAME = re.compile(r"SECRET|TOKEN(?!I[SZ]ER)|PASS|_KEY$|CONNECTION_STRING|_SAS_URL$", re.I)
 _PUBLIC_NAME = re.compile(r"_(FILE|DIR|PATH|CREDENTIALS)$", re.I)
 _USERINFO = re.compile(r"(?<!models)(?<!mlflow)(://)[^/\s]*@")
-_QUERY = re.compile(r"(https?://[^\s?]*)\?[^\s'\"]*[^\s'\".,:;)]", re.I)
+_QUERY = re.compile(r"(https?://[^\s?]*)\?\S*[^\s'\".,:;)]", re.I)
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 # Shorter values ("true", "minio") would blank out ordinary words.
 _SHORTEST_SECRET = 6
@@ -55,10 +55,6 @@ def entered(text: str) -> Url:
     return url
 
 
-def redact_url(text: str) -> str:
-    return _QUERY.sub(r"\1", _USERINFO.sub(r"\1", text))
-
-
 def printable(text: str) -> str:
     """Escape what could forge a log line or drive a terminal."""
     return _UNPRINTABLE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
@@ -69,4 +65,5 @@ def scrub(text: str) -> str:
     found = [secret for secret in (*_given.copy(), *_tokens.copy()) if secret in text]
     for secret in sorted(found, key=len, reverse=True):
         text = text.replace(secret, "***")
-    return printable(redact_url(text))
+    # A library may quote an address that never passed through `Url`.
+    return printable(_QUERY.sub(r"\1", _USERINFO.sub(r"\1", text)))

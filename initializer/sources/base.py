@@ -84,11 +84,8 @@ class Source(ABC):
         Raise SourceChanged if that version is gone, and RangeIgnored if ranges do not work.
         """
 
-    def checksum(self, entry: Entry, *, thorough: bool = False) -> Checksum | None:
-        """The best checksum for an entry that is read in ranges, whose replies carry none.
-
-        `thorough` follows a mismatch: confirm whatever the first answer guessed.
-        """
+    def checksum(self, entry: Entry) -> Checksum | None:
+        """The best checksum for an entry that is read in ranges, whose replies carry none."""
         return entry.checksum
 
     def other_checksums(self, entry: Entry, failed: Checksum) -> Iterable[Checksum]:
