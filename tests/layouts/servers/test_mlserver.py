@@ -33,6 +33,11 @@ def settings(**parameters):
         ({"explainer.dill": s.PICKLE}, None, []),
         ({"explainer.dill": s.PICKLE}, SKLEARN, ["no-model"]),
         ({"model.joblib": b"", "other.bst": s.XGBOOST_BINARY}, SKLEARN, ["truncated"]),
+        (
+            {f"a/{SETTINGS}": settings(uri=".")} | under("a", LOGGED) | under("b", LOGGED),
+            None,
+            ["missing-setting?"],
+        ),
         ({"model.onnx": s.ONNX}, None, []),
         ({"model.onnx": s.ONNX}, "auto", ["unknown-format"]),
         ({"model.bst": s.XGBOOST_BINARY}, "mlserver_lightgbm.lightgbm.LightGBMModel", ["wrong-format"]),

@@ -44,7 +44,7 @@ for seed, age in enumerate(("new", "old")):
     trees.save_model(path("lightgbm/model.bst"))
     path("subclass/team.py").write_text(SUBCLASS)
     for folder, name, runtime, uri in (
-        ("settings", "forest", "mlserver_sklearn.SKLearnModel", "./forest.pkl"),
+        ("settings", "m", "mlserver_sklearn.SKLearnModel", "./forest.pkl"),
         ("repository/forest", "forest", "mlserver_sklearn.SKLearnModel", "."),
         ("repository/booster", "booster", "mlserver_xgboost.XGBoostModel", "./model.json"),
     ):

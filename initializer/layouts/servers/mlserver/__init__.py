@@ -13,13 +13,13 @@ from initializer.layouts import arranging
 from initializer.layouts.draft import Draft
 from initializer.layouts.judging import judge
 from initializer.layouts.missing import report_dangling
-from initializer.layouts.names import folder_of, name_of
-from initializer.layouts.servers.mlserver import runtimes, settings
+from initializer.layouts.names import folder_of, listed, name_of
+from initializer.layouts.servers.mlserver import default_model, runtimes, settings
+from initializer.layouts.servers.mlserver.default_model import AUTO, configured_runtime
 from initializer.layouts.servers.mlserver.runtimes import FILE_RUNTIMES, HUGGING_FACE, MLFLOW
 from initializer.layouts.servers.mlserver.settings import ModelSettings
 from initializer.layouts.verdict import Verdict
 
-_AUTO = "auto"
 _MOST_OPENED = 64
 
 
@@ -30,13 +30,13 @@ def check(draft: Draft, verdict: Verdict) -> None:
         verdict.opens("settings.json", "json")
     if not paths:
         if settings.NAME not in draft.tree.foreign:
-            _check_default_model(draft, verdict)
+            default_model.check(draft, verdict)
         return
     parsed = judge(draft, partial(_parse_settings, paths=paths))
     if len({error.path for error in parsed.errors}) == len(paths) and _falls_back(draft, parsed):
         fix = "correct the file. Until then MLServer ignores it, and goes by its variables."
         verdict.findings += (replace(error, severity="warning", fix=fix) for error in parsed.errors)
-        _check_default_model(draft, verdict)
+        default_model.check(draft, verdict)
         return
     verdict.findings += parsed.findings
     verdict.opened |= parsed.opened
@@ -44,11 +44,12 @@ def check(draft: Draft, verdict: Verdict) -> None:
         _check_model(draft, verdict, model)
     if len(paths) > 1:
         verdict.file = None
+    _warn_of_unserved(draft, verdict, paths)
 
 
 def arrange(draft: Draft) -> None:
     if not settings.find_all(draft):
-        _arrange_default_model(draft)
+        default_model.arrange(draft)
         return
     # It finds models at any depth, but its own settings.json only at the top.
     top = draft.folders_in("")
@@ -61,7 +62,7 @@ def arrange(draft: Draft) -> None:
         if changes := _corrected_parameters(draft, model):
             edits[model.path] = model.with_parameters(**changes)
         if _runtime_of(draft, model) == MLFLOW and (folder := _target(model)) is not None:
-            _mend_mlflow(draft, folder)
+            runtimes.mend_mlflow(draft, folder)
     draft.move(moves, "the runtime opens this name")
     draft.write(edits, "MLServer needs a quoted version, and / between folders")
 
@@ -74,12 +75,12 @@ def complete(draft: Draft) -> None:
         draft.write(edits, "with no uri, MLSERVER_MODEL_URI would point this model at the top folder")
         return
     configured, name = draft.settings.mlserver_runtime, draft.settings.model_name
-    if settings.NAME in draft.tree.foreign or configured not in (None, _AUTO):
+    if settings.NAME in draft.tree.foreign or configured not in (None, AUTO):
         return
     # With no name here, the one that KServe or Seldon puts in MLSERVER_MODEL_NAME holds.
     document: dict[str, object] = {"name": name} if name else {}
-    runtime, answer = _guess(draft)
-    if configured == _AUTO and runtime and not answer.errors:
+    runtime, answer = default_model.guess(draft)
+    if configured == AUTO and runtime and not answer.errors:
         document |= {
             "implementation": runtime,
             "parameters": {"uri": f"./{answer.file}" if answer.file else "."},
@@ -88,14 +89,8 @@ def complete(draft: Draft) -> None:
         draft.write({settings.NAME: settings.encoded(document)}, "describes the model to MLServer")
 
 
-def _configured_runtime(draft: Draft) -> str | None:
-    """What the server's MLSERVER_MODEL_IMPLEMENTATION is known to hold."""
-    runtime = draft.settings.mlserver_runtime
-    return runtimes.canonical(runtime) if runtime and runtime != _AUTO else None
-
-
 def _runtime_of(draft: Draft, model: ModelSettings) -> str | None:
-    return runtimes.canonical(model.document.get("implementation", "")) or _configured_runtime(draft)
+    return runtimes.canonical(model.document.get("implementation", "")) or configured_runtime(draft)
 
 
 def _target(model: ModelSettings) -> str | None:
@@ -119,9 +114,9 @@ def _parse_settings(draft: Draft, verdict: Verdict, paths: list[str]) -> None:
 def _falls_back(draft: Draft, parsed: Verdict) -> bool:
     """Whether a model still loads when MLServer passes over every settings file as invalid."""
     can_be_mended = all(error.code in ("byte-order-mark", "unquoted-version") for error in parsed.errors)
-    if draft.settings.mlserver_runtime == _AUTO or (can_be_mended and not _configured_runtime(draft)):
+    if draft.settings.mlserver_runtime == AUTO or (can_be_mended and not configured_runtime(draft)):
         return False
-    default = judge(draft, _check_default_model)
+    default = judge(draft, default_model.check)
     return bool(default.opened) and not default.errors
 
 
@@ -150,10 +145,21 @@ def _check_model(draft: Draft, verdict: Verdict, model: ModelSettings) -> None:
     elif runtime:
         runtimes.follow(draft, verdict, runtime, target)
     elif not target:
-        _check_default_model(draft, verdict)
+        default_model.check(draft, verdict)
     else:
         fix = "add it, unless the server has MLSERVER_MODEL_IMPLEMENTATION."
         verdict.note("missing-setting", f"{model.path} names no implementation", fix, model.path)
+
+
+def _warn_of_unserved(draft: Draft, verdict: Verdict, paths: list[str]) -> None:
+    """In a repository of models, a folder that has lost its settings is passed over in silence."""
+    if settings.NAME in paths:
+        return
+    described = {path.partition("/")[0] for path in (*paths, *verdict.opened)}
+    found = draft.named("MLmodel", *runtimes.TELLING_NAMES)
+    if folders := sorted({path.partition("/")[0] for path in found if "/" in path} - described):
+        message = f"MLServer will not serve the models in {listed(folders)}, which have no {settings.NAME}"
+        verdict.warn("missing-setting", message, "add one to each that should be served.")
 
 
 def _needs_uri(draft: Draft, model: ModelSettings) -> bool:
@@ -186,56 +192,3 @@ def _rename_for(draft: Draft, model: ModelSettings) -> dict[str, str]:
     if not file or arranging.likelier_model(draft, file):
         return {}
     return {file: join(folder, runtime.name_for(draft, file))}
-
-
-def _guess(draft: Draft) -> tuple[str | None, Verdict]:
-    """The likeliest runtime that loads the top folder. If none does, the likeliest of all."""
-    answers = [
-        (runtime, judge(draft, partial(runtimes.follow, runtime=runtime, target="")))
-        for runtime in runtimes.likely(draft)
-    ]
-    runtime, answer = min(answers, key=lambda pair: bool(pair[1].errors), default=(None, Verdict()))
-    if runtime != MLFLOW and answers and answers[0][0] == MLFLOW and "MLmodel" in draft.files:
-        answer.findings += answers[0][1].as_warnings()
-    return runtime, answer
-
-
-def _check_default_model(draft: Draft, verdict: Verdict) -> None:
-    if runtime := _configured_runtime(draft):
-        runtimes.follow(draft, verdict, runtime, "")
-        return
-    runtime, answer = _guess(draft)
-    verdict.adopt(answer)
-    if not runtime:
-        report = verdict.error if draft.settings.mlserver_runtime == _AUTO else verdict.note
-        message = f"there is no {settings.NAME}, and no model that one of MLServer's own runtimes reads"
-        report("unknown-format", message, "")
-    elif draft.settings.server and not draft.settings.mlserver_runtime and not answer.errors:
-        message = (
-            f"MLServer needs MLSERVER_MODEL_IMPLEMENTATION={runtime} or a runtime like it, as KServe and"
-        )
-        message += " Seldon set. Elsewhere, STORAGE_MLSERVER_RUNTIME=auto writes it into a settings file"
-        verdict.note("missing-setting", message)
-
-
-def _arrange_default_model(draft: Draft) -> None:
-    configured = _configured_runtime(draft)
-    likely = [configured] if configured else runtimes.likely(draft)
-    if MLFLOW in likely:
-        arranging.lift(draft, map(folder_of, draft.named("MLmodel")), "MLflow models")
-        _mend_mlflow(draft, "")
-        return
-    candidates = [FILE_RUNTIMES[runtime] for runtime in likely if runtime in FILE_RUNTIMES]
-    # The usual names settle a choice only within one runtime.
-    names = candidates[0].names if len(candidates) == 1 else ()
-    if candidates and (
-        file := arranging.lift_model_file(draft, *(c.format for c in candidates), names=names)
-    ):
-        runtime = next((c for c in candidates if c.format == draft.format_of(file)), candidates[0])
-        arranging.rename(draft, file, runtime.name_for(draft, file))
-
-
-def _mend_mlflow(draft: Draft, folder: str) -> None:
-    from initializer.layouts.servers import mlflow
-
-    mlflow.mend_paths(draft, folder)

@@ -32,7 +32,8 @@ FILE_RUNTIMES = {
 }
 _BY_FORMAT = {runtime.format: name for name, runtime in FILE_RUNTIMES.items()}
 # Under these names a file that is in no known format is a damaged model, not another kind of file.
-_TELLING_NAMES = {"model.joblib": "pickle", "model.pickle": "pickle", "model.pkl": "pickle"} | {
+TELLING_NAMES = {
+    **dict.fromkeys(("model.joblib", "model.pickle", "model.pkl"), "pickle"),
     "model.bst": "xgboost",
     "model.ubj": "xgboost",
     "model.cbm": "catboost",
@@ -78,5 +79,11 @@ def likely(draft: Draft) -> list[str]:
         if not likelier_model(draft, path):
             # During a plan, a file may be in any format that its name allows.
             runtimes += (_BY_FORMAT[format] for format in _BY_FORMAT if draft.may_be(path, format))
-    runtimes += (_BY_FORMAT[_TELLING_NAMES[name_of(path)]] for path in draft.named(*_TELLING_NAMES))
+    runtimes += (_BY_FORMAT[TELLING_NAMES[name_of(path)]] for path in draft.named(*TELLING_NAMES))
     return list(dict.fromkeys(runtimes))
+
+
+def mend_mlflow(draft: Draft, folder: str) -> None:
+    from initializer.layouts.servers import mlflow
+
+    mlflow.mend_paths(draft, folder)
