@@ -6,7 +6,6 @@ from initializer.core.layout import Change, Finding, Layout
 from initializer.core.paths import is_reserved, join, parents
 from initializer.core.settings import Settings
 from initializer.layouts.api import Arrangement, Tree
-from initializer.layouts.contents import CONFIG_LIMIT as CONFIG_LIMIT
 from initializer.layouts.contents import Contents
 
 

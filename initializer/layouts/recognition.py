@@ -30,6 +30,7 @@ _SERVERS_BY_FORMAT = {
     "tensorrt": ("triton",),
     "triton": ("triton",),
     "savedmodel": ("tfserving",),
+    "tflite": ("tfserving",),
     "torchserve": ("torchserve",),
     "mlflow": ("mlflow", "mlserver"),
     "huggingface": ("huggingface", "transformers", "vllm"),

@@ -5,6 +5,7 @@ import json
 import pytest
 
 from tests.layouts import samples as s
+from tests.layouts.examining import without
 from tests.layouts.samples import Delivery, deliver, under
 from tests.support.command import Exit, manifest, manifest_files, run, write_tree
 from tests.support.samples import noise, zip_of
@@ -16,6 +17,7 @@ CLUTTER = {
     "export/.ipynb_checkpoints/old.joblib": s.PICKLE,
     ".DS_Store": b"\0\0\0\1Bud1",
 }
+SHARD = "variables/variables.data-00000-of-00001"
 MLFLOW = {"MLmodel": s.MLMODEL, "model.pkl": s.PICKLE}
 TORCH = {"model.pt": s.STATE_DICT, "net.py": s.NET}
 SNAPSHOT = b'model_snapshot={"models":{"m":{"1.0":\\\n  {"marName":"m.mar"}}}}\r\n'
@@ -97,7 +99,7 @@ REFUSED = [
     ("mlserver", {SETTINGS: b"[]", "a.pkl": s.PICKLE}, "holds no object"),
     ("tfserving", under("a", s.SAVED_MODEL) | under("b/1", s.SAVED_MODEL), "a, b"),
     ("tfserving", under("1", s.SAVED_MODEL) | {"2/assets/a": b""}, "2/ has no saved_model.pb"),
-    ("tfserving", {"saved_model.pb": b"\x08", "variables/variables.index": b"i"}, "no variables.data"),
+    ("tfserving", without(s.SAVED_MODEL, SHARD), f"missing: 1/{SHARD}"),
     ("mlflow", {"MLmodel": s.MLMODEL}, "names model.pkl"),
     ("mlflow", {"MLmodel": b"flavors:\n  sklearn: {}\n"}, "no python_function"),
     ("mlflow", {"MLmodel": b"flavors: [\n"}, "not valid YAML"),

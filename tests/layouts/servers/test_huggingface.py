@@ -6,6 +6,7 @@ import pytest
 
 from tests.layouts import samples as s
 from tests.layouts.examining import examined, without
+from tests.layouts.formats.models import content
 from tests.layouts.samples import ADAPTER, safetensors, shard_index, under
 from tests.support.samples import MIB
 
@@ -85,6 +86,12 @@ CASES = {
         | {"conf.py": b"from .x import Own"},
         *[["missing-file"]] * 3,
     ),
+    "code that is cut short": (
+        configured(model_type="own", auto_map={"AutoConfig": "conf.Own"}) | {"conf.py": b"class Own("},
+        ["invalid-class-file"],
+        ["invalid-class-file"],
+        ["invalid-class-file?"],
+    ),
     "a pooling step that is missing": (
         PLAIN | {"modules.json": b'[{"type": "sentence_transformers.models.Pooling", "path": "1_Pooling"}]'},
         ["missing-file"],
@@ -128,6 +135,11 @@ def test_a_whole_series_of_shards_gets_the_index_that_it_lacks(server):
     assert result.problems == []
     assert json.loads(result.files[INDEX])["weight_map"] == {"layer.0": SECOND, "layer.1": SECOND}
     assert examined(BARE | SHARDS, "vllm").files == BARE | SHARDS
+
+
+def test_a_split_gguf_that_has_lost_a_part():
+    first = "split-00001-of-00002.gguf"
+    assert examined({first: content(first)}, "vllm").problems == ["missing-shard", "gguf-only?"]
 
 
 def test_of_several_checkpoints_none_is_chosen():

@@ -56,7 +56,11 @@ def leftovers(files: Files, older: Files) -> Iterator[Mutant]:
         renamed = {"w.safetensors" if path == WEIGHTS else path: content for path, content in files.items()}
         yield Mutant("named-weights", WEIGHTS, {**renamed, "config.json": config.encode()})
         yield Mutant("no-tokenizer", "", {path: files[path] for path in files if "tokenizer" not in path})
-        yield Mutant("adapter", "", files_in(model("adapter")))
+
+
+def leftovers_or_an_adapter(files: Files, older: Files) -> Iterator[Mutant]:
+    yield from leftovers(files, older)
+    yield Mutant("adapter", "", files_in(model("adapter")))
 
 
 def in_training(files: Files, older: Files) -> Iterator[Mutant]:
@@ -79,9 +83,9 @@ FAMILIES = [
     family("transformers", "vision", "vision"),
     family("transformers", "code", "text", is_target=lambda path: path.endswith(".py")),
     family("transformers", "sentence", "sentence", is_target=lambda path: "tokenizer" not in path),
-    family("huggingface", "plain", "kserve", special=leftovers),
+    family("huggingface", "plain", "kserve", special=leftovers_or_an_adapter),
     family("huggingface", "sharded", "kserve", is_target=is_weights),
-    family("vllm", "plain", "vllm", special=leftovers),
+    family("vllm", "plain", "vllm", special=leftovers_or_an_adapter),
     family("vllm", "sharded", "vllm", is_target=is_weights, special=leftovers),
     family("vllm", "bin", "vllm", is_target=is_weights),
     family("vllm", "trainer", "vllm", **TRAINER),

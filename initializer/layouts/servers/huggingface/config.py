@@ -1,18 +1,15 @@
-"""A model's config.json, and the code of its own that it names."""
+"""A model's config.json, and what it says of the code that the model needs."""
 
-import re
-from collections.abc import Iterable
 from typing import Any
 
 from initializer.core.paths import join
 from initializer.layouts.draft import Draft
 from initializer.layouts.missing import report_missing
+from initializer.layouts.servers.huggingface import own_code
 from initializer.layouts.verdict import Verdict
 
 CONFIG = "config.json"
 ADAPTER_CONFIG = "adapter_config.json"
-_RELATIVE_IMPORT = re.compile(rb"^[ \t]*from[ \t]+\.(\w+)[ \t]+import", re.MULTILINE)
-_MOST_MODULES = 64
 
 
 def open_json(draft: Draft, verdict: Verdict, path: str) -> dict[str, Any] | None:
@@ -59,35 +56,5 @@ def check_config(
         modules = {str(target).rpartition(".")[0] for target in models}
         targets = [code.get("AutoConfig"), *(models[:1] if imports_model and len(modules) == 1 else ())]
         is_needed = str(config.get("model_type")) not in BUILTIN_TYPES
-        follow_code(draft, verdict, folder, path, targets, is_needed=is_needed)
+        own_code.follow(draft, verdict, folder, path, targets, is_needed=is_needed)
     return config
-
-
-def follow_code(
-    draft: Draft, verdict: Verdict, folder: str, source: str, targets: Iterable[object], *, is_needed: bool
-) -> None:
-    """Follow "module.Class" references, and those modules' relative imports, as trust_remote_code does.
-
-    Without `is_needed` the library has a class of its own, and uses this code only if told to trust it.
-    """
-    report = verdict.error if is_needed else verdict.note
-    fix = "upload the model's .py files with it, and check the allow and ignore patterns."
-    # A target of the form "repository--module.Class" is fetched from the Hub.
-    local = [target.rpartition(".") for target in targets if isinstance(target, str) and "--" not in target]
-    pending = [(source, module, name) for module, _, name in local]
-    seen: set[tuple[str, str]] = set()
-    while pending and len(seen) < _MOST_MODULES:
-        referrer, module, name = pending.pop(0)
-        if (path := join(folder, f"{module}.py"), name) in seen:
-            continue
-        seen.add((path, name))
-        if path not in draft.files:
-            report("missing-file", f"{referrer} names {path}, which is not there", fix, referrer)
-            continue
-        if is_needed and draft.files[path]:
-            verdict.opens(path)
-        if (content := draft.config(path)) is None:
-            continue
-        if name.encode() not in content and b"import *" not in content:
-            report("no-class", f"{path} does not define {name}, which {source} names", fix, path)
-        pending += ((path, other.decode(), "") for other in _RELATIVE_IMPORT.findall(content))

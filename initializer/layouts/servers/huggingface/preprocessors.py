@@ -6,7 +6,8 @@ from typing import Any
 from initializer.core.paths import join
 from initializer.layouts.draft import Draft
 from initializer.layouts.names import place
-from initializer.layouts.servers.huggingface.config import follow_code, open_json
+from initializer.layouts.servers.huggingface import own_code
+from initializer.layouts.servers.huggingface.config import open_json
 from initializer.layouts.verdict import Verdict
 
 _PROCESSOR_CONFIGS = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
@@ -68,5 +69,4 @@ def _follow_own_code(
     code = (settings or {}).get("auto_map")
     targets = list(code.values()) if isinstance(code, dict) else [code]
     flat = [target for group in targets for target in (group if isinstance(group, list) else [group])]
-    # The library may have a class of the same name, so code that is missing here is only noted.
-    follow_code(draft, verdict, folder, path, flat, is_needed=False)
+    own_code.follow(draft, verdict, folder, path, flat, is_needed=False)

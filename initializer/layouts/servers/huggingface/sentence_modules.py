@@ -17,6 +17,9 @@ _MOST_MODULES = 64
 
 def check(draft: Draft, verdict: Verdict, folder: str) -> None:
     if (path := join(folder, "modules.json")) not in draft.files:
+        if join(folder, "1_Pooling/config.json") in draft.files:
+            message = "there is a 1_Pooling/ and no modules.json, so the model's own pooling will not be used"
+            verdict.warn("missing-file", message, "upload all that the model's save method wrote.")
         return
     verdict.opens(path, "json")
     for name in ("sentence_bert_config.json", "config_sentence_transformers.json"):
@@ -28,9 +31,10 @@ def check(draft: Draft, verdict: Verdict, folder: str) -> None:
         # The check of its syntax reports it, and other libraries may use the name for a file of their own.
         return
     for kind, step in steps:
-        if kind not in ("Pooling", "Dense") or not isinstance(step, str):
+        if not isinstance(step, str) or kind not in ("Pooling", "Dense", "Normalize"):
             continue
-        if (settings := posixpath.normpath(join(step, "config.json"))) not in draft.files:
+        settings = posixpath.normpath(join(step, "config.json"))
+        if settings not in draft.files and kind != "Normalize":
             report_dangling(verdict, path, settings)
         open_json(draft, verdict, settings)
         if kind == "Dense":
@@ -45,5 +49,4 @@ def check(draft: Draft, verdict: Verdict, folder: str) -> None:
 
 def advise(draft: Draft, verdict: Verdict, folder: str) -> None:
     """For a server that reads these files only for some tasks, so that a fault in them is a warning."""
-    if join(folder, "modules.json") in draft.files:
-        verdict.findings += judge(draft, partial(check, folder=folder)).as_warnings()
+    verdict.findings += judge(draft, partial(check, folder=folder)).as_warnings()

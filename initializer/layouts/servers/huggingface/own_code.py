@@ -1,0 +1,70 @@
+"""The Python files that a model brings, and that trust_remote_code imports. They are parsed, never run."""
+
+import ast
+import codecs
+import warnings
+from collections import deque
+from collections.abc import Iterable
+
+from initializer.core.paths import join
+from initializer.layouts.draft import Draft
+from initializer.layouts.verdict import Verdict
+
+_MOST_MODULES = 64
+# No newer Python accepts these either. Any other syntax error may be only syntax that is newer than ours.
+_CERTAIN_ERRORS = ("never closed", "non-printable", "null bytes", "an indented block", "unterminated triple")
+_FIX = "upload the model's .py files again, and check the allow and ignore patterns."
+
+
+def follow(
+    draft: Draft, verdict: Verdict, folder: str, source: str, targets: Iterable[object], *, is_needed: bool
+) -> None:
+    """Follow the "module.Class" references in the file `source`, and those modules' relative imports.
+
+    Without `is_needed` the library may have a class of its own, so a missing file is only noted.
+    """
+    report = verdict.error if is_needed else verdict.note
+    # A target of the form "repository--module.Class" is fetched from the Hub.
+    local = [target.rpartition(".") for target in targets if isinstance(target, str) and "--" not in target]
+    pending = deque((source, join(folder, f"{module}.py"), name) for module, _, name in local)
+    parsed: set[str] = set()
+    while pending:
+        referrer, path, name = pending.popleft()
+        if path not in draft.files:
+            report("missing-file", f"{referrer} names {path}, which is not there", _FIX, referrer)
+        if not is_needed or (content := draft.config(path)) is None:
+            continue
+        if name != "*" and name.encode() not in content and b"import *" not in content:
+            report("no-class", f"{path} does not define {name}, which {referrer} needs", _FIX, path)
+        if referrer == source and content.startswith(codecs.BOM_UTF8):
+            message = f"{path} starts with a byte order mark, which transformers cannot parse"
+            report("byte-order-mark", message, "save it as UTF-8 without one.", path)
+        if content and path not in parsed:
+            if len(parsed) == _MOST_MODULES:
+                verdict.unchecked(path, f"only {_MOST_MODULES} of a model's modules are read")
+                return
+            parsed.add(path)
+            verdict.opens(path)
+            imports = _relative_imports(verdict, path, content)
+            pending += ((path, join(folder, f"{module}.py"), name) for module, name in imports)
+
+
+def _relative_imports(verdict: Verdict, path: str, content: bytes) -> list[tuple[str, str]]:
+    """The module and the name of each import from a neighbouring file at the top level of this one."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            statements = ast.parse(content).body
+    except (SyntaxError, ValueError) as error:
+        report = verdict.error if any(text in str(error) for text in _CERTAIN_ERRORS) else verdict.warn
+        line = f" (line {error.lineno})" if isinstance(error, SyntaxError) and error.lineno else ""
+        report("invalid-class-file", f"{path} is not valid Python{line}", _FIX, path)
+        return []
+    except (RecursionError, MemoryError):
+        verdict.unchecked(path, "it is nested too deeply to parse")
+        return []
+    return [
+        (node.module, alias.name)
+        for node in statements
+        if isinstance(node, ast.ImportFrom) and node.level == 1 and node.module and "." not in node.module
+        for alias in node.names
+    ]
