@@ -39,7 +39,7 @@ def test_a_model_that_loads_is_left_alone(files, notes):
         (under("1", GRAPH), "missing: 1/variables/variables.index"),
         (
             under("1", s.SAVED_MODEL | {"variables/variables.data-00000-of-00001": b"x"}),
-            "needs at least 1280",
+            "needs at least 1455",
         ),
         ({"7/model.tflite": content("model.tflite")[:999]}, "truncated"),
     ],

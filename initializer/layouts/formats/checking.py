@@ -16,6 +16,7 @@ from initializer.layouts.formats.reading import (
     OtherKind,
     Reader,
     Reference,
+    Severity,
     Unchecked,
 )
 
@@ -64,20 +65,24 @@ def check(path: str, sizes: Mapping[str, int], open: Open, *kinds: str) -> Check
     """`kinds` are what the loader accepts. With none, only an empty file, a pointer or a page fails."""
     findings: list[Finding] = []
     opened = {path: None}
-    queue: deque[tuple[str, Sequence[str], int]] = deque([(path, kinds, 1)])
+    queue: deque[tuple[str, Sequence[str]]] = deque([(path, kinds)])
     for _ in range(_MOST_OPENED):
         if not queue:
             break
-        current, accepted, least_size = queue.popleft()
-        named, finding = _read(current, sizes[current], open, accepted, may_be_empty=not least_size)
-        findings += [finding] if finding else []
+        current, accepted = queue.popleft()
+        # Raw data that a file names may be empty, if none of it is needed.
+        is_raw_data = current != path and not accepted
+        named, finding = _read(current, sizes[current], open, accepted, may_be_empty=is_raw_data)
         targets = [(_resolve(current, reference), reference) for reference in named]
-        findings += _unmet(current, targets, sizes, open)
+        findings += [*filter(None, [finding]), *_missing(current, targets, sizes)]
         for target, reference in targets:
-            if target in sizes and target not in opened:
-                opened[target] = None
-                if sizes[target] >= reference.least_size and reference.severity == "error":
-                    queue.append((target, [reference.kind] if reference.kind else [], bool(reference.kind)))
+            if target not in sizes or target in opened:
+                continue
+            opened[target] = None
+            if sizes[target] < reference.least_size:
+                findings.append(_too_short(target, sizes[target], open, current, reference.least_size))
+            elif reference.severity == "error":
+                queue.append((target, [reference.kind] if reference.kind else []))
     if queue:
         findings.append(_partly_checked(path, f"{len(queue)} of the files that it names were not opened"))
     return Checked(tuple(dict.fromkeys(findings)), tuple(opened))
@@ -155,34 +160,33 @@ def _resolve(path: str, reference: Reference) -> str:
     )
 
 
-def _unmet(
-    path: str, targets: Sequence[tuple[str, Reference]], sizes: Mapping[str, int], open: Open
+def _missing(
+    path: str, targets: Sequence[tuple[str, Reference]], sizes: Mapping[str, int]
 ) -> Iterator[Finding]:
-    """The files that `path` names and that are missing, or shorter than it says."""
-    missing: dict[Reference, list[str]] = {}
+    groups: dict[tuple[str, Severity], set[str]] = {}
     for target, reference in targets:
         if target.partition("/")[0] == "..":
             message = f"{path} names {reference.name[:200]}, which is outside the model's directory"
             fix = "save the model again with its files beside it."
             yield Finding(severity="warning", code="missing-file", message=message, fix=fix, path=path)
-        elif target not in sizes:
-            missing.setdefault(reference._replace(name="", least_size=0, kind=None), []).append(target[:300])
-        elif sizes[target] < reference.least_size:
-            # A pointer or a page is short too, and has a better explanation.
-            _, finding = _read(target, sizes[target], open, (), may_be_empty=True)
-            message = f"{target} has {sizes[target]} bytes, and {path} needs at least {reference.least_size}"
-            yield finding or Finding(
-                severity=reference.severity, code="truncated", message=message, fix=UPLOAD_AGAIN, path=target
-            )
-    total = len({target for target, _ in targets})
-    for group, names in missing.items():
-        noun = "shards" if group.code_if_missing == "missing-shard" else "files"
-        count = f"{total} {noun}, of which {len(set(names))} are" if total > 1 else "a file that is"
-        message = f"{path} names {count} missing: {some_of(sorted(set(names)), 8)}"
+        elif target not in sizes and reference.code_if_missing:
+            groups.setdefault((reference.code_if_missing, reference.severity), set()).add(target[:300])
+    for (code, severity), names in groups.items():
+        total = sum(reference.code_if_missing == code for _, reference in targets)
+        noun = "shards" if code == "missing-shard" else "files"
+        count = f"{total} {noun}, of which {len(names)} are" if total > 1 else "a file that is"
+        message = f"{path} names {count} missing: {some_of(sorted(names), 8)}"
         fix = "upload what is missing, or wait for the upload to end; check that no pattern leaves it out."
-        yield Finding(
-            severity=group.severity, code=group.code_if_missing, message=message, fix=fix, path=path
-        )
+        yield Finding(severity=severity, code=code, message=message, fix=fix, path=path)
+
+
+def _too_short(path: str, size: int, open: Open, needed_by: str, needed: int) -> Finding:
+    # A pointer or a page is short too, and has a better explanation.
+    _, finding = _read(path, size, open, (), may_be_empty=True)
+    message = f"{path} has {size} bytes, and {needed_by} needs at least {needed}"
+    return finding or Finding(
+        severity="error", code="truncated", message=message, fix=UPLOAD_AGAIN, path=path
+    )
 
 
 def _partly_checked(path: str, reason: str) -> Finding:

@@ -1,12 +1,19 @@
 """JSON as Python's `json.load` reads it from a UTF-8 file."""
 
-import codecs
 import json
 import re
 from itertools import accumulate
 from typing import Any
 
-from initializer.layouts.formats.reading import Fault, OtherKind, Reader, Unchecked, cut_short, damaged
+from initializer.layouts.formats.reading import (
+    Fault,
+    OtherKind,
+    Reader,
+    Unchecked,
+    cut_short,
+    damaged,
+    refuse_byte_order_mark,
+)
 
 # Parsed JSON takes up to 30 times its size in memory. In a longer text only the brackets are followed.
 LONGEST_PARSED = 2**20
@@ -21,9 +28,7 @@ def read(reader: Reader) -> None:
 
 def value_of(reader: Reader, *, may_continue: bool = False) -> Any:
     """None if the text is too long to parse. `may_continue` allows other bytes after the value."""
-    if reader.head.startswith((codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        fix = "save it as UTF-8 with no byte order mark."
-        raise Fault("byte-order-mark", "starts with a byte order mark, which JSON parsers refuse", fix)
+    refuse_byte_order_mark(reader.head)
     if not re.match(rb'\s*(?:[-\d"\[{]|true|false|null|$)', reader.head):
         raise OtherKind
     if reader.size > LONGEST_PARSED:

@@ -3,7 +3,15 @@
 import json
 import re
 
-from initializer.layouts.formats.reading import Fault, OtherKind, Reader, Unchecked, cut_short, damaged
+from initializer.layouts.formats.reading import (
+    Fault,
+    OtherKind,
+    Reader,
+    Unchecked,
+    cut_short,
+    damaged,
+    refuse_byte_order_mark,
+)
 
 _LONGEST_HEADER = 8 * 2**20
 _TAIL = 64 * 1024
@@ -15,13 +23,24 @@ def with_unix_line_ends(content: bytes) -> bytes:
 
 
 def read(reader: Reader) -> None:
+    refuse_byte_order_mark(reader.head)
     if not re.search(rb"^(?:tree\s*$|num_class=)", reader.head, re.MULTILINE):
         raise OtherKind
     header = _header(reader)
     # Without tree_sizes, LightGBM reads line by line and takes either line end.
     if sizes := re.search(rb"^tree_sizes=([\d ]+)", header, re.MULTILINE):
         _check_trees(reader, header, [int(size[0]) for size in re.finditer(rb"\d{1,18}", sizes[1])])
-    _, marker, categories = reader.tail(_TAIL).rstrip().rpartition(b"\npandas_categorical:")
+    _check_end(reader.tail(_TAIL).rstrip())
+
+
+def _check_end(tail: bytes) -> None:
+    """The training parameters follow the trees. LightGBM does without them, but not with half of one."""
+    if b"\0" in tail:
+        raise damaged("it holds a zero byte")
+    if b"\nparameters:" in tail and b"\nend of parameters" not in tail:
+        is_fatal = re.fullmatch(rb"\[\w*:?", tail.rpartition(b"\n")[2])
+        raise cut_short("its parameters have no end", "error" if is_fatal else "warning")
+    _, marker, categories = tail.rpartition(b"\npandas_categorical:")
     if marker and b"\n" not in categories:
         try:
             json.loads(categories)

@@ -1,11 +1,21 @@
 """ONNX: one protobuf message, whose tensors may keep their data in other files."""
 
+import contextlib
 from collections.abc import Iterator
 
 from initializer.layouts.formats import protobuf
-from initializer.layouts.formats.reading import Fault, OtherKind, Reader, Reference, Unchecked, cut_short
+from initializer.layouts.formats.reading import (
+    Fault,
+    Open,
+    OtherKind,
+    Reader,
+    Reference,
+    Unchecked,
+    cut_short,
+)
 
 _IR_VERSION, _GRAPH, _OPSET_IMPORT = 1, 7, 8
+_INPUT, _OUTPUT = 11, 12
 _EXTERNAL_DATA, _DATA_LOCATION = 13, 14
 # By message, the numbers of the fields through which a tensor can be reached.
 _PATHS_TO_TENSORS = {
@@ -17,6 +27,8 @@ _PATHS_TO_TENSORS = {
     "sparse": {1: "tensor", 2: "tensor"},
 }
 _DEEPEST = 100
+# This bounds the memory that names take.
+_STEPS_FOR_A_NAME = 100
 
 
 def read(reader: Reader) -> Iterator[Reference]:
@@ -33,12 +45,28 @@ def read(reader: Reader) -> Iterator[Reference]:
         yield from (Reference(name, least_size=size) for name, size in sizes.items())
 
 
+def tensor_names(path: str, size: int, open: Open) -> tuple[list[str], list[str]] | None:
+    """The names of the graph's inputs, and of its outputs. None if they cannot be read."""
+    names: dict[int, list[str]] = {_INPUT: [], _OUTPUT: []}
+    with contextlib.suppress(OSError, Fault, Unchecked), open(path) as file:
+        reader = Reader(path, size, file)
+        for graph_end in (end for number, end in protobuf.messages(reader, size) if number == _GRAPH):
+            for number, end in protobuf.messages(reader, graph_end):
+                if number in names:
+                    reader.budget.step(_STEPS_FOR_A_NAME)
+                    names[number] += protobuf.texts(reader, end, 1)
+        return (names[_INPUT], names[_OUTPUT]) if names[_OUTPUT] else None
+    return None
+
+
 def _check_top_level(reader: Reader) -> None:
     present, ir_version = set(), 0
     try:
         for field in protobuf.fields(reader, reader.size):
             if field.has_bytes:
                 present.add(field.number)
+            elif field.number == _IR_VERSION and ir_version and _GRAPH in present:
+                raise Fault("too-long", "holds a second model")
             elif field.number == _IR_VERSION:
                 ir_version = field.value
     except Fault:

@@ -60,6 +60,11 @@ def text(reader: Reader, end: int) -> str:
     return reader.take(end - reader.position).decode(errors="replace")
 
 
+def texts(reader: Reader, end: int, number: int) -> list[str]:
+    """The strings in the field with this number."""
+    return [text(reader, field_end) for found, field_end in messages(reader, end) if found == number]
+
+
 def may_hold(reader: Reader, end: int, word: bytes) -> bool:
     """False for a short message without `word`. Most nodes of a graph are passed over this way."""
     start = reader.position

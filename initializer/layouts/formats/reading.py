@@ -1,5 +1,6 @@
 """What every format's reader shares: a bounded cursor, and the ways in which a reading can end."""
 
+import codecs
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import BinaryIO, Literal, NamedTuple
@@ -11,6 +12,7 @@ Severity = Literal["error", "warning"]
 HEAD_SIZE = 512
 BLOCK_SIZE = 256 * 1024
 UPLOAD_AGAIN = "upload the file again, or wait for the upload to end."
+BYTE_ORDER_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 _OVERLAP = 2048
 # A remote file costs one request for each jump that is longer than its read-ahead.
 _READ_AHEAD = 64 * 1024
@@ -43,8 +45,9 @@ class Reference(NamedTuple):
     name: str
     kind: str | None = None
     least_size: int = 0
-    code_if_missing: str = "missing-file"
-    # A warning if some loaders manage without the file, or without its end.
+    # None if the loader opens the file only when it is there.
+    code_if_missing: str | None = "missing-file"
+    # A warning if some loaders manage without the file.
     severity: Severity = "error"
 
 
@@ -122,6 +125,12 @@ class Reader:
         for block in self.blocks(end):
             window = window[-_OVERLAP:] + block
             yield window
+
+
+def refuse_byte_order_mark(head: bytes) -> None:
+    if head.startswith(BYTE_ORDER_MARKS):
+        fix = "save it as UTF-8 with no byte order mark."
+        raise Fault("byte-order-mark", "starts with a byte order mark, which its parser refuses", fix)
 
 
 def damaged(reason: str, severity: Severity = "error") -> Fault:

@@ -15,6 +15,7 @@ from initializer.layouts.formats.reading import (
 
 _META_GRAPH = 2
 _GRAPH, _SAVER, _ASSET = 2, 3, 6
+_NODE, _OP, _FILE_NAME = 1, 2, 2
 _VARIABLE_OPS = ("VarHandleOp", "VariableV2", "Variable")
 
 # The index is a table in LevelDB's format.
@@ -23,8 +24,6 @@ _TABLE_SIGNATURE = bytes.fromhex("57fb808b247547db")
 _SHARD_COUNT, _SHARD, _OFFSET, _SIZE = 1, 3, 4, 5
 _MOST_SHARDS = 10_000
 _LONGEST_KEY = 2**16
-# Python's loader reads this entry, and TensorFlow Serving does not.
-_OBJECT_GRAPH = b"_CHECKPOINTABLE_OBJECT_GRAPH"
 
 
 def read(reader: Reader) -> Iterator[Reference]:
@@ -41,17 +40,18 @@ def read(reader: Reader) -> Iterator[Reference]:
         if number == _GRAPH:
             has_variables = _has_variables(reader, field_end)
         elif number == _ASSET:
-            names = [protobuf.text(reader, to) for n, to in protobuf.messages(reader, field_end) if n == 2]
+            names = protobuf.texts(reader, field_end, _FILE_NAME)
             yield from (Reference(f"assets/{name}", severity="warning") for name in names)
-    # TensorFlow Serving loads such a model without its variables, and then fails every request.
-    if has_saver and has_variables:
-        yield Reference("variables/variables.index", "variables-index")
+    # With no index TensorFlow Serving restores nothing, and then fails each request that needs a variable.
+    if has_saver:
+        code = "missing-file" if has_variables else None
+        yield Reference("variables/variables.index", "variables-index", code_if_missing=code)
 
 
 def _has_variables(reader: Reader, end: int) -> bool:
     for number, node_end in protobuf.messages(reader, end):
-        if number == 1 and protobuf.may_hold(reader, node_end, b"Var"):
-            ops = [protobuf.text(reader, to) for n, to in protobuf.messages(reader, node_end) if n == 2]
+        if number == _NODE and protobuf.may_hold(reader, node_end, b"Var"):
+            ops = protobuf.texts(reader, node_end, _OP)
             if any(op in _VARIABLE_OPS for op in ops):
                 return True
     return False
@@ -61,19 +61,18 @@ def read_index(reader: Reader) -> Iterator[Reference]:
     if reader.size < _FOOTER_SIZE or reader.tail(8) != _TABLE_SIGNATURE:
         raise Fault("truncated", "does not end as an index of variables does")
     count = 0
-    ends: dict[tuple[int, bool], int] = {}
+    ends: dict[int, int] = {}
     for key, end in _table(reader):
         numbers = {field.number: field.value for field in protobuf.fields(reader, end) if not field.has_bytes}
         if not key:
             count = numbers.get(_SHARD_COUNT, 0)
         elif numbers.get(_SIZE):
-            shard = (numbers.get(_SHARD, 0), key == _OBJECT_GRAPH)
+            shard = numbers.get(_SHARD, 0)
             ends[shard] = max(ends.get(shard, 0), numbers.get(_OFFSET, 0) + numbers[_SIZE])
             if len(ends) > _MOST_SHARDS:
                 raise Unchecked("it names too many files")
-    for (number, is_object_graph), size in sorted(ends.items()):
-        name = f"variables.data-{number:05}-of-{count:05}"
-        yield Reference(name, None, size, "missing-shard", "warning" if is_object_graph else "error")
+    for number, size in sorted(ends.items()):
+        yield Reference(f"variables.data-{number:05}-of-{count:05}", None, size, "missing-shard")
 
 
 def _table(reader: Reader) -> Iterator[tuple[bytes, int]]:

@@ -32,9 +32,9 @@ def compression_of(head: bytes) -> str | None:
     return next((name for name, pattern in _SIGNATURES.items() if re.match(pattern, head)), None)
 
 
-def inflated(file: BinaryIO, compression: str, budget: Budget) -> BinaryIO:
+def inflated(file: BinaryIO, compression: str, budget: Budget, *, one_stream: bool = False) -> BinaryIO:
     """The content of `file`. Reading it raises a Fault where the stream is damaged or cut."""
-    return seekable(lambda: _inflate(file, compression), budget)
+    return seekable(lambda: _inflate(file, compression, one_stream), budget)
 
 
 def inflated_head(file: BinaryIO, compression: str, budget: Budget) -> bytes | None:
@@ -96,7 +96,7 @@ class _Replayed(io.RawIOBase):
         self._end += len(block)
 
 
-def _inflate(file: BinaryIO, compression: str) -> Iterator[bytes]:
+def _inflate(file: BinaryIO, compression: str, one_stream: bool) -> Iterator[bytes]:
     file.seek(0)
     if compression == "zfile":
         # Python 2 padded the length with one more space.
@@ -109,6 +109,8 @@ def _inflate(file: BinaryIO, compression: str) -> Iterator[bytes]:
             # Streams may follow one another, with zeros between them.
             if not (data := decoder.unused_data or file.read(BLOCK_SIZE)):
                 return
+            if one_stream:
+                raise Fault("too-long", f"has more bytes after the end of its {compression} stream")
             data, (decoder, error) = data.lstrip(b"\0"), _decoder(compression)
         exhausted = False
         if not data and getattr(decoder, "needs_input", True):

@@ -4,7 +4,7 @@ import re
 
 from initializer.layouts.formats import json_text
 from initializer.layouts.formats.kinds import LEGACY_XGBOOST
-from initializer.layouts.formats.reading import OtherKind, Reader, Unchecked, damaged
+from initializer.layouts.formats.reading import OtherKind, Reader, Unchecked, damaged, refuse_byte_order_mark
 
 # The width in bytes of each of UBJSON's fixed types.
 _INTEGERS = {b"i": 1, b"U": 1, b"I": 2, b"l": 4, b"L": 8}
@@ -12,6 +12,8 @@ _WIDTHS = _INTEGERS | {b"d": 4, b"D": 8, b"C": 1, b"Z": 0, b"T": 0, b"F": 0, b"N
 _DEEPEST = 64
 # The sizes of the binary form's records.
 _LEARNER, _FOREST, _TREE, _NODE = 136, 160, 148, 36
+# Where the learner's record says whether attributes follow the trees.
+_ATTRIBUTES_FLAG = 12
 
 
 def read(reader: Reader) -> None:
@@ -25,6 +27,7 @@ def read(reader: Reader) -> None:
     elif re.match(LEGACY_XGBOOST, reader.head, re.DOTALL):
         _skip_binary_form(reader)
     else:
+        refuse_byte_order_mark(reader.head)
         raise OtherKind
 
 
@@ -69,7 +72,9 @@ def _skip_array(reader: Reader, depth: int) -> None:
 
 
 def _skip_binary_form(reader: Reader) -> None:
-    reader.skip(_LEARNER + 4 * reader.head.startswith(b"binf"))
+    reader.skip(_ATTRIBUTES_FLAG + 4 * reader.head.startswith(b"binf"))
+    has_attributes = reader.number(4)
+    reader.skip(_LEARNER - _ATTRIBUTES_FLAG - 4)
     reader.skip(reader.number(8))
     booster = reader.take(min(reader.number(8), len("gblinear")))
     if booster not in (b"gbtree", b"dart"):
@@ -82,3 +87,8 @@ def _skip_binary_form(reader: Reader) -> None:
         reader.skip(_TREE - 8 + _NODE * reader.number(4))
     # Each tree's output group.
     reader.skip(4 * trees)
+    if has_attributes and booster == b"gbtree":
+        # Pairs of strings.
+        for _ in range(2 * reader.number(8)):
+            reader.budget.step()
+            reader.skip(reader.number(8))

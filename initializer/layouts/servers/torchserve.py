@@ -53,8 +53,7 @@ def check(draft: Draft, verdict: Verdict) -> None:
         fix = "upload one with a model_snapshot, or set --server torchserve to have one written."
         verdict.error("no-config", f"there is no {_CONFIG}", fix)
     elif (content := draft.config(_CONFIG)) is not None:
-        if content:
-            verdict.opens(_CONFIG)
+        verdict.opens(_CONFIG)
         properties = _read_properties(content)
         if "model_snapshot" in properties:
             _check_snapshot(draft, verdict, properties["model_snapshot"])

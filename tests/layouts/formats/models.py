@@ -1,5 +1,6 @@
 """The files in samples/, which programs/save_samples.py made, and ways to damage and check them."""
 
+import hashlib
 import io
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -9,6 +10,8 @@ from initializer import layouts
 from initializer.core.layout import Finding
 from initializer.core.settings import Settings
 from initializer.layouts import formats
+from tests.support import tools
+from tests.support.command import write_tree
 
 SAMPLES = Path(__file__).parent / "samples"
 LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:" + b"4d" * 32 + b"\nsize 90868376\n"
@@ -122,3 +125,9 @@ def examined(files: Mapping[str, bytes], settings: Settings, **tree_fields: obje
     plan = layouts.examine(tree, settings)
     published = {plan.moves.get(path, path): data for path, data in files.items() if path not in plan.drops}
     return Examined({**published, **plan.writes}, plan.layout.findings, set(layouts.unneeded(tree, settings)))
+
+
+def written(name: str, files: Mapping[str, bytes]) -> Path:
+    """A lasting directory that holds these files."""
+    digest = hashlib.sha256(repr(sorted(files.items())).encode()).hexdigest()
+    return tools.cached([name, digest], lambda folder: write_tree(folder, files))

@@ -31,8 +31,9 @@ _VERSION_IN_BYTES = re.compile(rb"_sklearn_version.{1,20}?(%b)" % _VERSION.encod
 
 def read(reader: Reader) -> None:
     scan, compression = Scan(), compression_of(reader.head)
+    content = _content(reader, compression)
     try:
-        walk(_content(reader, compression), scan, reader.budget)
+        walk(content, scan, reader.budget)
     except Fault:
         if scan.protocol is None and not scan.calls_something and not compression:
             raise OtherKind from None
@@ -44,6 +45,12 @@ def read(reader: Reader) -> None:
             raise Fault("truncated", "does not end as a pickle does", severity="warning") from None
         raise
     refuse_script_imports(scan)
+    try:
+        content.read(1)
+    except Fault as fault:
+        # joblib does not miss a checksum that was cut off.
+        if fault.code == "too-long":
+            raise
 
 
 def refuse_script_imports(scan: Scan, severity: Severity = "error") -> None:
@@ -84,7 +91,10 @@ def describe(path: str, size: int, open: Open, budget_bytes: int) -> Serialiser:
 
 
 def _content(reader: Reader, compression: str | None) -> BinaryIO:
-    return inflated(reader.file, compression, reader.budget) if compression else reader.file
+    if not compression:
+        return reader.file
+    # joblib's reader for these two never returns from a file with bytes after the stream.
+    return inflated(reader.file, compression, reader.budget, one_stream=compression in ("zlib", "gzip"))
 
 
 def _joblib_release(scan: Scan) -> str | None:

@@ -7,6 +7,7 @@ import warnings
 
 from initializer.core.paths import join
 from initializer.layouts.draft import Draft
+from initializer.layouts.formats import onnx
 from initializer.layouts.missing import report_dangling
 from initializer.layouts.names import SAVED_MODEL, listed, name_of, suffix_of
 from initializer.layouts.servers.triton.config import Config
@@ -52,6 +53,8 @@ def open_version(draft: Draft, verdict: Verdict, model: TritonModel, folder: str
     verdict.opens(path, *_kinds(draft, model, path))
     if model.backend == "python":
         _check_program(draft, verdict, path)
+    elif model.backend == "onnxruntime" and model.config and (model.config.inputs or model.config.outputs):
+        _check_tensor_names(draft, verdict, model.config_path, model.config, path)
 
 
 def _kinds(draft: Draft, model: TritonModel, path: str) -> tuple[str, ...]:
@@ -80,6 +83,19 @@ def _report_no_file(draft: Draft, verdict: Verdict, model: TritonModel, folder: 
     holds = listed([*draft.files_in(folder), *draft.folders_in(folder)]) or "nothing"
     message = f"{folder}/ has no {name[:200]} for the {model.backend} backend; it holds {holds}"
     verdict.error("no-model-file", message, "upload or rename it, or set default_model_filename.", folder)
+
+
+def _check_tensor_names(draft: Draft, verdict: Verdict, config_path: str, config: Config, path: str) -> None:
+    """The ONNX Runtime backend refuses a config with a tensor that the graph lacks."""
+    if not (names := onnx.tensor_names(path, draft.files[path], draft.open)):
+        return
+    for role, declared, present in zip(
+        ("input", "output"), (config.inputs, config.outputs), names, strict=True
+    ):
+        if unknown := [name[:100] for name in sorted(declared.keys() - set(present))]:
+            actual = listed([name[:100] for name in present])
+            message = f"{config_path} has the {role} {listed(unknown)}, and {path} has only {actual}"
+            verdict.error("invalid-config", message, "use the graph's own names.", config_path)
 
 
 def _check_program(draft: Draft, verdict: Verdict, path: str) -> None:

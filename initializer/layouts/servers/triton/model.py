@@ -1,12 +1,12 @@
 """One directory of a Triton repository, as Triton reads it."""
 
-import codecs
 import re
 from functools import cached_property
 
 from initializer.core.paths import join
 from initializer.layouts.contents import CONFIG_LIMIT
 from initializer.layouts.draft import Draft
+from initializer.layouts.formats.reading import BYTE_ORDER_MARKS
 from initializer.layouts.names import TRITON_FILES
 from initializer.layouts.recognition import triton_models
 from initializer.layouts.servers.triton.config import Config, parse
@@ -15,7 +15,6 @@ from initializer.layouts.servers.triton.text_format import InvalidConfig
 CONFIG = "config.pbtxt"
 LONGEST_CONFIG = 2**20
 ALL_CONFIGS_LIMIT = 8 * 2**20
-_BYTE_ORDER_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 # By platform: its backend and its file.
 _PLATFORMS = {
     "tensorflow_savedmodel": ("tensorflow", "model.savedmodel"),
@@ -50,7 +49,7 @@ class TritonModel:
         # None if there is a config.pbtxt and we do not know what it says.
         self.config: Config | None = None
         content = None if self.is_oversized else self.config_content()
-        self.has_byte_order_mark = bool(content and content.startswith(_BYTE_ORDER_MARKS))
+        self.has_byte_order_mark = bool(content and content.startswith(BYTE_ORDER_MARKS))
         if self.has_byte_order_mark:
             self.fault = "it starts with a byte order mark"
         elif content is not None:

@@ -8,6 +8,7 @@ Each load has a process of its own, since some of these libraries abort on a dam
 import importlib
 import json
 import os
+import signal
 import sys
 from pathlib import Path
 
@@ -42,11 +43,16 @@ def openvino(path):
 
 
 def savedmodel(path):
-    """With a session and the graph's own restore operation, as TensorFlow Serving does."""
+    """As TensorFlow Serving does: in a session, with the graph's restore operation if there is an index."""
     tf = importlib.import_module("tensorflow").compat.v1
+    loader = importlib.import_module("tensorflow.python.saved_model.loader_impl").SavedModelLoader(
+        str(Path(path).parent)
+    )
     with tf.Session(graph=tf.Graph()) as session:
-        graph = tf.saved_model.load(session, ["serve"], str(Path(path).parent))
-        signature = graph.signature_def["serving_default"]
+        saver, _ = loader.load_graph(session.graph, ["serve"])
+        if Path(path).with_name("variables").joinpath("variables.index").exists():
+            loader.restore_variables(session, saver)
+        signature = loader.get_meta_graph_def_from_tags(["serve"]).signature_def["serving_default"]
         session.run(signature.outputs["output_0"].name, {signature.inputs["x"].name: ROW})
 
 
@@ -103,7 +109,10 @@ LIBRARIES = {
 
 def loads(kind, path):
     if not (child := os.fork()):
-        os.dup2(2, 1)
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        os.dup2(1, 2)
+        # joblib and LightGBM spin for ever on some damaged files.
+        signal.setitimer(signal.ITIMER_PROF, 2 if kind in ("pickle", "lightgbm") else 30)
         try:
             globals()[kind](path)
         except BaseException:
