@@ -7,6 +7,7 @@ import pytest
 from initializer.core.settings import Settings
 from initializer.layouts import Tree, examine
 from initializer.layouts.runtime import RENAMED_MODULES
+from initializer.trust.pickles import refuse_pickles
 from tests.servers.environments import KSERVE_0_8, KSERVE_0_8_WITH_NEWER_JOBLIB, RELEASES
 from tests.servers.serving import PROGRAMS
 from tests.support import tools
@@ -59,6 +60,13 @@ def test_the_renamed_modules(release, old, new):
     program = "import sys, importlib.util as u; print({bool(u.find_spec(name)) for name in sys.argv[1:]})"
     for names, present in ((RENAMED_MODULES, old), (RENAMED_MODULES.values(), new)):
         assert tools.call(RELEASES[release].interpreter(), "-c", program, *names).strip() == str({present})
+
+
+@pytest.mark.parametrize("writer", RELEASES[2:], ids=lambda release: release.runtime)
+def test_the_gate_knows_what_each_release_since_0_22_writes(dumps, writer):
+    sizes = {path.name: path.stat().st_size for path in dumps[writer].iterdir()}
+    assert len(sizes) > 3
+    refuse_pickles(sizes, lambda name: dumps[writer].joinpath(name).open("rb"), "known")
 
 
 def test_a_newer_joblib_than_the_servers(bucket, tmp_path, dest, dumps):

@@ -38,7 +38,9 @@ def saved(tmp_path_factory):
     )
     tools.call(programs / "python", "-c", SAVE, cwd=folder)
     archiver = (programs / "torch-model-archiver", "--model-name", "triple", "--version", "2.5")
-    tools.call(*archiver, "--serialized-file", "scripted.pt", "--handler", "handler.py", cwd=folder)
+    for form in ("default", "tgz"):
+        options = ("--serialized-file", "scripted.pt", "--handler", "handler.py", "--archive-format", form)
+        tools.call(*archiver, *options, cwd=folder)
     return folder
 
 
@@ -51,6 +53,8 @@ def torchserve(folder: Path, scratch: Path) -> tuple[list[object], dict[str, str
         "PATH": f"{programs}{os.pathsep}{os.environ['PATH']}",
         "JAVA_HOME": str(java),
         "TEMP": str(scratch),
+        # For a quick start.
+        "JAVA_TOOL_OPTIONS": "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC",
     }
     # One address for both, as in the file that we write.
     env |= dict.fromkeys(("TS_INFERENCE_ADDRESS", "TS_MANAGEMENT_ADDRESS"), f"http://127.0.0.1:{port}")
@@ -59,8 +63,9 @@ def torchserve(folder: Path, scratch: Path) -> tuple[list[object], dict[str, str
     return command, env, port
 
 
-def test_a_bare_archive(bucket, tmp_path, dest, saved):
-    files = {"triple.mar": (saved / "triple.mar").read_bytes()}
+@pytest.mark.parametrize("name", ["triple.mar", "triple.tar.gz"])
+def test_a_bare_archive(bucket, tmp_path, dest, saved, name):
+    files = {name: (saved / name).read_bytes()}
     command, env, _ = torchserve(write_tree(tmp_path / "plain", files), tmp_path)
     with pytest.raises(RuntimeError, match="--ts-config file not found"):
         tools.call(*command, env=env, cwd=tmp_path)

@@ -1,0 +1,46 @@
+"""Model archives. The real TorchServe starts on each tree, and is asked for a prediction."""
+
+import re
+from pathlib import Path
+
+from tests.mutation.families import Family
+from tests.mutation.loaders import Outcome, made
+from tests.servers import environments
+from tests.servers.serving import post
+from tests.servers.test_torchserve import torchserve
+from tests.support import tools
+
+# TorchServe stays up when a model fails, so its log has to say.
+FAILED = re.compile(
+    r"Backend worker (process died|error)|Error while registering|Invalid snapshot|Exception in.*"
+)
+
+
+def predict(folder: Path) -> Outcome:
+    scratch = folder.parent
+    command, env, port = torchserve(folder, scratch)
+    log = scratch / "log"
+
+    def is_settled() -> bool:
+        return bool(FAILED.search(log.read_text(errors="replace")) or tools.listening(port))
+
+    try:
+        with tools.Server(command, port=port, log=log, env=env, cwd=scratch, ready=is_settled) as server:
+            failure = FAILED.search(server.output())
+            answer = failure[0] if failure else post(f"{server.url}/predictions/triple", [2.0])
+    except ChildProcessError:
+        answer = log.read_text(errors="replace")[-300:]
+    return Outcome(str(answer)) if isinstance(answer, list) else Outcome(None, str(answer))
+
+
+def family(name: str, form: str, **fields) -> Family:
+    def model() -> Path:
+        return made(environments.torch, "make_archives.py") / form
+
+    return Family(name, "torchserve", model, predict, settings={"model_name": "triple"}, **fields)
+
+
+FAMILIES = [
+    family("torchserve-mar", "default"),
+    family("torchserve-unpacked", "no-archive", is_target=lambda path: path.startswith("model-store/")),
+]
