@@ -9,7 +9,7 @@ import hashlib
 import itertools
 import os
 import stat
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import BinaryIO
 
@@ -41,6 +41,15 @@ class StagedFile:
     link: str | None = None
     # The object's date, from `Entry.modified`.
     modified: float | None = None
+    # The destination, if `location` is a path in it.
+    holder: Folder | None = None
+
+    def open(self) -> BinaryIO:
+        if self.holder is None or self.location.startswith("/"):
+            return open(self.location, "rb")
+        # A descriptor of its own, as several threads may be reading.
+        with self.holder.child("") as dest:
+            return open(dest.open_file(self.location), "rb")
 
     @property
     def unchecked(self) -> bool:
@@ -55,11 +64,27 @@ class StagedTree:
     # Folders that the sources declare. Only a layout that needs an empty one creates it.
     folders: set[str] = field(default_factory=set)
 
-    def sizes(self) -> dict[str, int]:
-        return {path: file.size for path, file in self.files.items()}
+    def sizes(self) -> Mapping[str, int]:
+        return _Sizes(self.files)
 
     def open(self, path: str) -> BinaryIO:
-        return open(self.files[path].location, "rb")
+        return self.files[path].open()
+
+
+class _Sizes(Mapping[str, int]):
+    """A view, as a copy for 100,000 files would add to the run's peak memory."""
+
+    def __init__(self, files: dict[str, StagedFile]) -> None:
+        self._files = files
+
+    def __getitem__(self, path: str) -> int:
+        return self._files[path].size
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._files)
+
+    def __len__(self) -> int:
+        return len(self._files)
 
 
 def create_file(location: str, *, executable: bool = False, keep: bool = False, append: bool = False) -> int:
