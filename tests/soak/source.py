@@ -1,0 +1,72 @@
+"""A model that changes, kept in a bucket both as a folder and as an archive."""
+
+import gzip
+import pickle
+import shutil
+from pathlib import Path
+
+from tests.support.command import write_tree
+from tests.support.minio import Bucket
+from tests.support.samples import MIB, noise, tar_of
+from tests.trust.signature.keys import Identity
+from tests.trust.signature.signer import Signer
+
+MARKER = "_SUCCESS"
+# What each path may hold. Triton loads the first two, and MLServer the third.
+CONTENTS = {
+    "config.pbtxt": lambda version: b'backend: "python"\nmax_batch_size: %d\n' % version,
+    "1/model.py": lambda version: b"VERSION = %d\n" % version,
+    "model.pkl": lambda version: pickle.dumps(version, protocol=4),
+    "2/model.py": lambda version: b"VERSION = 2, %d\n" % version,
+    # Large enough for an archive to be unpacked while it arrives.
+    "1/weights": lambda version: noise(MIB + 1, version),
+    "notes": lambda version: b"a file, %d" % version,
+    "notes/deep/a.txt": lambda version: b"in a folder, %d" % version,
+    # A signature leaves this out.
+    ".git/HEAD": lambda version: b"%d" % version,
+}
+# A version for a path, or None to delete it.
+Change = tuple[str, int | None]
+
+
+class Source:
+    def __init__(self, bucket: Bucket, folder: Path, signer: Signer, author: Identity, *, crc: bool) -> None:
+        self.bucket, self._folder, self._signer, self._author = bucket, folder, signer, author
+        self._client = bucket.minio.client if crc else bucket.minio.plain_client
+        self._files: dict[str, bytes] = {}
+        # Grows with each upload.
+        self.generation = 0
+        self.change([(path, 0) for path in list(CONTENTS)[:5]], sign=True)
+
+    def change(self, changes: list[Change], *, sign: bool) -> None:
+        files = dict(self._files)
+        for path, version in changes:
+            files = {
+                p: c
+                for p, c in files.items()
+                if not (f"{p}/".startswith(f"{path}/") or path.startswith(f"{p}/"))
+            }
+            files |= {} if version is None else {path: CONTENTS[path](version)}
+        if not any(path[0] != "." and path != "model.sig" for path in files):
+            return
+        if sign:
+            shutil.rmtree(self._folder, ignore_errors=True)
+            unsigned = {path: content for path, content in files.items() if path != "model.sig"}
+            files["model.sig"] = self._signer.with_key(
+                write_tree(self._folder, unsigned), self._author
+            ).read_bytes()
+        self.bucket.delete(*(f"m/{path}" for path in self._files.keys() - files.keys()))
+        for path, content in files.items() - self._files.items():
+            self._put(f"m/{path}", content)
+        self._put("packed/m.tar.gz", gzip.compress(tar_of(files), 0, mtime=0))
+        self._files, self.generation = files, self.generation + 1
+
+    def uri(self, *, packed: bool) -> str:
+        return self.bucket.uri("packed/m.tar.gz" if packed else "m/")
+
+    def mark(self, *, complete: bool) -> None:
+        for key in (f"m/{MARKER}", f"packed/{MARKER}"):
+            self._put(key, b"") if complete else self.bucket.delete(key)
+
+    def _put(self, key: str, content: bytes) -> None:
+        self._client.put_object(Bucket=self.bucket.name, Key=key, Body=content)
