@@ -2,11 +2,12 @@
 
 import errno
 import hashlib
+import itertools
 import os
 import stat
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, replace
+from typing import BinaryIO, Literal
 
 from initializer.core import documents, paths
 from initializer.core.discovered import Discovered
@@ -89,7 +90,7 @@ def read_manifest(dest: str | os.PathLike[str]) -> Manifest:
         with open(os.open(location, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb") as file:
             if not stat.S_ISREG(os.fstat(file.fileno()).st_mode):
                 raise documents.Unreadable("it is not a file")
-            manifest = documents.decode(Manifest, file.read(), newest_version=1)
+            manifest = _decode(file)
         _check(manifest)
     except (FileNotFoundError, NotADirectoryError):
         raise NotFound(
@@ -105,6 +106,21 @@ def read_manifest(dest: str | os.PathLike[str]) -> Manifest:
     except ValueError as error:
         raise Corrupt(f"{location} is damaged ({error})", "fetch the model again.") from None
     return manifest
+
+
+def _decode(file: BinaryIO) -> Manifest:
+    """As we write it, the files come last, one to a line. Reading them so takes a third of the memory."""
+    head = b"".join(itertools.takewhile(b'  "files": [\n'.__ne__, file))
+    try:
+        manifest = documents.decode(Manifest, head + b'"files": []}', newest_version=1)
+        lines, checked = itertools.takewhile(b"  ]\n".__ne__, file), documents.adapter_for(FileRecord)
+        files = tuple(checked.validate_json(line.rstrip(b",\n")) for line in lines)
+        if file.read(16) == b"}\n":
+            return replace(manifest, files=files)
+    except ValueError:
+        pass
+    file.seek(0)
+    return documents.decode(Manifest, file.read(), newest_version=1)
 
 
 def _check(manifest: Manifest) -> None:

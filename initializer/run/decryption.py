@@ -33,7 +33,7 @@ def decrypt(tree: StagedTree, made: MadeFiles, run: Run) -> None:
     if not encrypted and not any(file.member for file in tree.files.values()):
         log.warning("CONFIDENTIAL_ENABLED is true, but no file of the model is encrypted")
     for path, file in sorted(encrypted.items()):
-        with open(file.location, "rb") as stream:
+        with file.open() as stream:
             envelope = read_envelope(stream, path)
             blocks = cipher.plaintext(envelope, keys(), run.settings.max_unpacked_size)
             plain = made.write(blocks, executable=bool(os.fstat(stream.fileno()).st_mode & 0o100))
@@ -71,5 +71,5 @@ def _has_suffix(path: str) -> bool:
 
 
 def _holds_jwe(file: StagedFile, *, in_doubt: bool) -> bool:
-    with open(file.location, "rb") as stream:
+    with file.open() as stream:
         return looks_encrypted(stream, in_doubt=in_doubt)

@@ -2,7 +2,8 @@
 
 import contextlib
 import functools
-from collections.abc import Iterable, Iterator, Sequence
+from collections import ChainMap
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, BinaryIO, NamedTuple
 
 from initializer.core.errors import Corrupt, InitializerError, Mismatch, SourceChanged, UnsafeContent
@@ -25,7 +26,7 @@ _PAUSE_AFTER_CHANGE = 0.2
 
 class Fetched(NamedTuple):
     # By item name: downloaded now, or published by an earlier run.
-    objects: dict[str, StagedFile]
+    objects: Mapping[str, StagedFile]
     # For each source, what its archives hold, if an earlier run has published that.
     members: list[dict[str, StagedFile] | None]
     # Set if there are archives to unpack.
@@ -188,10 +189,10 @@ class Rounds:
         self._run.fetched_bytes += file.size
 
     def _open(self, item: Item) -> BinaryIO:
-        return open((self._reused.get(item.name) or self._downloaded[item.name]).location, "rb")
+        return (self._reused.get(item.name) or self._downloaded[item.name]).open()
 
-    def _decoded(self) -> dict[str, StagedFile]:
-        objects = self._reused | self._downloaded
+    def _decoded(self) -> Mapping[str, StagedFile]:
+        objects = ChainMap({}, self._downloaded, self._reused)
         for item in self._root.items:
             if item.entry.encoding == "gzip" and item.name in self._downloaded:
                 from initializer.unpack.extract import inflate
