@@ -1,5 +1,6 @@
 """Installed outside the checkout, with only the dependencies that it declares."""
 
+import ast
 import os
 import re
 import shutil
@@ -80,3 +81,26 @@ def test_the_locks_cover_the_declared_dependencies_and_name_no_index() -> None:
                 f"{requirement} is not in {lock}: run `make lock`"
             )
         assert "://" not in text
+
+
+def test_what_is_imported_is_declared_and_nothing_else():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    needs = [*project["dependencies"], *project["optional-dependencies"]["kerberos"]]
+    imported = set()
+    for file in (ROOT / "initializer").rglob("*.py"):
+        for node in ast.walk(ast.parse(file.read_text())):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                imported |= {f"{getattr(node, 'module', '')}.{alias.name}".strip(".") for alias in node.names}
+    ours = {*sys.stdlib_module_names, "initializer", "compression", "_typeshed"}
+    outside = {canonicalize_name(name) + "-" for name in imported if name.partition(".")[0] not in ours}
+    modules = {
+        "pyyaml": "yaml",
+        "google-auth": "google-(o?auth2?)",
+        "azure-storage-file-share": "azure-storage-fileshare",
+    }
+    declared = [
+        modules.get(name, name) + "-" for name in (canonicalize_name(Requirement(n).name) for n in needs)
+    ]
+
+    assert [name for name in outside if not re.match("|".join(declared), name)] == []
+    assert [name for name in declared if not any(re.match(name, module) for module in outside)] == []
