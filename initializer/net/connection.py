@@ -20,10 +20,9 @@ _SECONDS_BETWEEN_CHECKS = 0.2
 # A long body is collected in bursts of this size, with a nap in between, and not packet by packet.
 _BURST = 128 * 2**10
 _NAP_SECONDS = 0.002
+_LARGEST_LOAN = 2**20
 
-_FINAL_HEAD = re.compile(r"^HTTP/[\d.]+ +([2-9]\d\d)[^\n]*\n(.*?)^\r?\n", re.M | re.S | re.I)
-_FIELD = re.compile(r"^([^:\s]+)[ \t]*:(.*)", re.M)
-_FOLD = re.compile(r"\r?\n[ \t]+")
+_STATUS = re.compile(r"\s*HTTP/[\d.]+ +(\d{3})", re.IGNORECASE)
 _FORBIDDEN = re.compile("[\r\n\0\u0100-\U0010ffff]")
 # An empty value stops libcurl from adding its own.
 _NOT_ADDED = ("accept", "content-type", "expect")
@@ -44,6 +43,9 @@ class Connection:
         # libcurl's result, once the transfer has ended.
         self._result: int | None = None
         self._received = 0
+        self._long = False
+        # The method that libcurl is set to, if it was set with no body.
+        self._method = "GET"
         # What has arrived, and how long it took, since the rate was last found to be enough.
         self._recent, self._waited = 0, 0.0
 
@@ -54,6 +56,33 @@ class Connection:
         # As part of the URL, libcurl would respell its escapes, which a signature may cover.
         handle.set(REQUEST_TARGET, (self._prefix + target_of(url)).encode())
         handle.set_list(pycurl.HTTPHEADER, _header_lines(url, headers))
+        if method != self._method or body is not None:
+            self._set_method(method, body)
+        handle.start()
+        started, deadline = time.monotonic(), None
+        while True:
+            self._result = handle.advance()
+            if handle.head.waiting() and (head := _final_head(handle.head.peek())):
+                if head.status == 407:
+                    raise proxy_refusal(self.route, "HTTP 407")
+                self._received = handle.body.waiting()
+                return head
+            if self._result is not None:
+                raise self._failure()
+            # libcurl times the connecting. Interim replies do not put this deadline off.
+            now = time.monotonic()
+            if (
+                not deadline
+                and now - started > _SECONDS_BETWEEN_CHECKS
+                and handle.number(pycurl.REQUEST_SIZE)
+            ):
+                deadline = now + timeout
+            if deadline and now > deadline:
+                raise Transient(f"the connection to {url} timed out")
+            self._wait()
+
+    def _set_method(self, method: str, body: bytes | None) -> None:
+        handle, self._method = self._handle, method if body is None else ""
         if body is None and method not in ("POST", "PUT"):
             handle.set(pycurl.NOBODY if method == "HEAD" else pycurl.HTTPGET, 1)
         else:
@@ -61,43 +90,41 @@ class Connection:
             handle.set(pycurl.POSTFIELDSIZE, len(body or b""))
             handle.set(pycurl.COPYPOSTFIELDS, body or b"")
         handle.set(pycurl.CUSTOMREQUEST, method.encode())
-        handle.start()
-        deadline = None
-        while True:
-            self._result = handle.advance()
-            if head := _final_head(handle.head.peek()):
-                return self._unless_refused(head)
-            if self._result is not None:
-                raise self._failure()
-            # libcurl times the connecting. Interim replies do not put this deadline off.
-            if deadline is None and handle.number(pycurl.REQUEST_SIZE):
-                deadline = time.monotonic() + timeout
-            if deadline and time.monotonic() > deadline:
-                raise Transient(f"the connection to {url} timed out")
-            self._wait()
 
     def readinto(self, buffer: memoryview) -> int:
-        """Fill `buffer`, unless that takes long. What did arrive is returned before a failure is raised."""
-        handle, size, started = self._handle, len(buffer), time.monotonic()
-        filled = handle.body.take_into(buffer)
-        while filled < size and self._result is None:
+        self._collect(min(len(buffer), 2 * _BURST))
+        return self._handle.body.take_into(buffer)
+
+    def lend(self, size: int) -> memoryview:
+        self._collect(min(size, _LARGEST_LOAN))
+        data = self._handle.body.peek()
+        self._handle.body.clear()
+        return data
+
+    def _collect(self, wanted: int) -> None:
+        """Wait for about this much of the body, or less if that takes long.
+
+        What did arrive is handed out before a failure is raised.
+        """
+        handle, started = self._handle, time.monotonic()
+        if held := handle.body.waiting():
+            return
+        while held < wanted and self._result is None:
             self._result = handle.advance()
-            count = handle.body.take_into(buffer[filled:])
-            filled += count
-            if count >= _BURST or filled == size or self._result is not None:
+            before, held = held, handle.body.waiting()
+            if held - before >= _BURST or held >= wanted or self._result is not None:
                 continue
             if time.monotonic() - started > _SECONDS_BETWEEN_CHECKS:
-                if filled:
+                if held:
                     break
                 started = self._keep_pace(0, started)
-            if count and self._received + filled > 2 * _BURST:
+            if held > before and self._received + held > 2 * _BURST:
                 time.sleep(_NAP_SECONDS)
             else:
                 self._wait()
-        self._keep_pace(filled, started)
-        if size and not filled and self._result:
+        self._keep_pace(held, started)
+        if wanted and not held and self._result:
             raise self._failure(in_body=True)
-        return filled
 
     def _keep_pace(self, count: int, started: float) -> float:
         """Time the transfer out if it is too slow. Only time spent reading counts. Returns the time now."""
@@ -121,17 +148,14 @@ class Connection:
             self._result = self._handle.advance()
         if self._result != pycurl.E_OK:
             return False
-        if self._received + self._handle.body.waiting() > _BURST // 2:
-            self._handle.shrink()
+        # A connection keeps a large buffer only while it carries long bodies.
+        was_long, self._long = self._long, self._received > _BURST
+        if was_long and not self._long:
+            self._handle.body.shrink()
         return True
 
     def close(self) -> None:
         self._handle.close()
-
-    def _unless_refused(self, head: Head) -> Head:
-        if head.status == 407:
-            raise proxy_refusal(self.route, "HTTP 407")
-        return head
 
     def _failure(self, *, in_body: bool = False) -> InitializerError:
         code, text, route = self._result or 0, self._handle.error, self.route
@@ -157,9 +181,11 @@ def _header_lines(url: Url, headers: Mapping[str, str]) -> list[bytes]:
     return [line.encode("latin-1") for line in lines]
 
 
-def _final_head(received: bytes) -> Head | None:
+def _final_head(received: memoryview) -> Head | None:
     """libcurl has checked the syntax and bounded the size. Interim replies come first, and trailers last."""
-    if not (match := _FINAL_HEAD.search(received.decode("latin-1"))):
-        return None
-    fields = _FIELD.findall(_FOLD.sub(" ", match[2]))
-    return Head(int(match[1]), [(name.lower(), value.strip(" \t\r")) for name, value in fields])
+    text = str(received, "latin-1").replace("\r\n", "\n").replace("\n ", " ").replace("\n\t", " ")
+    for block in text.split("\n\n")[:-1]:
+        if (match := _STATUS.match(block)) and (status := int(match[1])) >= 200:
+            pairs = (line.partition(":") for line in block.split("\n")[1:])
+            return Head(status, [(name.rstrip().lower(), value.strip(" \t")) for name, _, value in pairs])
+    return None

@@ -5,8 +5,10 @@ because they take the interpreter lock for every 16 KiB and for every header lin
 writes into memory by itself, with no callback.
 """
 
+import contextlib
 import ctypes
 import functools
+import mmap
 import weakref
 from collections.abc import Iterable
 from ctypes import (
@@ -32,7 +34,8 @@ from initializer.core.errors import BadConfig
 _ERRORBUFFER, _SSL_CTX_FUNCTION, _SSL_CTX_DATA, _SUPPRESS_CONNECT_HEADERS = 10010, 20108, 10109, 265
 REQUEST_TARGET, E_PROXY = 10266, 97
 _ERROR_SIZE = 256
-_SHORT_COPY = 32 * 2**10
+# libcurl accepts 300 KiB of headers. A body is taken long before its spool is full.
+_HEAD_CAPACITY, _BODY_CAPACITY = 2**19, 4 * 2**20
 _X509_V_FLAG_PARTIAL_CHAIN = 0x80000
 _SSL_OP_IGNORE_UNEXPECTED_EOF = 1 << 7
 
@@ -44,7 +47,9 @@ _unlocking, _locked = ctypes.CDLL(_EXTENSION), ctypes.PyDLL(_EXTENSION)
 def _function(name: str, result: Any, *arguments: Any, slow: bool = False) -> Any:
     """Only a slow function gives up the interpreter lock, as getting it back costs more than a quick one."""
     function = (_unlocking if slow else _locked)[name]
-    function.restype, function.argtypes = result, arguments
+    function.restype = result
+    if arguments:
+        function.argtypes = arguments
     return function
 
 
@@ -59,46 +64,50 @@ _easy_cleanup = _function("curl_easy_cleanup", None, c_void_p)
 _multi_init = _function("curl_multi_init", c_void_p)
 _multi_add = _function("curl_multi_add_handle", c_int, c_void_p, c_void_p)
 _multi_remove = _function("curl_multi_remove_handle", c_int, c_void_p, c_void_p)
-_multi_perform = _function("curl_multi_perform", c_int, c_void_p, POINTER(c_int), slow=True)
 _multi_poll = _function("curl_multi_poll", c_int, c_void_p, c_void_p, c_uint, c_int, c_void_p, slow=True)
 _multi_info_read = _function("curl_multi_info_read", POINTER(_Message), c_void_p, POINTER(c_int))
 _multi_cleanup = _function("curl_multi_cleanup", c_int, c_void_p, slow=True)
 _slist_append = _function("curl_slist_append", c_void_p, c_void_p, c_char_p)
 _slist_free = _function("curl_slist_free_all", None, c_void_p)
-_open_memstream = _function("open_memstream", c_void_p, POINTER(c_void_p), POINTER(c_size_t))
-_fflush = _function("fflush", c_int, c_void_p)
+_fmemopen = _function("fmemopen", c_void_p, c_void_p, c_size_t, c_char_p)
+_setbuf = _function("setbuf", None, c_void_p, c_void_p)
 _rewind = _function("rewind", None, c_void_p)
 _fclose = _function("fclose", c_int, c_void_p)
-_free = _function("free", None, c_void_p)
-_short_copy = _function("memcpy", None, c_void_p, c_void_p, c_size_t)
-_long_copy = _function("memcpy", None, c_void_p, c_void_p, c_size_t, slow=True)
+# These run for each burst. They are given C values, which saves converting arguments.
+_multi_perform = _function("curl_multi_perform", c_int, slow=True)
+_ftell = _function("ftell", c_long)
 
 
 class Spool:
-    """A C stream in memory, which libcurl fills and Python empties."""
+    """A C stream over our own memory, which libcurl fills and Python empties.
 
-    def __init__(self) -> None:
-        self._start, self._size = c_void_p(), c_size_t()
-        self.open()
+    Only the pages that are written take up memory. Writing past the end fails the transfer.
+    """
 
-    def open(self) -> None:
-        self.file = c_void_p(_allocated(_open_memstream(self._start, self._size)))
+    def __init__(self, capacity: int) -> None:
+        self._memory = mmap.mmap(-1, capacity, flags=mmap.MAP_PRIVATE)
+        with contextlib.suppress(OSError):
+            self._memory.madvise(mmap.MADV_NOHUGEPAGE)
+        self._view = memoryview(self._memory)
+        self._address = ctypes.addressof(c_char.from_buffer(self._view))
+        self.file = c_void_p(_allocated(_fmemopen(self._address, capacity, b"w")))
+        _setbuf(self.file, None)
         self._taken = 0
 
     def waiting(self) -> int:
         """Count the bytes not yet taken."""
-        _fflush(self.file)  # Updates the start and the size.
-        return self._size.value - self._taken
+        written: int = _ftell(self.file)
+        return written - self._taken
 
-    def peek(self) -> bytes:
-        size = self.waiting()
-        return ctypes.string_at((self._start.value or 0) + self._taken, size)
+    def peek(self) -> memoryview:
+        """All that waits, without a copy. The next `Handle.advance` may overwrite it."""
+        return self._view[self._taken : _ftell(self.file)]
 
     def take_into(self, target: memoryview) -> int:
         waiting = self.waiting()
         if count := min(waiting, len(target)):
-            copy = _long_copy if count > _SHORT_COPY else _short_copy
-            copy(byref(c_char.from_buffer(target)), (self._start.value or 0) + self._taken, count)
+            # Unlike a slice assignment, this copies without the interpreter lock.
+            ctypes.memmove(byref(c_char.from_buffer(target)), self._address + self._taken, count)
             self._taken += count
             if count == waiting:
                 self.clear()
@@ -106,25 +115,27 @@ class Spool:
 
     def clear(self) -> None:
         _rewind(self.file)
-        self._size.value = self._taken = 0
+        self._taken = 0
+
+    def shrink(self) -> None:
+        """Give back the memory that a long body took."""
+        self._memory.madvise(mmap.MADV_DONTNEED)
 
     def close(self) -> None:
-        if self.file:
-            _fclose(self.file)
-            _free(self._start)
-            self.file = c_void_p()
+        _fclose(self.file)
 
 
 class Handle:
     """An easy handle in a multi handle of its own, so that the reader sets the pace. Not thread-safe."""
 
     def __init__(self) -> None:
-        self._multi, self._easy = _allocated(_multi_init()), _allocated(_easy_init())
-        self.head, self.body = Spool(), Spool()
+        self._multi, self._easy = c_void_p(_allocated(_multi_init())), c_void_p(_allocated(_easy_init()))
+        self.head, self.body = Spool(_HEAD_CAPACITY), Spool(_BODY_CAPACITY)
         # libcurl copies strings, but not lists.
         self._lists: dict[int, int | None] = {}
         self._error = ctypes.create_string_buffer(_ERROR_SIZE)
         self._count = c_int()
+        self._count_at = byref(self._count)
         self._release = weakref.finalize(
             self, _release, self._multi, self._easy, (self.head, self.body), self._lists, self._error
         )
@@ -178,7 +189,7 @@ class Handle:
 
     def advance(self) -> int | None:
         """Do what can be done without waiting. Return the transfer's result code once it has ended."""
-        if not _multi_perform(self._multi, self._count) and self._count.value:
+        if not _multi_perform(self._multi, self._count_at) and self._count.value:
             return None
         message = _multi_info_read(self._multi, self._count)
         result: int = message.contents.result if message else pycurl.E_OUT_OF_MEMORY
@@ -188,19 +199,13 @@ class Handle:
     def wait(self, milliseconds: int) -> None:
         _multi_poll(self._multi, None, 0, milliseconds, None)
 
-    def shrink(self) -> None:
-        """Between transfers, give back the memory that a long body took."""
-        self.body.close()
-        self.body.open()
-        self._set(pycurl.WRITEDATA, self.body.file)
-
     def close(self) -> None:
         """Nothing else may be called afterwards."""
         self._release()
 
 
 def _release(
-    multi: int, easy: int, spools: Iterable[Spool], lists: dict[int, int | None], _error: object
+    multi: c_void_p, easy: c_void_p, spools: Iterable[Spool], lists: dict[int, int | None], _error: object
 ) -> None:
     """It is given the error buffer so that the buffer outlives the handle."""
     _multi_remove(multi, easy)

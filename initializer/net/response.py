@@ -14,8 +14,8 @@ from initializer.core.errors import (
     RangeIgnored,
     Transient,
     UnsafeContent,
+    changed,
 )
-from initializer.core.errors import changed as changed
 from initializer.core.types import Checksum, Entry
 from initializer.core.urls import Url
 
@@ -46,7 +46,6 @@ class Response:
     ) -> None:
         # After redirects.
         self.address = address
-        self.url = address.reveal()
         self.status = head.status
         # Names are in lower case, and a repeated header's values are joined by commas.
         self.headers: dict[str, str] = {}
@@ -59,12 +58,15 @@ class Response:
     def readinto(self, buffer: memoryview, /) -> int:
         return self._connection.readinto(buffer) if self._connection else 0
 
+    def lend(self, size: int) -> memoryview:
+        """Read about `size` bytes without a copy. The view is valid only until the next read or the close."""
+        return self._connection.lend(size) if self._connection else memoryview(b"")
+
     def _read_up_to(self, limit: int) -> bytes:
         data = bytearray()
-        buffer = memoryview(bytearray(min(limit, 2**16)))
         with self:
-            while len(data) < limit and (count := self.readinto(buffer)):
-                data += buffer[:count]
+            while len(data) < limit and (piece := self.lend(min(limit, 2**16))):
+                data += piece[: limit - len(data)]
         return bytes(data)
 
     def read(self, limit: int = _LARGEST_DOCUMENT) -> bytes:

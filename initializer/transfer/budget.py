@@ -7,20 +7,24 @@ from dataclasses import dataclass
 from initializer.volume import limits
 
 MIB = 2**20
-# How much of a large file is received, written and hashed at a time.
-LARGE_CHUNK = MIB // 2
+# How much of a file is received, written and hashed at a time. libcurl may add one more burst.
+LARGE_CHUNK = 880 * 2**10
+SMALL_CHUNK = 170 * 2**10
+_BURST = 256 * 2**10
 
 # The process stays under this on up to two CPUs, however much it may have. Each further CPU adds a little.
 _MEMORY_AIM = 100 * MIB
 _MEMORY_PER_CPU = 24 * MIB
 # For what is not counted below: threads, late imports and the records of files.
-_SLACK = 4 * MIB
+_SLACK = 8 * MIB
 # Less than this would save no run, and slow every one.
 _LEAST_ROOM = 12 * MIB
 _MEMORY_PER_CONNECTION = MIB // 5
-# libcurl's buffer, at its largest.
-_SPOOL = MIB // 4
-_LARGEST_PART = 8 * MIB
+_SMALLEST_PART = 2 * MIB
+_USUAL_PART = 8 * MIB
+_LARGEST_PART = 32 * MIB
+# Longer parts save requests, but a file needs this many to keep every stream busy to its end.
+_PARTS_PER_FILE = 48
 # A store gives one connection 50 to 100 MB/s, and one core handles about ten times that.
 _STREAMS_PER_CPU = 16
 _CONNECTIONS_PER_CPU = 64
@@ -67,9 +71,9 @@ class Budget:
         )
         streams = min(streams, connections, room // _memory_for(LARGE_CHUNK))
         # Parts wait in the page cache or in our memory. Both count against the limit, beside the connections.
-        overhead = min(streams * _memory_for(0, _SPOOL), room // 4)
+        overhead = min(streams * _memory_for(SMALL_CHUNK), room // 3)
         window = streams + max(2, streams // 2)
-        part_size = max(MIB, min(_LARGEST_PART, (spare - overhead) // window // MIB * MIB))
+        part_size = max(_SMALLEST_PART, min(_USUAL_PART, (spare - overhead) // window // MIB * MIB))
         window = min(window, (spare - overhead) // part_size)
         streams = min(streams, window)
         if window * part_size + overhead <= room:
@@ -88,15 +92,21 @@ class Budget:
             descriptors=limits.descriptor_limit(),
         )
 
-    def workers_for(self, buffers: Iterable[int], *, beside_streams: bool) -> int:
-        """How many whole files to read at once, so that even those with the largest buffers fit."""
+    def workers_for(self, chunks: Iterable[int], *, beside_streams: bool) -> int:
+        """How many whole files to read at once, so that even those with the largest chunks fit."""
         room, count = self.room // 4 if beside_streams else self.room, 0
-        for buffer in heapq.nlargest(self.connections, buffers):
-            if count and (room := room - _memory_for(buffer)) < 0:
+        for chunk in heapq.nlargest(self.connections, chunks):
+            room -= _memory_for(chunk)
+            if count and room < 0:
                 break
             count += 1
         return count
 
 
-def _memory_for(buffer: int, spool: int | None = None) -> int:
-    return _MEMORY_PER_CONNECTION + buffer + (min(buffer, _SPOOL) if spool is None else spool)
+def roomy_part_size(size: int) -> int:
+    """For a file whose pages all fit in memory, so that the window needs no bound in bytes."""
+    return max(_USUAL_PART, min(_LARGEST_PART, size // _PARTS_PER_FILE // _USUAL_PART * _USUAL_PART))
+
+
+def _memory_for(chunk: int) -> int:
+    return _MEMORY_PER_CONNECTION + chunk + min(chunk, _BURST)

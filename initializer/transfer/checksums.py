@@ -1,7 +1,10 @@
 """SHA-256 and the store's own checksum, computed in one pass."""
 
+import bisect
 import functools
 import hashlib
+import itertools
+import sys
 from collections.abc import Callable, Iterable
 from typing import Protocol
 
@@ -94,7 +97,8 @@ class Digests:
         self.size = size
         # Set if the store's checksum is made of CRCs, which `append_crc` can then supply.
         self.crc_algorithm = expected.algorithm if expected and expected.algorithm in CRCS else None
-        self.crc_part_sizes = expected.part_sizes if expected and self.crc_algorithm else ()
+        part_sizes = expected.part_sizes if expected and self.crc_algorithm else ()
+        self._crc_edges = [*itertools.accumulate(part_sizes[:-1]), sys.maxsize]
         self.sha256 = hashlib.sha256()
         # None if the store offers nothing, or the SHA-256 that is computed anyway.
         self.other: _Hash | None = None
@@ -108,6 +112,10 @@ class Digests:
         self.sha256.update(data)
         if self.other:
             self.other.update(data)
+
+    def crc_edge_after(self, offset: int) -> int:
+        """Where the next part of a composite CRC begins. A range for `append_crc` may not cross that."""
+        return self._crc_edges[bisect.bisect(self._crc_edges, offset)]
 
     def append_crc(self, crc: int, length: int) -> None:
         """In place of `update`, for a range whose bytes the caller gives to `sha256` alone."""
@@ -123,10 +131,13 @@ class Digests:
 
 def worth_checking(offered: Iterable[Checksum | None], *, md5: bool) -> list[Checksum]:
     """All that the store vouches for, or else its hints. MD5 is slow, so it counts only where it is alone."""
-    ranked = [
-        (checksum.hint, checksum.algorithm == "md5", checksum.label != "sha256", checksum.label, checksum)
-        for checksum in offered
-        if checksum and (md5 or checksum.algorithm != "md5")
-    ]
-    ranked.sort(key=lambda rank: rank[:4])
-    return [rank[4] for rank in ranked if rank[:2] == ranked[0][:2]]
+    usable = [checksum for checksum in offered if checksum and (md5 or checksum.algorithm != "md5")]
+    if len(usable) < 2:
+        return usable
+    best = min(map(_weakness, usable))
+    chosen = {checksum for checksum in usable if _weakness(checksum) == best}
+    return sorted(chosen, key=lambda checksum: (checksum.label != "sha256", checksum.label))
+
+
+def _weakness(checksum: Checksum) -> tuple[bool, bool]:
+    return checksum.hint, checksum.algorithm == "md5"

@@ -41,7 +41,7 @@ class Download:
 
     def checksums(self) -> list[Checksum]:
         """Those that the bytes must match."""
-        return worth_checking(self.offered | {self.entry.checksum}, md5=self.settings.md5)
+        return worth_checking((self.entry.checksum, *self.offered), md5=self.settings.md5)
 
     def new_digests(self) -> Digests:
         return Digests(next(iter(self.checksums()), None), self.entry.size)

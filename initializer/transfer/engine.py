@@ -19,7 +19,7 @@ from initializer.transfer.download import Download, Unverified
 from initializer.transfer.ledger import Ledger
 from initializer.transfer.parts import PartFetcher
 from initializer.transfer.progress import SECONDS_BETWEEN_REPORTS, Progress
-from initializer.transfer.reader import buffer_size, can_resume
+from initializer.transfer.reader import can_resume, chunk_size
 from initializer.transfer.stream import fetch_stream, hash_in_place
 from initializer.transfer.workers import Workers
 from initializer.volume import pages
@@ -42,13 +42,13 @@ class Engine:
         self,
         settings: Settings,
         retry: Retry,
-        area: WorkArea | str,
+        area: WorkArea,
         ledger: Ledger,
         cache: "NodeCache | None",
     ) -> None:
         self._settings = settings
         self._retry = retry
-        self._area = area if isinstance(area, WorkArea) else WorkArea(area)
+        self._area = area
         self._ledger = ledger
         self._cache = cache
         self._hints = Hints(waivable=not settings.require_checksum)
@@ -73,9 +73,6 @@ class Engine:
         self._fetch_all(damaged, arrived)
         for item, file in waived:
             arrived(item, _described(file, item))
-
-    def close(self) -> None:
-        """Each fetch waits for its own threads, so nothing is left to release."""
 
     def _check_space(self, items: Sequence[Item]) -> None:
         staged, needed = set(self._area.names()), 0
@@ -119,9 +116,9 @@ class Engine:
                     if not isinstance(error, SourceChanged):
                         self._retry.cancel()
 
-        buffers = (buffer_size(item.entry.size) for item in small)
+        chunks = (chunk_size(item.entry.size) for item in small)
         queues = [large] * min(budget.streams, len(large))
-        queues += [small] * budget.workers_for(buffers, beside_streams=bool(large))
+        queues += [small] * budget.workers_for(chunks, beside_streams=bool(large))
         with contextlib.closing(parts), contextlib.closing(Workers(len(queues))) as workers:
             try:
                 running = [workers.submit(partial(work, queue)) for queue in queues]

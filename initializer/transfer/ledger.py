@@ -38,6 +38,10 @@ class Span:
     def crc(self) -> int:
         return self._crc.value
 
+    @property
+    def length(self) -> int:
+        return self._end - self._start
+
     def extend(self, data: Data) -> None:
         self._crc.update(data)
         self._end += len(data)
@@ -48,21 +52,20 @@ class Span:
 class Ledger:
     """Objects are known by their staged file, whose name is 32 characters long."""
 
-    def __init__(self, area: WorkArea | str) -> None:
-        locate = area.location if isinstance(area, WorkArea) else lambda name: f"{area}/{name}"
+    def __init__(self, area: WorkArea) -> None:
         self._spans: dict[str, list[tuple[int, int, int, int]]] = defaultdict(list)
-        self._span_file = create_file(locate("spans"), keep=True)
+        self._span_file = create_file(area.location("spans"), keep=True)
         with open(self._span_file, "rb", closefd=False) as file:
             while len(record := file.read(_SPAN.size)) == _SPAN.size:
                 name, start, end, crc, kind = _SPAN.unpack(record)
                 self._spans[name.decode(errors="replace")].append((start, end, crc, kind))
         self._slots = itertools.count(sum(map(len, self._spans.values())))
-        self._finished_file = create_file(locate("finished"), keep=True, append=True)
+        self._finished_file = create_file(area.location("finished"), keep=True, append=True)
         with open(self._finished_file, "rb", closefd=False) as file:
             lines = iter(lambda: file.readline(_LONGEST_RECORD), b"")
             self._finished = {line[:32].decode(errors="replace"): line[32:] for line in lines}
 
-    def new_span(self, location: str, start: int, algorithm: Algorithm = "crc32") -> Span:
+    def new_span(self, location: str, start: int, algorithm: Algorithm) -> Span:
         """Given the store's own kind of CRC, one pass over the bytes serves both."""
         return Span(self._span_file, next(self._slots), _name(location), start, algorithm)
 

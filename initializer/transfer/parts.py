@@ -5,20 +5,19 @@ in the page cache, or in our own memory if they bypass the cache, and are hashed
 """
 
 import contextlib
-import itertools
 import os
 import threading
 from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
 from initializer.core.retry import Cancelled
 from initializer.sources.base import Body
 from initializer.transfer import reader
-from initializer.transfer.budget import LARGE_CHUNK, Budget
+from initializer.transfer.budget import MIB, Budget, roomy_part_size
 from initializer.transfer.checksums import Digests
 from initializer.transfer.download import Download
 from initializer.transfer.ledger import Ledger, Span
@@ -32,8 +31,10 @@ from initializer.volume.staged import create_file, write_at
 class _Part:
     start: int
     end: int
-    # None for bytes that an earlier run left.
-    span: Span | None = None
+    # False for bytes that an earlier run left.
+    missing: bool
+    # The ledger's records of it, with their CRCs. A new one begins with each part of the upload.
+    spans: list[Span] = field(default_factory=list)
     # Holds the whole part, if it bypasses the page cache.
     memory: memoryview | None = None
     arrival: Future[None] | None = None
@@ -52,14 +53,14 @@ class _OrderedHash:
         if self.cursor < offset and part.memory:
             self.update(part, part.memory[self.cursor - part.start : offset - part.start])
         elif self.cursor < offset:
-            self._buffer = self._buffer or memoryview(bytearray(LARGE_CHUNK))
+            self._buffer = self._buffer or memoryview(bytearray(MIB))
             for chunk in read_range(descriptor, self.cursor, offset, self._buffer):
                 self.update(part, chunk)
 
     def update(self, part: _Part, data: memoryview) -> None:
         digests = self.digests
-        if digests.crc_algorithm and part.span:
-            digests.sha256.update(data)  # The span has the CRC.
+        if digests.crc_algorithm and part.missing:
+            digests.sha256.update(data)  # The spans have the CRC.
         elif digests.other and self._helpers:
             other = self._helpers.submit(partial(digests.other.update, data))
             digests.sha256.update(data)
@@ -70,15 +71,16 @@ class _OrderedHash:
 
     def finish(self, part: _Part, descriptor: int) -> None:
         self.catch_up(part, descriptor, part.end)
-        if self.digests.crc_algorithm and part.span:
-            self.digests.append_crc(part.span.crc, part.end - part.start)
+        if self.digests.crc_algorithm:
+            for span in part.spans:
+                self.digests.append_crc(span.crc, span.length)
 
 
 @dataclass(slots=True)
 class _PartSink:
     download: Download
     part: _Part
-    span: Span
+    ledger: Ledger
     # Its own, so that the file's thread can give up without waiting for a stalled part.
     descriptor: int
     hash: _OrderedHash
@@ -97,9 +99,20 @@ class _PartSink:
                 data = part.memory[: part.end - part.start]
                 done = pages.write_direct(self.descriptor, data, part.start)
                 write_at(self.descriptor, data[done:], part.start + done)
-                self.span.extend(data)
+                self._record(data, part.start)
         finally:
             os.close(self.descriptor)
+
+    def _record(self, data: memoryview, offset: int) -> None:
+        digests, spans = self.hash.digests, self.part.spans
+        while data:
+            if not spans or digests.crc_edge_after(offset - 1) == offset:
+                spans.append(
+                    self.ledger.new_span(self.download.location, offset, digests.crc_algorithm or "crc32")
+                )
+            piece = data[: digests.crc_edge_after(offset) - offset]
+            spans[-1].extend(piece)
+            data, offset = data[len(piece) :], offset + len(piece)
 
     def opened(self, body: Body, offset: int) -> None:
         if self.abandoned.is_set():
@@ -111,7 +124,7 @@ class _PartSink:
             raise Cancelled
         if not self.part.memory:
             write_at(self.descriptor, data, offset)
-            self.span.extend(data)
+            self._record(data, offset)
         if self.hash.cursor >= self.part.start:
             self.hash.catch_up(self.part, self.descriptor, offset)
             self.hash.update(self.part, data)
@@ -127,6 +140,7 @@ class PartFetcher:
         self._budget = budget
         self._connections = connections
         self._ledger = ledger
+        self._direct = direct
         self._window = threading.Semaphore(budget.window)
         self._streams = Workers(budget.streams)
         self._second_hashes = Workers(budget.cpus)
@@ -147,21 +161,22 @@ class PartFetcher:
         self._active.add(descriptor)
 
         def request(start: int, end: int, missing: bool) -> None:
-            queue.append(part := _Part(start, end))
+            queue.append(part := _Part(start, end, missing))
             if not missing:
                 download.count(end - start)
                 return
-            part.span = self._ledger.new_span(download.location, start, digests.crc_algorithm or "crc32")
             with contextlib.suppress(IndexError):
                 part.memory = self._memory.pop()
-            sink = _PartSink(download, part, part.span, os.dup(descriptor), hashing, abandoned)
+            sink = _PartSink(download, part, self._ledger, os.dup(descriptor), hashing, abandoned)
             part.arrival = self._streams.submit(partial(sink.receive, self._connections))
 
         try:
             kept = list(self._ledger.take_spans(download.location, descriptor))
             os.ftruncate(descriptor, size)
             pages.reserve(descriptor, size)
-            waiting = deque(divide(size, kept, self._budget.part_size, digests.crc_part_sizes))
+            waiting = deque(
+                divide(size, kept, self._budget.part_size if self._direct else roomy_part_size(size))
+            )
             flusher = pages.PageFlusher(descriptor)
             while waiting or queue:
                 # Files take turns unless there are cores to hash them side by side. Only a file
@@ -197,19 +212,15 @@ class PartFetcher:
         self._second_hashes.close()
 
 
-def divide(
-    size: int, kept: Sequence[tuple[int, int]], part_size: int, upload_parts: Sequence[int] = ()
-) -> Iterator[tuple[int, int, bool]]:
-    """Yield each part's start and end, and whether it is missing. No part crosses the end of an upload's.
+def divide(size: int, kept: Sequence[tuple[int, int]], part_size: int) -> Iterator[tuple[int, int, bool]]:
+    """Yield each part's start and end, and whether it is missing.
 
     Missing parts start on a block, for O_DIRECT. The last block is always missing, so that at least one
     reply is seen, with the checksum and version that only a reply may carry.
     """
-    cursor, edges = 0, deque(itertools.accumulate(upload_parts))
+    cursor = 0
     for start, end in [*kept, (size, size)]:
         kept_up_to = min(end, size - 1) // pages.BLOCK * pages.BLOCK
         for stop, missing in ((min(start, size), True), (kept_up_to, False)):
             while cursor < stop:
-                while edges and edges[0] <= cursor:
-                    edges.popleft()
-                yield cursor, (cursor := min(cursor + part_size, stop, edges[0] if edges else size)), missing
+                yield cursor, (cursor := min(cursor + part_size, stop)), missing

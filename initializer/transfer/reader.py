@@ -1,15 +1,15 @@
 """Reads one range to its end, however often the stream breaks."""
 
+from collections.abc import Iterator
 from typing import Protocol
 
 from initializer.core.errors import Corrupt, RangeIgnored, Transient
 from initializer.core.retry import Retry
 from initializer.core.types import Entry
 from initializer.sources.base import Body, Source
-from initializer.transfer.budget import LARGE_CHUNK
-from initializer.volume.files import CHUNK
+from initializer.transfer.budget import LARGE_CHUNK, SMALL_CHUNK
 
-_LONG_READ = 4 * 2**20
+_LONG_READ = 2**20
 # Less than this does not renew the time for retries, or a server that trickles could renew it for ever.
 _LEAST_PROGRESS = 16 * 2**10
 
@@ -18,7 +18,8 @@ class Sink(Protocol):
     def opened(self, body: Body, offset: int) -> None:
         """A stream begins here: where the last one broke, or back at zero."""
 
-    def write(self, data: memoryview, offset: int) -> None: ...
+    def write(self, data: memoryview, offset: int) -> None:
+        """`data` must not be used after this returns."""
 
 
 def can_resume(entry: Entry) -> bool:
@@ -26,9 +27,24 @@ def can_resume(entry: Entry) -> bool:
     return entry.ranged and entry.version is not None and entry.size is not None
 
 
-def buffer_size(length: int | None) -> int:
+def chunk_size(length: int | None) -> int:
     """For a short read, one byte more than is due, so that a stream that runs over is seen."""
-    return LARGE_CHUNK if length is None or length > _LONG_READ else min(CHUNK, length + 1)
+    return LARGE_CHUNK if length is None or length > _LONG_READ else min(SMALL_CHUNK, length + 1)
+
+
+def _chunks(body: Body, size: int, memory: memoryview | None) -> Iterator[memoryview]:
+    """Each chunk is valid until the next, unless they fill `memory` in turn."""
+    if memory:
+        while count := body.readinto(memory):
+            yield memory[:count]
+            memory = memory[count:]
+    elif lend := getattr(body, "lend", None):  # An HTTP reply, whose own buffer saves a copy.
+        while chunk := lend(size):
+            yield chunk
+    else:
+        buffer = memoryview(bytearray(size))
+        while count := body.readinto(buffer):
+            yield buffer[:count]
 
 
 def read(
@@ -45,7 +61,7 @@ def read(
     If `memory` is given, the whole range is also left in it. It must be longer than the range.
     """
     limit = entry.size if end is None else end
-    buffer = memory or memoryview(bytearray(buffer_size(None if limit is None else limit - start)))
+    size = chunk_size(None if limit is None else limit - start)
     offset = furthest = start
     resumable = end is not None or can_resume(entry)
 
@@ -64,13 +80,11 @@ def read(
             raise Transient(f"the server cannot continue {entry.key}, so it starts again") from None
         try:
             sink.opened(body, offset)
-            while count := body.readinto(
-                space := buffer[offset - start :][:LARGE_CHUNK] if memory else buffer
-            ):
-                if limit is not None and offset + count > limit:
+            for chunk in _chunks(body, size, memory and memory[offset - start :]):
+                if limit is not None and offset + len(chunk) > limit:
                     raise Corrupt(f"{entry.key} is longer than the {entry.size} bytes that the store lists")
-                sink.write(space[:count], offset)
-                offset += count
+                sink.write(chunk, offset)
+                offset += len(chunk)
                 furthest = max(furthest, offset)
                 retry.pause(0)
         finally:

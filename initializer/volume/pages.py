@@ -9,7 +9,7 @@ import errno
 import functools
 import mmap
 import os
-from typing import Any, NamedTuple
+from typing import Any
 
 from initializer.volume.limits import memory_limit, node_memory, resident_memory
 
@@ -24,9 +24,18 @@ _KEEP_SIZE_AND_PUNCH = 0x3
 _SYNC_FILE_RANGE_WRITE = 0x2
 
 
-class _Policy(NamedTuple):
-    keep: bool
-    bytes_between_syncs: int
+class _Policy:
+    def __init__(self, size: int | None) -> None:
+        room = (memory_limit() or node_memory()) - resident_memory()
+        self.bytes_between_syncs = max(_LEAST_BETWEEN_SYNCS, room // 4)
+        self._counting = size is None
+        self._left = room * 3 // 4 - (size or 0)
+
+    def keeps(self, length: int = 0) -> bool:
+        """Where the model's size is not known, pages stay until they have filled the room."""
+        if self._counting:
+            self._left -= length
+        return self._left >= 0
 
 
 # One for the process, as the limit is.
@@ -36,11 +45,8 @@ _policy: _Policy | None = None
 def expect(size: int | None) -> bool:
     """Set the policy for a model of this size, and say whether its pages will stay."""
     global _policy  # noqa: PLW0603
-    limit = memory_limit()
-    room = (limit or node_memory()) - resident_memory()
-    keep = limit is None if size is None else size <= room * 3 // 4
-    _policy = _Policy(keep, max(_LEAST_BETWEEN_SYNCS, room // 4))
-    return keep
+    _policy = _Policy(size)
+    return _policy.keeps()
 
 
 def _current() -> _Policy:
@@ -52,7 +58,7 @@ def _current() -> _Policy:
 
 def release(descriptor: int, start: int = 0, length: int = 0) -> None:
     """Start writing the range's dirty pages, and drop its clean ones unless there is room. Does not wait."""
-    if _current().keep:
+    if _current().keeps(length):
         _libc("sync_file_range")(descriptor, start, length, _SYNC_FILE_RANGE_WRITE)
     else:
         os.posix_fadvise(descriptor, start, length, os.POSIX_FADV_DONTNEED)
@@ -123,4 +129,5 @@ class PageFlusher:
 
     def finish(self) -> None:
         if self._reached >= _SMALLEST_RELEASED:
-            release(self._descriptor)
+            release(self._descriptor, self._released, self._reached - self._released)
+            release(self._descriptor)  # Earlier pages may have been dirty when their turn came.

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 from initializer.transfer.ledger import Ledger
 from initializer.volume.staged import StagedFile
+from initializer.volume.work_area import WorkArea
 from tests.support.samples import noise
 
 CONTENT = noise(1000)
@@ -21,8 +22,8 @@ def staged(tmp_path: Path) -> Path:
     """A file of which a killed run had noted two ranges."""
     file = tmp_path / ("a" * 32)
     file.write_bytes(CONTENT)
-    with contextlib.closing(Ledger(str(tmp_path))) as ledger:
-        late, early = ledger.new_span(str(file), 600), ledger.new_span(str(file), 0)
+    with contextlib.closing(Ledger(WorkArea(str(tmp_path)))) as ledger:
+        late, early = ledger.new_span(str(file), 600, "crc64nvme"), ledger.new_span(str(file), 0, "crc32")
         early.extend(CONTENT[:100])
         late.extend(CONTENT[600:])
         early.extend(CONTENT[100:300])
@@ -33,7 +34,7 @@ def staged(tmp_path: Path) -> Path:
 
 
 def recovered(file: Path) -> tuple[list[tuple[int, int]], StagedFile | None]:
-    with contextlib.closing(Ledger(str(file.parent))) as ledger, file.open("rb") as opened:
+    with contextlib.closing(Ledger(WorkArea(str(file.parent)))) as ledger, file.open("rb") as opened:
         return list(ledger.take_spans(str(file), opened.fileno())), ledger.take_finished(str(file), md5=True)
 
 
@@ -59,8 +60,8 @@ def test_bytes_that_never_reached_the_disk_are_not_counted(staged: Path) -> None
 def test_a_record_cut_short_does_not_spoil_later_ones(staged: Path) -> None:
     for name in ("spans", "finished"):
         os.truncate(staged.parent / name, (staged.parent / name).stat().st_size - 3)
-    with contextlib.closing(Ledger(str(staged.parent))) as ledger:
-        ledger.new_span(str(staged), 300).extend(CONTENT[300:400])
+    with contextlib.closing(Ledger(WorkArea(str(staged.parent)))) as ledger:
+        ledger.new_span(str(staged), 300, "crc32c").extend(CONTENT[300:400])
         ledger.finish(
             StagedFile(str(staged), len(CONTENT), hashlib.sha256(CONTENT).hexdigest(), "crc32"), md5=True
         )

@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Mapping
 
 from initializer.core.types import Algorithm, Checksum
+from initializer.net.response import Response
 from initializer.sources.s3.checksums import etag_checksum
 
 _SIZES: dict[Algorithm, int] = {"sha256": 32, "crc32c": 4, "sha1": 20, "sha512": 64, "md5": 16}
@@ -38,9 +39,9 @@ def checksum_in(headers: Mapping[str, str], *, whole: bool) -> Checksum | None:
     return _first_in(headers, rules) or _etag_hint(headers)
 
 
-def digest_of_reply(headers: Mapping[str, str]) -> bytes | None:
-    """The SHA-256 of just the bytes that this reply carries. Servers disagree on Content-MD5 for a range."""
-    checksum = _first_in(headers, (_REPLY_DIGEST,))
+def digest_of_range(reply: Response) -> bytes | None:
+    """The SHA-256 of the range that a reply carries. Servers disagree on what Content-MD5 covers there."""
+    checksum = _first_in(reply.headers, (_REPLY_DIGEST,)) if reply.status == 206 else None
     return checksum.value if checksum else None
 
 

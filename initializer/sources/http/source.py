@@ -2,13 +2,12 @@
 
 import hashlib
 import re
-from collections.abc import Callable, Mapping
-from email.utils import parsedate_to_datetime
+from collections.abc import Mapping
 from typing import NamedTuple
 from urllib.parse import parse_qsl, unquote, urlsplit
 
 from initializer.core.archive_names import is_archive
-from initializer.core.errors import BadConfig, Corrupt, NotFound, Transient, changed
+from initializer.core.errors import BadConfig, NotFound, changed
 from initializer.core.log import log
 from initializer.core.redaction import hide
 from initializer.core.types import Encoding, Entry, Snapshot
@@ -17,7 +16,9 @@ from initializer.net.response import Response, failure, pinned_body, range_heade
 from initializer.net.tls import Tls
 from initializer.net.transport import basic_auth, origin_of
 from initializer.sources.base import Body, Context, Source
-from initializer.sources.http.checksums import checksum_in, digest_of_reply
+from initializer.sources.dates import http_date
+from initializer.sources.http.body import CheckedBody
+from initializer.sources.http.checksums import checksum_in, digest_of_range
 
 # These differ between two signatures of one URL. Any other parameter may choose the file.
 _SIGNING_PARAMETER = re.compile(
@@ -140,8 +141,8 @@ class HttpSource(Source):
         if entry.size is None:
             # An empty body of no stated length is how a streaming server fails after its headers.
             least = self._probed.size if self._probed.size is not None else int(reply.length is None)
-            return _CheckedBody(reply, self.uri, least, self._probe)
-        return _CheckedBody(reply, self.uri, 0, self._probe) if reply.status == 206 else reply
+            return CheckedBody(reply, self.uri, least, self._probe)
+        return CheckedBody(reply, self.uri, 0, self._probe) if digest_of_range(reply) else reply
 
     def _is_as_probed(self, reply: Response, entry: Entry) -> bool:
         etag, modified = _validators(reply)
@@ -173,33 +174,6 @@ class _Steadiness:
         return self._changes_left >= 0
 
 
-class _CheckedBody:
-    """Holds a reply to its own Content-Digest, and to a length that only the probe has stated."""
-
-    version_id: str | None = None
-
-    def __init__(self, reply: Response, uri: str, least: int, probe: Callable[[], object]) -> None:
-        self.checksum = reply.checksum
-        self._reply, self._uri, self._least, self._probe = reply, uri, least, probe
-        self._expected = digest_of_reply(reply.headers) if reply.status == 206 else None
-        self._digest, self._received = hashlib.sha256(), 0
-
-    def readinto(self, buffer: memoryview, /) -> int:
-        count = self._reply.readinto(buffer)
-        self._received += count
-        if self._expected:
-            self._digest.update(buffer[:count])
-            if not count and self._digest.digest() != self._expected:
-                raise Corrupt(f"a range of {self._uri} does not match its Content-Digest")
-        if not count and self._received < self._least:
-            self._probe()  # In case the file has really shrunk.
-            raise Transient(f"{self._uri} ended after {self._received} bytes, where more were due")
-        return count
-
-    def close(self) -> None:
-        self._reply.close()
-
-
 def _form_of(reply: Response) -> _Form:
     size = (reply.content_range or (0, 0, None))[2] if reply.status == 206 else reply.length
     return _Form(size, reply.headers.get("content-encoding", "").lower() or "identity")
@@ -219,10 +193,5 @@ def _version_of(reply: Response) -> str | None:
 
 def _settled_date(reply: Response) -> float | None:
     """Last-Modified, once it is a second old. Within its second, the file may change and keep the date."""
-    try:
-        now, date = (
-            parsedate_to_datetime(reply.headers[name]).timestamp() for name in ("date", "last-modified")
-        )
-    except (KeyError, ValueError, OverflowError):
-        return None
-    return date if now - date >= 1 else None
+    now, date = http_date(reply.headers.get("date")), http_date(reply.headers.get("last-modified"))
+    return date if now and date and now - date >= 1 else None

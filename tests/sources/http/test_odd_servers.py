@@ -1,0 +1,122 @@
+"""Servers whose replies disagree with each other, end early or trickle."""
+
+import base64
+import gzip
+import hashlib
+import itertools
+from pathlib import Path
+
+import pytest
+
+from tests.support.command import IMPATIENT, Exit, tree
+from tests.support.proxy import ALWAYS, FaultProxy, Flip, Reply, Request, Rewrite
+from tests.support.quick import quick
+from tests.support.samples import MIB, noise
+from tests.support.stand_ins import WebFile
+from tests.support.wire import Scripted, head
+
+CONTENT = noise(1000)
+PROBED = head(206, {"content-range": "bytes 0-0/1000", "content-length": 1}) + CONTENT[:1]
+NOW, OLD, NEWER = (f"Wed, {day} Oct 2015 07:28:00 GMT" for day in (21, 7, 14))
+
+
+def is_probe(request: Request) -> bool:
+    return request.headers.get("range") == "bytes=0-0"
+
+
+SHORT = {
+    "unsized": head(200, {}) + CONTENT[:400],
+    "empty": head(200, {"content-length": 0}),
+    "part-of-it": head(206, {"content-range": "bytes 0-399/1000", "content-length": 400}) + CONTENT[:400],
+}
+
+
+@pytest.mark.parametrize("short", SHORT.values(), ids=SHORT)
+def test_a_body_shorter_than_the_probe_said_is_read_again(dest: Path, short: bytes) -> None:
+    reads = iter([short, head(200, {}) + CONTENT])
+    with Scripted(lambda request: [PROBED if is_probe(request) else next(reads)]) as web:
+        quick(f"{web.url}/w.bin", dest).ok()
+
+    assert tree(dest) == {"w.bin": CONTENT}
+
+
+def test_a_file_that_shrinks_after_the_probe_is_delivered(dest: Path) -> None:
+    server = WebFile(CONTENT, etag=False)
+    with FaultProxy(server) as web:
+        web.add(Rewrite(lambda *_: setattr(server, "content", b"smaller")))
+        quick(f"{web.url}/w.bin", dest).ok()
+
+    assert tree(dest) == {"w.bin": b"smaller"}
+
+
+def test_a_200_that_streams_no_body_is_no_model(dest: Path) -> None:
+    with FaultProxy(lambda _: Reply(200, {"transfer-encoding": "chunked"})) as web:
+        quick(f"{web.url}/w.bin", dest, IMPATIENT).fails(Exit.UNAVAILABLE, "0 bytes").left_unpublished(dest)
+
+
+def test_a_trickle_does_not_count_as_progress(dest: Path) -> None:
+    def trickle(request: Request):
+        first, last = request.offset, 0 if is_probe(request) else 99_999
+        headers = {"content-range": f"bytes {first}-{last}/100000", "content-length": last - first + 1}
+        return itertools.chain(
+            [head(206, headers | {"etag": '"1"'})], itertools.repeat(b"x", last - first + 1)
+        )
+
+    with Scripted(trickle, pause=0.05) as web:
+        result = quick(f"{web.url}/w.bin", dest, IMPATIENT | {"STORAGE_READ_TIMEOUT": 0.3})
+
+    result.fails(Exit.UNAVAILABLE, "timed out").left_unpublished(dest)
+
+
+@pytest.mark.parametrize("size", [1000, 9 * MIB], ids=["stream", "parts"])
+@pytest.mark.parametrize("etag_of_ranges", ['"1"', 'W/"1"'])
+def test_a_cdn_that_inflates_under_a_weak_etag_delivers_the_file(
+    dest: Path, size: int, etag_of_ranges: str
+) -> None:
+    content, dated = noise(size), {"date": NOW, "last-modified": OLD}
+    stored = WebFile(gzip.compress(content, 0), dated | {"content-encoding": "gzip", "etag": etag_of_ranges})
+
+    def cdn(request: Request) -> Reply:
+        if is_probe(request):
+            return stored(request)
+        return Reply(200, dated | {"etag": 'W/"1"', "transfer-encoding": "chunked"}, content)
+
+    with FaultProxy(cdn) as web:
+        quick(f"{web.url}/vocab.txt", dest).ok()
+
+    assert tree(dest) == {"vocab.txt": content}
+
+
+def test_a_ranges_own_digest_is_checked(dest: Path) -> None:
+    def add_digest(_: Request, reply: Reply) -> None:
+        reply.headers["content-digest"] = (
+            f"sha-256=:{base64.b64encode(hashlib.sha256(reply.body).digest()).decode()}:"
+        )
+
+    with FaultProxy(WebFile(noise(9 * MIB))) as web:
+        web.add(Rewrite(add_digest), times=ALWAYS)
+        flip = web.add(Flip(at=5 * MIB))
+        quick(f"{web.url}/w.bin", dest).ok()
+
+    assert flip.hits == 1
+    assert tree(dest) == {"w.bin": noise(9 * MIB)}
+
+
+def test_a_new_date_under_the_same_etag_is_a_new_file(dest: Path) -> None:
+    server = WebFile(b"old", {"etag": '"1"', "date": NOW, "last-modified": OLD})
+    with FaultProxy(server) as web:
+        quick(f"{web.url}/w.bin", dest).ok()
+        server.content, server.headers["last-modified"] = b"new", NEWER
+        quick(f"{web.url}/w.bin", dest).ok()
+
+    assert tree(dest) == {"w.bin": b"new"}
+
+
+@pytest.mark.parametrize(("name", "values"), [("etag", ('"a"', '"b"')), ("last-modified", (OLD, NEWER))])
+def test_two_servers_behind_a_balancer_still_deliver(dest: Path, name: str, values: tuple[str, str]) -> None:
+    turns = itertools.cycle([*values, values[1], values[1], values[0], values[0]])
+    with FaultProxy(WebFile(CONTENT, {"date": NOW})) as web:
+        web.add(Rewrite(lambda _, reply: reply.headers.update({name: next(turns)})), times=ALWAYS)
+        quick(f"{web.url}/w.bin", dest).ok()
+
+    assert tree(dest) == {"w.bin": CONTENT}
