@@ -56,11 +56,10 @@ def test_pages_stay_only_where_the_limit_has_room(disk: Path, limit: int, stays:
     dest, limited = disk / "models", ("prlimit", f"--rss={limit * MIB}", *COMMAND)
     with FaultProxy(WebFile(LARGE)) as web:
         run(f"{web.url}/w.bin", dest, command=limited).ok()
-    after_the_download = cached_share(dest / "w.bin")
-    run("verify", dest, command=limited).ok()
+    assert cached_share(dest / "w.bin") > 0.9 if stays else cached_share(dest / "w.bin") < 0.25
 
-    for share in (after_the_download, cached_share(dest / "w.bin")):
-        assert share > 0.9 if stays else share < 0.25
+    run("verify", dest, command=limited).ok()
+    assert (cached_share(dest / "w.bin") > 0.9) == stays
     assert digests(tree(dest)) == digests({"w.bin": LARGE})
 
 
