@@ -23,8 +23,9 @@ _SIGNATURES = {
     "zfile": rb"ZF0x",
 }
 _ZFILE_HEADER = len("ZF") + 19
-# Enough for the largest xz preset. Its window takes memory only as the output fills it.
-_XZ_MEMORY = 66 * 2**20
+# An xz window takes memory only as the output fills it. So the last preset, whose window is twice what we
+# can spare, is read up to that much output.
+_XZ_MEMORY = 34 * 2**20
 _KEPT_BEHIND = 4 * BLOCK_SIZE
 
 
@@ -104,6 +105,7 @@ def _inflate(file: BinaryIO, compression: str, one_stream: bool) -> Iterator[byt
     decoder, error = _decoder(compression)
     # The first block is small, so that damage further on does not hide how the content starts.
     data, most = b"", HEAD_SIZE
+    room: int | None = None
     while True:
         if decoder.eof:
             # Streams may follow one another, with zeros between them.
@@ -118,16 +120,21 @@ def _inflate(file: BinaryIO, compression: str, one_stream: bool) -> Iterator[byt
         try:
             block = decoder.decompress(data, most)
         except error as failure:
-            if "Memory usage limit" in str(failure):
-                raise Unchecked("inflating it would take too much memory") from None
-            raise damaged(f"its {compression} stream cannot be inflated") from None
+            if "Memory usage limit" not in str(failure):
+                raise damaged(f"its {compression} stream cannot be inflated") from None
+            if room is None and most == HEAD_SIZE:
+                (decoder, _), room = _decoder(compression, 2 * _XZ_MEMORY), _XZ_MEMORY
+                continue
+            block, room = b"", -1
+        if room is not None and (room := room - len(block)) < 0:
+            raise Unchecked("inflating it would take too much memory")
         if exhausted and not block and not decoder.eof:
             raise cut_short(f"its {compression} stream has no end")
         data, most = getattr(decoder, "unconsumed_tail", b""), BLOCK_SIZE
         yield block
 
 
-def _decoder(compression: str) -> tuple[Any, type[Exception]]:
+def _decoder(compression: str, memory: int = _XZ_MEMORY) -> tuple[Any, type[Exception]]:
     if compression == "bz2":
         import bz2
 
@@ -135,7 +142,7 @@ def _decoder(compression: str) -> tuple[Any, type[Exception]]:
     if compression in ("xz", "lzma"):
         import lzma
 
-        return lzma.LZMADecompressor(memlimit=_XZ_MEMORY), lzma.LZMAError
+        return lzma.LZMADecompressor(memlimit=memory), lzma.LZMAError
     if compression == "lz4":
         import lz4.frame
 

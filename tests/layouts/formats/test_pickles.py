@@ -140,6 +140,12 @@ def test_names_from_before_a_large_vocabulary_are_remembered():
     assert "collections.Counter" in map(str, scan.imports)
 
 
+def test_a_long_pickle_is_followed_further_if_it_ends_badly():
+    data = pickle.dumps([None] * 250_000)
+    assert outcome({"a": data}, "pickle") == [("info", "partly-checked")]
+    assert outcome({"a": data[:-9]}, "pickle") == [("error", "truncated")]
+
+
 @pytest.mark.parametrize("protocol", [0, 1])
 def test_joblib_in_a_text_protocol_is_not_refused(protocol):
     assert outcome({"a": dumped(numpy.ones(3), protocol=protocol)}, "pickle") == [("info", "partly-checked")]

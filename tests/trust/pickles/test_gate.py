@@ -215,6 +215,16 @@ def test_any_change_to_a_file_ends_in_a_verdict(data, path):
     assert refusal({"a": bytes(changed)}, "none") or not refusal({"a": bytes(changed)})
 
 
+def test_the_largest_xz_window_is_filled_only_as_far_as_memory_allows():
+    def packed(size):
+        data = b"\x80\x04B" + size.to_bytes(4, "little") + bytes(size) + b"."
+        # In this container the window's size is a plain field of the header.
+        return b"\x5d" + (2**26).to_bytes(4, "little") + lzma.compress(data, lzma.FORMAT_ALONE, preset=0)[5:]
+
+    assert refusal({"a": packed(2**20)}) is None
+    assert "too much memory" in refusal({"a": packed(40 * 2**20)})
+
+
 def test_bombs_cost_little_memory():
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w", zipfile.ZIP_BZIP2) as archive:

@@ -23,7 +23,8 @@ _LIBRARIES = (
     "__main__",
 )
 _MOST_MODULES = 64
-_MOST_STEPS = 3_000_000
+# An opcode takes 2 or 3 microseconds.
+_USUAL_STEPS, _MOST_STEPS = 200_000, 1_500_000
 _TAIL = 64 * 1024
 _VERSION = r"\d{1,4}\.\d{1,4}(?:\.\d{1,4}|\.?(?:dev|rc|post|a|b)\d{1,4}){0,4}"
 _VERSION_IN_BYTES = re.compile(rb"_sklearn_version.{1,20}?(%b)" % _VERSION.encode(), re.DOTALL)
@@ -31,6 +32,10 @@ _VERSION_IN_BYTES = re.compile(rb"_sklearn_version.{1,20}?(%b)" % _VERSION.encod
 
 def read(reader: Reader) -> None:
     scan, compression = Scan(), compression_of(reader.head)
+    # The last opcode is STOP. Loaders ignore what follows it, so another end only calls for a longer look.
+    ends_well = compression or reader.tail(256).rstrip(b"\0 \r\n").endswith(b".")
+    reader.seek(0)
+    reader.budget.steps = _USUAL_STEPS if ends_well else _MOST_STEPS
     content = _content(reader, compression)
     try:
         walk(content, scan, reader.budget)
@@ -40,8 +45,7 @@ def read(reader: Reader) -> None:
         raise
     except Unchecked:
         refuse_script_imports(scan)
-        # The last opcode is STOP. Loaders ignore what follows it, so any other end is only a sign.
-        if not compression and not reader.tail(256).rstrip(b"\0 \r\n").endswith(b"."):
+        if not ends_well:
             raise Fault("truncated", "does not end as a pickle does", severity="warning") from None
         raise
     refuse_script_imports(scan)
