@@ -100,8 +100,8 @@ class S3Source(ObjectStore):
                 log.warning("no key holds the URI's ? or #, so its path is taken to be %s", self.path_as_url)
             return found
         for key in dict.fromkeys((self.path, self.path.strip("/"), unquote(self.path))):
-            if key and (found := self._object(key)) and found.single:
-                return found
+            if key and (version := self._object(key)) and version.single:
+                return version
         raise NotFound(f"nothing matches {self.uri}", "check the key and its version id.")
 
     def _try_both_readings(self, config: S3Config) -> Snapshot:
@@ -189,7 +189,7 @@ class S3Source(ObjectStore):
     def probe(self, entry: Entry) -> None:
         self._objects.head(entry)
 
-    def checksum(self, entry: Entry, *, thorough: bool = False) -> Checksum | None:
+    def checksum(self, entry: Entry) -> Checksum | None:
         return self._objects.checksum(entry)
 
     def other_checksums(self, entry: Entry, failed: Checksum) -> Iterable[Checksum]:
