@@ -11,9 +11,10 @@ from initializer.core.types import Checksum, Entry, Snapshot
 from initializer.core.urls import Url
 from initializer.sources.azure.account import Account, Location, locate
 from initializer.sources.azure.listing import md5_property
-from initializer.sources.azure.service import AzureStore
+from initializer.sources.azure.service import REQUESTS_AT_ONCE, AzureStore
 from initializer.sources.base import Context, Source
 from initializer.sources.paging import Page, pages
+from initializer.sources.parallel import in_parallel
 
 
 def create(url: Url, context: Context) -> Source:
@@ -51,7 +52,7 @@ class FileSource(AzureStore):
         level = [] if "//" in f"/{prefix}" else [prefix]
         while level:
             below: list[str] = []
-            for files, folders in self.in_parallel(self._contents, level):
+            for files, folders in in_parallel(self._contents, level, REQUESTS_AT_ONCE):
                 yield from self.versioned(files)
                 yield from (Entry(key, key, 0, None) for key in folders)
                 below += folders
@@ -63,7 +64,7 @@ class FileSource(AzureStore):
     def pin_of(self, entry: Entry) -> tuple[dict[str, str], dict[str, str]]:
         return {}, {}  # Files has no If-Match, so the pin is the ETag that each reply must carry.
 
-    def checksum(self, entry: Entry, *, thorough: bool = False) -> Checksum | None:
+    def checksum(self, entry: Entry) -> Checksum | None:
         with self.read_version("HEAD", entry, {}) as response:
             return md5_property(response.headers.get("content-md5")) or self.checksum_on_demand(entry)
 

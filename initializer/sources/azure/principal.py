@@ -4,6 +4,8 @@ import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from azure.core.exceptions import ClientAuthenticationError
+
 from initializer.core.environment import Environment
 from initializer.core.errors import BadConfig, Denied, Transient
 from initializer.core.redaction import hide
@@ -13,7 +15,7 @@ from initializer.net.transport import Transport
 from initializer.sources.base import Context
 from initializer.sources.endpoints import checked_endpoint
 from initializer.sources.identity import Bearer, Token
-from initializer.sources.sdk_session import ask_token_service, metadata_transport, signing_in
+from initializer.sources.sdk_session import SdkSession, ask_token_service, metadata_transport, signing_in
 
 _STORAGE = "https://storage.azure.com/.default"
 # For messages: what each variable makes of the client ID. With none of them it is a managed identity.
@@ -73,23 +75,16 @@ class Principal:
             return response, content
 
         def fetch() -> Token:
-            import azure.identity  # Most runs use a key or a SAS token, and this takes 10 MiB.
-
             fix = "check its tenant, its client ID, and its secret, certificate or federated credential."
             variables = self._checked_variables()
             try:
                 with signing_in(variables, send, who, fix if kind else "assign it to the node.") as session:
-                    # A new one each time, as an old one would answer from its cache.
-                    credential = azure.identity.DefaultAzureCredential(
-                        session=session, retry_total=0, **self._options()
-                    )
-                    token = credential.get_token(scope)
+                    return self._token(session, scope)
             except (Denied, Transient):
                 # The SDK passes over an incomplete principal, and reports that the node has no identity.
                 if kind and not (self.client_id and "AZURE_TENANT_ID" in variables):
                     raise Denied(f"{who} is incomplete", "set AZURE_TENANT_ID and AZURE_CLIENT_ID.") from None
                 raise
-            return Token(token.token, token.expires_on - time.time())
 
         return Bearer(name, self.source, fetch)
 
@@ -102,10 +97,20 @@ class Principal:
             raise BadConfig(f"{name} is not an https address", "write it as https://host.")
         return {**self.variables, name: authority.reveal()}
 
-    def _options(self) -> dict[str, object]:
+    def _token(self, session: SdkSession, scope: str) -> Token:
+        import azure.identity  # Most runs use a key or a SAS token, and need none of it.
+
         options: dict[str, object] = {f"exclude_{tool}_credential": True for tool in _DEVELOPER_TOOLS}
         # The authority is the operator's own setting, and asking Microsoft about it fails in closed networks.
         options["disable_instance_discovery"] = True
         if self.resource_id:
             options["identity_config"] = {"resource_id": self.resource_id}
-        return options
+        # A new credential each time, as an old one would answer from its cache.
+        credential = azure.identity.DefaultAzureCredential(session=session, retry_total=0, **options)
+        try:
+            token = credential.get_token(scope)
+        except ClientAuthenticationError as error:
+            # It lists each kind that it passed over, and only the last one's reason is of use.
+            last = error.message.rpartition("\n\t")[2].partition("\nTo mitigate")[0]
+            raise ClientAuthenticationError(last) from None
+        return Token(token.token, token.expires_on - time.time())

@@ -3,10 +3,8 @@
 import hashlib
 import re
 from abc import abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
-from typing import TypeVar
 from urllib.parse import quote, urlencode
 
 from azure.core.exceptions import ClientAuthenticationError, ResourceNotFoundError
@@ -24,16 +22,14 @@ from initializer.sources.base import Context
 from initializer.sources.identity import ANONYMOUS, Attempt, Identities
 from initializer.sources.objectstore import ObjectStore
 from initializer.sources.paging import Page
-
-T = TypeVar("T")
-R = TypeVar("R")
+from initializer.sources.parallel import in_parallel
 
 # For an emulator or an appliance that is older than the SDK.
 _OLDER_API_VERSION = "2023-11-03"
 _CONTAINER = re.compile(r"\$?[a-z0-9][a-z0-9-]*")
 _LARGEST_PAGE = 64 * 2**20
 _LARGEST_HASHED_RANGE = 4 * 2**20
-_REQUESTS_AT_ONCE = 8
+REQUESTS_AT_ONCE = 8
 
 
 class AzureStore(ObjectStore):
@@ -78,16 +74,17 @@ class AzureStore(ObjectStore):
         return entry
 
     def open(self, entry: Entry, start: int, end: int | None) -> Response:
+        # Only a read in ranges is preceded by a call of `checksum`.
+        required = self.context.settings.require_checksum and (start, end) == (0, None)
+        known = self.checksum(entry) if required else None
         response = self._read(entry, start, end, {})
         # In the reply to a range, the whole object's property goes by another name.
         names = ["x-ms-blob-content-md5", "x-ms-content-md5"] + ["content-md5"] * (response.status == 200)
-        response.checksum = md5_property(next(filter(None, map(response.headers.get, names)), None))
-        if not response.checksum and (start, end) == (0, None):
-            response.checksum = self.checksum_on_demand(entry)
+        response.checksum = md5_property(next(filter(None, map(response.headers.get, names)), None)) or known
         response.version_id = response.headers.get("x-ms-version-id")
         return response
 
-    def checksum(self, entry: Entry, *, thorough: bool = False) -> Checksum | None:
+    def checksum(self, entry: Entry) -> Checksum | None:
         return entry.checksum or self.checksum_on_demand(entry)
 
     def checksum_on_demand(self, entry: Entry) -> Checksum | None:
@@ -137,18 +134,8 @@ class AzureStore(ObjectStore):
         """Ask about each entry that was listed with no ETag, as on an NFS share."""
         yield from (entry for entry in entries if entry.version or entry.key.endswith("/"))
         keys = [entry.key for entry in entries if not (entry.version or entry.key.endswith("/"))]
-        yield from filter(
-            None, self.in_parallel(lambda key: self.context.retry(partial(self.stat, key)), keys)
-        )
-
-    def in_parallel(self, function: Callable[[T], R], items: Sequence[T]) -> Iterator[R]:
-        with ThreadPoolExecutor(_REQUESTS_AT_ONCE, "azure") as pool:
-            try:
-                results = pool.map(function, items)
-            except RuntimeError:  # The process may start no more threads.
-                pool.shutdown(cancel_futures=True)
-                results = map(function, items)
-            yield from results
+        found = in_parallel(lambda key: self.context.retry(partial(self.stat, key)), keys, REQUESTS_AT_ONCE)
+        yield from filter(None, found)
 
     def _computed_md5(self, entry: Entry, stored: Checksum | None) -> Checksum | None:
         """Azure hashes a range of up to 4 MiB as it sends it. Return None if this endpoint does not."""
@@ -158,7 +145,7 @@ class AzureStore(ObjectStore):
         step = min(_LARGEST_HASHED_RANGE, (size + 1) // 2)
         spans = [(start, min(size, start + step)) for start in range(0, size, step)]
         joined = b""
-        for md5 in self.in_parallel(partial(self._range_md5, entry), spans):
+        for md5 in in_parallel(partial(self._range_md5, entry), spans, REQUESTS_AT_ONCE):
             if not md5 or md5 == stored:
                 return None
             joined += md5.value
@@ -214,11 +201,9 @@ class AzureStore(ObjectStore):
         hidden = identity is ANONYMOUS and code in ("ResourceNotFound", "PublicAccessNotPermitted")
         if hidden or fault.kind is ClientAuthenticationError or response.status in (401, 403):
             status = f"HTTP {response.status} {code}".rstrip()
-            fix = (
-                self._how_to_sign_in
-                if identity is ANONYMOUS
-                else fix_for(attempt, code, self.service, listing=listing)
-            )
+            fix = self._how_to_sign_in
+            if identity is not ANONYMOUS:
+                fix = fix_for(attempt, code, self.service, listing=listing)
             return Denied(f"access to {subject} is denied to {identity}: {status}", fix)
         if code in ("ContainerNotFound", "ShareNotFound"):
             raise NotFound(f"the {self.noun} of {self.uri} does not exist", f"check the {self.noun}'s name.")

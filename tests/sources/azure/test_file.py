@@ -85,6 +85,17 @@ def test_an_md5_left_from_before_an_smb_write_gives_way_to_what_azure_computes(
     assert {file["verified_by"] for file in manifest_files(dest).values()} == {"md5-multipart"}
 
 
+def test_a_required_checksum_is_computed_for_a_file_that_has_none(
+    share: Share, share_proxy: FaultProxy, dest: Path
+) -> None:
+    share.replace({"a": b"content"})
+    share.properties = {"a": {"content-md5": ""}}
+
+    quick(share.uri(), dest, share.env(share_proxy.url) | {"STORAGE_REQUIRE_CHECKSUM": "true"}).ok()
+
+    assert manifest_files(dest)["a"]["verified_by"] == "md5-multipart"
+
+
 def test_a_folder_that_never_ends_is_refused(share: Share, share_proxy: FaultProxy, dest: Path) -> None:
     def next_page(request: Request) -> Reply:
         number = int(request.query.get("marker", 0)) + 1
@@ -116,7 +127,7 @@ def test_a_share_is_read_where_no_thread_can_start(
     start = threading.Thread.start
 
     def refuse_pools(thread: threading.Thread) -> None:
-        if thread.name.startswith("azure"):
+        if thread.name.startswith("ThreadPoolExecutor"):
             raise RuntimeError("can't start new thread")
         start(thread)
 
