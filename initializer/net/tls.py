@@ -11,7 +11,6 @@ from initializer.core.environment import Environment
 from initializer.core.errors import BadConfig
 from initializer.core.log import log
 
-_CA_VARIABLES = ("REQUESTS_CA_BUNDLE", "SSL_CERT_FILE", "CURL_CA_BUNDLE")
 _CERTIFICATE = re.compile(rb"-----BEGIN [A-Z0-9 ]*CERTIFICATE-----[^-]+-----END [A-Z0-9 ]*CERTIFICATE-----")
 _LARGEST_BUNDLE = 8 * 2**20
 _BUILDING = threading.Lock()
@@ -34,12 +33,17 @@ class Tls:
     @classmethod
     def from_environment(cls, env: Environment) -> "Tls":
         """The CAs that the standard variables name, and the cluster's bundles where they exist."""
-        ca_file = env.first(*_CA_VARIABLES)
-        others = dict.fromkeys(
-            (*map(env.get, (*_CA_VARIABLES, "AWS_CA_BUNDLE", "SSL_CERT_DIR")), mounted_bundle(env))
+        # KServe's initializer fails on these two and survives the others, so they alone must load.
+        ca_file = env.first("REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE")
+        usual = (env.get("AWS_CA_BUNDLE"), mounted_bundle(env), *env.get("SSL_CERT_DIR", "").split(":"))
+        others = (
+            env.get("CURL_CA_BUNDLE"),
+            env.get("SSL_CERT_FILE"),
+            *filter(os.path.exists, filter(None, usual)),
         )
-        extra = tuple(path for path in others if path and path != ca_file and os.path.exists(path))
-        return cls(ca_file=ca_file, extra_ca_files=extra)
+        return cls(
+            ca_file=ca_file, extra_ca_files=tuple(p for p in dict.fromkeys(others) if p and p != ca_file)
+        )
 
     def bundle(self) -> str:
         """The path of one PEM file that holds the public roots and these CAs, for libcurl and the SDKs."""

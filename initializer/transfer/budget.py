@@ -69,7 +69,8 @@ class Budget:
             room // _MEMORY_PER_CONNECTION,
             max(1, (descriptors - _OTHER_DESCRIPTORS) // _DESCRIPTORS_PER_CONNECTION),
         )
-        streams = min(streams, connections, room // _memory_for(LARGE_CHUNK))
+        # A quarter of the room is left for the small files beside them.
+        streams = min(streams, connections, room * 3 // 4 // _memory_for(LARGE_CHUNK))
         # Parts wait in the page cache or in our memory. Both count against the limit, beside the connections.
         overhead = min(streams * _memory_for(SMALL_CHUNK), room // 3)
         window = streams + max(2, streams // 2)

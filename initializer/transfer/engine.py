@@ -93,7 +93,7 @@ class Engine:
             (large if _wants_parts(item) else small).append(item)
         total = sum(item.entry.size or 0 for item in items)
         self._model_size = max(self._model_size, total)
-        keeps_pages = pages.expect(self._model_size)
+        keeps_pages = pages.expect(self._model_size or None)
         budget, progress = Budget.here(self._settings.connections), Progress(total)
         connections = threading.Semaphore(budget.connections)
         parts = PartFetcher(budget, connections, self._ledger, direct=bool(large) and not keeps_pages)

@@ -99,6 +99,8 @@ class _PartSink:
                 data = part.memory[: part.end - part.start]
                 done = pages.write_direct(self.descriptor, data, part.start)
                 write_at(self.descriptor, data[done:], part.start + done)
+                if not done:
+                    pages.write_out(self.descriptor, part.start, len(data))
                 self._record(data, part.start)
         finally:
             os.close(self.descriptor)

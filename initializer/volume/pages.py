@@ -20,6 +20,7 @@ _STEP = 8 * 2**20
 # Starting the write-back of each tiny file would cost more than it saves.
 _SMALLEST_RELEASED = 2**20
 _LEAST_BETWEEN_SYNCS = 16 * 2**20
+_UNSUPPORTED = (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS)
 _KEEP_SIZE_AND_PUNCH = 0x3
 _SYNC_FILE_RANGE_WRITE = 0x2
 
@@ -64,6 +65,16 @@ def release(descriptor: int, start: int = 0, length: int = 0) -> None:
         os.posix_fadvise(descriptor, start, length, os.POSIX_FADV_DONTNEED)
 
 
+def write_out(descriptor: int, start: int, length: int) -> None:
+    """Wait until the file's pages are on the disk, so that those of the range can be dropped."""
+    try:
+        os.fdatasync(descriptor)
+    except OSError as error:
+        if error.errno not in _UNSUPPORTED:
+            raise
+    release(descriptor, start, length)
+
+
 def reserve(descriptor: int, size: int) -> None:
     """Allocate a file's blocks at once, if the volume can. os.posix_fallocate would write them instead."""
     _libc("fallocate")(descriptor, 0, 0, size)
@@ -102,7 +113,7 @@ def write_direct(descriptor: int, data: memoryview, offset: int) -> int:
         finally:
             os.close(direct)
     except OSError as error:
-        if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS, errno.ENOENT, errno.EACCES):
+        if error.errno not in (*_UNSUPPORTED, errno.ENOENT, errno.EACCES):
             raise
         return 0
 
@@ -122,9 +133,10 @@ class PageFlusher:
         if offset - self._released < _STEP:
             return
         if self._writing and offset - self._synced >= _current().bytes_between_syncs:
-            os.fdatasync(self._descriptor)
-            self._released, self._synced = self._synced, offset  # These are clean now, and can be dropped.
-        release(self._descriptor, self._released, offset - self._released)
+            write_out(self._descriptor, self._synced, offset - self._synced)
+            self._synced = offset
+        else:
+            release(self._descriptor, self._released, offset - self._released)
         self._released = offset
 
     def finish(self) -> None:

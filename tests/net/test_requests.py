@@ -224,4 +224,4 @@ def test_a_bad_bundle_warns_if_mounted_and_fails_if_named(tmp_path: Path, caplog
         assert roots_in(Tls.from_environment(Environment(mounted))) == roots_in(Tls())
     assert "cabundle.crt" in caplog.text
     with pytest.raises(BadConfig, match="no valid certificate"):
-        Tls.from_environment(Environment({"SSL_CERT_FILE": str(tmp_path / "cabundle.crt")})).bundle()
+        Tls.from_environment(Environment({"REQUESTS_CA_BUNDLE": str(tmp_path / "cabundle.crt")})).bundle()

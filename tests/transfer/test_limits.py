@@ -5,7 +5,6 @@ import errno
 import mmap
 import os
 import tempfile
-import threading
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -21,6 +20,7 @@ from tests.support.proxy import ALWAYS, Cut, Delay, FaultProxy, Flip
 from tests.support.quick import quick
 from tests.support.samples import KIB, MIB, digests, noise
 from tests.support.stand_ins import WebFile
+from tests.volume.mounting import unprivileged
 
 LARGE = noise(MIB) * 40 + b"an end that is no whole block"
 MANY = {f"{number}.bin": noise(KIB, number) for number in range(100)} | {"large.bin": LARGE[: 20 * MIB]}
@@ -89,24 +89,18 @@ def test_direct_writes_are_verified_resumed_and_optional(
     assert manifest_files(dest)["w.bin"]["verified_by"] == "crc32-multipart"
 
 
-@pytest.mark.parametrize("allowed", [0, 1, 5])
-def test_few_threads_or_none_are_enough(
-    bucket: Bucket, dest: Path, monkeypatch: pytest.MonkeyPatch, allowed: int
-) -> None:
-    """`ulimit -u` does not bind root, so the refusal is played here."""
-
-    def start(thread: threading.Thread, real=threading.Thread.start) -> None:
-        if threading.active_count() >= before + allowed:
-            raise RuntimeError("can't start new thread")
-        real(thread)
-
+@pytest.mark.parametrize("limit", [1, 2, 6])
+def test_few_threads_or_none_are_enough(bucket: Bucket, disk: Path, limit: int) -> None:
     bucket.put(MANY, "m")
-    before = threading.active_count()
-    monkeypatch.setattr(threading.Thread, "start", start)
+    disk.chmod(0o777)
+    # The limit does not bind root.
+    limited = (*unprivileged()[: -len(COMMAND)], "prlimit", f"--nproc={limit}", *COMMAND)
 
-    quick(bucket.uri("m"), dest, bucket.env()).ok()
+    run(
+        bucket.uri("m"), disk / "m", env=bucket.env() | {"STORAGE_CACHE": disk / "cache"}, command=limited
+    ).ok()
 
-    assert digests(tree(dest)) == digests(MANY)
+    assert digests(tree(disk / "m")) == digests(MANY)
 
 
 @pytest.mark.parametrize("limit", [32, 64])
