@@ -126,8 +126,12 @@ class Objects:
 
     def _part_size(self, entry: Entry, number: int) -> int | None:
         """Not pinned to the ETag, as Ceph gives a part its own. A wrong size can only cause a mismatch."""
-        reply = self._client.head(entry.key, _version(entry) | {"partNumber": str(number)}, {})
+        query = _version(entry) | {"partNumber": str(number)}
+        reply = self._client.head(entry.key, query, {})
+        if isinstance(reply, Response) and reply.length == entry.size:
+            reply = self._client.request("GET", entry.key, query, {})  # SeaweedFS knows parts only in a GET.
         if isinstance(reply, Response):
+            reply.close()
             return reply.length
         if reply.status in (400, 403, 404, 405, 416, 501):
             return None

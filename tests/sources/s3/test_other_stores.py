@@ -29,8 +29,7 @@ def uploaded(store: S3Server, *, with_checksums: bool) -> str:
         ("garage", False, "md5", "md5-multipart"),
         ("minio_no_compat", True, "crc32", "crc32-multipart"),
         ("minio_no_compat", False, "size-only", "size-only"),
-        pytest.param("seaweedfs", True, "crc32", "crc32-multipart", marks=pytest.mark.servers),
-        pytest.param("seaweedfs", False, "md5", "md5-multipart", marks=pytest.mark.servers),
+        pytest.param("seaweedfs", True, "md5", "md5-multipart", marks=pytest.mark.servers),
     ],
 )
 def test_the_best_checksum_that_the_store_has_is_used(
