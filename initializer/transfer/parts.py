@@ -171,6 +171,9 @@ class PartFetcher:
                 part.memory = self._memory.pop()
             sink = _PartSink(download, part, self._ledger, os.dup(descriptor), hashing, abandoned)
             part.arrival = self._streams.submit(partial(sink.receive, self._connections))
+            # With no threads it has run already, and its failure should stop the rest.
+            if part.arrival.done():
+                part.arrival.result()
 
         try:
             kept = list(self._ledger.take_spans(download.location, descriptor))

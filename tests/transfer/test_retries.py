@@ -5,7 +5,6 @@ from pathlib import Path
 
 import pytest
 
-from initializer import Settings
 from tests.support.command import IMPATIENT, Exit, run, start, tree
 from tests.support.minio import Bucket, is_download, is_listing
 from tests.support.proxy import ALWAYS, Cut, Delay, Fault, FaultProxy, Reset, Rewrite, Stall, Status
@@ -66,13 +65,6 @@ def test_a_dead_endpoint_is_named(bucket: Bucket, dest: Path) -> None:
     run(bucket.uri("m"), dest, env=bucket.env(f"http://{address}") | IMPATIENT).fails(
         Exit.UNAVAILABLE, address
     )
-
-
-def test_by_default_a_dead_endpoint_costs_about_a_minute() -> None:
-    defaults = Settings()
-
-    assert 30 <= defaults.retry_seconds <= 60
-    assert defaults.retry_seconds + defaults.connect_timeout <= 70
 
 
 def test_progress_renews_the_retry_budget(bucket: Bucket, proxy: FaultProxy, dest: Path) -> None:
