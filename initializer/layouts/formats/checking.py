@@ -99,9 +99,10 @@ def _read(
 ) -> tuple[list[Reference], Finding | None]:
     named: list[Reference] = []
     try:
-        if not size and not may_be_empty:
-            raise Fault("truncated", "is empty")
         with open(path) as file:
+            # Only now, since a plan gives the size 0 to a file whose size the store does not tell.
+            if not size and not may_be_empty:
+                raise Fault("truncated", "is empty")
             for reference in _read_as(Reader(path, size, file), [k for k in kinds if k in _FORMATS]):
                 named.append(reference)
                 if len(named) > _MOST_REFERENCES:

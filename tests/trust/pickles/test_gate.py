@@ -89,6 +89,7 @@ def test_ordinary_files_are_admitted():
         "words.joblib": dumped({"words": words, "more": numpy.ones(2)}),
     }
     files |= {"words.npy": saved(numpy.save, words), "words.npz": saved(numpy.savez_compressed, words)}
+    files |= {"records.pkl": pickle.dumps(numpy.rec.array([(1, "a")]))}
     assert refusal(files) is None
 
 

@@ -5,13 +5,12 @@ as Unchecked instead, so a caller that refuses Unchecked files has seen every im
 """
 
 import codecs
-import re
 from dataclasses import dataclass, field
 from pickletools import OpcodeInfo, markobject
 from typing import BinaryIO
 
 from initializer.layouts.formats.pickles.memory import Memo, Stack
-from initializer.layouts.formats.pickles.opcodes import LONGEST_KEPT, Opcodes, invalid
+from initializer.layouts.formats.pickles.opcodes import LONGEST_KEPT, Opcodes, invalid, memo_index
 from initializer.layouts.formats.pickles.values import (
     WRAPPER_KEYS,
     ArrayWrapper,
@@ -21,16 +20,16 @@ from initializer.layouts.formats.pickles.values import (
     is_array_wrapper,
     raw_array,
     storage_of,
+    tuple_item,
 )
 from initializer.layouts.formats.reading import Budget, Unchecked
 
-# Stands for a name that is too long, or that the pickle computes.
+# Stands for a name that the pickle computes.
 UNREADABLE = "?"
 _VERSION_KEY = "_sklearn_version"
 _MOST_IMPORTS = 2000
 _MOST_STORAGES = 100_000
 _LONGEST_TUPLE = 16
-_LONGEST_TEXT_IN_A_TUPLE = 24
 _CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False}
 _DTYPE = Import("numpy", "dtype")
 
@@ -111,7 +110,7 @@ class _Machine:
 
     def _tuple(self, opcode: OpcodeInfo, _: object) -> None:
         items = self._operands(opcode)
-        self._stack.push(tuple(map(_small, items)) if len(items) <= _LONGEST_TUPLE else Opaque.OBJECT)
+        self._stack.push(tuple(map(tuple_item, items)) if len(items) <= _LONGEST_TUPLE else Opaque.OBJECT)
 
     def _dict(self, *_: object) -> None:
         self._stack.push({})
@@ -132,12 +131,12 @@ class _Machine:
 
     def _put(self, opcode: OpcodeInfo, argument: bytes) -> None:
         value = self._stack.top()
-        self._memo.put(None if opcode.name == "MEMOIZE" else _index(opcode, argument), value)
+        self._memo.put(None if opcode.name == "MEMOIZE" else memo_index(opcode, argument), value)
 
     def _get(self, opcode: OpcodeInfo, argument: bytes) -> None:
         if opcode.name != "DUP" and self._memo.is_empty():
             raise invalid("it refers to a value that it never stored")
-        value = self._stack.top() if opcode.name == "DUP" else self._memo.get(_index(opcode, argument))
+        value = self._stack.top() if opcode.name == "DUP" else self._memo.get(memo_index(opcode, argument))
         if isinstance(value, dict):
             # From here on it can be changed through an object that we do not follow.
             value[Opaque.ANYTHING] = None
@@ -186,17 +185,13 @@ class _Machine:
         function, arguments = operands[0], operands[-1]
         self._scan.calls_something |= bool(self._scan.imports)
         result: object = Opaque.ANYTHING
-        if (
-            opcode.name == "NEWOBJ"
-            and isinstance(function, Import)
-            and function.name not in ("str", "unicode")
-        ):
+        is_class = isinstance(function, Import) and function.name not in ("str", "unicode")
+        if opcode.name == "NEWOBJ" and is_class:
             result = ArrayWrapper() if self._as_joblib and is_array_wrapper(function) else Opaque.OBJECT
         elif function == _DTYPE:
-            if opcode.name != "REDUCE" or not (
-                isinstance(arguments, tuple) and isinstance(next(iter(arguments), 0), str)
-            ):
-                # Given a type, numpy.dtype returns that same object, which could then be changed unseen.
+            first = arguments[0] if isinstance(arguments, tuple) and arguments else None
+            # Given a dtype, numpy.dtype returns that same object, which could then be changed unseen.
+            if opcode.name != "REDUCE" or not isinstance(first, str | Import):
                 raise Unchecked("a NumPy type is made in an unusual way")
             result = Dtype(arguments)
         elif self._open_wrappers and isinstance(arguments, tuple) and any(map(is_array_wrapper, arguments)):
@@ -221,30 +216,14 @@ class _Machine:
             self._opcodes.skip(size + (self._opcodes.take(1)[0] if array.is_padded else 0))
         self._open_wrappers -= 1
         self._stack.pop(1)
-        self._stack.push(Opaque.OBJECT)
+        # The inner pickle may give any object, so nothing may be done to it.
+        self._stack.push(Opaque.FORGOTTEN if size is None else Opaque.OBJECT)
 
     def _persistent_id(self, *_: object) -> None:
         (identity,) = self._stack.pop(1)
         if len(self._scan.storages) < _MOST_STORAGES:
             self._scan.storages |= storage_of(identity)
         self._stack.push(Opaque.ANYTHING)
-
-
-def _small(item: object) -> object:
-    """What a tuple keeps of an item, so that no stand-in grows with the pickle."""
-    too_long = isinstance(item, str) and len(item) > _LONGEST_TEXT_IN_A_TUPLE
-    return Opaque.ANYTHING if too_long or isinstance(item, tuple | dict | Dtype) else item
-
-
-def _index(opcode: OpcodeInfo, argument: bytes) -> int:
-    if opcode.proto:
-        return int.from_bytes(argument, "little")
-    if len(argument) == LONGEST_KEPT and re.fullmatch(rb"[\s\d_+-]*", argument):
-        raise Unchecked("a memo index is too long")
-    try:
-        return int(argument.partition(b"\0")[0])
-    except ValueError:
-        raise invalid("a memo index is not a number") from None
 
 
 _HANDLERS = {

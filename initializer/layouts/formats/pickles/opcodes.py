@@ -2,6 +2,7 @@
 
 import io
 import pickletools
+import re
 from collections.abc import Iterator
 from typing import BinaryIO
 
@@ -93,6 +94,17 @@ class Opcodes:
         kept = self.take(min(width, LONGEST_KEPT))
         self.skip(width - len(kept))
         return kept
+
+
+def memo_index(opcode: pickletools.OpcodeInfo, argument: bytes) -> int:
+    if opcode.proto:
+        return int.from_bytes(argument, "little")
+    if len(argument) == LONGEST_KEPT and re.fullmatch(rb"[\s\d_+-]*", argument):
+        raise Unchecked("a memo index is too long")
+    try:
+        return int(argument.partition(b"\0")[0])
+    except ValueError:
+        raise invalid("a memo index is not a number") from None
 
 
 def _no_end() -> Fault:

@@ -74,7 +74,7 @@ def _kinds(draft: Draft, model: TritonModel, path: str) -> tuple[str, ...]:
         # FIL parses LightGBM's text itself, and does not mind the line ends.
         case "fil" if name.startswith("xgboost."):
             return ("xgboost",)
-        case "vllm":
+        case "vllm" if suffix == ".json":
             return ("json",)
     return ()
 

@@ -104,13 +104,13 @@ class TritonModel:
             backend == "python" and config.platform
         ):
             return ()
+        if backend == "vllm":
+            return ("model.json", "model.py")
         if config.default_model_filename:
             return (config.default_model_filename,)
         if backend == "fil":
             name = _FIL_FILES.get(config.parameters.get("model_type", "xgboost"))
             return (name,) if name else ()
-        if backend == "vllm":
-            return ("model.json",)
         if backend == "openvino":
             # It also reads other frameworks' files.
             return ("model.xml", "model.onnx", "model.saved_model", "model.pdmodel", "model.tflite")
