@@ -23,7 +23,7 @@ from initializer.volume.staged import MadeFiles, StagedFile
 
 TAR_HEADER = 512
 _PICKLE = b"\x80"
-_ABSOLUTE = re.compile(r"/|[A-Za-z]:/")
+_DRIVE = re.compile(r"^[A-Za-z]:(?=/)")
 
 
 def extract(item: Item, raw: ArchiveFile, inside: str, made: MadeFiles, tally: Tally) -> list[Extracted]:
@@ -98,7 +98,7 @@ def _members(item: Item, raw: ArchiveFile, inside: str, tally: Tally) -> Iterato
 
 
 def _clean(name: str, tally: Tally, *, layer: bool) -> str:
-    if _ABSOLUTE.match(name) and not layer:
+    if name.startswith("/") and not layer:
         raise UnsafeContent(
             f"{tally.subject} holds the absolute name {name[:200]}", "pack it again with relative names."
         )
@@ -113,7 +113,7 @@ def _mend_backslashes(members: list[Extracted], tally: Tally) -> list[Extracted]
     mended = []
     for member in members:
         is_folder = member.path.endswith("\\") and not (member.file and member.file.size)
-        if path := _clean(member.path.replace("\\", "/"), tally, layer=False):
+        if path := _clean(_DRIVE.sub("", member.path.replace("\\", "/")), tally, layer=False):
             target = member.target.replace("\\", "/")
             mended.append(
                 Extracted(path, "folder") if is_folder else member._replace(path=path, target=target)

@@ -137,9 +137,10 @@ class Unpacker:
         growth = Growth(file.size, file.size)
         with ArchiveFile(file.location, growth) as raw:
             consume = tight and not file.link and is_sequential(raw.head(TAR_HEADER))
-        job = self._jobs[item.name] = _Job(item, growth, consume)
+        job = _Job(item, growth, consume)
         with ArchiveFile(file.location, growth, consume=consume) as raw:
             job.outcome.set_result(members := self._extract(job, raw, inside))
+        self._jobs[item.name] = job
         return members
 
     def _is_tight(self, archives: int, to_come: int) -> bool:

@@ -16,7 +16,7 @@ from initializer.volume.work_area import WorkArea, sync_all
 
 JOURNAL = "journal"
 NEW_MANIFEST = "manifest"
-_OLD_MANIFEST = "old-manifest"
+OLD_MANIFEST = "old-manifest"
 
 Action = Literal[
     # Move a staged file into a new folder, which is still in the work area.
@@ -47,7 +47,7 @@ def apply(dest: Folder, area: WorkArea, gathering: Iterable[Step], visible: Iter
     try:
         _sync(area, {_do(dest, area, step) for step in gathering})
         if dest.status(paths.MANIFEST):
-            dest.rename(paths.MANIFEST, area, _OLD_MANIFEST)
+            dest.rename(paths.MANIFEST, area, OLD_MANIFEST)
             dest.sync()
         _sync(dest, {_do(dest, area, step) for step in visible})
         area.rename(NEW_MANIFEST, dest, paths.MANIFEST)
@@ -76,7 +76,7 @@ def is_path(value: object) -> bool:
 
 
 def _files_named(area: WorkArea) -> Iterator[str]:
-    for name in (_OLD_MANIFEST, NEW_MANIFEST, JOURNAL):
+    for name in (OLD_MANIFEST, NEW_MANIFEST, JOURNAL):
         for line in area.read_lines(name):
             match line:
                 case {"path": str(path), "sha256": _}:
@@ -112,9 +112,9 @@ def _do(dest: Folder, area: WorkArea, step: Step) -> str:
 def _undo_all(dest: Folder, area: WorkArea) -> None:
     """Safe to repeat, and for steps that were never done."""
     steps = list(map(_parsed, area.read_lines(JOURNAL)))
-    if area.status(_OLD_MANIFEST) and dest.status(paths.MANIFEST):
+    if area.status(OLD_MANIFEST) and dest.status(paths.MANIFEST):
         raise ValueError("the destination has been updated since")
-    if not steps and area.status(_OLD_MANIFEST):
+    if not steps and area.status(OLD_MANIFEST):
         raise ValueError("its journal is damaged")
     for action, name, path, inode in reversed(steps):
         if action == "gather":
@@ -131,7 +131,7 @@ def _undo_all(dest: Folder, area: WorkArea) -> None:
             _move_back(dest, path, area, name)
             _move_back(area, f"old-{name}", dest, path)
     _sync(dest, {step.path.rpartition("/")[0] for step in steps})
-    _move_back(area, _OLD_MANIFEST, dest, paths.MANIFEST)
+    _move_back(area, OLD_MANIFEST, dest, paths.MANIFEST)
     area.remove(JOURNAL)
 
 

@@ -22,6 +22,8 @@ from initializer.volume.work_area import WorkArea
 
 _SECONDS_BETWEEN_TRIES = 0.05
 _LONGEST_CLOCK_TICK = 0.02
+# A server that opened a folder just before it was exchanged must not find it empty.
+_SECONDS_FOR_READERS = 0.2
 _LONGEST_NAME = 255
 _PREFIX = f"{paths.WORK}."
 _MADE = "made-"
@@ -81,16 +83,18 @@ class Workspace:
         for location in (self._outside, self._inside, self.root):
             if not (area := self._open_area(location)):
                 continue
-            with area, stand_in.covered(area) or Folder.open(self.root) as dest:
+            covered = stand_in.covered(area) if location == self._outside else None
+            with area, covered or Folder.open(self.root) as dest:
                 self.leftovers |= journal.recover(dest, area)
                 self.leftovers.update(filter(journal.is_path, area.read_lines(_LEFTOVERS)))
-                stand_in.uncover(self.root, dest, area)
+                if covered:
+                    stand_in.uncover(self.root, dest, area)
                 try:
                     if location == self._location:
                         _keep_resumable(area)
                     else:
                         self._discard(area, location)
-                except PermissionError:
+                except OSError:
                     self._set_aside(location)
 
     def _open_area(self, location: str) -> WorkArea | None:
@@ -113,9 +117,7 @@ class Workspace:
     def _set_aside(self, location: str) -> None:
         if location == self._inside:
             os.rename(location, aside := f"{location}-{os.urandom(4).hex()}")
-            log.warning(
-                "UID %d cannot remove what another left in %s; remove it by hand", os.geteuid(), aside
-            )
+            log.warning("UID %d cannot clear %s; remove it by hand", os.geteuid(), aside)
 
     def _create_area(self) -> WorkArea:
         if self._location != self.root:
@@ -145,6 +147,8 @@ class Workspace:
         """After an update: delete the old model, and then date the manifest later than all of its files."""
         # If this fails, the next run clears up, and rehashes the files that look newer than the manifest.
         with contextlib.suppress(OSError):
+            if self.live and self.area.status(journal.OLD_MANIFEST):
+                time.sleep(_SECONDS_FOR_READERS)
             _clear(self.area)
             deadline, times = time.monotonic() + _LONGEST_CLOCK_TICK, set[int]()
             while len(times) < 2 and time.monotonic() < deadline:

@@ -57,10 +57,10 @@ class NodeCache:
         self._settings = settings
         self._retry = retry
         self._shared_volume = shared_volume
-        # The identities that this run may add. A model larger than the cache is cached in part.
+        # By item name: what this run may add. A model larger than the cache is cached in part.
         self._admitted: set[str] = set()
-        # By item name: the records that this run has used, and the items that it will fetch for itself.
-        self._supplied: dict[str, Record] = {}
+        # The size of each hit, and the items that this run will fetch for itself.
+        self._supplied: dict[str, int] = {}
         self._distrusted: set[str] = set()
         self._progress: Progress | None = None
         self._copied = 0
@@ -82,7 +82,7 @@ class NodeCache:
             for item in filter(_cacheable, items):
                 if (size := item.entry.size or 0) <= room:
                     room -= size
-                    self._admitted.add(_identity(item))
+                    self._admitted.add(item.name)
                     if record := self._find(item):
                         present.add(record.sha256)
                     else:
@@ -96,13 +96,13 @@ class NodeCache:
         if not _cacheable(item):
             return download()
         self._progress = progress
-        if not (record := self._find(item)) and _identity(item) in self._admitted:
+        if not (record := self._find(item)) and item.name in self._admitted:
             with self._turns.turn(self._store.mutex(_identity(item)), item.entry):
                 if not (record := self._find(item)):
                     return self._add(item, download())
         # Copying needs no mutex, so the runs that have waited do it together.
         if record and (file := self._reuse(item, record, location)):
-            self._supplied[item.name] = record
+            self._supplied[item.name] = file.size
             progress.advance(file.size)
             return file
         return self._add(item, download())
@@ -114,11 +114,11 @@ class NodeCache:
         """
         if not (file.unchecked or (item.name in self._supplied and file.verified_by.startswith("crc"))):
             return False
-        record = self._supplied.pop(item.name, None)
+        if record := self._find(item):
+            with self._tolerating_failure():
+                self._store.forget(record.identity)
         self._distrusted.add(item.name)
-        with self._tolerating_failure():
-            self._store.forget(record.identity if record else _identity(item))
-        return record is not None
+        return self._supplied.pop(item.name, None) is not None
 
     def give_way(self) -> bool:
         """Empty a cache that shares a destination's volume. Return whether that freed anything."""
@@ -177,8 +177,8 @@ class NodeCache:
         return checksum is not None and (self._settings.md5 or checksum.algorithm != "md5")
 
     def _add(self, item: Item, file: StagedFile) -> StagedFile:
-        # The first release believes a record, so it must not find bytes that were spared a check.
-        if _identity(item) in self._admitted and (self._settings.md5 or not file.unchecked):
+        # A run that skips MD5 must not spread bytes that were damaged on the way.
+        if item.name in self._admitted and (self._settings.md5 or not file.unchecked):
             with self._tolerating_failure():
                 record = Record(_identity(item), file.sha256, file.size, file.verified_by, file.version_id)
                 self._store.insert(record, file.location, self._count)
@@ -201,8 +201,7 @@ class NodeCache:
     def close(self) -> None:
         self._turns.close()
         if supplied := self._supplied.values():
-            size = human_size(sum(record.size for record in supplied))
-            log.info("the cache supplied %d files, %s", len(supplied), size)
+            log.info("the cache supplied %d files, %s", len(supplied), human_size(sum(supplied)))
         # Runs that fill the cache at the same moment each make room for themselves alone.
         with self._tolerating_failure():
             self._store.make_room(0)
