@@ -88,7 +88,9 @@ def tar_members(stream: Stream, *, end_optional: bool) -> Iterator[Member]:
     file = _ForwardOnly(stream)
     try:
         archive = tarfile.TarFile(fileobj=file, encoding="utf-8", tarinfo=_Header)  # type: ignore[arg-type]
-        while info := archive.next():
+        # The first header has been read. If it was no member, reading on would skip a damaged one.
+        begun = archive.firstmember is not None  # type: ignore[attr-defined]
+        while begun and (info := archive.next()):
             archive.members.clear()  # type: ignore[attr-defined]
             if info.size < 0 or len(info.linkname) > LONGEST_LINK:
                 raise Damaged("a header is damaged")

@@ -77,8 +77,10 @@ class Update:
                 self._arriving.pop(record.path, None)
             else:
                 owned.add(record.path)
-                if new and new.location == f"{self._workspace.root}/{record.path}":
-                    raise BadDestination(f"{new.location} changed during the run", "run again.")
+                if new and new.location == record.path:
+                    raise BadDestination(
+                        f"{self._workspace.root}/{record.path} changed during the run", "run again."
+                    )
         return owned
 
     def _has_mode_of(self, path: str, new: StagedFile) -> bool:
@@ -138,7 +140,7 @@ class Update:
         if file.link:
             os.symlink(file.link, location := made.new_location())
         else:
-            location = made.second_name(self._dest, path.removeprefix(f"{self._workspace.root}/"))
+            location = made.second_name(self._dest, path)
         return replace(file, location=location)
 
     def _name(self, path: str) -> str:

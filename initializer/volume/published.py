@@ -24,7 +24,7 @@ Offered = Callable[[], Checksum | None]
 
 class Published:
     def __init__(self, workspace: Workspace, settings: Settings) -> None:
-        self._root, self._dest = workspace.root, workspace.dest
+        self._dest = workspace.dest
         self._settings = settings
         # The manifest without its files, which are in `_records`.
         self._header: Manifest | None = None
@@ -34,8 +34,8 @@ class Published:
             self._sealed_at = min(status.st_mtime_ns, status.st_ctime_ns)
             try:
                 if not stat.S_ISREG(status.st_mode):
-                    raise Corrupt(f"{self._root}/{paths.MANIFEST} is not a file")
-                manifest = read_manifest(self._root)
+                    raise Corrupt(f"{workspace.root}/{paths.MANIFEST} is not a file")
+                manifest = read_manifest(workspace.root)
             except Corrupt as error:
                 log.warning("%s; its files count as somebody else's", error.cause)
                 return
@@ -165,8 +165,9 @@ class Published:
                 yield Entry(file.path, file.key, None if file.member else file.size, file.version)
 
     def _staged(self, file: FileRecord, entry: Entry) -> StagedFile:
+        """Shares the entry's strings where it can, which counts at 100,000 files."""
         return StagedFile(
-            file.link or f"{self._root}/{file.path}",
+            file.link or (entry.path if entry.path == file.path else file.path),
             file.size,
             file.sha256,
             sys.intern(file.verified_by),
@@ -177,4 +178,5 @@ class Published:
             file.member,
             file.link,
             entry.modified,
+            self._dest,
         )

@@ -24,7 +24,7 @@ UNCHECKED = ("size-only", "none")
 
 @dataclass(slots=True)
 class StagedFile:
-    # Where the bytes are now: in staging, or already in DEST if an earlier run published them.
+    # Where the bytes are now: an absolute path, or one in `holder` if an earlier run published them.
     location: str
     size: int
     sha256: str
@@ -41,7 +41,6 @@ class StagedFile:
     link: str | None = None
     # The object's date, from `Entry.modified`.
     modified: float | None = None
-    # The destination, if `location` is a path in it.
     holder: Folder | None = None
 
     def open(self) -> BinaryIO:
