@@ -112,9 +112,9 @@ def _do(dest: Folder, area: WorkArea, step: Step) -> str:
 def _undo_all(dest: Folder, area: WorkArea) -> None:
     """Safe to repeat, and for steps that were never done."""
     steps = list(map(_parsed, area.read_lines(JOURNAL)))
-    if area.status(OLD_MANIFEST) and dest.status(paths.MANIFEST):
-        raise ValueError("the destination has been updated since")
-    if not steps and area.status(OLD_MANIFEST):
+    if dest.status(paths.MANIFEST):  # No visible step was done, or another run has published since.
+        steps = [step for step in steps if step.action == "gather"]
+    elif not steps and area.status(OLD_MANIFEST):
         raise ValueError("its journal is damaged")
     for action, name, path, inode in reversed(steps):
         if action == "gather":

@@ -102,6 +102,15 @@ def test_no_journal_blocks_a_rerun_or_reaches_outside(tmp_path: Path, dest: Path
     assert os.listdir(outside) == ["theirs"]
 
 
+def test_a_journal_that_was_never_begun_leaves_the_model_alone(tmp_path: Path, dest: Path) -> None:
+    quick(str(write_tree(tmp_path / "old", {"a": b"old"})), dest).ok()
+    write_tree(dest / WORK, {"journal": b'["replace", "since-deleted", "a", 0]\n', "manifest": b""})
+
+    quick(str(tmp_path / "typo"), dest).fails(Exit.NOT_FOUND)
+
+    assert tree(dest) == {"a": b"old"}
+
+
 def test_an_update_that_the_first_release_left_half_done_is_cleared_up(tmp_path: Path, dest: Path) -> None:
     quick(str(write_tree(tmp_path / "new", {"a": b"new", "added/b": b"new"})), dest).ok()
     steps = {"remove": ["gone/c"], "prune": ["gone"], "folders": ["added"], "moves": [["objects/1", "a"]]}
