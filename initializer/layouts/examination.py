@@ -9,7 +9,7 @@ from initializer.layouts import provenance, servers
 from initializer.layouts.api import Arrangement, Tree
 from initializer.layouts.draft import CannotArrange, Draft
 from initializer.layouts.fitting import fit
-from initializer.layouts.judging import DAMAGE, judge
+from initializer.layouts.judging import DAMAGE, MISSING, judge
 from initializer.layouts.names import WEIGHT_SUFFIXES
 from initializer.layouts.recognition import Recognised, recognise, servers_to_ask
 from initializer.layouts.survey import survey
@@ -95,9 +95,7 @@ def _as_configured(finding: Finding, settings: Settings) -> Finding:
         return finding
     # A named server certainly fails without its weights, so --allow-broken does not cover their absence.
     is_weights = (finding.path or "").endswith(WEIGHT_SUFFIXES)
-    absent = finding.code.startswith("missing-") or (
-        is_weights and finding.code in ("lfs-pointer", "error-page")
-    )
+    absent = finding.code in MISSING or (is_weights and finding.code in ("lfs-pointer", "error-page"))
     may_allow = finding.code in DAMAGE and not (settings.server and absent)
     if not settings.enforce or (may_allow and settings.allow_broken):
         return replace(finding, severity="warning")

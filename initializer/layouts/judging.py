@@ -8,7 +8,8 @@ from initializer.layouts.verdict import Verdict
 
 # Findings that say that a file is broken, whichever server reads it.
 BAD_BYTES = frozenset({"lfs-pointer", "error-page", "truncated", "too-long", "damaged"})
-DAMAGE = BAD_BYTES | {"missing-shard", "missing-file"}
+MISSING = frozenset({"missing-shard", "missing-file"})
+DAMAGE = BAD_BYTES | MISSING
 _MOST_CHECKED = 1000
 
 
@@ -29,7 +30,7 @@ def judge(draft: Draft, check: Callable[[Draft, Verdict], object]) -> Verdict:
         checked = draft.check(path, formats)
         # A fault in the bytes explains whatever else the server's rules said about the same file.
         if broken := {finding.path for finding in checked.findings if finding.severity == "error"}:
-            verdict.findings = [f for f in verdict.findings if f.path not in broken or f.code in DAMAGE]
+            verdict.findings = [f for f in verdict.findings if f.path not in broken or f.code in MISSING]
         verdict.findings += checked.findings
         for other in checked.opened:
             verdict.opened.setdefault(other, None)

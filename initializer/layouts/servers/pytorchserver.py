@@ -3,9 +3,10 @@
 import ast
 import re
 import sys
-import warnings
+from collections import deque
 from collections.abc import Iterator
 
+from initializer.layouts import python_source
 from initializer.layouts.arranging import lift_model_file, rename
 from initializer.layouts.draft import Draft
 from initializer.layouts.missing import open_first
@@ -42,8 +43,6 @@ def check(draft: Draft, verdict: Verdict) -> None:
         fix = f"rename it to {_importable(sources[0])}."
         verdict.error("bad-module-name", f"{sources[0]} cannot be imported: {fault}", fix, sources[0])
     elif (source := draft.config(sources[0])) is not None:
-        if source:
-            verdict.opens(sources[0])
         _check_class(draft, verdict, sources[0], source)
 
 
@@ -63,16 +62,9 @@ def _importable(name: str) -> str:
 
 def _check_class(draft: Draft, verdict: Verdict, path: str, source: bytes) -> None:
     wanted = draft.settings.model_class
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            statements = list(_top_level(ast.parse(source)))
-    except (SyntaxError, ValueError) as error:
-        line = f" (line {error.lineno})" if isinstance(error, SyntaxError) and error.lineno else ""
-        verdict.error("invalid-class-file", f"{path} is not valid Python{line}", "correct it.", path)
+    if (module := python_source.parse(verdict, path, source, may_be_newer=False)) is None:
         return
-    except (RecursionError, MemoryError):
-        verdict.unchecked(path, "it is nested too deeply to parse")
-        return
+    statements = list(_top_level(module))
     classes = [node.name for node in statements if isinstance(node, ast.ClassDef)]
     # The server only calls the name, so a function, an import or an assignment serves as well.
     bound = {name for node in statements for name in _bound_names(node)}
@@ -90,11 +82,13 @@ def _check_class(draft: Draft, verdict: Verdict, path: str, source: bytes) -> No
         report("class-name", f"{defines}, and the server's default is {_DEFAULT_CLASS}", fix, path)
 
 
-def _top_level(node: ast.AST) -> Iterator[ast.AST]:
-    for child in ast.iter_child_nodes(node):
-        yield child
-        if not isinstance(child, ast.ClassDef | ast.FunctionDef | ast.AsyncFunctionDef):
-            yield from _top_level(child)
+def _top_level(module: ast.Module) -> Iterator[ast.AST]:
+    """Every node outside the bodies of classes and functions."""
+    pending: deque[ast.AST] = deque([module])
+    while pending:
+        yield (node := pending.popleft())
+        if not isinstance(node, ast.ClassDef | ast.FunctionDef | ast.AsyncFunctionDef):
+            pending += ast.iter_child_nodes(node)
 
 
 def _bound_names(node: ast.AST) -> Iterator[str]:

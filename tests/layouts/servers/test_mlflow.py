@@ -34,7 +34,7 @@ FLAVORS = {
         {},
         {"python_model.pkl": s.PICKLE, "artifacts/a.pkl": s.PICKLE},
     ),
-    "langchain": ({"model_code_path": "/home/a/chain.py"}, {}, {"chain.py": b"import mlflow"}),
+    "langchain": ({"model_code_path": "/home/a/chain.py"}, {}, {"chain.py": b"set_model(chain)"}),
 }
 
 
@@ -52,8 +52,7 @@ def test_each_file_that_a_flavor_names_is_needed_and_checked(flavor):
     assert examined(fixed | files | {"unused.pkl": s.LFS_POINTER}, "mlflow").problems == []
     for path in files:
         assert examined(fixed | without(files, path), "mlflow").codes("error"), path
-        if not path.endswith("info.txt"):
-            assert examined(fixed | files | {path: s.LFS_POINTER}, "mlflow").problems == ["lfs-pointer"], path
+        assert examined(fixed | files | {path: s.LFS_POINTER}, "mlflow").problems == ["lfs-pointer"], path
 
 
 def test_the_path_of_a_paddle_model_is_only_a_stem():

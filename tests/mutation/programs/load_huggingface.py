@@ -88,7 +88,8 @@ def vllm(folder, source):
         tensors |= (
             safetensors.torch.load_file(file) if is_safetensors else torch.load(file, weights_only=True)
         )
-    model = hf.AutoModel.from_config(hf.AutoConfig.from_pretrained(folder))
+    config = hf.AutoConfig.from_pretrained(folder)
+    model = getattr(hf, config.architectures[0])(config)
     model.load_state_dict(tensors)
     return predict(model, folder)
 

@@ -1,18 +1,16 @@
-"""The Python files that a model brings, and that trust_remote_code imports. They are parsed, never run."""
+"""The Python files that a model brings, and that trust_remote_code imports."""
 
 import ast
 import codecs
-import warnings
 from collections import deque
 from collections.abc import Iterable
 
 from initializer.core.paths import join
+from initializer.layouts import python_source
 from initializer.layouts.draft import Draft
 from initializer.layouts.verdict import Verdict
 
 _MOST_MODULES = 64
-# No newer Python accepts these either. Any other syntax error may be only syntax that is newer than ours.
-_CERTAIN_ERRORS = ("never closed", "non-printable", "null bytes", "an indented block", "unterminated triple")
 _FIX = "upload the model's .py files again, and check the allow and ignore patterns."
 
 
@@ -44,27 +42,15 @@ def follow(
                 verdict.unchecked(path, f"only {_MOST_MODULES} of a model's modules are read")
                 return
             parsed.add(path)
-            verdict.opens(path)
-            imports = _relative_imports(verdict, path, content)
+            imports = _relative_imports(python_source.parse(verdict, path, content))
             pending += ((path, join(folder, f"{module}.py"), name) for module, name in imports)
 
 
-def _relative_imports(verdict: Verdict, path: str, content: bytes) -> list[tuple[str, str]]:
-    """The module and the name of each import from a neighbouring file at the top level of this one."""
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            statements = ast.parse(content).body
-    except (SyntaxError, ValueError) as error:
-        report = verdict.error if any(text in str(error) for text in _CERTAIN_ERRORS) else verdict.warn
-        line = f" (line {error.lineno})" if isinstance(error, SyntaxError) and error.lineno else ""
-        report("invalid-class-file", f"{path} is not valid Python{line}", _FIX, path)
-        return []
-    except (RecursionError, MemoryError):
-        verdict.unchecked(path, "it is nested too deeply to parse")
-        return []
+def _relative_imports(module: ast.Module | None) -> list[tuple[str, str]]:
+    """The module and the name of each top-level import from a neighbouring file."""
     return [
         (node.module, alias.name)
-        for node in statements
+        for node in (module.body if module else ())
         if isinstance(node, ast.ImportFrom) and node.level == 1 and node.module and "." not in node.module
         for alias in node.names
     ]

@@ -1,10 +1,12 @@
 """Follows the paths in an MLmodel file as MLflow's loader for each flavor does."""
 
 import posixpath
+import re
 from dataclasses import dataclass, field
 from typing import Any
 
 from initializer.core.paths import join
+from initializer.layouts import python_source
 from initializer.layouts.draft import Draft
 from initializer.layouts.formats import UNKNOWN
 from initializer.layouts.missing import open_first, report_dangling
@@ -23,7 +25,6 @@ _FILE_FORMATS = {
     "prophet": ("json",),
     "pytorch": ("pytorch",),
 }
-_MOST_ARTIFACTS = 1000
 
 
 @dataclass
@@ -43,12 +44,12 @@ class Walk:
         function = self.flavors.get("python_function", {})
         flavor = str(function.get("loader_module")).removeprefix("mlflow.")
         own = self.flavors.get(flavor, {})
-        if path := self._find(function.get("python_model")):
-            self._open(path, "pickle")
+        if (path := self._find(function.get("python_model"))) and path in self.draft.files:
+            self.verdict.opens(path, "pickle")
         if path := self._find(function.get("model_code_path"), by_name=True):
-            self._open(path)
+            self._open_code(path)
         artifacts = function.get("artifacts")
-        for artifact in list(artifacts.values())[:_MOST_ARTIFACTS] if isinstance(artifacts, dict) else ():
+        for artifact in artifacts.values() if isinstance(artifacts, dict) else ():
             if isinstance(artifact, dict) and (path := self._find(artifact.get("path"))):
                 self._open_artifact(path)
         # PaddlePaddle's model_path is the stem of several files.
@@ -84,9 +85,17 @@ class Walk:
             report_dangling(self.verdict, self.description, path)
         return None
 
-    def _open(self, path: str, *formats: str) -> None:
-        if path in self.draft.files:
-            self.verdict.opens(path, *formats)
+    def _open_code(self, path: str) -> None:
+        if (source := self.draft.config(path)) is None:
+            return
+        has_other_code = self.flavors.get("python_function", {}).get("code")
+        if (
+            python_source.parse(self.verdict, path, source)
+            and b"set_model" not in source
+            and not has_other_code
+        ):
+            message = f"{path} does not call mlflow.models.set_model, so it gives MLflow no model"
+            self.verdict.error("no-class", message, "upload the file again, or add that call.", path)
 
     def _open_artifact(self, path: str) -> None:
         """The model's own code reads it, so it is held only to the format that it turns out to have."""
@@ -115,7 +124,18 @@ class Walk:
         if (exported := join(folder, "model.pt2")) in self.draft.files:
             self._open_artifact(exported)
         elif open_first(self.draft, self.verdict, folder, ["model.pth"], "pytorch"):
-            self._find(posixpath.relpath(join(folder, "pickle_module_info.txt"), self.folder or "."))
+            self._open_pickler_name(join(folder, "pickle_module_info.txt"))
+
+    def _open_pickler_name(self, path: str) -> None:
+        """MLflow imports the module that this file names, whose name MLmodel holds too."""
+        if path not in self.draft.files:
+            report_dangling(self.verdict, self.description, path)
+        elif (name := self.draft.config(path)) is not None:
+            self.verdict.opens(path)
+            declared = str(self.flavors["python_function"].get("pickle_module_name")).encode()
+            if not re.fullmatch(rb"\w[\w.]*", name) or (name != declared and declared.startswith(name)):
+                message = f"{path} does not hold the name of a module"
+                self.verdict.error("damaged", message, "upload the file again.", path)
 
     def _open_keras(self, folder: str) -> None:
         for name, format in (("model.keras", "keras"), ("model.h5", "hdf5")):
