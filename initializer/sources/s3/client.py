@@ -3,7 +3,6 @@
 import re
 import threading
 from collections.abc import Mapping
-from functools import cached_property
 from typing import Any
 from urllib.parse import quote
 
@@ -110,17 +109,16 @@ class S3Client:
             if not self._route:
                 regional = _REGIONAL_ENDPOINT.fullmatch(self.endpoint or "")
                 region = self._session.setting("region") or (regional and regional[1])
-                self._route = self._connect(None if self._needs_another_host else self.endpoint, region)
+                self._route = self._connect(None if self._needs_another_host() else self.endpoint, region)
             return self._route
 
-    @cached_property
     def _needs_another_host(self) -> bool:
-        """Whether acceleration, FIPS or dual-stack overrules one of Amazon's general endpoints."""
-        if not self._is_general_endpoint:
-            return False
-        variants = ("use_fips_endpoint", "use_dualstack_endpoint")
-        is_global = bool(_GLOBAL_ENDPOINT.fullmatch(self.endpoint or ""))
-        return self._config.accelerate or (is_global and any(map(self._session.setting, variants)))
+        """Whether another setting overrules one of Amazon's general endpoints."""
+        if self._config.accelerate and self._is_general_endpoint:
+            return True
+        variants = map(self._session.setting, ("use_fips_endpoint", "use_dualstack_endpoint"))
+        is_global = _GLOBAL_ENDPOINT.fullmatch(self.endpoint or "")
+        return bool(is_global) and (self._config.prefers_region or any(variants))
 
     @property
     def _is_general_endpoint(self) -> bool:

@@ -41,6 +41,8 @@ class S3Config:
     variables: Mapping[str, str] = field(repr=False)
     # With None, the SDK's config file may still name one. It holds no user, password or query.
     endpoint: str | None = None
+    # KServe does not read S3_ENDPOINT, and so goes to the bucket's region where that names Amazon.
+    prefers_region: bool = False
     anonymous: bool = False
     virtual_host: bool = False
     accelerate: bool = False
@@ -51,7 +53,7 @@ class S3Config:
     keys_from: str = "AWS_ACCESS_KEY_ID"
     how_to_sign_in: str = "set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or attach a role."
     # Settings that are on here and off for KServe, such as S3_USE_ACCELERATE=1, and its reading of them.
-    doubtful: tuple[str, ...] = ()
+    doubtful: str = ""
     without_doubtful: "S3Config | None" = None
 
     @classmethod
@@ -79,6 +81,7 @@ class S3Config:
             return cls(
                 variables=variables,
                 endpoint=endpoint,
+                prefers_region=not env.first("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3"),
                 anonymous="awsAnonymousCredential" in on,
                 virtual_host="S3_USER_VIRTUAL_BUCKET" in on,
                 accelerate="S3_USE_ACCELERATE" in on,
@@ -86,7 +89,7 @@ class S3Config:
                 tls=tls,
                 keys_from="STORAGE_CONFIG" if "access_key_id" in secret else "AWS_ACCESS_KEY_ID",
                 how_to_sign_in=_NOT_ANONYMOUS if "awsAnonymousCredential" in on else cls.how_to_sign_in,
-                doubtful=tuple(f"{name}={env[name]}" for name in on if name not in surely_on),
+                doubtful=" and ".join(f"{name}={env[name]}" for name in on if name not in surely_on),
                 without_doubtful=stricter,
             )
 
@@ -134,9 +137,7 @@ def _endpoint(env: Environment, in_uri: str | None, setting: str | None) -> str 
         # To Triton, whose form this is, a bare host:port means plain HTTP.
         usual = "https" if configured.lower().rstrip("/") == f"https://{in_uri.lower()}" else "http"
         return endpoint_named(in_uri, "the endpoint in the URI", _scheme(env, usual))
-    if not name or (name, configured) == ("S3_ENDPOINT", "s3.amazonaws.com"):
-        return None  # KServe reads no S3_ENDPOINT, and so goes to the bucket's region.
-    return endpoint_named(configured, setting or name, _scheme(env))
+    return endpoint_named(configured, setting or name, _scheme(env)) if name else None
 
 
 def _scheme(env: Environment, usual: str = "https") -> str:

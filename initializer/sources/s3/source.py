@@ -73,17 +73,20 @@ class S3Source(ObjectStore):
             raise BadConfig(f"{self.uri} is not UTF-8, as every key is", "correct the URI.")
         self._bucket = bucket
         self._version_id = version_id
-        self._use(config)
-        self._untried = config if config.without_doubtful else None
+        self._use(S3Client(context, config, bucket))
+        self._doubtful = config.doubtful
+        # Until a listing has worked: a client with the doubtful settings, and one without.
+        self._untried: list[S3Client] = []
+        if config.without_doubtful:
+            self._untried = [self._client, S3Client(context, config.without_doubtful, bucket)]
         self._list_type = {"list-type": "2"}
         self.origin = f"{self._client.endpoint or 's3:/'}/{bucket}"
 
-    def _use(self, config: S3Config) -> None:
-        self._client = S3Client(self.context, config, self._bucket)
-        self._objects = Objects(self._client, self._bucket)
+    def _use(self, client: S3Client) -> None:
+        self._client, self._objects = client, Objects(client, self._bucket)
 
     def snapshot(self) -> Snapshot:
-        found = self._try_both_readings(self._untried) if self._untried else self._find()
+        found = self._try_both_clients() if self._untried else self._find()
         if not self._objects.are_transformed:
             return found
         served = (self.context.retry(partial(self._objects.as_served, entry)) for entry in found.entries)
@@ -104,13 +107,12 @@ class S3Source(ObjectStore):
                 return version
         raise NotFound(f"nothing matches {self.uri}", "check the key and its version id.")
 
-    def _try_both_readings(self, config: S3Config) -> Snapshot:
+    def _try_both_clients(self) -> Snapshot:
         """List with the doubtful settings and then without, once each, and keep whichever works."""
-        assert config.without_doubtful
-        patient, names, errors = self.context, " and ".join(config.doubtful), list[InitializerError]()
+        patient, names, errors = self.context, self._doubtful, list[InitializerError]()
         impatient = replace(patient, retry=Retry(replace(patient.settings, max_attempts=1)))
-        for reading in (config, config.without_doubtful):
-            self._use(reading)
+        for client in self._untried:
+            self._use(client)
             try:
                 self.context = impatient
                 found = self._find()
@@ -121,7 +123,7 @@ class S3Source(ObjectStore):
                 self.context = patient
             if errors:
                 log.warning("going on without %s, as KServe does, because %s", names, errors[0].cause)
-            self._untried = None
+            self._untried = []
             return found
         first, second = errors
         cause = f"{second.cause} (with {names}: {first.cause})"
@@ -145,10 +147,8 @@ class S3Source(ObjectStore):
         if headers.get("content-type", "").startswith("text/html") and "etag" not in headers:
             raise self._not_s3()
         self._objects.are_transformed |= headers.get("etag", "").startswith("W/")
-        version, modified = (
-            bare_etag(headers.get("etag", "")) or None,
-            seconds_of(headers.get("last-modified", "")),
-        )
+        version = bare_etag(headers.get("etag", "")) or None
+        modified = seconds_of(headers.get("last-modified", ""))
         return Entry("", key, size_of(reply), version, version_id=self._version_id, modified=modified)
 
     def walk(self, prefix: str) -> Iterator[Entry]:

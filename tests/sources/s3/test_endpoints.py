@@ -14,10 +14,11 @@ from hypothesis import strategies as st
 from initializer import BadConfig, Settings
 from initializer.core.environment import Environment
 from initializer.core.retry import Retry
+from initializer.core.urls import Url
 from initializer.sources.base import Context
 from initializer.sources.s3.client import S3Client
 from initializer.sources.s3.config import S3Config
-from initializer.sources.s3.source import bucket_and_path
+from initializer.sources.s3.source import bucket_and_path, create
 from initializer.sources.sdk_environment import sdk_environment
 from tests.support.amazon import KEYS, USER, Amazon
 from tests.support.cloud_proxy import CloudProxy
@@ -187,6 +188,25 @@ def test_settings_that_the_sdk_lacks_still_choose_amazons_host(
 
     assert (tree(dest), cloud.take_hosts()) == ({"a": b"1"}, {host})
     assert {request.status for request in front.seen()} == {200, 404}
+
+
+@pytest.mark.parametrize(
+    ("variables", "origin"),
+    [
+        ({}, "s3://models"),
+        ({"S3_ENDPOINT": "s3.amazonaws.com"}, "https://s3.amazonaws.com/models"),
+        (
+            {"AWS_ENDPOINT_URL": "https://user:password@Store.test:443/s3/"},
+            "https://store.test:443/s3/models",
+        ),
+    ],
+)
+def test_the_origin_is_the_one_that_old_caches_and_manifests_hold(variables: dict, origin: str) -> None:
+    context = Context(
+        Environment(clean_environment(variables)), Settings(), Retry(Settings()), "/nonexistent"
+    )
+
+    assert create(Url("s3://models/m"), context).origin == origin
 
 
 def test_names_that_the_sdk_refuses_work_on_another_store(dest: Path) -> None:
