@@ -104,6 +104,13 @@ def entra_token(seconds: float = 3600, serial: int = 0) -> str:
     return jwt.encode(claims | times, "k" * 32)
 
 
+def _id_token(request: Request) -> str:
+    """Says who signed in with a password."""
+    claims = {"iss": f"https://{request.headers['host']}/{TENANT}/v2.0", "aud": CLIENT_ID, "tid": TENANT}
+    user = {"sub": "user", "preferred_username": _form(request)["username"], "exp": int(time.time()) + 3600}
+    return jwt.encode(claims | user, "k" * 32)
+
+
 class Entra:
     """Plays login.microsoftonline.com and a node's managed identity service."""
 
@@ -126,7 +133,8 @@ class Entra:
         if not self._is_genuine(request):
             return _json(400, error="invalid_client", error_description="AADSTS7000215: Invalid client.")
         self.issued.append(token := entra_token(serial=len(self.issued)))
-        return _json(200, access_token=token, expires_in=3600, token_type="Bearer")
+        user = {"id_token": _id_token(request)} if "username" in _form(request) else {}
+        return _json(200, access_token=token, expires_in=3600, token_type="Bearer", **user)
 
     def _is_genuine(self, request: Request) -> bool:
         if request.path == "/metadata/identity/oauth2/token":
