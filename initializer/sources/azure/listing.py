@@ -1,6 +1,6 @@
 """Reads the XML listings of Azure Blob and Azure Files as they arrive.
 
-The SDK's reader takes six times the CPU, and 40 MiB for a page. A test holds this one to it.
+The SDK's reader takes seven times the CPU, and 40 MiB for a page. A test holds this one to it.
 """
 
 import base64
