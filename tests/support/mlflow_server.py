@@ -13,7 +13,6 @@ import json
 import os
 import urllib.error
 import urllib.request
-import uuid
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
@@ -99,10 +98,12 @@ class MlflowServer:
         return f"mlflow-artifacts:/{folder}"
 
     def register(self, name: str, files: Mapping[str, bytes] | str, *, direct: bool = False) -> str:
-        """Add a version that holds these files, or that is at this location, and return its number."""
-        folder = f"0/{uuid.uuid4().hex}/artifacts/model"
+        """Add a version that holds these files, or that shares this `location`, and return its number."""
+        # MLflow accepts a proxied location only within the run that is named with it.
+        run_id = self.api("POST", "mlflow/runs/create", {"experiment_id": "0"})["run"]["info"]["run_id"]
+        folder = f"0/{run_id}/artifacts/model"
         if isinstance(files, str):
-            source = files
+            source, run_id = files, files.split("/")[2]
         elif direct:
             assert self.bucket
             self.bucket.put(files, folder)
@@ -112,8 +113,11 @@ class MlflowServer:
         search = self.api("GET", "mlflow/registered-models/search?max_results=1000")
         if name not in [model["name"] for model in search.get("registered_models", [])]:
             self.api("POST", "mlflow/registered-models/create", {"name": name})
-        created = self.api("POST", "mlflow/model-versions/create", {"name": name, "source": source})
+        created = self.api("POST", "mlflow/model-versions/create", {"name": name, "source": source, "run_id": run_id})
         return created["model_version"]["version"]
+
+    def location(self, name: str, version: str) -> str:
+        return self.api("GET", f"mlflow/model-versions/get-download-uri?name={name}&version={version}")["artifact_uri"]
 
     def set_alias(self, name: str, alias: str, version: str) -> None:
         self.api("POST", "mlflow/registered-models/alias", {"name": name, "alias": alias, "version": version})

@@ -165,9 +165,8 @@ def test_a_lock_outlives_a_moved_alias_and_a_rerun_follows_it(
 def test_a_new_version_at_the_same_location_is_recorded(
     mlflow_on_minio: MlflowServer, name: str, dest: Path
 ) -> None:
-    location = mlflow_on_minio.upload(f"0/{name}", FIRST)
     for version in ("1", "2"):
-        mlflow_on_minio.register(name, location)
+        mlflow_on_minio.register(name, FIRST if version == "1" else mlflow_on_minio.location(name, "1"))
 
         run(f"models:/{name}/latest", dest, env=mlflow_on_minio.env()).ok()
 
