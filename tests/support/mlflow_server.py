@@ -113,11 +113,15 @@ class MlflowServer:
         search = self.api("GET", "mlflow/registered-models/search?max_results=1000")
         if name not in [model["name"] for model in search.get("registered_models", [])]:
             self.api("POST", "mlflow/registered-models/create", {"name": name})
-        created = self.api("POST", "mlflow/model-versions/create", {"name": name, "source": source, "run_id": run_id})
+        created = self.api(
+            "POST", "mlflow/model-versions/create", {"name": name, "source": source, "run_id": run_id}
+        )
         return created["model_version"]["version"]
 
     def location(self, name: str, version: str) -> str:
-        return self.api("GET", f"mlflow/model-versions/get-download-uri?name={name}&version={version}")["artifact_uri"]
+        return self.api("GET", f"mlflow/model-versions/get-download-uri?name={name}&version={version}")[
+            "artifact_uri"
+        ]
 
     def set_alias(self, name: str, alias: str, version: str) -> None:
         self.api("POST", "mlflow/registered-models/alias", {"name": name, "alias": alias, "version": version})

@@ -146,7 +146,7 @@ class ArtifactProxy(ObjectStore):
             self._route = self._route or self._choose_route(key)
             if self._route is not _Route.COPIED:
                 response = self._first_byte(key, self._route)
-                size = (response.content_range or (0, 0, size))[2]
+                size = size or (response.content_range or (0, 0, None))[2]
                 version, checksum = _version(response), checksum_in(response.headers, whole=False)
                 return Entry(
                     "", key, size, version, checksum, ranged=bool(version) and response.status == 206

@@ -2,6 +2,7 @@
 
 import uuid
 from collections.abc import Mapping
+from urllib.error import HTTPError
 from urllib.parse import quote
 
 import pytest
@@ -23,6 +24,11 @@ class MlflowOnDisk(Store):
         self.stand_before(self._server.url)
 
     def put(self, files: Mapping[str, bytes]) -> None:
+        if any("#" in path for path in files):
+            refused = pytest.mark.xfail(
+                reason="MLflow stores no name with a #", raises=HTTPError, strict=True
+            )
+            self._request.applymarker(refused)
         for path in self._files.keys() - files.keys():
             self._server.api("DELETE", f"mlflow-artifacts/artifacts/{self._root}/model/{quote(path)}")
         changed = {path: data for path, data in files.items() if self._files.get(path) != data}
