@@ -85,7 +85,7 @@ class MlflowStandIn:
             if key.startswith(prefix):
                 name, below, _ = key[len(prefix) :].partition("/")
                 nodes[name] = {"path": name, "is_dir": bool(below)} | (
-                    {} if below else {"file_size": len(data)}
+                    {} if below or not data else {"file_size": len(data)}
                 )
         return json_reply({"files": list(nodes.values())} if nodes else {})
 

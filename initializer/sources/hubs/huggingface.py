@@ -92,7 +92,7 @@ class HuggingFaceSource(HubRepository):
         if response.status == 429 and isinstance(error, Transient):
             return Transient(
                 error.cause,
-                "set HF_TOKEN for a higher rate limit, or share one download through STORAGE_CACHE_DIR.",
+                "set HF_TOKEN for a higher rate limit, or share one download through STORAGE_CACHE.",
                 retry_after=error.retry_after,
             )
         return error

@@ -52,7 +52,8 @@ class _Route(enum.Enum):
 class _Node(replies.Document):
     path: str
     is_dir: bool = False
-    file_size: replies.ByteCount | None = None
+    # MLflow leaves out a size of zero.
+    file_size: replies.ByteCount = 0
 
 
 class _Listing(replies.Document):
@@ -126,7 +127,7 @@ class ArtifactProxy(ObjectStore):
             folder = pending.pop()
             nodes = self.context.retry(partial(self._nodes, folder))
             # The first file settles the route, which is cheapest with a small one.
-            for node in sorted(nodes, key=lambda node: (not node.file_size, node.file_size or 0)):
+            for node in sorted(nodes, key=lambda node: (not node.file_size, node.file_size)):
                 key = join(folder, node.path)
                 if node.is_dir:
                     clean_path(key[len(prefix) :], self.context.settings.max_depth)
@@ -138,7 +139,7 @@ class ArtifactProxy(ObjectStore):
     def children(self, prefix: str) -> Iterator[str]:
         return (prefix + node.path for node in self._nodes(prefix.rstrip("/")))
 
-    def _entry(self, key: str, size: int | None) -> Entry:
+    def _entry(self, key: str, size: int) -> Entry:
         if size == 0:
             return Entry("", key, 0, "empty")
         # A file that has just gone stays in the listing, so that reading it starts the next round.
@@ -146,7 +147,6 @@ class ArtifactProxy(ObjectStore):
             self._route = self._route or self._choose_route(key)
             if self._route is not _Route.COPIED:
                 response = self._first_byte(key, self._route)
-                size = size or (response.content_range or (0, 0, None))[2]
                 version, checksum = _version(response), checksum_in(response.headers, whole=False)
                 return Entry(
                     "", key, size, version, checksum, ranged=bool(version) and response.status == 206

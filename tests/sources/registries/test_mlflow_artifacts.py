@@ -40,6 +40,16 @@ def test_an_overwrite_of_the_same_size_is_never_missed(options: dict, front: Fau
     assert tree(dest) == MODEL | {"notes.txt": b"TEXT"}
 
 
+def test_a_rerun_reads_nothing_even_with_an_empty_file(front: FaultProxy, dest: Path) -> None:
+    _, env = serve(front)
+    initializer.download(URI, dest, env=env)
+    front.forget()
+
+    initializer.download(URI, dest, env=env)
+
+    assert front.seen(is_read) == []
+
+
 def test_a_server_that_copies_each_file_is_never_asked_for_a_part(front: FaultProxy, dest: Path) -> None:
     _, env = serve(front, copies=True)
     cut = front.add(Cut(at=50 * KIB), is_read)

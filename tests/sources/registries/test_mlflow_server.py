@@ -180,7 +180,7 @@ def test_filters_a_signature_and_the_cache(
     model_signer.with_key(model := write_tree(tmp_path / "model", files), author)
     mlflow_on_disk.register(name, tree(model))
     mlflow_on_disk.register(name, tree(model) | {"notes.txt": b"forged"})
-    options = ("--signature-key", author.public, "--cache-dir", tmp_path / "cache", "--ignore-patterns", "é*")
+    options = ("--signature-key", author.public, "--cache", tmp_path / "cache", "--ignore-patterns", "é*")
     with FaultProxy(mlflow_on_disk.url) as front:
         env = mlflow_on_disk.env(front.url)
         for pod in ("first", "second"):
