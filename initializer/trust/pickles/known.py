@@ -12,6 +12,7 @@ _RENAMED = {
     "numpy.core.multiarray": "numpy._core.multiarray",
     "numpy.core.numeric": "numpy._core.numeric",
     "numpy.core._multiarray_umath": "numpy._core._multiarray_umath",
+    "numpy.matrixlib.defmatrix": "numpy",
     "sklearn.externals.joblib.numpy_pickle": "joblib.numpy_pickle",
 }
 

@@ -9,6 +9,7 @@ import pickle
 import tracemalloc
 import zipfile
 import zlib
+from pathlib import Path
 
 import joblib.numpy_pickle
 import numpy
@@ -90,6 +91,13 @@ def test_ordinary_files_are_admitted():
     }
     files |= {"words.npy": saved(numpy.save, words), "words.npz": saved(numpy.savez_compressed, words)}
     files |= {"records.pkl": pickle.dumps(numpy.rec.array([(1, "a")]))}
+    assert refusal(files) is None
+
+
+def test_the_files_of_old_releases_that_joblib_keeps_for_its_own_tests():
+    paths = (Path(joblib.__file__).parent / "test/data").glob("joblib_0.1[01].*")
+    files = {path.name: path.read_bytes() for path in paths}
+    assert len(files) > 30
     assert refusal(files) is None
 
 
