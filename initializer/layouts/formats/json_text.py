@@ -29,7 +29,7 @@ def read(reader: Reader) -> None:
 def value_of(reader: Reader, *, may_continue: bool = False) -> Any:
     """None if the text is too long to parse. `may_continue` allows other bytes after the value."""
     refuse_byte_order_mark(reader.head)
-    if not re.match(rb'\s*(?:[-\d"\[{]|true|false|null|$)', reader.head):
+    if not re.match(rb'\s*(?:[-\d"\[{]|true|false|null|$)', reader.head) or _is_binary(reader.head):
         raise OtherKind
     if reader.size > LONGEST_PARSED:
         _follow_brackets(reader, may_continue=may_continue)
@@ -74,6 +74,11 @@ def _follow_brackets(reader: Reader, *, may_continue: bool) -> None:
         if b"\0" in block:
             raise damaged("its JSON holds a zero byte")
     raise cut_short("its JSON has no end")
+
+
+def _is_binary(head: bytes) -> bool:
+    """Zeros do not count, as they are what an unfinished upload leaves."""
+    return len(re.findall(rb"[\x01-\x08\x0e-\x1f]", head)) > 8
 
 
 def _too_long() -> Fault:

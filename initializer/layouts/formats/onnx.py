@@ -1,6 +1,7 @@
 """ONNX: one protobuf message, whose tensors may keep their data in other files."""
 
 import contextlib
+import re
 from collections.abc import Iterator
 
 from initializer.layouts.formats import protobuf
@@ -26,6 +27,8 @@ _PATHS_TO_TENSORS = {
     "attribute": {5: "tensor", 6: "graph", 10: "tensor", 11: "graph", 22: "sparse", 23: "sparse"},
     "sparse": {1: "tensor", 2: "tensor"},
 }
+# The IR version, then the tag of a field that comes before the graph, or of the graph.
+_USUAL_START = re.compile(rb"\x08[\x01-\x1f][\x12\x1a\x22\x28\x32\x3a]")
 _DEEPEST = 100
 # This bounds the memory that names take.
 _STEPS_FOR_A_NAME = 100
@@ -34,7 +37,13 @@ _STEPS_FOR_A_NAME = 100
 def read(reader: Reader) -> Iterator[Reference]:
     if reader.head[4:8] == b"ORTM":
         raise Unchecked("it is in ONNX Runtime's own format")
-    _check_top_level(reader)
+    try:
+        _check_top_level(reader)
+    except Fault:
+        # Any bytes make a few fields of protobuf, as those of an encrypted model would.
+        if not _USUAL_START.match(reader.head):
+            raise OtherKind from None
+        raise
     reader.seek(0)
     sizes: dict[str, int] = {}
     try:
@@ -72,11 +81,9 @@ def _check_top_level(reader: Reader) -> None:
     except Fault:
         if {_GRAPH, _OPSET_IMPORT} <= present:
             raise Fault("too-long", "ends with bytes that are not part of an ONNX model") from None
-        if not ir_version:
-            raise OtherKind from None
         raise
     if _GRAPH not in present:
-        raise cut_short("it has no graph") if ir_version else OtherKind
+        raise cut_short("it has no graph")
     # Operator sets came with version 3, and are written after the graph.
     if _OPSET_IMPORT not in present and ir_version >= 3:
         raise cut_short("it names no operator set")

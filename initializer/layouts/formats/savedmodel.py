@@ -1,5 +1,6 @@
 """TensorFlow's SavedModel: a protobuf graph, an index of its variables, and the shards that hold them."""
 
+import re
 from collections.abc import Iterator
 
 from initializer.layouts.formats import protobuf
@@ -13,6 +14,8 @@ from initializer.layouts.formats.reading import (
     damaged,
 )
 
+# The schema's version, or else the first graph and its first field.
+_START = re.compile(rb"\x08\x01|\x12[\x80-\xff]{0,4}[\x00-\x7f]\x0a")
 _META_GRAPH = 2
 _GRAPH, _SAVER, _ASSET = 2, 3, 6
 _NODE, _OP, _FILE_NAME = 1, 2, 2
@@ -27,7 +30,7 @@ _LONGEST_KEY = 2**16
 
 
 def read(reader: Reader) -> Iterator[Reference]:
-    if reader.head[0] not in (0x08, 0x12):
+    if not _START.match(reader.head):
         raise OtherKind
     graphs = [(reader.position, end) for n, end in protobuf.messages(reader, reader.size) if n == _META_GRAPH]
     if not graphs:

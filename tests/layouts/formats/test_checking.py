@@ -4,6 +4,7 @@ import gzip
 import io
 import json
 import pickle
+import random
 import tracemalloc
 import zipfile
 
@@ -64,6 +65,13 @@ def test_a_file_of_another_kind_is_named(sample):
     (finding,) = findings({sample.path: content(other)}, sample.kind)
     assert finding.code == "wrong-format"
     assert f"is in the {kind} format, and the server reads it as {sample.kind}" in finding.message
+
+
+@pytest.mark.parametrize("kind", sorted({"json", *(sample.kind for sample in MODELS)}))
+def test_an_encrypted_file_is_of_another_kind_and_not_damaged(kind):
+    generator = random.Random(kind)
+    outcomes = {tuple(outcome({"a": generator.randbytes(2000)}, kind)) for _ in range(300)}
+    assert outcomes == {(("error", "wrong-format"),)}
 
 
 @each_sample

@@ -22,6 +22,8 @@ def predict(name: str, folder: Path) -> Outcome:
     log = folder.with_name("log")
     try:
         with triton(folder, log, until="Started HTTPService") as server:
+            # It logs that line just before it listens.
+            tools.wait_until(lambda: tools.listening(server.port), "Triton's port", 60)
             answer = infer(f"{server.url}/v2/models/{name}", [[2.0]])
             is_ready = tools.answers(server.port, "/v2/health/ready")
     except ChildProcessError:
