@@ -72,6 +72,8 @@ class Run:
     # The server's own model comes first.
     roots: list[Root]
     cache: "NodeCache | None" = None
+    # A server is already running, and reads DEST.
+    live: bool = False
     fetched_bytes: int = 0
 
 
@@ -113,7 +115,7 @@ def open_run(job: Job, place: Place = "destination") -> Iterator[Run]:
                 if lock:
                     selection.hold_to(lock, pair.position)
         roots.sort(key=lambda root: (root.mount != DEFAULT_DESTINATION, grouped[root.mount][0].position))
-        run = Run(job, settings, env, retry, waiter, requirements, roots)
+        run = Run(job, settings, env, retry, waiter, requirements, roots, live=place == "live")
         if settings.cache and not scratch:
             from initializer.transfer.cache.node_cache import open_cache
 

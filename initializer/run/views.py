@@ -7,6 +7,7 @@ from typing import BinaryIO
 
 from initializer.core.archive_names import without_archive_suffix
 from initializer.layouts import Tree
+from initializer.layouts.servers import canonical
 from initializer.run.setup import Root, Run
 from initializer.sources.base import Item
 from initializer.transfer.remote_file import open_remote
@@ -61,5 +62,12 @@ def _placed(run: Run, root: Root, tree: Tree) -> Tree:
         pairs=tuple(selection.folder for selection in root.selections),
         mount_name=os.path.basename(root.mount),
         one_of_several=len(run.job.sources) > 1,
-        auxiliary=root is not run.roots[0],
+        auxiliary=root is not run.roots[0] or _holds_live_adapters(run, tree),
     )
+
+
+def _holds_live_adapters(run: Run, tree: Tree) -> bool:
+    """A running vLLM is handed adapters, and has its base model from somewhere else."""
+    if not run.live or canonical(run.settings.server or "") != "vllm" or "config.json" in tree.files:
+        return False
+    return any(path.rpartition("/")[2] == "adapter_config.json" for path in tree.files)

@@ -1,6 +1,7 @@
 """Decides, in each round, whether the source holds a new version that is ready to be published."""
 
 import contextlib
+import gc
 import os
 import signal
 import time
@@ -38,6 +39,7 @@ def watch(job: Job, on_published: Callable[[Manifest], None]) -> NoReturn:
     watcher = Watcher(job, on_published)
     while True:
         watcher.round()
+        gc.collect(1)  # An SDK's client is full of cycles, and the command otherwise collects rarely.
         next_round = time.monotonic() + job.settings.interval
         while (left := next_round - time.monotonic()) > 0:
             time.sleep(min(left, watcher.notifier.seconds_until_due(), _LONGEST_SLEEP))

@@ -6,6 +6,7 @@ import logging
 import os
 import signal
 import urllib.request
+from pathlib import Path
 
 import pytest
 
@@ -13,6 +14,7 @@ from initializer import Settings
 from initializer.commands.watch.loop import Watcher
 from initializer.core.environment import Environment
 from initializer.run.job import Job
+from tests.layouts.samples import ADAPTER, safetensors, under
 from tests.support.command import Exit, manifest, run, start, tree, write_tree
 from tests.support.minio import is_download, is_listing
 from tests.support.proxy import ALWAYS, Call, FaultProxy, Reply, Status
@@ -171,6 +173,48 @@ def test_triton_is_told_only_of_the_models_that_changed(watching, bucket, server
         "/v2/repository/models/c/unload",
         "/v2/repository/models/b/load",
     ]
+
+
+def test_vllm_is_told_of_each_adapter_that_came_changed_or_went(watching, bucket, server, dest):
+    files = under("kept", ADAPTER) | under("changed", ADAPTER) | under("gone", ADAPTER)
+    watcher = watching(files, server="vllm", notify=server.url)
+    assert sorted(json.loads(request.body)["lora_name"] for request in server.seen()) == [
+        "changed",
+        "gone",
+        "kept",
+    ]
+    server.forget()
+    bucket.put({"changed/adapter_model.safetensors": safetensors(3)}, "m")
+    bucket.delete(*under("m/gone", ADAPTER))
+
+    rounds(watcher, 2)
+
+    load = {"lora_name": "changed", "lora_path": str(dest / "changed"), "load_inplace": True}
+    assert [(request.path, json.loads(request.body)) for request in server.seen()] == [
+        ("/v1/unload_lora_adapter", {"lora_name": "gone"}),
+        ("/v1/load_lora_adapter", load),
+    ]
+    bucket.put({"changed/adapter_model.safetensors": safetensors(3)[:-1]}, "m")
+    rounds(watcher, 2)
+    assert (len(server.seen()), tree(dest)["changed/adapter_model.safetensors"]) == (2, safetensors(3))
+
+
+@pytest.mark.servers
+def test_its_memory_is_flat_over_a_thousand_rounds_on_s3(bucket, proxy, dest):
+    bucket.put(OLD, "m")
+    resident = []
+
+    with start("watch", bucket.uri("m/"), dest, "--interval", 0.001, env=bucket.env(proxy.url)) as running:
+        for version in range(60):
+            bucket.put({"m/a.txt": b"%d" % version})
+            wait_until(
+                lambda v=version: running.finished or running.output.count("is ready") > v, "the update"
+            )
+            proxy.forget()
+            wait_until(lambda: running.finished or len(proxy.seen()) >= 20, "twenty idle rounds")
+            resident.append(int(Path(f"/proc/{running.process.pid}/statm").read_text().split()[1]) * 4096)
+
+    assert max(resident[-10:]) < min(max(resident[5:15]) + 3 * 2**20, 100 * 2**20), resident
 
 
 def test_nothing_piles_up_over_a_thousand_rounds(tmp_path, dest, caplog):

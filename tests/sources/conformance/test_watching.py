@@ -1,0 +1,30 @@
+"""`watch` follows every kind of source that can show a change."""
+
+from pathlib import Path
+
+from initializer import Settings
+from initializer.commands.watch.loop import Watcher
+from initializer.core.environment import Environment
+from initializer.run.job import Job
+from tests.sources.conformance.store import Can, Store, needs
+from tests.support.command import clean_environment, tree
+
+
+@needs(Can.VERSIONS)
+def test_idle_rounds_fetch_nothing_and_a_change_is_followed(store: Store, dest: Path) -> None:
+    store.put({"weights.bin": b"old"})
+    published = []
+    job = Job.of([(store.uri(), str(dest))], Settings(), Environment(clean_environment(store.env())))
+    watcher = Watcher(job, published.append)
+    watcher.round()
+    watcher.round()
+    fetched = Can.NETWORK in store.can and store.fetched()
+
+    for _ in range(3):
+        watcher.round()
+    assert (Can.NETWORK in store.can and store.fetched(), tree(dest)) == (fetched, {"weights.bin": b"old"})
+
+    store.put({"weights.bin": b"newer"})
+    watcher.round()
+    watcher.round()
+    assert (len(published), tree(dest)) == (2, {"weights.bin": b"newer"})
