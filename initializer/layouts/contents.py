@@ -3,6 +3,7 @@
 import io
 import json
 from collections.abc import Mapping
+from functools import cached_property
 from itertools import islice
 from typing import Any, BinaryIO
 
@@ -76,14 +77,19 @@ class Contents(Listing):
             return len(self.tree.files) == 1 or name_of(origin) in ("model", "model.txt", "model.json")
         return _ALSO_BY_NAME.get(suffix_of(origin)) == format
 
-    def model_files(self, *wanted: str) -> list[str]:
-        """The files in these formats, or in any format for models, outermost first."""
+    @cached_property
+    def _candidates(self) -> list[str]:
         if len(self.files) > _CANDIDATES:
             endings = (*WEIGHT_SUFFIXES, "model.json", "model.txt")
             paths = list(islice((path for path in self.notable if path.endswith(endings)), _CANDIDATES))
         else:
             paths = [path for path in self.files if not is_clutter(path) and not path.endswith(_NEVER_MODELS)]
             paths.sort(key=lambda path: (depth_of(path), path))
+        return paths
+
+    def model_files(self, *wanted: str) -> list[str]:
+        """The files in these formats, or in any format for models, outermost first."""
+        paths = self._candidates
         if wanted:
             return [path for path in paths if any(self.may_be(path, format) for format in wanted)]
         return [path for path in paths if self.format_of(path) != formats.UNKNOWN]
@@ -129,3 +135,4 @@ class Contents(Listing):
     def _replace_files(self, files: Mapping[str, int]) -> None:
         super()._replace_files(files)
         self._checked.clear()
+        self.__dict__.pop("_candidates", None)

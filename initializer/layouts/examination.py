@@ -61,6 +61,7 @@ def _is_a_further_mount(draft: Draft, server: str) -> bool:
 
 def _for_server(draft: Draft, server: str) -> tuple[Draft, Recognised, Verdict, tuple[str, ...]]:
     draft, verdict = fit(draft, server)
+    verdict.findings = [_with_source_path(draft, finding) for finding in verdict.findings]
     found = recognise(draft)
     others = (name for name in servers_to_ask(draft, found) if name != server)
     fitting = [name for name in others if not judge(draft, servers.load(name).check).errors]
@@ -72,6 +73,13 @@ def _for_server(draft: Draft, server: str) -> tuple[Draft, Recognised, Verdict, 
     if any(path in draft.files and draft.head(path) is None for path in list(verdict.opened)[:64]):
         verdict.note("names-only", "weights were not read, so their formats are judged by their names")
     return draft, found, verdict, tuple(fitting)
+
+
+def _with_source_path(draft: Draft, finding: Finding) -> Finding:
+    """A refused model is not published, so the user can find a moved file only by its old path."""
+    if finding.severity != "error" or not finding.path or draft.origin(finding.path) == finding.path:
+        return finding
+    return replace(finding, message=f"{finding.message} (it is {draft.origin(finding.path)} in the source)")
 
 
 def _for_any_server(draft: Draft) -> tuple[Draft, Recognised, Verdict, tuple[str, ...]]:

@@ -1,7 +1,5 @@
 """Fits a model to the server that was named, changing as little as will make it load."""
 
-from dataclasses import replace
-
 from initializer.layouts import mending, servers
 from initializer.layouts.draft import CannotArrange, Draft
 from initializer.layouts.judging import BAD_BYTES, judge
@@ -27,12 +25,7 @@ def fit(draft: Draft, name: str) -> tuple[Draft, Verdict]:
         return draft, Verdict([refusal.finding], verdict.models)
     if not arranged.is_changed:
         return draft, verdict
-    verdict = judge(arranged, server.check)
-    for number, finding in enumerate(verdict.findings):
-        if finding.severity == "error" and finding.path and arranged.origin(finding.path) != finding.path:
-            message = f"{finding.message} (it is {arranged.origin(finding.path)} in the source)"
-            verdict.findings[number] = replace(finding, message=message)
-    return arranged, verdict
+    return arranged, judge(arranged, server.check)
 
 
 def _arrange(draft: Draft, server: servers.Server) -> None:

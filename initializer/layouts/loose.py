@@ -13,6 +13,20 @@ from initializer.layouts.verdict import Verdict
 _MOST_CHECKED = 1000
 _MOST_EXPORTS = 16
 _ENDINGS = (*WEIGHT_SUFFIXES, ".index.json", "model.json", "model.txt")
+_KNOWN_ENDINGS = (
+    *_ENDINGS,
+    ".json",
+    ".txt",
+    ".md",
+    ".png",
+    ".jpg",
+    ".gif",
+    ".pdf",
+    ".csv",
+    ".ipynb",
+    ".pack",
+)
+_LEAST_MODEL = 2**20
 # Too many programs use these for files of their own.
 _VAGUE_SUFFIXES = (".bin", ".model", ".pb", ".ckpt", ".txt", ".json")
 
@@ -20,11 +34,13 @@ _VAGUE_SUFFIXES = (".bin", ".model", ".pb", ".ckpt", ".txt", ".json")
 def check(draft: Draft) -> list[Finding]:
     """Damage is an error if every model here has some. Otherwise the server may open only the sound ones."""
     paths = [path for path in draft.notable if path.endswith(_ENDINGS)]
+    # An empty file of no stated format may be a mere placeholder.
+    paths = [path for path in paths if draft.files[path] or _promised_formats(path)]
     if len(draft.files) == 1:
-        paths += (path for path in draft.files if not suffix_of(path))
+        paths += (path for path, size in draft.files.items() if size and not suffix_of(path))
     # An index comes first, as it stands for its shards.
     paths.sort(key=lambda path: not path.endswith(".index.json"))
-    verdict, any_sound = Verdict(), len(paths) > _MOST_CHECKED
+    verdict, any_sound = Verdict(), len(paths) > _MOST_CHECKED or _may_hold_an_unknown_model(draft)
     for path in paths[:_MOST_CHECKED]:
         if path in verdict.opened:
             continue
@@ -54,6 +70,11 @@ def has_sound_export(draft: Draft) -> bool:
     return "config.json" in draft.files and any(
         not draft.check(path, _promised_formats(path)).findings for path in exports
     )
+
+
+def _may_hold_an_unknown_model(draft: Draft) -> bool:
+    others = (size for path, size in draft.files.items() if not path.endswith(_KNOWN_ENDINGS))
+    return any(size > _LEAST_MODEL for size in others)
 
 
 def _promised_formats(path: str) -> tuple[str, ...]:

@@ -14,7 +14,8 @@ def open_first(draft: Draft, verdict: Verdict, folder: str, names: Sequence[str]
         if (path := join(folder, name)) in draft.files:
             verdict.opens(path, format)
             return path
-    report_missing(draft, verdict, folder, " or ".join(names), draft.model_files(format))
+    near = [path for path in draft.model_files(format) if not folder or path.startswith(f"{folder}/")]
+    report_missing(draft, verdict, folder, " or ".join(names), near)
     return None
 
 

@@ -14,7 +14,18 @@ from initializer.layouts.recognition import Recognised, is_adapters, servers_to_
 from initializer.layouts.verdict import Verdict
 
 # These say only that a server looks elsewhere or needs more. The model may suit a server of the user's own.
-_PLACEMENT = frozenset({"misplaced", "too-deep", "too-shallow", "no-model", "no-class-file", "no-config"})
+_PLACEMENT = frozenset(
+    {
+        "misplaced",
+        "too-deep",
+        "too-shallow",
+        "ambiguous",
+        "no-model",
+        "no-config",
+        "no-class-file",
+        "no-class",
+    }
+)
 
 
 def survey(draft: Draft, found: Recognised) -> tuple[Verdict, tuple[str, ...]]:

@@ -1,6 +1,7 @@
 """Finds the files that --only-needed leaves in the store."""
 
 from dataclasses import replace
+from typing import BinaryIO
 
 from initializer.core.paths import parents
 from initializer.core.settings import Settings
@@ -8,6 +9,7 @@ from initializer.layouts import servers
 from initializer.layouts.api import Tree
 from initializer.layouts.draft import Draft
 from initializer.layouts.fitting import fit
+from initializer.layouts.names import WEIGHT_SUFFIXES
 from initializer.layouts.verdict import Verdict
 
 _SMALL = 2**20
@@ -21,7 +23,7 @@ def unneeded(tree: Tree, settings: Settings) -> frozenset[str]:
     """
     if not settings.server or tree.auxiliary:
         return frozenset()
-    name = servers.canonical(settings.server)
+    name, tree = servers.canonical(settings.server), _without_weights(tree)
     draft, verdict = fit(Draft(tree, settings), name)
     if verdict.errors or not verdict.passed_over:
         return frozenset()
@@ -33,6 +35,17 @@ def unneeded(tree: Tree, settings: Settings) -> frozenset[str]:
     kept = {path: size for path, size in tree.files.items() if path not in skipped}
     trimmed, again = fit(Draft(replace(tree, files=kept), settings), name)
     return skipped if not again.errors and _opened(trimmed, again) == _opened(draft, verdict) else frozenset()
+
+
+def _without_weights(tree: Tree) -> Tree:
+    """The tree as it is before the download, so that the answer is the same, and as quick, after it."""
+
+    def open_small(path: str) -> BinaryIO:
+        if path.endswith(WEIGHT_SUFFIXES) or (tree.files[path] > _SMALL and not path.endswith(".index.json")):
+            raise OSError(f"{path} is not read to decide what to fetch")
+        return tree.open(path)
+
+    return replace(tree, open=open_small)
 
 
 def _is_passed_over(verdict: Verdict, path: str) -> bool:

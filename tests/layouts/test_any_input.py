@@ -1,5 +1,6 @@
 """Properties of `examine` on trees that nobody would write down, in process so that there can be many."""
 
+import cProfile
 import os
 import random
 import tracemalloc
@@ -13,7 +14,7 @@ from initializer.layouts import Tree, examine, servers
 from tests.layouts import samples as s
 from tests.layouts.examining import in_memory
 from tests.layouts.test_arranging import ARRANGED, REFUSED
-from tests.layouts.test_triton import CONFIG, ENSEMBLE, RESNET
+from tests.layouts.triton.test_command import CONFIG, ENSEMBLE, RESNET
 from tests.support.samples import MIB
 
 # protobuf decodes a damaged string with Python's own escape codec, which warns.
@@ -25,6 +26,7 @@ TREES = [
     {"config.pbtxt": CONFIG + b"version_policy { specific { versions: [1] } }", "1/model.py": b""},
     {"model.safetensors.index.json": s.shard_index("a.safetensors"), "model.pkl": zlib.compress(s.PICKLE)},
 ]
+SKLEARN_SETTINGS = b'{"implementation": "mlserver_sklearn.SKLearnModel"}'
 ROUNDS = int(os.environ.get("LAYOUT_ROUNDS", "150"))
 
 
@@ -97,3 +99,22 @@ def test_a_file_that_inflates_without_end_is_read_in_bounded_memory():
     finally:
         tracemalloc.stop()
     assert layout.serialisers[0].compression == "zlib"
+
+
+@pytest.mark.parametrize(
+    ("server", "model"),
+    [
+        ("mlserver", {"model-settings.json": SKLEARN_SETTINGS, "a.pkl": s.PICKLE}),
+        ("mlserver", {"model-settings.json": SKLEARN_SETTINGS, "a.json": b"{}"}),
+        ("xgbserver", {"a.bst": s.XGBOOST_BINARY, "metrics.json": b"{}"}),
+        (None, s.ADAPTER),
+    ],
+)
+def test_the_work_grows_in_step_with_the_number_of_models(server, model):
+    def calls(count):
+        files = {f"m{number}/{path}": content for number in range(count) for path, content in model.items()}
+        with cProfile.Profile() as profile:
+            examine(in_memory(files), Settings(server=server))
+        return sum(entry.callcount for entry in profile.getstats())
+
+    assert calls(400) < 5 * calls(100)

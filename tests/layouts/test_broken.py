@@ -1,10 +1,13 @@
 """Files that arrive whole and that no server could load."""
 
+import random
+
 import pytest
 
 from tests.layouts import samples as s
+from tests.layouts.examining import examined
 from tests.layouts.samples import deliver, safetensors, shard_index, under
-from tests.support.samples import noise
+from tests.support.samples import MIB, noise
 
 INDEX = "model.safetensors.index.json"
 FIRST, SECOND = (f"model-0000{n}-of-00002.safetensors" for n in (1, 2))
@@ -75,3 +78,31 @@ def test_what_some_server_may_still_load_is_published(tmp_path, files, warnings)
 def test_weights_that_a_filter_leaves_out_are_not_a_broken_upload(tmp_path):
     files = {INDEX: shard_index(FIRST, SECOND), FIRST: safetensors(), SECOND: safetensors()}
     assert deliver(tmp_path, files, "--allow-patterns", "*.json").codes() == ["unused-index"]
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *(
+            f"model.{suffix}"
+            for suffix in ("onnx", "joblib", "pt", "bst", "safetensors", "gguf", "h5", "tflite")
+        ),
+        *("m/1/model.onnx", "1/saved_model.pb", "model.mar"),
+    ],
+)
+def test_a_model_that_its_own_server_decrypts_is_not_taken_for_a_damaged_one(name):
+    rng = random.Random(name)
+    for _ in range(100):
+        result = examined({name: rng.randbytes(2000)})
+        assert result.codes("error") == [], result.text
+
+
+@pytest.mark.parametrize(
+    ("files", "problems"),
+    [
+        ({"config.cfg": b"[nlp]", "vectors.bin": b""}, []),
+        ({"weights.dat": bytes(2 * MIB), "example.npy": s.LFS_POINTER}, ["lfs-pointer?"]),
+    ],
+)
+def test_a_file_beside_a_model_of_an_unknown_format_does_not_stop_the_run(files, problems):
+    assert examined(files).problems == problems

@@ -54,6 +54,7 @@ def test_a_sound_or_unknown_model_is_described_without_a_warning(tmp_path, files
         (s.SAVED_MODEL, ["such as 1/"]),
         ({"config.pbtxt": b"", "1/model.onnx": s.ONNX}, ["one level up"]),
         ({"model.pt": s.STATE_DICT}, ["no .py file"]),
+        ({"model.pt": s.STATE_DICT, "net.py": s.NET, "._net.py": s.APPLE_DOUBLE}, ["._net.py, net.py"]),
         (under("bert", s.TRANSFORMER), ["found bert/config.json"]),
     ],
 )
@@ -73,7 +74,6 @@ def test_a_sound_model_that_some_server_would_refuse_gets_one_note_with_its_fix(
         ),
         ({f"{n}/model.bst": s.LIGHTGBM for n in (1, 2, 3)}, ["1, 2, 3 as separate models"]),
         ({"m/1/model.onnx": s.ONNX, "__MACOSX/m/._1": s.APPLE_DOUBLE}, ["__MACOSX/ has no config.pbtxt"]),
-        ({"model.pt": s.STATE_DICT, "net.py": s.NET, "._net.py": s.APPLE_DOUBLE}, ["._net.py, net.py"]),
         ({"model.pt": s.STATE_DICT, ".net.py": s.NET}, [".net.py cannot be imported", "Empty module name"]),
         ({"m\\1\\model.onnx": s.ONNX}, ["backslashes in their names"]),
     ],

@@ -1,7 +1,5 @@
 """What --only-needed skips, decided with no weights to read."""
 
-from dataclasses import replace
-
 import pytest
 
 from initializer.core.settings import Settings
@@ -31,14 +29,10 @@ NOT_UNDERSTOOD = {
 
 
 def skipped(files, server, **fields):
-    tree = in_memory(files, **fields)
-
-    def open_text(path):
-        if not path.endswith(".json"):
-            raise OSError("weights are not fetched yet")
-        return tree.open(path)
-
-    return unneeded(replace(tree, open=open_text), Settings(server=server))
+    opened = []
+    paths = unneeded(in_memory(files, opened, **fields), Settings(server=server))
+    assert not any(files[path] is LARGE for path in opened)
+    return paths
 
 
 @pytest.mark.parametrize("server", ["transformers", "vllm", "huggingface"])

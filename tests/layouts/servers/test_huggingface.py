@@ -60,6 +60,20 @@ CASES = {
     "a missing shard": (without(SHARDED, SECOND), *[["missing-shard"]] * 3),
     "a missing shard and no index": (without(SHARDED, SECOND, INDEX), *[["missing-shard"]] * 3),
     "no tokenizer": (without(PLAIN, "vocab.txt"), ["no-tokenizer"], ["no-tokenizer"], ["no-tokenizer?"]),
+    "codes for a vocabulary": (without(PLAIN, "vocab.txt") | {"preprocessor_config.json": b"{}"}, [], [], []),
+    "a timm model": (PLAIN | {"config.json": b'{"pretrained_cfg": {"tag": "a1"}}'}, [], [], []),
+    "another library's config": (
+        PLAIN | {"config.json": b'{"a": 1}'},
+        ["invalid-config"],
+        ["invalid-config"],
+        [],
+    ),
+    "an encoder in a folder": (
+        under("0_T", PLAIN) | {"modules.json": b'[{"type": "models.Transformer", "path": "0_T"}]'},
+        [],
+        ["misplaced"],
+        [],
+    ),
     "a tokenizer of bytes": (without(configured(model_type="canine"), "vocab.txt"), [], [], []),
     "no image processor": (
         configured(vision_config={"a": 1}),

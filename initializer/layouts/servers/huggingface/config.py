@@ -10,6 +10,8 @@ from initializer.layouts.verdict import Verdict
 
 CONFIG = "config.json"
 ADAPTER_CONFIG = "adapter_config.json"
+# Besides model_type, transformers knows a timm model by the second, and vLLM a speculator by the third.
+_TELL_THE_TYPE = ("model_type", "pretrained_cfg", "speculators_config")
 
 
 def open_json(draft: Draft, verdict: Verdict, path: str) -> dict[str, Any] | None:
@@ -46,8 +48,10 @@ def check_config(
         return None
     code = config.get("auto_map")
     code = code if isinstance(code, dict) else {}
-    if not config.get("model_type") and "AutoConfig" not in code:
-        verdict.error("invalid-config", f"{path} has no model_type", "write it with save_pretrained.", path)
+    if not any(config.get(key) for key in _TELL_THE_TYPE) and "AutoConfig" not in code:
+        # Other libraries have a config.json too, so with no server named it is no fault of the model.
+        fault = "invalid-config" if draft.settings.server else "no-config"
+        verdict.error(fault, f"{path} has no model_type", "write it with save_pretrained.", path)
     if code:
         from initializer.layouts.servers.huggingface.builtin_types import BUILTIN_TYPES
 

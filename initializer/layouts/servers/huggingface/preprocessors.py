@@ -21,14 +21,13 @@ def check(draft: Draft, verdict: Verdict, folder: str, config: dict[str, Any]) -
     """`config` is the model's configuration, which shows what it needs. It is empty if that is unknown."""
     # A further pair, or the server's own options, may bring what a filter leaves out.
     report = verdict.warn if draft.tree.one_of_several or draft.is_filtered else verdict.error
-    text = config.get("text_config")
-    needs_tokenizer = "vocab_size" in config or (isinstance(text, dict) and "vocab_size" in text)
+    present = [path for name in _PROCESSOR_CONFIGS if (path := join(folder, name)) in draft.files]
+    needs_tokenizer = _takes_text(config, has_processor=bool(present))
     if not _open_tokenizer(draft, verdict, folder, str(config.get("model_type"))) and needs_tokenizer:
         fix = "call the tokenizer's save_pretrained on the same folder."
         if not (draft.tree.one_of_several and draft.settings.server):
             report("no-tokenizer", f"{place(folder)} has no tokenizer.json or other vocabulary", fix)
     needs_processor = any(config.get(key) for key in _NOT_ONLY_TEXT)
-    present = [path for name in _PROCESSOR_CONFIGS if (path := join(folder, name)) in draft.files]
     # A model with code of its own may prepare images in that code.
     if needs_processor and not present and "auto_map" not in config:
         fix = "call the processor's save_pretrained on the same folder."
@@ -37,6 +36,13 @@ def check(draft: Draft, verdict: Verdict, folder: str, config: dict[str, Any]) -
         )
     for path in present if needs_processor or not needs_tokenizer else ():
         _follow_own_code(draft, verdict, folder, path, open_json(draft, verdict, path))
+
+
+def _takes_text(config: dict[str, Any], *, has_processor: bool) -> bool:
+    """Some models for images, sound or time series have a vocabulary too, but of codes and not of words."""
+    if "text_config" in config or ("vision_config" in config and "vocab_size" in config):
+        return True
+    return "vocab_size" in config and not has_processor and "chronos_config" not in config
 
 
 def _open_tokenizer(draft: Draft, verdict: Verdict, folder: str, model_type: str) -> bool:

@@ -1,7 +1,6 @@
 """The modules.json of a sentence-transformers model, which names a folder for each step after the encoder."""
 
 import json
-import posixpath
 from functools import partial
 
 from initializer.core.paths import join
@@ -24,29 +23,35 @@ def check(draft: Draft, verdict: Verdict, folder: str) -> None:
     verdict.opens(path, "json")
     for name in ("sentence_bert_config.json", "config_sentence_transformers.json"):
         open_json(draft, verdict, join(folder, name))
-    try:
-        modules = json.loads(draft.config(path) or b"[]")[:_MOST_MODULES]
-        steps = [(module["type"].rpartition(".")[2], join(folder, module["path"])) for module in modules]
-    except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
-        # The check of its syntax reports it, and other libraries may use the name for a file of their own.
-        return
-    for kind, step in steps:
-        if not isinstance(step, str) or kind not in ("Pooling", "Dense", "Normalize"):
+    for kind, step in _steps(draft, folder):
+        if kind not in ("Pooling", "Dense", "Normalize"):
             continue
-        settings = posixpath.normpath(join(step, "config.json"))
+        settings = join(step, "config.json")
         if settings not in draft.files and kind != "Normalize":
             report_dangling(verdict, path, settings)
         open_json(draft, verdict, settings)
         if kind == "Dense":
-            names = (
-                posixpath.normpath(join(step, name)) for name in ("model.safetensors", "pytorch_model.bin")
-            )
+            names = (join(step, name) for name in ("model.safetensors", "pytorch_model.bin"))
             if weights := next((name for name in names if name in draft.files), None):
                 open_weights(draft, verdict, weights)
             else:
                 report_dangling(verdict, path, f"weights in {step}")
 
 
+def has_no_encoder_at_top(draft: Draft, folder: str) -> bool:
+    steps = _steps(draft, folder)
+    return bool(steps) and ("Transformer", folder) not in steps
+
+
 def advise(draft: Draft, verdict: Verdict, folder: str) -> None:
     """For a server that reads these files only for some tasks, so that a fault in them is a warning."""
     verdict.findings += judge(draft, partial(check, folder=folder)).as_warnings()
+
+
+def _steps(draft: Draft, folder: str) -> list[tuple[str, str]]:
+    """The class and the folder of each step. None are given if the file is not a list of steps."""
+    try:
+        modules = json.loads(draft.config(join(folder, "modules.json")) or b"[]")[:_MOST_MODULES]
+        return [(step["type"].rpartition(".")[2], join(folder, step["path"].strip("./"))) for step in modules]
+    except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
+        return []

@@ -30,9 +30,11 @@ def check(draft: Draft, verdict: Verdict, folder: str = "") -> None:
     names = draft.files_in(folder)
     if ADAPTER_CONFIG in names and CONFIG not in names:
         _check_adapter(draft, verdict, folder)
-    else:
+        return
+    # sentence-transformers may keep its encoder in a folder, or have none.
+    if CONFIG in names or not sentence_modules.has_no_encoder_at_top(draft, folder):
         check_with_preprocessors(draft, verdict, folder)
-        sentence_modules.check(draft, verdict, folder)
+    sentence_modules.check(draft, verdict, folder)
 
 
 def check_with_preprocessors(draft: Draft, verdict: Verdict, folder: str = "") -> None:

@@ -64,7 +64,7 @@ def pass_over_the_rest(draft: Draft, verdict: Verdict, folder: str) -> None:
 
 def lift_model(draft: Draft) -> None:
     """Bring a model out of its wrapper folder. Of several folders, one with weights is preferred."""
-    if {CONFIG, ADAPTER_CONFIG, "model_index.json"}.isdisjoint(draft.files_in("")):
+    if {CONFIG, ADAPTER_CONFIG, "model_index.json", "modules.json"}.isdisjoint(draft.files_in("")):
         configured = set(map(folder_of, draft.named(CONFIG, "params.json")))
         weighted = {
             folder_of(p) for p in draft.notable if p.endswith((".safetensors", ".bin", ".index.json"))

@@ -1,5 +1,7 @@
 """Whatever calls mlflow.pyfunc.load_model on DEST, as `mlflow models serve` and Seldon's server do."""
 
+from collections.abc import Iterable
+
 from initializer.core.paths import join
 from initializer.layouts.arranging import lift
 from initializer.layouts.draft import Draft
@@ -38,20 +40,23 @@ def check(draft: Draft, verdict: Verdict, folder: str = "") -> None:
 
 def arrange(draft: Draft) -> None:
     lift(draft, map(folder_of, draft.named("MLmodel")), "MLflow models")
-    mend_paths(draft, "")
+    mend_paths(draft, [""])
 
 
-def mend_paths(draft: Draft, folder: str) -> None:
-    """Turn the backslashes in the paths of a model that was logged on Windows into slashes."""
-    try:
-        walk = Walk(draft, Verdict(), folder, mlmodel.flavors(draft, folder) or {})
-    except ValueError:
-        return
-    walk.follow()
-    content = before = draft.config(walk.description) or b""
-    for name in sorted(walk.windows_paths, key=len, reverse=True):
-        # Between double quotes, YAML doubles each backslash.
-        for written in (name.replace("\\", "\\\\"), name):
-            content = content.replace(written.encode(), name.replace("\\", "/").encode())
-    if content != before:
-        draft.write({walk.description: content}, "its paths were written with backslashes")
+def mend_paths(draft: Draft, folders: Iterable[str]) -> None:
+    """Turn the backslashes in the paths of models that were logged on Windows into slashes."""
+    edits = {}
+    for folder in folders:
+        try:
+            walk = Walk(draft, Verdict(), folder, mlmodel.flavors(draft, folder) or {})
+        except ValueError:
+            continue
+        walk.follow()
+        content = before = draft.config(walk.description) or b""
+        for name in sorted(walk.windows_paths, key=len, reverse=True):
+            # Between double quotes, YAML doubles each backslash.
+            for written in (name.replace("\\", "\\\\"), name):
+                content = content.replace(written.encode(), name.replace("\\", "/").encode())
+        if content != before:
+            edits[walk.description] = content
+    draft.write(edits, "its paths were written with backslashes")

@@ -56,13 +56,14 @@ def arrange(draft: Draft) -> None:
     if len(top) == 1 and not draft.files_in("") and f"{top[0]}/settings.json" in draft.files:
         arranging.lift(draft, top, "folders")
     moves: dict[str, str] = {}
-    edits = {}
+    edits, logged = {}, []
     for model in settings.read_valid(draft):
         moves |= _rename_for(draft, model)
         if changes := _corrected_parameters(draft, model):
             edits[model.path] = model.with_parameters(**changes)
         if _runtime_of(draft, model) == MLFLOW and (folder := _target(model)) is not None:
-            runtimes.mend_mlflow(draft, folder)
+            logged.append(folder)
+    runtimes.mend_mlflow(draft, logged)
     draft.move(moves, "the runtime opens this name")
     draft.write(edits, "MLServer needs a quoted version, and / between folders")
 

@@ -60,7 +60,7 @@ def arrange(draft: Draft) -> None:
     likely = [configured] if configured else runtimes.likely(draft)
     if MLFLOW in likely:
         arranging.lift(draft, map(folder_of, draft.named("MLmodel")), "MLflow models")
-        runtimes.mend_mlflow(draft, "")
+        runtimes.mend_mlflow(draft, [""])
         return
     candidates = [FILE_RUNTIMES[runtime] for runtime in likely if runtime in FILE_RUNTIMES]
     # The usual names settle a choice only within one runtime.

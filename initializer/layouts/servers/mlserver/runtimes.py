@@ -83,7 +83,9 @@ def likely(draft: Draft) -> list[str]:
     return list(dict.fromkeys(runtimes))
 
 
-def mend_mlflow(draft: Draft, folder: str) -> None:
-    from initializer.layouts.servers import mlflow
+def mend_mlflow(draft: Draft, folders: list[str]) -> None:
+    """MLflow's rules, and the YAML parser with them, are imported only for an MLflow model."""
+    if folders:
+        from initializer.layouts.servers import mlflow
 
-    mlflow.mend_paths(draft, folder)
+        mlflow.mend_paths(draft, folders)
