@@ -23,7 +23,7 @@ COPY initializer /tmp/initializer
 RUN packages="$(/opt/venv/bin/python -c 'import sysconfig; print(sysconfig.get_path("purelib"))')" \
     && mv /tmp/initializer "$packages" \
     && find "$packages/botocore/data" -mindepth 1 -maxdepth 1 -type d \
-        ! -name s3 ! -name ecr ! -name sts ! -name sso ! -name sso-oidc ! -name signin -exec rm -r {} + \
+        ! -name s3 ! -name "ecr*" ! -name sts ! -name sso ! -name sso-oidc ! -name signin -exec rm -r {} + \
     && /opt/venv/bin/python -m compileall -q -j 0 --invalidation-mode unchecked-hash "$packages" \
     && chmod +x /storage-initializer/scripts/initializer-entrypoint \
     && chmod -R a+rX,go-w /opt/venv /storage-initializer

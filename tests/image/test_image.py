@@ -82,9 +82,16 @@ def test_botocore_keeps_every_service_that_its_credentials_need(image):
     assert {"sts", "sso"} <= set(image.python(_CREDENTIAL_CLIENTS).ok().stdout.split())
 
 
-def test_botocore_keeps_the_service_that_logs_in_to_ecr(image):
-    code = "import botocore.session as s; print(s.Session().get_service_model('ecr').operation_names)"
-    assert "GetAuthorizationToken" in image.python(code).ok().stdout
+_OUR_SERVICES = """
+from initializer.sources.s3.sdk_data import shared_loader
+for service in shared_loader().list_available_services("service-2"):
+    shared_loader().load_service_model(service, "service-2")
+    print(service)
+"""
+
+
+def test_botocore_keeps_every_service_that_we_may_call(image):
+    assert {"s3", "ecr"} <= set(image.python(_OUR_SERVICES).ok().stdout.split())
 
 
 def test_every_data_file_of_the_package_is_there(image):
