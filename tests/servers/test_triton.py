@@ -51,9 +51,9 @@ def model(*versions: int, config: bytes = CONFIG) -> dict[str, bytes]:
 
 
 def triton(
-    repository: Path, log: Path, until: str | None = None, options: Sequence[str] = ()
+    repository: Path, log: Path, until: str | tuple[str, ...] = (), options: Sequence[str] = ()
 ) -> tools.Server:
-    """Waits until it is ready, or until its log holds the text `until`."""
+    """Waits until it is ready, or until its log holds one of the texts `until`."""
     prefix, base = environments.triton(), tools.conda(*environments.TRITON_BASE)
     home = prefix / "lib/python3.11/site-packages/pytriton/tritonserver"
     stub = "triton_python_backend_stub"
@@ -66,7 +66,8 @@ def triton(
     command += ["--backend-config=python,shm-default-byte-size=1048576"]
     command += [f"--backend-config=python,shm-region-prefix-name=triton-{port}-"]
     env = {"LD_LIBRARY_PATH": f"{base}/lib", "PYTHONHOME": str(base), "PYTHONDONTWRITEBYTECODE": "1"}
-    logged = (lambda: until in log.read_text()) if until else None
+    texts = (until,) if isinstance(until, str) else until
+    logged = (lambda: any(text in log.read_text(errors="replace") for text in texts)) if texts else None
     return _Triton(command, port=port, log=log, env=env, health="/v2/health/ready", ready=logged, timeout=60)
 
 

@@ -22,12 +22,15 @@ def predict(folder: Path) -> Outcome:
     log = scratch / "log"
 
     def is_settled() -> bool:
-        return bool(FAILED.search(log.read_text(errors="replace")) or tools.listening(port))
+        text = log.read_text(errors="replace")
+        return bool(FAILED.search(text)) or "Metrics API bind to" in text
 
     try:
         with tools.Server(command, port=port, log=log, env=env, cwd=scratch, ready=is_settled) as server:
             failure = FAILED.search(server.output())
-            answer = failure[0] if failure else post(f"{server.url}/predictions/triple", [2.0])
+            if failure or not tools.listening(port):
+                return Outcome(None, failure[0] if failure else "it ignored its settings")
+            answer = post(f"{server.url}/predictions/triple", [2.0])
     except ChildProcessError:
         answer = log.read_text(errors="replace")[-300:]
     return Outcome(str(answer)) if isinstance(answer, list) else Outcome(None, str(answer))

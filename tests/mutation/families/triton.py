@@ -16,12 +16,16 @@ from tests.support import tools
 LABELLED = CONFIG.replace(b'name: "y"', b'name: "y" label_filename: "labels.txt"')
 PYTHON = under("m", model(1, 2, config=b'name: "m"\n' + LABELLED) | {"labels.txt": b"small\nlarge\n" * 4})
 PIPELINE = under("m", model(1)) | {"e/config.pbtxt": ENSEMBLE % -1, "e/1/.keep": b""}
+# After this line Triton neither exits nor listens.
+HANGS = "Failed to preinitialize Python stub"
 
 
 def predict(name: str, folder: Path) -> Outcome:
     log = folder.with_name("log")
     try:
-        with triton(folder, log, until="Started HTTPService") as server:
+        with triton(folder, log, until=("Started HTTPService", HANGS)) as server:
+            if HANGS in server.output():
+                return Outcome(None, HANGS)
             # It logs that line just before it listens.
             tools.wait_until(lambda: tools.listening(server.port), "Triton's port", 60)
             answer = infer(f"{server.url}/v2/models/{name}", [[2.0]])

@@ -31,5 +31,5 @@ for form, archive in (("default", "triple.mar"), ("no-archive", "triple")):
     version |= {"maxBatchDelay": 100, "responseTimeout": 120}
     snapshot = json.dumps({"name": "startup.cfg", "modelCount": 1, "models": {"triple": {"1": version}}})
     Path(form, "config/config.properties").write_text(
-        f"enable_envvars_config=true\nmodel_snapshot={snapshot}\n"
+        f"# For KServe\nenable_envvars_config=true\nmodel_snapshot={snapshot}\n"
     )
