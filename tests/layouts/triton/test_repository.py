@@ -104,10 +104,6 @@ def test_a_model_file_is_put_where_its_backend_looks(files, expected):
         ),
         ({"m/1/model.py": b"class Model:\n    pass\n"}, "TritonPythonModel"),
         ({"m/1/model.py": PROGRAM + b"def f(a,\n"}, "not valid Python at line 3"),
-        (
-            under("m", PYTHON | {"config.pbtxt": LABELS, "labels.txt": s.LFS_POINTER}),
-            "lfs-pointer: m/labels.txt",
-        ),
         (ensemble("a", ("b", "x", "x", "y")) | ensemble("b", ("a", "x", "x", "y")), "in a circle: a, b, a"),
         (ensemble("a", ("a", "x", "x", "y")), "in a circle: a, a"),
         (member() | ensemble("e", ("m", "x", "x", "other")), "y cannot be computed"),
@@ -126,6 +122,11 @@ def test_what_triton_could_not_load_is_refused(files, phrase):
 def test_syntax_that_only_a_newer_python_may_know_is_a_warning():
     result = examined({"m/1/model.py": b"newer statement\n" + PROGRAM}, TRITON)
     assert (result.errors, result.codes("warning")) == ("", ["syntax-error"])
+
+
+def test_labels_that_are_a_pointer_load_and_are_a_warning():
+    result = examined(under("m", PYTHON | {"config.pbtxt": LABELS, "labels.txt": s.LFS_POINTER}), TRITON)
+    assert (result.errors, result.codes("warning")) == ("", ["lfs-pointer"])
 
 
 def test_a_step_whose_model_may_be_in_another_repository_is_a_warning():
@@ -158,6 +159,7 @@ VERSIONS = {f"m/{number}/model.onnx": s.ONNX for number in (1, 2, 3)}
         ({}, "latest:2", [1]),
         ({}, "all", []),
         ({"m/config.pbtxt": b'parameters { key: "a" value { string_value: "/mnt/models/m/1" } }'}, None, [2]),
+        ({"m/config.pbtxt": b'output { name: "y" label_filename: "1/a" }', "m/1/a": b"cat"}, None, [2]),
         ({"m/configs/every.pbtxt": b"version_policy { all {} }"}, None, []),
     ],
 )

@@ -41,8 +41,9 @@ class Config(NamedTuple):
     outputs: Mapping[str, Tensor]
     steps: tuple[Step, ...]
     parameters: Mapping[str, str]
-    # Label, warm-up and initial-state files, relative to the model's directory.
-    named_files: tuple[str, ...]
+    # Relative to the model's directory. The data is for warm-up and for initial states.
+    label_files: tuple[str, ...]
+    data_files: tuple[str, ...]
     # The model file's name for each kind of GPU.
     files_by_gpu: tuple[str, ...]
     # A repository agent may fetch, decrypt or replace the model's files.
@@ -72,7 +73,8 @@ def parse(content: bytes) -> Config:
             for step in config["ensemble_scheduling"]["step"]
         ),
         parameters={pair["key"]: pair["value"]["string_value"] for pair in config["parameters"]},
-        named_files=tuple(dict.fromkeys(_named_files(config))),
+        label_files=tuple(dict.fromkeys(filter(None, (t["label_filename"] for t in config["output"])))),
+        data_files=tuple(dict.fromkeys(_data_files(config))),
         files_by_gpu=tuple(_map(config["cc_model_filenames"]).values()),
         has_agents=bool(config["model_repository_agents"]["agents"]),
         faults=tuple(islice(rules.faults(config), _MOST_FAULTS)),
@@ -113,8 +115,7 @@ def _policy(config: Message) -> VersionPolicy:
     return VersionPolicy("all", ())
 
 
-def _named_files(config: Message) -> Iterator[str]:
-    yield from filter(None, (tensor["label_filename"] for tensor in config["output"]))
+def _data_files(config: Message) -> Iterator[str]:
     # Triton skips a sample whose batch size is zero.
     for sample in (sample for sample in config["model_warmup"] if sample["batch_size"]):
         yield from (

@@ -4,6 +4,7 @@ import ast
 import posixpath
 import re
 import warnings
+from dataclasses import replace
 
 from initializer.core.paths import join
 from initializer.layouts.draft import Draft
@@ -24,17 +25,20 @@ def open_named_files(draft: Draft, verdict: Verdict, model: TritonModel, config:
     """The labels, sample data and Python environment that the config names."""
     if config.has_agents:
         return
-    names = list(config.named_files)
+    names = [*config.label_files, *config.data_files]
     environment = config.parameters.get("EXECUTION_ENV_PATH", "")
     if environment.startswith(_MODEL_DIRECTORY + "/") and model.backend == "python":
         names.append(environment.removeprefix(_MODEL_DIRECTORY))
     for name in names:
         path = posixpath.normpath(join(model.folder, name.lstrip("/")))
-        # Triton takes an empty file of labels.
-        if draft.files.get(path):
+        if path not in draft.files:
+            if not draft.is_folder(path) and not path.startswith(".."):
+                report_dangling(verdict, model.config_path, path[:300])
+        elif name not in config.label_files:
             verdict.opens(path)
-        elif not draft.exists(path) and not path.startswith(".."):
-            report_dangling(verdict, model.config_path, path[:300])
+        elif draft.files[path]:
+            # Triton takes any text for labels, even a pointer.
+            verdict.findings += (replace(f, severity="warning") for f in draft.check(path, ()).findings)
 
 
 def open_version(draft: Draft, verdict: Verdict, model: TritonModel, folder: str) -> None:
@@ -129,7 +133,8 @@ def pass_over_unserved(draft: Draft, verdict: Verdict, model: TritonModel, confi
     # The directory that comes first decides a guessed backend, so each that might must lead to the same.
     if is_guessed and any(model.backend_implied_by(f) != model.backend for f in model.versions.values()):
         return
-    mentioned = {part for value in config.parameters.values() if "/" in value for part in value.split("/")}
+    paths = (value for value in (*config.parameters.values(), *config.label_files) if "/" in value)
+    mentioned = {part for path in paths for part in path.split("/")}
     served = set(model.served)
     for version, folder in model.versions.items():
         if version not in served and str(version) not in mentioned:
