@@ -24,7 +24,7 @@ def half_done(bucket: Bucket, proxy: FaultProxy) -> str:
     return bucket.uri("m")
 
 
-def test_kserve6016_without_a_terminal_progress_is_whole_lines(
+def test_without_a_terminal_progress_is_whole_lines(
     half_done: str, bucket: Bucket, proxy: FaultProxy, dest: Path
 ) -> None:
     with start(half_done, dest, env=bucket.env(proxy.url)) as running:

@@ -12,7 +12,7 @@ MODEL = {"a.bin": b"1", "sub/b.bin": b"2"}
 
 
 @pytest.mark.parametrize("form", ["{}", "file://{}/", "FILE:{}", "my model", "./my model/../my model"])
-def test_kserve567_a_folder_that_the_server_cannot_see_is_copied(
+def test_a_folder_that_the_server_cannot_see_is_copied(
     tmp_path: Path, dest: Path, form: str
 ) -> None:
     source = write_tree(tmp_path / "my model", MODEL)
@@ -67,7 +67,7 @@ def test_a_destination_inside_its_source_loses_nothing(tmp_path: Path, inside: s
 
 
 @pytest.mark.parametrize("form", ["{}/m", "file://{}/m", "pvc://claim/m"])
-def test_kserve2354_a_claim_is_linked_and_reruns_work(tmp_path: Path, dest: Path, form: str) -> None:
+def test_a_claim_is_linked_and_reruns_work(tmp_path: Path, dest: Path, form: str) -> None:
     claim = write_tree(tmp_path / "pvc/m", MODEL).parent
     uri, env = form.format(claim), {"STORAGE_PVC_MOUNT": claim}
 
