@@ -44,7 +44,7 @@ class Job:
             settings, discovered = discover(settings, env, given)
         layouts.check_settings(settings)
         if settings.only_needed and not settings.server:
-            raise BadConfig("--only-needed has no server to go by", "set --server (STORAGE_SERVER).")
+            log.warning("--only-needed has no --server (STORAGE_SERVER) to go by, so nothing is skipped")
         sources, destinations = zip(*given, strict=True)
         return cls(tuple(map(entered, sources)), destinations, settings, env, Gate(settings, env), discovered)
 

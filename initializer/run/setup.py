@@ -54,6 +54,8 @@ class Root:
     @cached_property
     def destination(self) -> Destination:
         """Created on first use, so that a command that only looks writes nothing."""
+        if self._workspace.root != self.mount:
+            os.makedirs(self._workspace.root, 0o700, exist_ok=True)  # Others use TMPDIR too.
         return Destination(self._stack.enter_context(self._workspace), self._settings)
 
     @property

@@ -113,8 +113,10 @@ def test_an_archive_is_unpacked_whole(bucket, command, dest):
     assert tree(dest) == NEEDED | SPARE
 
 
-def test_it_needs_a_server(tmp_path, dest):
-    forked(tmp_path, dest, "--only-needed").fails(Exit.BAD_CONFIG, "--server")
+def test_with_no_server_nothing_is_skipped(tmp_path, dest):
+    forked(write_tree(tmp_path / "m", NEEDED | SPARE), dest, "--only-needed").ok("nothing is skipped")
+
+    assert tree(dest) == NEEDED | SPARE
 
 
 def test_a_lone_graph_brings_its_external_data_and_follows_it(bucket, proxy, command, dest):

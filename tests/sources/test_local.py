@@ -12,9 +12,7 @@ MODEL = {"a.bin": b"1", "sub/b.bin": b"2"}
 
 
 @pytest.mark.parametrize("form", ["{}", "file://{}/", "FILE:{}", "my model", "./my model/../my model"])
-def test_a_folder_that_the_server_cannot_see_is_copied(
-    tmp_path: Path, dest: Path, form: str
-) -> None:
+def test_a_folder_that_the_server_cannot_see_is_copied(tmp_path: Path, dest: Path, form: str) -> None:
     source = write_tree(tmp_path / "my model", MODEL)
 
     run(form.format(source), "models", cwd=tmp_path).ok()

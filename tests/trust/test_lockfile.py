@@ -184,3 +184,16 @@ def test_a_wrong_digest_fails_even_where_the_model_is_up_to_date(dest, tmp_path)
 
     run(source, dest, "--expect-digest", "sha256:" + "0" * 64).fails(Exit.MISMATCH)
     run("verify", dest, "--expect-digest", "sha256:" + "0" * 64).fails(Exit.MISMATCH)
+
+
+def test_the_copy_in_tmpdir_is_private_and_is_removed(bucket, proxy, tmp_path):
+    bucket.put({"m/a.bin": b"1"})
+    (temporary := tmp_path / "tmp").mkdir()
+    modes = []
+    proxy.add(
+        Call(lambda _: modes.extend(path.stat().st_mode & 0o777 for path in temporary.iterdir())), is_download
+    )
+
+    run("lock", bucket.uri("m"), env=bucket.env(proxy.url) | {"TMPDIR": temporary}).ok()
+
+    assert (modes, list(temporary.iterdir())) == ([0o700], [])
