@@ -67,6 +67,7 @@ def test_one_name_for_several_archives_leaves_each_its_own():
         (under("m", unpacked(modelFile="net.py")), "names: net.py"),
         (under("m", unpacked() | {"w.pt": s.STATE_DICT[:900]}), "lost its end"),
         ({"m.mar": zip_of(unpacked())[:200]}, "lost its end"),
+        (under("m", unpacked() | {"h.py": b"def handle(requests,"}), "h.py is not valid Python"),
         ({"m.mar": s.STATE_DICT}, "has no MAR-INF/MANIFEST.json"),
         ({"model-store/m.mar": s.ARCHIVE, CONFIG: b"load_models=other.mar"}, "names other.mar"),
         ({"model-store/m.mar": s.ARCHIVE, CONFIG: snapshot(b"m.mar")[CONFIG][:-5]}, "cannot be read"),

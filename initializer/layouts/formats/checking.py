@@ -48,6 +48,7 @@ _FORMATS = {
     "xgboost": _Format("xgboost.read", "XGBoost's save_model"),
     "lightgbm": _Format("lightgbm.read", "LightGBM's save_model"),
     "pickle": _Format("pickles.read", "joblib.dump"),
+    "python": _Format("python_source.read", "a text editor"),
     "tensorrt": _Format(None, "TensorRT's builder"),
 }
 _MOST_OPENED = 2000

@@ -155,5 +155,8 @@ def _open_unpacked(draft: Draft, verdict: Verdict, folder: str) -> None:
         return
     verdict.opens(path)
     for file in (join(folder, name) for name in names if name in members):
-        # The handler decides how a file is read, so it is held only to the format that it appears to have.
-        verdict.opens(file, *{draft.format_of(file)}.intersection(_FORMATS_BY_CONTENT))
+        if file.endswith(".py"):
+            verdict.opens(file, "python")
+        else:
+            # The handler decides how weights are read, so they are held to the format that they seem to have.
+            verdict.opens(file, *{draft.format_of(file)}.intersection(_FORMATS_BY_CONTENT))

@@ -12,7 +12,8 @@ from tests.support import tools
 
 # TorchServe stays up when a model fails, so its log has to say.
 FAILED = re.compile(
-    r"Backend worker (process died|error)|Error while registering|Invalid snapshot|Exception in.*"
+    r"Backend worker (process died|error)|Retry worker"
+    r"|Error while registering|Invalid snapshot|Exception in.*"
 )
 
 
@@ -23,7 +24,8 @@ def predict(folder: Path) -> Outcome:
 
     def is_settled() -> bool:
         text = log.read_text(errors="replace")
-        return bool(FAILED.search(text)) or "Metrics API bind to" in text
+        is_loading = "Model triple loaded" in text and "WORKER_MODEL_LOADED" not in text
+        return bool(FAILED.search(text)) or ("Metrics API bind to" in text and not is_loading)
 
     try:
         with tools.Server(command, port=port, log=log, env=env, cwd=scratch, ready=is_settled) as server:

@@ -1,9 +1,7 @@
 """The files that Triton and its backends open for one model."""
 
-import ast
 import posixpath
 import re
-import warnings
 from dataclasses import replace
 
 from initializer.core.paths import join
@@ -56,7 +54,7 @@ def open_version(draft: Draft, verdict: Verdict, model: TritonModel, folder: str
         path = inner
     verdict.opens(path, *_kinds(draft, model, path))
     if model.backend == "python":
-        _check_program(draft, verdict, path)
+        _check_class(draft, verdict, path)
     elif model.backend == "onnxruntime" and model.config and (model.config.inputs or model.config.outputs):
         _check_tensor_names(draft, verdict, model.config_path, model.config, path)
 
@@ -66,6 +64,8 @@ def _kinds(draft: Draft, model: TritonModel, path: str) -> tuple[str, ...]:
     match model.backend:
         case "onnxruntime":
             return ("onnx",)
+        case "python":
+            return ("python",)
         case "tensorrt":
             return ("tensorrt",)
         case "tensorflow" if name == "saved_model.pb":
@@ -102,25 +102,9 @@ def _check_tensor_names(draft: Draft, verdict: Verdict, config_path: str, config
             verdict.error("invalid-config", message, "use the graph's own names.", config_path)
 
 
-def _check_program(draft: Draft, verdict: Verdict, path: str) -> None:
-    """Parses a Python model, and runs none of it."""
-    if not (source := draft.config(path)):
-        return
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            ast.parse(source)
-    except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
-        line = getattr(error, "lineno", None)
-        # The server's Python may know newer syntax than ours, but none takes a program that stops midway.
-        is_sure = (
-            not line
-            or line >= len(source.rstrip().splitlines())
-            or re.search("never closed|triple", str(error))
-        )
-        report = verdict.error if is_sure and isinstance(error, SyntaxError | ValueError) else verdict.warn
-        report("syntax-error", f"{path} is not valid Python at line {line or 1}", "correct it.", path)
-        return
-    if b"TritonPythonModel" not in source and not re.search(rb"import\s*\*", source):
+def _check_class(draft: Draft, verdict: Verdict, path: str) -> None:
+    source = draft.config(path)
+    if source and b"TritonPythonModel" not in source and not re.search(rb"import\s*\*", source):
         fix = "name the model's class TritonPythonModel."
         verdict.error("no-class", f"{path} neither defines nor imports TritonPythonModel", fix, path)
 
