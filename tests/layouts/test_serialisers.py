@@ -92,7 +92,9 @@ def test_what_the_bytes_do_not_settle_is_at_most_a_warning(tmp_path, runtime, wa
 
 def test_a_file_that_cannot_be_inflated_does_not_pass_in_silence(tmp_path):
     files = {"model.joblib": b"\x1f\x8b" + bytes(99)}
-    assert deliver(tmp_path, files, "--runtime", "joblib==1.1").codes() == ["runtime-unchecked"]
+    deliver(tmp_path, files, "--runtime", "joblib==1.1").refused("its gzip stream cannot be inflated")
+    allowed = deliver(tmp_path, files, "--runtime", "joblib==1.1", "--allow-broken")
+    assert sorted(allowed.codes()) == ["damaged", "runtime-unchecked"]
 
 
 def test_a_pickle_that_is_cut_short(tmp_path):
