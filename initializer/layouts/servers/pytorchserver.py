@@ -3,7 +3,6 @@
 import ast
 import re
 import sys
-from collections import deque
 from collections.abc import Iterator
 
 from initializer.layouts import python_source
@@ -62,9 +61,15 @@ def _importable(name: str) -> str:
 
 def _check_class(draft: Draft, verdict: Verdict, path: str, source: bytes) -> None:
     wanted = draft.settings.model_class
-    if (module := python_source.parse(verdict, path, source, may_be_newer=False)) is None:
+    if source:
+        verdict.opens(path)
+    try:
+        statements = list(python_source.top_level(source))
+    except SyntaxError as error:
+        # This server's Python is older than ours, so no newer syntax can be the cause.
+        line = f" (line {error.lineno})" if error.lineno else ""
+        verdict.error("invalid-class-file", f"{path} is not valid Python{line}", "correct it.", path)
         return
-    statements = list(_top_level(module))
     classes = [node.name for node in statements if isinstance(node, ast.ClassDef)]
     # The server only calls the name, so a function, an import or an assignment serves as well.
     bound = {name for node in statements for name in _bound_names(node)}
@@ -80,15 +85,6 @@ def _check_class(draft: Draft, verdict: Verdict, path: str, source: bytes) -> No
         )
         report = verdict.warn if draft.settings.server else verdict.note
         report("class-name", f"{defines}, and the server's default is {_DEFAULT_CLASS}", fix, path)
-
-
-def _top_level(module: ast.Module) -> Iterator[ast.AST]:
-    """Every node outside the bodies of classes and functions."""
-    pending: deque[ast.AST] = deque([module])
-    while pending:
-        yield (node := pending.popleft())
-        if not isinstance(node, ast.ClassDef | ast.FunctionDef | ast.AsyncFunctionDef):
-            pending += ast.iter_child_nodes(node)
 
 
 def _bound_names(node: ast.AST) -> Iterator[str]:

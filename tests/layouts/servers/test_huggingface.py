@@ -102,9 +102,9 @@ CASES = {
     ),
     "code that is cut short": (
         configured(model_type="own", auto_map={"AutoConfig": "conf.Own"}) | {"conf.py": b"class Own("},
-        ["invalid-class-file"],
-        ["invalid-class-file"],
-        ["invalid-class-file?"],
+        ["syntax-error"],
+        ["syntax-error"],
+        ["syntax-error?"],
     ),
     "a pooling step that is missing": (
         PLAIN | {"modules.json": b'[{"type": "sentence_transformers.models.Pooling", "path": "1_Pooling"}]'},

@@ -42,15 +42,21 @@ def follow(
                 verdict.unchecked(path, f"only {_MOST_MODULES} of a model's modules are read")
                 return
             parsed.add(path)
-            imports = _relative_imports(python_source.parse(verdict, path, content))
+            verdict.opens(path, "python")
+            imports = _relative_imports(content)
             pending += ((path, join(folder, f"{module}.py"), name) for module, name in imports)
 
 
-def _relative_imports(module: ast.Module | None) -> list[tuple[str, str]]:
-    """The module and the name of each top-level import from a neighbouring file."""
+def _relative_imports(content: bytes) -> list[tuple[str, str]]:
+    """The module and the name of each unconditional import from a neighbouring file."""
+    try:
+        nodes = list(python_source.top_level(content))
+    except SyntaxError:
+        return []
     return [
         (node.module, alias.name)
-        for node in (module.body if module else ())
-        if isinstance(node, ast.ImportFrom) and node.level == 1 and node.module and "." not in node.module
+        for node in nodes
+        if isinstance(node, ast.ImportFrom) and node.level == 1 and not node.col_offset
+        if node.module and "." not in node.module
         for alias in node.names
     ]

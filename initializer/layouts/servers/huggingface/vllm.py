@@ -94,9 +94,11 @@ def _check_gguf(verdict: Verdict, names: list[str]) -> bool:
     quantised = _matching(names, "*.gguf")
     if not quantised or any(name.endswith((".safetensors", ".bin", ".pt", ".index.json")) for name in names):
         return False
-    if len(quantised) == 1 or [len(quantised)] == list(map(len, series_of(quantised).values())):
-        verdict.opens(quantised[0], "gguf")
-        verdict.file = quantised[0]
+    # A split model is opened by its first part. Of several models, we cannot tell which is meant.
+    starts = [name for name in quantised if "-00001-of-" in name or not series_of([name])] or quantised[:1]
+    if len(starts) == 1:
+        verdict.opens(starts[0], "gguf")
+        verdict.file = starts[0]
     fix = "give vLLM the file's own path as its model, in a build that reads GGUF."
     verdict.warn("gguf-only", f"vLLM does not load {listed(quantised)} from the folder", fix)
     return True

@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from initializer.core.paths import join
-from initializer.layouts import python_source
 from initializer.layouts.draft import Draft
 from initializer.layouts.formats import UNKNOWN
 from initializer.layouts.missing import open_first, report_dangling
@@ -88,12 +87,8 @@ class Walk:
     def _open_code(self, path: str) -> None:
         if (source := self.draft.config(path)) is None:
             return
-        has_other_code = self.flavors.get("python_function", {}).get("code")
-        if (
-            python_source.parse(self.verdict, path, source)
-            and b"set_model" not in source
-            and not has_other_code
-        ):
+        self.verdict.opens(path, "python")
+        if b"set_model" not in source and not self.flavors.get("python_function", {}).get("code"):
             message = f"{path} does not call mlflow.models.set_model, so it gives MLflow no model"
             self.verdict.error("no-class", message, "upload the file again, or add that call.", path)
 
