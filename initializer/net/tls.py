@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from initializer.core.environment import Environment
 from initializer.core.errors import BadConfig
 from initializer.core.log import log
+from initializer.core.memory_file import memory_file
 
 _CERTIFICATE = re.compile(rb"-----BEGIN [A-Z0-9 ]*CERTIFICATE-----[^-]+-----END [A-Z0-9 ]*CERTIFICATE-----")
 _LARGEST_BUNDLE = 8 * 2**20
@@ -109,7 +110,4 @@ def _checked(certificates: list[bytes]) -> list[bytes]:
 
 
 def _in_memory(certificates: list[bytes]) -> int:
-    """Libraries take a bundle as a path, and the container's root may be read-only."""
-    descriptor = os.memfd_create("ca-bundle")
-    os.write(descriptor, b"\n".join([*dict.fromkeys(certificates), b""]))
-    return descriptor
+    return memory_file("ca-bundle", b"\n".join([*dict.fromkeys(certificates), b""]))

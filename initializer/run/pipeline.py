@@ -11,6 +11,7 @@ from initializer.core.errors import (
     SourceChanged,
     UnsafeContent,
 )
+from initializer.core.layout import Layout
 from initializer.layouts import Arrangement, examine
 from initializer.run import assembly, fingerprints, needs, placement, views
 from initializer.run.assembly import Outcome
@@ -52,6 +53,8 @@ def _examine_in_store(run: Run, root: Root, is_readable: Callable[[Item], bool])
     needs.follow_references(run, root, partial(views.open_in_store, run))
     needs.skip_unneeded(run, root)
     placement.refuse_clashes(root.items)
+    if any(item.packed for item in root.items):
+        return Outcome(Arrangement(Layout(kind="tree", path=".")))  # What an archive holds is not known.
     return Outcome(examine(views.in_store(run, root, filter(is_readable, root.items)), run.settings))
 
 

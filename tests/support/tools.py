@@ -33,6 +33,8 @@ ROOT = Path(__file__).resolve().parents[2]
 TOOLS = Path(os.environ.get("TEST_TOOLS_DIR") or ROOT / ".tools")
 
 _THIS_PYTHON = "{}.{}".format(*sys.version_info)
+# Servers and peers run on the Python of their own images, whichever one runs the tests.
+_TOOLS_PYTHON = "3.11"
 # Below the range from which the kernel gives ports to outgoing connections, which would race with us.
 _PORTS = range(12_000, 30_000)
 _claims: list[socket.socket] = []
@@ -99,7 +101,7 @@ def interpreter(version: str = _THIS_PYTHON) -> Path:
         return conda(f"python={version}") / "bin/python"
 
 
-def python_env(*requirements: str, python: str = _THIS_PYTHON, options: Sequence[str] = ()) -> Path:
+def python_env(*requirements: str, python: str = _TOOLS_PYTHON, options: Sequence[str] = ()) -> Path:
     """A virtual environment of its own, with compiled bytecode. `options` go to `uv pip install`."""
 
     def build(folder: Path) -> None:

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from initializer.core.environment import Environment
 from initializer.core.errors import BadConfig
+from initializer.core.memory_file import memory_file
 from initializer.core.urls import Url
 from initializer.net.tls import Tls
 from initializer.sources import replies
@@ -87,8 +88,7 @@ class HdfsConfig:
                 f"{name} in STORAGE_CONFIG is not base64", "encode the file with `base64`."
             ) from None
         # OpenSSL and Kerberos want a path, and the only writable disk is the one that the server reads.
-        self._descriptors.append(descriptor := os.memfd_create(name))
-        os.write(descriptor, content)
+        self._descriptors.append(descriptor := memory_file(name, content))
         return f"/proc/self/fd/{descriptor}"
 
     def _headers(self) -> dict[str, str]:

@@ -1,0 +1,16 @@
+"""A file that exists only in memory, for libraries that take a path. The root may be read-only."""
+
+import ctypes
+import os
+
+_CLOSE_ON_EXEC = 1
+
+
+def memory_file(name: str, content: bytes) -> int:
+    """Return a descriptor, whose path is /proc/self/fd/NUMBER."""
+    # Pythons that were built against an old C library, as conda-forge's are, have no os.memfd_create.
+    descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(name.encode(), _CLOSE_ON_EXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    os.write(descriptor, content)
+    return descriptor
