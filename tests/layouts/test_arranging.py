@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+import initializer
 from tests.layouts import samples as s
 from tests.layouts.examining import without
 from tests.layouts.samples import Delivery, deliver, under
@@ -207,3 +208,14 @@ def test_a_file_already_in_the_destination_counts_as_the_server_would_count_it(t
 )
 def test_a_bad_option_fails_before_the_source_is_asked(tmp_path, options, phrase):
     run(tmp_path / "absent", tmp_path / "dest", *options).fails(Exit.BAD_CONFIG, phrase)
+
+
+@pytest.mark.parametrize(("image", "name"), [("v0.8.0", "model.ubj"), ("v0.15.2", "churn.ubj")])
+def test_a_lone_file_is_renamed_only_for_a_release_that_needs_it(tmp_path, dest, image, name):
+    source = write_tree(tmp_path / "m", {"churn.ubj": s.XGBOOST_BINARY})
+    env = {"STORAGE_SERVER_IMAGE": f"kserve/xgbserver:{image}", "STORAGE_SERVER_ARGS": f"--model_dir={dest}"}
+
+    layout = initializer.download(source, dest, env=env).layout
+
+    assert (layout.server, layout.path) == ("xgbserver", name)
+    assert [finding for finding in layout.findings if finding.severity != "info"] == []

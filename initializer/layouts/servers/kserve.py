@@ -3,6 +3,7 @@
 Each opens the one file with a known suffix. If the top folder has none, it takes each folder for a model.
 """
 
+import re
 from dataclasses import dataclass
 
 from initializer.core.layout import Model
@@ -55,13 +56,19 @@ class KServeServer:
         return folder == asked if asked else not draft.settings.server
 
     def _candidates(self, draft: Draft, folder: str) -> list[str]:
-        return [join(folder, name) for name in draft.seen_in(folder) if name.endswith(self.suffixes)]
+        names = [name for name in draft.seen_in(folder) if name.endswith(self.suffixes)]
+        if _opens_only_model(draft):
+            names = [name for name in names if name == f"model{suffix_of(name)}"]
+        return [join(folder, name) for name in names]
 
     def _open(self, draft: Draft, verdict: Verdict, folder: str) -> str | None:
         paths, endings = self._candidates(draft, folder), " or ".join(self.suffixes)
         if not paths:
             near = [] if folder else draft.model_files(self.format)
-            report_missing(draft, verdict, folder, f"file that ends in {endings}", near)
+            wanted = (
+                f"model{self.suffixes[0]}" if _opens_only_model(draft) else f"file that ends in {endings}"
+            )
+            report_missing(draft, verdict, folder, wanted, near)
         elif len(paths) > 1:
             message = f"the server takes every {endings} file for a model and allows one, but {place(folder)}"
             fix = "remove all but the model, or leave them out with STORAGE_IGNORE_PATTERNS."
@@ -83,6 +90,11 @@ class KServeServer:
             if len(paths) - len(strays) == 1:
                 targets |= {path: join(folder, f"{_ASIDE}/{name_of(path)}") for path in strays}
         draft.move(targets, "the server would take it for a second model")
+
+
+def _opens_only_model(draft: Draft) -> bool:
+    """KFServing and KServe 0.8 open only the stem "model". Their Python tells them from later releases."""
+    return bool(re.search(r"python\s*==\s*3\.7\b", draft.settings.runtime or ""))
 
 
 def _is_plain_json(draft: Draft, path: str) -> bool:
