@@ -46,7 +46,7 @@ def of_model(run: Run, root: Root) -> str | None:
         return None
     job, foreign = run.job, root.destination.foreign if run.settings.server else ()
     policy = (job.gate.rules[0].pickles, job.gate.rules[0].pickle_imports)
-    position = (os.path.basename(root.mount), len(job.sources) > 1, root is run.roots[0])
+    position = len(job.sources) > 1 and (os.path.basename(root.mount), root is run.roots[0])
     settings = values_affecting("result", run.settings)
     return _hash((__version__, sources, settings, policy, job.discovered, foreign, position))
 

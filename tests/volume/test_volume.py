@@ -158,9 +158,10 @@ PEAK_MEMORY = (
 def test_a_model_larger_than_memory_passes_through(bucket: Bucket, dest: Path, name: str) -> None:
     content = noise(MIB) * 200
     bucket.put({name: tar_of({"w.bin": content}) if name == "m.tar" else content})
+    limited = ("/usr/bin/env", "prlimit", f"--rss={100 * MIB}", *COMMAND)
 
     result = run(
-        bucket.uri(name), dest, env=bucket.env(), command=[sys.executable, "-Sc", PEAK_MEMORY, *COMMAND]
+        bucket.uri(name), dest, env=bucket.env(), command=[sys.executable, "-Sc", PEAK_MEMORY, *limited]
     )
 
     assert int(result.ok().stdout) <= 100 * 1024

@@ -38,6 +38,10 @@ class Lookout:
         sighting = Sighting(fingerprints.of_sources(run, root), not is_whole)
         # An alias, a lock, a signature or a key can move too, and each is read when a run opens.
         if selection.located.name or run.requirements.lock or run.requirements.signers:
-            self._run = None
-            self._stack.close()
+            self.start_afresh()
         return sighting
+
+    def start_afresh(self) -> None:
+        """A source that has seen several versions comes to doubt them, and then differs from a fresh one."""
+        self._run = None
+        self._stack.close()

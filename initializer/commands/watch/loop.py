@@ -89,6 +89,7 @@ class Watcher:
 
     def _update(self, seen: str | None) -> None:
         started = time.monotonic()
+        self._lookout.start_afresh()
         try:
             manifest = self._job.carry_out(lambda job: self._publish(job, seen))
         except SourceChanged as change:

@@ -24,7 +24,8 @@ def test_idle_rounds_fetch_nothing_and_a_change_is_followed(store: Store, dest: 
         watcher.round()
     assert (Can.NETWORK in store.can and store.fetched(), tree(dest)) == (fetched, {"weights.bin": b"old"})
 
-    store.put({"weights.bin": b"newer"})
-    watcher.round()
-    watcher.round()
-    assert (len(published), tree(dest)) == (2, {"weights.bin": b"newer"})
+    for number in range(2, 6):
+        store.put(newer := {"weights.bin": b"newer" * number})
+        for _ in range(3):
+            watcher.round()
+        assert (len(published), tree(dest)) == (number, newer)

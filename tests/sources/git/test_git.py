@@ -195,7 +195,7 @@ def test_blobs_and_deltas_larger_than_memory_are_streamed(server: GitServer, uri
     server.git("config", "uploadpack.allowFilter", "false")
     server.git("config", "core.compression", "1")
     server.git("config", "fastimport.unpackLimit", "1")
-    content = noise(4 * KIB) * (16 * KIB)
+    content = noise(4 * KIB) * (24 * KIB)
     server.commit({"a.dat": content, "b.dat": content + b"differs"})
 
     assert peak_memory(uri, dest, env=LOGIN) < len(content)

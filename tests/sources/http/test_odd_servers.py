@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.command import IMPATIENT, Exit, tree
-from tests.support.proxy import ALWAYS, FaultProxy, Flip, Reply, Request, Rewrite
+from tests.support.proxy import ALWAYS, Call, FaultProxy, Flip, Reply, Request, Rewrite
 from tests.support.quick import quick
 from tests.support.samples import MIB, noise
 from tests.support.stand_ins import WebFile
@@ -120,3 +120,12 @@ def test_two_servers_behind_a_balancer_still_deliver(dest: Path, name: str, valu
         quick(f"{web.url}/w.bin", dest).ok()
 
     assert tree(dest) == {"w.bin": CONTENT}
+
+
+def test_a_date_that_settles_during_the_download_is_no_change(dest: Path) -> None:
+    server = WebFile(CONTENT, {"etag": '"1"', "date": OLD, "last-modified": OLD})
+    with FaultProxy(server) as web:
+        web.add(Call(lambda _: server.headers.update(date=NOW)), skip=1)
+        result = quick(f"{web.url}/w.bin", dest).ok()
+
+    assert "fetching what differs" not in result.output
