@@ -1,13 +1,20 @@
 """TorchServe's model store. tests/servers/test_torchserve.py loads each form in the real server."""
 
+import contextlib
 import json
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from initializer.core.settings import Settings
+from initializer.layouts.formats.model_archive import files_named_by
+from initializer.layouts.formats.reading import Fault
+from initializer.layouts.servers.torchserve import _read_properties
 from tests.layouts import samples as s
 from tests.layouts.formats.models import examined
 from tests.layouts.samples import under
+from tests.support.documents import SEEDED, json_values
 from tests.support.samples import tar_of, zip_of
 
 TORCHSERVE = Settings(server="torchserve")
@@ -80,3 +87,36 @@ def test_what_torchserve_could_not_load_is_refused(files, phrase):
 def test_an_archive_that_is_not_loaded_may_be_broken():
     files = {"model-store/m.mar": s.ARCHIVE, "model-store/old.mar": s.LFS_POINTER} | snapshot(b"m.mar")
     assert examined(files, TORCHSERVE).findings == ()
+
+
+@SEEDED
+@given(
+    st.dictionaries(st.text("abc_", min_size=1), st.text('ab{}":,=#é', min_size=1).map("x{}".format)),
+    st.sampled_from(["=", " = ", ":", " "]),
+    st.sampled_from(["\n", "\r\n"]),
+)
+def test_properties_are_read_back_however_they_are_spelt(values, separator, line_end):
+    escaped = {
+        key: value.replace(":", "\\:").replace(",", f",\\{line_end}  ") for key, value in values.items()
+    }
+    text = "".join(
+        f"# {key}=no{line_end} {key}{separator}{value}{line_end}" for key, value in escaped.items()
+    )
+
+    assert _read_properties(text.encode("latin-1")) == values
+
+
+@SEEDED
+@given(
+    st.dictionaries(
+        st.sampled_from(
+            ["modelName", "modelVersion", "handler", "serializedFile", "modelFile", "configFile"]
+        ),
+        json_values("model.pt", "absent.py"),
+    )
+    | json_values("model")
+)
+def test_any_manifest_names_files_or_is_a_fault(model):
+    with contextlib.suppress(Fault):
+        names = files_named_by(json.dumps({"model": model}).encode(), {"model.pt"})
+        assert all(isinstance(name, str) for name in names)

@@ -4,11 +4,16 @@ import json
 import os
 import shutil
 from pathlib import Path
+from typing import get_args
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 import initializer
+from initializer.volume.journal import Action
 from tests.support.command import MANIFEST, Exit, manifest, published, run, tree, write_tree
+from tests.support.documents import SEEDED, json_values
 from tests.support.quick import quick
 from tests.support.samples import tar_of
 from tests.volume.mounting import SHELL_COMMAND, in_namespace, unprivileged, with_mounts
@@ -100,6 +105,37 @@ def test_no_journal_blocks_a_rerun_or_reaches_outside(tmp_path: Path, dest: Path
 
     assert sorted(os.listdir(dest)) == [MANIFEST, "a", "link"]
     assert os.listdir(outside) == ["theirs"]
+
+
+NAMES = (
+    "a",
+    "gone",
+    "gone/b",
+    "link",
+    "link/theirs",
+    "../outside/theirs",
+    "old-manifest",
+    "journal",
+    "old-a",
+)
+STEPS = st.tuples(st.sampled_from(get_args(Action)), *[st.sampled_from(NAMES)] * 2, st.just(0))
+
+
+@SEEDED
+@given(st.lists(STEPS, max_size=4) | st.lists(json_values("remove", "path", "sha256", *NAMES), max_size=2))
+def test_no_generated_journal_blocks_a_rerun_or_reaches_outside(tmp_path_factory, lines) -> None:
+    top = tmp_path_factory.mktemp("journal")
+    outside, dest = write_tree(top / "outside", {"theirs": b"untouched"}), top / "dest"
+    quick(str(write_tree(top / "old", {"a": b"old", "gone/b": b"old"})), dest).ok()
+    write_tree(
+        dest / WORK, {"journal": "".join(f"{json.dumps(line)}\n" for line in lines).encode(), "manifest": b""}
+    )
+    (dest / MANIFEST).rename(dest / WORK / "old-manifest")
+    (dest / "link").symlink_to(outside)
+
+    quick(str(write_tree(top / "new", {"fresh": b"new"})), dest).ok()
+
+    assert ((dest / "fresh").read_bytes(), tree(outside)) == (b"new", {"theirs": b"untouched"})
 
 
 def test_a_journal_that_was_never_begun_leaves_the_model_alone(tmp_path: Path, dest: Path) -> None:

@@ -24,6 +24,8 @@ _DEPTH_CHANGE = {ord("["): 1, ord("{"): 1, ord("]"): -1, ord("}"): -1}
 
 def read(reader: Reader) -> None:
     value_of(reader)
+    if reader.size > LONGEST_PARSED:
+        raise Unchecked("in JSON of over 1 MiB, only the brackets and strings are followed")
 
 
 def value_of(reader: Reader, *, may_continue: bool = False) -> Any:

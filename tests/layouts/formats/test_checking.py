@@ -198,7 +198,7 @@ json_values = st.recursive(
 def test_long_json_is_judged_as_the_json_module_judges_it(value, shift, cut, more):
     # The value lies across the boundary of two blocks.
     text = json.dumps(["x" * (5 * 2**18 - 5 - shift), value], ensure_ascii=False).encode()
-    assert outcome({"a": text + b"\n"}, "json") == []
+    assert outcome({"a": text + b"\n"}, "json") == [("info", "partly-checked")]
     assert outcome({"a": text[:-cut]}, "json") == [("error", "truncated")]
     assert outcome({"a": text + more.encode()}, "json") == [("error", "too-long")]
 

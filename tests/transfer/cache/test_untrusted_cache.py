@@ -1,5 +1,6 @@
 """Whatever the cache holds, and whoever else is using it, it costs a run only time."""
 
+import contextlib
 import hashlib
 import json
 import os
@@ -9,14 +10,18 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 import initializer
 from initializer import Settings
 from initializer.core.retry import Retry
 from initializer.core.types import Entry
 from initializer.transfer.cache import turns
+from initializer.transfer.cache.store import Record, Store
 from initializer.volume.mutex import Mutex
 from tests.support.command import manifest_files, run, start, tree, write_tree
+from tests.support.documents import SEEDED, json_values
 from tests.support.minio import is_download
 from tests.support.proxy import FaultProxy, Throttle
 from tests.support.quick import quick
@@ -182,3 +187,18 @@ def test_a_lively_holder_is_waited_for_but_not_without_end(tmp_path, monkeypatch
         assert waiter.held == waits_it_out
     taking.close()
     holder.release()
+
+
+@SEEDED
+@given(st.sampled_from(Record._fields), json_values("0" * 64, "../index", "md5"))
+def test_a_record_with_any_value_finds_its_own_bytes_or_nothing(tmp_path_factory, name, value):
+    folder, digest = tmp_path_factory.mktemp("cache"), hashlib.sha256(b"weights").hexdigest()
+    record = Record("1" * 64, digest, 7, "md5", None)._asdict() | {name: value}
+    write_tree(
+        folder / "v1", {f"objects/{digest}": b"weights", f"index/{'1' * 64}": json.dumps(record).encode()}
+    )
+
+    with contextlib.closing(Store(str(folder), 2**20)) as store:
+        found = store.find("1" * 64)
+
+    assert found is None or (found.sha256, found.size) == (digest, 7)
