@@ -84,8 +84,7 @@ class Selection:
         snapshot = waiter.until_complete(
             self.located.url, self.uri, lambda: self._list(lambda: earlier.entries), earlier
         )
-        now = self._wanted(snapshot)
-        changed = len(now) != len(self.items) or not all(map(_is_same, now, (i.entry for i in self.items)))
+        changed = self._wanted(snapshot) != [item.entry for item in self.items]
         if changed:
             self._adopt(snapshot)
         return changed
@@ -172,8 +171,3 @@ class Selection:
         if snapshot.single and self._beside:
             self.items = [replace(i, source=self._beside.get(i.entry.path, i.source)) for i in self.items]
         self.snapshot = snapshot
-
-
-def _is_same(now: Entry, before: Entry) -> bool:
-    """A web server's date counts only once it is a second old, so its arrival is no change."""
-    return now == before or (before.modified is None and replace(now, modified=None) == before)

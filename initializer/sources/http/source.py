@@ -56,6 +56,9 @@ class HttpSource(Source):
         self._parameters = parse_qsl(parts.query, keep_blank_values=True)
         self._version = _Steadiness(_UNSTEADY_AFTER)
         self._date = _Steadiness(1)
+        self._pause = context.retry.pause
+        # The version whose date has been given time to settle.
+        self._awaited: str | None = None
         # What the last probe's reply said. Until a read disagrees with it, probes ask for one byte.
         self._probed = _Form(None, "identity")
         self._probe_range = range_header(0, 1)
@@ -69,6 +72,11 @@ class HttpSource(Source):
 
     def snapshot(self) -> Snapshot:
         reply = self._probe()
+        if _date_is_fresh(reply) and _version_of(reply) not in (None, self._awaited):
+            # A file that was just written has a settled date a second later. A generated reply never has.
+            self._awaited = _version_of(reply)
+            self._pause(1)
+            reply = self._probe()
         archive_name = self._archive_name(reply)
         is_page = reply.headers.get("content-type", "").lower().startswith("text/html")
         if is_page and not (archive_name or self._allow_page or self._name.endswith((".html", ".htm"))):
@@ -189,6 +197,10 @@ def _version_of(reply: Response) -> str | None:
     if etag and not etag.startswith("W/"):
         return etag
     return modified if _settled_date(reply) else None
+
+
+def _date_is_fresh(reply: Response) -> bool:
+    return "last-modified" in reply.headers and reply.headers["last-modified"] == reply.headers.get("date")
 
 
 def _settled_date(reply: Response) -> float | None:

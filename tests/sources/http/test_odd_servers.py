@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.command import IMPATIENT, Exit, tree
+from tests.support.command import IMPATIENT, Exit, manifest, tree
 from tests.support.proxy import ALWAYS, Call, FaultProxy, Flip, Reply, Request, Rewrite
 from tests.support.quick import quick
 from tests.support.samples import MIB, noise
@@ -122,10 +122,11 @@ def test_two_servers_behind_a_balancer_still_deliver(dest: Path, name: str, valu
     assert tree(dest) == {"w.bin": CONTENT}
 
 
-def test_a_date_that_settles_during_the_download_is_no_change(dest: Path) -> None:
+def test_a_file_that_was_just_written_has_its_date_from_the_start(dest: Path) -> None:
     server = WebFile(CONTENT, {"etag": '"1"', "date": OLD, "last-modified": OLD})
     with FaultProxy(server) as web:
         web.add(Call(lambda _: server.headers.update(date=NOW)), skip=1)
         result = quick(f"{web.url}/w.bin", dest).ok()
 
     assert "fetching what differs" not in result.output
+    assert manifest(dest)["files"][0]["modified"]
