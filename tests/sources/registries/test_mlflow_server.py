@@ -57,7 +57,7 @@ def fetched_by_mlflow(server: MlflowServer, logged: dict[str, str]) -> dict[str,
     return digests(files)
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def trained(mlflow_on_minio: MlflowServer) -> dict[str, Any]:
     return train(mlflow_on_minio)
 
