@@ -71,6 +71,18 @@ def recover(dest: Folder, area: WorkArea) -> set[str]:
     return set()
 
 
+def complete(dest: Folder, area: WorkArea) -> None:
+    """Do an interrupted update again from its start. If that fails, it is left for `recover`."""
+    if area.status(JOURNAL) and area.status(NEW_MANIFEST):
+        with contextlib.suppress(OSError, ValueError):
+            steps = list(map(_parsed, area.read_lines(JOURNAL)))
+            _undo_all(dest, area)
+            area.write_lines(JOURNAL, steps)
+            sync_all(area, [JOURNAL, ""])
+            gathering = (step for step in steps if step.action == "gather")
+            apply(dest, area, gathering, (step for step in steps if step.action != "gather"))
+
+
 def is_path(value: object) -> bool:
     return isinstance(value, str) and paths.is_plain(value)
 

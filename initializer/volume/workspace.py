@@ -85,6 +85,9 @@ class Workspace:
                 continue
             covered = stand_in.covered(area) if location == self._outside else None
             with area, covered or Folder.open(self.root) as dest:
+                if covered:
+                    # The server already sees the whole new model, which must not be taken away again.
+                    journal.complete(dest, area)
                 self.leftovers |= journal.recover(dest, area)
                 self.leftovers.update(filter(journal.is_path, area.read_lines(_LEFTOVERS)))
                 if covered:

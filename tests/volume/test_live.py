@@ -16,7 +16,8 @@ from initializer.run.job import Job
 from initializer.run.setup import open_run
 from initializer.volume import workspace
 from initializer.volume.folder import Folder
-from tests.support.command import MANIFEST, published, run, tree, write_tree
+from tests.support.command import MANIFEST, Exit, published, run, tree, write_tree
+from tests.support.quick import quick
 from tests.support.warm import forked
 from tests.volume.mounting import in_namespace
 
@@ -147,3 +148,17 @@ def test_a_model_that_has_not_changed_is_not_touched(tmp_path: Path, dest: Path)
 
     assert tree(dest) == OLD | {"one/c": b"newer"}
     assert [(dest / name).stat().st_ctime_ns for name in ("two", "two/w")] == before
+
+
+def test_a_model_that_the_server_could_see_outlasts_a_kill_and_a_failed_run(tmp_path: Path) -> None:
+    source, visible = write_tree(tmp_path / "first", {"a": b"1", "sub/b": b"2"}), 0
+    for step in range(1, 200):
+        dest = write_tree(tmp_path / f"pod-{step}/models", {})
+        if forked(source, dest, live=True, kill_at=step).code == 0:
+            break
+        if (dest / MANIFEST).exists():
+            visible += 1
+            quick(str(tmp_path / "typo"), dest).fails(Exit.NOT_FOUND)
+            assert (tree(dest), initializer.verify(dest).ok) == (tree(source), True)
+
+    assert visible > 1
