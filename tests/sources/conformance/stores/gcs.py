@@ -1,38 +1,20 @@
 """gs:// on gcp-storage-emulator."""
 
-from collections.abc import Mapping
-
 import pytest
 
-from tests.sources.conformance.store import Can, Store
+from tests.sources.conformance.bucket_store import BucketStore
+from tests.sources.conformance.store import Can
 from tests.support import gcs
 from tests.support.proxy import Request
 
 
-class Gcs(Store):
+class Gcs(BucketStore):
     can = ~Can(0)
 
     def __init__(self, request: pytest.FixtureRequest) -> None:
         super().__init__(request)
         self._bucket: gcs.Bucket = request.getfixturevalue("gcs_bucket")
-        self._files: Mapping[str, bytes] = {}
         self.stand_before(request.getfixturevalue("gcs_front"))
-
-    def put(self, files: Mapping[str, bytes]) -> None:
-        self._bucket.delete(*(f"model/{path}" for path in self._files.keys() - files.keys()))
-        self._bucket.put(
-            {path: data for path, data in files.items() if self._files.get(path) != data}, "model"
-        )
-        self._files = dict(files)
-
-    def uri(self) -> str:
-        return self._bucket.uri("model")
-
-    def missing_uri(self) -> str:
-        return self._bucket.uri("absent")
-
-    def env(self) -> dict[str, str]:
-        return self._bucket.env(self.endpoint)
 
     def carries_model_bytes(self, request: Request) -> bool:
         return gcs.is_download(request)
