@@ -84,6 +84,7 @@ class _PartSink:
     # Its own, so that the file's thread can give up without waiting for a stalled part.
     descriptor: int
     hash: _OrderedHash
+    flusher: pages.PageFlusher
     abandoned: threading.Event
 
     def receive(self, connections: AbstractContextManager[object]) -> None:
@@ -127,6 +128,7 @@ class _PartSink:
         if not self.part.memory:
             write_at(self.descriptor, data, offset)
             self._record(data, offset)
+            self.flusher.wrote_ahead(len(data))
         if self.hash.cursor >= self.part.start:
             self.hash.catch_up(self.part, self.descriptor, offset)
             self.hash.update(self.part, data)
@@ -158,7 +160,7 @@ class PartFetcher:
         digests = download.new_digests()
         hashing = _OrderedHash(digests, self._second_hashes if self._budget.cpus > 1 else None)
         descriptor = create_file(download.location, executable=download.entry.executable, keep=True)
-        abandoned = threading.Event()
+        flusher, abandoned = pages.PageFlusher(descriptor), threading.Event()
         queue: deque[_Part] = deque()
         self._active.add(descriptor)
 
@@ -169,7 +171,7 @@ class PartFetcher:
                 return
             with contextlib.suppress(IndexError):
                 part.memory = self._memory.pop()
-            sink = _PartSink(download, part, self._ledger, os.dup(descriptor), hashing, abandoned)
+            sink = _PartSink(download, part, self._ledger, os.dup(descriptor), hashing, flusher, abandoned)
             part.arrival = self._streams.submit(partial(sink.receive, self._connections))
             # With no threads it has run already, and its failure should stop the rest.
             if part.arrival.done():
@@ -182,7 +184,6 @@ class PartFetcher:
             waiting = deque(
                 divide(size, kept, self._budget.part_size if self._direct else roomy_part_size(size))
             )
-            flusher = pages.PageFlusher(descriptor)
             while waiting or queue:
                 # Files take turns unless there are cores to hash them side by side. Only a file
                 # with nothing on its way may block, so that the window always drains.

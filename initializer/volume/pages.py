@@ -12,6 +12,7 @@ import os
 from typing import Any
 
 from initializer.volume.limits import memory_limit, node_memory, resident_memory
+from initializer.volume.write_behind import UNSUPPORTED, WriteBehind, sync_data
 
 # O_DIRECT needs offsets and lengths in whole blocks. No common disk has larger ones.
 BLOCK = 4096
@@ -20,7 +21,6 @@ _STEP = 8 * 2**20
 # Starting the write-back of each tiny file would cost more than it saves.
 _SMALLEST_RELEASED = 2**20
 _LEAST_BETWEEN_SYNCS = 16 * 2**20
-_UNSUPPORTED = (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS)
 _KEEP_SIZE_AND_PUNCH = 0x3
 _SYNC_FILE_RANGE_WRITE = 0x2
 
@@ -67,11 +67,7 @@ def release(descriptor: int, start: int = 0, length: int = 0) -> None:
 
 def write_out(descriptor: int, start: int, length: int) -> None:
     """Wait until the file's pages are on the disk, so that those of the range can be dropped."""
-    try:
-        os.fdatasync(descriptor)
-    except OSError as error:
-        if error.errno not in _UNSUPPORTED:
-            raise
+    sync_data(descriptor)
     release(descriptor, start, length)
 
 
@@ -113,7 +109,7 @@ def write_direct(descriptor: int, data: memoryview, offset: int) -> int:
         finally:
             os.close(direct)
     except OSError as error:
-        if error.errno not in (*_UNSUPPORTED, errno.ENOENT, errno.EACCES):
+        if error.errno not in (*UNSUPPORTED, errno.ENOENT, errno.EACCES):
             raise
         return 0
 
@@ -124,11 +120,18 @@ class PageFlusher:
     def __init__(self, descriptor: int, *, writing: bool = True) -> None:
         self._descriptor = descriptor
         self._writing = writing
+        self._behind = WriteBehind(descriptor)
         self._reached = 0
         self._released = 0
         self._synced = 0
 
+    def wrote_ahead(self, count: int) -> None:
+        """From any thread, for bytes that the cursor will reach only later."""
+        self._behind.wrote(count)
+
     def done_up_to(self, offset: int) -> None:
+        if self._writing:
+            self._behind.wrote(offset - self._reached)
         self._reached = offset
         if offset - self._released < _STEP:
             return
@@ -140,6 +143,7 @@ class PageFlusher:
         self._released = offset
 
     def finish(self) -> None:
+        self._behind.finish()
         if self._reached >= _SMALLEST_RELEASED:
             release(self._descriptor, self._released, self._reached - self._released)
             release(self._descriptor)  # Earlier pages may have been dirty when their turn came.
