@@ -19,7 +19,7 @@ _LEAST_BYTES_PER_SECOND = 1024
 _SECONDS_BETWEEN_CHECKS = 0.2
 # A long body is collected in bursts of this size, with a nap in between, and not packet by packet.
 _BURST = 128 * 2**10
-_NAP_SECONDS = 0.002
+_NAP_SECONDS = 0.004
 _LARGEST_LOAN = 2**20
 
 _STATUS = re.compile(r"\s*HTTP/[\d.]+ +(\d{3})", re.IGNORECASE)
@@ -37,13 +37,13 @@ class Head(NamedTuple):
 class Connection:
     def __init__(self, route: Route) -> None:
         self.route = route
-        self._prefix = route.target_prefix
+        self._prefix, self._largest_burst = route.target_prefix, route.largest_burst
         self._handle = new_handle(route)
         self._url = Url(str(route.origin))
         # libcurl's result, once the transfer has ended.
         self._result: int | None = None
         self._received = 0
-        self._long = False
+        self._long = self._streaming = False
         # The method that libcurl is set to, if it was set with no body.
         self._method = "GET"
         # What has arrived, and how long it took, since the rate was last found to be enough.
@@ -96,23 +96,23 @@ class Connection:
         return self._handle.body.take_into(buffer)
 
     def lend(self, size: int) -> memoryview:
-        self._collect(min(size, _LARGEST_LOAN))
-        data = self._handle.body.peek()
-        self._handle.body.clear()
-        return data
+        return self._handle.body.take(self._collect(min(size, _LARGEST_LOAN)))
 
-    def _collect(self, wanted: int) -> None:
-        """Wait for about this much of the body, or less if that takes long.
+    def _collect(self, wanted: int) -> int:
+        """Wait for about this much of the body, or less if that takes long, and return how much waits.
 
         What did arrive is handed out before a failure is raised.
         """
         handle, started = self._handle, time.monotonic()
         if held := handle.body.waiting():
-            return
+            return held
         while held < wanted and self._result is None:
-            self._result = handle.advance()
+            # While the socket is full, counting the bytes after each burst costs as much as asking for it.
+            bursts = max(1, (wanted - held) // self._largest_burst) if self._streaming else 1
+            self._result = handle.advance(bursts)
             before, held = held, handle.body.waiting()
-            if held - before >= _BURST or held >= wanted or self._result is not None:
+            self._streaming = held - before >= _BURST * bursts
+            if self._streaming or held >= wanted or self._result is not None:
                 continue
             if time.monotonic() - started > _SECONDS_BETWEEN_CHECKS:
                 if held:
@@ -125,6 +125,7 @@ class Connection:
         self._keep_pace(held, started)
         if wanted and not held and self._result:
             raise self._failure(in_body=True)
+        return held
 
     def _keep_pace(self, count: int, started: float) -> float:
         """Time the transfer out if it is too slow. Only time spent reading counts. Returns the time now."""

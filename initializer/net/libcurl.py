@@ -103,6 +103,12 @@ class Spool:
         """All that waits, without a copy. The next `Handle.advance` may overwrite it."""
         return self._view[self._taken : _ftell(self.file)]
 
+    def take(self, waiting: int) -> memoryview:
+        """Like `peek`, for a caller that has just counted the bytes, and it empties the spool."""
+        data = self._view[self._taken : self._taken + waiting]
+        self.clear()
+        return data
+
     def take_into(self, target: memoryview) -> int:
         waiting = self.waiting()
         if count := min(waiting, len(target)):
@@ -187,10 +193,11 @@ class Handle:
         self.body.clear()
         _multi_add(self._multi, self._easy)
 
-    def advance(self) -> int | None:
+    def advance(self, bursts: int = 1) -> int | None:
         """Do what can be done without waiting. Return the transfer's result code once it has ended."""
-        if not _multi_perform(self._multi, self._count_at) and self._count.value:
-            return None
+        while not _multi_perform(self._multi, self._count_at) and self._count.value:
+            if not (bursts := bursts - 1):
+                return None
         message = _multi_info_read(self._multi, self._count)
         result: int = message.contents.result if message else pycurl.E_OUT_OF_MEMORY
         _multi_remove(self._multi, self._easy)

@@ -86,6 +86,7 @@ class _PartSink:
     hash: _OrderedHash
     flusher: pages.PageFlusher
     abandoned: threading.Event
+    _span_end: int = 0
 
     def receive(self, connections: AbstractContextManager[object]) -> None:
         download, part = self.download, self.part
@@ -107,14 +108,15 @@ class _PartSink:
             os.close(self.descriptor)
 
     def _record(self, data: memoryview, offset: int) -> None:
-        digests, spans = self.hash.digests, self.part.spans
+        spans = self.part.spans
         while data:
-            if not spans or digests.crc_edge_after(offset - 1) == offset:
+            if offset >= self._span_end:
+                digests = self.hash.digests
+                self._span_end = digests.crc_edge_after(offset)
                 spans.append(
                     self.ledger.new_span(self.download.location, offset, digests.crc_algorithm or "crc32")
                 )
-            piece = data[: digests.crc_edge_after(offset) - offset]
-            spans[-1].extend(piece)
+            spans[-1].extend(piece := data[: self._span_end - offset])
             data, offset = data[len(piece) :], offset + len(piece)
 
     def opened(self, body: Body, offset: int) -> None:

@@ -121,17 +121,19 @@ class PageFlusher:
         self._descriptor = descriptor
         self._writing = writing
         self._behind = WriteBehind(descriptor)
+        self._ahead = 0
         self._reached = 0
         self._released = 0
         self._synced = 0
 
     def wrote_ahead(self, count: int) -> None:
         """From any thread, for bytes that the cursor will reach only later."""
-        self._behind.wrote(count)
+        self._ahead += count
+        self._behind.wrote(self._ahead)
 
     def done_up_to(self, offset: int) -> None:
         if self._writing:
-            self._behind.wrote(offset - self._reached)
+            self._behind.wrote(max(offset, self._ahead))
         self._reached = offset
         if offset - self._released < _STEP:
             return

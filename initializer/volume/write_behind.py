@@ -10,7 +10,9 @@ import threading
 
 UNSUPPORTED = (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS)
 
-_LEAST_PER_SYNC = 8 * 2**20
+_LEAST_PER_SYNC = 16 * 2**20
+# The thread ends if less than that has arrived this long after a sync.
+_PATIENCE_SECONDS = 0.06
 
 
 def sync_data(descriptor: int) -> None:
@@ -22,40 +24,54 @@ def sync_data(descriptor: int) -> None:
 
 
 class WriteBehind:
-    """Thread-safe. At most one sync is under way. A writer that gives up need not call `finish`."""
+    """Thread-safe. A writer that gives up need not call `finish`."""
 
     def __init__(self, descriptor: int) -> None:
         self._descriptor = descriptor
-        self._unsynced = 0
-        self._busy = threading.Lock()
+        self._written = self._synced = 0
+        # Held for as long as the thread runs.
+        self._running = threading.Lock()
+        self._finishing: threading.Event | None = None
         # Linux reports a failed write to one sync only, so a later one would succeed.
         self._failure: OSError | None = None
 
-    def wrote(self, count: int) -> None:
-        self._unsynced += count
-        if self._unsynced < _LEAST_PER_SYNC or not self._busy.acquire(blocking=False):
-            return
-        self._unsynced = 0
-        # With no thread or descriptor to spare, the last sync does the work.
+    def wrote(self, total: int) -> None:
+        """`total` counts all the bytes so far."""
+        self._written = total
+        if self._is_due() and self._running.acquire(blocking=False):
+            self._synced = total
+            self._start()
+
+    def _is_due(self) -> bool:
+        return self._written - self._synced >= _LEAST_PER_SYNC
+
+    def _start(self) -> None:
+        """With no thread or descriptor to spare, the sync before publishing does the work."""
         with contextlib.suppress(RuntimeError, OSError), contextlib.ExitStack() as unless_started:
-            unless_started.callback(self._busy.release)
+            unless_started.callback(self._running.release)
             # Only a disk has a major number. A FUSE volume may upload the whole file for each sync.
             if os.major(os.fstat(self._descriptor).st_dev):
                 unless_started.callback(os.close, own := os.dup(self._descriptor))
-                threading.Thread(target=self._sync, args=(own,), daemon=True).start()
+                self._finishing = threading.Event()
+                threading.Thread(target=self._follow, args=(own, self._finishing), daemon=True).start()
                 unless_started.pop_all()
 
-    def _sync(self, descriptor: int) -> None:
+    def _follow(self, descriptor: int, finishing: threading.Event) -> None:
         try:
             with open(descriptor, "rb", 0):
                 sync_data(descriptor)
+                while not finishing.wait(0 if self._is_due() else _PATIENCE_SECONDS) and self._is_due():
+                    self._synced = self._written
+                    sync_data(descriptor)
         except OSError as error:
             self._failure = error
         finally:
-            self._busy.release()
+            self._running.release()
 
     def finish(self) -> None:
-        """Wait for the sync that is under way, and raise if any has failed."""
-        with self._busy:
+        """After the last write. Wait for the sync that is under way, and raise if any has failed."""
+        if self._finishing:
+            self._finishing.set()
+        with self._running:
             if self._failure:
                 raise self._failure
