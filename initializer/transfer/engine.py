@@ -4,7 +4,6 @@ import contextlib
 import os
 import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import wait
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -117,12 +116,11 @@ class Engine:
                         self._retry.cancel()
 
         chunks = (chunk_size(item.entry.size) for item in small)
-        queues = [large] * min(budget.streams, len(large))
-        queues += [small] * budget.workers_for(chunks, beside_streams=bool(large))
-        with contextlib.closing(parts), contextlib.closing(Workers(len(queues))) as workers:
+        for_large = [partial(work, large)] * min(budget.streams, len(large))
+        for_small = [partial(work, small)] * budget.workers_for(chunks, beside_streams=bool(large))
+        with contextlib.closing(parts), contextlib.closing(Workers(len(for_large + for_small))) as workers:
             try:
-                running = [workers.submit(partial(work, queue)) for queue in queues]
-                while wait(running, SECONDS_BETWEEN_REPORTS).not_done:
+                for _ in workers.run(for_large, for_small, SECONDS_BETWEEN_REPORTS):
                     progress.report()
             except BaseException:
                 self._retry.cancel()

@@ -3,8 +3,16 @@
 import contextlib
 import queue
 import threading
-from collections.abc import Callable
-from concurrent.futures import Future
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, wait
+
+Task = Callable[[], None]
+
+_HELPERS_AT_A_TIME = 12
+_SECONDS_BETWEEN_HELPERS = 0.015
+# With more than this share of a core in use, the interpreter is the limit and more threads only slow it.
+_BUSY = 0.5
 
 
 class Workers:
@@ -14,9 +22,9 @@ class Workers:
         self._most = most
         self._lock = threading.Lock()
         self._threads: list[threading.Thread] = []
-        self._tasks: queue.SimpleQueue[tuple[Callable[[], None], Future[None]] | None] = queue.SimpleQueue()
+        self._tasks: queue.SimpleQueue[tuple[Task, Future[None]] | None] = queue.SimpleQueue()
 
-    def submit(self, task: Callable[[], None]) -> Future[None]:
+    def submit(self, task: Task) -> Future[None]:
         """With no thread at all, the task runs before this returns."""
         future: Future[None] = Future()
         with self._lock, contextlib.suppress(RuntimeError):
@@ -29,6 +37,22 @@ class Workers:
         else:
             _run(task, future)
         return future
+
+    def run(self, tasks: Sequence[Task], helpers: Sequence[Task], seconds: float) -> Iterator[None]:
+        """Yield at least this often until all that were started have ended.
+
+        `helpers` share one job, so that any of them can finish it. More start only while the rest wait.
+        """
+        running = [self.submit(task) for task in (*tasks, *helpers[:_HELPERS_AT_A_TIME])]
+        spare = helpers[_HELPERS_AT_A_TIME:]
+        while True:
+            started, used = time.monotonic(), time.process_time()
+            if not wait(running, _SECONDS_BETWEEN_HELPERS if spare else seconds).not_done:
+                return
+            if tasks or time.process_time() - used < _BUSY * (time.monotonic() - started):
+                running += map(self.submit, spare[:_HELPERS_AT_A_TIME])
+                spare = spare[_HELPERS_AT_A_TIME:]
+            yield
 
     def _work(self) -> None:
         while job := self._tasks.get():
@@ -43,7 +67,7 @@ class Workers:
             self._threads.pop()
 
 
-def _run(task: Callable[[], None], future: Future[None]) -> None:
+def _run(task: Task, future: Future[None]) -> None:
     try:
         task()
     except BaseException as error:
