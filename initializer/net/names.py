@@ -3,13 +3,17 @@
 libcurl's own resolver starts a thread for each look-up, which a low thread limit would refuse.
 """
 
+import contextlib
 import ipaddress
 import socket
 import threading
 import time
 from collections import defaultdict, deque
 
-from initializer.core.errors import BadConfig, Transient
+from initializer.core.environment import Environment
+from initializer.core.errors import BadConfig, InitializerError, Transient
+from initializer.net.origin import origin_of
+from initializer.net.proxy import proxy_for
 
 _SECONDS_KEPT = 60.0
 
@@ -35,6 +39,24 @@ class NameCache:
     def forget(self, host: str) -> None:
         """After a failed connection, as the host may have moved."""
         self._known.pop(host, None)
+
+
+# One for the process, so that a look-up may begin before there is a transport.
+known_names = NameCache()
+
+
+def look_up_early(env: Environment, address: str) -> None:
+    """Look the host or its proxy up in the background. A failure is left for a request to report."""
+
+    def look_up(host: str) -> None:
+        with contextlib.suppress(InitializerError):
+            known_names.addresses(host)
+
+    # RuntimeError means that the system has no thread to spare.
+    with contextlib.suppress(InitializerError, RuntimeError):
+        proxy = proxy_for(env, origin := origin_of(address))
+        if not _needs_no_lookup(host := (proxy.origin if proxy else origin).host):
+            threading.Thread(target=look_up, args=(host,), daemon=True).start()
 
 
 def _needs_no_lookup(host: str) -> bool:

@@ -11,7 +11,7 @@ from initializer.core.errors import BadConfig, Denied, InitializerError, Transie
 from initializer.core.settings import Settings
 from initializer.core.urls import Url
 from initializer.net.libcurl import E_PROXY, Handle
-from initializer.net.names import NameCache
+from initializer.net.names import known_names
 from initializer.net.origin import Origin
 from initializer.net.proxy import Proxy
 from initializer.net.tls import NotTls, Tls
@@ -31,7 +31,6 @@ class Route:
     proxy: Proxy | None
     tls: Tls
     settings: Settings
-    names: NameCache
     closed: threading.Event
 
     @property
@@ -52,7 +51,7 @@ class Route:
 
 def new_handle(route: Route) -> Handle:
     proxy, tls, hop = route.proxy, route.tls, route.first_hop
-    addresses = route.names.addresses(hop.host)
+    addresses = known_names.addresses(hop.host)
     options: dict[int, int | str | None] = {
         pycurl.URL: str(route.origin),
         pycurl.NOSIGNAL: 1,
@@ -117,7 +116,7 @@ def explain(route: Route, url: Url, code: int, text: str) -> InitializerError:
         pycurl.E_SSL_CONNECT_ERROR,
         E_PROXY,
     ):
-        route.names.forget(route.first_hop.host)
+        known_names.forget(route.first_hop.host)
         return Transient(f"cannot connect to {address}: {text}")
     return Transient(
         f"the connection to {url}{f' through {route.proxy}' if route.proxy else ''} failed: {text}"

@@ -15,7 +15,6 @@ from initializer.core.retry import Cancelled
 from initializer.core.settings import Settings
 from initializer.core.urls import Url
 from initializer.core.version import __version__
-from initializer.net.names import NameCache
 from initializer.net.origin import URL_PUNCTUATION, Origin
 from initializer.net.origin import origin_of as origin_of
 from initializer.net.proxy import proxy_for
@@ -82,7 +81,6 @@ class Transport:
         self._env = env
         self._settings = settings
         self._tls = tls
-        self._names = NameCache()
         self._routes: dict[Origin, Route] = {}
         self._closed = threading.Event()
 
@@ -135,9 +133,7 @@ class Transport:
     def _new_route(self, origin: Origin) -> "Route":
         from initializer.net.route import Route
 
-        route = Route(
-            origin, proxy_for(self._env, origin), self._tls, self._settings, self._names, self._closed
-        )
+        route = Route(origin, proxy_for(self._env, origin), self._tls, self._settings, self._closed)
         if (
             self._routes.setdefault(origin, route) is route
             and origin.scheme == "https"

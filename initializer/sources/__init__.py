@@ -16,7 +16,7 @@ _MLFLOW_PROXY = "/api/2.0/mlflow-artifacts/artifacts"
 _RCLONE_FORM = re.compile(r"(:\w+|[\w.+@ -]+)(,|:(?!//))")
 
 _MODULES = {
-    "s3": "s3.source",
+    "s3": "s3.uri",
     "gs": "gcs.source",
     "hf": "hubs.huggingface",
     "modelscope": "hubs.modelscope",

@@ -19,7 +19,8 @@ _KEY_OPTIONS = ("access_key_id", "secret_access_key", "session_token")
 
 def s3(remote: Remote, context: Context, tls: Tls) -> Source:
     from initializer.sources.s3.config import S3Config, checked_region, endpoint_named, sdk_variables
-    from initializer.sources.s3.source import S3Source, bucket_and_path
+    from initializer.sources.s3.source import S3Source
+    from initializer.sources.s3.uri import bucket_and_path
 
     access_key, secret_key = remote.get("access_key_id"), remote.get("secret_access_key")
     if bool(access_key) != bool(secret_key):

@@ -11,7 +11,7 @@ from initializer.core.log import log
 from initializer.core.retry import Retry
 from initializer.core.types import Checksum, Entry, Snapshot
 from initializer.core.urls import Url
-from initializer.sources.base import Body, Context, Source
+from initializer.sources.base import Body, Context
 from initializer.sources.objectstore import ObjectStore
 from initializer.sources.paging import Page, pages
 from initializer.sources.s3.checksums import bare_etag
@@ -21,42 +21,8 @@ from initializer.sources.s3.listing import NotAListing, parse_page, seconds_of
 from initializer.sources.s3.objects import Objects, size_of
 from initializer.sources.s3.refusals import Refusal
 
-# An access point's ARN, which may hold slashes; or a bucket's name, which on Ceph may follow a tenant's.
-_BUCKET = (
-    r"arn:[\w-]+:[\w-]+:[\w-]*:\d*:(?:outpost[:/][\w-]+[:/])?accesspoint[:/][\w.-]+|(?:[\w.-]*:)?[\w.-]+"
-)
-_BUCKET_AND_PATH = re.compile(rf"({_BUCKET})(?:/(.*))?", re.DOTALL | re.ASCII)
-_URI = re.compile(
-    r"s3:/+(?:(?P<endpoint>https?://[^/]+|[^/@:]+:\d+|\[[^/]+\]:\d+)/+(?=.))?(?P<rest>.*?)"
-    r"(?:\?versionId=(?P<version>[^&/]+))?",
-    re.DOTALL | re.ASCII,
-)
-# A host and port with no bucket, or a pair of keys whose secret holds a slash.
-_NOT_A_TENANT = re.compile(r"(?!arn:)[^/:]*:(\d+/*$|.*@)", re.DOTALL)
-# A directory named `#2` that is not there yet must not stand for its parent.
-_BEFORE_QUERY = re.compile(r"/*([^?#]*[^?#/])(/?\?|#)")
 # MinIO stores no key with "//" or "..", and refuses to look for one.
 _IMPOSSIBLE_NAME = ("XMinioInvalidObjectName", "XMinioInvalidResourceName", "KeyTooLongError")
-
-
-def bucket_and_path(text: str) -> tuple[str, str] | None:
-    match = _BUCKET_AND_PATH.fullmatch(text)
-    return (match[1], match[2] or "") if match and not _NOT_A_TENANT.match(text) else None
-
-
-def create(url: Url, context: Context) -> Source:
-    match = _URI.fullmatch(url.reveal())
-    if not match or not (location := bucket_and_path(match["rest"])):
-        raise BadConfig(
-            f"{url} names no bucket", "write s3://bucket/path, and give credentials in variables."
-        )
-    config = S3Config.from_environment(context.env, match["endpoint"])
-    source = S3Source(context, config, *location, unquote(match["version"]) if match["version"] else None)
-    if before_query := _BEFORE_QUERY.match(source.path):
-        source.path_as_url = before_query[1]
-    if match["endpoint"]:
-        source.uri = f"s3://{Url(match['endpoint'])}/{source.uri.removeprefix('s3://')}"
-    return source
 
 
 class S3Source(ObjectStore):

@@ -18,7 +18,7 @@ from initializer.core.urls import Url
 from initializer.sources.base import Context
 from initializer.sources.s3.client import S3Client
 from initializer.sources.s3.config import S3Config
-from initializer.sources.s3.source import bucket_and_path, create
+from initializer.sources.s3.uri import bucket_and_path, create
 from initializer.sources.sdk_environment import sdk_environment
 from tests.support.amazon import KEYS, USER, Amazon
 from tests.support.cloud_proxy import CloudProxy

@@ -1,0 +1,53 @@
+"""Reads an s3:// URI and its settings, which needs no SDK, and opens the source."""
+
+import re
+import sys
+from urllib.parse import unquote
+
+from initializer.core.errors import BadConfig
+from initializer.core.urls import Url
+from initializer.net.names import look_up_early
+from initializer.net.proxy import as_botocore_reads
+from initializer.sources.base import Context, Source
+from initializer.sources.s3.config import S3Config, is_amazon
+
+# An access point's ARN, which may hold slashes; or a bucket's name, which on Ceph may follow a tenant's.
+_BUCKET = (
+    r"arn:[\w-]+:[\w-]+:[\w-]*:\d*:(?:outpost[:/][\w-]+[:/])?accesspoint[:/][\w.-]+|(?:[\w.-]*:)?[\w.-]+"
+)
+_BUCKET_AND_PATH = re.compile(rf"({_BUCKET})(?:/(.*))?", re.DOTALL | re.ASCII)
+_URI = re.compile(
+    r"s3:/+(?:(?P<endpoint>https?://[^/]+|[^/@:]+:\d+|\[[^/]+\]:\d+)/+(?=.))?(?P<rest>.*?)"
+    r"(?:\?versionId=(?P<version>[^&/]+))?",
+    re.DOTALL | re.ASCII,
+)
+# A host and port with no bucket, or a pair of keys whose secret holds a slash.
+_NOT_A_TENANT = re.compile(r"(?!arn:)[^/:]*:(\d+/*$|.*@)", re.DOTALL)
+# A directory named `#2` that is not there yet must not stand for its parent.
+_BEFORE_QUERY = re.compile(r"/*([^?#]*[^?#/])(/?\?|#)")
+
+
+def bucket_and_path(text: str) -> tuple[str, str] | None:
+    match = _BUCKET_AND_PATH.fullmatch(text)
+    return (match[1], match[2] or "") if match and not _NOT_A_TENANT.match(text) else None
+
+
+def create(url: Url, context: Context) -> Source:
+    match = _URI.fullmatch(url.reveal())
+    if not match or not (location := bucket_and_path(match["rest"])):
+        raise BadConfig(
+            f"{url} names no bucket", "write s3://bucket/path, and give credentials in variables."
+        )
+    config = S3Config.from_environment(context.env, match["endpoint"])
+    # The SDK's import takes a third of a second, and a cluster's DNS may take as long.
+    # On Amazon, only the SDK knows which host serves the bucket.
+    if "botocore" not in sys.modules and config.endpoint and not is_amazon(config.endpoint):
+        look_up_early(as_botocore_reads(context.env), config.endpoint)
+    from initializer.sources.s3.source import S3Source
+
+    source = S3Source(context, config, *location, unquote(match["version"]) if match["version"] else None)
+    if before_query := _BEFORE_QUERY.match(source.path):
+        source.path_as_url = before_query[1]
+    if match["endpoint"]:
+        source.uri = f"s3://{Url(match['endpoint'])}/{source.uri.removeprefix('s3://')}"
+    return source
