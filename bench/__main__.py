@@ -36,7 +36,7 @@ class Suite(NamedTuple):
 
 SUITES = {
     "table": Suite(
-        ["tiny", "many", "large", "shards"], ["ours", "kserve", "rclone", "s5cmd", "floor", "floor-sdk"]
+        ["tiny", "many", "large", "shards"], ["ours", "kserve", "rclone", "s5cmd", "floor-sdk", "floor-disk"]
     ),
     "md5": Suite(["large-md5"], ["ours", "ours-no-md5", "kserve", "s5cmd"]),
     "archive": Suite(["archive"], ["ours", "kserve"]),
@@ -46,6 +46,8 @@ SUITES = {
     "sources": Suite(["hub-shards", "gcs-shards", "modelcar"], ["ours", "kserve"]),
     "trainer": Suite(["trainer"], ["ours", "ours-only-needed", "kserve"], ["shaped"]),
     "cores": Suite(["hub-large", "hub-shards"], ["ours", "ours-2-cores"], ["loopback"]),
+    "lock": Suite(["hub-large", "hub-shards", "large"], ["sampled", "sampled-2-cores", "sampled-ulimit"]),
+    "ulimit": Suite(["many", "large", "shards"], ["ours", "ours-ulimit"], ["shaped"]),
     "scale": Suite(["many", "many-x10", "large-tenth", "large"], ["ours"], ["loopback"]),
     "crowd": Suite(["crowd"], ["ours", "ours-update"], ["loopback"]),
     "memory": Suite(["many", "large", "shards", "archive"], ["ours", "ours-100MiB"]),

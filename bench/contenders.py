@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from bench.shapes import NAME_FORMAT
+from bench.shapes import MIB, NAME_FORMAT
 from bench.stores import BUCKET, PROGRAMS, S5CMD
 from bench.trial import Sample, Trial
 from tests.support import tools
@@ -58,6 +58,11 @@ def floor(trial: Trial, *, with_sdk: bool = False) -> Sample:
     )
 
 
+def disk(trial: Trial) -> Sample:
+    words = [sys.executable, "-I", PROGRAMS / "disk.py", trial.dest, trial.shape.count, trial.shape.size]
+    return trial.measure(words, is_model=False)
+
+
 def without_md5(trial: Trial) -> Sample:
     return trial.measure(_our_command(trial, "--no-md5"))
 
@@ -103,6 +108,24 @@ def in_100_mib(trial: Trial) -> Sample:
         return trial.measure(_our_command(trial), cgroup=cgroup)
 
 
+def told_100_mib(trial: Trial) -> Sample:
+    """Linux does not enforce this limit. The command obeys it as it would a cgroup's."""
+    return trial.measure([*_told_100_mib(), *_our_command(trial)])
+
+
+def _told_100_mib() -> list[object]:
+    return ["/usr/bin/env", "prlimit", f"--rss={100 * MIB}"]
+
+
+def sampled(trial: Trial, *, two_cores: bool = False, limited: bool = False) -> Sample:
+    sampler, result = trial.scratch / "lock_sampler.so", trial.scratch / "lock_share"
+    if not sampler.exists():
+        tools.call("cc", "-O2", "-shared", "-fPIC", "-o", sampler, PROGRAMS / "lock_sampler.c")
+    words = [sys.executable, "-P", PROGRAMS / "lock_share.py", sampler, result, trial.uri, trial.dest]
+    sample = trial.measure(_told_100_mib() * limited + words, two_cores=two_cores)
+    return sample | {"lock_share": float(result.read_text())}
+
+
 CONTENDERS: dict[str, Callable[[Trial], Sample]] = {
     "ours": ours,
     "kserve": kserve,
@@ -110,6 +133,7 @@ CONTENDERS: dict[str, Callable[[Trial], Sample]] = {
     "s5cmd": s5cmd,
     "floor": floor,
     "floor-sdk": partial(floor, with_sdk=True),
+    "floor-disk": disk,
     "ours-only-needed": only_needed,
     "ours-update": update,
     "ours-no-md5": without_md5,
@@ -119,6 +143,10 @@ CONTENDERS: dict[str, Callable[[Trial], Sample]] = {
     "ours-warm-cache": warm_cache,
     "ours-2-cores": on_two_cores,
     "ours-100MiB": in_100_mib,
+    "ours-ulimit": told_100_mib,
+    "sampled": sampled,
+    "sampled-2-cores": partial(sampled, two_cores=True),
+    "sampled-ulimit": partial(sampled, limited=True),
 }
 
 
@@ -128,6 +156,6 @@ def applies(name: str, trial: Trial) -> bool:
     if copies_from_s3 and (shape.packed or shape.store != "s3"):
         return False
     # One connection says nothing about a link that limits each; only that link counts its bytes.
-    return trial.link == {"floor": "loopback", "floor-sdk": "loopback", "ours-after-kill": "shaped"}.get(
-        name, trial.link
-    )
+    if name.startswith("floor"):
+        return trial.link == "loopback"
+    return trial.link == "shaped" or name != "ours-after-kill"

@@ -31,7 +31,7 @@ def tool_names(results: Results) -> list[str]:
 
 
 def markdown(results: Results) -> str:
-    sections = (_costs(results), _ratios(results), _details(results), _method(results))
+    sections = (write(results) for write in (_costs, _ratios, _lock_shares, _details, _method))
     return "\n\n".join(text for section in sections if (text := "\n".join(section))) + "\n"
 
 
@@ -63,13 +63,9 @@ def _ratios(results: Results) -> Iterator[str]:
         ratio, target = median(ran["ours"], "ready_s") / best, targets.get(ran["ours"]["shape"])
         if not target or ratio <= target:
             return f"{ratio:.2f}" + (f" (meets {target})" if target else "")
-        floor = grouped.get((title, "loopback"), {}).get("floor-sdk")
-        limit = (
-            f"; the floor's CPU time is {median(floor, 'cpu_s') / best:.2f}"
-            if floor and floor["samples"]
-            else ""
-        )
-        return f"{ratio:.2f} (**misses** {target}{limit})"
+        floors = _floors(grouped.get((title, "loopback"), {})).items()
+        limits = "".join(f"; the {name}'s floor is {seconds / best:.2f}" for name, seconds in floors)
+        return f"{ratio:.2f} (**misses** {target}{limits})"
 
     if "ours" in tool_names(results) and results["peers"].keys() & tool_names(results):
         yield "Our time until ready, as a share of the peer's.\n"
@@ -81,6 +77,27 @@ def _ratios(results: Results) -> Iterator[str]:
             for (title, link), cases in grouped.items()
         )
         yield from _table(["shape", "link", "kserve", "the faster of rclone and s5cmd"], body)
+
+
+def _floors(cases: dict[str, Case]) -> dict[str, float]:
+    """The least seconds until ready that the processor and the disk each allow."""
+    floors = {}
+    if samples := cases.get("floor-sdk", {}).get("samples"):
+        floors["CPU"] = statistics.median(s["cpu_s"] + s["ready_s"] - s["wall_s"] for s in samples)
+    if cases.get("floor-disk", {}).get("samples"):
+        floors["disk"] = median(cases["floor-disk"], "ready_s")
+    return floors
+
+
+def _lock_shares(results: Results) -> Iterator[str]:
+    def cells(case: Case) -> list[str]:
+        shares = [sample["lock_share"] for sample in case["samples"]]
+        figures = f"{statistics.median(shares):.1%}", f"{min(shares):.1%} to {max(shares):.1%}"
+        return [case["title"], case["link"], case["tool"], *figures]
+
+    if cases := [case for case in results["cases"] if any("lock_share" in s for s in case["samples"])]:
+        yield "The share of the transfer's CPU time that is under the interpreter lock.\n"
+        yield from _table(["shape", "link", "tool", "median", "spread"], map(cells, cases))
 
 
 def _details(results: Results) -> Iterator[str]:

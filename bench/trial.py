@@ -66,6 +66,7 @@ class Trial:
         *,
         two_cores: bool = False,
         cgroup: Path | None = None,
+        is_model: bool = True,
     ) -> Sample:
         """Run to the end, and check every byte of the output."""
         cores = f"{self.machine.tool_core}" + (f",{self.machine.second_core}" if two_cores else "")
@@ -86,7 +87,8 @@ class Trial:
         spent = {name: round(total - before[name], 3) for name, total in self.store.counters().items()}
         if done.returncode:
             raise RuntimeError(f"exit {done.returncode}: {log.read_text(errors='replace')[-1000:]}")
-        self.shape.check(self.dest)
+        if is_model:
+            self.shape.check(self.dest)
         return json.loads(done.stdout) | spent
 
     def kill_at(self, share: float, command: Sequence[object]) -> None:

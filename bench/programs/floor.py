@@ -1,7 +1,7 @@
-"""`floor.py PORT CA FOLDER_URL_PATH DEST COUNT NAME_FORMAT [--sdk]`: only TLS, SHA-256 and the write.
+"""`floor.py PORT CA FOLDER_URL_PATH DEST COUNT NAME_FORMAT [--sdk]`: TLS, SHA-256, write and sync.
 
-One connection, with no listing, signing, store checksum or sync. It waits for the server between
-files, so its CPU time is the floor and its wall time is not. With --sdk, it first makes an S3 client,
+One connection, with no listing, signing or store checksum. It waits for the server and the
+disk in turn, so its CPU time is the floor and its wall time is not. With --sdk, it first makes an S3 client,
 as any tool must that lets botocore resolve its configuration.
 """
 
@@ -42,4 +42,9 @@ for number in range(int(count)):
         os.write(file, buffer[:filled])
         left -= filled
     digest.hexdigest()
+    if buffer.nbytes < os.fstat(file).st_size:
+        os.fsync(file)
     os.close(file)
+os.sync()
+# As the command does, since freeing every object would only add to the time.
+os._exit(0)

@@ -25,5 +25,5 @@ def sampled(self: Engine, items: Sequence[Any], *arguments: Any) -> None:
     result.write_text(f"{locked / max(1, total):.4f}")
 
 
-Engine.fetch = sampled  # type: ignore[method-assign,assignment]
+Engine.fetch = sampled
 cli.run()
