@@ -20,7 +20,9 @@ _SECONDS_BETWEEN_CHECKS = 0.2
 # A long body is collected in bursts of this size, with a nap in between, and not packet by packet.
 _BURST = 128 * 2**10
 _NAP_SECONDS = 0.004
-_LARGEST_LOAN = 2**20
+_LARGEST_LOAN = 2 * 2**20
+# After a body this long, its buffer is given back at once: that costs little, and it may be twice the usual.
+_VERY_LONG = 32 * 2**20
 
 _STATUS = re.compile(r"\s*HTTP/[\d.]+ +(\d{3})", re.IGNORECASE)
 _FORBIDDEN = re.compile("[\r\n\0\u0100-\U0010ffff]")
@@ -151,7 +153,7 @@ class Connection:
             return False
         # A connection keeps a large buffer only while it carries long bodies.
         was_long, self._long = self._long, self._received > _BURST
-        if was_long and not self._long:
+        if (was_long and not self._long) or self._received > _VERY_LONG:
             self._handle.body.shrink()
         return True
 

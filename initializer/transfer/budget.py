@@ -22,7 +22,7 @@ _LEAST_ROOM = 12 * MIB
 _MEMORY_PER_CONNECTION = MIB // 5
 _SMALLEST_PART = 2 * MIB
 _USUAL_PART = 8 * MIB
-_LARGEST_PART = 32 * MIB
+LARGEST_PART = 32 * MIB
 # Longer parts save requests, but a file needs this many to keep every stream busy to its end.
 _PARTS_PER_FILE = 48
 # A store gives one connection 50 to 100 MB/s, and one core handles about ten times that.
@@ -106,7 +106,7 @@ class Budget:
 
 def roomy_part_size(size: int) -> int:
     """For a file whose pages all fit in memory, so that the window needs no bound in bytes."""
-    return max(_USUAL_PART, min(_LARGEST_PART, size // _PARTS_PER_FILE // _USUAL_PART * _USUAL_PART))
+    return max(_USUAL_PART, min(LARGEST_PART, size // _PARTS_PER_FILE // _USUAL_PART * _USUAL_PART))
 
 
 def _memory_for(chunk: int) -> int:

@@ -16,6 +16,7 @@ from initializer.transfer.acceptance import DAMAGE_FIX, Doubtful, Hints, verifie
 from initializer.transfer.budget import MIB, Budget
 from initializer.transfer.download import Download, Unverified
 from initializer.transfer.ledger import Ledger
+from initializer.transfer.pace import Pace
 from initializer.transfer.parts import PartFetcher
 from initializer.transfer.progress import SECONDS_BETWEEN_REPORTS, Progress
 from initializer.transfer.reader import can_resume, chunk_size
@@ -95,7 +96,10 @@ class Engine:
         keeps_pages = pages.expect(self._model_size or None)
         budget, progress = Budget.here(self._settings.connections), Progress(total)
         connections = threading.Semaphore(budget.connections)
-        parts = PartFetcher(budget, connections, self._ledger, direct=bool(large) and not keeps_pages)
+        # Parts that bypass the page cache are too short to be asked for one at a time.
+        in_order = budget.cpus == 1 and keeps_pages and not self._settings.connections
+        pace = Pace(lambda: progress.done) if in_order else None
+        parts = PartFetcher(budget, connections, self._ledger, pace, direct=bool(large) and not keeps_pages)
         failures: list[BaseException] = []
 
         def work(queue: list[Item]) -> None:

@@ -9,11 +9,12 @@ import os
 import threading
 from collections import deque
 from collections.abc import Iterator, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from functools import partial
 
+from initializer.core.log import log
 from initializer.core.retry import Cancelled
 from initializer.sources.base import Body
 from initializer.transfer import reader
@@ -21,10 +22,16 @@ from initializer.transfer.budget import MIB, Budget, roomy_part_size
 from initializer.transfer.checksums import Digests
 from initializer.transfer.download import Download
 from initializer.transfer.ledger import Ledger, Span
+from initializer.transfer.pace import SECONDS_BETWEEN_LOOKS, Pace
 from initializer.transfer.workers import Workers
 from initializer.volume import pages
 from initializer.volume.files import read_range
 from initializer.volume.staged import create_file, write_at
+
+# Should the store slow down, the other streams get only a window ahead of such a part.
+_LONGEST_PART = 64 * MIB
+# Long parts are read in larger chunks, which the budget has room for only a few times.
+_MOST_FILES_IN_LONG_PARTS = 4
 
 
 @dataclass(slots=True)
@@ -141,8 +148,16 @@ class PartFetcher:
     """Shared by all large files, so that together they stay inside one window."""
 
     def __init__(
-        self, budget: Budget, connections: AbstractContextManager[object], ledger: Ledger, *, direct: bool
+        self,
+        budget: Budget,
+        connections: AbstractContextManager[object],
+        ledger: Ledger,
+        pace: Pace | None,
+        *,
+        direct: bool,
     ) -> None:
+        """For as long as `pace` keeps up, each file has only one part on its way."""
+        self._pace = pace
         self._budget = budget
         self._connections = connections
         self._ledger = ledger
@@ -179,6 +194,14 @@ class PartFetcher:
             if part.arrival.done():
                 part.arrival.result()
 
+        def request_more(waiting: deque[tuple[int, int, bool]]) -> None:
+            # Only a file with nothing on its way may block, so that the window always drains.
+            share = self._share()
+            while waiting and len(queue) < share and self._window.acquire(blocking=not queue):
+                # Few streams leave the core idle between parts, so theirs grow with what they have delivered.
+                are_few = self._pace and len(self._active) <= _MOST_FILES_IN_LONG_PARTS
+                request(*take_joined(waiting, min(hashing.cursor, _LONGEST_PART) if are_few else 0))
+
         try:
             kept = list(self._ledger.take_spans(download.location, descriptor))
             os.ftruncate(descriptor, size)
@@ -187,17 +210,17 @@ class PartFetcher:
                 divide(size, kept, self._budget.part_size if self._direct else roomy_part_size(size))
             )
             while waiting or queue:
-                # Files take turns unless there are cores to hash them side by side. Only a file
-                # with nothing on its way may block, so that the window always drains.
-                share = max(1, self._budget.window // min(len(self._active), self._budget.cpus))
-                while waiting and len(queue) < share and self._window.acquire(blocking=not queue):
-                    request(*waiting.popleft())
+                request_more(waiting)
                 part = queue[0]
                 if part.arrival:
+                    while self._pace and not wait([part.arrival], SECONDS_BETWEEN_LOOKS).done:
+                        request_more(waiting)
                     part.arrival.result()
                 hashing.finish(part, descriptor)
-                flusher.done_up_to(part.end)
                 self._leave_window(queue.popleft().memory)
+                if self._pace:
+                    request_more(waiting)  # Or the core would wait for the disk.
+                flusher.done_up_to(part.end)
                 if download.grown:
                     download.grown(part.end)
             flusher.finish()
@@ -210,6 +233,16 @@ class PartFetcher:
             self._active.discard(descriptor)
             os.close(descriptor)
 
+    def _share(self) -> int:
+        """How many parts a file may have in the window."""
+        if pace := self._pace:
+            if pace.keeps_up():
+                return 1
+            self._pace = None
+            log.debug("one stream for each file leaves the core idle, so ranges are fetched in parallel")
+        # Files take turns unless there are cores to hash them side by side.
+        return max(1, self._budget.window // min(len(self._active), self._budget.cpus))
+
     def _leave_window(self, memory: memoryview | None) -> None:
         if memory:
             self._memory.append(memory)
@@ -218,6 +251,14 @@ class PartFetcher:
     def close(self) -> None:
         self._streams.close()
         self._second_hashes.close()
+
+
+def take_joined(waiting: deque[tuple[int, int, bool]], longest: int) -> tuple[int, int, bool]:
+    """Take the next part, and the missing ones that follow a missing one, up to this length in all."""
+    start, end, missing = waiting.popleft()
+    while missing and waiting and waiting[0][2] and waiting[0][1] - start <= longest:
+        _, end, _ = waiting.popleft()
+    return start, end, missing
 
 
 def divide(size: int, kept: Sequence[tuple[int, int]], part_size: int) -> Iterator[tuple[int, int, bool]]:

@@ -7,7 +7,7 @@ from initializer.core.errors import Corrupt, RangeIgnored, Transient
 from initializer.core.retry import Retry
 from initializer.core.types import Entry
 from initializer.sources.base import Body, Source
-from initializer.transfer.budget import LARGE_CHUNK, SMALL_CHUNK
+from initializer.transfer.budget import LARGE_CHUNK, LARGEST_PART, SMALL_CHUNK
 
 _LONG_READ = 2**20
 # Less than this does not renew the time for retries, or a server that trickles could renew it for ever.
@@ -29,6 +29,8 @@ def can_resume(entry: Entry) -> bool:
 
 def chunk_size(length: int | None) -> int:
     """For a short read, one byte more than is due, so that a stream that runs over is seen."""
+    if length and length > LARGEST_PART:
+        return 2 * LARGE_CHUNK
     return LARGE_CHUNK if length is None or length > _LONG_READ else min(SMALL_CHUNK, length + 1)
 
 
