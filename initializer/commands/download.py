@@ -3,6 +3,7 @@
 import os
 import time
 from collections.abc import Mapping
+from dataclasses import replace
 
 from initializer.core.environment import Environment
 from initializer.core.manifest import Manifest
@@ -42,7 +43,10 @@ def _deliver(job: Job) -> dict[str, Manifest]:
     with open_run(job) as run:
         for root in run.roots:
             log_sources(root)
-            prepared.append((root, pipeline.prepare(run, root)))
+            prepared.append((root, replace(pipeline.prepare(run, root), objects=None)))
+        for root in run.roots:
+            for selection in root.selections:
+                selection.forget_listing()
         pipeline.publish_all(prepared)
     manifests = {}
     for root, outcome in prepared:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from initializer.core import paths
 from initializer.core.errors import BadLayout, NotFound
@@ -25,12 +26,20 @@ _ERRORS_SHOWN = 10
 @dataclass(frozen=True)
 class Outcome:
     arrangement: Arrangement
-    # None if the model was refused, or only looked at.
-    manifest: Manifest | None = None
+    # The manifest, without its files where `tree` has them. None if the model was refused, or only looked at.
+    description: Manifest | None = None
     # What to publish. None also if the destination already holds it.
     tree: StagedTree | None = None
     # The objects as they were stored, by item name.
     objects: Mapping[str, StagedFile] | None = None
+
+    @cached_property
+    def manifest(self) -> Manifest | None:
+        """Its records are made on first use, so that they can take the memory of the listing."""
+        if not (self.description and self.tree):
+            return self.description
+        files = self.tree.files
+        return replace(self.description, files=tuple(_record(path, files[path]) for path in sorted(files)))
 
     @property
     def refusal(self) -> BadLayout | None:
@@ -58,10 +67,11 @@ def assemble(run: Run, root: Root, fetched: Fetched) -> Outcome:
     needs.log_saving(run, root, tree)
     _arrange(tree, arrangement, made, run.settings)
     run.job.gate.check_pickles(tree)
-    manifest = _describe(run, root, tree, arrangement.layout)
-    if run.settings.expect_digest not in (None, manifest.digest):
-        requirements.check_digest(manifest, root.destination.old.manifest)
-    return Outcome(arrangement, manifest, tree, fetched.objects)
+    description = _describe(run, root, tree, arrangement.layout)
+    outcome = Outcome(arrangement, description, tree, fetched.objects)
+    if run.settings.expect_digest not in (None, description.digest) and outcome.manifest:
+        requirements.check_digest(outcome.manifest, root.destination.old.manifest)
+    return outcome
 
 
 def refusal_of(layout: Layout) -> BadLayout | None:
@@ -135,13 +145,13 @@ def _describe(run: Run, root: Root, tree: StagedTree, layout: Layout) -> Manifes
     return Manifest(
         schema_version=1,
         generator=GENERATOR,
-        digest=model_digest({path: file.sha256 for path, file in tree.files.items()}),
+        digest=model_digest(tree.hashes()),
         fingerprint=fingerprints.of_model(run, root),
         md5=run.settings.md5,
         sources=tuple(sources),
         discovered=run.job.discovered,
         layout=layout,
-        files=tuple(_record(path, tree.files[path]) for path in sorted(tree.files)),
+        files=(),
     )
 
 

@@ -120,6 +120,11 @@ class Selection:
             if paths.is_plain(name):
                 yield paths.join(self.folder, name)
 
+    def forget_listing(self) -> None:
+        """Once nothing will be listed or fetched again. At 100,000 files, publishing needs the memory."""
+        self.items, self.snapshot = [], replace(self.snapshot, entries=())
+        self.source.forget_listing()
+
     def close(self) -> None:
         for source in (self.source, *self._beside.values()):
             source.close()

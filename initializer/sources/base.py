@@ -99,6 +99,9 @@ class Source(ABC):
     def pin(self, revision: str) -> None:  # noqa: B027 - only stores with revisions need it
         """Have later snapshots list this past `Snapshot.revision`."""
 
+    def forget_listing(self) -> None:  # noqa: B027 - most sources keep none
+        """Free what was kept of the last snapshot."""
+
     def close(self) -> None:  # noqa: B027 - most sources hold only the context's transports
         """Release whatever is not the context's."""
 

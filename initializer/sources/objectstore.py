@@ -1,8 +1,10 @@
 """What a path means in a store of flat keys: one object, or a folder at a `/` boundary."""
 
+import bisect
 import itertools
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator
+from operator import attrgetter
 from urllib.parse import unquote
 
 from initializer.core.errors import Denied, InitializerError, NotFound
@@ -12,6 +14,7 @@ from initializer.sources.base import Context, Source
 
 _HADOOP_MARKER = "_$folder$"
 _NEIGHBOURS_SHOWN = 5
+_PATH = attrgetter("path")
 
 
 class ObjectStore(Source):
@@ -25,7 +28,8 @@ class ObjectStore(Source):
         self.path = path
         # The key that was last found, and whether as a folder.
         self.last_reading: tuple[str, bool] | None = None
-        self._last_listed: dict[str, Entry] = {}
+        # In the order of their paths.
+        self._last_listed: tuple[Entry, ...] = ()
 
     @abstractmethod
     def stat(self, key: str) -> Entry | None:
@@ -86,7 +90,7 @@ class ObjectStore(Source):
     def _folder(self, key: str) -> Snapshot | None:
         prefix = f"{key}/" if key else ""
         limit = self.context.settings.max_files
-        entries: dict[str, Entry] = {}
+        entries: list[Entry] = []
         folders: set[str] = set()
         for count, entry in enumerate(self.walk(prefix), 1):
             if count > limit:
@@ -97,19 +101,26 @@ class ObjectStore(Source):
             if not path or path.endswith(("/", _HADOOP_MARKER)):
                 folders.add(path.removesuffix(_HADOOP_MARKER).rstrip("/"))
             else:
-                # The second listing of a long folder shares the first one's memory.
-                now, before = entry.at(path), self._last_listed.get(path)
-                kept = before if before and before == now else now
-                entries[kept.path] = kept
-        if any(entry.size == 0 for entry in entries.values()):
-            parents = {path[:end] for path in entries for end, char in enumerate(path) if char == "/"}
-            entries = {path: e for path, e in entries.items() if e.size != 0 or path not in parents}
+                entries.append(self._as_last_listed(entry.at(path)))
+        entries.sort(key=_PATH)
+        # Of a key that is listed twice, the later entry counts.
+        entries = [[*same][-1] for _, same in itertools.groupby(entries, _PATH)]
+        if any(entry.size == 0 for entry in entries):
+            parents = {e.path[:end] for e in entries for end, char in enumerate(e.path) if char == "/"}
+            entries = [entry for entry in entries if entry.size != 0 or entry.path not in parents]
         if not entries:
             return None
-        self._last_listed = entries
-        return Snapshot(
-            tuple(entries[path] for path in sorted(entries)), folders=tuple(sorted(folders - {""}))
-        )
+        self._last_listed = tuple(entries)
+        return Snapshot(self._last_listed, folders=tuple(sorted(folders - {""})))
+
+    def _as_last_listed(self, entry: Entry) -> Entry:
+        """The second listing of a long folder shares the first one's memory."""
+        last = self._last_listed
+        place = bisect.bisect_left(last, entry.path, key=_PATH)
+        return last[place] if place < len(last) and last[place] == entry else entry
+
+    def forget_listing(self) -> None:
+        self._last_listed = ()
 
     def _nothing_matched(self, refusal: Denied | None) -> NotFound:
         cause = f"nothing matches {self.uri}"

@@ -191,4 +191,6 @@ def _wants_parts(item: Item) -> bool:
 def _described(file: StagedFile, item: Item) -> StagedFile:
     entry = item.entry
     file.source, file.key, file.version, file.modified = item.index, entry.key, entry.version, entry.modified
+    if file.size == entry.size:
+        file.size = entry.size  # One object in place of two, which counts at 100,000 files.
     return file

@@ -125,7 +125,7 @@ class Update:
             elif parent_of(path) in self._rebuilt:
                 self._arriving[path] = self._with_second_name(file, path)
         area.write_text(journal.NEW_MANIFEST, documents.encode(manifest))
-        sync_all(area, [*map(self._name, self._arriving), journal.NEW_MANIFEST])
+        sync_all(area, itertools.chain(map(self._name, self._arriving), [journal.NEW_MANIFEST]))
         for place in self._rebuilt.values():
             area.make(place)
             if "/" not in place:

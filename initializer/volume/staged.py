@@ -9,13 +9,16 @@ import hashlib
 import itertools
 import os
 import stat
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import BinaryIO
+from operator import attrgetter
+from typing import BinaryIO, TypeVar
 
 from initializer.volume.files import read_descriptor, remove_file
 from initializer.volume.folder import Folder
 from initializer.volume.pages import PageFlusher
+
+T = TypeVar("T")
 
 FILE_MODE = 0o644
 EXECUTABLE_MODE = 0o755
@@ -64,20 +67,24 @@ class StagedTree:
     folders: set[str] = field(default_factory=set)
 
     def sizes(self) -> Mapping[str, int]:
-        return _Sizes(self.files)
+        return _View(self.files, attrgetter("size"))
+
+    def hashes(self) -> Mapping[str, str]:
+        return _View(self.files, attrgetter("sha256"))
 
     def open(self, path: str) -> BinaryIO:
         return self.files[path].open()
 
 
-class _Sizes(Mapping[str, int]):
-    """A view, as a copy for 100,000 files would add to the run's peak memory."""
+class _View(Mapping[str, T]):
+    """One field of each file. A copy for 100,000 files would add to the run's peak memory."""
 
-    def __init__(self, files: dict[str, StagedFile]) -> None:
+    def __init__(self, files: dict[str, StagedFile], field_of: Callable[[StagedFile], T]) -> None:
         self._files = files
+        self._field_of = field_of
 
-    def __getitem__(self, path: str) -> int:
-        return self._files[path].size
+    def __getitem__(self, path: str) -> T:
+        return self._field_of(self._files[path])
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._files)

@@ -1,9 +1,10 @@
 """Where a run keeps its files until they are published."""
 
 import contextlib
+import itertools
 import json
 import os
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from initializer.volume.folder import Folder
@@ -61,12 +62,14 @@ class WorkArea(Folder):
                     yield json.loads(line.rstrip(b",\n"))
 
 
-def sync_all(folder: Folder, paths: Collection[str]) -> None:
-    if len(paths) > _MOST_SINGLE_SYNCS:
+def sync_all(folder: Folder, paths: Iterable[str]) -> None:
+    rest = iter(paths)
+    first = list(itertools.islice(rest, _MOST_SINGLE_SYNCS + 1))
+    if len(first) > _MOST_SINGLE_SYNCS:
         import ctypes
 
         syncfs = getattr(ctypes.CDLL(None), "syncfs", None)
         if syncfs and syncfs(folder.descriptor) == 0:
             return
-    for path in paths:
+    for path in itertools.chain(first, rest):
         folder.sync(path)

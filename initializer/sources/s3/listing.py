@@ -1,5 +1,6 @@
 """Reads a page of an S3 listing. The SDK's parser takes ten times as long, and a test holds this to it."""
 
+import functools
 import re
 from urllib.parse import unquote_plus, urlencode
 from xml.etree import ElementTree
@@ -57,7 +58,13 @@ def parse_page(document: bytes) -> Page:
 def seconds_of(date: str) -> float | None:
     """Whole seconds, so that a listing's date and a Last-Modified header agree."""
     seconds = iso_date(date) or http_date(date)
-    return seconds and seconds // 1
+    return seconds and _shared(seconds // 1)
+
+
+@functools.lru_cache(maxsize=1024)
+def _shared(seconds: float) -> float:
+    """One object for the many files of an upload that have the same date."""
+    return seconds
 
 
 def _name(element: ElementTree.Element) -> str:
