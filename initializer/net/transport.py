@@ -70,8 +70,23 @@ class _IdleConnections:
         if surplus:
             surplus.close()
 
+    def close(self) -> None:
+        with self._lock:
+            idle, self._connections = self._connections, []
+        for connection in idle:
+            connection.close()
+
 
 _idle = _IdleConnections()
+
+
+def release_idle_connections() -> None:
+    """Close them, and give their memory back to the system, which glibc would keep for each thread."""
+    import ctypes
+
+    _idle.close()
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 class Transport:

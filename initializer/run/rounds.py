@@ -21,6 +21,8 @@ if TYPE_CHECKING:
     from initializer.unpack.unpacker import Unpacker
 
 _MOST_CHANGES = 4
+# After fetching more files than this, the steps that follow need the memory that the connections hold.
+_CROWD = 10_000
 _PAUSE_AFTER_CHANGE = 0.2
 
 
@@ -138,6 +140,10 @@ class Rounds:
         if self._unpacker:
             self._unpacker.expect(missing, self._downloaded)
         self._engine.fetch(missing, self._arrived, self._unpacker.grown if self._unpacker else None)
+        if len(missing) > _CROWD:
+            from initializer.net.transport import release_idle_connections
+
+            release_idle_connections()
 
     def _offered(self, item: Item) -> Checksum | None:
         return self._run.retry(lambda: item.source.checksum(item.entry))
@@ -185,6 +191,9 @@ class Rounds:
         return missing
 
     def _arrived(self, item: Item, file: StagedFile) -> None:
+        if item.entry.encoding == "plain" and not (item.packed or file.link):
+            # Nothing needs its whole path again, and 100,000 of those take 11 MiB.
+            file.location, file.holder = item.name, self._root.destination.workspace.area
         self._downloaded[item.name] = file
         self._run.fetched_bytes += file.size
 

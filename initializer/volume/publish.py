@@ -84,7 +84,7 @@ class Update:
         return owned
 
     def _has_mode_of(self, path: str, new: StagedFile) -> bool:
-        if (name := self._area.name_of(new.location)) is None:
+        if (name := new.name_in(self._area)) is None:
             return True
         modes = (status.st_mode for status in (self._dest.status(path), self._area.status(name)) if status)
         return len({mode & stat.S_IXUSR for mode in modes}) == 1
@@ -120,7 +120,7 @@ class Update:
         area = self._area
         for path, file in self._files.items():
             if path in self._arriving:
-                if area.name_of(file.location) is None:
+                if file.name_in(area) is None:
                     self._arriving[path] = self._with_second_name(file, file.location)
             elif parent_of(path) in self._rebuilt:
                 self._arriving[path] = self._with_second_name(file, path)
@@ -144,7 +144,7 @@ class Update:
         return replace(file, location=location)
 
     def _name(self, path: str) -> str:
-        return self._area.name_of(self._arriving[path].location) or ""
+        return self._arriving[path].name_in(self._area) or ""
 
     def _everything(self) -> Iterator[tuple[Folder, str, str]]:
         yield self._area, journal.NEW_MANIFEST, paths.MANIFEST

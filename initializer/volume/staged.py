@@ -17,6 +17,7 @@ from typing import BinaryIO, TypeVar
 from initializer.volume.files import read_descriptor, remove_file
 from initializer.volume.folder import Folder
 from initializer.volume.pages import PageFlusher
+from initializer.volume.work_area import WorkArea
 
 T = TypeVar("T")
 
@@ -27,7 +28,7 @@ UNCHECKED = ("size-only", "none")
 
 @dataclass(slots=True)
 class StagedFile:
-    # Where the bytes are now: an absolute path, or one in `holder` if an earlier run published them.
+    # Where the bytes are now: an absolute path, or one in `holder`, which is the work area or DEST.
     location: str
     size: int
     sha256: str
@@ -49,9 +50,16 @@ class StagedFile:
     def open(self) -> BinaryIO:
         if self.holder is None or self.location.startswith("/"):
             return open(self.location, "rb")
+        if isinstance(self.holder, WorkArea):
+            return open(self.holder.location(self.location), "rb")
         # A descriptor of its own, as several threads may be reading.
         with self.holder.child("") as dest:
             return open(dest.open_file(self.location), "rb")
+
+    def name_in(self, area: WorkArea) -> str | None:
+        """None if it lies elsewhere."""
+        is_name = self.holder is area and not self.location.startswith("/")
+        return self.location if is_name else area.name_of(self.location)
 
     @property
     def unchecked(self) -> bool:
