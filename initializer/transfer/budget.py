@@ -23,8 +23,8 @@ _MEMORY_PER_CONNECTION = MIB // 5
 _SMALLEST_PART = 2 * MIB
 _USUAL_PART = 8 * MIB
 LARGEST_PART = 32 * MIB
-# Longer parts save requests, but a file needs this many to keep every stream busy to its end.
-_PARTS_PER_FILE = 48
+# Longer parts save requests, but a model needs this many to keep every stream busy to its end.
+_PARTS_PER_MODEL = 48
 # A store gives one connection 50 to 100 MB/s, and one core handles about ten times that.
 _STREAMS_PER_CPU = 16
 _CONNECTIONS_PER_CPU = 64
@@ -104,9 +104,9 @@ class Budget:
         return count
 
 
-def roomy_part_size(size: int) -> int:
-    """For a file whose pages all fit in memory, so that the window needs no bound in bytes."""
-    return max(_USUAL_PART, min(LARGEST_PART, size // _PARTS_PER_FILE // _USUAL_PART * _USUAL_PART))
+def roomy_part_size(total: int) -> int:
+    """For large files of this size in all. Their pages fit in memory, so the window needs no bound."""
+    return max(_USUAL_PART, min(LARGEST_PART, total // _PARTS_PER_MODEL // _USUAL_PART * _USUAL_PART))
 
 
 def _memory_for(chunk: int) -> int:

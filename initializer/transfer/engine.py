@@ -99,7 +99,8 @@ class Engine:
         # Parts that bypass the page cache are too short to be asked for one at a time.
         in_order = budget.cpus == 1 and keeps_pages and not self._settings.connections
         pace = Pace(lambda: progress.done) if in_order else None
-        parts = PartFetcher(budget, connections, self._ledger, pace, direct=bool(large) and not keeps_pages)
+        in_parts, direct = sum(item.entry.size or 0 for item in large), bool(large) and not keeps_pages
+        parts = PartFetcher(budget, connections, self._ledger, pace, total=in_parts, direct=direct)
         failures: list[BaseException] = []
 
         def work(queue: list[Item]) -> None:

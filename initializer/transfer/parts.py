@@ -36,14 +36,15 @@ class PartFetcher:
         ledger: Ledger,
         pace: Pace | None,
         *,
+        total: int,
         direct: bool,
     ) -> None:
-        """For as long as `pace` keeps up, each file has only one part on its way."""
+        """`total` is the size of all the files. While `pace` keeps up, each has only one part on its way."""
         self._pace = pace
         self._budget = budget
         self._connections = connections
         self._ledger = ledger
-        self._direct = direct
+        self._part_size = budget.part_size if direct else roomy_part_size(total)
         self._window = threading.Semaphore(budget.window)
         self._streams = Workers(budget.streams)
         self._second_hashes = Workers(budget.cpus)
@@ -88,9 +89,7 @@ class PartFetcher:
             kept = list(self._ledger.take_spans(download.location, descriptor))
             os.ftruncate(descriptor, size)
             pages.reserve(descriptor, size)
-            waiting = deque(
-                divide(size, kept, self._budget.part_size if self._direct else roomy_part_size(size))
-            )
+            waiting = deque(divide(size, kept, self._part_size))
             while waiting or queue:
                 request_more(waiting)
                 part = queue[0]

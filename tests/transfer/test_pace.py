@@ -134,3 +134,20 @@ def test_a_distant_store_gets_parallel_ranges_on_one_core(
 
     assert {end - first for first, end in ranges_asked(proxy)} == {8, 4}
     assert digests(tree(dest)) == digests({"w.bin": LARGE})
+
+
+def test_the_length_of_parts_follows_the_whole_model(bucket: Bucket, proxy: FaultProxy, dest: Path) -> None:
+    """With the real number of parts, the shards would have to be 768 MiB in all."""
+    four_parts = (
+        "from initializer import cli; from initializer.transfer import budget;"
+        "budget._PARTS_PER_MODEL = 4; cli.run()"
+    )
+    shards = {f"{number}.bin": LARGE[number : number + 32 * MIB] for number in range(2)}
+    for name, content in shards.items():
+        bucket.put_parts(f"m/{name}", [content[: 21 * MIB], content[21 * MIB :]], "CRC32")
+    command = (sys.executable, "-c", four_parts, "--connections", "4")
+
+    run(bucket.uri("m"), dest, env=bucket.env(proxy.url), command=command).ok()
+
+    assert sorted(ranges_asked(proxy)) == [(0, 16), (0, 16), (16, 32), (16, 32)]
+    assert digests(tree(dest)) == digests(shards)
