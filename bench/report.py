@@ -80,7 +80,7 @@ def _ratios(results: Results) -> Iterator[str]:
 
 
 def _floors(cases: dict[str, Case]) -> dict[str, float]:
-    """The least seconds until ready that the processor and the disk each allow."""
+    """Estimates of the least seconds until ready that the processor and the disk each allow."""
     floors = {}
     if samples := cases.get("floor-sdk", {}).get("samples"):
         floors["CPU"] = statistics.median(s["cpu_s"] + s["ready_s"] - s["wall_s"] for s in samples)

@@ -1,8 +1,9 @@
 """`floor.py PORT CA FOLDER_URL_PATH DEST COUNT NAME_FORMAT [--sdk]`: TLS, SHA-256, write and sync.
 
 One connection, with no listing, signing or store checksum. It waits for the server and the
-disk in turn, so its CPU time is the floor and its wall time is not. With --sdk, it first makes an S3 client,
-as any tool must that lets botocore resolve its configuration.
+disk in turn, so only its CPU time counts. That is an estimate of the least work and not a bound, since
+another TLS library may be cheaper. With --sdk, it first makes an S3 client, as any tool must that lets
+botocore resolve its configuration.
 """
 
 import hashlib
