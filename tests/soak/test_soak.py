@@ -97,7 +97,6 @@ class Node(RuleBasedStateMachine):
         if switch & {"locked", "packed"} or self.endings[-1:] == [Exit.MISMATCH]:
             self.lock.unlink(missing_ok=True)
         if self.options["locked"] and not self.lock.exists():
-            self.generation_locked = self.source.generation
             forked("lock", self.uri, "--output", self.lock, env=self.bucket.env()).ok()
         if change and mishap != "overwrite":
             self.source.change(change, sign=sign)
@@ -132,7 +131,8 @@ class Node(RuleBasedStateMachine):
 
     def clean_run(self, *, waits: bool = False) -> Ending:
         words = self.words(waits=waits)
-        key = (self.source.generation, self.uri, *words, self.options["locked"] and self.generation_locked)
+        # Two locks of one generation differ if the marker was there for only one of them.
+        key = (self.source.generation, self.uri, *words, self.options["locked"] and self.lock.read_bytes())
         if key not in self.clean_runs:
             dest = next(self.pods)
             self.clean_runs[key] = ending_of(forked(self.uri, dest, *words, env=self.bucket.env()), dest)
