@@ -39,7 +39,9 @@ def watch(job: Job, on_published: Callable[[Manifest], None]) -> NoReturn:
     watcher = Watcher(job, on_published)
     while True:
         watcher.round()
-        gc.collect(1)  # An SDK's client is full of cycles, and the command otherwise collects rarely.
+        # An SDK's client is full of cycles, and the command otherwise collects rarely.
+        # One that has lasted several rounds is in the oldest generation, so the collection is a full one.
+        gc.collect()
         next_round = time.monotonic() + job.settings.interval
         while (left := next_round - time.monotonic()) > 0:
             time.sleep(min(left, watcher.notifier.seconds_until_due(), _LONGEST_SLEEP))

@@ -199,19 +199,21 @@ def test_vllm_is_told_of_each_adapter_that_came_changed_or_went(watching, bucket
     assert (len(server.seen()), tree(dest)["changed/adapter_model.safetensors"]) == (2, safetensors(3))
 
 
-@pytest.mark.servers
-def test_its_memory_is_flat_over_a_thousand_rounds_on_s3(bucket, proxy, dest):
+@pytest.mark.parametrize(
+    ("updates", "idle_rounds"), [(30, 2), pytest.param(60, 20, marks=pytest.mark.servers)]
+)
+def test_its_memory_is_flat_over_many_updates_from_s3(bucket, proxy, dest, updates, idle_rounds):
     bucket.put(OLD, "m")
     resident = []
 
     with start("watch", bucket.uri("m/"), dest, "--interval", 0.001, env=bucket.env(proxy.url)) as running:
-        for version in range(60):
+        for version in range(updates):
             bucket.put({"m/a.txt": b"%d" % version})
             wait_until(
                 lambda v=version: running.finished or running.output.count("is ready") > v, "the update"
             )
             proxy.forget()
-            wait_until(lambda: running.finished or len(proxy.seen()) >= 20, "twenty idle rounds")
+            wait_until(lambda: running.finished or len(proxy.seen()) >= idle_rounds, "idle rounds")
             resident.append(int(Path(f"/proc/{running.process.pid}/statm").read_text().split()[1]) * 4096)
 
     assert max(resident[-10:]) < min(max(resident[5:15]) + 3 * 2**20, 100 * 2**20), resident
