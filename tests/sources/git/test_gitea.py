@@ -72,6 +72,8 @@ def test_a_private_repository_with_lfs(gitea: str, dest: Path, tmp_path: Path) -
     uri, authority = f"{gitea}/{USER}/model.git", str(certificates.loopback().ca)
     path = f"{conda('git-lfs=3.7.1')}/bin:{os.environ['PATH']}"
     env = {"PATH": path, "HOME": str(tmp_path), "GIT_SSL_CAINFO": authority}
+    # Over HTTP/2, the push of a large pack by git 2.39 sometimes hangs.
+    git("config", "--global", "http.version", "HTTP/1.1", env=env)
     work, push = (
         write_tree(tmp_path / "work", files),
         f"push {uri.replace('//', f'//{USER}:{PASSWORD}@')} main",
