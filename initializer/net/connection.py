@@ -2,7 +2,7 @@
 
 import re
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 import pycurl
@@ -10,17 +10,17 @@ import pycurl
 from initializer.core.errors import BadConfig, InitializerError, Transient
 from initializer.core.retry import Cancelled
 from initializer.core.urls import Url
-from initializer.net.libcurl import E_PROXY, REQUEST_TARGET
+from initializer.net.gather import FULL_BURST, MOST_MILLISECONDS, gatherer
+from initializer.net.libcurl import E_PROXY, REQUEST_TARGET, Spool
 from initializer.net.origin import target_of
 from initializer.net.route import Route, explain, new_handle, proxy_refusal
 
 # Averaged over the read timeout. A server that trickles would otherwise hold a run for ever.
 _LEAST_BYTES_PER_SECOND = 1024
-_SECONDS_BETWEEN_CHECKS = 0.2
-# A long body is collected in bursts of this size, with a nap in between, and not packet by packet.
-_BURST = 128 * 2**10
-_NAP_SECONDS = 0.004
-_LARGEST_LOAN = 2 * 2**20
+_SECONDS_BETWEEN_CHECKS = MOST_MILLISECONDS / 1000
+_LONG = 2 * FULL_BURST
+_LARGEST_CHUNK = 2 * 2**20
+_LARGEST_IN_PLACE = 8 * 2**20
 # After a body this long, its buffer is given back at once: that costs little, and it may be twice the usual.
 _VERY_LONG = 32 * 2**20
 
@@ -39,22 +39,23 @@ class Head(NamedTuple):
 class Connection:
     def __init__(self, route: Route) -> None:
         self.route = route
-        self._prefix, self._largest_burst = route.target_prefix, route.largest_burst
+        self._prefix = route.target_prefix
         self._handle = new_handle(route)
+        self._gather = gatherer(self._handle)
         self._url = Url(str(route.origin))
         # libcurl's result, once the transfer has ended.
         self._result: int | None = None
         self._received = 0
-        self._long = self._streaming = False
+        self._long = False
         # The method that libcurl is set to, if it was set with no body.
         self._method = "GET"
-        # What has arrived, and how long it took, since the rate was last found to be enough.
-        self._recent, self._waited = 0, 0.0
+        # What had arrived when the rate was last found to be enough, and the time spent waiting since.
+        self._credited, self._waited = 0, 0.0
 
     def send(self, method: str, url: Url, headers: Mapping[str, str], body: bytes | None) -> Head:
         """Send a request, and wait for the final reply's headers."""
         handle, timeout = self._handle, self.route.settings.read_timeout
-        self._url, self._result, self._received, self._recent, self._waited = url, None, 0, 0, 0.0
+        self._url, self._result, self._received, self._credited, self._waited = url, None, 0, 0, 0.0
         # As part of the URL, libcurl would respell its escapes, which a signature may cover.
         handle.set(REQUEST_TARGET, (self._prefix + target_of(url)).encode())
         handle.set_list(pycurl.HTTPHEADER, _header_lines(url, headers))
@@ -64,10 +65,10 @@ class Connection:
         started, deadline = time.monotonic(), None
         while True:
             self._result = handle.advance()
-            if handle.head.waiting() and (head := _final_head(handle.head.peek())):
+            if handle.head.count() and (head := _final_head(handle.head.peek())):
                 if head.status == 407:
                     raise proxy_refusal(self.route, "HTTP 407")
-                self._received = handle.body.waiting()
+                self._received = self._credited = handle.body.count()
                 return head
             if self._result is not None:
                 raise self._failure()
@@ -81,7 +82,9 @@ class Connection:
                 deadline = now + timeout
             if deadline and now > deadline:
                 raise Transient(f"the connection to {url} timed out")
-            self._wait()
+            if self.route.closed.is_set():
+                raise Cancelled
+            handle.wait(MOST_MILLISECONDS)
 
     def _set_method(self, method: str, body: bytes | None) -> None:
         handle, self._method = self._handle, method if body is None else ""
@@ -94,56 +97,53 @@ class Connection:
         handle.set(pycurl.CUSTOMREQUEST, method.encode())
 
     def readinto(self, buffer: memoryview) -> int:
-        self._collect(min(len(buffer), 2 * _BURST))
-        return self._handle.body.take_into(buffer)
+        handle = self._handle
+        if (
+            not handle.body.waiting
+            and len(buffer) > _LONG
+            and _LONG < handle.body_length - self._received < len(buffer)
+        ):
+            # The rest of the body fits, so libcurl can put it there, and no copy is needed.
+            with handle.body_in(buffer) as spool:
+                return self._collect(spool, min(len(buffer), _LARGEST_IN_PLACE))
+        self._collect(handle.body, min(len(buffer), _LONG))
+        return handle.body.take_into(buffer)
 
-    def lend(self, size: int) -> memoryview:
-        return self._handle.body.take(self._collect(min(size, _LARGEST_LOAN)))
+    def chunks(self, size: int) -> Iterator[memoryview]:
+        body, size = self._handle.body, min(size, _LARGEST_CHUNK)
+        while self._collect(body, size):
+            yield body.take()
 
-    def _collect(self, wanted: int) -> int:
+    def _collect(self, body: Spool, wanted: int) -> int:
         """Wait for about this much of the body, or less if that takes long, and return how much waits.
 
         What did arrive is handed out before a failure is raised.
         """
-        handle, started = self._handle, time.monotonic()
-        if held := handle.body.waiting():
-            return held
-        while held < wanted and self._result is None:
-            # While the socket is full, counting the bytes after each burst costs as much as asking for it.
-            bursts = max(1, (wanted - held) // self._largest_burst) if self._streaming else 1
-            self._result = handle.advance(bursts)
-            before, held = held, handle.body.waiting()
-            self._streaming = held - before >= _BURST * bursts
-            if self._streaming or held >= wanted or self._result is not None:
-                continue
-            if time.monotonic() - started > _SECONDS_BETWEEN_CHECKS:
-                if held:
-                    break
-                started = self._keep_pace(0, started)
-            if held > before and self._received + held > 2 * _BURST:
-                time.sleep(_NAP_SECONDS)
-            else:
-                self._wait()
-        self._keep_pace(held, started)
-        if wanted and not held and self._result:
+        while wanted and not body.waiting and self._result is None:
+            # A long chunk is either full, and so came fast enough, or it took all the time allowed.
+            started = time.monotonic() if wanted < _LONG else None
+            naps_after = 0 if self._received > _LONG else _LONG - self._received
+            body.start, body.waiting = 0, self._gather(body.file, wanted, naps_after)
+            if body.waiting < wanted:
+                self._result = self._handle.advance()
+                body.count()
+                if self._result is None and self.route.closed.is_set():
+                    raise Cancelled
+            self._received += body.waiting
+            if body.waiting < _LONG:
+                self._keep_pace(time.monotonic() - started if started else _SECONDS_BETWEEN_CHECKS)
+        if self._result and wanted and not body.waiting:
             raise self._failure(in_body=True)
-        return held
+        return body.waiting
 
-    def _keep_pace(self, count: int, started: float) -> float:
-        """Time the transfer out if it is too slow. Only time spent reading counts. Returns the time now."""
-        now, timeout = time.monotonic(), self.route.settings.read_timeout
-        self._received += count
-        self._recent, self._waited = self._recent + count, self._waited + now - started
-        if self._recent >= timeout * _LEAST_BYTES_PER_SECOND:
-            self._recent, self._waited = 0, 0.0
+    def _keep_pace(self, seconds: float) -> None:
+        """Time the transfer out if it is too slow. Only time spent reading counts."""
+        timeout = self.route.settings.read_timeout
+        self._waited += seconds
+        if self._received - self._credited >= timeout * _LEAST_BYTES_PER_SECOND:
+            self._credited, self._waited = self._received, 0.0
         elif self._waited > timeout and self._result is None:
             self._result = pycurl.E_OPERATION_TIMEDOUT
-        return now
-
-    def _wait(self) -> None:
-        if self.route.closed.is_set():
-            raise Cancelled
-        self._handle.wait(int(_SECONDS_BETWEEN_CHECKS * 1000))
 
     def finish(self) -> bool:
         """End the request, and say whether the connection can carry another."""
@@ -152,9 +152,9 @@ class Connection:
         if self._result != pycurl.E_OK:
             return False
         # A connection keeps a large buffer only while it carries long bodies.
-        was_long, self._long = self._long, self._received > _BURST
+        was_long, self._long = self._long, self._received > FULL_BURST
         if (was_long and not self._long) or self._received > _VERY_LONG:
-            self._handle.body.shrink()
+            self._handle.shrink()
         return True
 
     def close(self) -> None:

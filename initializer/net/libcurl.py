@@ -10,13 +10,14 @@ import ctypes
 import functools
 import mmap
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from ctypes import (
     POINTER,
     byref,
     c_char,
     c_char_p,
     c_int,
+    c_int64,
     c_long,
     c_size_t,
     c_uint,
@@ -77,73 +78,76 @@ _fclose = _function("fclose", c_int, c_void_p)
 _multi_perform = _function("curl_multi_perform", c_int, slow=True)
 _ftell = _function("ftell", c_long)
 
+# For C code that drives a handle.
+PERFORM, POLL = (ctypes.cast(function, c_void_p) for function in (_multi_perform, _multi_poll))
+
 
 class Spool:
     """A C stream over our own memory, which libcurl fills and Python empties.
 
-    Only the pages that are written take up memory. Writing past the end fails the transfer.
+    Writing past the end fails the transfer. The stream may put a zero after the last byte written.
     """
 
-    def __init__(self, capacity: int) -> None:
-        self._memory = mmap.mmap(-1, capacity, flags=mmap.MAP_PRIVATE)
-        with contextlib.suppress(OSError):
-            self._memory.madvise(mmap.MADV_NOHUGEPAGE)
-        self._view = memoryview(self._memory)
-        self._address = ctypes.addressof(c_char.from_buffer(self._view))
-        self.file = c_void_p(_allocated(_fmemopen(self._address, capacity, b"w")))
+    def __init__(self, memory: memoryview) -> None:
+        self._view = memory
+        self._address = ctypes.addressof(c_char.from_buffer(memory))
+        self.file = c_void_p(_allocated(_fmemopen(self._address, len(memory), b"w")))
         _setbuf(self.file, None)
-        self._taken = 0
+        # Where the waiting bytes begin, and how many they are. Whoever runs libcurl updates these.
+        self.start = self.waiting = 0
 
-    def waiting(self) -> int:
-        """Count the bytes not yet taken."""
-        written: int = _ftell(self.file)
-        return written - self._taken
+    def count(self) -> int:
+        self.waiting = int(_ftell(self.file)) - self.start
+        return self.waiting
 
     def peek(self) -> memoryview:
-        """All that waits, without a copy. The next `Handle.advance` may overwrite it."""
-        return self._view[self._taken : _ftell(self.file)]
+        """All that waits, without a copy. Running libcurl again may overwrite it."""
+        return self._view[self.start : self.start + self.waiting]
 
-    def take(self, waiting: int) -> memoryview:
-        """Like `peek`, for a caller that has just counted the bytes, and it empties the spool."""
-        data = self._view[self._taken : self._taken + waiting]
-        self.clear()
-        return data
+    def take(self) -> memoryview:
+        """Like `peek`, and nothing waits afterwards."""
+        start, self.start, self.waiting = self.start, self.start + self.waiting, 0
+        return self._view[start : self.start]
 
     def take_into(self, target: memoryview) -> int:
-        waiting = self.waiting()
-        if count := min(waiting, len(target)):
+        if count := min(self.waiting, len(target)):
             # Unlike a slice assignment, this copies without the interpreter lock.
-            ctypes.memmove(byref(c_char.from_buffer(target)), self._address + self._taken, count)
-            self._taken += count
-            if count == waiting:
-                self.clear()
+            ctypes.memmove(byref(c_char.from_buffer(target)), self._address + self.start, count)
+            self.start += count
+            self.waiting -= count
         return count
 
     def clear(self) -> None:
         _rewind(self.file)
-        self._taken = 0
-
-    def shrink(self) -> None:
-        """Give back the memory that a long body took."""
-        self._memory.madvise(mmap.MADV_DONTNEED)
+        self.start = self.waiting = 0
 
     def close(self) -> None:
         _fclose(self.file)
+
+
+def _sparse_memory(capacity: int) -> mmap.mmap:
+    """Only the pages that are written take up memory."""
+    memory = mmap.mmap(-1, capacity, flags=mmap.MAP_PRIVATE)
+    with contextlib.suppress(OSError):
+        memory.madvise(mmap.MADV_NOHUGEPAGE)
+    return memory
 
 
 class Handle:
     """An easy handle in a multi handle of its own, so that the reader sets the pace. Not thread-safe."""
 
     def __init__(self) -> None:
-        self._multi, self._easy = c_void_p(_allocated(_multi_init())), c_void_p(_allocated(_easy_init()))
-        self.head, self.body = Spool(_HEAD_CAPACITY), Spool(_BODY_CAPACITY)
+        self.multi, self._easy = c_void_p(_allocated(_multi_init())), c_void_p(_allocated(_easy_init()))
+        self._body_memory = _sparse_memory(_BODY_CAPACITY)
+        self.head = Spool(memoryview(_sparse_memory(_HEAD_CAPACITY)))
+        self.body = Spool(memoryview(self._body_memory))
         # libcurl copies strings, but not lists.
         self._lists: dict[int, int | None] = {}
         self._error = ctypes.create_string_buffer(_ERROR_SIZE)
         self._count = c_int()
         self._count_at = byref(self._count)
         self._release = weakref.finalize(
-            self, _release, self._multi, self._easy, (self.head, self.body), self._lists, self._error
+            self, _release, self.multi, self._easy, (self.head, self.body), self._lists, self._error
         )
         self._release.atexit = False
         self._set(_ERRORBUFFER, self._error)
@@ -185,26 +189,52 @@ class Handle:
         return value.value
 
     @property
+    def body_length(self) -> int:
+        """libcurl writes no more than this for the current reply. It is -1 if the reply states no length."""
+        value = c_int64(-1)
+        _easy_getinfo(self._easy, pycurl.CONTENT_LENGTH_DOWNLOAD_T, byref(value))
+        return value.value
+
+    @property
     def error(self) -> str:
         return self._error.value.decode(errors="replace").strip()
 
     def start(self) -> None:
         self.head.clear()
         self.body.clear()
-        _multi_add(self._multi, self._easy)
+        _multi_add(self.multi, self._easy)
 
-    def advance(self, bursts: int = 1) -> int | None:
-        """Do what can be done without waiting. Return the transfer's result code once it has ended."""
-        while not _multi_perform(self._multi, self._count_at) and self._count.value:
-            if not (bursts := bursts - 1):
-                return None
-        message = _multi_info_read(self._multi, self._count)
+    def perform(self) -> bool:
+        """Do what can be done without waiting, up to one burst. Say whether the transfer goes on."""
+        return not _multi_perform(self.multi, self._count_at) and self._count.value > 0
+
+    def advance(self) -> int | None:
+        """Like `perform`, but return the transfer's result code once it has ended."""
+        if self.perform():
+            return None
+        message = _multi_info_read(self.multi, self._count)
         result: int = message.contents.result if message else pycurl.E_OUT_OF_MEMORY
-        _multi_remove(self._multi, self._easy)
+        _multi_remove(self.multi, self._easy)
         return result
 
+    @contextlib.contextmanager
+    def body_in(self, memory: memoryview) -> Iterator[Spool]:
+        """For a while, have the body written to the caller's memory."""
+        own, self.body = self.body, Spool(memory)
+        try:
+            self._set(pycurl.WRITEDATA, self.body.file)
+            yield self.body
+        finally:
+            borrowed, self.body = self.body, own
+            self._set(pycurl.WRITEDATA, own.file)
+            borrowed.close()
+
+    def shrink(self) -> None:
+        """Give back the memory that a long body took."""
+        self._body_memory.madvise(mmap.MADV_DONTNEED)
+
     def wait(self, milliseconds: int) -> None:
-        _multi_poll(self._multi, None, 0, milliseconds, None)
+        _multi_poll(self.multi, None, 0, milliseconds, None)
 
     def close(self) -> None:
         """Nothing else may be called afterwards."""

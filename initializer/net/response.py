@@ -3,7 +3,7 @@
 import json
 import re
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, Self
 
 from initializer.core.errors import (
@@ -58,15 +58,17 @@ class Response:
     def readinto(self, buffer: memoryview, /) -> int:
         return self._connection.readinto(buffer) if self._connection else 0
 
-    def lend(self, size: int) -> memoryview:
-        """Read about `size` bytes without a copy. The view is valid only until the next read or the close."""
-        return self._connection.lend(size) if self._connection else memoryview(b"")
+    def chunks(self, size: int) -> Iterator[memoryview]:
+        """About `size` bytes at a time, without a copy. Each is valid until the next, or the close."""
+        return self._connection.chunks(size) if self._connection else iter(())
 
     def _read_up_to(self, limit: int) -> bytes:
         data = bytearray()
         with self:
-            while len(data) < limit and (piece := self.lend(min(limit, 2**16))):
+            for piece in self.chunks(min(limit, 2**16)):
                 data += piece[: limit - len(data)]
+                if len(data) == limit:
+                    break
         return bytes(data)
 
     def read(self, limit: int = _LARGEST_DOCUMENT) -> bytes:

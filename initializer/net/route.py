@@ -16,10 +16,8 @@ from initializer.net.origin import Origin
 from initializer.net.proxy import Proxy
 from initializer.net.tls import NotTls, Tls
 
-# libcurl returns after this many reads, which bounds what it holds in memory. With TLS, a read is one record.
-_READS_PER_BURST = 11
+# libcurl returns after a burst of 11 reads, which bounds what it holds in memory.
 _READ_SIZE = 32 * 2**10
-_TLS_RECORD = 16 * 2**10
 _NOT_TLS = re.compile("wrong version number|packet length too long|record layer failure")
 
 
@@ -36,11 +34,6 @@ class Route:
     @property
     def first_hop(self) -> Origin:
         return self.proxy.origin if self.proxy else self.origin
-
-    @property
-    def largest_burst(self) -> int:
-        """About the most that one step of libcurl delivers."""
-        return _READS_PER_BURST * (_TLS_RECORD if self.origin.scheme == "https" else _READ_SIZE)
 
     @property
     def target_prefix(self) -> str:

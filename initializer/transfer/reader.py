@@ -6,6 +6,7 @@ from typing import Protocol
 from initializer.core.errors import Corrupt, RangeIgnored, Transient
 from initializer.core.retry import Retry
 from initializer.core.types import Entry
+from initializer.net.response import Response
 from initializer.sources.base import Body, Source
 from initializer.transfer.budget import LARGE_CHUNK, LARGEST_PART, SMALL_CHUNK
 
@@ -37,16 +38,21 @@ def chunk_size(length: int | None) -> int:
 def _chunks(body: Body, size: int, memory: memoryview | None) -> Iterator[memoryview]:
     """Each chunk is valid until the next, unless they fill `memory` in turn."""
     if memory:
-        while count := body.readinto(memory):
-            yield memory[:count]
-            memory = memory[count:]
-    elif lend := getattr(body, "lend", None):  # An HTTP reply, whose own buffer saves a copy.
-        while chunk := lend(size):
-            yield chunk
-    else:
-        buffer = memoryview(bytearray(size))
-        while count := body.readinto(buffer):
-            yield buffer[:count]
+        return _filling(body, memory)
+    if isinstance(body, Response):
+        return body.chunks(size)  # Its own buffer saves a copy.
+    return _reusing(body, memoryview(bytearray(size)))
+
+
+def _filling(body: Body, memory: memoryview) -> Iterator[memoryview]:
+    while count := body.readinto(memory):
+        yield memory[:count]
+        memory = memory[count:]
+
+
+def _reusing(body: Body, buffer: memoryview) -> Iterator[memoryview]:
+    while count := body.readinto(buffer):
+        yield buffer[:count]
 
 
 def read(
@@ -83,13 +89,14 @@ def read(
         try:
             sink.opened(body, offset)
             for chunk in _chunks(body, size, memory and memory[offset - start :]):
-                if limit is not None and offset + len(chunk) > limit:
+                reached = offset + len(chunk)
+                if limit is not None and reached > limit:
                     raise Corrupt(f"{entry.key} is longer than the {entry.size} bytes that the store lists")
                 sink.write(chunk, offset)
-                offset += len(chunk)
-                furthest = max(furthest, offset)
+                offset = reached
                 retry.pause(0)
         finally:
+            furthest = max(furthest, offset)
             body.close()
         if limit is not None and offset < limit:
             raise Transient(f"{entry.key} ended after {offset} of {entry.size} bytes")

@@ -100,6 +100,11 @@ def test_every_data_file_of_the_package_is_there(image):
     assert {"discovery/images.toml"} <= data <= tree(installed).keys()
 
 
+def test_the_compiled_loop_loads(image):
+    program = "from initializer.net.gather import compiled; print(bool(compiled()))"
+    assert image.python(program, user="8888").ok().stdout == "True\n"
+
+
 def test_a_pods_python_variables_are_ignored(image, tmp_path):
     shadow = write_tree(tmp_path / "shadow", {"json.py": b"raise SystemExit(99)"})
     env = {"PYTHONPATH": "/mnt/models", "PYTHONHOME": "/mnt/models"}

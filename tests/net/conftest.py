@@ -4,8 +4,17 @@ import pytest
 
 from initializer import Settings
 from initializer.core.environment import Environment
+from initializer.net import gather
 from initializer.net.tls import Tls
 from initializer.net.transport import Transport
+
+
+@pytest.fixture(params=["compiled", "interpreted"])
+def either_loop(request, monkeypatch) -> None:
+    if request.param == "compiled":
+        assert gather.compiled(), "gather.c was not compiled: install a C compiler, and run `make -B install`"
+    else:
+        monkeypatch.setattr(gather, "compiled", lambda: None)
 
 
 @pytest.fixture

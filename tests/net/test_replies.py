@@ -55,6 +55,7 @@ ENDLESS = {
 
 @pytest.mark.parametrize("secure", [False, True], ids=["http", "https"])
 @pytest.mark.parametrize("reply", WHOLE.values(), ids=WHOLE)
+@pytest.mark.usefixtures("either_loop")
 def test_an_unusual_reply_gives_its_body(connect, reply: bytes, secure: bool) -> None:
     with Scripted(lambda _: [reply]) as web:
         response = connect({"SSL_CERT_FILE": loopback().ca}).request(
@@ -65,6 +66,7 @@ def test_an_unusual_reply_gives_its_body(connect, reply: bytes, secure: bool) ->
 
 
 @pytest.mark.parametrize("reply", BROKEN.values(), ids=BROKEN)
+@pytest.mark.usefixtures("either_loop")
 def test_a_broken_reply_is_a_failed_attempt(connect, reply: bytes) -> None:
     with Scripted(lambda _: [reply]) as web, pytest.raises(Transient) as caught:
         connect().request("GET", f"{web.url}/m?sig=it's canary").read()
@@ -74,6 +76,7 @@ def test_a_broken_reply_is_a_failed_attempt(connect, reply: bytes) -> None:
 
 
 @pytest.mark.parametrize(("first", "again"), ENDLESS.values(), ids=ENDLESS)
+@pytest.mark.usefixtures("either_loop")
 def test_a_reply_that_trickles_times_out(connect, first: bytes, again: bytes) -> None:
     with (
         Scripted(lambda _: itertools.chain([first], itertools.repeat(again)), pause=0.03) as web,
@@ -82,12 +85,14 @@ def test_a_reply_that_trickles_times_out(connect, first: bytes, again: bytes) ->
         connect(read_timeout=0.3).request("GET", web.url).read()
 
 
+@pytest.mark.usefixtures("either_loop")
 def test_an_error_whose_body_trickles_is_still_reported(connect) -> None:
     pieces = itertools.chain([head(503, {"content-length": 10**6})], itertools.repeat(b"x"))
     with Scripted(lambda _: pieces, pause=0.03) as web:
         assert "HTTP 503" in str(failure(connect(read_timeout=0.3).request("GET", web.url), "m"))
 
 
+@pytest.mark.usefixtures("either_loop")
 def test_time_that_the_reader_spends_elsewhere_is_no_stall(connect) -> None:
     content = noise(4 * MIB)
     with FaultProxy(lambda _: Reply(body=content)) as web:

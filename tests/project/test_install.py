@@ -15,10 +15,11 @@ from packaging.utils import canonicalize_name
 from tests.support import tools
 from tests.support.command import run, tree
 from tests.support.minio import Bucket
-from tests.support.samples import tar_of
+from tests.support.samples import MIB, noise, tar_of
 
 ROOT = tools.ROOT
 SHIPPED = ("pyproject.toml", "README.md", "LICENSE", ".gitignore")
+MODEL = {"a.bin": noise(3 * MIB)}
 
 
 @pytest.fixture
@@ -28,6 +29,7 @@ def checkout(tmp_path: Path) -> Path:
     shutil.copytree(ROOT / "initializer", copy / "initializer", ignore=shutil.ignore_patterns("__pycache__"))
     for name in SHIPPED:
         shutil.copy(ROOT / name, copy)
+    shutil.copytree(ROOT / "scripts", copy / "scripts")
     return copy
 
 
@@ -44,23 +46,27 @@ def git_url_of(checkout: Path, git: str) -> str:
     return f"git+file://{checkout}"
 
 
-@pytest.mark.parametrize("package", [wheel_of, git_url_of])
+@pytest.mark.parametrize(
+    ("package", "compiler"), [(wheel_of, "cc"), (git_url_of, "cc"), (wheel_of, "no-such-compiler")]
+)
 def test_it_runs_once_installed(
-    bucket: Bucket, checkout: Path, tmp_path: Path, dest: Path, monkeypatch: pytest.MonkeyPatch, package
+    bucket: Bucket, checkout: Path, tmp_path: Path, dest: Path, monkeypatch, package, compiler: str
 ) -> None:
+    monkeypatch.setenv("CC", compiler)
     git = tools.git_program()
     monkeypatch.setenv("PATH", os.path.dirname(git), prepend=os.pathsep)
     venv, pins = tmp_path / "venv", ROOT / "requirements/runtime.txt"
     tools.uv("venv", "--no-project", "--python", sys.executable, venv)
     tools.uv("pip", "install", "--python", venv, "--constraints", pins, package(checkout, git), cwd=tmp_path)
     shutil.rmtree(checkout)
-    bucket.put({"m.tar.gz": tar_of({"a.bin": b"1"}, "gz")})
+    bucket.put({"m.tar.gz": tar_of(MODEL, "gz")})
     program, env = [venv / "bin/storage-initializer"], bucket.env() | {"PYTHONPATH": None}
 
     run(bucket.uri("m.tar.gz"), dest, env=env, command=program).ok()
     run("verify", dest, env=env, command=[venv / "bin/python", "-m", "initializer"]).ok()
 
-    assert tree(dest) == {"a.bin": b"1"}
+    assert tree(dest) == MODEL
+    assert bool(list(venv.glob("lib/*/site-packages/initializer/net/libgather.so"))) == (compiler == "cc")
     assert list(venv.glob("lib/*/site-packages/initializer/py.typed"))
     sources = "; ".join(
         f"import initializer.sources.{name}" for name in ("gcs.source", "azure.blob", "http.source")
