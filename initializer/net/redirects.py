@@ -30,7 +30,11 @@ class RedirectCache:
         if response := self._from_link(url, ranged):
             return response
         response = ask()
-        if response.status == 206 and origin_of(response.address) != origin_of(url):
+        if (
+            response.status == 206
+            and response.address != url
+            and origin_of(response.address) != origin_of(url)
+        ):
             with self._lock:
                 if url not in self._single_use:
                     self._links[url] = response.address

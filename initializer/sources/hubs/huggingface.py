@@ -52,6 +52,7 @@ class HuggingFaceSource(HubRepository):
         super().__init__(context, url, "main", login)
         self._commit = self._revision
         self._api = f"{self._endpoint}/api/models/{quote(self._repository)}"
+        self._files = f"{self._endpoint}/{quote(self._repository)}/resolve"
         self.origin = f"{self._endpoint}/{self._repository}"
 
     def _list(self) -> tuple[str, Iterator[Entry | None]]:
@@ -72,7 +73,7 @@ class HuggingFaceSource(HubRepository):
         return Page(files, folders, following[1] if following else "")
 
     def _file_url(self, entry: Entry) -> str:
-        return f"{self._endpoint}/{quote(self._repository)}/resolve/{self._commit}/{quote(entry.key)}"
+        return f"{self._files}/{self._commit}/{quote(entry.key)}"
 
     def _failure(self, response: Response, subject: str) -> InitializerError:
         code = response.headers.get("x-error-code")
