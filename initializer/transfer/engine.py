@@ -18,7 +18,7 @@ from initializer.transfer.download import Download, Unverified
 from initializer.transfer.ledger import Ledger
 from initializer.transfer.pace import Pace
 from initializer.transfer.parts import PartFetcher
-from initializer.transfer.progress import SECONDS_BETWEEN_REPORTS, Progress
+from initializer.transfer.progress import Progress
 from initializer.transfer.reader import can_resume, chunk_size
 from initializer.transfer.stream import fetch_stream, hash_in_place
 from initializer.transfer.workers import Workers
@@ -125,7 +125,7 @@ class Engine:
         for_small = [partial(work, small)] * budget.workers_for(chunks, beside_streams=bool(large))
         with contextlib.closing(parts), contextlib.closing(Workers(len(for_large + for_small))) as workers:
             try:
-                for _ in workers.run(for_large, for_small, SECONDS_BETWEEN_REPORTS):
+                for _ in workers.run(for_large, for_small, progress.seconds_between_reports):
                     progress.report()
             except BaseException:
                 self._retry.cancel()

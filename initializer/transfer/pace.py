@@ -8,8 +8,7 @@ import threading
 import time
 from collections.abc import Callable
 
-SECONDS_BETWEEN_LOOKS = 0.04
-
+_LEAST_SECONDS_BETWEEN_LOOKS = 0.04
 # Parallel ranges would gain nothing over this share of the core.
 _BUSY = 0.8
 # CPU time counts only as far as this rate explains it, since a program's other threads use some too.
@@ -30,6 +29,11 @@ class Pace:
 
     def _reading(self) -> tuple[float, float, int]:
         return time.monotonic(), time.process_time(), self._received()
+
+    @property
+    def seconds_in_hand(self) -> float:
+        """How long the next look can wait, as even a stall would not change the verdict sooner."""
+        return max(_LEAST_SECONDS_BETWEEN_LOOKS, (_MOST_SECONDS_LOST - self._lost) / _BUSY)
 
     def keeps_up(self) -> bool:
         with self._lock:

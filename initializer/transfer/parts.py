@@ -14,7 +14,7 @@ from initializer.transfer.budget import MIB, Budget, roomy_part_size
 from initializer.transfer.checksums import Digests
 from initializer.transfer.download import Download
 from initializer.transfer.ledger import Ledger
-from initializer.transfer.pace import SECONDS_BETWEEN_LOOKS, Pace
+from initializer.transfer.pace import Pace
 from initializer.transfer.part_sink import OrderedHash, Part, PartSink
 from initializer.transfer.workers import Workers
 from initializer.volume import pages
@@ -94,7 +94,7 @@ class PartFetcher:
                 request_more(waiting)
                 part = queue[0]
                 if part.arrival:
-                    while self._pace and not wait([part.arrival], SECONDS_BETWEEN_LOOKS).done:
+                    while (pace := self._pace) and not wait([part.arrival], pace.seconds_in_hand).done:
                         request_more(waiting)
                     part.arrival.result()
                 hashing.finish(part, descriptor)

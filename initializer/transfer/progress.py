@@ -6,8 +6,7 @@ import time
 from initializer.core.log import log
 from initializer.core.text import human_size
 
-SECONDS_BETWEEN_REPORTS = 0.1
-
+_SECONDS_BETWEEN_FRAMES = 0.1
 _SECONDS_BEFORE_FIRST_LINE = 1.0
 _SECONDS_BETWEEN_LINES = 5.0
 
@@ -22,6 +21,10 @@ class Progress:
         self.done = 0
         self._started = time.monotonic()
         self._next_line = self._started + _SECONDS_BEFORE_FIRST_LINE
+
+    @property
+    def seconds_between_reports(self) -> float:
+        return _SECONDS_BETWEEN_FRAMES if bar_log.isEnabledFor(logging.DEBUG) else _SECONDS_BEFORE_FIRST_LINE
 
     def advance(self, size: int) -> None:
         self.done += size

@@ -11,7 +11,7 @@ import threading
 UNSUPPORTED = (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS)
 
 _LEAST_PER_SYNC = 16 * 2**20
-# The thread ends if less than that has arrived this long after a sync.
+# The thread ends if nothing arrives for this long.
 _PATIENCE_SECONDS = 0.06
 
 
@@ -38,7 +38,7 @@ class WriteBehind:
     def wrote(self, total: int) -> None:
         """`total` counts all the bytes so far."""
         self._written = total
-        if self._is_due() and self._running.acquire(blocking=False):
+        if not self._running.locked() and self._is_due() and self._running.acquire(blocking=False):
             self._synced = total
             self._start()
 
@@ -60,13 +60,20 @@ class WriteBehind:
         try:
             with open(descriptor, "rb", 0):
                 sync_data(descriptor)
-                while not finishing.wait(0 if self._is_due() else _PATIENCE_SECONDS) and self._is_due():
+                while self._becomes_due(finishing):
                     self._synced = self._written
                     sync_data(descriptor)
         except OSError as error:
             self._failure = error
         finally:
             self._running.release()
+
+    def _becomes_due(self, finishing: threading.Event) -> bool:
+        while not self._is_due():
+            before = self._written
+            if finishing.wait(_PATIENCE_SECONDS) or self._written == before:
+                return False
+        return not finishing.is_set()
 
     def finish(self) -> None:
         """After the last write. Wait for the sync that is under way, and raise if any has failed."""

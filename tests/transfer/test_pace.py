@@ -55,6 +55,23 @@ def test_the_pace_holds_only_while_bytes_keep_the_core_busy(monkeypatch, interva
     assert verdict == keeps_up
 
 
+@pytest.mark.parametrize("busy_seconds", [0, 0.5, 60])
+def test_a_stall_is_seen_by_the_next_look_however_long_that_waits(monkeypatch, busy_seconds) -> None:
+    now = {"wall": 0.0, "cpu": 0.0}
+    with monkeypatch.context() as clocks:
+        clocks.setattr(time, "monotonic", lambda: now["wall"])
+        clocks.setattr(time, "process_time", lambda: now["cpu"])
+        pace = Pace(lambda: int(now["cpu"] * 400 * MIB))
+        now.update(wall=busy_seconds, cpu=busy_seconds)
+        verdicts, in_hand = [pace.keeps_up()], pace.seconds_in_hand
+        for seconds in (in_hand - 0.001, 0.002):
+            now["wall"] += seconds
+            verdicts.append(pace.keeps_up())
+
+    assert verdicts == [True, True, False]
+    assert in_hand < 0.35
+
+
 OFFSETS = st.integers(0, 50_000)
 
 
