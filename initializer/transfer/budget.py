@@ -4,13 +4,13 @@ import heapq
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from initializer.volume import limits
+from initializer.volume import limits, mapped
 
 MIB = 2**20
 # How much of a file is received, written and hashed at a time. libcurl may add one more burst.
-LARGE_CHUNK = 880 * 2**10
+LARGE_CHUNK = 960 * 2**10
 SMALL_CHUNK = 170 * 2**10
-_BURST = 256 * 2**10
+_BURST = 176 * 2**10
 
 # The process stays under this on up to two CPUs, however much it may have. Each further CPU adds a little.
 _MEMORY_AIM = 100 * MIB
@@ -92,6 +92,11 @@ class Budget:
             resident=limits.resident_memory(),
             descriptors=limits.descriptor_limit(),
         )
+
+    @property
+    def mappings(self) -> int:
+        """How many files may be mapped at once, to hash them from the page cache."""
+        return min(self.cpus, self.room // 5 // mapped.WINDOW)
 
     def workers_for(self, chunks: Iterable[int], *, beside_streams: bool) -> int:
         """How many whole files to read at once, so that even those with the largest chunks fit."""

@@ -26,7 +26,7 @@ class Crc:
     def __init__(self, algorithm: Algorithm) -> None:
         self.value = 0
         self._width = 8 if algorithm == "crc64nvme" else 4
-        self._extend, self._combine = _crc_functions(algorithm)
+        self._extend, self._combine = crc_functions(algorithm)
 
     def update(self, data: Data, /) -> None:
         self.value = self._extend(data, self.value)
@@ -39,7 +39,7 @@ class Crc:
 
 
 @functools.cache
-def _crc_functions(algorithm: Algorithm) -> tuple[Callable[[Data, int], int], Callable[[int, int, int], int]]:
+def crc_functions(algorithm: Algorithm) -> tuple[Callable[[Data, int], int], Callable[[int, int, int], int]]:
     if algorithm == "crc32":
         # Ten times as fast as zlib's or awscrt's. ISA-L's is as fast, but leaves the vector
         # registers in a state that slows the next SHA-256 by half on Intel processors.

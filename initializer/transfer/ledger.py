@@ -12,7 +12,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from initializer.core.types import Algorithm
-from initializer.transfer.checksums import CRCS, Crc, Data
+from initializer.transfer.checksums import CRCS, Crc, Data, crc_functions
 from initializer.volume.files import CHUNK, read_range, sha256_of
 from initializer.volume.pages import release
 from initializer.volume.staged import StagedFile, create_file, write_at
@@ -24,28 +24,23 @@ _LONGEST_RECORD = 4096
 
 
 class Span:
-    """Follows one stream, rewriting one record as it grows."""
+    """Follows one stream, in one record that each `save` rewrites."""
 
     def __init__(self, descriptor: int, slot: int, name: str, start: int, algorithm: Algorithm) -> None:
         self._descriptor = descriptor
         self._position = slot * _SPAN.size
         self._name = name.encode()
-        self._start = self._end = start
-        self._crc = Crc(algorithm)
+        self._start = start
+        self._extend_crc, _ = crc_functions(algorithm)
         self._kind = CRCS.index(algorithm)
-
-    @property
-    def crc(self) -> int:
-        return self._crc.value
-
-    @property
-    def length(self) -> int:
-        return self._end - self._start
+        self.crc = self.length = 0
 
     def extend(self, data: Data) -> None:
-        self._crc.update(data)
-        self._end += len(data)
-        record = _SPAN.pack(self._name, self._start, self._end, self._crc.value, self._kind)
+        self.crc = self._extend_crc(data, self.crc)
+        self.length += len(data)
+
+    def save(self) -> None:
+        record = _SPAN.pack(self._name, self._start, self._start + self.length, self.crc, self._kind)
         write_at(self._descriptor, record, self._position)
 
 

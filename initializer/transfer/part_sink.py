@@ -14,14 +14,18 @@ from functools import partial
 from initializer.core.retry import Cancelled
 from initializer.sources.base import Body
 from initializer.transfer import reader
-from initializer.transfer.budget import MIB
+from initializer.transfer.budget import LARGE_CHUNK, MIB
 from initializer.transfer.checksums import Digests
 from initializer.transfer.download import Download
 from initializer.transfer.ledger import Ledger, Span
 from initializer.transfer.workers import Workers
 from initializer.volume import pages
 from initializer.volume.files import read_range
+from initializer.volume.mapped import mapped_range
 from initializer.volume.staged import write_at
+
+# At full speed, the ledger hears of this much at a time. A kill costs each stream no more.
+_BYTES_BETWEEN_SAVES = 2 * MIB
 
 
 @dataclass(slots=True)
@@ -40,25 +44,33 @@ class Part:
 class OrderedHash:
     """A file's digests, and how far they have come. Only the part at the cursor feeds them, so no lock."""
 
-    def __init__(self, digests: Digests, helpers: Workers | None) -> None:
+    def __init__(self, digests: Digests, helpers: Workers | None, mappings: threading.Semaphore) -> None:
+        """`mappings` bounds how many files are mapped into memory at once."""
         self.digests = digests
         self.cursor = 0
         self._helpers = helpers
+        self._mappings = mappings
         self._buffer: memoryview | None = None
 
     def catch_up(self, part: Part, descriptor: int, offset: int) -> None:
         if self.cursor < offset and part.memory:
             self.update(part, part.memory[self.cursor - part.start : offset - part.start])
-        elif self.cursor < offset:
-            self._buffer = self._buffer or memoryview(bytearray(MIB))
+        if self.cursor < offset and self._mappings.acquire(blocking=False):
+            try:
+                for chunk in mapped_range(descriptor, self.cursor, offset):
+                    self.update(part, chunk)
+            finally:
+                self._mappings.release()
+        if self.cursor < offset:
+            self._buffer = self._buffer or pages.aligned_buffer(MIB)
             for chunk in read_range(descriptor, self.cursor, offset, self._buffer):
                 self.update(part, chunk)
 
     def update(self, part: Part, data: memoryview) -> None:
         digests = self.digests
-        if digests.crc_algorithm and part.missing:
-            digests.sha256.update(data)  # The spans have the CRC.
-        elif digests.other and self._helpers:
+        if not digests.other or (digests.crc_algorithm and part.missing):  # The spans have the CRC.
+            digests.sha256.update(data)
+        elif self._helpers:
             other = self._helpers.submit(partial(digests.other.update, data))
             digests.sha256.update(data)
             other.result()
@@ -84,6 +96,7 @@ class PartSink:
     flusher: pages.PageFlusher
     abandoned: threading.Event
     _span_end: int = 0
+    _unsaved: int = 0
 
     def receive(self, connections: AbstractContextManager[object]) -> None:
         download, part = self.download, self.part
@@ -101,20 +114,29 @@ class PartSink:
                 if not done:
                     pages.write_out(self.descriptor, part.start, len(data))
                 self._record(data, part.start)
+            self._save()
         finally:
             os.close(self.descriptor)
 
     def _record(self, data: memoryview, offset: int) -> None:
         spans = self.part.spans
-        while data:
-            if offset >= self._span_end:
-                digests = self.hash.digests
-                self._span_end = digests.crc_edge_after(offset)
-                spans.append(
-                    self.ledger.new_span(self.download.location, offset, digests.crc_algorithm or "crc32")
-                )
-            spans[-1].extend(piece := data[: self._span_end - offset])
-            data, offset = data[len(piece) :], offset + len(piece)
+        while offset + len(data) > self._span_end:
+            if spans:
+                spans[-1].extend(piece := data[: self._span_end - offset])
+                spans[-1].save()
+                data, offset = data[len(piece) :], self._span_end
+            digests = self.hash.digests
+            self._span_end = digests.crc_edge_after(offset)
+            spans.append(
+                self.ledger.new_span(self.download.location, offset, digests.crc_algorithm or "crc32")
+            )
+        spans[-1].extend(data)
+
+    def _save(self) -> None:
+        self.part.spans[-1].save()
+        if self._unsaved:
+            self.flusher.wrote_ahead(self._unsaved)
+            self._unsaved = 0
 
     def opened(self, body: Body, offset: int) -> None:
         if self.abandoned.is_set():
@@ -124,11 +146,19 @@ class PartSink:
     def write(self, data: memoryview, offset: int) -> None:
         if self.abandoned.is_set():
             raise Cancelled
+        size = len(data)
         if not self.part.memory:
             write_at(self.descriptor, data, offset)
-            self._record(data, offset)
-            self.flusher.wrote_ahead(len(data))
+            if offset + size <= self._span_end:
+                self.part.spans[-1].extend(data)
+            else:
+                self._record(data, offset)
+            self._unsaved += size
+            # After a short chunk, the next may be long in coming.
+            if self._unsaved >= _BYTES_BETWEEN_SAVES or size < LARGE_CHUNK:
+                self._save()
         if self.hash.cursor >= self.part.start:
-            self.hash.catch_up(self.part, self.descriptor, offset)
+            if self.hash.cursor < offset:
+                self.hash.catch_up(self.part, self.descriptor, offset)
             self.hash.update(self.part, data)
-        self.download.count(len(data))
+        self.download.count(size)

@@ -50,6 +50,8 @@ class PartFetcher:
         self._second_hashes = Workers(budget.cpus)
         # One byte more than a part, so that a reply that runs over is seen.
         self._memory = [pages.aligned_buffer(budget.part_size + 1) for _ in range(budget.held_parts * direct)]
+        # Pages that are mapped cannot be dropped, so none are where memory is short.
+        self._mappings = threading.Semaphore(0 if direct else budget.mappings)
         self._active: set[int] = set()
 
     def fetch(self, download: Download) -> Digests:
@@ -58,7 +60,7 @@ class PartFetcher:
         download.start_again()
         download.offered.add(download.retry(lambda: download.source.checksum(download.entry)))
         digests = download.new_digests()
-        hashing = OrderedHash(digests, self._second_hashes if self._budget.cpus > 1 else None)
+        hashing = OrderedHash(digests, self._second_hashes if self._budget.cpus > 1 else None, self._mappings)
         descriptor = create_file(download.location, executable=download.entry.executable, keep=True)
         flusher, abandoned = pages.PageFlusher(descriptor), threading.Event()
         queue: deque[Part] = deque()

@@ -26,7 +26,11 @@ def staged(tmp_path: Path) -> Path:
         late, early = ledger.new_span(str(file), 600, "crc64nvme"), ledger.new_span(str(file), 0, "crc32")
         early.extend(CONTENT[:100])
         late.extend(CONTENT[600:])
+        early.save()
         early.extend(CONTENT[100:300])
+        late.save()
+        early.save()
+        early.extend(CONTENT[300:350])
         ledger.finish(
             StagedFile(str(file), len(CONTENT), hashlib.sha256(CONTENT).hexdigest(), "md5"), md5=True
         )
@@ -61,7 +65,9 @@ def test_a_record_cut_short_does_not_spoil_later_ones(staged: Path) -> None:
     for name in ("spans", "finished"):
         os.truncate(staged.parent / name, (staged.parent / name).stat().st_size - 3)
     with contextlib.closing(Ledger(WorkArea(str(staged.parent)))) as ledger:
-        ledger.new_span(str(staged), 300, "crc32c").extend(CONTENT[300:400])
+        span = ledger.new_span(str(staged), 300, "crc32c")
+        span.extend(CONTENT[300:400])
+        span.save()
         ledger.finish(
             StagedFile(str(staged), len(CONTENT), hashlib.sha256(CONTENT).hexdigest(), "crc32"), md5=True
         )

@@ -3,9 +3,7 @@
 import errno
 import os
 import sys
-import tempfile
 import threading
-from collections.abc import Iterator
 from pathlib import Path
 
 import pytest
@@ -17,15 +15,6 @@ from tests.support.samples import MIB, digests, noise, tar_of
 from tests.volume.mounting import in_namespace
 
 LARGE = noise(MIB) * 40
-
-
-@pytest.fixture
-def disk() -> Iterator[Path]:
-    """/tmp may be in memory."""
-    with tempfile.TemporaryDirectory(dir="/var/tmp") as folder:
-        if not os.major(os.stat(folder).st_dev):
-            pytest.skip("/var/tmp is not on a block device")
-        yield Path(folder)
 
 
 @pytest.mark.parametrize("way", ["in parts", "from a folder", "from an archive"])

@@ -1,0 +1,15 @@
+import os
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import pytest
+
+
+@pytest.fixture
+def disk() -> Iterator[Path]:
+    """/tmp may be in memory."""
+    with tempfile.TemporaryDirectory(dir="/var/tmp") as folder:
+        if not os.major(os.stat(folder).st_dev):
+            pytest.skip("/var/tmp is not on a block device")
+        yield Path(folder)
