@@ -45,6 +45,7 @@ _EXTENSION: str = pycurl.version_info.__self__.__file__  # type: ignore[attr-def
 _unlocking, _locked = ctypes.CDLL(_EXTENSION), ctypes.PyDLL(_EXTENSION)
 
 
+@functools.cache
 def _function(name: str, result: Any, *arguments: Any, slow: bool = False) -> Any:
     """Only a slow function gives up the interpreter lock, as getting it back costs more than a quick one."""
     function = (_unlocking if slow else _locked)[name]

@@ -10,7 +10,7 @@ from contextlib import AbstractContextManager
 from functools import partial
 
 from initializer.core.log import log
-from initializer.transfer.budget import MIB, Budget, roomy_part_size
+from initializer.transfer.budget import LARGEST_PART, MIB, Budget, roomy_part_size
 from initializer.transfer.checksums import Digests
 from initializer.transfer.download import Download
 from initializer.transfer.ledger import Ledger
@@ -45,6 +45,8 @@ class PartFetcher:
         self._connections = connections
         self._ledger = ledger
         self._part_size = budget.part_size if direct else roomy_part_size(total)
+        # The last window keeps to the usual length, so that the streams end together.
+        self._left_for_double_parts = 0 if direct else total - budget.window * self._part_size
         self._window = threading.Semaphore(budget.window)
         self._streams = Workers(budget.streams)
         self._second_hashes = Workers(budget.cpus)
@@ -68,6 +70,7 @@ class PartFetcher:
 
         def request(start: int, end: int, missing: bool) -> None:
             queue.append(part := Part(start, end, missing))
+            self._left_for_double_parts -= end - start
             if not missing:
                 download.count(end - start)
                 return
@@ -83,9 +86,7 @@ class PartFetcher:
             # Only a file with nothing on its way may block, so that the window always drains.
             share = self._share()
             while waiting and len(queue) < share and self._window.acquire(blocking=not queue):
-                # Few streams leave the core idle between parts, so theirs grow with what they have delivered.
-                are_few = self._pace and len(self._active) <= _MOST_FILES_IN_LONG_PARTS
-                request(*take_joined(waiting, min(hashing.cursor, _LONGEST_PART) if are_few else 0))
+                request(*take_joined(waiting, self._longest_part(hashing.cursor)))
 
         try:
             kept = list(self._ledger.take_spans(download.location, descriptor))
@@ -125,6 +126,13 @@ class PartFetcher:
             log.debug("one stream for each file leaves the core idle, so ranges are fetched in parallel")
         # Files take turns unless there are cores to hash them side by side.
         return max(1, self._budget.window // min(len(self._active), self._budget.cpus))
+
+    def _longest_part(self, delivered: int) -> int:
+        """How far a file's next parts may be joined, as each request costs time in Python."""
+        if self._pace and len(self._active) <= _MOST_FILES_IN_LONG_PARTS:
+            # Few streams leave the core idle between parts, so theirs grow with what they have delivered.
+            return min(delivered, _LONGEST_PART)
+        return min(2 * self._part_size, LARGEST_PART) if self._left_for_double_parts > 0 else 0
 
     def _leave_window(self, memory: memoryview | None) -> None:
         if memory:

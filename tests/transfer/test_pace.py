@@ -153,6 +153,23 @@ def test_a_distant_store_gets_parallel_ranges_on_one_core(
     assert digests(tree(dest)) == digests({"w.bin": LARGE})
 
 
+@pytest.mark.parametrize("limit", [None, 100], ids=["room-for-the-pages", "100-mib"])
+def test_parts_are_doubled_until_the_last_window_if_memory_allows(
+    bucket: Bucket, proxy: FaultProxy, dest: Path, limit: int | None
+) -> None:
+    upload(bucket)
+    command = ("prlimit", f"--rss={limit * MIB if limit else 'unlimited'}", *COMMAND, "--connections", "4")
+
+    run(bucket.uri("m"), dest, env=bucket.env(proxy.url), command=command).ok()
+
+    lengths = [end - first for first, end in sorted(ranges_asked(proxy))]
+    if limit:
+        assert len(set(lengths[:-1])) == 1 and lengths[0] <= 8
+    else:
+        assert lengths == [*[16] * 6, *[8] * 4, 4]
+    assert digests(tree(dest)) == digests({"w.bin": LARGE})
+
+
 def test_the_length_of_parts_follows_the_whole_model(bucket: Bucket, proxy: FaultProxy, dest: Path) -> None:
     """With the real number of parts, the shards would have to be 768 MiB in all."""
     four_parts = (
