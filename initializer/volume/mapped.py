@@ -2,9 +2,10 @@
 
 import functools
 import mmap
-import os
 from collections.abc import Iterator
 from typing import Any
+
+from initializer.volume.write_behind import is_on_disk
 
 # Mapped pages count as resident, so only this much is mapped at a time.
 WINDOW = 4 * 2**20
@@ -18,8 +19,8 @@ def mapped_range(descriptor: int, start: int, end: int) -> Iterator[memoryview]:
 
     first = start - start % mmap.PAGESIZE
     try:
-        # Only a disk has a major number. To map a file on NFS or FUSE may mean to upload it first.
-        if not os.major(os.fstat(descriptor).st_dev):
+        # To map a file on NFS or FUSE may mean to upload it first.
+        if not is_on_disk(descriptor):
             return
         # Nothing is written, but ctypes tells the address only of writable memory.
         view = memoryview(mmap.mmap(descriptor, end - first, access=mmap.ACCESS_COPY, offset=first))

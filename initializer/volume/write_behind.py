@@ -23,6 +23,11 @@ def sync_data(descriptor: int) -> None:
             raise
 
 
+def is_on_disk(descriptor: int) -> bool:
+    """Only a block device has a major number. NFS, FUSE and tmpfs have none."""
+    return os.major(os.fstat(descriptor).st_dev) != 0
+
+
 class WriteBehind:
     """Thread-safe. A writer that gives up need not call `finish`."""
 
@@ -49,8 +54,8 @@ class WriteBehind:
         """With no thread or descriptor to spare, the sync before publishing does the work."""
         with contextlib.suppress(RuntimeError, OSError), contextlib.ExitStack() as unless_started:
             unless_started.callback(self._running.release)
-            # Only a disk has a major number. A FUSE volume may upload the whole file for each sync.
-            if os.major(os.fstat(self._descriptor).st_dev):
+            # A FUSE volume may upload the whole file for each sync.
+            if is_on_disk(self._descriptor):
                 unless_started.callback(os.close, own := os.dup(self._descriptor))
                 self._finishing = threading.Event()
                 threading.Thread(target=self._follow, args=(own, self._finishing), daemon=True).start()
