@@ -11,7 +11,7 @@ from initializer.core.errors import BadConfig, InitializerError, Transient
 from initializer.core.retry import Cancelled
 from initializer.core.urls import Url
 from initializer.net.gather import FULL_BURST, MOST_MILLISECONDS, gatherer
-from initializer.net.libcurl import E_PROXY, REQUEST_TARGET, Spool
+from initializer.net.libcurl import E_PROXY, REQUEST_TARGET
 from initializer.net.origin import target_of
 from initializer.net.route import Route, explain, new_handle, proxy_refusal
 
@@ -104,21 +104,22 @@ class Connection:
             and _LONG < handle.body_length - self._received < len(buffer)
         ):
             # The rest of the body fits, so libcurl can put it there, and no copy is needed.
-            with handle.body_in(buffer) as spool:
-                return self._collect(spool, min(len(buffer), _LARGEST_IN_PLACE))
-        self._collect(handle.body, min(len(buffer), _LONG))
+            with handle.body_in(buffer):
+                return self._collect(min(len(buffer), _LARGEST_IN_PLACE))
+        self._collect(min(len(buffer), _LONG))
         return handle.body.take_into(buffer)
 
     def chunks(self, size: int) -> Iterator[memoryview]:
         body, size = self._handle.body, min(size, _LARGEST_CHUNK)
-        while self._collect(body, size):
+        while self._collect(size):
             yield body.take()
 
-    def _collect(self, body: Spool, wanted: int) -> int:
+    def _collect(self, wanted: int) -> int:
         """Wait for about this much of the body, or less if that takes long, and return how much waits.
 
         What did arrive is handed out before a failure is raised.
         """
+        body = self._handle.body
         while wanted and not body.waiting and self._result is None:
             # A long chunk is either full, and so came fast enough, or it took all the time allowed.
             started = time.monotonic() if wanted < _LONG else None

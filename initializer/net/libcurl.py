@@ -219,12 +219,12 @@ class Handle:
         return result
 
     @contextlib.contextmanager
-    def body_in(self, memory: memoryview) -> Iterator[Spool]:
+    def body_in(self, memory: memoryview) -> Iterator[None]:
         """For a while, have the body written to the caller's memory."""
         own, self.body = self.body, Spool(memory)
         try:
             self._set(pycurl.WRITEDATA, self.body.file)
-            yield self.body
+            yield
         finally:
             borrowed, self.body = self.body, own
             self._set(pycurl.WRITEDATA, own.file)
