@@ -10,6 +10,7 @@ from initializer.core.manifest import Manifest
 from initializer.core.settings import DEFAULT_DESTINATION, Settings
 from initializer.run import pipeline
 from initializer.run.job import Job
+from initializer.run.publishing import publish_all
 from initializer.run.report import log_outcome, log_sources
 from initializer.run.setup import open_run
 
@@ -47,7 +48,7 @@ def _deliver(job: Job) -> dict[str, Manifest]:
         for root in run.roots:
             for selection in root.selections:
                 selection.forget_listing()
-        pipeline.publish_all(prepared)
+        publish_all(prepared)
     manifests = {}
     for root, outcome in prepared:
         assert outcome.manifest

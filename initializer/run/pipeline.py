@@ -1,6 +1,6 @@
 """The order of a run's steps."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 
 from initializer.core.errors import (
@@ -18,7 +18,6 @@ from initializer.run.assembly import Outcome
 from initializer.run.rounds import open_rounds
 from initializer.run.setup import Root, Run
 from initializer.sources.base import Item
-from initializer.volume import publish
 
 # For a command that only looks. Given the listed items, it returns a test for those that may be read
 # where they are stored, or None if the model has to be fetched.
@@ -56,14 +55,3 @@ def _examine_in_store(run: Run, root: Root, is_readable: Callable[[Item], bool])
     if any(item.packed for item in root.items):
         return Outcome(Arrangement(Layout(kind="tree", path=".")))  # What an archive holds is not known.
     return Outcome(examine(views.in_store(run, root, filter(is_readable, root.items)), run.settings))
-
-
-def publish_all(prepared: Sequence[tuple[Root, Outcome]]) -> None:
-    """Whatever can still be refused is refused for every root before the first one changes."""
-    updates = []
-    for root, outcome in prepared:
-        if outcome.tree and outcome.manifest:
-            place = root.destination
-            updates.append(publish.prepare(place.workspace, outcome.tree, outcome.manifest, place.old))
-    for update in updates:
-        update.commit()

@@ -13,6 +13,7 @@ import initializer
 from initializer.core.environment import Environment
 from initializer.run import pipeline
 from initializer.run.job import Job
+from initializer.run.publishing import publish_all
 from initializer.run.setup import open_run
 from initializer.volume import workspace
 from initializer.volume.folder import Folder
@@ -41,7 +42,7 @@ NEW = {
 
 def update(source: Path, dest: Path) -> None:
     with open_run(Job.of([(str(source), str(dest))], initializer.Settings(), Environment({})), "live") as run:
-        pipeline.publish_all([(run.roots[0], pipeline.prepare(run, run.roots[0]))])
+        publish_all([(run.roots[0], pipeline.prepare(run, run.roots[0]))])
 
 
 def under(top: str, files: dict[str, bytes]) -> dict[str, bytes]:

@@ -25,6 +25,7 @@ from initializer.core.log import log
 from initializer.core.manifest import Manifest, read_manifest
 from initializer.run import fingerprints, pipeline
 from initializer.run.job import Job
+from initializer.run.publishing import publish_all
 from initializer.run.report import log_outcome, log_sources
 from initializer.run.setup import open_run
 
@@ -126,7 +127,7 @@ class Watcher:
             if fingerprints.of_sources(run, root) != seen:
                 raise SourceChanged("the source changed during the download")
             until_tidy.enter_context(_signals_held())
-            pipeline.publish_all([(root, outcome)])
+            publish_all([(root, outcome)])
         assert outcome.manifest
         return outcome.manifest
 
