@@ -55,6 +55,10 @@ class SourceChanged(InitializerError):
     exit_code = 7
 
 
+class UploadInProgress(SourceChanged):
+    """The store shows that the model's files are still being written."""
+
+
 class UnsafeContent(InitializerError):
     """A name or link would leave the destination, two files clash, or a limit is exceeded."""
 

@@ -27,6 +27,8 @@ class Job:
     env: Environment
     gate: Gate
     discovered: Discovered | None
+    # False for a caller that polls, which gets UploadInProgress at once.
+    waits_for_uploads: bool = True
 
     @classmethod
     def of(cls, pairs: Iterable[tuple[str, str]], settings: Settings, env: Environment) -> "Job":
