@@ -1,7 +1,7 @@
 """What a source is. It lists and reads; retrying, verifying, unpacking and publishing happen elsewhere."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol
 
@@ -95,6 +95,23 @@ class Source(ABC):
     def probe(self, entry: Entry) -> None:
         """Raise unless this identity can still read this version. Override to fetch no byte at all."""
         self.open(entry, 0, 1 if entry.size and entry.ranged else None).close()
+
+    def written_at(self, entry: Entry) -> float | None:
+        """When the object was last written, in seconds since the epoch by the store's clock."""
+        return entry.modified
+
+    def now(self) -> float | None:
+        """The store's clock at present, or None if it is unknown. It costs no request."""
+        return None
+
+    def unfinished_uploads(self, keys: Sequence[str] = ()) -> list[tuple[str, float]]:
+        """The multipart uploads below the directory that was last listed, as far as the store tells.
+
+        Each is a path, relative like `Entry.path`, and the date of its latest activity by the store's
+        clock. Some stores answer only for an exact key, so `keys` names a few `Entry.key`s to ask about,
+        the most telling first. It makes one attempt and never raises.
+        """
+        return []
 
     def pin(self, revision: str) -> None:  # noqa: B027 - only stores with revisions need it
         """Have later snapshots list this past `Snapshot.revision`."""

@@ -1,8 +1,28 @@
 """Reads the dates that services send, as seconds since the epoch. A malformed date counts as none."""
 
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Mapping
 from datetime import UTC, datetime
 from email.utils import parsedate_to_datetime
+
+
+class StoreClock:
+    """A store's clock, read from its responses. Its dates cannot be compared with this machine's clock."""
+
+    def __init__(self) -> None:
+        # The store's time less the monotonic time.
+        self._offset: float | None = None
+
+    def update(self, headers: Mapping[str, str]) -> None:
+        if (date := http_date(headers.get("date"))) is not None:
+            # A cache repeats the date of the response that it stored, and says how old that is.
+            age = headers.get("age", "")
+            seconds = int(age) if age.isascii() and age.isdecimal() and len(age) < 10 else 0
+            self._offset = date + seconds - time.monotonic()
+
+    def now(self) -> float | None:
+        """Up to a second behind, as the Date header has whole seconds."""
+        return None if self._offset is None else self._offset + time.monotonic()
 
 
 def http_date(text: str | None) -> float | None:

@@ -4,6 +4,7 @@ import errno
 import os
 import re
 import stat
+import time
 from collections.abc import Iterator
 from urllib.parse import unquote
 
@@ -118,6 +119,14 @@ class LocalSource(Source):
         if os.path.islink(location):
             return NotFound(f"{location} is a link to nothing", "restore or mount what it points to.")
         return NotFound(f"nothing matches {location}{_neighbours(location)}", "check the path and its mount.")
+
+    def written_at(self, entry: Entry) -> float | None:
+        """The modification time. The change time also moves when the kubelet applies an fsGroup."""
+        _size, _, times = (entry.version or "").partition("-")
+        return int(times.rpartition("-")[0]) / 1e9
+
+    def now(self) -> float | None:
+        return time.time()
 
     def open(self, entry: Entry, start: int, end: int | None) -> Body:
         try:

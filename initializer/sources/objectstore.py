@@ -11,6 +11,7 @@ from initializer.core.errors import Denied, InitializerError, NotFound
 from initializer.core.paths import too_many_files
 from initializer.core.types import Entry, Snapshot
 from initializer.sources.base import Context, Source
+from initializer.sources.dates import StoreClock
 
 _HADOOP_MARKER = "_$folder$"
 _NEIGHBOURS_SHOWN = 5
@@ -26,6 +27,8 @@ class ObjectStore(Source):
     def __init__(self, context: Context, path: str) -> None:
         self.context = context
         self.path = path
+        # Subclasses update it from the response to each listing and `stat`.
+        self.clock = StoreClock()
         # The key that was last found, and whether as a folder.
         self.last_reading: tuple[str, bool] | None = None
         # In the order of their paths.
@@ -61,6 +64,9 @@ class ObjectStore(Source):
         if refusal and not folder_is_empty:
             raise refusal
         raise self._nothing_matched(refusal)
+
+    def now(self) -> float | None:
+        return self.clock.now()
 
     def spellings(self) -> Iterator[str]:
         """The path as typed comes first, as keys may really hold `//` or `%`; then what it likely means."""

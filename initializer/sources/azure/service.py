@@ -65,6 +65,7 @@ class AzureStore(ObjectStore):
         if not (response := self._request("HEAD", key, {}, {})):
             return None
         response.close()
+        self.clock.update(response.headers)
         try:
             entry = described(key, response.headers, self.inflate)
         except Garbled:
@@ -124,6 +125,7 @@ class AzureStore(ObjectStore):
             if query.get("marker"):
                 raise changed(self.uri)
             return Page([], [], "")
+        self.clock.update(response.headers)
         try:
             with response:
                 return read_page(self._chunks(response, _LARGEST_PAGE), folder, self.inflate)

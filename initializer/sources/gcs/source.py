@@ -153,6 +153,7 @@ class GcsSource(ObjectStore):
         )
 
     def _parsed(self, kind: type[T], response: Response) -> T:
+        self.clock.update(response.headers)
         document = response.json()
         try:
             return parsed(kind, document, f"the answer of {self.origin}", "check the endpoint.")

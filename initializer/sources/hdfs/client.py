@@ -11,6 +11,7 @@ from initializer.net.response import Response
 from initializer.net.transport import origin_of
 from initializer.sources import replies
 from initializer.sources.base import Context
+from initializer.sources.dates import StoreClock
 from initializer.sources.hdfs.config import HdfsConfig
 from initializer.sources.hdfs.kerberos import Kerberos
 from initializer.sources.logins import Login
@@ -32,15 +33,17 @@ class Unsupported(BadConfig):
 
 
 class WebHdfs:
-    def __init__(self, context: Context, config: HdfsConfig) -> None:
+    def __init__(self, context: Context, config: HdfsConfig, clock: StoreClock) -> None:
+        self._clock = clock
         self._config = config
         self._kerberos = Kerberos(config.principal, config.keytab) if config.principal else None
         self._transport = context.transport(config.tls)
         self._active = 0
 
     def document(self, kind: type[T], operation: str, path: str, **parameters: object) -> T:
-        reply = self.request(operation, path, **parameters).json()
-        return replies.parsed(kind, reply, f"the answer to {operation} for {path}", _ENDPOINT_FIX)
+        response = self.request(operation, path, **parameters)
+        self._clock.update(response.headers)
+        return replies.parsed(kind, response.json(), f"the answer to {operation} for {path}", _ENDPOINT_FIX)
 
     def request(self, operation: str, path: str, **parameters: object) -> Response:
         """A successful reply. One attempt asks each name node at most once."""

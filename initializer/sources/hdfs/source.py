@@ -67,7 +67,7 @@ class HdfsSource(ObjectStore):
             )
         self._config = HdfsConfig(context.env)
         self.origin = ";".join(sorted(map(str, self._config.namenodes)))
-        self._client = WebHdfs(context, self._config)
+        self._client = WebHdfs(context, self._config, self.clock)
         self._has_pages = True
 
     def snapshot(self) -> Snapshot:

@@ -14,6 +14,7 @@ from initializer.net.response import failure
 from initializer.net.tls import Tls
 from initializer.net.transport import REDIRECTS, Transport, basic_auth
 from initializer.sources.base import Body, Context, Source
+from initializer.sources.dates import StoreClock
 from initializer.sources.http.source import HttpSource
 from initializer.sources.parallel import in_parallel
 
@@ -60,6 +61,7 @@ class IndexSource(Source):
             )
         self._base, self._path = str(url).rstrip("/") + "/", path.lstrip("/")
         self._files: dict[str, tuple[Source, str]] = {}
+        self._clock = StoreClock()
         self.origin, self.uri = self._base, self._base + self._path
 
     def snapshot(self) -> Snapshot:
@@ -74,6 +76,9 @@ class IndexSource(Source):
     def open(self, entry: Entry, start: int, end: int | None) -> Body:
         source, own_key = self._files[entry.key]
         return source.open(replace(entry, key=own_key), start, end)
+
+    def now(self) -> float | None:
+        return self._clock.now()
 
     def _describe(self, root: str, key: str) -> Entry:
         # A file's source is kept, as it learns across listings whether the server's ETags are steady.
@@ -124,6 +129,7 @@ class IndexSource(Source):
             raise BadConfig(
                 f"{url} is not an HTML index", "name one file, or turn on the server's index pages."
             )
+        self._clock.update(response.headers)
         links = _Links()
         links.feed(response.read().decode(errors="replace"))
         return {name for link in links.found if (name := child_name(url, link))}

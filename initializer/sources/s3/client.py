@@ -93,9 +93,12 @@ class S3Client:
 
     def error(self, refusal: Refusal, subject: str) -> InitializerError:
         host, identity = self.route().host, self._session.identity()
-        on_amazon = is_amazon(f"//{host}")
-        known = Circumstances(self._config, self._bucket, host, on_amazon, identity, self._allowed)
+        known = Circumstances(self._config, self._bucket, host, self.is_on_amazon, identity, self._allowed)
         return error_for(refusal, subject, known)
+
+    @property
+    def is_on_amazon(self) -> bool:
+        return is_amazon(f"//{self.route().host}")
 
     def reply_shape(self, operation: str) -> Any:
         """For the SDK's parser."""

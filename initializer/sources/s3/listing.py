@@ -30,22 +30,22 @@ def parse_page(document: bytes) -> Page:
         root = ElementTree.fromstring(document, ElementTree.XMLParser(encoding="utf-8"))
     except ElementTree.ParseError:
         raise ValueError("it is not well-formed XML") from None
-    fields = _fields(root)
-    if _name(root) == "Error":
+    fields = fields_of(root)
+    if tag_of(root) == "Error":
         raise ValueError("it is an error")
-    if _name(root) != "ListBucketResult" and not _LISTING_FIELDS & fields.keys():
+    if tag_of(root) != "ListBucketResult" and not _LISTING_FIELDS & fields.keys():
         raise NotAListing
     decode = unquote_plus if fields.get("EncodingType") == "url" else str
     entries, folders = [], []
     for element in root:
-        if (name := _name(element)) == "Contents":
-            item = _fields(element)
+        if (name := tag_of(element)) == "Contents":
+            item = fields_of(element)
             size = _SIZE.fullmatch(item.get("Size", ""))
             key, version = decode(item.get("Key", "")), bare_etag(item.get("ETag", "")) or None
             modified = seconds_of(item.get("LastModified", ""))
             entries.append(Entry("", key, int(size[1]) if size else None, version, modified=modified))
         elif name == "CommonPrefixes":
-            folders.append(decode(_fields(element).get("Prefix", "")))
+            folders.append(decode(fields_of(element).get("Prefix", "")))
     if fields.get("IsTruncated", "").strip().lower() != "true":
         return Page(entries, folders, "")
     if token := fields.get("NextContinuationToken"):
@@ -67,9 +67,9 @@ def _shared(seconds: float) -> float:
     return seconds
 
 
-def _name(element: ElementTree.Element) -> str:
+def tag_of(element: ElementTree.Element) -> str:
     return element.tag.rpartition("}")[2]
 
 
-def _fields(element: ElementTree.Element) -> dict[str, str]:
+def fields_of(element: ElementTree.Element) -> dict[str, str]:
     return {child.tag.rpartition("}")[2]: child.text or "" for child in element}

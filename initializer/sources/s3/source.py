@@ -1,7 +1,7 @@
 """s3://, on AWS or any store that speaks its protocol."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from urllib.parse import parse_qsl, unquote
@@ -20,6 +20,7 @@ from initializer.sources.s3.config import S3Config
 from initializer.sources.s3.listing import NotAListing, parse_page, seconds_of
 from initializer.sources.s3.objects import Objects, size_of
 from initializer.sources.s3.refusals import Refusal
+from initializer.sources.s3.uploads import Uploads
 
 # MinIO stores no key with "//" or "..", and refuses to look for one.
 _IMPOSSIBLE_NAME = ("XMinioInvalidObjectName", "XMinioInvalidResourceName", "KeyTooLongError")
@@ -50,6 +51,7 @@ class S3Source(ObjectStore):
 
     def _use(self, client: S3Client) -> None:
         self._client, self._objects = client, Objects(client, self._bucket)
+        self._uploads = Uploads(client)
 
     def snapshot(self) -> Snapshot:
         found = self._try_both_clients() if self._untried else self._find()
@@ -110,6 +112,7 @@ class S3Source(ObjectStore):
                 return None
             raise self._client.error(reply, self.uri)
         headers = reply.headers
+        self.clock.update(headers)
         if headers.get("content-type", "").startswith("text/html") and "etag" not in headers:
             raise self._not_s3()
         self._objects.are_transformed |= headers.get("etag", "").startswith("W/")
@@ -136,12 +139,20 @@ class S3Source(ObjectStore):
                 reply, self._list_type = older, {}
         if isinstance(reply, Refusal):
             raise self._client.error(reply, self.uri)
+        self.clock.update(reply.headers)
         try:
             return parse_page(reply.read())
         except NotAListing:
             raise self._not_s3() from None
         except ValueError as error:
             raise Transient(f"the listing of {self.uri} cannot be read, as {error}") from None
+
+    def unfinished_uploads(self, keys: Sequence[str] = ()) -> list[tuple[str, float]]:
+        key, is_directory = self.last_reading or ("", False)
+        if not is_directory:
+            return []
+        prefix = f"{key}/" if key else ""
+        return [(name.removeprefix(prefix), date) for name, date in self._uploads.below(prefix, keys)]
 
     def _not_s3(self) -> BadConfig:
         return BadConfig(
