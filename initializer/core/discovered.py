@@ -26,3 +26,7 @@ class Discovered:
     settings: tuple[DiscoveredSetting, ...] = ()
     # Why no server was chosen, when the model got a plain verified copy.
     plain_because: str | None = None
+    # Why the path that the server opens is not certain, when the model was checked and left as it lies.
+    uncertain_because: str | None = None
+    # The server's arguments may turn off images and sound, so that it needs no processor.
+    text_only: bool = False

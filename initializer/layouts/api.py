@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import BinaryIO
 
+from initializer.core.discovered import Discovered
 from initializer.core.layout import Layout
 
 
@@ -31,6 +32,8 @@ class Tree:
     one_of_several: bool = False
     # Another tree of the run is the server's model folder, so this one is not held to the server's rules.
     auxiliary: bool = False
+    # What the pod showed of its server.
+    discovered: Discovered | None = None
 
 
 @dataclass(frozen=True)
