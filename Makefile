@@ -15,7 +15,7 @@ COMPILE := $(BIN)/uv pip compile --quiet --universal --python-version 3.11 --gen
 # Tests start the command hundreds of times, and each start would compile every import again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: help install demo test soak test-servers test-image test-cluster lint bench lock clean
+.PHONY: help install demo test soak test-servers test-image test-cluster test-node lint bench lock clean
 
 help: ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 15
@@ -39,6 +39,9 @@ test-image: $(READY) ## Build the container image and run it
 
 test-cluster: $(READY) ## Check the Kubernetes manifests against a real API server
 	$(PYTEST) -m cluster $(ARGS)
+
+test-node: $(READY) ## Run under Docker, a kubelet and a real kernel, in a QEMU guest
+	$(PYTEST) -m node tests/node $(ARGS)
 
 lint: $(READY) ## Check style, format, types and the direction of imports
 	$(BIN)/ruff check .

@@ -1,0 +1,32 @@
+from collections.abc import Iterator
+from pathlib import Path
+
+import pytest
+
+from tests.node import disks
+from tests.node.guest import Guest
+
+
+def pytest_itemcollected(item: pytest.Item) -> None:
+    item.add_marker(pytest.mark.node)
+    # The first test pays for building the disks. Each call to the guest has its own time limit.
+    item.add_marker(pytest.mark.timeout(3600))
+
+
+@pytest.fixture(scope="session")
+def checkout(tmp_path_factory: pytest.TempPathFactory) -> Path:
+    """A copy of this work tree's source, with its bytecode."""
+    disks.require_host()
+    return disks.copy_checkout(tmp_path_factory.mktemp("checkout"))
+
+
+@pytest.fixture(scope="session")
+def checkout_disk(checkout: Path) -> Path:
+    return disks.make_disk(checkout.with_suffix(".img"), "64M", checkout)
+
+
+@pytest.fixture(scope="session")
+def guest(checkout_disk: Path, tmp_path_factory: pytest.TempPathFactory) -> Iterator[Guest]:
+    """One guest for all tests, so each test uses paths of its own and unmounts what it mounts."""
+    with Guest(tmp_path_factory.mktemp("guest"), checkout_disk) as running:
+        yield running
