@@ -25,6 +25,7 @@ _MODULES = {
     "hdfs": "hdfs.source",
     "webhdfs": "hdfs.source",
     "mlflow-artifacts": "registries.mlflow_artifacts",
+    "runs": "registries.mlflow_run",
     "http": "http.source",
     "https": "http.source",
     "file": "local",
@@ -71,7 +72,7 @@ def _module_for(uri: str, scheme: str, context: Context) -> str:
     if not scheme:
         return "local"
     if scheme not in _MODULES:
-        known = ", ".join(f"{name}://" for name in (*_MODULES, *registries.SCHEMES))
+        known = ", ".join(f"{name}://" for name in dict.fromkeys((*_MODULES, *registries.SCHEMES)))
         raise BadConfig(
             f"{scheme}:// is not a known kind of source",
             f"use a path or one of {known}, or define a remote in RCLONE_CONFIG_{scheme.upper()}_TYPE.",
@@ -87,6 +88,8 @@ def url_beside(url: Url, name: str) -> Url:
     """The address of a relative name in the directory that holds the file at `url`."""
     address, mark, query = url.reveal(), "", ""
     if url.scheme in ("http", "https"):
+        # `#` is legal in the name of a blob, and elsewhere begins a fragment that is about the file alone.
+        address = address if _AZURE.match(address) else address.partition("#")[0]
         (address, mark, query), name = address.partition("?"), quote(name)
     elif url.scheme == "s3":
         address = re.sub(r"\?versionId=.*", "", address)

@@ -1,7 +1,7 @@
 """What a source is. It lists and reads; retrying, verifying, unpacking and publishing happen elsewhere."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol
 
@@ -10,6 +10,7 @@ from initializer.core.profiles import PROFILES, Profile, SourceKind
 from initializer.core.retry import Retry
 from initializer.core.settings import Settings
 from initializer.core.types import Checksum, Entry, Snapshot
+from initializer.core.urls import Url
 
 if TYPE_CHECKING:
     from initializer.net.tls import Tls
@@ -23,11 +24,15 @@ class Context:
     env: Environment
     settings: Settings
     retry: Retry
-    # A folder that goes when the run ends; create it on first use. The root may be read-only,
-    # so a source writes nowhere else.
+    # The start of the path of any temporary file, which goes when the run ends. Create its directory on
+    # first use. The root may be read-only, so a source writes nowhere else.
     scratch: str
     # The folders that this run writes to.
     destinations: tuple[str, ...] = ()
+    # Raises for an address that the run may not fetch from. A source calls it for those that it finds itself.
+    admit: Callable[[Url], None] = lambda _: None
+    # A registry entry chose the source's host, so credentials that name no host stay in the pod.
+    from_registry: bool = False
 
     @property
     def profile(self) -> Profile:
@@ -112,6 +117,9 @@ class Source(ABC):
         the most telling first. It makes one attempt and never raises.
         """
         return []
+
+    def check_companion(self, entry: Entry, companion: Entry) -> None:  # noqa: B027 - most URIs pin nothing
+        """Raise BadConfig if the URI pins the single `entry`, and `companion` may be of a later upload."""
 
     def pin(self, revision: str) -> None:  # noqa: B027 - only stores with revisions need it
         """Have later snapshots list this past `Snapshot.revision`."""

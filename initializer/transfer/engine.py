@@ -4,6 +4,7 @@ import contextlib
 import os
 import threading
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -72,7 +73,8 @@ class Engine:
         waived, damaged = self._hints.settle(self._fetch_all(items, arrived))
         self._fetch_all(damaged, arrived)
         for item, file in waived:
-            arrived(item, _described(file, item))
+            # With no version it is never reused, so the next run can put right what may be damage.
+            arrived(item, replace(_described(file, item), version=None))
 
     def _check_space(self, items: Sequence[Item]) -> None:
         staged, needed = set(self._area.names()), 0
