@@ -87,7 +87,7 @@ class Budget:
     def here(cls, connections: int | None = None) -> "Budget":
         return cls.within(
             limits.cpu_limit(),
-            limits.memory_limit(),
+            limits.working_memory_limit(),
             connections,
             resident=limits.resident_memory(),
             descriptors=limits.descriptor_limit(),

@@ -3,6 +3,8 @@
 Where the limit has room for the model, its pages stay, so that the server does not read it from the
 disk again. Otherwise they are dropped or never made. Either way few are dirty at a time: the kernel
 can reclaim clean pages, but on NFS it lets dirty ones grow until the pod is killed.
+
+The pages of a volume in memory cannot be dropped at all, so writing there stops short of the limit.
 """
 
 import errno
@@ -11,7 +13,7 @@ import mmap
 import os
 from typing import Any
 
-from initializer.volume.limits import memory_limit, node_memory, resident_memory
+from initializer.volume.limits import memory_full, memory_limit, memory_room, node_memory, resident_memory
 from initializer.volume.write_behind import UNSUPPORTED, WriteBehind, sync_data
 
 # O_DIRECT needs offsets and lengths in whole blocks. No common disk has larger ones.
@@ -21,6 +23,8 @@ _STEP = 8 * 2**20
 # Starting the write-back of each tiny file would cost more than it saves.
 _SMALLEST_RELEASED = 2**20
 _LEAST_BETWEEN_SYNCS = 16 * 2**20
+_LEAST_BETWEEN_MEMORY_CHECKS = 2**20
+_MAX_BETWEEN_MEMORY_CHECKS = 64 * 2**20
 _KEEP_SIZE_AND_PUNCH = 0x3
 _SYNC_FILE_RANGE_WRITE = 0x2
 
@@ -39,8 +43,28 @@ class _Policy:
         return self._left >= 0
 
 
-# One for the process, as the limit is.
+class _MemoryGuard:
+    """Stops writes to a volume in memory before the kernel kills us, where their size was not known."""
+
+    def __init__(self) -> None:
+        # By device: the bytes that may still be written before the next check.
+        self._allowance: dict[int, int] = {}
+
+    def wrote(self, descriptor: int, device: int, count: int) -> None:
+        left = self._allowance[device] = self._allowance.get(device, 0) - count
+        if left >= 0:
+            return
+        room = memory_room(descriptor)
+        if room and not room.size:
+            raise memory_full(room)
+        # A quarter, as our own memory and other volumes may grow too.
+        share = min(room.size // 4, _MAX_BETWEEN_MEMORY_CHECKS) if room else _MAX_BETWEEN_MEMORY_CHECKS
+        self._allowance[device] = max(_LEAST_BETWEEN_MEMORY_CHECKS, share)
+
+
+# One of each for the process, as the limit is.
 _policy: _Policy | None = None
+_guard = _MemoryGuard()
 
 
 def expect(size: int | None) -> bool:
@@ -73,7 +97,9 @@ def write_out(descriptor: int, start: int, length: int) -> None:
 
 def reserve(descriptor: int, size: int) -> None:
     """Allocate a file's blocks at once, if the volume can. os.posix_fallocate would write them instead."""
-    _libc("fallocate")(descriptor, 0, 0, size)
+    # In memory that could pass the limit in one call, with no chance to say why.
+    if memory_room(descriptor) is None:
+        _libc("fallocate")(descriptor, 0, 0, size)
 
 
 def punch_hole(descriptor: int, start: int, length: int) -> None:
@@ -120,6 +146,7 @@ class PageFlusher:
     def __init__(self, descriptor: int, *, writing: bool = True) -> None:
         self._descriptor = descriptor
         self._writing = writing
+        self._device = os.fstat(descriptor).st_dev if writing else 0
         self._behind = WriteBehind(descriptor)
         self._ahead = 0
         self._reached = 0
@@ -130,10 +157,13 @@ class PageFlusher:
         """From any thread, for bytes that the cursor will reach only later."""
         self._ahead += count
         self._behind.wrote(self._ahead)
+        _guard.wrote(self._descriptor, self._device, count)
 
     def done_up_to(self, offset: int) -> None:
         if self._writing:
             self._behind.wrote(max(offset, self._ahead))
+            # However small a file is, it takes a page.
+            _guard.wrote(self._descriptor, self._device, max(BLOCK, offset - max(self._reached, self._ahead)))
         self._reached = offset
         if offset - self._released < _STEP:
             return
