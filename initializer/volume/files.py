@@ -11,6 +11,7 @@ from collections.abc import Iterable, Iterator
 from initializer.core import paths
 from initializer.core.errors import BadConfig, BadDestination, InitializerError, NoSpace
 from initializer.core.text import human_size
+from initializer.volume import limits
 from initializer.volume.folder import FOLDER_MODE, Folder, add_mode
 from initializer.volume.pages import PageFlusher
 
@@ -81,13 +82,20 @@ def remove_tree(location: str) -> None:
 
 
 def free_space(folder: str | int) -> int | None:
+    """How much this container can still write to a volume. On a tmpfs, its memory limit counts too."""
+    free, memory = free_on_volume(folder), limits.memory_room(folder)
+    return memory.size if memory and (free is None or memory.size < free) else free
+
+
+def free_on_volume(folder: str | int) -> int | None:
     """None where the file system does not say, as some FUSE ones do not."""
     volume = os.statvfs(folder)
     return volume.f_bavail * volume.f_frsize if volume.f_blocks else None
 
 
 def require_space(folder: str, needed: int, subject: str) -> None:
-    free = free_space(folder)
+    limits.require_memory(folder, needed, subject)
+    free = free_on_volume(folder)
     if free is not None and needed > free:
         raise NoSpace(
             f"{subject} needs {human_size(needed)} of space, and its volume has {human_size(free)} free",
@@ -113,6 +121,8 @@ def volume_error(error: OSError, folder: str) -> InitializerError:
             f"no more files can be opened ({error.strerror})",
             "raise the limit on open files (ulimit -n), or lower STORAGE_CONNECTIONS.",
         )
+    if isinstance(error, limits.MemoryFull):
+        return NoSpace(f"{folder} is full: {error.strerror}", limits.MEMORY_FIX)
     if is_out_of_space(error) or error.errno == errno.EFBIG:
         return NoSpace(
             f"the volume of {folder} is full ({error.strerror})",

@@ -15,6 +15,7 @@ from initializer.transfer.cache.store import Record, Store, identity_of
 from initializer.transfer.cache.turns import Turns
 from initializer.transfer.checksums import Digests
 from initializer.transfer.progress import Progress
+from initializer.volume import limits
 from initializer.volume.files import RoomFreed, is_out_of_space, read_file, remove_file
 from initializer.volume.staged import StagedFile
 
@@ -23,6 +24,8 @@ _OVERHEAD_FOR_EACH = 8 * 2**10
 _OVERHEAD = 256 * 2**10
 # An archive needs room for itself and for what it unpacks to, which is not known in advance.
 _ROOM_FOR_AN_ARCHIVE = 3
+# What a cache in memory leaves of the memory limit, for buffers and the pages of other volumes.
+_WORKING_MEMORY = 48 * 2**20
 
 
 @contextlib.contextmanager
@@ -39,7 +42,8 @@ def open_cache(settings: Settings, retry: Retry, destinations: Sequence[str]) ->
         return
     shared = [path for path in destinations if os.stat(path).st_dev == store.device]
     volume = (usage := os.statvfs(shared[0])).f_blocks * usage.f_frsize if shared else 0
-    with contextlib.closing(NodeCache(store, settings, retry, volume)) as cache:
+    in_memory = any(limits.memory_room(path) for path in destinations)
+    with contextlib.closing(NodeCache(store, settings, retry, volume, in_memory=in_memory)) as cache:
         try:
             yield cache
         except (NoSpace, OSError) as error:
@@ -51,8 +55,14 @@ def open_cache(settings: Settings, retry: Retry, destinations: Sequence[str]) ->
 
 
 class NodeCache:
-    def __init__(self, store: Store, settings: Settings, retry: Retry, shared_volume: int) -> None:
-        """`shared_volume` is the size of the cache's volume if a destination is on it too, else 0."""
+    def __init__(
+        self, store: Store, settings: Settings, retry: Retry, shared_volume: int, *, in_memory: bool = False
+    ) -> None:
+        """`shared_volume` is the size of the cache's volume if a destination is on it too, else 0.
+
+        `in_memory` says that a destination's files count against the memory limit.
+        """
+        self._in_memory = in_memory
         self._store = store
         self._settings = settings
         self._retry = retry
@@ -79,6 +89,10 @@ class NodeCache:
             if beside and (capacity := self._store.capacity()) is not None:
                 unpacked = sum(size * (_ROOM_FOR_AN_ARCHIVE - 1) for size, packed in sizes if packed)
                 room = min(room, capacity - beside - unpacked)
+            if memory := self._store.memory_room():
+                # Evicting would free other containers' memory and not ours, so add only what fits.
+                for_model = model * _ROOM_FOR_AN_ARCHIVE if self._in_memory else 0
+                room = min(room, memory.size - _WORKING_MEMORY - for_model)
             for item in filter(_cacheable, items):
                 if (size := item.entry.size or 0) <= room:
                     room -= size

@@ -20,7 +20,8 @@ from typing import NamedTuple
 
 from initializer.core.log import log
 from initializer.core.types import Entry
-from initializer.volume.files import free_space, make_folder, read_descriptor
+from initializer.volume import limits
+from initializer.volume.files import free_on_volume, make_folder, read_descriptor
 from initializer.volume.folder import Folder
 from initializer.volume.mutex import Mutex
 from initializer.volume.pages import PageFlusher
@@ -143,9 +144,12 @@ class Store:
         finally:
             os.close(descriptor)
 
+    def memory_room(self) -> limits.MemoryRoom | None:
+        return limits.memory_room(self._objects.descriptor)
+
     def capacity(self) -> int | None:
         """The volume's free space if the cache were empty."""
-        free = free_space(self._objects.descriptor)
+        free = free_on_volume(self._objects.descriptor)
         return None if free is None else free + sum(status.st_size for status, _ in _files(self._objects))
 
     def make_room(self, needed: int, *, beside: int = 0, spare: Collection[str] = ()) -> bool:
@@ -157,7 +161,7 @@ class Store:
             if abs(time.time() - status.st_mtime) > _ABANDONED_AFTER_SECONDS:
                 self._incoming.remove(name)
         objects = sorted(_files(self._objects), key=lambda found: found[0].st_mtime_ns)
-        free = free_space(self._objects.descriptor)
+        free = free_on_volume(self._objects.descriptor)
         excess = sum(status.st_size for status, _ in objects) + needed - self.limit
         excess = max(excess, 0 if free is None else needed + beside - free)
         evicted = False
