@@ -20,8 +20,8 @@ _GROUPS = {
         *("allow_sources", "pickles", "pickle_imports"),
     ),
     "Transfer": (
-        *("wait", "wait_marker", "cache", "cache_size", "connections", "retry_seconds", "max_attempts"),
-        *("connect_timeout", "read_timeout"),
+        *("wait", "wait_marker", "settle", "cache", "cache_size", "connections", "retry_seconds"),
+        *("max_attempts", "connect_timeout", "read_timeout"),
     ),
     "Limits": ("max_files", "max_depth", "max_unpacked_size"),
     "For watch": ("interval", "notify", "listen"),

@@ -102,4 +102,4 @@ class RangeIgnored(Unavailable):
 
 
 def changed(subject: str) -> SourceChanged:
-    return SourceChanged(f"{subject} changed while it was being read")
+    return SourceChanged(f"{subject} changed while it was being read", "let the upload end, and run again.")

@@ -80,6 +80,9 @@ class Settings:
 
     wait: float = _option(0.0, "seconds", "nothing", "SECONDS", "wait this long for the model to appear")
     wait_marker: str | None = _option(None, "text", "selection", "NAME", "the file that ends an upload")
+    settle: float = _option(
+        30.0, "seconds", "nothing", "SECONDS", "the silence that ends an upload (default: 30)"
+    )
     cache: str | None = _option(None, "text", "nothing", "DIR", "share downloads through this directory")
     cache_size: int = _option(100 * 2**30, "size", "nothing", "SIZE", "evict from the cache above this size")
     connections: int | None = _option(

@@ -10,10 +10,11 @@ from initializer.core.errors import (
     Mismatch,
     SourceChanged,
     UnsafeContent,
+    UploadInProgress,
 )
 from initializer.core.layout import Layout
 from initializer.layouts import Arrangement, examine
-from initializer.run import assembly, fingerprints, needs, placement, views
+from initializer.run import assembly, fingerprints, needs, placement, settling, views
 from initializer.run.assembly import Outcome
 from initializer.run.rounds import open_rounds
 from initializer.run.setup import Root, Run
@@ -31,21 +32,28 @@ def prepare(run: Run, root: Root, peek: Peek | None = None) -> Outcome:
     """
     for selection in root.selections:
         selection.list_first(run.waiter, None if peek else root.destination.old)
+    if not peek and (manifest := fingerprints.current_manifest(run, root)):
+        return Outcome(Arrangement(manifest.layout), manifest)
+    for selection in root.selections:
+        settling.settle(run, selection)
     if peek and (readable := peek(root.items)):
         return _examine_in_store(run, root, readable)
-    if manifest := fingerprints.current_manifest(run, root):
-        return Outcome(Arrangement(manifest.layout), manifest)
     with open_rounds(run, root) as rounds:
         fault: InitializerError | None
         while True:
+            patience = run.settings.settle / 10
             try:
                 outcome = assembly.assemble(run, root, rounds.fetch_until_steady())
                 if peek or not (fault := outcome.refusal):
                     return outcome
+                if any(finding.code == "missing-shard" for finding in outcome.arrangement.layout.findings):
+                    patience = run.settings.settle
+            except UploadInProgress:
+                raise
             except (BadLayout, Mismatch, SourceChanged, Corrupt, UnsafeContent) as error:
                 fault = error
             # A missing shard or a wrong digest is also what an unfinished upload looks like.
-            rounds.wait_for_change(fault)
+            rounds.wait_for_change(fault, patience)
 
 
 def _examine_in_store(run: Run, root: Root, is_readable: Callable[[Item], bool]) -> Outcome:

@@ -6,10 +6,18 @@ from collections import ChainMap
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, BinaryIO, NamedTuple
 
-from initializer.core.errors import Corrupt, InitializerError, Mismatch, SourceChanged, UnsafeContent
+from initializer.core.errors import (
+    BadLayout,
+    Corrupt,
+    InitializerError,
+    Mismatch,
+    SourceChanged,
+    UnsafeContent,
+    UploadInProgress,
+)
 from initializer.core.log import log
 from initializer.core.types import Checksum
-from initializer.run import fingerprints, needs, placement
+from initializer.run import fingerprints, needs, placement, settling
 from initializer.run.selection import Selection
 from initializer.run.setup import Root, Run
 from initializer.sources.base import Item
@@ -71,8 +79,8 @@ class Rounds:
     def fetch_until_steady(self) -> Fetched:
         selections, changes, self._complete = self._root.selections, 0, False
         while True:
-            members = [self._published_members(selection) for selection in selections]
             try:
+                members = [self._published_members(selection) for selection in selections]
                 needs.skip_unneeded(self._run, self._root)
                 self._fetch(self._missing(members))
                 if needs.follow_references(self._run, self._root, self._open):
@@ -81,6 +89,8 @@ class Rounds:
                     self._complete = True
                     return Fetched(self._decoded(), members, self._unpacker)
                 change = SourceChanged("the listing changed during the download")
+            except UploadInProgress:
+                raise
             except SourceChanged as error:
                 change = error
                 self._run.retry.pause(_PAUSE_AFTER_CHANGE * changes)
@@ -95,10 +105,17 @@ class Rounds:
                 )
             log.warning("%s; fetching what differs", change.cause)
 
-    def wait_for_change(self, fault: InitializerError) -> None:
-        """Return once another round may end better. Raise `fault` if --wait is used up, or is no use."""
+    def wait_for_change(self, fault: InitializerError, patience: float) -> None:
+        """Return once another round may end better. Raise `fault` if --wait is used up, or is no use.
+
+        A model that was written in the last `patience` seconds is waited for without --wait too.
+        """
         self.close()
         self._root.destination.workspace.clear_made()
+        if isinstance(fault, BadLayout | Mismatch) and settling.wait_for_more_files(
+            self._run, self._root.selections, patience, fault.cause
+        ):
+            return
         try:
             if isinstance(fault, Corrupt | UnsafeContent):
                 raise fault
@@ -149,8 +166,10 @@ class Rounds:
         return self._run.retry(lambda: item.source.checksum(item.entry))
 
     def _list_again(self, selections: Sequence[Selection]) -> bool:
-        changed = [selection.list_again(self._run.waiter) for selection in selections]
-        return any(changed)
+        changed = [selection for selection in selections if selection.list_again(self._run.waiter)]
+        for selection in changed:
+            settling.settle(self._run, selection)
+        return bool(changed)
 
     def _published_members(self, selection: Selection) -> dict[str, StagedFile] | None:
         old = self._root.destination.old

@@ -1,5 +1,6 @@
 """One SRC DEST pair: what its source lists now, and where that lands."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
@@ -12,17 +13,20 @@ from initializer.core.redaction import printable
 from initializer.core.text import some_of
 from initializer.core.types import Entry, Snapshot
 from initializer.core.urls import Url
-from initializer.run import placement
+from initializer.run import placement, uploads
 from initializer.run.listing import list_source
 from initializer.run.waiting import Waiter
 from initializer.sources import open_source, url_beside
 from initializer.sources.base import Context, Item, Source
+from initializer.transfer.remote_file import open_remote
 from initializer.volume.published import Published
 
 if TYPE_CHECKING:
     from initializer.trust.lockfile import Lockfile, Pin
 
 Known = Callable[[], Iterable[Entry]]
+
+_HEAD_BYTES = 256
 
 
 class Located(NamedTuple):
@@ -51,8 +55,11 @@ class Selection:
         self.pin: Pin | None = None
         # Relative names that a single file refers to, and that are fetched from beside it.
         self.companions: tuple[str, ...] = ()
-        # Paths in the root that --only-needed leaves out, now or when the lock was written.
+        # Weights of an earlier upload that would hide later ones, by their paths in the source.
+        self.leftovers: frozenset[str] = frozenset()
+        # Paths in the root that are left out, now or when the lock was written: those, and by --only-needed.
         self.skipped: frozenset[str] = frozenset()
+        self.marker_date: float | None = None
         self._beside: dict[str, Source] = {}
         self._context = context
         self._admit = admit
@@ -76,17 +83,18 @@ class Selection:
         def known() -> Iterable[Entry]:
             return old.entries_from(self.uri, self.source.origin) if old else ()
 
-        self._adopt(waiter.until_complete(self.located.url, self.uri, lambda: self._list(known)))
+        self._adopt(waiter.until_complete(self.uri, lambda: self._list_with_marker(known)))
 
     def list_again(self, waiter: Waiter) -> bool:
         """Return whether the model has changed. Files that the filters leave out may come and go."""
         earlier = self.snapshot
         snapshot = waiter.until_complete(
-            self.located.url, self.uri, lambda: self._list(lambda: earlier.entries), earlier
+            self.uri, lambda: self._list_with_marker(lambda: earlier.entries), earlier
         )
         changed = self._wanted(snapshot) != [item.entry for item in self.items]
         if changed:
             self._adopt(snapshot)
+        self.snapshot = snapshot
         return changed
 
     def follow(self, names: Iterable[str], waiter: Waiter) -> bool:
@@ -101,8 +109,14 @@ class Selection:
         return True
 
     def skip(self, unneeded: Iterable[str]) -> None:
-        locked = (paths.join(self.folder, path) for path in (self.pin.locked.skipped if self.pin else ()))
-        self.skipped = frozenset((*unneeded, *locked))
+        always = self.pin.locked.skipped if self.pin else self.leftovers
+        self.skipped = frozenset((*unneeded, *(paths.join(self.folder, path) for path in always)))
+
+    def stored_files(self) -> Iterator[uploads.StoredFile]:
+        """Yield each item of which the store tells when it was written."""
+        for item in self.items:
+            if (date := item.source.written_at(item.entry)) is not None:
+                yield uploads.StoredFile(date, item.entry.path, item.entry.size or 0)
 
     @property
     def needed(self) -> list[Item]:
@@ -137,6 +151,22 @@ class Selection:
             return False
         return True
 
+    def _list_with_marker(self, known: Known) -> Snapshot:
+        snapshot, marker = self._list(known), self._context.settings.wait_marker
+        if marker and snapshot.single:
+            with contextlib.closing(
+                open_source(url_beside(self.located.url, marker), self._context)
+            ) as other:
+                self.marker_date = other.written_at(self._context.retry(other.snapshot).entries[0])
+        elif marker:
+            if not (found := next((entry for entry in snapshot.entries if entry.path == marker), None)):
+                raise NotFound(
+                    f"the marker {marker} is missing from {self.uri}",
+                    "upload it after the model's last file, and give STORAGE_WAIT long enough.",
+                )
+            self.marker_date = self.source.written_at(found)
+        return snapshot
+
     def _list(self, known: Known) -> Snapshot:
         try:
             snapshot = list_source(self.source, self._context.retry, known)
@@ -145,7 +175,11 @@ class Selection:
                 raise
             return self.pin.resolve(None)
         if snapshot.single and self.companions:
-            found = filter(None, map(self._companion, self.companions))
+            found = list(filter(None, map(self._companion, self.companions)))
+            for entry in () if self.pin else found:
+                self._context.retry(
+                    functools.partial(self.source.check_companion, snapshot.entries[0], entry)
+                )
             snapshot = replace(snapshot, entries=(*snapshot.entries, *found))
         self._wanted(snapshot)  # Raises here if files are lacking, so that they can be waited for.
         return snapshot
@@ -176,3 +210,20 @@ class Selection:
         if snapshot.single and self._beside:
             self.items = [replace(i, source=self._beside.get(i.entry.path, i.source)) for i in self.items]
         self.snapshot = snapshot
+        self.leftovers = frozenset() if self.pin else self._find_leftovers()
+        self.skip(())
+
+    def _find_leftovers(self) -> frozenset[str]:
+        found = uploads.leftovers(list(self.stored_files()), self._head)
+        if found and found != self.leftovers:
+            log.info("leaving out older weights, which would hide newer ones: %s", some_of(sorted(found)))
+        return frozenset(found)
+
+    def _head(self, path: str) -> bytes:
+        item = next(item for item in self.items if item.entry.path == path)
+        with (
+            contextlib.suppress(SourceChanged),
+            open_remote(item.source, item.entry, self._context.retry) as file,
+        ):
+            return file.read(_HEAD_BYTES)
+        return b""

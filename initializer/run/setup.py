@@ -89,7 +89,7 @@ def open_run(job: Job, place: Place = "destination") -> Iterator[Run]:
     workspaces = {mount: Workspace(scratch or mount, live=place == "live") for mount in grouped}
     written = () if scratch else tuple(grouped)
     context = Context(env, settings, retry, next(iter(workspaces.values())).scratch, written)
-    waiter = Waiter(context)
+    waiter = Waiter(context, waits_for_uploads=job.waits_for_uploads)
     with (
         _naming_the_volume(written or (os.path.dirname(scratch or ""),), bool(scratch)),
         contextlib.ExitStack() as stack,

@@ -60,6 +60,7 @@ def _placed(run: Run, root: Root, tree: Tree) -> Tree:
         tree,
         name_hint=without_archive_suffix(last_part),
         pairs=tuple(selection.folder for selection in root.selections),
+        discovered=run.job.discovered,
         mount_name=os.path.basename(root.mount),
         one_of_several=len(run.job.sources) > 1,
         auxiliary=root is not run.roots[0] or _holds_live_adapters(run, tree),

@@ -85,7 +85,7 @@ def test_a_model_that_never_settles_fails_and_leaves_the_old_one(
     rewrite = Call(lambda _: bucket.put({"b.bin": b"%d" % next(numbers)}, "m"))
     churn = proxy.add(rewrite, is_listing, times=ALWAYS)
 
-    run(bucket.uri("m"), dest, env=bucket.env(proxy.url)).fails(Exit.SOURCE_CHANGED, "Fix:")
+    run(bucket.uri("m"), dest, "--settle", 0, env=bucket.env(proxy.url)).fails(Exit.SOURCE_CHANGED, "Fix:")
 
     assert churn.hits < 20
     assert (published(dest), manifest(dest)) == (MODEL, before)

@@ -6,9 +6,11 @@ import pytest
 
 import initializer
 from initializer import Settings
+from initializer.core.errors import changed
 from initializer.core.manifest import model_digest
 from initializer.core.settings import OPTIONS
 from tests.support.command import published, tree
+from tests.support.samples import tar_of
 
 
 def fetch(store, dest, **options):
@@ -82,3 +84,19 @@ def test_waiting_for_files_that_arrive_in_turn_reads_each_once(store, dest, tmp_
     fetch(store, dest, wait=600, expect_digest=digest)
 
     assert (tree(dest), store.reads) == (shards, dict.fromkeys(shards, 1))
+
+
+def test_an_archive_that_is_overwritten_while_its_old_members_are_checked_is_fetched(store, dest):
+    store.has_checksums = False
+    store.files = {"model.tar": tar_of({"a": b"old"})}
+    fetch(store, dest, md5=False)
+
+    def overwritten(entry):
+        del store.checksum
+        store.files = {"model.tar": tar_of({"a": b"new"})}
+        raise changed(entry.key)
+
+    store.checksum = overwritten
+    fetch(store, dest)
+
+    assert tree(dest) == {"a": b"new"}

@@ -72,6 +72,7 @@ def test_a_shard_that_its_index_names_is_waited_for(dest, tmp_path):
     with start(source, dest, *MARKED) as running:
         until_waiting(running, "model-2.bin")
         write_tree(tmp_path, {"next": b"2"}).joinpath("next").rename(source / "model-2.bin")
+        (source / "_SUCCESS").touch()
         running.wait().ok()
 
     assert tree(dest)["model-2.bin"] == b"2"

@@ -56,12 +56,16 @@ def allow(action: str, resource: str, **condition: Any) -> dict[str, Any]:
     return statement | ({"Condition": condition} if condition else {})
 
 
+def _reads_objects(request: Request) -> bool:
+    return request.method == "GET" and not re.search(r"[?&]upload(s|Id)\b", request.target)
+
+
 def is_listing(request: Request) -> bool:
-    return request.method == "GET" and "/" not in request.path.strip("/")
+    return _reads_objects(request) and "/" not in request.path.strip("/")
 
 
 def is_download(request: Request) -> bool:
-    return request.method == "GET" and not is_listing(request) and "attributes" not in request.query
+    return _reads_objects(request) and not is_listing(request) and "attributes" not in request.query
 
 
 def scope(request: Request) -> tuple[str, str]:
