@@ -1,11 +1,12 @@
 """`.model-manifest`, a stored format: add only fields with defaults, or raise the version and migrate."""
 
+import contextlib
 import errno
 import hashlib
 import itertools
 import os
 import stat
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import BinaryIO, Literal
 
@@ -13,6 +14,8 @@ from initializer.core import documents, paths
 from initializer.core.discovered import Discovered
 from initializer.core.errors import BadDestination, Corrupt, NotFound
 from initializer.core.layout import Layout
+
+_MAX_RECORD_BYTES = 2**16
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -106,6 +109,15 @@ def read_manifest(dest: str | os.PathLike[str]) -> Manifest:
     except ValueError as error:
         raise Corrupt(f"{location} is damaged ({error})", "fetch the model again.") from None
     return manifest
+
+
+def salvage_files(file: BinaryIO) -> Iterator[FileRecord]:
+    """Yield the file records that can still be read in a damaged manifest, without their sources."""
+    checked = documents.adapter_for(FileRecord)
+    while line := file.readline(_MAX_RECORD_BYTES):
+        with contextlib.suppress(ValueError):
+            if paths.is_plain((record := checked.validate_json(line.rstrip(b",\n"))).path):
+                yield replace(record, source=None, key=None, member=None)
 
 
 def _decode(file: BinaryIO) -> Manifest:

@@ -7,6 +7,8 @@ from initializer.core.errors import UnsafeContent
 MANIFEST = ".model-manifest"
 MUTEX = ".initializer-lock"
 WORK = ".initializer-work"
+# Starts the name of a file that was moved aside. It is the user's, so it is not reserved.
+KEPT = ".initializer-kept-"
 SIGNATURE = "model.sig"
 LOST_AND_FOUND = "lost+found"
 

@@ -14,5 +14,4 @@ def publish_all(prepared: Sequence[tuple[Root, Outcome]]) -> None:
         if outcome.tree and outcome.manifest:
             place = root.destination
             updates.append(publish.prepare(place.workspace, outcome.tree, outcome.manifest, place.old))
-    for update in updates:
-        update.commit()
+    publish.commit_all(updates)

@@ -106,7 +106,7 @@ def open_run(job: Job, place: Place = "destination") -> Iterator[Run]:
         lock = requirements.lock_for(len(job.sources))
         for root in roots:
             for index, pair in enumerate(grouped[root.mount]):
-                own = replace(context, scratch=f"{context.scratch}/{pair.position}")
+                own = replace(context, scratch=f"{context.scratch}-{pair.position}")
                 located = locate(
                     job.sources[pair.position], lock.sources[pair.position] if lock else None, own, waiter
                 )

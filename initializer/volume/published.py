@@ -7,16 +7,22 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from operator import attrgetter
+from typing import TYPE_CHECKING
 
 from initializer.core import paths
 from initializer.core.errors import Corrupt
 from initializer.core.log import log
-from initializer.core.manifest import FileRecord, Manifest, SourceRecord, read_manifest
+from initializer.core.manifest import FileRecord, Manifest, SourceRecord, read_manifest, salvage_files
 from initializer.core.settings import Settings
 from initializer.core.types import Checksum, Entry
+from initializer.core.version import GENERATOR
 from initializer.volume.files import read_descriptor, sha256_of_chunks
+from initializer.volume.seal import Seal, seal
 from initializer.volume.staged import UNCHECKED, StagedFile
 from initializer.volume.workspace import Workspace
+
+if TYPE_CHECKING:
+    from initializer.volume.records import Records
 
 # Asks the store which checksum it has for an object.
 Offered = Callable[[], Checksum | None]
@@ -24,24 +30,27 @@ Offered = Callable[[], Checksum | None]
 
 class Published:
     def __init__(self, workspace: Workspace, settings: Settings) -> None:
-        self._dest = workspace.dest
+        self._workspace, self._dest = workspace, workspace.dest
         self._settings = settings
         # The manifest without its files, which are in `_records`.
         self._header: Manifest | None = None
+        self._records: Records | None = None
         # The files that were read and found right, and their ctime then.
         self._rehashed: dict[str, int] = {}
         if status := self._dest.status(paths.MANIFEST):
-            self._sealed_at = min(status.st_mtime_ns, status.st_ctime_ns)
+            from initializer.volume import records
+
             try:
                 if not stat.S_ISREG(status.st_mode):
                     raise Corrupt(f"{workspace.root}/{paths.MANIFEST} is not a file")
                 manifest = read_manifest(workspace.root)
             except Corrupt as error:
-                log.warning("%s; its files count as somebody else's", error.cause)
-                return
-            from initializer.volume.records import Records
-
-            self._header, self._records = replace(manifest, files=()), Records(manifest.files)
+                log.warning("%s; only files that match one of its records count as ours", error.cause)
+                with contextlib.suppress(OSError), open(self._dest.open_file(paths.MANIFEST), "rb") as file:
+                    self._records = records.Records(salvage_files(file))
+            else:
+                self._header, self._records = replace(manifest, files=()), records.Records(manifest.files)
+        self._seal = Seal(workspace, self.paths()) if self._header else None
 
     @property
     def exists(self) -> bool:
@@ -59,14 +68,17 @@ class Published:
         return self._header.sources if self._header else ()
 
     def files(self) -> Iterator[FileRecord]:
-        return iter(self._records if self._header else ())
+        return iter(self._records or ())
+
+    def paths(self) -> Iterator[str]:
+        return (file.path for file in self.files())
 
     def made_folders(self) -> list[str]:
         changes = self._header.layout.changes if self._header else ()
         return [change.path for change in changes if change.action == "mkdir" and paths.is_plain(change.path)]
 
     def intact(self, file: FileRecord) -> bool:
-        """Any write moves a file's ctime, so only those newer than the manifest are read."""
+        """Whether a file is as we published it. It is read only if the manifest's seal does not cover it."""
         try:
             if not (status := self._dest.status(file.path)):
                 return False
@@ -77,7 +89,9 @@ class Published:
                 )
             if not stat.S_ISREG(status.st_mode) or status.st_size != file.size:
                 return False
-            if status.st_ctime_ns < self._sealed_at or self._rehashed.get(file.path) == status.st_ctime_ns:
+            if (self._seal and self._seal.covers(status)) or self._rehashed.get(
+                file.path
+            ) == status.st_ctime_ns:
                 return True
             if sha256_of_chunks(read_descriptor(self._dest.open_file(file.path))) != file.sha256:
                 return False
@@ -91,14 +105,19 @@ class Published:
             return False
         if not (all(map(self.intact, self.files())) and all(map(self._dest.is_folder, self.made_folders()))):
             return False
-        if self._rehashed:
-            with contextlib.suppress(OSError):
-                self._dest.touch(paths.MANIFEST)
+        if any(file.verified_by in UNCHECKED and file.version is None for file in self.files()):
+            return False  # Its checksum was waived.
+        self.reseal()
         return True
+
+    def reseal(self) -> None:
+        """Once every file has been found intact, spare the next run the hashing that this took."""
+        if self._rehashed:
+            seal(self._dest, self.paths())
 
     def copy_of(self, origin: str, entry: Entry, offered: Offered) -> StagedFile | None:
         """The file that this object became, if fetching it again would give the same."""
-        if self._header is None or entry.version is None:
+        if not (self._header and self._records) or entry.version is None:
             return None
         for file in self._records.with_key(entry.key):
             if file.source is None or self.sources[file.source].origin != origin or file.member is not None:
@@ -145,7 +164,9 @@ class Published:
             return True
         if self._settings.require_checksum:
             return False
-        return bool(self._header.md5) or not self._settings.md5 or offered() is None
+        # Another release may have waived a checksum, and left no sign of it.
+        had_none = bool(self._header.md5) and self._header.generator == GENERATOR
+        return had_none or not self._settings.md5 or offered() is None
 
     def _sources_may_overlap(self) -> bool:
         """A file that two sources both hold is recorded for one, so the other's members look incomplete."""

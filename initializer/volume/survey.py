@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 
 from initializer.core import paths
 from initializer.core.errors import BadDestination
-from initializer.core.log import log
 from initializer.volume.workspace import Workspace
 
 
@@ -17,6 +16,8 @@ class Survey:
     folders: set[str] = field(default_factory=set)
     # Files and links to remove or replace.
     stale: set[str] = field(default_factory=set)
+    # Those of them that we did not write, or that somebody has changed since.
+    unowned: set[str] = field(default_factory=set)
     # What others have put there, and whether each is a folder.
     foreign: dict[str, bool] = field(default_factory=dict)
 
@@ -27,10 +28,15 @@ def survey(
     arriving: Collection[str],
     folders: set[str],
     owned: set[str],
+    displaced: set[str],
     old_folders: set[str],
 ) -> Survey:
-    """Of `files`, those not `arriving` are in place. `owned` are the old model's other files."""
+    """Of `files`, those not `arriving` are in place.
+
+    `owned` are the old model's other files. `displaced` have to leave too, but are not ours to delete.
+    """
     dest, found, pending = workspace.dest, Survey(), [""]
+    folded = {path.casefold() for path in arriving} if _ignores_case(workspace) else ()
     while pending:
         folder = pending.pop()
         for name, is_folder in dest.scan(folder):
@@ -40,16 +46,18 @@ def survey(
             if is_folder and (path in folders or path in old_folders):
                 found.folders.add(path)
                 pending.append(path)
-            elif not is_folder and path in owned:
+            elif not is_folder and (path in owned or path in displaced or path in arriving):
                 found.stale.add(path)
+                if path not in owned:
+                    found.unowned.add(path)
             elif path in folders:
                 kind = "a link" if os.path.islink(f"{workspace.root}/{path}") else "a file"
                 raise in_the_way(workspace, path, f"is {kind}, and the model needs a folder there")
+            elif not is_folder and path not in files and path.casefold() in folded:
+                found.stale.add(path)
+                found.unowned.add(path)
             elif is_folder or path not in files:
                 found.foreign[path] = is_folder
-            elif path in arriving:
-                log.warning("replacing %s, which an earlier run did not put in %s", path, workspace.root)
-                found.stale.add(path)
     for path in with_parents(found.foreign):
         if path in files:
             raise in_the_way(workspace, path, "is a folder, and the model has a file of that name")
@@ -58,13 +66,17 @@ def survey(
 
 def refuse_names_that_fold_together(workspace: Workspace, files: Collection[str]) -> None:
     """On SMB and macOS volumes, the second of `a` and `A` would replace the first."""
-    if workspace.dest.status(paths.MUTEX.upper()):
+    if _ignores_case(workspace):
         seen: dict[str, str] = {}
         for path in files:
             if (other := seen.setdefault(path.casefold(), path)) != path:
                 raise in_the_way(
                     workspace, path, f"and {other} are one file on this volume, which ignores case"
                 )
+
+
+def _ignores_case(workspace: Workspace) -> bool:
+    return bool(workspace.dest.status(paths.MUTEX.upper()))
 
 
 def parent_of(path: str) -> str:

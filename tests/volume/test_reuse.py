@@ -3,6 +3,7 @@
 samples/release-0.1.0 holds destinations and a cache that this release wrote from a DatedStore with OBJECTS.
 """
 
+import json
 import shutil
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
@@ -10,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import initializer
-from tests.support.command import Exit, manifest_files, published, tree
+from tests.support.command import MANIFEST, Exit, manifest, manifest_files, published, tree
 from tests.support.proxy import FaultProxy, Flip
 from tests.support.quick import quick
 from tests.support.samples import digests, tar_of
@@ -152,3 +153,19 @@ def test_files_are_found_among_many_records(site, dest):
     assert site.reads("s3://odd/x/", dest) == 1
 
     assert digests(tree(dest)) == digests(files | {"3/3": b"changed"})
+
+
+@pytest.mark.parametrize("writer", ["this release", "an earlier release"])
+def test_a_file_whose_checksum_was_waived_is_fetched_again(site, dest, writer):
+    site.proxy.add(Flip(at=1), is_read)
+    site.reads(FOLDER, dest, md5=False)
+    waived = manifest(dest) | {"md5": True}
+    if writer == "this release":
+        waived["files"] = [file | {"version": None} for file in waived["files"]]
+    else:
+        waived["generator"] = "storage-initializer 0.1.9"
+    (dest / MANIFEST).write_text(json.dumps(waived))
+
+    assert site.reads(FOLDER, dest) == 2
+
+    assert (tree(dest), verification(dest)) == (FILES, {"md5"})

@@ -64,7 +64,8 @@ def test_anything_at_a_name_that_we_use_is_replaced(tmp_path, dest, outside, nam
     quick(str(write_tree(tmp_path / "m", MODEL)), dest).ok()
 
     assert published(dest) == MODEL
-    assert sorted(os.listdir(dest)) == [MANIFEST, "a", "sub"]
+    kept = [".initializer-kept-1-a.kept"] if (name, plant) == ("a", "hard-link") else []
+    assert sorted(os.listdir(dest)) == [*kept, MANIFEST, "a", "sub"]
 
 
 def test_a_published_folder_that_became_a_link_is_neither_reused_nor_emptied(tmp_path, dest, outside):

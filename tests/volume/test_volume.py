@@ -106,7 +106,7 @@ def test_a_foreign_file_in_our_way_is_replaced_with_a_warning(tmp_path: Path, de
     result = run("--log-level=warning", write_tree(tmp_path / "source", {"sub/in-the-way": b"ours"}), dest)
 
     result.ok("sub/in-the-way")
-    assert tree(dest) == {"sub/in-the-way": b"ours", "sub/beside": b"theirs"}
+    assert published(dest) == {"sub/in-the-way": b"ours", "sub/beside": b"theirs"}
 
 
 def test_a_foreign_folder_in_our_way_fails_before_anything_changes(tmp_path: Path, dest: Path) -> None:
@@ -134,7 +134,7 @@ def test_a_rerun_takes_one_listing_and_repairs_what_was_damaged(
     (dest / "deleted").unlink()
     write_tree(dest, {"truncated": b"2", "edited": b"XXX"})
     run(uri, dest, env=env).ok()
-    assert tree(dest) == files
+    assert published(dest) == files
     assert len(proxy.seen(is_download)) == 3
 
 
@@ -143,7 +143,7 @@ def test_a_damaged_manifest_is_replaced(tmp_path: Path, dest: Path) -> None:
 
     run(write_tree(tmp_path / "source", {"a": b"1"}), dest).ok()
 
-    assert tree(dest) == {"a": b"1"}
+    assert published(dest) == {"a": b"1"}
     assert list(manifest_files(dest)) == ["a"]
 
 
