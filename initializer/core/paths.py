@@ -7,6 +7,8 @@ from initializer.core.errors import UnsafeContent
 MANIFEST = ".model-manifest"
 MUTEX = ".initializer-lock"
 WORK = ".initializer-work"
+# Starts the names of the files that `watch` keeps between its runs.
+WATCH = ".initializer-watch"
 # Starts the name of a file that was moved aside. It is the user's, so it is not reserved.
 KEPT = ".initializer-kept-"
 SIGNATURE = "model.sig"
@@ -39,7 +41,7 @@ def clean_path(name: str, max_depth: int) -> str:
 
 def is_reserved(path: str) -> bool:
     """Our own bookkeeping, as found when a published folder was uploaded again, or the volume's."""
-    return path.startswith(WORK) or path.partition("/")[0] in _RESERVED
+    return path.startswith((WORK, WATCH)) or path.partition("/")[0] in _RESERVED
 
 
 def is_plain(path: str) -> bool:

@@ -99,4 +99,4 @@ def in_the_way(workspace: Workspace, path: str, problem: str) -> BadDestination:
 
 
 def is_bookkeeping(path: str) -> bool:
-    return path in (paths.MANIFEST, paths.MUTEX) or path.startswith(paths.WORK)
+    return path in (paths.MANIFEST, paths.MUTEX) or path.startswith((paths.WORK, paths.WATCH))

@@ -41,7 +41,7 @@ def test_a_users_file_at_one_of_our_paths_is_moved_aside_each_time(source, dest)
 
 @pytest.mark.parametrize("live", [False, True], ids=["once", "live"])
 @pytest.mark.parametrize(
-    "new", [{"other": b"new"}, {"sub": b"a file"}, {"sub/w.bin/part": b"below"}], ids=lambda new: min(new)
+    "new", [{"other": b"new"}, {"sub": b"a file"}, {"sub/w.bin/part": b"below"}], ids=min
 )
 def test_weights_saved_over_ours_outlast_another_model_and_leave_no_directory(
     tmp_path, source, dest, new, live
