@@ -99,12 +99,12 @@ def test_a_destination_is_put_back_if_a_later_one_cannot_be_published(tmp_path, 
     for dest in (one, two):
         quick(source, dest).ok()
     write_tree(one, {"README.md": b"notes"})
-    before = (tree(one), manifest(one))
+    before = (published(one), manifest(one))
 
     result = run(new, one, new, two, command=with_mounts(f"mount --bind {two}/README.md {two}/README.md"))
 
     result.fails(Exit.BAD_DESTINATION, "busy")
-    assert (tree(one), manifest(one), tree(two)) == (*before, MODEL)
+    assert (published(one), manifest(one), published(two), kept(one)) == (*before, MODEL, [])
 
 
 COPIES = {
