@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import NoReturn
 
 from initializer.cli.help import COMMANDS, flag_for
-from initializer.core.environment import Environment
+from initializer.core.environment import Environment, is_service_variable
 from initializer.core.errors import BadConfig
 from initializer.core.redaction import entered
 from initializer.core.settings import DEFAULT_DESTINATION, OPTIONS, Settings, checked, variable_for
@@ -18,8 +18,8 @@ _OUR_NAMES = (
     *(name.upper() for name in (*OPTIONS, "json", "output")),
     *("POLICY_ALLOW_SOURCES", "POLICY_PICKLES", "POLICY_PICKLE_IMPORTS"),
 )
-# What Kubernetes sets for a Service named storage-..., and what the admission policy sets.
-_NOT_OPTIONS = re.compile(r".*_(PORT|SERVICE_HOST)(_.*)?|STORAGE_SERVER_\w{3,}")
+# What the admission policy sets.
+_NOT_OPTIONS = re.compile(r"STORAGE_SERVER_\w{3,}")
 _LEAST_LIKENESS = 0.82
 
 
@@ -92,7 +92,8 @@ def near_misses(env: Environment) -> Iterator[tuple[str, str]]:
     for name in env:
         spelled = name.upper().replace("-", "_")
         ending = spelled.removeprefix("STORAGE_")
-        if ending == spelled or _NOT_OPTIONS.fullmatch(spelled) or (name == spelled and ending in _OUR_NAMES):
+        is_foreign = ending == spelled or is_service_variable(spelled) or _NOT_OPTIONS.fullmatch(spelled)
+        if is_foreign or (name == spelled and ending in _OUR_NAMES):
             continue
         from difflib import get_close_matches
 

@@ -1,6 +1,7 @@
 """What each command does and prints. Each imports only what it needs."""
 
 import os
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from initializer.cli import help, termination
@@ -8,17 +9,26 @@ from initializer.cli.arguments import Request, near_misses
 from initializer.cli.console import show
 from initializer.core import documents
 from initializer.core.environment import Environment
-from initializer.core.errors import Mismatch
+from initializer.core.errors import BadConfig, Mismatch
 from initializer.core.layout import Layout
 from initializer.core.log import log
 from initializer.core.redaction import printable
-from initializer.core.settings import DEFAULT_DESTINATION
+from initializer.core.settings import DEFAULT_DESTINATION, variable_for
 from initializer.core.text import human_size, some_of
 from initializer.core.version import GENERATOR, __version__
 from initializer.volume.files import reporting_volume_errors
 
 if TYPE_CHECKING:
     from initializer.run.job import Job
+
+
+# A misspelling of one of these would leave a model unchecked. STORAGE_LOCK is too like other programs' names.
+_CHECKS = tuple(
+    map(
+        variable_for,
+        ("expect_digest", "signature_key", "signature_ca", "require_checksum", "allow_sources", "pickles"),
+    )
+)
 
 
 def carry_out(request: Request, env: Environment) -> None:
@@ -36,6 +46,10 @@ def carry_out(request: Request, env: Environment) -> None:
     if request.command in ("download", "watch"):
         log.info("%s", GENERATOR, extra={"version": __version__})
     for name, ours in near_misses(env):
+        if ours in _CHECKS and ours not in env:
+            raise BadConfig(
+                f"{name} is not one of our variables, so its check would not be made", f"name it {ours}."
+            )
         log.warning("%s is not one of our variables, and is ignored; did you mean %s?", name, ours)
     commands[request.command](request, env)
 
@@ -102,26 +116,31 @@ def _render(layout: Layout) -> str:
 
 
 def _verify(request: Request, env: Environment) -> None:
-    from initializer.commands.verify import verify
+    from initializer.commands.verify import compare
+    from initializer.core.manifest import read_manifest
+    from initializer.run.audit import Audit
 
     dest, *_ = (*request.operands, DEFAULT_DESTINATION)
-    found = verify(dest)
+    audit, manifest = Audit(request.settings, env), read_manifest(dest)
+    found = compare(dest, manifest)
     differences = [
         *(f"missing: {path}" for path in found.missing),
         *(f"changed: {path}" for path in found.changed),
     ]
-    if request.json:
-        show(documents.to_json(found, indent=2))
-    else:
+    is_trusted = False
+    try:
+        if differences:
+            raise Mismatch(
+                f"{dest} differs from its manifest ({some_of(differences)})", "fetch the model again."
+            )
+        with reporting_volume_errors(dest):
+            audit.check(dest, manifest)
+        is_trusted = True
+    finally:
         lines = differences or [f"all files ({found.files}) match {found.digest}"]
-        show("\n".join(map(printable, [*lines, *(f"not in the manifest: {path}" for path in found.extra)])))
-    if differences:
-        raise Mismatch(f"{dest} differs from its manifest ({some_of(differences)})", "fetch the model again.")
-    if request.settings.expect_digest not in (None, found.digest):
-        raise Mismatch(
-            f"the model's digest is {found.digest}, not {request.settings.expect_digest}",
-            "fetch the expected model, or update the digest.",
-        )
+        lines += (f"not in the manifest: {path}" for path in found.extra)
+        text = "\n".join(map(printable, lines))
+        show(documents.to_json(replace(found, ok=is_trusted), indent=2) if request.json else text)
 
 
 def _lock(request: Request, env: Environment) -> None:

@@ -13,7 +13,7 @@ _GROUPS = {
     "Which files": ("allow_patterns", "ignore_patterns", "only_needed", "unpack", "compat", "pvc_mount"),
     "The model server": (
         *("server", "model_name", "model_class", "version_policy", "runtime", "mlserver_runtime"),
-        *("image_table", "enforce", "allow_broken"),
+        *("server_image", "image_table", "enforce", "allow_broken"),
     ),
     "Trust": (
         *("lock", "expect_digest", "signature_key", "signature_ca", "signature", "md5", "require_checksum"),
@@ -52,7 +52,7 @@ class Command(NamedTuple):
 
 
 _OF_A_MODEL = ("Which files", "The model server", "Trust", "Transfer", "Limits", "log_format", "log_level")
-_OF_A_LOOK = ("Which files", "The model server", "lock", "allow_sources", "json")
+_OF_A_LOOK = ("Which files", "The model server", "Trust", "json")
 
 DOWNLOAD = Command(
     "SRC [DEST] [SRC DEST ...]",
@@ -85,7 +85,7 @@ COMMANDS = {
         *(0, 1),
         "Hash the files in DEST, and compare them with its manifest.",
         ("verify ./models",),
-        ("expect_digest", "json"),
+        ("Trust", "json"),
     ),
     "lock": Command(
         "SRC [SRC ...]",

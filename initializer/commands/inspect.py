@@ -3,20 +3,18 @@
 from collections.abc import Callable
 
 from initializer.core.layout import Layout
-from initializer.run import pipeline
+from initializer.run import pipeline, views
 from initializer.run.job import Job
 from initializer.run.setup import open_run
 from initializer.sources.base import Item
 
 
 def inspect(job: Job) -> Layout:
-    """Read file headers in place. Only a model that must be unpacked or decoded is fetched whole."""
+    """Read file headers in place. Only a model that must be unpacked, decoded or hashed is fetched whole."""
     with open_run(job, "scratch") as run:
 
         def all_if_plain(items: list[Item]) -> Callable[[Item], bool] | None:
-            plain = all(
-                i.entry.encoding == "plain" and i.entry.size is not None and not i.packed for i in items
-            )
+            plain = all(map(views.is_plain, items))
             return (lambda _: True) if plain and not run.requirements.encrypted else None
 
         return pipeline.prepare(run, run.roots[0], all_if_plain).arrangement.layout

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from initializer.core import paths
 from initializer.core.errors import BadDestination
-from initializer.core.manifest import FileRecord, read_manifest
+from initializer.core.manifest import FileRecord, Manifest, read_manifest
 from initializer.volume.files import sha256_of
 
 
@@ -26,7 +26,10 @@ class Verification:
 
 def verify(dest: str | os.PathLike[str]) -> Verification:
     """Hash every file that the manifest in `dest` names. A difference is reported, not raised."""
-    manifest = read_manifest(dest)
+    return compare(dest, read_manifest(dest))
+
+
+def compare(dest: str | os.PathLike[str], manifest: Manifest) -> Verification:
     present = set(_paths_in(os.fspath(dest)))
     missing, changed = [], []
     for file in manifest.files:

@@ -2,12 +2,18 @@
 
 import json
 import os
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from initializer.core import redaction
 from initializer.core.errors import BadConfig
 from initializer.core.settings import boolean, parse_setting
+
+
+def is_service_variable(name: str) -> bool:
+    """Whether Kubernetes may have set it, as it does for each Service in the pod's namespace."""
+    return bool(re.fullmatch(r".*_(PORT|SERVICE_HOST)(_.*)?", name))
 
 
 class Environment(Mapping[str, str]):

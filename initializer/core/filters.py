@@ -2,7 +2,7 @@
 
 import fnmatch
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 from initializer.core import paths
 from initializer.core.settings import Settings
@@ -23,6 +23,11 @@ def path_filter(settings: Settings) -> Callable[[str], bool]:
         return bool(not allowed or allowed(path))
 
     return passes
+
+
+def unmatched_patterns(settings: Settings, listed: Collection[str]) -> list[str]:
+    patterns = (*settings.allow_patterns, *settings.ignore_patterns)
+    return [one for one in patterns if (matches := _matcher((one,))) and not any(map(matches, listed))]
 
 
 def _matcher(patterns: tuple[str, ...]) -> Callable[[str], object] | None:

@@ -60,6 +60,7 @@ class Settings:
     version_policy: str | None = _option(None, "text", "result", "POLICY", "for Triton: all, latest:N or 1,3")
     runtime: str | None = _option(None, "text", "result", "PINS", "the server's libraries, as joblib==1.4.2")
     mlserver_runtime: str | None = _option(None, "text", "result", "CLASS", "MLServer's runtime, or auto")
+    server_image: str | None = _option(None, "text", "nothing", "IMAGE", "find the server from its image")
     image_table: str | None = _option(None, "text", "nothing", "FILE", "more images for server discovery")
     only_needed: bool = _option(False, "switch", "result", "", "skip files that the server will not open")
     enforce: bool = _option(True, "switch", "result", "", "--no-enforce turns layout errors into warnings")

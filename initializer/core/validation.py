@@ -6,6 +6,7 @@ to the start of every pod that sets an option.
 
 import json
 import os
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -27,11 +28,12 @@ def _byte_count(text: str) -> int:
 
 
 def _items(text: str) -> object:
+    text = text.removeprefix("\ufeff")
     try:
         value = json.loads(text)
     except ValueError:
         # `[ab]*.bin` is a pattern, but `["a", ` is a broken list.
-        return None if text.startswith(('["', "['")) else text.split(",")
+        return None if text.startswith(('["', "['")) else re.split(r"[,\r\n]", text)
     return [str(value)] if isinstance(value, str | int | float) else value
 
 
@@ -53,7 +55,7 @@ KINDS: dict[str, tuple[CoreSchema, str]] = {
     "seconds": (_seconds(ge=0), "a number of seconds"),
     "timeout": (_seconds(gt=0), "more than 0 seconds"),
     "size": (_from_text(_byte_count, schema.int_schema(ge=1)), "a size such as 500Mi or 20Gi"),
-    "list": (_from_text(_items, _LIST), "a JSON list, or items separated by commas"),
+    "list": (_from_text(_items, _LIST), "a JSON list, or items separated by commas or lines"),
     "digest": (
         _from_text(lambda text: "sha256:" + text.lower().removeprefix("sha256:"), _DIGEST),
         "sha256: and 64 hex digits",

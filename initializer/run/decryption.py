@@ -2,6 +2,7 @@
 
 import functools
 import os
+from collections.abc import Iterable
 from dataclasses import replace
 
 from initializer.core.errors import BadConfig, Corrupt
@@ -18,7 +19,7 @@ _SUFFIX = ".jwe"
 def decrypt(tree: StagedTree, made: MadeFiles, run: Run) -> None:
     """Replace each encrypted file with its plaintext, under the same name less any `.jwe`."""
     if not run.requirements.encrypted:
-        _refuse_ciphertext(tree, run.settings)
+        refuse_ciphertext(tree.files, run.settings)
         return
     from initializer.run import key_service
     from initializer.trust.encryption import cipher
@@ -56,9 +57,9 @@ def decrypt(tree: StagedTree, made: MadeFiles, run: Run) -> None:
         log.info("decrypted %d of %d files", len(encrypted), len(tree.files))
 
 
-def _refuse_ciphertext(tree: StagedTree, settings: Settings) -> None:
+def refuse_ciphertext(paths: Iterable[str], settings: Settings) -> None:
     """For a run that does not decrypt. Only names are looked at, as this is on every run's path."""
-    path = next(filter(_has_suffix, tree.files), None)
+    path = next(filter(_has_suffix, paths), None)
     if path and not settings.allow_broken:
         raise BadConfig(
             f"{path} is encrypted, and CONFIDENTIAL_ENABLED is not true",

@@ -40,6 +40,8 @@ class Job:
                 )
             if "\0" in source + dest:
                 raise BadConfig("a source or a destination holds a NUL", "remove it.")
+        if settings.server_image:
+            env = Environment({**env, "STORAGE_SERVER_IMAGE": settings.server_image})
         if settings.server == "auto" or "STORAGE_SERVER_IMAGE" in env:
             from initializer.discovery import discover
 

@@ -6,7 +6,8 @@ from collections.abc import Iterable
 from initializer.core import paths
 from initializer.core.archive_names import is_archive
 from initializer.core.errors import NotFound, UnsafeContent
-from initializer.core.filters import FIX_FILTERS, path_filter
+from initializer.core.filters import FIX_FILTERS, path_filter, unmatched_patterns
+from initializer.core.log import log
 from initializer.core.profiles import PROFILES
 from initializer.core.settings import Settings
 from initializer.core.types import Entry, Snapshot
@@ -32,6 +33,16 @@ def select(snapshot: Snapshot, source: Source, settings: Settings) -> list[Entry
             FIX_FILTERS,
         )
     raise NotFound(f"{source.uri} holds no model, only {examples}", "check that the upload has finished.")
+
+
+def name_unmatched_patterns(snapshot: Snapshot, source: Source, settings: Settings) -> None:
+    """Warn of each pattern that selects nothing. An archive's or an image's files are not known yet."""
+    if not (settings.allow_patterns or settings.ignore_patterns) or snapshot.single:
+        return
+    if all(entry.encoding in ("plain", "gzip") for entry in snapshot.entries):
+        for pattern in unmatched_patterns(settings, [entry.path.lstrip("/") for entry in snapshot.entries]):
+            hint = f"; {pattern[3:]} also matches at the top" if pattern.startswith("**/") else ""
+            log.warning("the pattern %s matches no file in %s%s", pattern, source.uri, hint)
 
 
 def place(

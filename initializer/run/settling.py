@@ -4,7 +4,7 @@ import heapq
 import os
 from collections.abc import Iterable, Iterator
 
-from initializer.core.errors import NotFound
+from initializer.core.errors import NotFound, UploadInProgress
 from initializer.core.filters import path_filter
 from initializer.run.selection import Selection
 from initializer.run.setup import Run
@@ -19,8 +19,10 @@ def settle(run: Run, selection: Selection) -> None:
         if marker := run.settings.wait_marker:
             if selection.marker_date is None or history.is_ended_by(selection.marker_date):
                 return
+            # For a caller that polls, this is how every upload looks until it ends.
+            kind = NotFound if run.job.waits_for_uploads else UploadInProgress
             fix = "upload it again after the model's last file, and give STORAGE_WAIT long enough."
-            run.waiter.wait_out(NotFound(f"the marker {marker} is older than {selection.uri}", fix))
+            run.waiter.wait_out(kind(f"the marker {marker} is older than {selection.uri}", fix))
         else:
             sign = next(_signs(run, selection, history), None)
             if not (sign and run.waiter.wait_for_upload(selection.uri, sign)):

@@ -85,7 +85,7 @@ def open_run(job: Job, place: Place = "destination") -> Iterator[Run]:
     grouped = roots_of([("", dest) for dest in job.destinations])
     if len(grouped) > 1 and settings.expect_digest:
         raise BadConfig("one digest cannot describe several destinations", "use --lock, or one run for each.")
-    scratch = _scratch_path(env) if place == "scratch" else None
+    scratch = scratch_path(env) if place == "scratch" else None
     workspaces = {mount: Workspace(scratch or mount, live=place == "live") for mount in grouped}
     written = () if scratch else tuple(grouped)
     context = Context(env, settings, retry, next(iter(workspaces.values())).scratch, written)
@@ -125,7 +125,7 @@ def open_run(job: Job, place: Place = "destination") -> Iterator[Run]:
         yield run
 
 
-def _scratch_path(env: Environment) -> str:
+def scratch_path(env: Environment) -> str:
     return os.path.join(
         os.path.realpath(env.get("TMPDIR", "/tmp")), f"storage-initializer-{os.urandom(12).hex()}"
     )

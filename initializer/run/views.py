@@ -25,6 +25,11 @@ def is_config(item: Item) -> bool:
     return small and not item.packed and item.path.endswith(_CONFIG_SUFFIXES)
 
 
+def is_plain(item: Item) -> bool:
+    """Whether it can be read where it is stored, with nothing to unpack or decode."""
+    return item.entry.encoding == "plain" and item.entry.size is not None and not item.packed
+
+
 def staged(run: Run, root: Root, tree: StagedTree) -> Tree:
     replaced = {path.partition("/")[0] for path in tree.files}
     return replace(

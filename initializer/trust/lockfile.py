@@ -1,7 +1,8 @@
 """Lockfile files, a stored format: the objects of one version of a model, and their SHA-256s."""
 
+import contextlib
 import glob
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from typing import Literal
@@ -10,6 +11,7 @@ from initializer.core import documents
 from initializer.core.errors import BadConfig, Mismatch
 from initializer.core.text import some_of
 from initializer.core.types import Encoding, Entry, Snapshot
+from initializer.trust.checksum_list import is_checksum_list, parse_checksum_list
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,6 +58,10 @@ class Lockfile:
 
 
 def parse_lock(data: bytes, name: str) -> Lockfile:
+    """Read a lock file, or a list of SHA-256s in its place."""
+    with contextlib.suppress(ValueError):
+        if listed := parse_checksum_list(data):
+            return _lock_from(listed)
     try:
         lock = documents.decode(Lockfile, data, newest_version=1)
         if not lock.files or {file.source for file in lock.files} != set(range(len(lock.sources))):
@@ -64,9 +70,22 @@ def parse_lock(data: bytes, name: str) -> Lockfile:
         raise BadConfig(f"cannot use the lock {name}: {error}", "upgrade storage-initializer.") from None
     except documents.Unreadable as error:
         raise BadConfig(
-            f"{name} is not a lock file ({error})", "write one with `storage-initializer lock SRC`."
+            f"{name} is not a lock file ({error})",
+            "write one with `storage-initializer lock SRC`, or with sha256sum as UTF-8.",
         ) from None
     return lock
+
+
+def _lock_from(listed: Mapping[str, str]) -> Lockfile:
+    """`sha256sum * > SHA256SUMS` may list that file too, as it was before it was written."""
+    files = (
+        LockedFile(path=path, size=None, sha256=sha256, key=path)
+        for path, sha256 in listed.items()
+        if not is_checksum_list(path) or len(listed) == 1
+    )
+    return Lockfile(
+        schema_version=1, generator="", sources=(LockedSource(uri="", digest=""),), files=tuple(files)
+    )
 
 
 class Pin:
