@@ -29,6 +29,8 @@ class Checksum:
     part_sizes: tuple[int, ...] = ()
     # The store does not vouch for it: an ETag that looks like an MD5, or a property that nobody checked.
     hint: bool = False
+    # A hint in a form that the store also gives to random values, so other files' MD5s say nothing of it.
+    may_be_random: bool = False
 
     @property
     def label(self) -> str:

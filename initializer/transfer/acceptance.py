@@ -1,6 +1,7 @@
 """Decides whether a finished download is the object that the store described."""
 
 import itertools
+import threading
 
 from initializer.core.errors import Corrupt
 from initializer.core.log import log
@@ -14,19 +15,20 @@ from initializer.volume.files import read_file
 from initializer.volume.staged import StagedFile
 
 DAMAGE_FIX = "upload it again, and check any proxy on the way."
+_MD5_FIX = f"{DAMAGE_FIX} If this store's ETags are not always MD5s, set STORAGE_MD5=false."
 
 # Each costs a pass over the file.
 _MOST_OTHER_CHECKSUMS = 8
+# S3 allows no smaller part but the last, so a smaller object has only one.
+_MIN_PART_SIZE = 5 * 2**20
 
 
 class Doubtful(Corrupt):
     """Only a hint disagrees, so the fault may lie with the hint. `file` is the download, as unverified."""
 
     def __init__(self, key: str, hint: Checksum, file: StagedFile) -> None:
-        super().__init__(
-            f"{key} does not match the store's {hint.label} checksum",
-            f"{DAMAGE_FIX} If this store's ETags are not always MD5s, set STORAGE_MD5=false.",
-        )
+        super().__init__(f"{key} does not match the store's {hint.label} checksum", _MD5_FIX)
+        self.hint = hint
         self.file = file
 
 
@@ -61,7 +63,8 @@ def _matching(download: Download, digests: Digests, file: StagedFile, offered: C
         if usable and not (vouched and other.hint) and _matches(other, digests, file):
             return other
     if vouched:
-        raise Corrupt(f"{entry.key} does not match the store's {vouched[0].label} checksum", DAMAGE_FIX)
+        fix = DAMAGE_FIX if vouched[0].algorithm != "md5" else _MD5_FIX
+        raise Corrupt(f"{entry.key} does not match the store's {vouched[0].label} checksum", fix)
     raise Doubtful(entry.key, offered, file)
 
 
@@ -81,24 +84,34 @@ class Hints:
 
     def __init__(self, *, waivable: bool) -> None:
         self._waivable = waivable
-        # The stores where an MD5 has matched. There, a hint that disagrees shows damage.
-        self._true_at: set[str] = set()
+        # The stores where an MD5 has matched, each with the size of the largest file that matched as a whole.
+        self._matched: dict[str, int] = {}
+        self._lock = threading.Lock()
 
     def note(self, item: Item, file: StagedFile) -> None:
         if file.verified_by.startswith("md5"):
-            self._true_at.add(item.source.origin)
+            origin, size = item.source.origin, file.size if file.verified_by == "md5" else 0
+            with self._lock:
+                self._matched[origin] = max(size, self._matched.get(origin, 0))
 
-    def may_waive(self, item: Item) -> bool:
-        return self._waivable and item.source.origin not in self._true_at
+    def may_waive(self, item: Item, doubt: Doubtful) -> bool:
+        """Whether no other file shows that the hint should have matched."""
+        if not self._waivable:
+            return False
+        matched = self._matched.get(item.source.origin)
+        if matched is None or doubt.hint.may_be_random:
+            return True
+        # Some stores do not mark the ETag of a multipart upload, and only larger files are uploaded so.
+        return doubt.hint.label == "md5" and doubt.file.size > max(matched, _MIN_PART_SIZE)
 
     def settle(
-        self, doubtful: list[tuple[Item, StagedFile]]
+        self, doubtful: list[tuple[Item, Doubtful]]
     ) -> tuple[list[tuple[Item, StagedFile]], list[Item]]:
         """Return the files to publish as unverified, and the items that are damaged after all."""
-        if waived := [(item, file) for item, file in doubtful if self.may_waive(item)]:
+        if waived := [(item, doubt.file) for item, doubt in doubtful if self.may_waive(item, doubt)]:
             log.warning(
                 "the store's ETag or Content-MD5 is not the MD5 of %s; two downloads agree, and no other "
                 "file shows that it should be, so only the size is verified",
                 some_of(sorted(item.entry.key for item, _ in waived), 3),
             )
-        return waived, [item for item, _ in doubtful if not self.may_waive(item)]
+        return waived, [item for item, doubt in doubtful if not self.may_waive(item, doubt)]

@@ -84,9 +84,9 @@ class Engine:
                 needed += max(0, -(-(item.entry.size or 0) // pages.BLOCK) * pages.BLOCK - held)
         require_space(self._area.folder, needed, "the model")
 
-    def _fetch_all(self, items: Sequence[Item], arrived: Arrived) -> list[tuple[Item, StagedFile]]:
+    def _fetch_all(self, items: Sequence[Item], arrived: Arrived) -> list[tuple[Item, Doubtful]]:
         """Return the files that have not arrived, as two downloads agree and a hint does not."""
-        doubtful: list[tuple[Item, StagedFile]] = []
+        doubtful: list[tuple[Item, Doubtful]] = []
         if not items:
             return doubtful
         large: list[Item] = []
@@ -115,7 +115,8 @@ class Engine:
                     download = partial(self._download, item, progress, parts, connections)
                     arrived(item, self._obtain(item, download, progress))
                 except Doubtful as doubt:
-                    doubtful.append((item, doubt.file))
+                    # Without its traceback, which holds the download's buffers.
+                    doubtful.append((item, doubt.with_traceback(None)))
                 except BaseException as error:
                     failures.append(error)
                     # After a change, the reads under way are still of use to the next round.
@@ -173,7 +174,7 @@ class Engine:
                 raise
             except Corrupt as error:
                 sha256 = error.file.sha256 if isinstance(error, Doubtful) else None
-                if sha256 and sha256 in failed and self._hints.may_waive(item):
+                if isinstance(error, Doubtful) and sha256 in failed and self._hints.may_waive(item, error):
                     raise
                 failed.append(sha256)
                 if len(failed) == _TRIES_AT_A_DAMAGED_OBJECT:

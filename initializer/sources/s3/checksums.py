@@ -2,10 +2,10 @@
 
 import base64
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
-from initializer.core.types import Algorithm
+from initializer.core.types import Algorithm, Checksum
 
 # Cheapest first. SHA-256 is computed anyway, and MD5 costs several times what any other does.
 _DIGEST_SIZES: dict[Algorithm, int] = {
@@ -19,6 +19,8 @@ _DIGEST_SIZES: dict[Algorithm, int] = {
 }
 _ETAG = re.compile(r"([0-9a-fA-F]{32})(?:-([1-9][0-9]{0,4}))?")
 _PART_COUNT = re.compile(r".*-([1-9][0-9]{0,4})")
+# MinIO's x-amz-request-id and x-amz-id-2, which outlast an ingress that replaces the Server header.
+_MINIO_IDS = re.compile(r"[0-9A-F]{16} [0-9a-f]{64}")
 
 
 class Offered(NamedTuple):
@@ -26,15 +28,16 @@ class Offered(NamedTuple):
     value: bytes
     # 0 if it covers the bytes themselves, and not the checksums of an upload's parts.
     parts: int
-    # It is an ETag, which no store promises to be a checksum.
+    # As in `Checksum`.
     hint: bool = False
+    may_be_random: bool = False
 
 
 def bare_etag(text: str) -> str:
     return text.strip().removeprefix("W/").strip('"')
 
 
-def readings(headers: Mapping[str, str]) -> list[Offered]:
+def readings(headers: Mapping[str, str], *, on_amazon: bool = False) -> list[Offered]:
     """The ways to read the cheapest checksum in a reply to HEAD or to a whole GET, the likeliest first.
 
     Garage does not mark a composite checksum as one, and MinIO marks only some.
@@ -44,18 +47,62 @@ def readings(headers: Mapping[str, str]) -> list[Offered]:
         parts = stated_parts or _part_count(bare_etag(headers.get("etag", "")))
         counts = (parts, 0) if stated_parts or kind == "COMPOSITE" else (0, parts)
         return [Offered(algorithm, value, count) for count in dict.fromkeys(counts)]
-    return [offered] if (offered := etag_checksum(headers)) else []
+    return [offered] if (offered := etag_checksum(headers, on_amazon=on_amazon)) else []
 
 
-def etag_checksum(headers: Mapping[str, str]) -> Offered | None:
-    """Under a KMS or customer key, and in a directory bucket, an ETag looks like an MD5 and is none."""
+def etag_checksum(headers: Mapping[str, str], *, on_amazon: bool = False) -> Offered | None:
+    """The ETag as an MD5. Amazon and MinIO vouch for it, and on any other store it is a hint.
+
+    Under a KMS or customer key, and in a directory bucket, an ETag looks like an MD5 and is none.
+    """
     encryption = headers.get("x-amz-server-side-encryption", "AES256")
     if encryption != "AES256" or "x-amz-server-side-encryption-customer-algorithm" in headers:
         return None
     if headers.get("x-amz-storage-class") == "EXPRESS_ONEZONE":
         return None
-    match = _ETAG.fullmatch(bare_etag(headers.get("etag", "")))
-    return Offered("md5", bytes.fromhex(match[1]), int(match[2] or 0), hint=True) if match else None
+    etag = headers.get("etag", "")
+    if not (match := _ETAG.fullmatch(bare_etag(etag))) or not any(value := bytes.fromhex(match[1])):
+        return None
+    parts = int(match[2] or 0)
+    if is_minio(headers):
+        # With --no-compat, an ETag is a random UUID, or the MD5 of the parts' UUIDs.
+        may_be_random = bool(parts) or _is_uuid(value)
+        vouched = not may_be_random
+    else:
+        # Stores that are built on older releases of MinIO end a random ETag in -1.
+        may_be_random = parts == 1
+        is_amazon = on_amazon or headers.get("server") == "AmazonS3"
+        vouched = is_amazon and headers.get("x-amz-storage-class") not in ("OUTPOSTS", "SNOW")
+    if vouched and not etag.startswith("W/"):
+        return Offered("md5", value, parts)
+    return Offered("md5", value, parts, hint=True, may_be_random=may_be_random)
+
+
+def is_minio(headers: Mapping[str, str]) -> bool:
+    ids = f"{headers.get('x-amz-request-id')} {headers.get('x-amz-id-2')}"
+    return headers.get("server", "").lower().startswith("minio") or bool(_MINIO_IDS.fullmatch(ids))
+
+
+def are_md5s(etags: Iterable[str]) -> bool | None:
+    """Whether these ETags of MinIO's show that it computes MD5s. None if all are of multipart uploads."""
+    matches = filter(None, map(_ETAG.fullmatch, etags))
+    uuids = [_is_uuid(bytes.fromhex(match[1])) for match in matches if not match[2]]
+    # One MD5 in 64 looks like a UUID.
+    return 4 * sum(uuids) <= len(uuids) if uuids else None
+
+
+def uploaders_md5(headers: Mapping[str, str]) -> Checksum | None:
+    """The MD5 that rclone stores in an object's metadata where the ETag will not be one."""
+    try:
+        value = base64.b64decode(headers.get("x-amz-meta-md5chksum", ""), validate=True)
+    except ValueError:
+        return None
+    return Checksum("md5", value, hint=True) if len(value) == _DIGEST_SIZES["md5"] else None
+
+
+def _is_uuid(value: bytes) -> bool:
+    """Whether it has the version and variant bits of a random UUID."""
+    return value[6] >> 4 == 4 and value[8] >> 6 == 2
 
 
 def _stated(headers: Mapping[str, str]) -> Iterator[tuple[Algorithm, bytes, int]]:

@@ -15,13 +15,16 @@ from initializer.core.log import log
 from initializer.core.redaction import hide
 from initializer.net.response import Response, range_header
 from initializer.sources.base import Context
-from initializer.sources.s3.config import S3Config, is_amazon
+from initializer.sources.s3.config import S3Config
 from initializer.sources.s3.refusals import Action, Circumstances, Refusal, error_for
 from initializer.sources.s3.route import Route, stop_before_signing
 from initializer.sources.s3.session import AwsSession
 
 _GLOBAL_ENDPOINT = re.compile(r"https?://s3\.amazonaws\.com")
 _REGIONAL_ENDPOINT = re.compile(r"https?://s3[.-]([a-z]{2}-[a-z-]+-\d+)\.amazonaws\.com(\.cn)?")
+# A load balancer or an instance has a name under amazonaws.com too, and may lead to any store.
+_S3_HOST = re.compile(r"(.+\.)?s3[\w-]*\.(?!(.+\.)?elb\.)(.+\.)?(amazonaws\.com(\.cn)?|api\.aws)")
+_SPECIAL_HOST = re.compile(r"\.s3(express-|-outposts|-object-lambda)")
 _REDIRECTS = (301, 302, 307, 400)
 _EXPIRED = ("ExpiredToken", "TokenRefreshRequired")
 _TOKEN_HEADERS = ("x-amz-security-token", "x-amz-s3session-token")
@@ -98,7 +101,12 @@ class S3Client:
 
     @property
     def is_on_amazon(self) -> bool:
-        return is_amazon(f"//{self.route().host}")
+        return bool(_S3_HOST.fullmatch(self.route().host))
+
+    @property
+    def is_general_bucket_on_amazon(self) -> bool:
+        """Not a directory bucket, an Outpost or an Object Lambda, whose ETags are no MD5s."""
+        return self.is_on_amazon and not _SPECIAL_HOST.search(self.route().host)
 
     def reply_shape(self, operation: str) -> Any:
         """For the SDK's parser."""

@@ -8,8 +8,9 @@ from botocore.parsers import ResponseParserError, RestXMLParser
 from initializer.core.errors import SourceChanged, UnsafeContent, changed
 from initializer.core.types import Checksum, Entry
 from initializer.net.response import Response, pinned_body, range_header
-from initializer.sources.s3.checksums import Offered, bare_etag, readings
+from initializer.sources.s3.checksums import Offered, are_md5s, bare_etag, is_minio, readings, uploaders_md5
 from initializer.sources.s3.client import S3Client
+from initializer.sources.s3.listing import parse_page
 from initializer.sources.s3.refusals import Refusal
 
 _WITH_CHECKSUM = {"x-amz-checksum-mode": "ENABLED"}
@@ -17,6 +18,8 @@ _AS_STORED = {"accept-encoding": "gzip"}
 # An ETag begins with this when a CDN may have changed the bytes, and so does the entry's version then.
 _WEAK = "W/"
 _LARGEST_ATTRIBUTES = 2**20
+# Those of the AWS CLI and boto3, of the Go SDK and rclone, and of mc.
+_USUAL_PART_SIZES = (8 * 2**20, 5 * 2**20, 16 * 2**20)
 
 
 class Objects:
@@ -90,26 +93,67 @@ class Objects:
         return self._likeliest(entry, self.head(entry, _WITH_CHECKSUM).headers)
 
     def other_checksums(self, entry: Entry, failed: Checksum) -> list[Checksum]:
-        offered = readings(self.head(entry, _WITH_CHECKSUM).headers)
-        if failed.hint:
+        headers = self.head(entry, _WITH_CHECKSUM).headers
+        offered = self._readings(headers)
+        is_etag = failed.algorithm == "md5"
+        if is_etag and len(failed.part_sizes) > 1 and is_minio(headers) and self._computes_md5s(entry):
+            offered = [reading._replace(hint=False, may_be_random=False) for reading in offered]
+        if is_etag or failed.hint:
             offered = self._from_attributes(entry) + offered
-        found = (self._with_parts(entry, reading, ask_each=True) for reading in dict.fromkeys(offered))
+        found = [self._with_parts(entry, reading, ask_each=True) for reading in dict.fromkeys(offered)]
+        if is_etag and not failed.part_sizes:
+            found += self._as_multipart(entry, failed)
+        # A checksum that `_likeliest` made a hint must not come back as one that the store vouches for.
+        tried = (failed,) if is_etag else (failed, replace(failed, hint=False))
+        return [one for one in dict.fromkeys([*found, uploaders_md5(headers)]) if one and one not in tried]
+
+    def _computes_md5s(self, entry: Entry) -> bool:
+        """Whether MinIO runs without --no-compat. A multipart ETag does not show that, but others do."""
+        directory = entry.key[: entry.key.rfind("/") + 1]
+        for prefix in dict.fromkeys((directory, "")):
+            query = {"list-type": "2", "encoding-type": "url", "prefix": prefix}
+            response = self._client.request("GET", None, query, {})
+            if isinstance(response, Refusal):
+                if response.status >= 429:
+                    raise self._client.error(response, f"s3://{self._bucket}/{prefix}")
+                return False
+            try:
+                listed = parse_page(response.read()).entries
+            except ValueError:
+                return False
+            if (verdict := are_md5s(other.version or "" for other in listed if other.size)) is not None:
+                return verdict
+        return False
+
+    def _as_multipart(self, entry: Entry, etag: Checksum) -> list[Checksum]:
+        """Read an ETag as that of a multipart upload, from which lakeFS and others drop the `-N`."""
+        total = entry.size or 0
+        first = self._part_size(entry, 1) if total > min(_USUAL_PART_SIZES) else None
+        guesses = _USUAL_PART_SIZES if etag.hint and not etag.may_be_random else ()
+        sizes = (first,) if first and min(_USUAL_PART_SIZES) <= first < total else guesses
         return [
-            other for other in dict.fromkeys(found) if other and replace(other, hint=failed.hint) != failed
+            replace(etag, part_sizes=tuple(min(size, total - start) for start in range(0, total, size)))
+            for size in sizes
         ]
 
+    def _readings(self, headers: Mapping[str, str]) -> list[Offered]:
+        return readings(headers, on_amazon=self._client.is_general_bucket_on_amazon)
+
     def _likeliest(self, entry: Entry, headers: Mapping[str, str]) -> Checksum | None:
-        is_inflated = entry.size is None and (entry.version or "").startswith(_WEAK)
-        offered = [] if is_inflated else readings(headers)
+        if entry.size is None and (entry.version or "").startswith(_WEAK):
+            return None  # It arrives inflated.
+        offered = self._readings(headers)
         checksum = self._with_parts(entry, offered[0], ask_each=False) if offered else None
         is_unmarked = len(offered) > 1 and not offered[0].parts and "x-amz-checksum-type" not in headers
         if checksum and is_unmarked and self._part_size(entry, 1) in (None, entry.size):
             return replace(checksum, hint=True)  # It may be composite, and that could not be checked.
-        return checksum
+        return checksum or uploaders_md5(headers)
 
     def _with_parts(self, entry: Entry, offered: Offered, *, ask_each: bool) -> Checksum | None:
         """Unless `ask_each`, guess that all parts but the last have the size of the first."""
-        whole = Checksum(offered.algorithm, offered.value, hint=offered.hint)
+        whole = Checksum(
+            offered.algorithm, offered.value, hint=offered.hint, may_be_random=offered.may_be_random
+        )
         if not offered.parts:
             return whole
         total, count = entry.size or 0, offered.parts
