@@ -44,17 +44,20 @@ class Uploads:
 
     def below(self, prefix: str, keys: Sequence[str]) -> list[tuple[str, float]]:
         """Each upload's key, and the date of its newest part or else of its start."""
-        prefixes = [prefix]
-        if not self._client.is_on_amazon:
+        prefixes, on_amazon = [prefix], self._client.is_on_amazon
+        if not on_amazon:
             # MinIO takes a prefix for an exact key. With none, it lists the uploads that this node began.
             prefixes += ["", *keys[:_MAX_KEYS]]
         deadline = time.monotonic() + _TIMEOUT_SECONDS
         prefixes = [one for one in dict.fromkeys(prefixes) if one not in self._refused]
-        listed = _results(self._list, prefixes, deadline).values()
-        by_id = {(one.key, one.id): one for page in listed for one in page if one.key.startswith(prefix)}
+        listed = _results(self._list, prefixes, deadline)
+        by_id = {one.id: one for page in listed.values() for one in page if one.key.startswith(prefix)}
         uploads = sorted(by_id.values(), reverse=True)
-        dates = _results(self._last_activity, uploads[:_MAX_UPLOADS], deadline)
-        return [(one.key, date) for one in uploads if (date := dates.get(one, one.started)) is not None]
+        # With no prefix MinIO also lists other buckets' uploads, so those count only if ListParts answers.
+        certain = {one.id for asked, page in listed.items() if asked or on_amazon for one in page}
+        dates: dict[_Upload, float | None] = {one: one.started for one in uploads if one.id in certain}
+        dates |= _results(self._last_activity, uploads[:_MAX_UPLOADS], deadline)
+        return [(one.key, date) for one, date in dates.items() if date is not None]
 
     def _list(self, prefix: str) -> list[_Upload]:
         query = {"uploads": "", "encoding-type": "url"} | ({"prefix": prefix} if prefix else {})
@@ -72,12 +75,14 @@ class Uploads:
         ]
 
     def _last_activity(self, upload: _Upload) -> float | None:
-        """None if the upload has ended since it was listed."""
+        """None if the bucket has no such upload, as when it has ended since it was listed."""
         latest, query = upload.started, {"uploadId": upload.id}
         for _ in range(_MAX_PAGES):
             response = self._client.request("GET", upload.key, query, {})
             if isinstance(response, Refusal):
-                return None if response.code == "NoSuchUpload" else latest
+                if response.status == 404:
+                    return None
+                raise self._client.error(response, upload.key)
             fields, parts = _parse(response.read(_MAX_DOCUMENT_BYTES), "Part")
             latest = max([latest, *(iso_date(part.get("LastModified")) or 0 for part in parts)])
             if fields.get("IsTruncated") != "true":

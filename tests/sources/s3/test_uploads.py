@@ -67,6 +67,18 @@ def test_minio_tells_of_an_exact_key_where_it_does_not_list_the_bucket(
     assert [path for path, _ in source.unfinished_uploads(["m/a b+.bin"])] == ["a b+.bin"]
 
 
+@pytest.mark.parametrize("may_list_parts", [True, False])
+def test_another_buckets_upload_does_not_count(
+    bucket: Bucket, proxy: FaultProxy, listed: Listed, may_list_parts: bool
+) -> None:
+    source, elsewhere = listed(), begin(bucket.minio.bucket(), "m/config.json")
+    begin(bucket, "m/a b+.bin")
+    proxy.add(Status(403), lambda request: "uploadId" in request.query and not may_list_parts, times=ALWAYS)
+
+    assert [path for path, _ in source.unfinished_uploads(["m/a b+.bin", "m/config.json"])] == ["a b+.bin"]
+    bucket.minio.plain_client.abort_multipart_upload(**elsewhere)
+
+
 @pytest.mark.parametrize(
     ("fault", "asked_again"),
     [(Status(403), False), (Status(503), True), (Reset(), True), (Status(200), True)],
