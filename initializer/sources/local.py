@@ -9,7 +9,16 @@ from collections.abc import Iterator
 from urllib.parse import unquote
 
 from initializer.core import paths
-from initializer.core.errors import BadConfig, Denied, InitializerError, NotFound, Transient, changed
+from initializer.core.archive_names import is_archive
+from initializer.core.errors import (
+    BadConfig,
+    Denied,
+    InitializerError,
+    NotFound,
+    Transient,
+    UnsafeContent,
+    changed,
+)
 from initializer.core.log import log
 from initializer.core.types import Checksum, Entry, Snapshot
 from initializer.core.urls import Url
@@ -27,6 +36,8 @@ def create(url: Url, context: Context) -> Source:
     if uri.startswith("pvc:/"):
         # The controller mounts the claim itself, so its name is not part of the path.
         path = os.path.join(context.settings.pvc_mount, uri[4:].lstrip("/").partition("/")[2].lstrip("/"))
+        if not _is_inside(os.path.abspath(path), os.path.abspath(context.settings.pvc_mount)):
+            raise BadConfig(f"{url} leads out of the claim", "write the path without `..`.")
     elif uri.startswith("file:/"):
         path = re.sub(r"^file:(//(localhost(?=/))?)?", "", uri)
         path = path if os.path.lexists(path) else unquote(path)
@@ -40,9 +51,12 @@ class LocalSource(Source):
         self.uri = f"file://{path}"
         self._path = path
         self._settings = settings = context.settings
+        self._retry = context.retry
+        is_on_claim = _is_inside(path, os.path.abspath(settings.pvc_mount))
         # Only a volume that the server mounts too can be linked to. rclone always copied.
-        self._linked = _is_inside(path, os.path.abspath(settings.pvc_mount)) and context.profile.links_claim
-        real = os.path.realpath(path)
+        self._linked = is_on_claim and context.profile.links_claim
+        real, claim = os.path.realpath(path), os.path.realpath(settings.pvc_mount)
+        self._claim = claim if is_on_claim or _is_inside(real, claim) else None
         for destination in context.destinations:
             if _is_inside(real, destination) or _is_inside(destination, real):
                 raise BadConfig(
@@ -51,23 +65,54 @@ class LocalSource(Source):
                 )
 
     def snapshot(self) -> Snapshot:
-        entries: list[Entry] = []
-        folders: list[str] = []
         try:
-            status = os.stat(self._path)
-            if stat.S_ISREG(status.st_mode):
-                return Snapshot((self._entry(os.path.basename(self._path), self._path, status),), single=True)
-            for entry in self._walk(folders, status):
-                entries.append(entry)
-                if len(entries) > self._settings.max_files:
-                    raise paths.too_many_files(self.uri, self._settings.max_files)
+            found = self._list()
         except OSError as error:
             raise self._unreadable(error) from None
+        first = found.entries[0]
+        # A sole archive is unpacked, which copies it.
+        if len(found.entries) == 1 and is_archive(first.path) and self._leaves_claim(first.key):
+            raise _outside_claim(first.key)
+        self._wait_for_dates(found)
+        return found
+
+    def _list(self) -> Snapshot:
+        if self._claim and self._is_forbidden(self._path, None):
+            raise _outside_claim(self._path)
+        entries: list[Entry] = []
+        folders: list[str] = []
+        status = os.stat(self._path)
+        if stat.S_ISREG(status.st_mode):
+            return Snapshot((self._entry(os.path.basename(self._path), self._path, status),), single=True)
+        for entry in self._walk(folders, status):
+            entries.append(entry)
+            if len(entries) > self._settings.max_files:
+                raise paths.too_many_files(self.uri, self._settings.max_files)
         if not entries:
             raise NotFound(
                 f"nothing matches {self.uri}: the folder holds no files", "check the path and its mount."
             )
         return Snapshot(tuple(entries), folders=tuple(folders))
+
+    def _wait_for_dates(self, found: Snapshot) -> None:
+        """Where a volume keeps whole seconds, let the one pass in which an overwrite would not show."""
+        ctimes = (int((entry.version or "").rpartition("-")[2]) for entry in found.entries)
+        now = time.time()
+        whole = (ctime // 10**9 for ctime in ctimes if ctime % 10**9 == 0)
+        self._retry.pause(max((second for second in whole if second <= now), default=0) + 1 - now)
+
+    def _leaves_claim(self, location: str) -> bool:
+        return self._claim is not None and not _is_inside(os.path.realpath(location), self._claim)
+
+    def _is_forbidden(self, link: str, device: int | None) -> bool:
+        """Whether following a link could hand this container's own files to the model server.
+
+        `device` is the source's. A file that is linked to, and not copied, is looked up in the server's
+        own container, so it may be on another volume.
+        """
+        if not self._claim:
+            return _is_secret(link) and os.stat(link).st_dev != device
+        return self._leaves_claim(link) and (not self._linked or _is_secret(link))
 
     def _walk(self, folders: list[str], top: os.stat_result) -> Iterator[Entry]:
         """Follow links, as Hugging Face caches and ConfigMap volumes hold nothing else."""
@@ -78,7 +123,14 @@ class LocalSource(Source):
                 above.popitem()
                 continue
             location = os.path.join(self._path, paths.clean_path(path, self._settings.max_depth))
-            status = os.stat(location)
+            status = os.lstat(location)
+            if stat.S_ISLNK(status.st_mode):
+                if self._is_forbidden(location, top.st_dev):
+                    log.warning(
+                        "leaving out %s, which is a link that leads off the source's volume", location
+                    )
+                    continue
+                status = os.stat(location)
             if stat.S_ISREG(status.st_mode):
                 yield self._entry(path, location, status)
             elif not stat.S_ISDIR(status.st_mode) or (status.st_dev, status.st_ino) in above:
@@ -130,11 +182,16 @@ class LocalSource(Source):
 
     def open(self, entry: Entry, start: int, end: int | None) -> Body:
         try:
-            return _FileBody(entry, start, end)
+            body = _FileBody(entry, start, end)
         except (FileNotFoundError, NotADirectoryError):
             raise changed(entry.key) from None
         except OSError as error:
             raise self._unreadable(error) from None
+        # A link may have been changed since it was listed.
+        if self._claim and self._is_forbidden(body.opened, None):
+            body.close()
+            raise changed(entry.key)
+        return body
 
 
 class _FileBody:
@@ -146,6 +203,8 @@ class _FileBody:
         self._offset = start
         self._end = (entry.size or 0) if end is None else end
         self._descriptor = os.open(entry.key, os.O_RDONLY | os.O_NONBLOCK)
+        # A link to the very file that is open.
+        self.opened = f"/proc/self/fd/{self._descriptor}"
 
     def readinto(self, buffer: memoryview, /) -> int:
         try:
@@ -163,6 +222,25 @@ class _FileBody:
 
     def close(self) -> None:
         os.close(self._descriptor)
+
+
+def _is_secret(location: str) -> bool:
+    """Whether a file is on a read-only tmpfs, which is how Kubernetes mounts Secrets and tokens."""
+    try:
+        if not os.statvfs(location).f_flag & os.ST_RDONLY:
+            return False
+        device = os.stat(location).st_dev
+        with open("/proc/self/mountinfo", errors="surrogateescape") as table:
+            number = f"{os.major(device)}:{os.minor(device)}"
+            return any(line.split(" ")[2] == number and " - tmpfs " in line for line in table)
+    except OSError:
+        return False
+
+
+def _outside_claim(location: str) -> UnsafeContent:
+    return UnsafeContent(
+        f"{location} is a link that leads out of the claim", "put the files themselves on the claim."
+    )
 
 
 def _version(status: os.stat_result) -> str:

@@ -6,7 +6,9 @@ from pathlib import Path
 import pytest
 
 from tests.support.command import Exit, manifest_files, run, tree, write_tree
+from tests.support.quick import quick
 from tests.support.samples import tar_of
+from tests.volume.mounting import with_mounts
 
 MODEL = {"a.bin": b"1", "sub/b.bin": b"2"}
 
@@ -106,4 +108,66 @@ def test_a_volumes_snapshots_are_no_part_of_the_model(tmp_path: Path, dest: Path
 
     run(write_tree(tmp_path / "source", MODEL | past), dest).ok()
 
+    assert tree(dest) == MODEL
+
+
+def claim_with_links(tmp_path: Path) -> Path:
+    """A claim whose model has a link that stays on it, and three that lead to this container's secrets."""
+    secrets = write_tree(tmp_path / "secrets", {"key.json": b"private key", "m.tar": tar_of(MODEL)})
+    claim = write_tree(tmp_path / "pvc", {"m/a.bin": b"1", "shared/b.bin": b"2"})
+    (claim / "m/sub").symlink_to("../shared")
+    (claim / "m/key").symlink_to(secrets / "key.json")
+    (claim / "m/all").symlink_to("../../secrets")
+    (claim / "shared/hop").symlink_to("../m/key")
+    return claim
+
+
+@pytest.mark.parametrize("form", ["pvc://claim/m", "{}/m"])
+def test_a_copy_follows_no_link_out_of_the_claim(tmp_path: Path, dest: Path, form: str) -> None:
+    claim = claim_with_links(tmp_path)
+
+    quick(form.format(claim), dest, {"STORAGE_PVC_MOUNT": claim, "STORAGE_COMPAT": "rclone"}).ok("m/key")
+
+    assert tree(dest) == MODEL
+
+
+@pytest.mark.parametrize(
+    ("path", "compat", "code"),
+    [
+        ("m/key", "rclone", Exit.UNSAFE_CONTENT),
+        ("m/all", "rclone", Exit.UNSAFE_CONTENT),
+        ("m/all/key.json", "rclone", Exit.UNSAFE_CONTENT),
+        ("m/all/m.tar", "kserve", Exit.UNSAFE_CONTENT),
+        ("../secrets", "kserve", Exit.BAD_CONFIG),
+    ],
+)
+def test_a_uri_does_not_lead_a_copy_out_of_the_claim(
+    tmp_path: Path, dest: Path, path: str, compat: str, code: int
+) -> None:
+    env = {"STORAGE_PVC_MOUNT": claim_with_links(tmp_path), "STORAGE_COMPAT": compat}
+
+    quick(f"pvc://claim/{path}", dest, env).fails(code, "out of the claim").left_unpublished(dest)
+
+
+def test_a_link_to_another_volume_stays_a_link(tmp_path: Path, dest: Path) -> None:
+    claim = claim_with_links(tmp_path)
+
+    quick("pvc://claim/m", dest, {"STORAGE_PVC_MOUNT": claim}).ok()
+
+    assert (dest / "key").readlink() == claim / "m/key"
+
+
+@pytest.mark.parametrize("volume", ["pvc", "data"])
+def test_a_link_to_a_mounted_secret_is_left_out(tmp_path: Path, dest: Path, volume: str) -> None:
+    source, secret = write_tree(tmp_path / volume / "m", MODEL), write_tree(tmp_path / "secret", {})
+    (source / "key.json").symlink_to(secret / "key.json")
+    as_the_kubelet = (
+        f"mount -t tmpfs s {secret} && echo key >{secret}/key.json && mount -o remount,ro {secret}"
+    )
+
+    result = run(
+        source, dest, env={"STORAGE_PVC_MOUNT": tmp_path / "pvc"}, command=with_mounts(as_the_kubelet)
+    )
+
+    result.ok("leaving out", "key.json")
     assert tree(dest) == MODEL
