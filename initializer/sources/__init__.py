@@ -8,8 +8,11 @@ from initializer.core.errors import BadConfig
 from initializer.core.urls import Url
 from initializer.sources import registries
 from initializer.sources.base import Context, Source
+from initializer.sources.pins import VERSION_ID, split_pin
 
 _AZURE = re.compile(r"https?://[^/]+\.(blob|file)\.(core\.[^/:?]+|storage\.azure\.net)(:\d+)?(/|\?|$)", re.I)
+# A version belongs to one blob, whereas a share's snapshot holds all its files.
+_BLOB_VERSION = re.compile(rf"(amp;)?(snapshot|{VERSION_ID})=", re.I)
 _GIT = re.compile(r"https?://[^/?#]+/[^?#]*\.git/?([?#].*)?$", re.I)
 _MLFLOW_PROXY = "/api/2.0/mlflow-artifacts/artifacts"
 # Anything that could be `remote:path` or `remote,option=value:path` without being a plain URL.
@@ -91,6 +94,8 @@ def url_beside(url: Url, name: str) -> Url:
         # `#` is legal in the name of a blob, and elsewhere begins a fragment that is about the file alone.
         address = address if _AZURE.match(address) else address.partition("#")[0]
         (address, mark, query), name = address.partition("?"), quote(name)
+        if _AZURE.match(address):
+            query = "&".join(pair for pair in query.split("&") if not _BLOB_VERSION.match(pair))
     elif url.scheme == "s3":
-        address = re.sub(r"\?versionId=.*", "", address)
+        address = split_pin(address, VERSION_ID)[0]
     return Url(re.sub(r"[^/]*$" if "/" in address else r"[^:]*$", "", address, count=1) + name + mark + query)

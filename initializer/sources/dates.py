@@ -3,7 +3,6 @@
 import time
 from collections.abc import Callable, Mapping
 from datetime import UTC, datetime
-from email.utils import parsedate_to_datetime
 
 
 class StoreClock:
@@ -26,6 +25,8 @@ class StoreClock:
 
 
 def http_date(text: str | None) -> float | None:
+    from email.utils import parsedate_to_datetime
+
     return _seconds(parsedate_to_datetime, text)
 
 

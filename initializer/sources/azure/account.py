@@ -22,6 +22,7 @@ from initializer.sources.azure.sdk import Service
 from initializer.sources.base import Context
 from initializer.sources.endpoints import checked_endpoint
 from initializer.sources.identity import ANONYMOUS, Bearer, Identity, Token, Unusable
+from initializer.sources.pins import one_version
 
 _AZURE_HOST = re.compile(
     r"(?P<label>[a-z0-9-]+)\.([^.]+\.)?(?P<service>blob|file)\."
@@ -133,9 +134,23 @@ def locate(url: Url, service: Service, context: Context) -> tuple[Account, Locat
         identities += [*tokens, *keys] if service == "blob" else [*keys, *tokens]
     identities += [*malformed, ANONYMOUS] if service == "blob" else malformed
 
-    selectors = {k.lower(): v for k, v in parse_qsl(query) if k.lower() in _SELECTORS}
-    location = Location(f"{named.endpoint}/{full_path}", container, path, selectors)
+    location = Location(f"{named.endpoint}/{full_path}", container, path, _selectors(query, service))
     return Account(endpoint, transport, identities), location
+
+
+def _selectors(query: str, service: Service) -> dict[str, str]:
+    """The parameter that names a past state, if any. Each service would ignore those of the other."""
+    pairs = parse_qsl(query.replace("&amp;", "&").replace("?", "&"), keep_blank_values=True)
+    found = [(name, value) for key, value in pairs if (name := re.sub("[-_]", "", key.lower())) in _SELECTORS]
+    if not found:
+        return {}
+    name, version = found[0][0], one_version(value for _, value in found)
+    if (name == "sharesnapshot") != (service == "file"):
+        raise BadConfig(
+            f"Azure {'Files' if service == 'file' else 'Blob'} does not know the URI's parameter {name}",
+            "use sharesnapshot for a share, and snapshot or versionid for a blob.",
+        )
+    return {name: version}
 
 
 def _service_url(env: Environment, service: Service) -> Connection:

@@ -20,9 +20,9 @@ from initializer.sources.azure.listing import Garbled, described, md5_property, 
 from initializer.sources.azure.refusals import fix_for, unreadable
 from initializer.sources.base import Context
 from initializer.sources.identity import ANONYMOUS, Attempt, Identities
-from initializer.sources.objectstore import ObjectStore
 from initializer.sources.paging import Page
 from initializer.sources.parallel import in_parallel
+from initializer.sources.pins import VersionedStore
 
 # For an emulator or an appliance that is older than the SDK.
 _OLDER_API_VERSION = "2023-11-03"
@@ -32,7 +32,8 @@ _LARGEST_HASHED_RANGE = 4 * 2**20
 REQUESTS_AT_ONCE = 8
 
 
-class AzureStore(ObjectStore):
+class AzureStore(VersionedStore):
+    absent_version = "2001-01-01T00:00:00.0000000Z"
     service: sdk.Service
     # "container" or "share", for messages.
     noun: str
@@ -61,11 +62,16 @@ class AzureStore(ObjectStore):
     def pin_of(self, entry: Entry) -> tuple[dict[str, str], dict[str, str]]:
         """The query and the headers that ask for exactly this version."""
 
-    def stat(self, key: str) -> Entry | None:
-        if not (response := self._request("HEAD", key, {}, {})):
+    def selecting(self, version: str) -> dict[str, str]:
+        """The query that asks for this version of a blob in place of the URI's, or with "" for the latest."""
+        return dict.fromkeys(self.selectors, version) if self.pinned else {}
+
+    def stat_version(self, key: str, version: str) -> Entry | None:
+        if not (response := self._request("HEAD", key, self.selecting(version), {})):
             return None
         response.close()
         self.clock.update(response.headers)
+        self.pin_is_confirmed |= version == self.pinned == response.headers.get("x-ms-version-id")
         try:
             entry = described(key, response.headers, self.inflate)
         except Garbled:

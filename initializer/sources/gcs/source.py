@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import TypeVar
 from urllib.parse import urlencode
@@ -10,8 +10,8 @@ from urllib.parse import urlencode
 from google.cloud import storage  # type: ignore[import-untyped]
 
 from initializer.core.environment import Environment
-from initializer.core.errors import BadConfig, NotFound, Transient, changed
-from initializer.core.types import Entry
+from initializer.core.errors import BadConfig, Denied, NotFound, Transient, changed
+from initializer.core.types import Entry, Snapshot
 from initializer.core.urls import Url
 from initializer.net.response import Response, pinned_body, range_header
 from initializer.net.transport import Transport
@@ -21,8 +21,8 @@ from initializer.sources.gcs.auth import GIVE_CREDENTIALS, default_identities
 from initializer.sources.gcs.failures import judge
 from initializer.sources.gcs.objects import FIELDS, Listing, Object, checksum_in, entry_of, page_of
 from initializer.sources.identity import ANONYMOUS, Identities, Identity
-from initializer.sources.objectstore import ObjectStore
 from initializer.sources.paging import Page, pages
+from initializer.sources.pins import VERSION_ID, VersionedStore, split_pin
 from initializer.sources.replies import parsed
 from initializer.sources.sdk_environment import sdk_environment
 
@@ -30,6 +30,8 @@ T = TypeVar("T")
 
 _BUCKET = re.compile(r"[a-z0-9]([a-z0-9._-]*[a-z0-9])?", re.I)
 _API = "/storage/v1"
+# As gsutil writes it. A generation is a timestamp, so a directory named `run#2` is not taken for one.
+_GENERATION_SUFFIX = re.compile(r"(.*)#([0-9]{10,20})", re.DOTALL)
 # In the order of the SDK's precedence.
 _ENDPOINT_VARIABLES = ("STORAGE_EMULATOR_HOST", "API_ENDPOINT_OVERRIDE", "GOOGLE_CLOUD_UNIVERSE_DOMAIN")
 
@@ -80,7 +82,9 @@ def default_endpoint(env: Environment) -> Url:
     return checked_endpoint(endpoint, setting, "http")
 
 
-class GcsSource(ObjectStore):
+class GcsSource(VersionedStore):
+    absent_version = "1"
+
     def __init__(self, context: Context, config: GcsConfig, bucket: str, path: str) -> None:
         super().__init__(context, path)
         if not _BUCKET.fullmatch(bucket):
@@ -94,11 +98,25 @@ class GcsSource(ObjectStore):
         self._config = config
         self._identities = Identities(config.transport, config.identities)
 
-    def stat(self, key: str, generation: str = "") -> Entry | None:
+    def snapshot(self) -> Snapshot:
+        if not self.pinned:
+            try:
+                return super().snapshot()
+            except (NotFound, Denied):
+                # A name may hold `#` and `?`, so the path is tried as it is first.
+                self.path, self.pinned = _split_generation(self.path)
+                if not self.pinned:
+                    raise
+        return self.pinned_snapshot((self.path, *self.spellings()))
+
+    def stat_version(self, key: str, version: str) -> Entry | None:
         if key in (".", ".."):
             return None  # No object has these names, and in a URL they would mean the bucket.
-        response = self._get(key, {"generation": generation})
-        return entry_of(self._parsed(Object, response), self._config.inflate) if response else None
+        if not (response := self._get(key, {"generation": version})):
+            return None
+        entry = entry_of(self._parsed(Object, response), self._config.inflate)
+        self.pin_is_confirmed |= version == self.pinned == entry.version
+        return replace(entry, version_id=version) if version else entry
 
     def walk(self, prefix: str) -> Iterator[Entry]:
         for page in pages(self.context.retry, partial(self._page, prefix, ""), self.uri):
@@ -123,7 +141,7 @@ class GcsSource(ObjectStore):
         return pinned_body(response, entry, start, end)
 
     def probe(self, entry: Entry) -> None:
-        found = self.stat(entry.key, _generation(entry))
+        found = self.stat_version(entry.key, _generation(entry))
         if found is None or found.version != _generation(entry):
             raise changed(entry.key)
 
@@ -160,6 +178,16 @@ class GcsSource(ObjectStore):
         except BadConfig as error:
             # A gateway that is starting may answer with a document of its own.
             raise Transient(error.cause, error.fix) from None
+
+
+def _split_generation(path: str) -> tuple[str, str]:
+    """The path, and the generation that it ends in or "" if none."""
+    if suffix := _GENERATION_SUFFIX.fullmatch(path):
+        return suffix[1], suffix[2]
+    path, generation = split_pin(path, f"generation|{VERSION_ID}")
+    if generation and not re.fullmatch("[1-9][0-9]{0,19}", generation):
+        raise BadConfig(f"{generation} is not a generation", "give the number that `gsutil ls -a` prints.")
+    return path, generation or ""
 
 
 def _generation(entry: Entry) -> str:

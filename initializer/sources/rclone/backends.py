@@ -57,6 +57,7 @@ def s3(remote: Remote, context: Context, tls: Tls) -> Source:
         tls=tls,
         keys_from="AWS_ACCESS_KEY_ID" if ambient else f"the rclone remote {remote.target.name}",
         how_to_sign_in=S3Config.how_to_sign_in if ambient else sign_in,
+        how_to_be_anonymous="turn off env_auth.",
     )
     location = bucket_and_path(remote.target.path.lstrip("/")) or remote.bucket_and_path()
     return S3Source(context, config, *location)

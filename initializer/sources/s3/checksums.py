@@ -61,9 +61,9 @@ def etag_checksum(headers: Mapping[str, str], *, on_amazon: bool = False) -> Off
     if headers.get("x-amz-storage-class") == "EXPRESS_ONEZONE":
         return None
     etag = headers.get("etag", "")
-    if not (match := _ETAG.fullmatch(bare_etag(etag))) or not any(value := bytes.fromhex(match[1])):
+    if not is_hash(bare_etag(etag)):
         return None
-    parts = int(match[2] or 0)
+    value, parts = bytes.fromhex(bare_etag(etag)[:32]), _part_count(bare_etag(etag))
     if is_minio(headers):
         # With --no-compat, an ETag is a random UUID, or the MD5 of the parts' UUIDs.
         may_be_random = bool(parts) or _is_uuid(value)
@@ -76,6 +76,11 @@ def etag_checksum(headers: Mapping[str, str], *, on_amazon: bool = False) -> Off
     if vouched and not etag.startswith("W/"):
         return Offered("md5", value, parts)
     return Offered("md5", value, parts, hint=True, may_be_random=may_be_random)
+
+
+def is_hash(etag: str | None) -> bool:
+    """Whether an ETag looks like one that changes with the content. Some gateways give every file zeros."""
+    return bool((match := _ETAG.fullmatch(etag or "")) and int(match[1], 16))
 
 
 def is_minio(headers: Mapping[str, str]) -> bool:

@@ -10,7 +10,7 @@ from botocore import UNSIGNED
 from botocore.config import Config
 from botocore.handlers import validate_bucket_name
 
-from initializer.core.errors import InitializerError, Transient
+from initializer.core.errors import BadConfig, Denied, InitializerError, Transient
 from initializer.core.log import log
 from initializer.core.redaction import hide
 from initializer.net.response import Response, range_header
@@ -120,8 +120,33 @@ class S3Client:
             if not self._route:
                 regional = _REGIONAL_ENDPOINT.fullmatch(self.endpoint or "")
                 region = self._session.setting("region") or (regional and regional[1])
-                self._route = self._connect(None if self._needs_another_host() else self.endpoint, region)
+                route = self._connect(None if self._needs_another_host() else self.endpoint, region)
+                self._check_identity(route)
+                self._route = route
             return self._route
+
+    def _check_identity(self, route: Route) -> None:
+        """Refuse to go to Amazon for want of a Secret. There, a bucket's name may be anybody's."""
+        config, credentials = self._config, self._session.credentials
+        if config.anonymous:
+            return
+        has_own = credentials is not None and credentials.method != "iam-role"
+        if config.unused_remotes and not (has_own or self.endpoint):
+            raise BadConfig(
+                f"no rclone remote is named s3 (the remotes for S3 are {', '.join(config.unused_remotes)}), "
+                f"so the bucket {self._bucket} would be looked for on Amazon",
+                f"write the URI as {config.unused_remotes[0]}:{self._bucket}/PATH, or name the remote s3.",
+            )
+        if credentials is not None:
+            return
+        if _S3_HOST.fullmatch(route.host) and not config.anonymous_by_default:
+            del self._session.credentials  # The next attempt looks for them again.
+            raise Denied(
+                f"no AWS credentials were found for the bucket {self._bucket} on Amazon",
+                f"give the pod its Secret: set AWS_ENDPOINT_URL if the store is not Amazon's, and "
+                f"{config.how_to_sign_in} For a public bucket on Amazon, {config.how_to_be_anonymous}",
+            )
+        log.info("no AWS credentials were found, so S3 is read anonymously")
 
     def _needs_another_host(self) -> bool:
         """Whether another setting overrules one of Amazon's general endpoints."""
@@ -139,8 +164,6 @@ class S3Client:
 
     def _connect(self, endpoint: str | None, region: str | None) -> Route:
         config, credentials = self._config, self._session.credentials
-        if credentials is None and not config.anonymous:
-            log.info("no AWS credentials were found, so S3 is read anonymously")
         options: dict[str, object] = {}
         # As in KServe: the global endpoint serves another region's bucket only under the bucket's own name.
         if config.virtual_host or (

@@ -44,6 +44,10 @@ class S3Config:
     # KServe does not read S3_ENDPOINT, and so goes to the bucket's region where that names Amazon.
     prefers_region: bool = False
     anonymous: bool = False
+    # Whether Amazon is read anonymously when no credentials are found, as KFServing 0.4 read it.
+    anonymous_by_default: bool = False
+    # The rclone remotes for S3 that the pod defines and the URI does not use.
+    unused_remotes: tuple[str, ...] = ()
     virtual_host: bool = False
     accelerate: bool = False
     requester_pays: bool = False
@@ -52,12 +56,20 @@ class S3Config:
     # For messages: where the keys in `variables` came from, and how to give some.
     keys_from: str = "AWS_ACCESS_KEY_ID"
     how_to_sign_in: str = "set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or attach a role."
+    how_to_be_anonymous: str = "set awsAnonymousCredential=true."
     # Settings that are on here and off for KServe, such as S3_USE_ACCELERATE=1, and its reading of them.
     doubtful: str = ""
     without_doubtful: "S3Config | None" = None
 
     @classmethod
-    def from_environment(cls, env: Environment, endpoint_in_uri: str | None = None) -> "S3Config":
+    def from_environment(
+        cls,
+        env: Environment,
+        endpoint_in_uri: str | None = None,
+        *,
+        anonymous_by_default: bool = False,
+        unused_remotes: tuple[str, ...] = (),
+    ) -> "S3Config":
         secret = env.storage_config("s3")
         overrides = {name: secret[key] for key, name in _STORAGE_CONFIG.items() if key in secret}
         if "access_key_id" in secret:
@@ -83,6 +95,8 @@ class S3Config:
                 endpoint=endpoint,
                 prefers_region=not env.first("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3"),
                 anonymous="awsAnonymousCredential" in on,
+                anonymous_by_default=anonymous_by_default,
+                unused_remotes=unused_remotes,
                 virtual_host="S3_USER_VIRTUAL_BUCKET" in on,
                 accelerate="S3_USE_ACCELERATE" in on,
                 requester_pays=bool(payer),

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from urllib.parse import parse_qsl, unquote
+from urllib.parse import parse_qsl
 
 from initializer.core.errors import BadConfig, InitializerError, NotFound, Transient, Unavailable
 from initializer.core.log import log
@@ -12,9 +12,9 @@ from initializer.core.retry import Retry
 from initializer.core.types import Checksum, Entry, Snapshot
 from initializer.core.urls import Url
 from initializer.sources.base import Body, Context
-from initializer.sources.objectstore import ObjectStore
 from initializer.sources.paging import Page, pages
-from initializer.sources.s3.checksums import bare_etag
+from initializer.sources.pins import VersionedStore
+from initializer.sources.s3.checksums import bare_etag, is_hash
 from initializer.sources.s3.client import S3Client
 from initializer.sources.s3.config import S3Config
 from initializer.sources.s3.listing import NotAListing, parse_page, seconds_of
@@ -26,20 +26,23 @@ from initializer.sources.s3.uploads import Uploads
 _IMPOSSIBLE_NAME = ("XMinioInvalidObjectName", "XMinioInvalidResourceName", "KeyTooLongError")
 
 
-class S3Source(ObjectStore):
+class S3Source(VersionedStore):
     kind = "s3"
+    absent_version = "00000000-0000-4000-8000-000000000000"
     # KServe reads the URI as a URL, whose query and fragment are no part of the path. This is tried last.
     path_as_url: str | None = None
 
     def __init__(
-        self, context: Context, config: S3Config, bucket: str, path: str, version_id: str | None = None
+        self, context: Context, config: S3Config, bucket: str, path: str, version_id: str = ""
     ) -> None:
         super().__init__(context, path)
         self.uri = str(Url(f"s3://{bucket}/{path}")) + (f"?versionId={version_id}" if version_id else "")
         if re.search("[\ud800-\udfff]", f"{bucket}{path}{version_id}"):
             raise BadConfig(f"{self.uri} is not UTF-8, as every key is", "correct the URI.")
         self._bucket = bucket
-        self._version_id = version_id
+        self.pinned = version_id
+        # On a store with no versioning, the latest version is the one of this name.
+        self.pin_is_confirmed = version_id == "null"
         self._use(S3Client(context, config, bucket))
         self._doubtful = config.doubtful
         # Until a listing has worked: a client with the doubtful settings, and one without.
@@ -55,6 +58,7 @@ class S3Source(ObjectStore):
 
     def snapshot(self) -> Snapshot:
         found = self._try_both_clients() if self._untried else self._find()
+        self._wait_for_dates(found)
         if not self._objects.are_transformed:
             return found
         served = (self.context.retry(partial(self._objects.as_served, entry)) for entry in found.entries)
@@ -64,16 +68,22 @@ class S3Source(ObjectStore):
         yield from super().spellings()
         yield from filter(None, [self.path_as_url])
 
+    def _wait_for_dates(self, found: Snapshot) -> None:
+        """Let the second pass in which an object was written, if only its date can show an overwrite."""
+        if (now := self.now()) is not None:
+            recent = (entry for entry in found.entries if now - 1 < (entry.modified or 0) <= now + 1)
+            newest = max((entry.modified or 0 for entry in recent if not is_hash(entry.version)), default=0)
+            self.context.retry.pause(newest + 1 - now)
+
     def _find(self) -> Snapshot:
-        if not self._version_id:
-            is_first, found = not self.last_reading, super().snapshot()
-            if is_first and self.last_reading and self.last_reading[0] == self.path_as_url:
-                log.warning("no key holds the URI's ? or #, so its path is taken to be %s", self.path_as_url)
-            return found
-        for key in dict.fromkeys((self.path, self.path.strip("/"), unquote(self.path))):
-            if key and (version := self._object(key)) and version.single:
-                return version
-        raise NotFound(f"nothing matches {self.uri}", "check the key and its version id.")
+        # Here, so that missing credentials are looked for once and not for each spelling.
+        self.context.retry(self._client.route)
+        if self.pinned:
+            return self.pinned_snapshot((self.path, *self.spellings()))
+        is_first, found = not self.last_reading, super().snapshot()
+        if is_first and self.last_reading and self.last_reading[0] == self.path_as_url:
+            log.warning("no key holds the URI's ? or #, so its path is taken to be %s", self.path_as_url)
+        return found
 
     def _try_both_clients(self) -> Snapshot:
         """List with the doubtful settings and then without, once each, and keep whichever works."""
@@ -102,10 +112,10 @@ class S3Source(ObjectStore):
             raise Transient(cause, second.fix)
         raise type(second)(cause, second.fix)
 
-    def stat(self, key: str) -> Entry | None:
-        reply = self._client.head(key, {"versionId": self._version_id} if self._version_id else {}, {})
+    def stat_version(self, key: str, version: str) -> Entry | None:
+        reply = self._client.head(key, {"versionId": version} if version else {}, {})
         if isinstance(reply, Refusal):
-            no_such_version = self._version_id and reply.status in (400, 405)
+            no_such_version = version and reply.status in (400, 405)
             if reply.code != "NoSuchBucket" and (
                 reply.status == 404 or reply.code in _IMPOSSIBLE_NAME or no_such_version
             ):
@@ -116,9 +126,10 @@ class S3Source(ObjectStore):
         if headers.get("content-type", "").startswith("text/html") and "etag" not in headers:
             raise self._not_s3()
         self._objects.are_transformed |= headers.get("etag", "").startswith("W/")
-        version = bare_etag(headers.get("etag", "")) or None
+        self.pin_is_confirmed |= version == self.pinned == headers.get("x-amz-version-id")
+        etag = bare_etag(headers.get("etag", "")) or None
         modified = seconds_of(headers.get("last-modified", ""))
-        return Entry("", key, size_of(reply), version, version_id=self._version_id, modified=modified)
+        return Entry("", key, size_of(reply), etag, version_id=version or None, modified=modified)
 
     def walk(self, prefix: str) -> Iterator[Entry]:
         for page in pages(self.context.retry, partial(self._page, {"prefix": prefix}), self.uri):

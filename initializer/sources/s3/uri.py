@@ -9,6 +9,7 @@ from initializer.core.urls import Url
 from initializer.net.names import look_up_early
 from initializer.net.proxy import as_botocore_reads
 from initializer.sources.base import Context, Source
+from initializer.sources.pins import VERSION_ID, split_pin
 from initializer.sources.s3.config import S3Config, is_amazon
 
 # An access point's ARN, which may hold slashes; or a bucket's name, which on Ceph may follow a tenant's.
@@ -17,8 +18,7 @@ _BUCKET = (
 )
 _BUCKET_AND_PATH = re.compile(rf"({_BUCKET})(?:/(.*))?", re.DOTALL | re.ASCII)
 _URI = re.compile(
-    r"s3:/+(?:(?P<endpoint>https?://[^/]+|[^/@:]+:\d+|\[[^/]+\]:\d+)/+(?=.))?(?P<rest>.*?)"
-    r"(?:\?versionId=(?P<version>[^&/]+))?",
+    r"s3:/+(?:(?P<endpoint>https?://[^/]+|[^/@:]+:\d+|\[[^/]+\]:\d+)/+(?=.))?(?P<rest>.*)",
     re.DOTALL | re.ASCII,
 )
 # A host and port with no bucket, or a pair of keys whose secret holds a slash.
@@ -33,21 +33,39 @@ def bucket_and_path(text: str) -> tuple[str, str] | None:
 
 
 def create(url: Url, context: Context) -> Source:
-    match = _URI.fullmatch(url.reveal())
+    address, version = split_pin(url.reveal(), VERSION_ID)
+    match = _URI.fullmatch(address)
     if not match or not (location := bucket_and_path(match["rest"])):
         raise BadConfig(
             f"{url} names no bucket", "write s3://bucket/path, and give credentials in variables."
         )
-    config = S3Config.from_environment(context.env, match["endpoint"])
+    config = S3Config.from_environment(
+        context.env,
+        match["endpoint"],
+        anonymous_by_default=context.settings.compat == "kfserving",
+        unused_remotes=_s3_remotes(context),
+    )
     # The SDK's import takes a third of a second, and a cluster's DNS may take as long.
     # On Amazon, only the SDK knows which host serves the bucket.
     if "botocore" not in sys.modules and config.endpoint and not is_amazon(config.endpoint):
         look_up_early(as_botocore_reads(context.env), config.endpoint)
     from initializer.sources.s3.source import S3Source
 
-    source = S3Source(context, config, *location, unquote(match["version"]) if match["version"] else None)
+    source = S3Source(context, config, *location, unquote(version or ""))
     if before_query := _BEFORE_QUERY.match(source.path):
         source.path_as_url = before_query[1]
     if match["endpoint"]:
         source.uri = f"s3://{Url(match['endpoint'])}/{source.uri.removeprefix('s3://')}"
     return source
+
+
+def _s3_remotes(context: Context) -> tuple[str, ...]:
+    """The rclone remotes of type s3, in a pod that is set up for rclone."""
+    env = context.env
+    if not (context.profile.schemes_are_remotes or any(name.startswith("RCLONE_") for name in env)):
+        return ()
+    from initializer.sources.rclone.config import Remote, Target, defined_remotes, read_config_file
+
+    sections = read_config_file(env)
+    names = defined_remotes(env, sections)
+    return tuple(name for name in names if Remote(Target(name, {}, ""), env, sections).get("type") == "s3")

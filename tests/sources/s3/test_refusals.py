@@ -57,7 +57,7 @@ def test_each_identity_is_named_with_its_origin(
         ({"STORAGE_CONFIG": json.dumps(secret)}, "the access key STORED from STORAGE_CONFIG"),
         ({"AWS_PROFILE": "team"}, "the access key TEAM from the AWS profile team"),
         (role, f"the role {ROLE_ARN} from the pod's web identity token"),
-        ({}, "an anonymous request (as no AWS credentials were found)"),
+        ({"STORAGE_COMPAT": "kfserving"}, "an anonymous request (as no AWS credentials were found)"),
         (KEYS | {"awsAnonymousCredential": "true"}, "an anonymous request (as configured)"),
     ]:
         quick("s3://models/m", dest, pod | variables).fails(Exit.DENIED, identity)
