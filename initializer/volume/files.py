@@ -12,10 +12,14 @@ from initializer.core import paths
 from initializer.core.errors import BadConfig, BadDestination, InitializerError, NoSpace
 from initializer.core.text import human_size
 from initializer.volume import limits
-from initializer.volume.folder import FOLDER_MODE, Folder, add_mode
+from initializer.volume.file_systems import FileSystem, file_system_of
+from initializer.volume.folder import Folder, add_mode
 from initializer.volume.pages import PageFlusher
 
 CHUNK = 256 * 2**10
+
+# A lack of permission is EACCES. These come from mounts of object stores that only stream whole files.
+_UNSUPPORTED_BY_FUSE = (errno.EPERM, errno.ESPIPE, errno.EBADF, errno.ENOTSUP, errno.ENOSYS)
 
 
 class RoomFreed(NoSpace):
@@ -57,12 +61,13 @@ def sha256_of_chunks(chunks: Iterable[memoryview]) -> str:
     return digest.hexdigest()
 
 
-def make_folder(location: str, mode: int = FOLDER_MODE) -> None:
-    """With its parents, open to every UID whatever the umask. Folders that exist stay as they are."""
+def make_folder(location: str, mode: int | None = None) -> None:
+    """With its parents, and the mode that the umask leaves unless one is given. Those that exist stay."""
     for folder in reversed(list(itertools.takewhile(_is_missing, (location, *paths.parents(location))))):
         with contextlib.suppress(FileExistsError):
             os.mkdir(folder)
-            add_mode(folder, mode)
+            if mode:
+                add_mode(folder, mode)
 
 
 def _is_missing(location: str) -> bool:
@@ -129,6 +134,11 @@ def volume_error(error: OSError, folder: str) -> InitializerError:
             "give it more space or inodes; an archive or an update needs room for two copies.",
         )
     name = str(error.filename or "")
+    if error.errno in _UNSUPPORTED_BY_FUSE and _file_system_at(folder).is_fuse:
+        return BadDestination(
+            f"{folder} is on a FUSE volume that cannot rewrite, reread or rename a file ({error.strerror})",
+            "give the mount a write cache, as with rclone's --vfs-cache-mode writes, or use another volume.",
+        )
     refused = error.errno in (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.ENOENT)
     return BadDestination(
         f"cannot write to {folder}: {error.strerror or error}"
@@ -137,3 +147,9 @@ def volume_error(error: OSError, folder: str) -> InitializerError:
         if refused
         else "check the volume, and that nothing else is changing the destination.",
     )
+
+
+def _file_system_at(location: str) -> FileSystem:
+    with contextlib.suppress(OSError):
+        return file_system_of(location)
+    return FileSystem()

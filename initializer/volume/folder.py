@@ -3,16 +3,25 @@
 import contextlib
 import errno
 import os
+import re
 import stat
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Self
 
-FOLDER_MODE = 0o755
+from initializer.volume.file_systems import FileSystem, file_system_of
+
+# Before the umask.
+FOLDER_MODE = 0o777
+FILE_MODE = 0o666
+# Holds directories that could not be removed yet.
+REMOVED = ".initializer-removed"
 
 _DIRECTORY = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 _RENAME_EXCHANGE = 2
 _UNSUPPORTED = (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS)
 _ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG)
+# NFS and FUSE give a deleted file such a name for as long as it is open. It can be neither moved nor removed.
+_DELETED = re.compile(rf"\.nfs[0-9a-f]{{24}}|\.fuse_hidden[0-9a-f]{{16}}|{re.escape(REMOVED)}")
 
 
 class Folder:
@@ -27,6 +36,10 @@ class Folder:
     def open(cls, location: str) -> Self:
         """`location` is the user's own choice, so it may lead through links."""
         return cls(os.open(location, os.O_RDONLY | os.O_DIRECTORY))
+
+    @property
+    def file_system(self) -> FileSystem:
+        return file_system_of(self.descriptor)
 
     def child(self, path: str) -> "Folder":
         return Folder(os.dup(self._enter(path)))
@@ -72,16 +85,18 @@ class Folder:
         return os.access(name, os.W_OK, dir_fd=above, effective_ids=True)
 
     def scan(self, path: str = "") -> Iterator[tuple[str, bool]]:
-        """Each name in a folder, and whether it is a folder itself."""
+        """Each name in a folder, and whether it is a folder itself. Lingering deleted files are left out."""
         # A descriptor of its own, as a listing moves the descriptor's position.
         descriptor = os.open(".", _DIRECTORY, dir_fd=self._enter(path))
         try:
             with os.scandir(descriptor) as found:
-                yield from ((item.name, item.is_dir(follow_symlinks=False)) for item in found)
+                for item in found:
+                    if not _DELETED.fullmatch(item.name) or self.file_system.is_local:
+                        yield item.name, item.is_dir(follow_symlinks=False)
         finally:
             os.close(descriptor)
 
-    def open_file(self, path: str, flags: int = os.O_RDONLY, mode: int = 0o644) -> int:
+    def open_file(self, path: str, flags: int = os.O_RDONLY, mode: int = FILE_MODE) -> int:
         """Refuses a link, a FIFO or a device, without waiting for it."""
         above, name = self.at(path)
         descriptor = os.open(name, flags | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY, mode, dir_fd=above)
@@ -90,19 +105,21 @@ class Folder:
             raise OSError(errno.EINVAL, "Not a regular file", path)
         return descriptor
 
-    def create_file(self, path: str, mode: int = 0o644) -> int:
-        """A new file, with this mode whatever the umask."""
-        descriptor = self.open_file(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, mode)
-        add_mode(descriptor, mode)
+    def create_file(self, path: str, mode: int | None = None) -> int:
+        """A new file, with the mode that the umask leaves unless one is given."""
+        descriptor = self.open_file(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, mode or FILE_MODE)
+        if mode:
+            add_mode(descriptor, mode)
         return descriptor
 
-    def make(self, path: str, mode: int = FOLDER_MODE) -> None:
-        """A folder, with this mode whatever the umask. Whatever is there already stays as it is."""
+    def make(self, path: str, mode: int | None = None) -> None:
+        """A folder, with the mode that the umask leaves unless one is given. What is there already stays."""
         above, name = self.at(path)
         with contextlib.suppress(FileExistsError):
-            os.mkdir(name, mode, dir_fd=above)
-            with Folder(os.open(name, _DIRECTORY, dir_fd=above)) as made:
-                add_mode(made.descriptor, mode)
+            os.mkdir(name, mode or FOLDER_MODE, dir_fd=above)
+            if mode:
+                with Folder(os.open(name, _DIRECTORY, dir_fd=above)) as made:
+                    add_mode(made.descriptor, mode)
 
     def rename(self, path: str, other: "Folder", new_path: str) -> None:
         with self._beside(path, other, new_path) as (above, name, new_above, new_name):
@@ -140,10 +157,14 @@ class Folder:
         os.rmdir(name, dir_fd=above)
 
     def remove(self, path: str) -> None:
-        """A file or a whole tree, of any depth, with two descriptors. It need not exist."""
+        """A file or a whole tree, of any depth, with two descriptors. It need not exist.
+
+        What cannot be removed does not keep the rest, and is reported at the end.
+        """
         above, name = self.at(path)
         here, pending = Folder(os.dup(above)), [name]
         trail: list[tuple[str, list[str], os.stat_result]] = []
+        failures: list[OSError] = []
         try:
             while pending or trail:
                 if not pending:
@@ -151,16 +172,17 @@ class Folder:
                     here = here._leave_for("..")
                     if not os.path.samestat(os.fstat(here.descriptor), expected):
                         raise OSError(errno.EBUSY, "Moved while it was being removed", path)
-                    here.remove_empty(name)
+                    _try_removal(os.rmdir, name, here.descriptor, failures)
                 elif here.is_folder(name := pending.pop()):
                     trail.append((name, pending, os.fstat(here.descriptor)))
                     here = here._leave_for(name)
                     pending = os.listdir(here.descriptor)
                 else:
-                    with contextlib.suppress(FileNotFoundError):
-                        os.unlink(name, dir_fd=here.descriptor)
+                    _try_removal(os.unlink, name, here.descriptor, failures)
         finally:
             here.close()
+        if failures:
+            raise failures[0]
 
     def _leave_for(self, name: str) -> "Folder":
         entered = Folder(os.open(name, _DIRECTORY, dir_fd=self.descriptor))
@@ -189,6 +211,24 @@ class Folder:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def _try_removal(remove: Callable[..., None], name: str, above: int, failures: list[OSError]) -> None:
+    try:
+        remove(name, dir_fd=above)
+    except FileNotFoundError:
+        pass
+    except OSError as error:
+        failures[1:] = [error]
+
+
+def current_umask() -> int:
+    """From /proc where there is one, as os.umask can only tell by changing it for every thread."""
+    with contextlib.suppress(OSError), open("/proc/self/status", "rb") as status:
+        if found := re.search(rb"^Umask:\s+([0-7]+)", status.read(), re.MULTILINE):
+            return int(found[1], 8)
+    os.umask(mask := os.umask(0o077))
+    return mask
 
 
 def add_mode(target: int | str, mode: int) -> None:

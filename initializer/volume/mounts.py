@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from initializer.core import paths
 from initializer.core.errors import BadConfig
+from initializer.volume.file_systems import mount_table
 
 
 class Pair(NamedTuple):
@@ -19,13 +20,9 @@ class Pair(NamedTuple):
 
 def mount_points() -> set[str]:
     """From the kernel's table, as a bind mount has its parent's device number and still refuses renames."""
-    try:
-        with open("/proc/self/mountinfo", errors="surrogateescape") as table:
-            return {
-                re.sub(r"\\([0-7]{3})", lambda m: chr(int(m[1], 8)), line.split(" ")[4]) for line in table
-            }
-    except OSError:
-        return set()
+    return {
+        re.sub(r"\\([0-7]{3})", lambda m: chr(int(m[1], 8)), line.split(" ")[4]) for line in mount_table()
+    }
 
 
 def roots_of(pairs: Sequence[tuple[str, str]]) -> dict[str, list[Pair]]:

@@ -15,14 +15,14 @@ from operator import attrgetter
 from typing import BinaryIO, TypeVar
 
 from initializer.volume.files import read_descriptor, remove_file
-from initializer.volume.folder import Folder
+from initializer.volume.folder import FILE_MODE, Folder, current_umask
 from initializer.volume.pages import PageFlusher
 from initializer.volume.work_area import WorkArea
 
 T = TypeVar("T")
 
-FILE_MODE = 0o644
-EXECUTABLE_MODE = 0o755
+# Before the umask.
+EXECUTABLE_MODE = 0o777
 UNCHECKED = ("size-only", "none")
 
 
@@ -102,14 +102,16 @@ class _View(Mapping[str, T]):
 
 
 def create_file(location: str, *, executable: bool = False, keep: bool = False, append: bool = False) -> int:
-    """Open for writing, readable by every UID whatever the umask."""
+    """Open for writing. The umask decides who else may use the file."""
     mode = EXECUTABLE_MODE if executable else FILE_MODE
     flags = (
         os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW | (0 if keep else os.O_TRUNC) | (os.O_APPEND if append else 0)
     )
+    with contextlib.suppress(FileExistsError):
+        return os.open(location, flags | os.O_EXCL, mode)
     descriptor = os.open(location, flags, mode)
     with contextlib.suppress(OSError):  # SMB and some FUSE volumes fix modes at mount time.
-        os.fchmod(descriptor, mode)
+        os.fchmod(descriptor, mode & ~current_umask())
     return descriptor
 
 

@@ -18,7 +18,9 @@ _PREFIX = "stand-in-"
 
 
 def build(dest: Folder, area: WorkArea, folders: set[str], files: Iterable[tuple[Folder, str, str]]) -> bool:
-    """`files` gives where each lies now, and its path. False if the volume has no room or no hard links."""
+    """`files` gives where each lies now, and its path. False if the volume has no room or cannot do it."""
+    if not area.can_exchange:
+        return False
     top = _name_for(dest)
     try:
         area.make(top, stat.S_IMODE(os.fstat(dest.descriptor).st_mode))

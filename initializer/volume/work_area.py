@@ -1,6 +1,7 @@
 """Where a run keeps its files until they are published."""
 
 import contextlib
+import functools
 import itertools
 import json
 import os
@@ -8,19 +9,23 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from initializer.volume.folder import Folder
+from initializer.volume.lease import Lease
 
 # One call that syncs the volume beats this many that each wait for the disk. It is no default,
 # as it also waits for whatever other pods have written to the node's disk.
 _MOST_SINGLE_SYNCS = 64
 _LONGEST_LINE = 16 * 2**20
+_PROBES = ("probe-0", "probe-1")
 
 
 class WorkArea(Folder):
-    """A hidden folder or, where a running server must see no folder, the names in DEST with a prefix."""
+    """The names with a prefix in one directory. It is no directory itself, which servers take for a model."""
 
-    def __init__(self, location: str, prefix: str = "") -> None:
+    def __init__(self, location: str, prefix: str = "", lease: Lease | None = None) -> None:
         super().__init__(os.open(location, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW))
+        self.path = location
         self._prefix = prefix
+        self._lease = lease
         # A path through /proc starts at the descriptor, even if a link has since taken the folder's place.
         anchored = f"/proc/self/fd/{self.descriptor}"
         self.folder = anchored if os.path.isdir(anchored) else location
@@ -31,8 +36,25 @@ class WorkArea(Folder):
     def child(self, path: str) -> Folder:
         return super().child(self._prefix + path)
 
+    def require_turn(self, *, ask: bool = False) -> None:
+        """Raise if another run has taken the destination over. See `Lease.require`."""
+        if self._lease:
+            self._lease.require(ask=ask)
+
+    @functools.cached_property
+    def can_exchange(self) -> bool:
+        """Whether the volume can swap two names in one step. Only a trial tells."""
+        for name in _PROBES:
+            self.write_text(name, ())
+        try:
+            return self.exchange(_PROBES[0], self, _PROBES[1])
+        finally:
+            for name in _PROBES:
+                self.remove(name)
+
     def location(self, name: str) -> str:
         """For code that takes a path. It means nothing to another process, or to a reader of the log."""
+        self.require_turn()
         return f"{self.folder}/{self._prefix}{name}"
 
     def name_of(self, location: str) -> str | None:
@@ -46,6 +68,7 @@ class WorkArea(Folder):
         self.write_text(name, (json.dumps(value) + "\n" for value in values))
 
     def write_text(self, name: str, pieces: Iterable[str]) -> None:
+        self.require_turn()
         self.remove(name)
         try:
             with open(self.create_file(name), "w") as file:

@@ -22,7 +22,7 @@ def members_of(size: int) -> dict[str, bytes]:
 
 
 def is_unpacking(dest: Path) -> bool:
-    return any(path.read_bytes() == b"unpacked early" for path in dest.glob(".initializer-work/made-0"))
+    return any(path.read_bytes() == b"unpacked early" for path in dest.glob(".initializer-work*made-0"))
 
 
 @pytest.mark.parametrize("size", [2 * MIB, 20 * MIB], ids=["one-stream", "parts"])

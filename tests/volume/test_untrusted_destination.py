@@ -81,15 +81,15 @@ def test_a_published_folder_that_became_a_link_is_neither_reused_nor_emptied(tmp
     assert (dest / "sub").is_symlink()
 
 
-def test_a_link_that_takes_the_work_folders_place_during_a_run_is_not_followed(dest, outside):
-    with Workspace(str(dest)) as workspace:
-        (dest / WORK).rename(dest / "moved")
-        (dest / WORK).symlink_to(outside)
+def test_a_link_that_takes_the_work_folders_place_during_a_run_is_not_followed(tmp_path, dest, outside):
+    with Workspace(str(dest), live=True) as workspace:
+        (tmp_path / f".models{WORK}").rename(tmp_path / "moved")
+        (tmp_path / f".models{WORK}").symlink_to(outside)
 
         os.close(create_file(workspace.area.location("theirs")))
         workspace.made_files.write([b"1"])
 
-        assert sorted(os.listdir(dest / "moved")) == ["made-0", "theirs"]
+        assert sorted(path.suffix for path in (tmp_path / "moved").iterdir()) == [".made-0", ".theirs"]
 
 
 def test_a_manifest_dated_in_the_future_does_not_hide_an_edit(tmp_path, dest):

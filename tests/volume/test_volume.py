@@ -89,8 +89,8 @@ def test_an_unknown_uid_with_no_home_writes_what_others_can_read(bucket: Bucket,
     run(bucket.uri("m"), dest, env=env, command=command).fails(Exit.BAD_DESTINATION, "fsGroup")
     dest.chmod(0o777)
     (dest / "lost+found").mkdir(0o000)
-    run(bucket.uri("m"), dest / "new/deep", env=env, command=command, umask=0o077).ok()
-    run(bucket.uri("m"), dest, env=env, command=command, umask=0o077).ok()
+    run(bucket.uri("m"), dest / "new/deep", env=env, command=command, umask=0o022).ok()
+    run(bucket.uri("m"), dest, env=env, command=command, umask=0o022).ok()
 
     (dest / "lost+found").rmdir()
     assert tree(dest / "new/deep") == {"sub/a": b"1"}

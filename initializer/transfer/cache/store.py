@@ -22,14 +22,11 @@ from initializer.core.log import log
 from initializer.core.types import Entry
 from initializer.volume import limits
 from initializer.volume.files import free_on_volume, make_folder, read_descriptor
-from initializer.volume.folder import Folder
+from initializer.volume.folder import FILE_MODE, FOLDER_MODE, Folder, current_umask
 from initializer.volume.mutex import Mutex
 from initializer.volume.pages import PageFlusher
 from initializer.volume.staged import create_file, write_at
 
-# Pods run under many UIDs, and each must be able to add, touch and evict.
-_FOLDER_MODE = 0o777
-_FILE_MODE = 0o666
 _FICLONE = 0x40049409
 _ABANDONED_AFTER_SECONDS = 600
 _LARGEST_RECORD = 4096
@@ -57,7 +54,8 @@ class Store:
     def __init__(self, folder: str, limit: int) -> None:
         self.limit = limit
         self._damage_reported = False
-        make_folder(folder, _FOLDER_MODE)
+        self._file_mode = _shared(FILE_MODE)
+        make_folder(folder, _shared(FOLDER_MODE))
         with contextlib.ExitStack() as stack, Folder.open(folder) as top, _subfolder(top, "v1") as version:
             self._objects, self._index, self._mutexes, self._incoming = (
                 stack.enter_context(_subfolder(version, name))
@@ -87,7 +85,7 @@ class Store:
             if named and isinstance(record.version_id, str | None):
                 status = self._objects.status(record.sha256)
                 return record if status and status.st_size == record.size else None
-        except FileNotFoundError:
+        except (FileNotFoundError, PermissionError):  # Another UID's umask may keep it private.
             return None
         except (OSError, ValueError, TypeError, RecursionError):
             pass
@@ -134,15 +132,15 @@ class Store:
 
     @contextlib.contextmanager
     def _arriving(self, folder: Folder, name: str) -> Iterator[int]:
-        descriptor = self._incoming.create_file(temporary := os.urandom(16).hex(), _FILE_MODE)
+        descriptor = self._incoming.create_file(temporary := os.urandom(16).hex(), self._file_mode)
         try:
-            yield descriptor
+            # Closed first, as other nodes see a file on a network volume whole only from then on.
+            with open(descriptor, "wb", 0):
+                yield descriptor
             self._incoming.rename(temporary, folder, name)
         except BaseException:
             self._incoming.remove(temporary)
             raise
-        finally:
-            os.close(descriptor)
 
     def memory_room(self) -> limits.MemoryRoom | None:
         return limits.memory_room(self._objects.descriptor)
@@ -175,11 +173,17 @@ class Store:
         return evicted
 
 
+def _shared(mode: int) -> int:
+    """Pods run under many UIDs. Each that the umask lets read must also be able to add, touch and evict."""
+    allowed = mode & ~current_umask()
+    return allowed | (allowed & 0o444) >> 1
+
+
 def _subfolder(parent: Folder, name: str) -> Folder:
     if (status := parent.status(name)) and not stat.S_ISDIR(status.st_mode):
         log.warning("the cache's %s is a link or a file, so a new folder takes its place", name)
         os.unlink(name, dir_fd=parent.descriptor)
-    parent.make(name, _FOLDER_MODE)
+    parent.make(name, _shared(FOLDER_MODE))
     return parent.child(name)
 
 

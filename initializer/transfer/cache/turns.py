@@ -15,7 +15,7 @@ _SECONDS_BEFORE_SAYING_SO = 2.0
 _SECONDS_BETWEEN_HEARTBEATS = 1.0
 # A holder shows a sign of life only when it has moved this much, so one that trickles falls silent.
 _BYTES_FOR_A_HEARTBEAT = 128 * 2**10
-# A killed holder's mutex is freed at once. A stuck holder keeps it, and is ignored after this long.
+# A killed holder's flock is freed at once. One that is stuck, or has no flock, is ignored after this long.
 _SILENT_SECONDS = 10.0
 # However lively a holder looks, the wait ends after a minute more than the object takes at this rate.
 _SLOWEST_BYTES_PER_SECOND = 256 * 2**10
@@ -58,7 +58,9 @@ class Turns:
                     log.warning(
                         "%s is stuck on %s in the cache; fetching it without waiting", holder, entry.key
                     )
-                return
+                # If another run wins the takeover, it is the one to wait for.
+                if mutex.take_over() or mutex.last_touched() == heartbeat or now - started > longest:
+                    return
             if now - started > _SECONDS_BEFORE_SAYING_SO and (holder := self._first_mention(mutex, "busy")):
                 log.info("waiting for %s to fetch %s into the cache", holder, entry.key)
             self._retry.pause(_SECONDS_BETWEEN_TRIES)
@@ -75,7 +77,8 @@ class Turns:
             if (moved := self._moved()) - shown >= _BYTES_FOR_A_HEARTBEAT:
                 shown = moved
                 for mutex in self._held.copy():
-                    mutex.touch()
+                    with contextlib.suppress(OSError):
+                        mutex.touch()
             shown = min(shown, moved)
 
     def close(self) -> None:

@@ -23,7 +23,7 @@ MODEL = {
 def test_a_tree_lands_whole_readable_and_described(store: Store, dest: Path) -> None:
     store.put(MODEL)
 
-    run(store.uri(), dest, env=store.env(), umask=0o077).ok()
+    run(store.uri(), dest, env=store.env(), umask=0o022).ok()
 
     assert tree(dest) == MODEL
     assert set(os.listdir(dest)) == {path.partition("/")[0] for path in MODEL} | {MANIFEST}

@@ -182,11 +182,13 @@ def test_bytes_that_no_checksum_vouched_for_are_forgotten_once_they_prove_bad(no
     assert tree(pod) == members
 
 
-def test_every_uid_may_use_and_evict_what_one_has_cached(node):
-    run(node.bucket.uri("m"), node.new_pod(), env=node.env, umask=0o077).ok()
+@pytest.mark.parametrize(("umask", "mode"), [(0o022, 0o777), (0o027, 0o770), (0o077, 0o700)], ids=oct)
+def test_every_uid_that_the_umask_lets_read_may_use_and_evict_what_one_has_cached(node, umask, mode):
+    run(node.bucket.uri("m/small.bin"), node.new_pod(), env=node.env, umask=umask).ok()
 
-    modes = {(path.is_dir(), stat.S_IMODE(path.stat().st_mode)) for path in node.cache.rglob("*")}
-    assert modes == {(True, 0o777), (False, 0o666)}
+    made = [node.cache, *node.cache.rglob("*")]
+    modes = {(path.is_dir(), stat.S_IMODE(path.stat().st_mode)) for path in made}
+    assert modes == {(True, mode), (False, mode & 0o666)}
 
 
 def test_a_cache_inside_the_destination_is_refused(node, dest):
