@@ -8,7 +8,7 @@ from dataclasses import replace
 from initializer.core.environment import Environment
 from initializer.core.manifest import Manifest
 from initializer.core.settings import DEFAULT_DESTINATION, Settings
-from initializer.run import pipeline
+from initializer.run import nesting, pipeline
 from initializer.run.job import Job
 from initializer.run.publishing import publish_all
 from initializer.run.report import log_outcome, log_sources
@@ -52,6 +52,7 @@ def _deliver(job: Job) -> dict[str, Manifest]:
     manifests = {}
     for root, outcome in prepared:
         assert outcome.manifest
+        nesting.amend_outer(root.mount, outcome.manifest, job.settings)
         log_outcome(root.mount, outcome.manifest, time.monotonic() - started, changed=bool(outcome.tree))
         manifests[root.mount] = outcome.manifest
     return manifests

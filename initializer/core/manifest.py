@@ -35,7 +35,7 @@ class SourceRecord:
     version: str | None = None
     # Files beside a single one, which it refers to.
     companions: tuple[str, ...] = ()
-    # Listed, and left out by --only-needed.
+    # Listed, and left out: by --only-needed, or as older weights that would hide newer ones.
     skipped: tuple[str, ...] = ()
 
 
@@ -57,6 +57,28 @@ class FileRecord:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Part:
+    """What one command delivers, in a directory that several may fill."""
+
+    # Indexes into the manifest's sources.
+    sources: tuple[int, ...] = ()
+    # Of its own files, with those that are overridden. None if that is the manifest's digest.
+    digest: str | None = None
+    fingerprint: str | None = None
+    # A hash of the allow and ignore patterns, if there were any.
+    filters: str | None = None
+    # Those that have delivered it or found it up to date, each as POD/NAME.
+    containers: tuple[str, ...] = ()
+    # Its files that have no source, if there are other parts.
+    generated: tuple[str, ...] = ()
+    # Its paths that a later part, or a destination further in, has replaced.
+    overridden: tuple[str, ...] = ()
+    # It was held to a signature; and to a signature, a lock or a digest.
+    signed: bool = False
+    pinned: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
 class Manifest:
     """Describes the model in its folder. It exists only while every file that it names is complete."""
 
@@ -67,6 +89,8 @@ class Manifest:
     # Whether MD5 was checked where a store offered nothing else. None if the writer did not say.
     md5: bool | None = None
     sources: tuple[SourceRecord, ...]
+    # In the order of their runs. Empty if there is one, with nothing more to say about it.
+    parts: tuple[Part, ...] = ()
     # What was found out about the server from its pod.
     discovered: Discovered | None = None
     layout: Layout
@@ -76,6 +100,17 @@ class Manifest:
     def revision(self) -> str | None:
         """The first source's registry version, or else its commit or image digest."""
         return next((source.version or source.revision for source in self.sources), None)
+
+    @property
+    def all_parts(self) -> tuple[Part, ...]:
+        return self.parts or (Part(sources=tuple(range(len(self.sources))), fingerprint=self.fingerprint),)
+
+    def is_of(self, part: Part, file: FileRecord) -> bool:
+        return len(self.parts) < 2 or file.source in part.sources or file.path in part.generated
+
+    def has_digest(self, digest: str | None) -> bool:
+        """Whether `digest` is None, that of the whole model, or that of one part."""
+        return digest in (None, self.digest) or any(part.digest == digest for part in self.parts)
 
 
 def model_digest(sha256_by_path: Mapping[str, str]) -> str:
@@ -142,5 +177,12 @@ def _check(manifest: Manifest) -> None:
             raise documents.Unreadable("a file's path is not a plain relative one")
         if file.source is not None and not 0 <= file.source < len(manifest.sources):
             raise documents.Unreadable("a file names a source that is not listed")
+    named = [index for part in manifest.parts for index in part.sources]
+    if manifest.parts and (
+        named != [*range(len(manifest.sources))] or not all(p.sources for p in manifest.parts)
+    ):
+        raise documents.Unreadable("its parts are not made of its sources")
+    if not all(paths.is_plain(path) for part in manifest.parts for path in part.overridden):
+        raise documents.Unreadable("an overridden path is not a plain relative one")
     if model_digest({file.path: file.sha256 for file in manifest.files}) != manifest.digest:
         raise documents.Unreadable("its digest is not that of its files")

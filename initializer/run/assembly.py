@@ -1,11 +1,13 @@
 """Turns fetched objects into a checked, arranged model, and describes it in a manifest."""
 
-from collections.abc import Iterable, Mapping
+import contextlib
+import itertools
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 from initializer.core import paths
-from initializer.core.errors import BadLayout, NotFound
+from initializer.core.errors import BadLayout, InitializerError, Mismatch, NotFound, UnsafeContent
 from initializer.core.filters import FIX_FILTERS, path_filter
 from initializer.core.layout import Layout
 from initializer.core.manifest import FileRecord, Manifest, model_digest
@@ -13,10 +15,12 @@ from initializer.core.settings import Settings
 from initializer.core.text import some_of
 from initializer.core.version import GENERATOR
 from initializer.layouts import Arrangement, examine
-from initializer.run import fingerprints, needs, placement, views
+from initializer.layouts.names import WEIGHT_SUFFIXES
+from initializer.run import fingerprints, leftovers, needs, nesting, placement, views
 from initializer.run.rounds import Fetched
 from initializer.run.selection import Selection
 from initializer.run.setup import Root, Run
+from initializer.run.sharing import Sharing
 from initializer.transfer.acceptance import Unverified
 from initializer.volume.staged import MadeFiles, StagedFile, StagedTree
 
@@ -32,6 +36,8 @@ class Outcome:
     tree: StagedTree | None = None
     # The objects as they were stored, by item name.
     objects: Mapping[str, StagedFile] | None = None
+    # Other people's files in the destination that would hide the model.
+    hiding: Collection[str] = ()
 
     @cached_property
     def manifest(self) -> Manifest | None:
@@ -61,17 +67,75 @@ def assemble(run: Run, root: Root, fetched: Fetched) -> Outcome:
         from initializer.run.decryption import decrypt
 
         decrypt(tree, made, run)
-    arrangement = examine(views.staged(run, root, tree), run.settings)
+    sharing = Sharing(run, root, tree)
+    refused: Outcome | InitializerError
+    try:
+        refused = outcome = _check_and_arrange(run, root, sharing)
+        if not outcome.refusal:
+            return replace(outcome, objects=fetched.objects)
+    except (Mismatch, UnsafeContent) as error:
+        refused = error
+    # The fault may lie in a part that its own container is about to replace, which this one must let start.
+    if sharing.drop_later():
+        with contextlib.suppress(Mismatch, UnsafeContent):
+            if not (outcome := _check_and_arrange(run, root, sharing)).refusal:
+                return replace(outcome, objects=fetched.objects)
+    if isinstance(refused, InitializerError):
+        raise refused
+    return refused
+
+
+def _check_and_arrange(run: Run, root: Root, sharing: Sharing) -> Outcome:
+    """Take the files that the other parts of the model leave in the destination together with this run's."""
+    destination, tree = root.destination, sharing.union()
+    arrangement, hiding = _examine(run, root, tree, sharing)
     if refusal_of(arrangement.layout):
         return Outcome(arrangement)
     needs.log_saving(run, root, tree)
-    _arrange(tree, arrangement, made, run.settings)
+    _arrange(tree, arrangement, destination.made, run.settings)
     run.job.gate.check_pickles(tree)
-    description = _describe(run, root, tree, arrangement.layout)
-    outcome = Outcome(arrangement, description, tree, fetched.objects)
-    if run.settings.expect_digest not in (None, description.digest) and outcome.manifest:
-        requirements.check_digest(outcome.manifest, root.destination.old.manifest)
+    description = _describe(run, root, tree, arrangement.layout, _staying(root, tree.files, hiding))
+    description = sharing.describe(description, tree, arrangement)
+    if inner := nesting.inner_files(destination.workspace, tree.files):
+        records = tuple(_record(path, file) for path, file in tree.files.items())
+        description = replace(nesting.without(replace(description, files=records), inner), files=())
+        tree.files = {path: file for path, file in tree.files.items() if path not in inner}
+        destination.old.disown(inner)
+    outcome = Outcome(arrangement, description, tree, hiding=hiding)
+    own = description.all_parts[sharing.position]
+    if run.settings.expect_digest not in (None, description.digest, own.digest) and outcome.manifest:
+        run.requirements.check_digest(outcome.manifest, destination.old.manifest)
     return outcome
+
+
+def _examine(run: Run, root: Root, tree: StagedTree, sharing: Sharing) -> tuple[Arrangement, set[str]]:
+    """Also return the leftovers that would hide the model. The checks do not see those, as they will go."""
+    view, dest = views.staged(run, root, tree), root.destination.workspace.dest
+    view = replace(view, pairs=(*view.pairs, *sharing.directories))
+    if run.settings.server and nesting.is_inner(root.mount) and sharing.delivery.role != "model":
+        view = replace(view, auxiliary=True)
+
+    def beside(foreign: Collection[str]) -> tuple[Arrangement, set[str]]:
+        arrangement = examine(replace(view, foreign=foreign), run.settings)
+        delivered: Collection[str] = tree.files
+        if arrangement.moves or arrangement.drops or arrangement.writes:
+            stay = tree.files.keys() - set(arrangement.drops)
+            delivered = {*(arrangement.moves.get(path, path) for path in stay), *arrangement.writes}
+        return arrangement, leftovers.find(dest, delivered, arrangement.layout)
+
+    # A leftover could pass for the model, and so keep ours from being arranged.
+    harmless = [name for name in view.foreign if not name.endswith((*WEIGHT_SUFFIXES, "model.json"))]
+    arrangement, hiding = beside(harmless)
+    staying = [name for name in _staying(root, (), hiding) if name in view.foreign]
+    return (arrangement, hiding) if staying == harmless else beside(staying)
+
+
+def _staying(root: Root, delivered: Iterable[str], hiding: Collection[str]) -> list[str]:
+    """Return the names at the top of the destination that are still somebody else's after the update."""
+    if not (foreign := root.destination.foreign):
+        return []
+    gone = {path.partition("/")[0] for path in itertools.chain(delivered, hiding)}
+    return [name for name in foreign if name.rstrip("/") not in gone]
 
 
 def refusal_of(layout: Layout) -> BadLayout | None:
@@ -97,6 +161,8 @@ def _add_source(tree: StagedTree, selection: Selection, fetched: Fetched, settin
             members = {path: file for path, file in members.items() if passes(path[start:].lstrip("/"))}
         if not members and len(packed) == len(selection.items):
             raise _no_members(selection, filtered=bool(unpacked.files))
+    for file in (members or {}).values():
+        file.source = selection.index
     _merge(tree, (members or {}).items())
     _merge(tree, ((item.path, objects[item.name]) for item in selection.needed if not item.packed))
     if len(tree.files) > settings.max_files:
@@ -140,13 +206,13 @@ def _arrange(tree: StagedTree, arrangement: Arrangement, made: MadeFiles, settin
     paths.refuse_file_folder_clash(tree.files)
 
 
-def _describe(run: Run, root: Root, tree: StagedTree, layout: Layout) -> Manifest:
+def _describe(run: Run, root: Root, tree: StagedTree, layout: Layout, foreign: list[str]) -> Manifest:
     sources = [fingerprints.source_record(run, selection) for selection in root.selections]
     return Manifest(
         schema_version=1,
         generator=GENERATOR,
         digest=model_digest(tree.hashes()),
-        fingerprint=fingerprints.of_model(run, root),
+        fingerprint=fingerprints.of_model(run, root, foreign),
         md5=run.settings.md5,
         sources=tuple(sources),
         discovered=run.job.discovered,

@@ -2,13 +2,14 @@
 
 import hashlib
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from initializer.core.manifest import Manifest, SourceRecord
 from initializer.core.settings import values_affecting
 from initializer.core.version import __version__
-from initializer.run import placement
+from initializer.layouts.superseded import superseded
+from initializer.run import leftovers, placement, sharing
 from initializer.run.selection import Selection
 from initializer.run.setup import Root, Run
 from initializer.sources.base import Item
@@ -41,10 +42,11 @@ def of_sources(run: Run, root: Root) -> str | None:
     return _hash((*records, *dates)) if all(record.fingerprint for record in records) else None
 
 
-def of_model(run: Run, root: Root) -> str | None:
+def of_model(run: Run, root: Root, foreign: Sequence[str]) -> str | None:
+    """`foreign` are the other people's names at the top of DEST, which a server's checks look at."""
     if not (sources := of_sources(run, root)):
         return None
-    job, foreign = run.job, root.destination.foreign if run.settings.server else ()
+    job, foreign = run.job, list(foreign) if run.settings.server else ()
     policy = (job.gate.rules[0].pickles, job.gate.rules[0].pickle_imports)
     position = len(job.sources) > 1 and (os.path.basename(root.mount), root is run.roots[0])
     settings = values_affecting("result", run.settings)
@@ -53,10 +55,21 @@ def of_model(run: Run, root: Root) -> str | None:
 
 def current_manifest(run: Run, root: Root) -> Manifest | None:
     """Return the published manifest if a fresh run would give the same model."""
-    old = root.destination.old
-    manifest = old.manifest if old.exists and old.is_current(of_model(run, root)) else None
+    destination, old = root.destination, root.destination.old
+    fingerprint = of_model(run, root, destination.foreign) if old.exists else None
+    if not (old.is_current(fingerprint) and (manifest := old.manifest)):
+        return None
+    own = next(part for part in manifest.all_parts if part.fingerprint == fingerprint)
     # With another digest, a file that had no checksum may have been damaged on its way.
-    return manifest if manifest and run.settings.expect_digest in (None, manifest.digest) else None
+    if run.settings.expect_digest not in (None, manifest.digest, own.digest):
+        return None
+    dest, delivered = destination.workspace.dest, {file.path for file in manifest.files}
+    absent = {path for path in own.overridden if not dest.status(path)}
+    if (absent and absent - superseded(absent, delivered)) or leftovers.find(
+        dest, delivered, manifest.layout
+    ):
+        return None
+    return sharing.confirmed(run, manifest, own)
 
 
 def _identity(item: Item) -> str:

@@ -11,6 +11,7 @@ from initializer.core.environment import Environment
 from initializer.core.errors import BadConfig
 from initializer.core.retry import Retry
 from initializer.core.settings import DEFAULT_DESTINATION, Settings
+from initializer.run.adoption import Adopting
 from initializer.run.job import Job
 from initializer.run.locating import locate
 from initializer.run.requirements import Requirements
@@ -36,7 +37,7 @@ class Destination:
     def __init__(self, workspace: Workspace, settings: Settings) -> None:
         self.workspace = workspace
         self.made = workspace.made_files
-        self.old = Published(workspace, settings)
+        self.old: Published = Adopting(workspace, settings)
         self.foreign = publish.foreign_names(workspace, self.old)
 
 

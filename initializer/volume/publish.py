@@ -16,7 +16,6 @@ from initializer.core.errors import BadDestination
 from initializer.core.log import log
 from initializer.core.manifest import Manifest
 from initializer.volume import journal, kept, stand_in
-from initializer.volume.files import read_descriptor, sha256_of_chunks
 from initializer.volume.folder import Folder
 from initializer.volume.journal import Step
 from initializer.volume.mounts import mount_points
@@ -89,7 +88,7 @@ class Update:
             workspace, tree.files, self._arriving, needed, owned, displaced, old_folders
         )
         # The name that each file gets whose bytes must outlast the update.
-        self._kept = kept.free_names(self._dest, self._sort_out_unowned())
+        self._kept = kept.free_names(self._dest, self._sort_out_unowned(old))
         self._folders = needed | with_parents(map(parent_of, found.foreign))
         self._obsolete = found.folders - self._folders
         # The folders that are made anew, each with its place in the work area.
@@ -112,12 +111,12 @@ class Update:
                 (owned if intact else edited).add(record.path)
         return owned, edited
 
-    def _sort_out_unowned(self) -> Iterator[str]:
+    def _sort_out_unowned(self, old: Published) -> Iterator[str]:
         """Yield the files that we did not write and that hold bytes which the new model does not."""
         for path in sorted(self._found.unowned):
             new, status = self._files.get(path), self._dest.status(path)
             is_file = bool(status and stat.S_ISREG(status.st_mode))
-            if status and new and is_file and status.st_size == new.size and self._holds(path, new):
+            if status and new and is_file and status.st_size == new.size and old.holds(path, new.sha256):
                 if not new.link and self._has_mode_of(path, new) and status.st_mode & stat.S_IROTH:
                     del self._arriving[path]
                     self._found.stale.remove(path)
@@ -128,12 +127,6 @@ class Update:
             elif status and stat.S_ISLNK(status.st_mode):
                 above, name = self._dest.at(path)
                 log.info("removing the link %s, which leads to %s", path, os.readlink(name, dir_fd=above))
-
-    def _holds(self, path: str, new: StagedFile) -> bool:
-        try:
-            return sha256_of_chunks(read_descriptor(self._dest.open_file(path))) == new.sha256
-        except OSError:
-            return False
 
     def _has_mode_of(self, path: str, new: StagedFile) -> bool:
         if (name := new.name_in(self._area)) is None:

@@ -4,15 +4,16 @@ import contextlib
 import os
 import stat
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from operator import attrgetter
 from typing import TYPE_CHECKING
 
-from initializer.core import paths
+from initializer.core import documents, paths
 from initializer.core.errors import Corrupt
+from initializer.core.layout import Change
 from initializer.core.log import log
-from initializer.core.manifest import FileRecord, Manifest, SourceRecord, read_manifest, salvage_files
+from initializer.core.manifest import FileRecord, Manifest, Part, SourceRecord, read_manifest, salvage_files
 from initializer.core.settings import Settings
 from initializer.core.types import Checksum, Entry
 from initializer.core.version import GENERATOR
@@ -23,6 +24,8 @@ from initializer.volume.workspace import Workspace
 
 if TYPE_CHECKING:
     from initializer.volume.records import Records
+
+_REWRITTEN = "made-manifest"
 
 # Asks the store which checksum it has for an object.
 Offered = Callable[[], Checksum | None]
@@ -35,8 +38,9 @@ class Published:
         # The manifest without its files, which are in `_records`.
         self._header: Manifest | None = None
         self._records: Records | None = None
-        # The files that were read and found right, and their ctime then.
-        self._rehashed: dict[str, int] = {}
+        # The files that were read, with their ctime then and their SHA-256.
+        self._hashed: dict[str, tuple[int, str]] = {}
+        self._disowned: set[str] = set()
         if status := self._dest.status(paths.MANIFEST):
             from initializer.volume import records
 
@@ -67,15 +71,33 @@ class Published:
     def sources(self) -> tuple[SourceRecord, ...]:
         return self._header.sources if self._header else ()
 
+    @property
+    def parts(self) -> tuple[Part, ...]:
+        return self._header.all_parts if self._header else ()
+
+    @property
+    def digest(self) -> str | None:
+        return self._header.digest if self._header else None
+
+    @property
+    def changes(self) -> tuple[Change, ...]:
+        return self._header.layout.changes if self._header else ()
+
     def files(self) -> Iterator[FileRecord]:
-        return iter(self._records or ())
+        return (file for file in self._records or () if file.path not in self._disowned)
+
+    def files_of(self, part: Part) -> Iterator[FileRecord]:
+        return (file for file in self.files() if self._header and self._header.is_of(part, file))
+
+    def disown(self, files: Iterable[str]) -> None:
+        """Have an update treat these paths as somebody else's, and so leave them where they are."""
+        self._disowned.update(files)
 
     def paths(self) -> Iterator[str]:
         return (file.path for file in self.files())
 
     def made_folders(self) -> list[str]:
-        changes = self._header.layout.changes if self._header else ()
-        return [change.path for change in changes if change.action == "mkdir" and paths.is_plain(change.path)]
+        return [one.path for one in self.changes if one.action == "mkdir" and paths.is_plain(one.path)]
 
     def intact(self, file: FileRecord) -> bool:
         """Whether a file is as we published it. It is read only if the manifest's seal does not cover it."""
@@ -89,19 +111,26 @@ class Published:
                 )
             if not stat.S_ISREG(status.st_mode) or status.st_size != file.size:
                 return False
-            if (self._seal and self._seal.covers(status)) or self._rehashed.get(
-                file.path
-            ) == status.st_ctime_ns:
-                return True
-            if sha256_of_chunks(read_descriptor(self._dest.open_file(file.path))) != file.sha256:
-                return False
         except (OSError, ValueError):
             return False
-        self._rehashed[file.path] = status.st_ctime_ns
-        return True
+        return bool(self._seal and self._seal.covers(status)) or self.holds(file.path, file.sha256)
+
+    def holds(self, path: str, sha256: str) -> bool:
+        """Whether any file in the destination has these bytes. It is read once, unless it changes."""
+        try:
+            if not (status := self._dest.status(path)):
+                return False
+            if self._hashed.get(path, (None,))[0] != status.st_ctime_ns:
+                found = sha256_of_chunks(read_descriptor(self._dest.open_file(path)))
+                # The record's own string, as there may be 100,000.
+                self._hashed[path] = (status.st_ctime_ns, sha256 if found == sha256 else found)
+        except (OSError, ValueError):
+            return False
+        return self._hashed[path][1] == sha256
 
     def is_current(self, fingerprint: str | None) -> bool:
-        if not (self._header and fingerprint and self._header.fingerprint == fingerprint):
+        """Whether a part has this fingerprint, and every file of every part is as it was published."""
+        if not (fingerprint and any(part.fingerprint == fingerprint for part in self.parts)):
             return False
         if not (all(map(self.intact, self.files())) and all(map(self._dest.is_folder, self.made_folders()))):
             return False
@@ -112,8 +141,23 @@ class Published:
 
     def reseal(self) -> None:
         """Once every file has been found intact, spare the next run the hashing that this took."""
-        if self._rehashed:
+        if self._hashed:
             seal(self._dest, self.paths())
+
+    def rewrite(self, manifest: Manifest) -> None:
+        """Replace the manifest with one that names the same files or fewer, and change nothing else."""
+        area, intact = self._workspace.area, all(map(self.intact, manifest.files))
+        area.write_text(_REWRITTEN, documents.encode(manifest))
+        area.sync(_REWRITTEN)
+        area.rename(_REWRITTEN, self._dest, paths.MANIFEST)
+        self._dest.sync()
+        if intact:
+            seal(self._dest, (file.path for file in manifest.files))
+
+    def in_place(self, file: FileRecord) -> StagedFile:
+        """Return a published file as one of the next model."""
+        entry = Entry(file.path, file.key or "", file.size, file.version, modified=file.modified)
+        return replace(self._staged(file, entry), key=file.key)
 
     def copy_of(self, origin: str, entry: Entry, offered: Offered) -> StagedFile | None:
         """The file that this object became, if fetching it again would give the same."""
