@@ -39,9 +39,13 @@ def identify(env: Mapping[str, str]) -> Container | None:
 
 def is_empty_dir(directory: Folder) -> bool:
     """Whether a directory is on an emptyDir on the node's disk, which no earlier pod has written to."""
-    location = os.path.realpath(f"/proc/self/fd/{directory.descriptor}")
+    location = location_of(directory)
     above = [(point, source) for source, point in _mounts() if f"{location}/".startswith(f"{point}/")]
     return bool(above) and "/volumes/kubernetes.io~empty-dir/" in max(above)[1]
+
+
+def location_of(directory: Folder) -> str:
+    return os.path.realpath(f"/proc/self/fd/{directory.descriptor}")
 
 
 def _mounts() -> list[tuple[str, str]]:

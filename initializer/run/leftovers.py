@@ -16,6 +16,7 @@ from initializer.layouts.names import SAVED_MODEL, TRITON_FILES, folder_of, is_n
 from initializer.layouts.superseded import superseded
 from initializer.run import container
 from initializer.volume.folder import Folder
+from initializer.volume.mounts import mount_points
 
 VOCABULARY = re.compile(
     r"tokenizer\.(?:json|model.*)|vocab\.(?:json|txt)|merges\.txt|tekken\.json"
@@ -58,6 +59,11 @@ def find(dest: Folder, delivered: Collection[str], layout: Layout) -> set[str]:
                 dest
             ):
                 found |= added
+    if found:
+        # What is mounted there was put there on purpose, and cannot be moved.
+        start = f"{container.location_of(dest)}/"
+        mounted = tuple(f"{point[len(start) :]}/" for point in mount_points() if point.startswith(start))
+        return {path for path in found if not f"{path}/".startswith(mounted)}
     return found
 
 

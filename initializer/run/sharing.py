@@ -65,11 +65,12 @@ class Sharing:
         for index in kept:
             part, delivery = parts[index], deliveries[index]
             if self._own.signed and not (part.signed or self._previous.signed or new.is_sibling_of(delivery)):
-                if own is None and delivery.role == "model":
+                if index < position and delivery.role == "model":
                     raise Mismatch(
                         f"{self._root.mount} holds the unsigned model {self._name_of(part)}",
                         "fetch that model with its signature too, or use an empty destination.",
                     )
+                log.warning("leaving out the files of %s, which are not signed", self._name_of(part))
                 continue
             files = {file.path: file for file in old.files_of(part)}
             if damaged := {path for path, file in files.items() if not old.intact(file)}:

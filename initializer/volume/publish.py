@@ -142,7 +142,9 @@ class Update:
         workspace, existing = self._workspace, self._found.folders
         written = set(map(parent_of, self._changes()))
         touched = with_parents(written)
-        others = [path for path, is_folder in self._found.foreign.items() if is_folder and workspace.live]
+        others = [
+            path for path, is_folder in self._found.foreign.items() if is_folder and workspace.exchanges
+        ]
         closed = {path for path in sorted([*existing, *others]) if not self._dest.is_writable(path)}
         start = f"{workspace.root}/"
         mounts = {m[len(start) :] for m in (mount_points() if existing else ()) if m.startswith(start)}
@@ -154,7 +156,7 @@ class Update:
                 "give that folder a SRC DEST pair of its own, or mount it elsewhere.",
             )
         # A folder cannot be exchanged if something in it could be neither moved nor removed.
-        whole = (touched | self._obsolete) - with_parents(closed | mounts) if workspace.live else set()
+        whole = (touched | self._obsolete) - with_parents(closed | mounts) if workspace.exchanges else set()
         for folder in sorted(self._folders):
             if parent_of(folder) in self._rebuilt:
                 self._rebuilt[folder] = self._place(folder)
@@ -214,8 +216,7 @@ class Update:
         # What lies in these leaves with the folder that holds it.
         gone = rebuilt.keys() | self._dropped
         for path, name in self._kept.items():
-            yield Step("withdraw", aside := next(asides), path)
-            yield Step("add", aside, name)
+            yield Step("keep", name, path)
         stale = found.stale - self._kept.keys()
         leaving = (stale - self._files.keys()) | self._obsolete
 

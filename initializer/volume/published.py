@@ -130,12 +130,15 @@ class Published:
 
     def is_current(self, fingerprint: str | None) -> bool:
         """Whether a part has this fingerprint, and every file of every part is as it was published."""
-        if not (fingerprint and any(part.fingerprint == fingerprint for part in self.parts)):
+        own = next((part for part in self.parts if fingerprint and part.fingerprint == fingerprint), None)
+        if not (own and self._header):
             return False
-        if not (all(map(self.intact, self.files())) and all(map(self._dest.is_folder, self.made_folders()))):
+        for file in self.files():
+            was_waived = file.verified_by in UNCHECKED and file.version is None
+            if (was_waived and self._header.is_of(own, file)) or not self.intact(file):
+                return False
+        if not all(map(self._dest.is_folder, self.made_folders())):
             return False
-        if any(file.verified_by in UNCHECKED and file.version is None for file in self.files()):
-            return False  # Its checksum was waived.
         self.reseal()
         return True
 
@@ -149,6 +152,9 @@ class Published:
         area, intact = self._workspace.area, all(map(self.intact, manifest.files))
         area.write_text(_REWRITTEN, documents.encode(manifest))
         area.sync(_REWRITTEN)
+        area.require_turn(ask=True)
+        if self._dest.file_system.is_smb:  # There, a rename onto an open file fails and deletes it.
+            self._dest.rename(paths.MANIFEST, area, f"old-{_REWRITTEN}")
         area.rename(_REWRITTEN, self._dest, paths.MANIFEST)
         self._dest.sync()
         if intact:

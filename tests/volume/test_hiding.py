@@ -80,6 +80,15 @@ def test_an_empty_higher_version_is_removed(tmp_path, dest):
     assert sorted(path.name for path in (dest / "m").iterdir()) == ["2", "config.pbtxt"]
 
 
+def test_a_higher_version_that_is_a_volume_of_its_own_stays(tmp_path, dest):
+    write_tree(dest, {"m/3/model.py": b"mounted"})
+    command = with_mounts(f"mount --bind {dest}/m/3 {dest}/m/3")
+
+    run(write_tree(tmp_path / "m", TRITON), dest, command=command).ok()
+
+    assert tree(dest) == TRITON | {"m/3/model.py": b"mounted"}
+
+
 def test_an_adapter_that_another_container_put_in_an_empty_dir_stays(tmp_path, dest, monkeypatch):
     mount = f"1 0 8:1 /var/lib/kubelet/pods/x/volumes/kubernetes.io~empty-dir/m {dest} rw - ext4 /dev/sda1 rw"
     (tmp_path / "mountinfo").write_text(mount)
