@@ -17,6 +17,7 @@ import time
 from typing import NamedTuple
 
 from initializer.volume.file_systems import file_system_of
+from initializer.volume.files import is_out_of_space
 from initializer.volume.folder import add_mode
 from initializer.volume.write_behind import sync_data
 
@@ -52,7 +53,9 @@ class Mutex:
         self._guard = threading.RLock()
         self._token = os.urandom(8).hex()
         self._scope = _NO_SCOPE
-        self._signed = False
+        # What the file may say while it is ours. That includes what it said before, until we have signed it.
+        self._tokens: set[str | None] = set()
+        self._may_write = False
         self._beats = self._refusals = 0
         # Whether it was taken from a holder that is not known to be dead.
         self.was_taken_over = False
@@ -106,27 +109,29 @@ class Mutex:
         locked = self._flock(descriptor)
         if locked is False and not (force and record.scope not in (None, _LOCAL)):
             return False
-        self._scope = scope if locked and self._flock_excludes() else _NO_SCOPE
         # The last holder removes the file, so the one that we opened may no longer be the mutex.
         if not os.path.samestat(status := os.fstat(descriptor), self._status()):
             return False
+        self._scope = scope if locked and self._flock_excludes() else _NO_SCOPE
+        self._tokens = {self._token, record.token}
+        # A hard link might lead to anybody's file.
+        self._may_write = status.st_nlink == 1 or record.token is not None
         if self._scope == _LOCAL:
             self.was_taken_over = not flock_decides
-            # A hard link might lead to anybody's file, and recovery must work on a full disk.
-            if status.st_nlink == 1:
-                with contextlib.suppress(OSError):
-                    self._sign(descriptor)
+            self._sign(descriptor)
             return True
-        if status.st_nlink > 1 and record.token is None:
+        if not self._may_write:
             self._remove()
             return False
         self.was_taken_over = not (created or self._is_abandoned(descriptor, record))
-        if self.was_taken_over and not silent:
-            return False
+        if self.was_taken_over:
+            if not silent:
+                return False
+            self._tokens = {self._token}
         self._sign(descriptor)
         if self.was_taken_over:
             time.sleep(_SECONDS_TO_SETTLE)
-        return self._read(descriptor).token == self._token
+        return self._read(descriptor).token in self._tokens
 
     def _is_abandoned(self, descriptor: int, record: _Record) -> bool:
         """Whether our flock proves its holder dead. One that has just released it has blanked the record."""
@@ -199,8 +204,14 @@ class Mutex:
         text = (
             f"process {os.getpid()} on {host}\ntoken {self._token} scope {self._scope} beat {self._beats}\n"
         )
-        self._write(descriptor, text.encode())
-        self._signed = True
+        try:
+            if self._may_write:
+                self._write(descriptor, text.encode())
+                self._tokens = {self._token}
+        except OSError as error:
+            # A full volume must not keep a run from undoing an update, or from finding the model up to date.
+            if not is_out_of_space(error) or (self.was_taken_over and self.needs_heartbeat and not self.held):
+                raise
 
     def _write(self, descriptor: int, record: bytes) -> None:
         os.pwrite(descriptor, record.ljust(_RECORD_SIZE), 0)
@@ -230,10 +241,10 @@ class Mutex:
     def confirm(self) -> bool:
         """Whether this run still holds it. Raises OSError if the volume does not say."""
         with self._guard:
-            if self._descriptor is None or not self._signed:
-                return self.held
+            if self._descriptor is None:
+                return False
             try:
-                return self._read(self._descriptor).token == self._token
+                return self._read(self._descriptor).token in self._tokens
             except OSError as error:
                 if error.errno not in _GONE:
                     raise
@@ -246,7 +257,7 @@ class Mutex:
                 return False
             if self.needs_heartbeat:
                 self._sign(self._descriptor)
-            if self._signed:
+            if self._may_write:
                 with contextlib.suppress(OSError):  # On SMB the date is all that others can read.
                     os.utime(self._location, dir_fd=self._folder, follow_symlinks=False)
             return True
