@@ -14,6 +14,7 @@ from typing import Literal, NamedTuple, cast, get_args
 from initializer.core import paths
 from initializer.core.errors import BadDestination
 from initializer.core.log import log
+from initializer.volume import rescue
 from initializer.volume.files import read_descriptor, sha256_of_chunks
 from initializer.volume.folder import Folder
 from initializer.volume.work_area import WorkArea, sync_all
@@ -84,12 +85,36 @@ def recover(dest: Folder, area: WorkArea) -> set[str]:
     if not (area.status(JOURNAL) and area.status(NEW_MANIFEST)):
         return set()
     log.info("undoing an update that was interrupted")
+    left = set[str]()
     try:
-        _undo_all(dest, area)
+        _undo_steps(dest, area)
     except (OSError, ValueError) as error:
         log.warning("the update cannot be undone (%s), so the run starts afresh", error)
-        return set() if dest.status(paths.MANIFEST) else set(filter(is_path, _files_left(dest, area)))
-    return set()
+        if not dest.status(paths.MANIFEST):
+            left.update(filter(is_path, _files_left(dest, area)))
+    _rescue(dest, area)
+    with contextlib.suppress(OSError):
+        area.remove(JOURNAL)
+    return left
+
+
+def _rescue(dest: Folder, area: WorkArea) -> None:
+    steps = []
+    for line in area.read_lines(JOURNAL):
+        with contextlib.suppress(ValueError):
+            steps.append(_parsed(line))
+    if not (steps and (written := area.status(JOURNAL))):
+        return
+    # Only what is not ours is withdrawn into a new directory.
+    rescue.all_in(dest, area, {s.name: s.path for s in steps if s.action == "withdraw" and "/" in s.name})
+    folders = {step.name: step.path for step in steps if step.action in ("add", "exchange")}
+    places = {}
+    for action, name, path, _inode in steps:
+        top, _, below = path.partition("/")
+        if action in ("add", "replace", "exchange", "gather"):
+            places[name] = paths.join(folders.get(top, top), below) if action == "gather" else path
+    ours = {str(line.get("sha256")) for line in area.read_lines(NEW_MANIFEST) if isinstance(line, dict)}
+    rescue.written_after(dest, area, places, written.st_mtime_ns, ours)
 
 
 def complete(dest: Folder, area: WorkArea) -> None:
@@ -174,6 +199,11 @@ def _prune(dest: Folder, area: WorkArea, name: str, path: str) -> None:
 
 
 def _undo_all(dest: Folder, area: WorkArea) -> None:
+    _undo_steps(dest, area)
+    area.remove(JOURNAL)
+
+
+def _undo_steps(dest: Folder, area: WorkArea) -> None:
     """Safe to repeat, and for steps that were never done."""
     area.require_turn(ask=True)
     steps = list(map(_parsed, area.read_lines(JOURNAL)))
@@ -203,7 +233,6 @@ def _undo_all(dest: Folder, area: WorkArea) -> None:
             _move_back(area, f"old-{name}", dest, path)
     _sync(dest, {step.path.rpartition("/")[0] for step in steps})
     _move_back(area, OLD_MANIFEST, dest, paths.MANIFEST)
-    area.remove(JOURNAL)
 
 
 def _put_back(dest: Folder, area: WorkArea, name: str, path: str) -> None:
