@@ -53,7 +53,10 @@ def find(dest: Folder, delivered: Collection[str], layout: Layout) -> set[str]:
         if extra := [path for path in others if path not in delivered and not paths.is_reserved(path)]:
             pointer = paths.join(directory, "MLmodel")
             found |= superseded(extra, [*ours, pointer] if pointer in delivered else ours)
-            found.update(_second_models(extra, layout))
+            found.update(_second_models(extra, ours, layout))
+            config = paths.join(folder_of(directory), "config.pbtxt")
+            is_configured = config in delivered or bool(dest.status(config))
+            found.update(_preferred_graphs(directory, extra, ours, is_configured=is_configured))
             # What lies in an emptyDir is no leftover: another container of this pod has just added it.
             if (added := set(_overrides(extra, set(map(name_of, ours))))) and not container.is_empty_dir(
                 dest
@@ -67,10 +70,26 @@ def find(dest: Folder, delivered: Collection[str], layout: Layout) -> set[str]:
     return found
 
 
-def _second_models(extra: Iterable[str], layout: Layout) -> Iterator[str]:
+def _second_models(extra: Iterable[str], ours: list[str], layout: Layout) -> Iterator[str]:
+    """Yield the files that a named server picks up by their suffix alone."""
     if layout.kind == "file" and layout.server in _MODEL_SUFFIXES:
         beside = (path for path in extra if folder_of(path) == folder_of(layout.path))
         yield from (path for path in beside if path.endswith(_MODEL_SUFFIXES[layout.server]))
+    elif (
+        layout.server == "vllm" and "model.safetensors" in ours and "model.safetensors.index.json" not in ours
+    ):
+        yield from (path for path in extra if path.endswith(".safetensors"))
+
+
+def _preferred_graphs(
+    directory: str, extra: list[str], ours: list[str], *, is_configured: bool
+) -> Iterator[str]:
+    """Yield the files in a version directory that its server tries before ours."""
+    if is_number(name_of(directory)):
+        for order in (SAVED_MODEL,) if is_configured else (SAVED_MODEL, tuple(TRITON_FILES)):
+            tried = [paths.join(directory, name) for name in order]
+            if first := next((path for path in tried if path in ours), None):
+                yield from (path for path in tried[: tried.index(first)] if path in extra)
 
 
 def _overrides(extra: Iterable[str], ours: set[str]) -> Iterator[str]:

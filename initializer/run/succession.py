@@ -76,7 +76,11 @@ def divide(new: Delivery, parts: Sequence[Delivery], *, live: bool) -> tuple[int
                 any(c.name in names for c in parts[i].containers),
             ),
         )
-        return own, [index for index in range(len(parts)) if index != own]
+        others = [index for index in range(len(parts)) if index != own]
+        if others and parts[own].role == "support" and new.role == "model":
+            # It was no tokenizer after all, but a model whose weights had yet to be uploaded.
+            return own, [index for index in others if index in siblings or parts[index].role != "model"]
+        return own, others
     stays = [index in siblings or _complements(new, part, live=live) for index, part in enumerate(parts)]
     replaced = [part for part, kept in zip(parts, stays, strict=True) if not kept]
     for index, part in enumerate(parts):

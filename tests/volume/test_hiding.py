@@ -37,6 +37,8 @@ CASES = {
     "a fast tokenizer": (WHOLE | {"vocab.txt": b"a"}, ["tokenizer.json"], ["chat_template.jinja"]),
     "joblib": ({"model.pkl": PICKLE}, ["model.joblib"], ["scaler.pkl"]),
     "a higher version": (TRITON, ["m/10/model.py", "m/10/lib/x.py"], ["m/1/model.py"]),
+    "another backend": ({"m/1/model.py": b"new = 1\n"}, ["m/1/model.onnx"], ["m/1/helper.onnx"]),
+    "a backend that is configured": (TRITON, [], ["m/2/model.onnx"]),
     "a version that a policy serves too": (ALL_VERSIONS, [], ["m/10/model.py"]),
     "a higher SavedModel": ({"1/saved_model.pbtxt": b"meta_graphs {}"}, ["2/saved_model.pb"], ["logs/3/x"]),
 }
@@ -70,6 +72,15 @@ def test_a_named_server_does_not_get_the_leftover_for_its_model(tmp_path, dest, 
 
     assert (published(dest), kept(dest)) == ({Path(stored_as).name: PICKLE, "lost+found/#1": b""}, [b"old"])
     quick(source, dest, env).ok("is up to date")
+
+
+def test_vllm_gets_no_other_safetensors_beside_weights_with_no_index(tmp_path, dest):
+    write_tree(dest, {"consolidated.safetensors": b"old"})
+    model = WHOLE | {"tokenizer.json": b"{}"}
+
+    quick(str(write_tree(tmp_path / "m", model)), dest, {"STORAGE_SERVER": "vllm"}).ok()
+
+    assert (published(dest), kept(dest)) == (model, [b"old"])
 
 
 def test_an_empty_higher_version_is_removed(tmp_path, dest):

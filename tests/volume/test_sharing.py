@@ -122,6 +122,16 @@ def test_the_kubelets_mounts_name_the_container(volume):
     assert tree(volume.dest) == SOURCES["first"] | SOURCES["second"]
 
 
+def test_a_source_whose_weights_come_late_replaces_the_old_model_then(volume):
+    for source in ("base", "labels"):
+        volume.fetch(source).ok()
+    write_tree(volume.top / "labels", SOURCES["other-base"])
+
+    volume.fetch("labels").ok()
+
+    volume.holds("labels")
+
+
 def test_two_containers_may_filter_one_source(volume):
     for pod in ("p", "q"):
         volume.fetch("base", f"{pod}/a", allow_patterns="*.npy,LICENSE").ok()
