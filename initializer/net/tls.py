@@ -48,8 +48,9 @@ class Tls:
 
     def bundle(self) -> str:
         """The path of one PEM file that holds the public roots and these CAs, for libcurl and the SDKs."""
+        state = tuple(map(_state, filter(None, (self.ca_file, *self.extra_ca_files))))
         with _BUILDING:
-            return _bundle(self.ca_file, self.extra_ca_files)
+            return _bundle(self.ca_file, self.extra_ca_files, state)
 
 
 def mounted_bundle(env: Environment) -> str | None:
@@ -59,8 +60,16 @@ def mounted_bundle(env: Environment) -> str | None:
     return os.path.join(env.get("CA_BUNDLE_VOLUME_MOUNT_POINT", "/etc/ssl/custom-certs"), "cabundle.crt")
 
 
+def _state(path: str) -> tuple[tuple[int, ...], ...]:
+    """The state of a bundle's files, which changes with their content, so that `watch` reads them again."""
+    try:
+        return tuple((s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in map(os.stat, _files(path)))
+    except OSError:
+        return ()
+
+
 @functools.cache
-def _bundle(required: str | None, optional: tuple[str, ...]) -> str:
+def _bundle(required: str | None, optional: tuple[str, ...], _state: object) -> str:
     roots = _public_roots()
     public = dict.fromkeys(_certificates(roots))
     added: list[bytes] = []
@@ -77,7 +86,13 @@ def _bundle(required: str | None, optional: tuple[str, ...]) -> str:
                     "mount a PEM file there, or unset the variable that names it.",
                 ) from None
             log.warning("going on without the CA bundle %s, which cannot be loaded (%s)", path, reason)
-    return f"/proc/self/fd/{_in_memory([*public, *added])}" if added else roots
+    return f"/proc/self/fd/{_shared((*public, *added))}" if added else roots
+
+
+@functools.cache
+def _shared(certificates: tuple[bytes, ...]) -> int:
+    """One descriptor for each content, as a bundle that is in use is never closed."""
+    return _in_memory(list(certificates))
 
 
 def _public_roots() -> str:
@@ -89,11 +104,14 @@ def _public_roots() -> str:
     return certifi.where()
 
 
+def _files(path: str) -> list[str]:
+    return sorted(e.path for e in os.scandir(path) if e.is_file()) if os.path.isdir(path) else [path]
+
+
 def _certificates(path: str) -> list[bytes]:
     """The PEM blocks in a file, or in the files of a directory."""
-    files = [entry.path for entry in os.scandir(path) if entry.is_file()] if os.path.isdir(path) else [path]
     found = []
-    for name in files:
+    for name in _files(path):
         with open(name, "rb") as file:
             found += _CERTIFICATE.findall(file.read(_LARGEST_BUNDLE))
     return found
