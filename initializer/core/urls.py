@@ -7,7 +7,11 @@ _SCHEME = re.compile(r"([A-Za-z][\w+.-]*):/+")
 _HOST_AND_PORT = re.compile(r"(\[[^\]]*\]|[^:]*)(:\d*)?")
 # rclone's `remote,option=value:path`, where a value may be quoted.
 _CONNECTION_STRING = re.compile(r"""(:?[\w.+@ -]+),(?:"[^"]*"|'[^']*'|[^:"'])*(:.*)?""", re.DOTALL)
-_VERSION_QUERY = re.compile(r"versionId=[\w.%+-]+")
+# These parameters say which model is meant, so messages, manifests and locks must keep them.
+_PUBLIC_PARAMETERS = {
+    "s3": re.compile(r"versionId=[\w.%+-]+", re.I),
+    "model-registry": re.compile(r"namespace=[\w-]+"),
+}
 # In these, `?` is an ordinary character of a name.
 _WITHOUT_QUERY = ("file", "pvc")
 # In these, `@` starts an alias.
@@ -89,8 +93,10 @@ def _split(text: str) -> _Parts:
     if "?" in userinfo:
         # Either the password holds the `?`, or the query holds the `@`. Both readings are hidden.
         return _Parts(f"{head}***", (userinfo[:-1], address + mark + query))
-    if _VERSION_QUERY.fullmatch(query) and head.lower().startswith("s3:"):
-        address, query = f"{address}?{query}", ""
+    if query and (public := _PUBLIC_PARAMETERS.get(head.partition(":")[0].lower())):
+        pairs = query.split("&")
+        if shown := "&".join(filter(public.fullmatch, pairs)):
+            address, query = f"{address}?{shown}", "&".join(p for p in pairs if not public.fullmatch(p))
     return _Parts(head + address, tuple(filter(None, (userinfo[:-1], query))))
 
 

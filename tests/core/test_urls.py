@@ -56,6 +56,8 @@ def test_any_text_can_be_shown_and_revealed(text):
         ("'https://host/a b?sig=x y'", "https://host/a b"),
         (":s3,secret_access_key=x:bucket/m", ":s3:bucket/m"),
         ("s3://bucket/a@b?versionId=1", None),
+        ("s3://bucket/a?token=x&VersionId=1", "s3://bucket/a?VersionId=1"),
+        ("model-registry://iris/v1?namespace=team-a", None),
         ("s3://tenant:bucket/m", None),
         ("oci://registry:5000/m@sha256:ab", None),
         ("hf://owner/name:rev", None),
