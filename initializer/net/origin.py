@@ -24,6 +24,11 @@ class Origin(NamedTuple):
         host = f"[{self.host}]" if ":" in self.host else self.host
         return f"{self.scheme}://{host}:{self.port}"
 
+    def shares_credentials_with(self, other: "Origin") -> bool:
+        """Whether `other` is the same server: this origin, or the TLS one that it would upgrade to."""
+        upgrades = (self.port, 443) if (self.scheme, self.port) == ("http", 80) else (self.port,)
+        return other == self or (other[:2] == ("https", self.host) and other.port in upgrades)
+
 
 def origin_of(url: Url | str) -> Origin:
     if origin := _origin_of_root(_root_and_target(url)[0]):

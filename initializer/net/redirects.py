@@ -33,7 +33,7 @@ class RedirectCache:
         if (
             response.status == 206
             and response.address != url
-            and origin_of(response.address) != origin_of(url)
+            and not origin_of(url).shares_credentials_with(origin_of(response.address))
         ):
             with self._lock:
                 if url not in self._single_use:

@@ -3,7 +3,7 @@
 import json
 import re
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
 from initializer.core.errors import (
@@ -18,6 +18,7 @@ from initializer.core.errors import (
 )
 from initializer.core.types import Checksum, Entry
 from initializer.core.urls import Url
+from initializer.net.origin import origin_of
 
 if TYPE_CHECKING:
     from initializer.net.connection import Connection, Head
@@ -40,6 +41,8 @@ class Response:
 
     checksum: Checksum | None = None
     version_id: str | None = None
+    # The credentials that a redirect to another server left behind, by name.
+    dropped_headers: Sequence[str] = ()
 
     def __init__(
         self, address: Url, head: "Head", connection: "Connection", release: Callable[["Connection"], None]
@@ -99,6 +102,19 @@ class Response:
         return int(match[1]) if match else None
 
     @property
+    def ends_at_close(self) -> bool:
+        """Whether only the connection's end marks the body's, so that a cut looks the same."""
+        return self.length is None and "chunked" not in self.headers.get("transfer-encoding", "").lower()
+
+    @property
+    def redirect_note(self) -> str:
+        """For a message about a refusal: the headers that the server which refused was never sent."""
+        if not self.dropped_headers:
+            return ""
+        names = ", ".join(name.title() for name in self.dropped_headers)
+        return f"{names} did not follow the redirect to {origin_of(self.address)}, which is another server"
+
+    @property
     def content_range(self) -> tuple[int, int, int | None] | None:
         """Start, exclusive end and total size."""
         match = _CONTENT_RANGE.fullmatch(self.headers.get("content-range", ""))
@@ -138,6 +154,9 @@ def failure(response: Response, subject: str, *, detail: str = "", denied_fix: s
     """The error that a reply's status stands for. Closes the response."""
     response.error_text()
     status = response.status
+    if status in (401, 403, 404) and response.dropped_headers:
+        detail = f"{detail}; {response.redirect_note}".lstrip("; ")
+        denied_fix = f"give the final address, on {origin_of(response.address)}, with credentials for it."
     cause = f"{subject}: HTTP {status}" + (f" ({detail})" if detail else "")
     # GitHub and others answer 403 when a rate limit is spent.
     limited = status == 403 and response.headers.get("x-ratelimit-remaining") == "0"

@@ -3,7 +3,7 @@
 import base64
 import resource
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING
 from urllib.parse import quote, urljoin
 
@@ -36,6 +36,8 @@ _DEFAULT_HEADERS = {"user-agent": f"storage-initializer/{__version__}", "accept-
 _HARMLESS_HEADERS = frozenset(
     {"range", "if-range", "if-match", "if-unmodified-since", "accept", "accept-encoding"}
 )
+# These are dropped as well, but a refusal is not blamed on their absence.
+_PROTOCOL_HEADERS = frozenset({"user-agent", "content-type", "pragma", "git-protocol"})
 
 
 def basic_auth(user: str, password: str) -> str:
@@ -107,13 +109,20 @@ class Transport:
         body: bytes | None = None,
         *,
         follow_redirects: bool = True,
+        credentials_for: Callable[[Url], Mapping[str, str]] | None = None,
     ) -> Response:
-        """The caller closes the response. `url` is already percent-encoded."""
+        """The caller closes the response. `url` is already percent-encoded.
+
+        `credentials_for` gives the headers, in lower case, for another server that a redirect leads to.
+        """
         url, cookies = Url(url), None
+        dropped: set[str] = set()
         sent = _DEFAULT_HEADERS | {name.lower(): value for name, value in (headers or {}).items()}
         for _ in range(_MOST_REDIRECTS + 1):
             response = self._send(method, url, cookies.added_to(url, sent) if cookies else sent, body)
             if not (follow_redirects and response.status in REDIRECTS and "location" in response.headers):
+                if dropped:
+                    response.dropped_headers = sorted(dropped - sent.keys() - _PROTOCOL_HEADERS)
                 return response
             response.error_text()
             if response.set_cookies:
@@ -122,8 +131,11 @@ class Transport:
                 cookies = cookies or Cookies()
                 cookies.keep(url, response.set_cookies)
             target = redirect_target(response)
-            if origin_of(target) != origin_of(url):
+            if not origin_of(url).shares_credentials_with(origin_of(target)):
+                dropped |= sent.keys() - _HARMLESS_HEADERS
                 sent = _DEFAULT_HEADERS | {name: sent[name] for name in sent.keys() & _HARMLESS_HEADERS}
+                if credentials_for:
+                    sent = {**sent, **credentials_for(target)}
             if response.status == 303 and method != "HEAD":
                 method, body = "GET", None
             url = target

@@ -1,10 +1,12 @@
 """A password or a token for an HTTP service, with where it came from, so that a refusal can name it."""
 
+import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from urllib.parse import unquote
 
+from initializer.core.environment import Environment
 from initializer.core.errors import BadConfig, InitializerError
 from initializer.core.log import log
 from initializer.core.redaction import hide
@@ -53,7 +55,7 @@ class Login:
         return Login(f"{identity}with {place}", self.fix, {**self.headers, **headers})
 
     def failure(self, response: Response, subject: str, detail: str = "") -> InitializerError:
-        if response.status in (401, 403):
+        if response.status in (401, 403) and not response.dropped_headers:
             detail = f"{detail.rstrip('.')}; we asked {self.identity}".lstrip("; ")
         return failure(response, subject, detail=detail, denied_fix=self.fix)
 
@@ -69,6 +71,36 @@ def user_and_password(url: Url) -> tuple[str, str]:
 def login_in(url: Url, place: str, fix: str) -> Login | None:
     user, password = user_and_password(url)
     return Login.basic(user, password, place, fix) if user or password else None
+
+
+class Netrc:
+    """The logins in the file that NETRC names, or else in ~/.netrc or ~/_netrc, as `requests` finds them."""
+
+    def __init__(self, env: Environment) -> None:
+        usual = [os.path.join(env["HOME"], name) for name in (".netrc", "_netrc") if "HOME" in env]
+        self._path = env.get("NETRC") or next(filter(os.path.exists, usual), "")
+        self._machines = _read_netrc(self._path) if self._path else {}
+
+    def login(self, host: str, fix: str, *, or_default: bool = False) -> Login | None:
+        """The `default` entry names no host, so ask for it only for a host that the user named."""
+        entry = self._machines.get(host) or (self._machines.get("default") if or_default else None)
+        if not (entry and any(entry)):
+            return None
+        user, account, password = entry
+        return Login.basic(user or account or "", password or "", self._path, fix)
+
+
+def _read_netrc(path: str) -> dict[str, tuple[str, str | None, str | None]]:
+    import netrc
+
+    try:
+        return {host.lower(): entry for host, entry in netrc.netrc(path).hosts.items()}
+    except OSError as error:
+        problem = f"cannot be read ({error.strerror})"
+    except (netrc.NetrcParseError, ValueError):  # Their messages quote the file.
+        problem = "is not a valid netrc file"
+    log.warning("%s %s, so no login from it is used", path, problem)
+    return {}
 
 
 def is_on(name: str, text: str) -> bool:

@@ -3,7 +3,9 @@
 import base64
 import re
 from collections.abc import Callable, Mapping
+from typing import cast
 
+from initializer.core.errors import BadConfig
 from initializer.core.types import Algorithm, Checksum
 from initializer.net.response import Response
 from initializer.sources.s3.checksums import etag_checksum
@@ -36,13 +38,26 @@ def checksum_in(headers: Mapping[str, str], *, whole: bool) -> Checksum | None:
     if stored and stored != headers.get("content-encoding", "identity"):
         return None  # GCS has inflated the object, and its hashes are of the stored bytes.
     rules = (_REPLY_DIGEST, *_HEADERS, _REPLY_MD5) if whole else _HEADERS
-    return _first_in(headers, rules) or _etag_hint(headers)
+    return _first_in(headers, rules) or _in_etag(headers)
 
 
 def digest_of_range(reply: Response) -> bytes | None:
     """The SHA-256 of the range that a reply carries. Servers disagree on what Content-MD5 covers there."""
     checksum = _first_in(reply.headers, (_REPLY_DIGEST,)) if reply.status == 206 else None
     return checksum.value if checksum else None
+
+
+def digest_in_fragment(fragment: str) -> Checksum | None:
+    """The digest that an address pins with `#sha256=HEX`, as package indexes write it."""
+    name, digits = (*re.split("[=:]", fragment.lower(), maxsplit=1), None)[:2]
+    if digits is None or name not in ("sha256", "sha512", "sha1"):
+        return None
+    algorithm = cast(Algorithm, name)
+    if not re.fullmatch(f"[0-9a-f]{{{2 * _SIZES[algorithm]}}}", digits):
+        raise BadConfig(
+            f"the address holds no whole {name} digest", f"write it as #{name}=HEX, or remove it."
+        )
+    return Checksum(algorithm, bytes.fromhex(digits))
 
 
 def _first_in(headers: Mapping[str, str], rules: tuple[_Rule, ...]) -> Checksum | None:
@@ -60,10 +75,10 @@ def _first_in(headers: Mapping[str, str], rules: tuple[_Rule, ...]) -> Checksum 
     return None
 
 
-def _etag_hint(headers: Mapping[str, str]) -> Checksum | None:
+def _in_etag(headers: Mapping[str, str]) -> Checksum | None:
     # A CDN that compresses an S3 object weakens its ETag.
     if "x-amz-request-id" in headers and headers.get("etag", "").startswith('"'):
         offered = etag_checksum(headers)
         if offered and not offered.parts:
-            return Checksum(offered.algorithm, offered.value, hint=True)
+            return Checksum(offered.algorithm, offered.value, hint=offered.hint)
     return None

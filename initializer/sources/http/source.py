@@ -2,37 +2,31 @@
 
 import hashlib
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import NamedTuple
 from urllib.parse import parse_qsl, unquote, urlsplit
 
 from initializer.core.archive_names import is_archive
 from initializer.core.errors import BadConfig, NotFound, changed
 from initializer.core.log import log
-from initializer.core.redaction import hide
-from initializer.core.types import Encoding, Entry, Snapshot
+from initializer.core.types import Checksum, Encoding, Entry, Snapshot
 from initializer.core.urls import Url
-from initializer.net.response import Response, failure, pinned_body, range_header
+from initializer.net.response import Response, pinned_body, range_header
 from initializer.net.tls import Tls
-from initializer.net.transport import basic_auth, origin_of
+from initializer.net.transport import origin_of
 from initializer.sources.base import Body, Context, Source
 from initializer.sources.dates import http_date
 from initializer.sources.http.body import CheckedBody
-from initializer.sources.http.checksums import checksum_in, digest_of_range
+from initializer.sources.http.checksums import checksum_in, digest_in_fragment, digest_of_range
+from initializer.sources.http.credentials import SIGNING_PARAMETER, Credentials, host_headers
+from initializer.sources.http.ending import EndCheck
 
-# These differ between two signatures of one URL. Any other parameter may choose the file.
-_SIGNING_PARAMETER = re.compile(
-    r"x-amz-.*|x-goog-.*|signature|expires|awsaccesskeyid|googleaccessid|key-pair-id|policy"
-    r"|sig|s[eprtv]|sk(oid|tid|[tesv])|spr",
-    re.IGNORECASE,
-)
 _UNSTEADY_AFTER = 2
 
 
 def create(url: Url, context: Context) -> Source:
-    variable = f"{origin_of(url).host}-headers"
-    headers = {name: str(value).strip() for name, value in context.env.json_object(variable).items()}
-    return HttpSource(context, url, headers, None)
+    return HttpSource(context, url, host_headers(context.env, origin_of(url).host), None)
 
 
 class HttpSource(Source):
@@ -44,14 +38,8 @@ class HttpSource(Source):
         parts = urlsplit(self._url.reveal())
         self._allow_page = context.settings.allow_broken
         self._transport = context.transport(tls)
-        self._headers = {name.lower(): value for name, value in headers.items()}
-        for name, value in self._headers.items():
-            if name not in ("accept", "content-type", "user-agent", "host"):
-                hide(value)
-                hide(value.rpartition(" ")[2])
-        if parts.username:
-            login = basic_auth(unquote(parts.username), unquote(parts.password or ""))
-            self._headers.setdefault("authorization", login)
+        self._credentials = Credentials(context, self._url, headers)
+        self._pinned = digest_in_fragment(parts.fragment)
         self._name = unquote(parts.path).rpartition("/")[2]
         self._parameters = parse_qsl(parts.query, keep_blank_values=True)
         self._version = _Steadiness(_UNSTEADY_AFTER)
@@ -65,8 +53,14 @@ class HttpSource(Source):
         self.origin = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}"
         self.uri = self.origin + parts.path
         self._key = parts.path
-        if choosing := [pair for pair in self._parameters if not _SIGNING_PARAMETER.fullmatch(pair[0])]:
+        if choosing := [pair for pair in self._parameters if not SIGNING_PARAMETER.fullmatch(pair[0])]:
             self.origin += "#" + hashlib.sha256(ascii(choosing).encode()).hexdigest()[:16]
+        if self._pinned:
+            # A copy that was not held to this digest must not be reused.
+            self.origin += f"#{self._pinned.value.hex()}"
+        unpack = context.settings.unpack
+        self._unpacks = self.kind in context.profile.unpacks if unpack is None else unpack
+        self._end = EndCheck(self.uri, self._get, unpacked=False)
         if not self._name:
             raise BadConfig(f"{self.uri} names no file", "give the address of one file, or of an archive.")
 
@@ -80,18 +74,26 @@ class HttpSource(Source):
         archive_name = self._archive_name(reply)
         is_page = reply.headers.get("content-type", "").lower().startswith("text/html")
         if is_page and not (archive_name or self._allow_page or self._name.endswith((".html", ".htm"))):
+            note = reply.redirect_note and f" ({reply.redirect_note})"
             raise NotFound(
-                f"{self.uri} answers with a web page (text/html), not a model",
+                f"{self.uri} answers with a web page (text/html), not a model{note}",
                 "give the file's direct address, and the credentials that it needs.",
             )
         ranged = reply.status == 206
         encoding: Encoding = "gzip" if self._probed.encoding == "gzip" and not archive_name else "plain"
+        unpacked = encoding == "gzip" or bool(archive_name and self._unpacks)
+        self._end = EndCheck(self.uri, self._get, unpacked=unpacked)
+        if self._pinned and encoding == "gzip":
+            raise BadConfig(
+                f"{self.uri} is sent gzip-encoded, so the digest in its address cannot be checked",
+                "remove the fragment, and pin the file with --lock.",
+            )
         version = _version_of(reply)
         if version and not self._version.holds(version):
             log.warning("%s has no steady version, so it is read in one stream", self.uri)
             version = None
         if version:
-            checksum, date = checksum_in(reply.headers, whole=not ranged), _settled_date(reply)
+            checksum, date = self._checksum(reply), _settled_date(reply)
             modified = date if date and self._date.holds(date) else None
             entry = Entry(
                 self._name,
@@ -105,8 +107,11 @@ class HttpSource(Source):
             )
         else:
             # The next reply may be another file, and brings its own length and checksum.
-            entry = Entry(self._name, self._key, None, None, None, ranged, encoding)
+            entry = Entry(self._name, self._key, None, None, self._pinned, ranged, encoding)
         return Snapshot((entry,), single=True, archive_name=archive_name)
+
+    def _checksum(self, reply: Response) -> Checksum | None:
+        return self._pinned or checksum_in(reply.headers, whole=reply.status == 200)
 
     def _probe(self) -> Response:
         """A URL that is signed for GET refuses HEAD, so the first byte stands in for it. Closes the reply."""
@@ -115,8 +120,7 @@ class HttpSource(Source):
             reply.close()
             reply = self._get({})
         if reply.status not in (200, 206):
-            fix = f"check the URL's signature, or the credentials in {origin_of(self._url).host}-headers."
-            raise failure(reply, self.uri, denied_fix=fix)
+            raise self._credentials.failure(reply, self.uri)
         if reply.status == 206:
             reply.error_text()
         reply.close()
@@ -133,7 +137,10 @@ class HttpSource(Source):
         return next((name.rpartition("/")[2] for name in names if is_archive(name)), None)
 
     def _get(self, headers: dict[str, str]) -> Response:
-        return self._transport.request("GET", self._url, {"accept": "*/*"} | self._headers | headers)
+        sent = {"accept": "*/*"} | self._credentials.headers | headers
+        return self._transport.request(
+            "GET", self._url, sent, credentials_for=self._credentials.after_redirect
+        )
 
     def open(self, entry: Entry, start: int, end: int | None) -> Body:
         headers = range_header(start, end)
@@ -144,13 +151,20 @@ class HttpSource(Source):
             reply.close()
             raise changed(self.uri)
         if reply.status not in (200, 206) and not (entry.version and reply.status in (404, 410)):
-            raise failure(reply, self.uri)
-        pinned_body(reply, entry, start, end).checksum = checksum_in(reply.headers, whole=reply.status == 200)
+            raise self._credentials.failure(reply, self.uri)
+        pinned_body(reply, entry, start, end).checksum = self._checksum(reply)
         if entry.size is None:
             # An empty body of no stated length is how a streaming server fails after its headers.
             least = self._probed.size if self._probed.size is not None else int(reply.length is None)
-            return CheckedBody(reply, self.uri, least, self._probe)
+            return CheckedBody(reply, self.uri, least, self._probe, self._confirmation(reply, entry))
         return CheckedBody(reply, self.uri, 0, self._probe) if digest_of_range(reply) else reply
+
+    def _confirmation(self, reply: Response, entry: Entry) -> Callable[[int, bytes], None] | None:
+        """The check that a body's end needs, if neither its framing nor a checksum would show a cut."""
+        checksum = reply.checksum or entry.checksum
+        if not reply.ends_at_close or (checksum and not checksum.hint and checksum.algorithm != "md5"):
+            return None
+        return partial(self._end.confirm, stated=self._probed.size)
 
     def _is_as_probed(self, reply: Response, entry: Entry) -> bool:
         etag, modified = _validators(reply)

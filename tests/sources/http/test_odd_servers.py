@@ -3,17 +3,19 @@
 import base64
 import gzip
 import hashlib
+import io
 import itertools
 from pathlib import Path
 
 import pytest
 
+from tests.support.certificates import loopback
 from tests.support.command import IMPATIENT, Exit, manifest, tree
 from tests.support.proxy import ALWAYS, Call, FaultProxy, Flip, Reply, Request, Rewrite
 from tests.support.quick import quick
-from tests.support.samples import MIB, noise
+from tests.support.samples import MIB, noise, tar_of
 from tests.support.stand_ins import WebFile
-from tests.support.wire import Scripted, head
+from tests.support.wire import Scripted, chunk, head
 
 CONTENT = noise(1000)
 PROBED = head(206, {"content-range": "bytes 0-0/1000", "content-length": 1}) + CONTENT[:1]
@@ -38,6 +40,65 @@ def test_a_body_shorter_than_the_probe_said_is_read_again(dest: Path, short: byt
         quick(f"{web.url}/w.bin", dest).ok()
 
     assert tree(dest) == {"w.bin": CONTENT}
+
+
+def unsized(body: bytes) -> bytes:
+    """Only the closed connection ends it, and `Scripted` does not close TLS first."""
+    return head(200, {}) + body
+
+
+@pytest.mark.parametrize("secure", [False, True], ids=["http", "https"])
+@pytest.mark.parametrize("sizes", [(), (5000,), (5000, 9000, 5000, 5000), (9000, 5000), (100, 200)])
+def test_a_body_that_ends_at_the_close_is_confirmed_by_another(
+    dest: Path, secure: bool, sizes: tuple[int, ...]
+) -> None:
+    content, cuts = noise(9000), iter(sizes)
+    with Scripted(
+        lambda request: [unsized(content[: None if is_probe(request) else next(cuts, None)])]
+    ) as web:
+        quick(f"{web.tls_url if secure else web.url}/w.bin", dest, {"SSL_CERT_FILE": loopback().ca}).ok()
+
+    assert tree(dest) == {"w.bin": content}
+
+
+@pytest.mark.parametrize(
+    "evidence",
+    [
+        head(206, {"content-range": "bytes 399-999/*", "content-length": 601}) + CONTENT[399:],
+        head(200, {"content-length": 1000}) + CONTENT,
+        head(200, {"transfer-encoding": "chunked"}) + chunk(CONTENT) + chunk(b""),
+        head(503, {"content-length": 0}),
+    ],
+    ids=["range", "length", "chunked", "outage"],
+)
+def test_a_body_whose_end_is_never_confirmed_is_not_published(dest: Path, evidence: bytes) -> None:
+    with Scripted(lambda request: [evidence if request.offset else unsized(CONTENT[:400])]) as web:
+        env = {"SSL_CERT_FILE": loopback().ca, "STORAGE_RETRY_SECONDS": 0.2}
+        quick(f"{web.tls_url}/w.bin", dest, env).fails(Exit.UNAVAILABLE).left_unpublished(dest)
+
+
+def test_an_archive_that_is_made_anew_for_each_request_lands(dest: Path) -> None:
+    def generate(_: Request) -> list[bytes]:
+        number, packed = next(numbers), io.BytesIO()
+        with gzip.GzipFile("x" * number, "wb", fileobj=packed, mtime=number) as file:
+            file.write(tar_of({"w.bin": CONTENT}))
+        return [unsized(packed.getvalue())]
+
+    numbers = itertools.count(1)
+    with Scripted(generate) as web:
+        quick(f"{web.url}/model.tar.gz", dest, IMPATIENT).ok()
+
+    assert tree(dest) == {"w.bin": CONTENT}
+
+
+@pytest.mark.parametrize("etag", [False, True])
+def test_a_digest_in_the_fragment_is_checked(dest: Path, etag: bool) -> None:
+    with FaultProxy(WebFile(CONTENT, etag=etag)) as web:
+        quick(f"{web.url}/w.bin#sha256={hashlib.sha256(CONTENT).hexdigest()}", dest).ok()
+        assert manifest(dest)["files"][0]["verified_by"] == "sha256"
+
+        quick(f"{web.url}/w.bin#sha256={'0' * 64}", dest).fails(Exit.CORRUPT)
+        quick(f"{web.url}/w.bin#sha256=0123", dest).fails(Exit.BAD_CONFIG, "#sha256=HEX")
 
 
 def test_a_file_that_shrinks_after_the_probe_is_delivered(dest: Path) -> None:
