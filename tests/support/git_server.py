@@ -43,9 +43,10 @@ def git(*arguments: object, stdin: bytes = b"", env: Mapping[str, str] | None = 
 
 
 class GitServer:
-    """Serves /model.git, whose default branch is trunk."""
+    """Serves /model.git, whose default branch is trunk, and any other repository in `root`."""
 
-    def __init__(self, root: Path, *, object_format: str = "sha1") -> None:
+    def __init__(self, root: Path, *, object_format: str = "sha1", name: str = "model.git") -> None:
+        self._name = name
         self.protocol_2 = True
         self.authorization: str | None = AUTHORIZATION
         self.lfs = SignedLinks()
@@ -58,12 +59,12 @@ class GitServer:
             "-b",
             "trunk",
             f"--object-format={object_format}",
-            root / "model.git",
+            root / name,
         )
         self.git("config", "uploadpack.allowFilter", "true")
 
     def git(self, *arguments: object, stdin: bytes = b"") -> str:
-        return git("-C", self._root / "model.git", *arguments, stdin=stdin).decode().strip()
+        return git("-C", self._root / self._name, *arguments, stdin=stdin).decode().strip()
 
     def pointer(self, content: bytes) -> bytes:
         """Stores `content` in LFS."""

@@ -1,6 +1,5 @@
 """Git LFS: reads pointers, and fetches their content through the batch API."""
 
-import io
 import json
 import re
 import threading
@@ -8,7 +7,6 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
-from dulwich.config import ConfigFile
 from pydantic import AliasPath, Field
 
 from initializer.core.errors import BadConfig, Corrupt, Denied, InitializerError, NotFound, Transient
@@ -17,6 +15,7 @@ from initializer.core.urls import Url
 from initializer.net.redirects import RedirectCache
 from initializer.net.response import Response, pinned_body, range_header
 from initializer.sources import replies
+from initializer.sources.git.config import parse_config
 from initializer.sources.git.remote import GitRemote
 from initializer.sources.logins import Login, login_in
 
@@ -72,11 +71,8 @@ def parse_pointer(content: bytes, path: str) -> Pointer | None:
 
 
 def configured_server(lfsconfig: bytes) -> Url | None:
-    """The HTTP address that a .lfsconfig gives, if any. Files that it includes are not read."""
-    try:
-        config = ConfigFile.from_file(io.BytesIO(lfsconfig), file_opener=lambda _: io.BytesIO())
-    except ValueError:
-        return None
+    """The HTTP address that a .lfsconfig gives, if any."""
+    config = parse_config(lfsconfig)
     for section, name in (((b"lfs",), b"url"), ((b"remote", b"origin"), b"lfsurl")):
         for value in config.get_multivar(section, name) if config.has_section(section) else ():
             if value.startswith((b"http://", b"https://")):
@@ -88,7 +84,7 @@ class LfsStore:
     def __init__(self, remote: GitRemote, server: Url | None, sizes: Mapping[str, int]) -> None:
         """`sizes` has every object that may be asked for, in the likely order."""
         self._remote = remote
-        self._server = server or Url(f"{remote.url}/info/lfs")
+        self._server = server or Url(f"{remote.url.removesuffix('.git')}.git/info/lfs")
         self._batch_url = Url(f"{self._server}/objects/batch")
         self._unopened = dict(sizes)
         self._answers: dict[str, _Answer] = {}

@@ -99,10 +99,11 @@ class Objects:
             self._file.close()
 
 
-def _scratch_file(folder: str) -> BinaryIO:
+def _scratch_file(prefix: str) -> BinaryIO:
+    folder, name = os.path.split(prefix)
     try:
         os.makedirs(folder, exist_ok=True)
-        return tempfile.TemporaryFile(dir=folder)
+        return tempfile.TemporaryFile(dir=folder, prefix=name)
     except OSError as error:
         if error.errno not in (errno.EROFS, errno.EACCES, errno.ENOENT, errno.ENOTDIR):
             raise

@@ -19,10 +19,10 @@ from initializer.core.errors import BadConfig, NotFound, Transient, UnsafeConten
 from initializer.core.urls import Url
 from initializer.core.version import __version__
 from initializer.net.response import Response
-from initializer.net.transport import origin_of
+from initializer.net.transport import Transport, origin_of
 from initializer.sources import replies
 from initializer.sources.base import Context
-from initializer.sources.logins import Login, user_and_password
+from initializer.sources.logins import Login, Netrc, user_and_password
 
 _FIX = "check the address; if it is private, set GIT_USERNAME and GIT_PASSWORD (or a token there)."
 _DISCOVERY = "/info/refs?service=git-upload-pack"
@@ -38,12 +38,18 @@ logging.getLogger("dulwich").addHandler(logging.NullHandler())
 
 
 class GitRemote:
-    def __init__(self, context: Context, url: Url) -> None:
+    def __init__(self, context: Context, url: Url, parent: "GitRemote | None" = None) -> None:
+        """`parent` is the repository that names this one as a submodule."""
         # It never holds a secret.
         self.url = str(url).partition("#")[0].rstrip("/")
-        self.transport = context.transport()
-        self._trusted = origin_of(self.url)
-        env, (user, password) = context.env, user_and_password(url)
+        # With a password in it, the address that is contacted may not be the one that was admitted.
+        context.admit(Url(self.url))
+        self.transport: Transport = parent.transport if parent else context.transport()
+        self._trusted, self._parent = origin_of(self.url), parent
+        self._netrc: Netrc = parent._netrc if parent else Netrc(context.env)
+        # GIT_PASSWORD names no host, so it is only for one that the pod's owner named.
+        self._withheld = bool(parent) or context.from_registry
+        env, (user, password) = {} if self._withheld else context.env, user_and_password(url)
         place = "GIT_PASSWORD" if "GIT_PASSWORD" in env else "the URL" if user or password else "GIT_USERNAME"
         user, password = user or env.get("GIT_USERNAME", ""), env.get("GIT_PASSWORD", password)
         self._login = Login.basic(user or "git", password, place, _FIX) if user or password else None
@@ -51,12 +57,26 @@ class GitRemote:
     def login_for(self, url: Url | str) -> Login:
         """Credentials go to the host that the user named, and to none that a server or a repository names."""
         origin = origin_of(url)
-        upgraded = self._trusted == ("http", origin.host, 80) and origin == ("https", origin.host, 443)
-        if origin == self._trusted or upgraded:
-            return self._login or Login.anonymous(_FIX)
-        return Login.anonymous(
-            f"credentials go only to the host in the URI, so use an address on {origin.host}."
-        )
+        is_own = self._trusted.shares_credentials_with(origin)
+        if is_own and self._login:
+            return self._login
+        if self._parent:
+            return self._parent.login_for(url)
+        in_netrc = f"give a login for {origin.host} in the file that NETRC names"
+        if not is_own:
+            fix = (
+                f"credentials go only to the host in the URI, so use an address on that host, or {in_netrc}."
+            )
+        elif self._withheld:
+            fix = (
+                "GIT_PASSWORD does not go to a host that a registry chose, "
+                f"so name {origin.host} in STORAGE_ALLOW_SOURCES, or {in_netrc}."
+            )
+        else:
+            fix = _FIX
+        downgraded = (self._trusted.scheme, origin.scheme) == ("https", "http")
+        login = None if downgraded else self._netrc.login(origin.host, "check that the login may read it.")
+        return login or Login.anonymous(fix)
 
     def resolve(self, revision: str | None) -> str:
         """The id of the commit or tag that `revision` names. None means the default branch."""

@@ -1,25 +1,30 @@
 """`https://host/repository.git[#revision]`: the files of one commit, with LFS pointers resolved."""
 
 import contextlib
-from collections.abc import Generator, Iterator
-from urllib.parse import unquote
+import re
+from collections.abc import Generator, Iterator, Mapping
+from urllib.parse import parse_qsl, unquote
 
-from initializer.core.errors import NotFound
+from initializer.core.errors import BadConfig, NotFound
+from initializer.core.filters import path_filter
+from initializer.core.log import log
 from initializer.core.types import Checksum, Entry, Snapshot
 from initializer.core.urls import Url
 from initializer.sources.base import Body, Context, Source
 from initializer.sources.git import lfs as git_lfs
 from initializer.sources.git import pack as git_pack
 from initializer.sources.git.lfs import LfsStore, Pointer
-from initializer.sources.git.objects import Objects
+from initializer.sources.git.model_files import is_weights
 from initializer.sources.git.pack import PackReader
 from initializer.sources.git.remote import GitRemote
+from initializer.sources.git.repository import Repository
 from initializer.sources.git.tree import Checkout, Node
 
-# Smaller blobs come with the listing. A request of its own is worth it for each larger one: it
-# runs beside others, and is not made at all for a file that is filtered out or already on disk.
-_BLOB_LIMIT = 2**20
 _LARGEST_LFSCONFIG = 2**16
+# As go-getter, Kustomize, Nix and Cargo write a revision.
+_REVISION_PARAMETERS = ("ref", "rev", "revision", "branch", "tag", "commit")
+# These name a revision in some host's own syntax.
+_OTHER_VERSION_PARAMETER = re.compile("version.*|at|sha|h|id")
 
 
 def create(url: Url, context: Context) -> Source:
@@ -32,11 +37,12 @@ class GitSource(Source):
     def __init__(self, context: Context, url: Url) -> None:
         self._context = context
         self._remote = GitRemote(context, url)
-        self._revision = unquote(url.reveal().partition("#")[2].partition("?")[0]) or None
+        self._revision = _revision_in(url)
         self.origin = self._remote.url
         self.uri = self.origin + (f"#{self._revision}" if self._revision else "")
-        self._objects: Objects | None = None
-        self._lfs = LfsStore(self._remote, None, {})
+        # The URI's own repository comes first, and then its submodules.
+        self._repositories: list[Repository] = []
+        self._holders: dict[str, Repository] = {}
         self._listed: tuple[str, Snapshot] | None = None
 
     def pin(self, revision: str) -> None:
@@ -46,48 +52,52 @@ class GitSource(Source):
         tip = self._context.retry(lambda: self._remote.resolve(self._revision))
         if not self._listed or self._listed[0] != tip:
             self._listed = None
-            self._listed = tip, self._list(self._context.retry(lambda: self._fetch(tip)), tip)
+            self._listed = tip, self._list(tip)
         return self._listed[1]
 
-    def _fetch(self, tip: str) -> Objects:
+    def _list(self, tip: str) -> Snapshot:
         self.close()
-        self._objects = Objects(self._context, len(tip) // 2)
-        with contextlib.closing(self._remote.pack(tip, _BLOB_LIMIT)) as pieces:
-            self._objects.load(PackReader(pieces, len(tip) // 2))
-        return self._objects
+        root = self._context.retry(lambda: Repository.fetch(self._context, self._remote, tip))
+        self._repositories = [root]
+        nodes = dict(root.checkout.files())
+        if any(node and node.is_submodule for node in nodes.values()):
+            from initializer.sources.git.submodules import add_submodules
 
-    def _list(self, objects: Objects, tip: str) -> Snapshot:
-        checkout = Checkout(objects, self._context.settings, bytes.fromhex(tip))
-        files = dict(sorted(checkout.files()))
-        if not files:
+            nodes = add_submodules(self._context, self._repositories, nodes)
+        files: dict[Checkout, list[Entry]] = {repository.checkout: [] for repository in self._repositories}
+        for path, node in sorted(nodes.items()):
+            if not node:
+                self._skip_dangling(path, nodes)
+            elif not node.is_submodule:
+                files[node.owner].append(_entry(path, node))
+        self._holders = {e.key: held for held in self._repositories[1:] for e in files[held.checkout]}
+        for repository in self._repositories:
+            server = git_lfs.configured_server(repository.read(".lfsconfig", _LARGEST_LFSCONFIG))
+            sizes = dict(filter(None, map(_pointer_of, files[repository.checkout])))
+            repository.lfs = LfsStore(repository.remote, server, sizes)
+        if not (entries := sorted((e for held in files.values() for e in held), key=lambda e: e.path)):
             raise NotFound(f"{self.uri} holds no files", "check the branch, and that the model was pushed.")
-        entries = tuple(self._entry(objects, path, node) for path, node in files.items())
-        config = (
-            _small_blob(objects, files[".lfsconfig"], _LARGEST_LFSCONFIG) if ".lfsconfig" in files else b""
-        )
-        server = git_lfs.configured_server(config)
-        self._lfs = LfsStore(self._remote, server, dict(filter(None, map(_pointer_of, entries))))
-        return Snapshot(entries, revision=checkout.commit)
+        return Snapshot(tuple(entries), revision=root.checkout.commit)
 
-    def _entry(self, objects: Objects, path: str, node: Node) -> Entry:
-        executable = bool(node.mode & 0o100)
-        if pointer := git_lfs.parse_pointer(_small_blob(objects, node, git_lfs.LARGEST_POINTER), path):
-            checksum = Checksum("sha256", bytes.fromhex(pointer.sha256))
-            return Entry(path, path, pointer.size, pointer.sha256, checksum, executable=executable)
-        stored = objects.get(node.object_id)
-        checksum = Checksum("git-sha1" if len(node.object_id) == 20 else "git-sha256", node.object_id)
-        # A tree does not record sizes, so that of a blob which was left out is unknown.
-        size = stored.size if stored else None
-        return Entry(path, path, size, node.object_id.hex(), checksum, bool(stored), executable=executable)
+    def _skip_dangling(self, link: str, nodes: Mapping[str, Node | None]) -> None:
+        is_wanted = is_weights(link) and path_filter(self._context.settings)(link)
+        if is_wanted and not any(node and is_weights(path) for path, node in nodes.items()):
+            raise NotFound(
+                f"{link} in {self.uri} is a link to nothing, and the repository holds no other weights",
+                "commit the file itself, or keep it in Git LFS; git-annex is not read.",
+            )
+        log.warning("skipping %s, a link to nothing", link)
 
     def open(self, entry: Entry, start: int, end: int | None) -> Body:
+        repository = self._holders.get(entry.key, self._repositories[0])
         if pointer := _pointer_of(entry):
             # Empty content is never uploaded.
-            return self._lfs.open(entry, pointer, start, end) if pointer.size else _Blocks(iter(()))
-        assert self._objects and entry.version
-        if stored := self._objects.get(bytes.fromhex(entry.version)):
-            return _Blocks(self._objects.blocks(stored, start, (stored.size if end is None else end) - start))
-        return _Blocks(_sole_blob(self._remote, entry.version))
+            return repository.lfs.open(entry, pointer, start, end) if pointer.size else _Blocks(iter(()))
+        assert entry.version
+        objects = repository.checkout.objects
+        if stored := objects.get(bytes.fromhex(entry.version)):
+            return _Blocks(objects.blocks(stored, start, (stored.size if end is None else end) - start))
+        return _Blocks(_sole_blob(repository.remote, entry.version))
 
     def probe(self, entry: Entry) -> None:
         """Whoever can list a commit can read its blobs, but LFS may have rules of its own."""
@@ -95,13 +105,34 @@ class GitSource(Source):
             super().probe(entry)
 
     def close(self) -> None:
-        if self._objects:
-            self._objects.close()
+        for repository in self._repositories:
+            repository.close()
 
 
-def _small_blob(objects: Objects, node: Node, limit: int) -> bytes:
-    stored = objects.get(node.object_id)
-    return b"".join(objects.blocks(stored)) if stored and stored.size < limit else b""
+def _revision_in(url: Url) -> str | None:
+    """The revision that the fragment or the query names. None means the default branch."""
+    address, _, fragment = url.reveal().partition("#")
+    fragment, _, late_query = fragment.partition("?")
+    pairs = [(name.lower(), value) for name, value in parse_qsl(f"{address.partition('?')[2]}&{late_query}")]
+    named = {unquote(fragment), *(value for name, value in pairs if name in _REVISION_PARAMETERS)} - {""}
+    if len(named) > 1 or any(_OTHER_VERSION_PARAMETER.fullmatch(name) for name, _ in pairs):
+        raise BadConfig(
+            f"the query of {url} does not name one revision in a form that is known",
+            "remove the query, and end the address with #BRANCH, #TAG or #COMMIT.",
+        )
+    return next(iter(named), None)
+
+
+def _entry(path: str, node: Node) -> Entry:
+    executable = bool(node.mode & 0o100)
+    if pointer := git_lfs.parse_pointer(node.content(git_lfs.LARGEST_POINTER), path):
+        checksum = Checksum("sha256", bytes.fromhex(pointer.sha256))
+        return Entry(path, path, pointer.size, pointer.sha256, checksum, executable=executable)
+    stored = node.owner.objects.get(node.object_id)
+    checksum = Checksum("git-sha1" if len(node.object_id) == 20 else "git-sha256", node.object_id)
+    # A tree does not record sizes, so that of a blob which was left out is unknown.
+    size = stored.size if stored else None
+    return Entry(path, path, size, node.object_id.hex(), checksum, bool(stored), executable=executable)
 
 
 def _pointer_of(entry: Entry) -> Pointer | None:

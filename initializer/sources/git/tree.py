@@ -9,7 +9,6 @@ from dulwich.errors import ObjectFormatException
 from dulwich.objects import Commit, ShaFile, Tag, parse_tree
 
 from initializer.core.errors import Corrupt, NotFound, UnsafeContent
-from initializer.core.log import log
 from initializer.core.paths import clean_path, join, too_many_files
 from initializer.core.settings import Settings
 from initializer.sources.git.objects import Objects
@@ -25,12 +24,29 @@ _SUBMODULE = 0o160000
 class Node(NamedTuple):
     mode: int
     object_id: bytes
+    # The commit whose tree holds it.
+    owner: "Checkout"
+
+    @property
+    def is_submodule(self) -> bool:
+        return self.mode == _SUBMODULE
+
+    @property
+    def is_link(self) -> bool:
+        return stat.S_ISLNK(self.mode)
+
+    def content(self, limit: int) -> bytes:
+        """A blob's bytes, or none if it is as large as `limit` or did not come with the listing."""
+        stored = self.owner.objects.get(self.object_id)
+        return b"".join(self.owner.objects.blocks(stored)) if stored and stored.size < limit else b""
 
 
 class Checkout:
     def __init__(self, objects: Objects, settings: Settings, tip: bytes) -> None:
         """`tip` is a commit, or a tag of one."""
-        self._objects = objects
+        self.objects = objects
+        # The submodules whose files count as this commit's, by the id of their commit.
+        self.submodules: dict[bytes, Checkout] = {}
         self._settings = settings
         self._folders: dict[bytes, dict[str, Node]] = {}
         while (stored := objects.get(tip)) and stored.kind == TAG:
@@ -38,24 +54,33 @@ class Checkout:
         if stored and stored.kind != COMMIT:
             raise NotFound(f"{tip.hex()} is not a commit", "name a branch, a commit or a commit's tag.")
         self.commit = tip.hex()
-        self._root = Node(stat.S_IFDIR, self._target(tip, COMMIT))
+        self._root = Node(stat.S_IFDIR, self._target(tip, COMMIT), self)
 
-    def files(self) -> Iterator[tuple[str, Node]]:
+    def files(self) -> Iterator[tuple[str, Node | None]]:
+        """Each file, each path that leads into a submodule that is left out, and None for a dangling link."""
+        return self._walk(follows=True)
+
+    def top(self) -> dict[str, Node]:
+        return self.children(self._root)
+
+    def as_committed(self) -> dict[str, Node]:
+        """This commit's own files, links and submodules."""
+        return {path: node for path, node in self._walk(follows=False) if node}
+
+    def _walk(self, *, follows: bool) -> Iterator[tuple[str, Node | None]]:
         # A few trees that name each other many times make a vast checkout, so folders count too.
         budget = 2 * self._settings.max_files
         pending = [("", [self._root])]
         while pending:
             folder, ancestors = pending.pop()
-            for name in self._children(ancestors[-1]):
+            for name, node in _children(ancestors[-1]).items():
                 path = clean_path(join(folder, name), self._settings.max_depth)
                 if (budget := budget - 1) < 0:
                     raise too_many_files("the repository", self._settings.max_files)
                 if name.lower() in (".git", ".", "") or "/" in name:
                     raise UnsafeContent(f"the repository holds a {name} entry in /{folder}", "remove it.")
-                if not (chain := self._follow(ancestors, name, path)):
-                    log.warning("skipping %s, a link to nothing", path)
-                elif chain[-1].mode == _SUBMODULE:
-                    log.warning("skipping the submodule %s; give it as a source of its own", path)
+                if not (chain := self._follow(ancestors, name, path) if follows else [*ancestors, node]):
+                    yield path, None
                 elif not stat.S_ISDIR(chain[-1].mode):
                     yield path, chain[-1]
                 elif chain[-1] in ancestors:
@@ -71,14 +96,16 @@ class Checkout:
         while parts:
             part = parts.pop()
             if not stat.S_ISDIR(chain[-1].mode):
-                return None
+                return chain if chain[-1].is_submodule else None
             if part == "..":
                 chain.pop()
             elif part not in ("", "."):
-                if not (node := self._children(chain[-1]).get(part)):
+                if not (node := _children(chain[-1]).get(part)):
                     return None
-                if stat.S_ISLNK(node.mode):
-                    target = _decode(self._read(node.object_id, BLOB, _LONGEST_LINK))
+                if node.is_submodule and node.object_id in node.owner.submodules:
+                    chain.append(node.owner.submodules[node.object_id]._root)
+                elif node.is_link:
+                    target = _decode(node.owner._read(node.object_id, BLOB, _LONGEST_LINK))
                     if (links := links + 1) > _MOST_LINKS:
                         raise UnsafeContent(f"the link {path} goes in a circle", "remove the link.")
                     parts += reversed(target.split("/"))
@@ -91,12 +118,12 @@ class Checkout:
                 )
         return chain
 
-    def _children(self, folder: Node) -> dict[str, Node]:
+    def children(self, folder: Node) -> dict[str, Node]:
         if folder.object_id not in self._folders:
             data = self._read(folder.object_id, TREE, _LARGEST_TREE)
             with _parsing(folder.object_id):
                 self._folders[folder.object_id] = {
-                    _decode(name): Node(mode, bytes.fromhex(child.decode()))
+                    _decode(name): Node(mode, bytes.fromhex(child.decode()), self)
                     for name, mode, child in parse_tree(data, len(folder.object_id))
                 }
         return self._folders[folder.object_id]
@@ -109,14 +136,18 @@ class Checkout:
             return bytes.fromhex((parsed.object[1] if isinstance(parsed, Tag) else parsed.tree).decode())
 
     def _read(self, object_id: bytes, kind: int, limit: int) -> bytes:
-        stored = self._objects.get(object_id)
+        stored = self.objects.get(object_id)
         if not stored or stored.kind != kind:
             raise _broken(object_id)
         if stored.size > limit:
             raise UnsafeContent(
                 f"the git object {object_id.hex()} is over {limit} bytes", "split that folder."
             )
-        return b"".join(self._objects.blocks(stored))
+        return b"".join(self.objects.blocks(stored))
+
+
+def _children(folder: Node) -> dict[str, Node]:
+    return folder.owner.children(folder)
 
 
 def _decode(name: bytes) -> str:

@@ -15,6 +15,7 @@ from tests.support.command import IMPATIENT, MANIFEST, Exit, manifest, manifest_
 from tests.support.git_server import LOGIN, PASSWORD, USER, GitServer, Special, link
 from tests.support.peak import peak_memory
 from tests.support.proxy import ALWAYS, Call, Cut, FaultProxy, Flip, Rewrite, Status
+from tests.support.quick import quick
 from tests.support.samples import KIB, MIB, digests, noise
 from tests.support.wire import Reply, Request
 
@@ -125,6 +126,50 @@ def test_a_web_page_is_not_a_git_server(front: FaultProxy, uri: str, dest: Path)
     front.add(Status(200, {"Content-Type": "text/html"}, b"<html>Sign in</html>"))
 
     run(uri, dest).fails(Exit.BAD_CONFIG, "smart HTTP")
+
+
+@pytest.mark.parametrize("ending", ["?ref=v1", "?access=1&rev=v1", "?tag=v1#v1", "#v1?access=1"])
+def test_a_query_may_name_the_revision(ending: str, server: GitServer, uri: str, dest: Path) -> None:
+    server.git("tag", "v1", server.commit(MODEL))
+    server.commit({"notes.txt": b"later"})
+
+    quick(uri + ending, dest, LOGIN).ok()
+
+    assert tree(dest) == MODEL
+    assert manifest(dest)["sources"][0]["uri"] == f"{uri}#v1"
+
+
+@pytest.mark.parametrize("ending", ["?version=GTv1", "?at=v1", "?ref=v1#v2"])
+def test_a_revision_that_is_not_understood_is_not_dropped(ending: str, uri: str, dest: Path) -> None:
+    quick(uri + ending, dest, LOGIN).fails(Exit.BAD_CONFIG, "#BRANCH")
+
+
+def test_weights_that_are_a_link_to_nothing_are_refused(server: GitServer, uri: str, dest: Path) -> None:
+    annexed = {"w.safetensors": link(".git/annex/objects/w")}
+    server.commit(MODEL | annexed)
+    quick(uri, dest, LOGIN).fails(Exit.NOT_FOUND, "w.safetensors", "link to nothing").left_unpublished(dest)
+
+    server.commit({"w.bin": b"w"} | annexed)
+    quick(uri, dest, LOGIN).ok()
+
+    assert tree(dest) == {"w.bin": b"w"}
+
+
+def test_a_login_in_netrc_is_used(server: GitServer, uri: str, dest: Path, tmp_path: Path) -> None:
+    server.commit({"w.bin": server.pointer(b"w")})
+    (tmp_path / ".netrc").write_text(f"machine 127.0.0.1 login {USER} password {PASSWORD}")
+
+    quick(uri, dest, {"HOME": tmp_path}).ok()
+
+    assert tree(dest) == {"w.bin": b"w"}
+
+
+def test_a_second_host_behind_a_password_does_not_pass_the_gate(front: FaultProxy, dest: Path) -> None:
+    with FaultProxy() as other:
+        uri = f"http://a:b@{front.address}/x@{other.address}/model.git"
+        quick(uri, dest, LOGIN | {"STORAGE_ALLOW_SOURCES": front.url}).fails(Exit.UNSAFE_CONTENT)
+
+    assert other.seen() == []
 
 
 def test_links_become_files_and_submodules_are_reported(server: GitServer, uri: str, dest: Path) -> None:
