@@ -59,6 +59,11 @@ class HuggingFaceSource(HubRepository):
         url = f"{self._api}/revision/{quote(self._revision, safe='', errors='replace')}"
         document = self._context.retry(lambda: self._get(url).json())
         commit = replies.parsed(_Revision, document, f"the revision of {self.uri}", _ENDPOINT_FIX).sha
+        if replies.hex_checksum("git-sha1", self._revision) and commit.lower() != self._revision.lower():
+            raise NotFound(
+                f"{self._endpoint} offers the commit {replies.excerpt(commit)} in place of {self._revision}",
+                "use a mirror that keeps every revision, or name a commit that this one has.",
+            )
         self._commit = quote(commit, safe="")
         listing = pages(self._context.retry, self._page, self.uri)
         return commit, (entry for page in listing for entry in (*page.entries, *[None] * len(page.folders)))

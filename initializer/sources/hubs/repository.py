@@ -86,6 +86,7 @@ class HubRepository(Source):
         ask = partial(self._transport.request, "GET", url, {**self._login.headers, **ranged})
         response = self._redirects.get(url, ranged, ask)
         if response.status in (401, 403, 429):
-            explain = self._failure if origin_of(response.address) == origin_of(url) else replies.link_failure
+            at_hub = origin_of(url).shares_credentials_with(origin_of(response.address))
+            explain = self._failure if at_hub else replies.link_failure
             raise explain(response, f"{entry.key} in {self.uri}")
         return pinned_body(response, entry, start, end)

@@ -29,6 +29,7 @@ _IMAGE_LAYER = re.compile(r"application/vnd\.(oci\.image\.layer|docker\.image\.r
 _MODEL_TAR = re.compile(
     r"application/vnd\.(cncf\.model|cnai\.model|kitops\.modelkit)\..*\.tar(\+gzip|\+zstd)?$"
 )
+_WEIGHTS = re.compile(r"\.weight\.|\.modelkit\.model(part)?\.|\.image\.model$|gguf|safetensors")
 _NAMES = ("org.cncf.model.filepath", "org.cnai.model.filepath", "org.opencontainers.image.title")
 _METADATA = ("org.cncf.model.file.metadata+json", "org.cnai.model.file.metadata+json")
 _FOLDER_FLAGS = ("io.deis.oras.content.unpack", "land.oras.content.unpack")
@@ -91,6 +92,11 @@ def entries(manifest: ImageManifest, uri: str) -> tuple[Entry, ...]:
     for number, layer in enumerate(manifest.layers, 1):
         if entry := _entry(layer, number, is_image, uri):
             found.append(entry)
+        elif _WEIGHTS.search(layer.media_type):
+            raise NotFound(
+                f"layer {number} of {uri} holds weights ({layer.media_type}), and has no file name",
+                f"push it again with the annotation {_NAMES[0]} or {_NAMES[2]}.",
+            )
         elif layer.media_type != "application/vnd.oci.empty.v1+json":
             log.warning("skipping layer %d of %s: %s with no file name", number, uri, layer.media_type)
     if not found:

@@ -81,8 +81,26 @@ def test_a_revision_is_delivered(branch: str | None, front: FaultProxy, env: dic
     assert manifest(dest)["sources"][0]["revision"] == commit
 
 
+def test_a_mirror_cannot_swap_a_pinned_commit(
+    hub: hubs.HuggingFace, front: FaultProxy, env: dict, dest: Path
+) -> None:
+    pinned, newer = hub.commit(MODEL), hub.commit({"weights.bin": b"newer"})
+    front.add(Call(lambda _: hubs.json_reply({"sha": newer})), lambda request: "/revision/" in request.path)
+
+    run(f"{URI}:{pinned}", dest, env=env).fails(Exit.NOT_FOUND, pinned, newer).left_unpublished(dest)
+
+
 @pytest.mark.parametrize(
-    "uri", ["hf://repo_only", "hf:///model_only", "hf://repo/:hash_value", "hf://a/b/c", "hf://../b"]
+    "uri",
+    [
+        "hf://a/b?revision=v1",
+        "hf://a/b@v1",
+        "hf://repo_only",
+        "hf:///model_only",
+        "hf://repo/:hash_value",
+        "hf://a/b/c",
+        "hf://../b",
+    ],
 )
 def test_a_malformed_uri_is_refused(uri: str, front: FaultProxy, env: dict, dest: Path) -> None:
     run(uri, dest, env=env).fails(Exit.BAD_CONFIG, "hf://owner/name[:revision]")

@@ -130,6 +130,19 @@ def test_a_model_pack_of_raw_and_tar_layers(vendor: str, repository: Repository,
     assert [os.access(dest / path, os.X_OK) for path in ("run.sh", "weights/a.bin")] == [True, False]
 
 
+def test_weights_without_a_name_are_not_skipped(repository: Repository, dest: Path) -> None:
+    kind = "application/vnd.cncf.model"
+    repository.push(
+        repository.blob(b"doc", f"{kind}.doc.v1.raw", {"org.cncf.model.filepath": "README"}),
+        repository.blob(b"weights", f"{kind}.weight.v1.raw", {}),
+        config=f"{kind}.config.v1+json",
+    )
+
+    run(repository.uri(), dest, env=ENV).fails(Exit.NOT_FOUND, "layer 2", "no file name").left_unpublished(
+        dest
+    )
+
+
 def test_files_and_folders_pushed_by_the_real_oras(
     repository: Repository, dest: Path, tmp_path: Path
 ) -> None:
