@@ -5,6 +5,7 @@ The tests under the `servers` marker cover the same ground on a real server.
 
 import hashlib
 import itertools
+import json
 from collections.abc import Mapping
 from urllib.parse import quote
 
@@ -12,6 +13,8 @@ from tests.support.hubs import file_reply, json_reply, own_address
 from tests.support.wire import Reply, Request
 
 TOKEN = "mlflow-token-7c41d2"
+RUN = "5e" * 16
+RUN_FOLDER = f"1/{RUN}/artifacts"
 
 
 def is_read(request: Request) -> bool:
@@ -30,6 +33,11 @@ class MlflowStandIn:
         self.files: dict[str, bytes] = {}
         self.versions: dict[tuple[str, str], str] = {}
         self.aliases: dict[tuple[str, str], str] = {}
+        # Of a version, by its name and number, where it is not READY.
+        self.statuses: dict[tuple[str, str], str] = {}
+        # By id. All belong to the run RUN, and the last of a name is its newest.
+        self.logged: dict[str, dict[str, str]] = {}
+        self.run_location = f"mlflow-artifacts:/{RUN_FOLDER}"
         self.authorization: str | None = f"Bearer {TOKEN}"
         # Where signed links lead; by default to this server.
         self.store: str | None = None
@@ -50,6 +58,19 @@ class MlflowStandIn:
         self.versions[name, version] = location
         return version
 
+    def log(
+        self, name: str, files: Mapping[str, bytes], status: str = "LOGGED_MODEL_READY"
+    ) -> dict[str, str]:
+        model_id = f"m-{len(self.logged):032x}"
+        location = self.put(f"1/models/{model_id}/artifacts", files)
+        self.logged[model_id] = {
+            "model_id": model_id,
+            "name": name,
+            "artifact_uri": location,
+            "status": status,
+        }
+        return self.logged[model_id]
+
     def __call__(self, request: Request) -> Reply:
         if request.path.startswith("/store/"):
             if request.query.get("Signature") != self.signature:
@@ -59,7 +80,7 @@ class MlflowStandIn:
             return Reply(401, {}, b"You are not authenticated.")
         service, _, rest = request.path.partition("/api/2.0/")[2].partition("/")
         if service == "mlflow":
-            return self._registry(rest, request.query)
+            return self._tracking(rest, request) or self._registry(rest, request.query)
         route, _, key = rest.partition("/")
         if route == "presigned":
             if not self._signs_links or key not in self.files:
@@ -89,6 +110,22 @@ class MlflowStandIn:
                 )
         return json_reply({"files": list(nodes.values())} if nodes else {})
 
+    def _tracking(self, route: str, request: Request) -> Reply | None:
+        if route == "runs/get":
+            return json_reply({"run": {"info": {"experiment_id": "1", "artifact_uri": self.run_location}}})
+        if route == "logged-models/search":
+            wanted = json.loads(request.body)["filter"]
+            found = [info for info in self.logged.values() if f"name = '{info['name']}'" in wanted]
+            return json_reply({"models": [{"info": info} for info in found[-1:]]})
+        if route.startswith("logged-models/"):
+            info = self.logged.get(route.partition("/")[2])
+            return json_reply({"model": {"info": info}}) if info else _error(404, "no logged model")
+        if route == "artifacts/list":
+            folder = request.query.get("path", "")
+            nodes = json.loads(self._listing(f"{RUN_FOLDER}/{folder}".rstrip("/")).body).get("files", [])
+            return json_reply({"files": [n | {"path": f"{folder}/{n['path']}".lstrip("/")} for n in nodes]})
+        return None
+
     def _registry(self, route: str, query: Mapping[str, str]) -> Reply:
         name = query.get("name")
         if route == "registered-models/search":
@@ -102,4 +139,7 @@ class MlflowStandIn:
             version = self.aliases.get((name, query["alias"]))
             return json_reply({"model_version": {"version": version}}) if version else _error(400, "no alias")
         location = self.versions.get((name, query.get("version")))
+        if route == "model-versions/get" and location is not None:
+            status = self.statuses.get((name, query["version"]), "READY")
+            return json_reply({"model_version": {"version": query["version"], "status": status}})
         return _error(404, "no version") if location is None else json_reply({"artifact_uri": location})

@@ -1,13 +1,13 @@
-"""Resolves `model-registry://[host/]name[/version]` in Kubeflow's Model Registry."""
+"""Resolves `model-registry://[host/]name[/version][?namespace=NAME]` in Kubeflow's Model Registry."""
 
 import contextlib
 import re
 from dataclasses import replace
-from urllib.parse import quote
+from urllib.parse import parse_qsl, quote
 
 from pydantic import Field
 
-from initializer.core.errors import BadConfig, InitializerError, NotFound
+from initializer.core.errors import BadConfig, Corrupt, InitializerError, NotFound
 from initializer.core.urls import Url
 from initializer.net.transport import origin_of
 from initializer.sources import replies
@@ -20,6 +20,7 @@ from initializer.sources.registries.service import Service, unknown
 _BASE, _TOKEN, _TOKEN_PATH = "MODEL_REGISTRY_BASE_URL", "MODEL_REGISTRY_TOKEN", "KF_PIPELINES_SA_TOKEN_PATH"
 _FIX = f"name the registry in {_BASE}, and give a token that may read it in {_TOKEN} or {_TOKEN_PATH}."
 _API_VERSIONS = ("v1alpha3", "v1")
+_VERSION_PARAMETER = re.compile("version|revision|alias|^(rev|ref|tag)$", re.I)
 _PAGE = {"pageSize": 1000}
 
 
@@ -27,6 +28,7 @@ class _Record(replies.Document):
     id: str
     name: str = ""
     uri: str = ""
+    state: str = ""
     artifact_type: str = Field("model-artifact", alias="artifactType")
 
 
@@ -35,24 +37,47 @@ class _Records(replies.Document):
 
 
 def resolve(url: Url, context: Context) -> Resolved:
-    parts = url.reveal().partition(":")[2].strip("/").split("/", 2)
+    path, _, query = url.reveal().partition(":")[2].partition("?")
+    parts, parameters = path.strip("/").split("/", 2), dict(parse_qsl(query))
+    if any(map(_VERSION_PARAMETER.search, parameters)):
+        raise BadConfig(
+            f"the query of {url} names a version, which Kubeflow would ignore",
+            "write it as model-registry://NAME/VERSION.",
+        )
     if not all(parts):
         raise BadConfig(f"{url} names no model", "write it as model-registry://[HOST:PORT/]NAME[/VERSION].")
     base = _address(context, context.env[_BASE], _BASE) if _BASE in context.env else None
-    host = None
-    if len(parts) == 3 or (len(parts) == 2 and _is_host(parts[0], base)):
+    server, setting = base, _BASE
+    if "namespace" in parameters:
+        server, setting = _in_namespace(context, parameters["namespace"], base), "the namespace in the URI"
+    if len(parts) == 3 or (len(parts) == 2 and _is_host(parts[0], server)):
         host = parts.pop(0)
-    server = _address(context, host, "the host in the URI") if host else base
+        if "namespace" not in parameters:
+            server, setting = _address(context, host, "the host in the URI"), "the host in the URI"
     if not server:
         raise BadConfig(
             f"{_BASE} is not set", "set it to the registry's host and port, or put them in the URI."
         )
     trusted = base is not None and origin_of(base) == origin_of(server)
     login = _login(context) if trusted else Login.anonymous(_FIX)
-    setting = _BASE if trusted else "the host in the URI"
     service = Service(context, context.transport(), f"{server}/api/model_registry", login, setting)
     with contextlib.closing(service.transport):
         return _look_up(_with_api_version(service), *parts)
+
+
+def _in_namespace(context: Context, namespace: str, base: Url | None) -> Url:
+    """The address that Kubeflow's own initializer builds. It wins over any host in the URI."""
+    if not re.fullmatch(r"[\w-]+", namespace, re.ASCII):
+        raise BadConfig("the namespace in the URI is not a valid name", "write it as ?namespace=team-a.")
+    service = context.env.get("MODEL_REGISTRY_SERVICE_NAME", "model-registry-service")
+    domain = context.env.get("MODEL_REGISTRY_CLUSTER_DOMAIN", "svc.cluster.local")
+    port = re.match(r"\w+://[^/]*:(\d+)(/|$)", str(base))
+    scheme = f"{base.scheme}://" if base else ""
+    return _address(
+        context,
+        f"{scheme}{service}.{namespace}.{domain}:{port[1] if port else 8080}",
+        "MODEL_REGISTRY_SERVICE_NAME or MODEL_REGISTRY_CLUSTER_DOMAIN",
+    )
 
 
 def _is_host(text: str, base: Url | None) -> bool:
@@ -112,8 +137,17 @@ def _look_up(service: Service, name: str, version_name: str = "") -> Resolved:
     for artifact in service.ask(
         _Records, f"model_versions/{quote(version.id, safe='')}/artifacts", query
     ).items:
-        if artifact.artifact_type == "model-artifact" and artifact.uri:
+        if artifact.artifact_type != "model-artifact":
+            continue
+        # PENDING is no fault: Kubeflow's upload job sets it while the URI still names the original.
+        if artifact.state in ("ABANDONED", "DELETED"):
+            raise Corrupt(
+                f"the model artifact of version {version.name} of {name} is marked {artifact.state}",
+                "register the model again, or set the artifact's state to LIVE if its files are whole.",
+            )
+        if artifact.uri:
             return Resolved(name, version.name, Url(artifact.uri))
+        break  # An older artifact is not the model that was registered last.
     raise NotFound(f"version {version.name} of {name} has no model artifact with a URI", "register its URI.")
 
 

@@ -4,7 +4,6 @@ import re
 from urllib.parse import quote
 
 from initializer.core.errors import BadConfig, UnsafeContent
-from initializer.core.log import log
 from initializer.core.urls import Url
 from initializer.sources.base import Context
 from initializer.sources.registries import Resolved, is_registry_name, kubeflow, mlflow
@@ -14,8 +13,6 @@ _STORES = ("s3", "gs", "http", "https", "hf", "modelscope", "oci", "hdfs", "webh
 _REMOTE = re.compile(rf"({'|'.join(_STORES)})://|mlflow-artifacts:/", re.I)
 _LOCAL = re.compile(r"(file|pvc):|[a-z]:[\\/]|[^:]*(/|$)", re.I)
 _HADOOP_AZURE = re.compile(r"(?:wasbs|abfss)://([\w$-]+)@(\w+)\.(?:blob|dfs)\.([\w.-]+)(/.*)?", re.I)
-# Kubeflow's client writes s3://bucket/path?endpoint=...&defaultRegion=...
-_S3_SETTINGS = re.compile(r"(s3://[^?]*)\?(?:endpoint|defaultRegion)=.*", re.I)
 
 
 def follow(url: Url, context: Context) -> Resolved:
@@ -28,7 +25,11 @@ def follow(url: Url, context: Context) -> Resolved:
         registry = kubeflow if target.scheme == "model-registry" else mlflow
         steps.append(registry.resolve(target, context))
         target = steps[-1].location
-    return steps[0]._replace(location=checked_location(target, url))
+        if steps[-1].merged:
+            break
+    last = steps[-1]
+    location = target if last.merged else checked_location(target, url)
+    return steps[0]._replace(location=location, merged=last.merged, by_mlflow=registry is mlflow)
 
 
 def checked_location(location: Url, name: Url) -> Url:
@@ -36,9 +37,6 @@ def checked_location(location: Url, name: Url) -> Url:
     text = location.reveal()
     if azure := _HADOOP_AZURE.fullmatch(text):
         return Url(f"https://{azure[2]}.blob.{azure[3]}/{azure[1]}{quote(azure[4] or '', errors='replace')}")
-    if s3 := _S3_SETTINGS.fullmatch(text):
-        log.info("ignoring the endpoint that the registry gives for %s; the pod's S3 settings apply", name)
-        return Url(s3[1])
     if _REMOTE.match(text):
         return location
     if _LOCAL.match(text):

@@ -2,13 +2,21 @@
 
 import contextlib
 import re
+import time
 from typing import NamedTuple
 from urllib.parse import quote
 
 from pydantic import AliasPath, Field
 
-from initializer.core.errors import BadConfig, Denied, InitializerError, NotFound
-from initializer.core.log import log
+from initializer.core.errors import (
+    BadConfig,
+    Corrupt,
+    Denied,
+    InitializerError,
+    NotFound,
+    SourceChanged,
+    UploadInProgress,
+)
 from initializer.core.urls import Url
 from initializer.sources import replies
 from initializer.sources.base import Context
@@ -18,6 +26,8 @@ from initializer.sources.registries.service import Service, unknown
 _PREFIX = re.compile(r"(?:mlflow:/+)?(models|runs|mlflow-artifacts):?/|mlflow:/", re.I)
 _LOGGED_MODEL = re.compile("m-[0-9a-f]{32}")
 _MOST_SUGGESTED = 1000
+# A client that is killed leaves its upload pending for ever, so only a recent one is waited for.
+_MAX_PENDING_SECONDS = 15 * 60
 
 
 class Name(NamedTuple):
@@ -33,6 +43,14 @@ class Name(NamedTuple):
 class _Version(replies.Document):
     version: int
     current_stage: str = "None"
+
+
+class _Registration(replies.Document):
+    status: str = Field("READY", validation_alias=AliasPath("model_version", "status"))
+    message: str = Field("", validation_alias=AliasPath("model_version", "status_message"))
+    updated_ms: float | None = Field(
+        None, validation_alias=AliasPath("model_version", "last_updated_timestamp")
+    )
 
 
 class _Versions(replies.Document):
@@ -76,6 +94,8 @@ class _Run(replies.Document):
 class _LoggedInfo(_Artifacts, _Named):
     model_id: str
     status: str = "LOGGED_MODEL_READY"
+    status_message: str = ""
+    last_updated_timestamp_ms: float | None = None
 
 
 class _Logged(replies.Document):
@@ -88,6 +108,22 @@ class _OneLogged(replies.Document):
 
 class _AllLogged(replies.Document):
     models: list[_Logged] = Field(default_factory=list)
+
+
+class _RunFile(replies.Document):
+    path: str
+
+
+class _RunFiles(replies.Document):
+    files: list[_RunFile] = Field(default_factory=list)
+
+
+class RunPath(NamedTuple):
+    """The two places that a path in a run may mean."""
+
+    artifacts: Resolved
+    # Set if the path starts with the name of a model that the run logged.
+    model: Resolved | None
 
 
 def parse_name(url: Url) -> Name:
@@ -129,14 +165,46 @@ def resolve(url: Url, context: Context) -> Resolved:
             return _in_run(server, name.subject, name.path)
         if name.kind == "logged":
             logged = server.ask(_OneLogged, f"mlflow/logged-models/{name.subject}", {}).model
-            return _in_logged_model(logged.info, name.path)
+            return _in_logged_model(server, logged.info, name.path)
         try:
             version = _version(server, name)
             query = {"name": name.subject, "version": version}
             root = server.ask(_Artifacts, "mlflow/model-versions/get-download-uri", query).artifact_uri
         except (NotFound, BadConfig) as error:  # An unknown alias or stage is HTTP 400.
             raise _explained(server, name) or error from None
-        return Resolved(name.subject, version, _below(root, name.path))
+        _require_registered(server, name.subject, version)
+    _require_uploaded(context, root)
+    return Resolved(name.subject, version, _below(root, name.path))
+
+
+def _require_registered(server: Service, name: str, version: str) -> None:
+    try:
+        found = server.ask(_Registration, "mlflow/model-versions/get", {"name": name, "version": version})
+    except (NotFound, Denied, BadConfig):
+        return  # A gateway may let only some routes through.
+    subject = f"version {version} of {name}"
+    if found.status == "FAILED_REGISTRATION":
+        detail = found.message and f": {replies.excerpt(found.message)}"
+        raise Corrupt(
+            f"MLflow says that registering {subject} failed ({found.status}{detail})",
+            "register the model again, and name the new version.",
+        )
+    if found.status == "PENDING_REGISTRATION":
+        raise _pending(server, found.updated_ms)(
+            f"MLflow is still registering {subject} ({found.status})",
+            "let the registration finish, or name another version.",
+        )
+
+
+def _require_uploaded(context: Context, location: str) -> None:
+    """A version is READY even if the logged model whose files it names is not. Their path holds its id."""
+    found = re.search(rf"/models/({_LOGGED_MODEL.pattern})/artifacts(/|$)", location)
+    if not (found and mlflow_connection.TRACKING in context.env):
+        return
+    with contextlib.suppress(NotFound, Denied, BadConfig):
+        server = mlflow_connection.connect(context)
+        with contextlib.closing(server.transport):
+            _require_ready(server, server.ask(_OneLogged, f"mlflow/logged-models/{found[1]}", {}).model.info)
 
 
 def _version(server: Service, name: Name) -> str:
@@ -179,9 +247,30 @@ def _explained(server: Service, name: Name) -> NotFound | None:
 
 
 def _in_run(server: Service, run_id: str, path: str) -> Resolved:
+    artifacts, model = find_in_run(server, run_id, path)
+    if model and _run_may_hold(server, artifacts, path):
+        return artifacts._replace(location=Url(f"runs:/{run_id}/{path}"), merged=True)
+    return model or artifacts
+
+
+def _run_may_hold(server: Service, artifacts: Resolved, path: str) -> bool:
+    """Whether the run has files of its own at this path, beside those of its logged model."""
+    query = {"run_id": artifacts.version, "path": path.rpartition("/")[0]}
+    try:
+        files = server.ask_once(_RunFiles, "mlflow/artifacts/list", query).files
+    except InitializerError:
+        # A server that does not proxy artifacts often has no credentials for their store.
+        from initializer.sources.registries.mlflow_run import holds_files
+
+        return holds_files(artifacts, server.context)
+    return any(file.path.rstrip("/") == path for file in files)
+
+
+def find_in_run(server: Service, run_id: str, path: str) -> RunPath:
     """From version 3, MLflow keeps a run's models apart from its other artifacts, under the same names."""
     run = server.ask(_Run, "mlflow/runs/get", {"run_id": run_id}).info
     model, _, rest = path.partition("/")
+    logged = None
     # MLflow allows no quote in a model's name, and version 2 has no such search.
     if model and not {"'", '"'} & set(model):
         search = {
@@ -191,19 +280,43 @@ def _in_run(server: Service, run_id: str, path: str) -> Resolved:
         }
         with contextlib.suppress(NotFound, BadConfig, Denied):
             if found := server.ask(_AllLogged, "mlflow/logged-models/search", search, post=True).models:
-                return _in_logged_model(found[0].info, rest)
-    return Resolved(path or run_id, run_id, _below(run.artifact_uri, path))
+                logged = _in_logged_model(server, found[0].info, rest)
+    return RunPath(Resolved(path or run_id, run_id, _below(run.artifact_uri, path)), logged)
 
 
-def _in_logged_model(model: _LoggedInfo, path: str) -> Resolved:
-    if model.status != "LOGGED_MODEL_READY":
-        log.warning("the model %s may be incomplete: its status is %s", model.model_id, model.status)
+def _in_logged_model(server: Service, model: _LoggedInfo, path: str) -> Resolved:
+    _require_ready(server, model)
     return Resolved(model.name, model.model_id, _below(model.artifact_uri, path))
+
+
+def _require_ready(server: Service, model: _LoggedInfo) -> None:
+    finalize = f"mlflow.finalize_logged_model({model.model_id!r}, 'READY')"
+    if model.status == "LOGGED_MODEL_UPLOAD_FAILED":
+        detail = model.status_message and f": {replies.excerpt(model.status_message)}"
+        raise Corrupt(
+            f"MLflow says that the upload of the model {model.model_id} failed ({model.status}{detail})",
+            f"log the model again, or call {finalize} if its files are whole.",
+        )
+    if model.status == "LOGGED_MODEL_PENDING":
+        raise _pending(server, model.last_updated_timestamp_ms)(
+            f"MLflow says that the upload of the model {model.model_id} has not ended ({model.status})",
+            f"let it finish, or call {finalize} if its files are whole.",
+        )
+
+
+def _pending(server: Service, updated_ms: float | None) -> type[SourceChanged]:
+    """The error for a pending upload: one that the run waits out, unless the upload seems abandoned."""
+    is_old = updated_ms is not None and time.time() - updated_ms / 1000 > _MAX_PENDING_SECONDS
+    return SourceChanged if is_old and not server.context.settings.wait else UploadInProgress
 
 
 def _below(root: str, path: str) -> Url:
     # To MLflow, an hdfs:// URI starts with the name node. To us, as to KServe, all of it is a path.
     root = re.sub("^hdfs://[^/]*", "hdfs://", root)
+    if not path:
+        return Url(root)
     if root.startswith(("http://", "https://")):
         path = quote(path, errors="replace")
-    return Url(f"{root.rstrip('/')}/{path}" if path else root)
+    # A query may hold a signature or a version, and stays at the end.
+    address, mark, query = root.partition("?")
+    return Url(f"{address.rstrip('/')}/{path}{mark}{query}")

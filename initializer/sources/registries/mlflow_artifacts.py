@@ -81,6 +81,8 @@ def create(url: Url, context: Context) -> Source:
 def _at_http_address(url: Url, context: Context) -> Source:
     """The proxy answers a GET for a folder with an empty 200, so only a listing can tell it from a file."""
     server, _, path = url.reveal().partition(f"/api/2.0/{_ARTIFACTS}")
+    # With a password in it, the address that is contacted may not be the one that was admitted.
+    context.admit(Url(f"{Url(server)}/api/2.0/{_ARTIFACTS}{path}"))
     service = mlflow_connection.connect_at(context, Url(server))
     variable, has_login = f"{origin_of(service.root).host}-headers", bool(service.login.headers)
     if extra := {name: str(value).strip() for name, value in context.env.json_object(variable).items()}:

@@ -8,7 +8,7 @@ from initializer.net.tls import Tls
 from initializer.net.transport import origin_of
 from initializer.sources.base import Context
 from initializer.sources.endpoints import checked_endpoint
-from initializer.sources.logins import Login, login_in
+from initializer.sources.logins import Login, Netrc, login_in
 from initializer.sources.registries.service import Service
 
 TRACKING, REGISTRY = "MLFLOW_TRACKING_URI", "MLFLOW_REGISTRY_URI"
@@ -33,6 +33,8 @@ def connect(context: Context, variable: str = TRACKING) -> Service:
         login = Login.basic(env[_USER], env[_PASSWORD], _USER, _FIX)
     else:
         login = login_in(server, variable, _FIX) or Login.bearer(env.get(_TOKEN), _TOKEN, _FIX)
+    if not login.headers:
+        login = Netrc(env).login(origin_of(server).host, _FIX, or_default=True) or login
     tls = Tls.from_environment(env)
     tls = replace(
         tls,
@@ -48,8 +50,14 @@ def connect_at(context: Context, server: Url) -> Service:
     """Connect to a server that a location names. Only the tracking server gets our credentials."""
     root = f"{server}/api/2.0"
     tracking = Url.typed(context.env.get(TRACKING, ""))
-    if tracking.scheme in ("http", "https") and origin_of(address(context, TRACKING)) == origin_of(root):
+    if tracking.scheme in ("http", "https") and (
+        origin_of(address(context, TRACKING)).shares_credentials_with(origin_of(root))
+    ):
         return replace(connect(context), root=root)
     fix = f"set {TRACKING} to {server}; MLflow's credentials are sent to no other server."
-    login = login_in(server, "the URI", fix) or Login.anonymous(fix)
+    login = (
+        login_in(server, "the URI", fix)
+        or Netrc(context.env).login(origin_of(root).host, fix, or_default=not context.from_registry)
+        or Login.anonymous(fix)
+    )
     return Service(context, context.transport(), root, login, "the server's address")

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -13,6 +14,7 @@ from tests.support.command import Exit, manifest, run, tree, write_tree
 from tests.support.kubeflow import KubeflowRegistry
 from tests.support.minio import Bucket
 from tests.support.proxy import FaultProxy
+from tests.support.quick import quick
 
 TOKEN = "kubeflow-token-3b7e"
 
@@ -133,3 +135,67 @@ def test_failures_name_their_cause(
 
     with pytest.raises(error, match=phrase):
         initializer.download(f"model-registry://{name}", dest, env=env | variables)
+
+
+@pytest.mark.parametrize(
+    ("form", "variables", "host"),
+    [
+        (
+            "iris/v1",
+            {"MODEL_REGISTRY_BASE_URL": "other.test:9090"},
+            "model-registry-service.team-a.svc.cluster.local:9090",
+        ),
+        ("other.test:1/iris/v1", {}, "model-registry-service.team-a.svc.cluster.local:8080"),
+        (
+            "iris",
+            {"MODEL_REGISTRY_SERVICE_NAME": "mr", "MODEL_REGISTRY_CLUSTER_DOMAIN": "test"},
+            "mr.team-a.test:8080",
+        ),
+    ],
+)
+def test_a_namespace_chooses_the_registry(
+    form: str, variables: dict, host: str, front: FaultProxy, bucket: Bucket, dest: Path
+) -> None:
+    registry = KubeflowRegistry()
+    bucket.put({"weights.bin": b"team-a"}, "m")
+    registry.register("iris", "v1", bucket.uri("m"))
+    # It stands in for every host, as their proxy.
+    front.upstream = lambda request: registry(replace(request, target="/" + request.target.split("/", 3)[3]))
+    env = bucket.env() | {"HTTP_PROXY": front.url, "NO_PROXY": "127.0.0.1", "MODEL_REGISTRY_TOKEN": TOKEN}
+    uri = f"model-registry://{form}?namespace=team-a"
+
+    quick(uri, dest, env | variables).ok()
+
+    assert tree(dest) == {"weights.bin": b"team-a"}
+    assert {(seen.headers["host"], seen.headers.get("authorization")) for seen in front.seen()} == {
+        (host, None)
+    }
+    assert manifest(dest)["sources"][0]["name"] == uri
+
+
+@pytest.mark.parametrize(
+    ("query", "phrase"), [("namespace=a.b", "namespace"), ("version=v1", "NAME/VERSION")]
+)
+def test_a_query_that_cannot_be_honoured_is_refused(
+    query: str, phrase: str, front: FaultProxy, dest: Path
+) -> None:
+    env = {"MODEL_REGISTRY_BASE_URL": front.address, "HTTP_PROXY": front.url}
+
+    quick(f"model-registry://iris?{query}", dest, env).fails(Exit.BAD_CONFIG, phrase)
+
+    assert front.seen() == []
+
+
+@pytest.mark.parametrize(
+    ("state", "has_uri", "code"), [("ABANDONED", True, Exit.CORRUPT), ("PENDING", False, Exit.NOT_FOUND)]
+)
+def test_an_older_artifact_does_not_stand_in_for_an_unfinished_one(
+    state: str, has_uri: bool, code: Exit, front: FaultProxy, bucket: Bucket, dest: Path
+) -> None:
+    registry, env = serve(front, bucket)
+    owner = {"modelVersionId": registry.register("iris", "v3", bucket.uri("v1"))}
+    registry.add(
+        "artifacts", uri=bucket.uri("v2") * has_uri, artifactType="model-artifact", state=state, **owner
+    )
+
+    quick("model-registry://iris/v3", dest, env).fails(code, "version v3").left_unpublished(dest)

@@ -108,6 +108,40 @@ def test_a_runs_other_artifacts(path: str, mlflow_on_minio: MlflowServer, traine
     assert tree(dest) == {"note.txt": b"a note"}
 
 
+BESIDE = """
+with mlflow.start_run(experiment_id=mlflow.create_experiment(NAME, LOCATION)) as run:
+    for path in ("model/labels.txt", "model/data/extra.txt", "model/requirements.txt"):
+        mlflow.log_text("the run's own", path)
+    info = mlflow.pyfunc.log_model("model", python_model=lambda rows: rows, pip_requirements=["numpy"])
+mlflow.register_model(info.model_uri, NAME)
+own = mlflow.artifacts.download_artifacts(f"runs:/{run.info.run_id}/model", dst_path=f"own/{NAME}")
+print(json.dumps({"run": run.info.run_id, "id": info.model_id, "own": own}))
+"""
+
+
+@pytest.mark.parametrize("direct", [False, True])
+def test_a_runs_own_files_beside_its_model_and_then_a_failed_upload(
+    direct: bool, mlflow_on_minio: MlflowServer, name: str, dest: Path
+) -> None:
+    server, env = mlflow_on_minio, mlflow_on_minio.env()
+    if direct:
+        env |= server.bucket.env()
+        env["MLFLOW_S3_ENDPOINT_URL"] = env.pop("AWS_ENDPOINT_URL")
+    logged = server.client(
+        f"NAME, LOCATION = {name!r}, {server.bucket.uri(name) if direct else None!r}\n{BESIDE}"
+    )
+
+    run(f"runs:/{logged['run']}/model", dest, env=env).ok()
+
+    assert digests(tree(dest)) == fetched_by_mlflow(server, logged)
+    assert {"labels.txt", "data/extra.txt", "MLmodel"} <= set(tree(dest))
+
+    failed = {"model_id": logged["id"], "status": "LOGGED_MODEL_UPLOAD_FAILED"}
+    server.api("PATCH", f"mlflow/logged-models/{logged['id']}", failed)
+    for uri in (f"runs:/{logged['run']}/model", f"models:/{logged['id']}", f"models:/{name}/1"):
+        run(uri, dest, env=env).fails(Exit.CORRUPT, "LOGGED_MODEL_UPLOAD_FAILED")
+
+
 @pytest.mark.parametrize("where", ["proxied", "direct"])
 def test_an_alias_leads_to_a_prediction(
     where: str, mlflow_on_minio: MlflowServer, trained: dict, dest: Path, tmp_path: Path

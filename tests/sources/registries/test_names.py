@@ -92,7 +92,6 @@ def test_any_legal_name_survives_parsing_and_printing(name: str, number: int, pr
     [
         ("gs://b/m", "gs://b/m"),
         ("oci://r.io/m:1", "oci://r.io/m:1"),
-        ("s3://b/m?endpoint=http://elsewhere&defaultRegion=r", "s3://b/m"),
         ("wasbs://c@acct.blob.core.windows.net/a b", "https://acct.blob.core.windows.net/c/a%20b"),
         ("abfss://c@acct.dfs.core.windows.net/m", "https://acct.blob.core.windows.net/c/m"),
     ],
