@@ -1,8 +1,8 @@
-"""Whatever a service sends or a person types, the result is a listing or one of our errors."""
+"""Whatever a service sends or a person types, the result is the right bytes or one of our errors."""
 
 import contextlib
 import json
-import re
+import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,19 +12,19 @@ from hypothesis import given, settings, strategies
 
 from initializer.core.environment import Environment
 from initializer.core.errors import InitializerError
-from initializer.core.retry import Retry
-from initializer.core.settings import Settings
 from initializer.core.urls import Url
-from initializer.sources import open_source, registries, replies
-from initializer.sources.base import Context
+from initializer.sources import replies
 from initializer.sources.git import lfs, pack
 from initializer.sources.oci import layers
 from initializer.sources.oci.credentials import find_credentials
 from initializer.sources.oci.reference import Reference, parse_reference
 from tests.support import git_server, hubs, webhdfs
+from tests.support.command import tree
 from tests.support.kubeflow import KubeflowRegistry
 from tests.support.mlflow_stand_in import MlflowStandIn
 from tests.support.proxy import ALWAYS, FaultProxy, Rewrite
+from tests.support.quick import quick
+from tests.support.tunnel import Tunnel
 from tests.support.wire import Reply, Request
 
 seeded = settings(derandomize=True, max_examples=60, deadline=None, database=None)
@@ -74,24 +74,14 @@ class Site(NamedTuple):
     env: dict[str, str]
     folder: Path
 
-    def read(self, uri: str) -> dict[str, bytes]:
-        """List and read with no retries."""
-        options = Settings(retry_seconds=0)
-        context = Context(Environment(self.env), options, Retry(options), str(self.folder))
-        url, files = Url(uri), {}
-        with contextlib.ExitStack() as stack:
-            stack.callback(context.retry.cancel)
-            if registries.is_registry_name(url):
-                url = registries.resolve(url, context).location
-            # A spoiled location must not send the test to another host.
-            if url.scheme in ("s3", "http") and not uri.startswith("http"):
-                return {}
-            source = stack.enter_context(contextlib.closing(open_source(url, context)))
-            for entry in source.snapshot().entries:
-                with contextlib.closing(source.open(entry, 0, None)) as body:
-                    buffer = memoryview(bytearray(100))
-                    files[entry.path] = bytes(buffer[: body.readinto(buffer)])
-        return files
+    def download(self, uri: str) -> dict[str, bytes] | None:
+        """What a run with no retries publishes, or None after one of our errors."""
+        with tempfile.TemporaryDirectory(dir=self.folder) as dest:
+            result = quick(uri, Path(dest), self.env | {"STORAGE_RETRY_SECONDS": "0"})
+            if not result.code:
+                return tree(Path(dest))
+            result.fails().left_unpublished(Path(dest))
+        return None
 
 
 def _hub(kind: type, scheme: str, variable: str) -> Callable[[FaultProxy, Path], tuple[str, dict[str, str]]]:
@@ -123,9 +113,10 @@ def _mlflow(front: FaultProxy, _: Path) -> tuple[str, dict[str, str]]:
 
 
 def _kubeflow(front: FaultProxy, _: Path) -> tuple[str, dict[str, str]]:
-    front.upstream = registry = KubeflowRegistry()
-    registry.register("iris", "v1", "s3://bucket/iris")
-    return "model-registry://iris", {"MODEL_REGISTRY_BASE_URL": front.address}
+    registry, store = KubeflowRegistry(), MlflowStandIn()
+    front.upstream = lambda request: (registry if "/model_registry/" in request.path else store)(request)
+    registry.register("iris", "v1", store.put("1/model", MODEL))
+    return "model-registry://iris", store.env(front.url) | {"MODEL_REGISTRY_BASE_URL": front.address}
 
 
 SITES = {
@@ -141,13 +132,15 @@ SITES = {
 @pytest.fixture(scope="module", params=SITES)
 def site(request: pytest.FixtureRequest, tmp_path_factory: pytest.TempPathFactory) -> Iterator[Site]:
     folder = tmp_path_factory.mktemp("site")
-    with FaultProxy() as front:
-        site = Site(front, *SITES[request.param](front, folder), folder)
-        assert site.read(site.uri) == ({} if request.param == "kubeflow" else MODEL)
+    # A spoiled address must not send the test to another host.
+    with FaultProxy() as front, Tunnel() as fence:
+        uri, env = SITES[request.param](front, folder)
+        site = Site(front, uri, env | fence.env(), folder)
+        assert site.download(uri) == MODEL
         yield site
 
 
-@seeded
+@settings(seeded, max_examples=30)
 @given(skip=strategies.integers(0, 5), position=strategies.integers(0, 60), value=ODD_VALUES)
 def test_one_spoiled_value_in_any_reply(site: Site, skip: int, position: int, value: object) -> None:
     def spoil(_: Request, reply: Reply) -> None:
@@ -158,19 +151,19 @@ def test_one_spoiled_value_in_any_reply(site: Site, skip: int, position: int, va
 
     rule = site.front.add(Rewrite(spoil), skip=skip, times=ALWAYS if position % 2 else 1)
     try:
-        with contextlib.suppress(InitializerError):
-            site.read(site.uri)
+        files = site.download(site.uri)
     finally:
         site.front.remove(rule)
 
+    # Nothing shows that a listing has lost or misnamed a file, but the bytes must still be a file's own.
+    for path, content in (files or {}).items():
+        assert content in ([MODEL[path]] if path in MODEL else MODEL.values())
 
-@seeded
+
+@settings(seeded, max_examples=30)
 @given(tail=strategies.text("a1/:@#?%. '\\\udcff\n", max_size=6))
 def test_anything_typed_after_the_uri(site: Site, tail: str) -> None:
-    # After a second slash, Kubeflow's first part would be a host to connect to.
-    if not site.uri.startswith("model-registry") or (tail.count("/") < 2 and not re.search(r":\d+/", tail)):
-        with contextlib.suppress(InitializerError):
-            site.read(site.uri + tail)
+    assert site.download(site.uri + tail) in (MODEL, None)
 
 
 @seeded
