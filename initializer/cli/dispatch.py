@@ -126,6 +126,7 @@ def _verify(request: Request, env: Environment) -> None:
     differences = [
         *(f"missing: {path}" for path in found.missing),
         *(f"changed: {path}" for path in found.changed),
+        *(f"hides the model: {path}" for path in found.hiding),
     ]
     is_trusted = False
     try:

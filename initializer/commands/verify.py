@@ -9,12 +9,13 @@ from dataclasses import dataclass
 from initializer.core import paths
 from initializer.core.errors import BadDestination
 from initializer.core.manifest import FileRecord, Manifest, read_manifest
-from initializer.volume.files import sha256_of
+from initializer.run.leftovers import hiding_files
+from initializer.volume.files import reporting_volume_errors, sha256_of
 
 
 @dataclass(frozen=True, kw_only=True)
 class Verification:
-    """What `verify` found. Files that the manifest does not name are `extra`, and do not affect `ok`."""
+    """What `verify` found. Files that the manifest does not name are `extra`."""
 
     ok: bool
     digest: str
@@ -22,6 +23,8 @@ class Verification:
     missing: tuple[str, ...]
     changed: tuple[str, ...]
     extra: tuple[str, ...] = ()
+    # Those of them that a server would open in place of the model.
+    hiding: tuple[str, ...] = ()
 
 
 def verify(dest: str | os.PathLike[str]) -> Verification:
@@ -43,8 +46,11 @@ def compare(dest: str | os.PathLike[str], manifest: Manifest) -> Verification:
             raise BadDestination(
                 f"cannot read {location}: {error.strerror}", "check its permissions."
             ) from None
+    with reporting_volume_errors(os.fspath(dest)):
+        hiding = hiding_files(dest, manifest)
     return Verification(
-        ok=not (missing or changed),
+        ok=not (missing or changed or hiding),
+        hiding=tuple(hiding),
         digest=manifest.digest,
         files=len(manifest.files),
         missing=tuple(missing),

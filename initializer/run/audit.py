@@ -1,17 +1,21 @@
 """Applies the trust options to a model that is already in DEST, as its download would have."""
 
+import contextlib
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
 from initializer.core import paths
 from initializer.core.environment import Environment
 from initializer.core.errors import BadConfig, Mismatch
-from initializer.core.manifest import FileRecord, Manifest
+from initializer.core.log import log
+from initializer.core.manifest import FileRecord, Manifest, model_digest
 from initializer.core.redaction import entered
 from initializer.core.retry import Retry
 from initializer.core.settings import Settings
 from initializer.core.text import some_of
 from initializer.run.gate import Gate
+from initializer.run.leftovers import hiding_files
 from initializer.run.requirements import Requirements
 from initializer.run.setup import scratch_path
 from initializer.run.waiting import Waiter
@@ -39,11 +43,6 @@ class Audit:
 
     def check(self, dest: str, manifest: Manifest) -> None:
         """The caller has compared the files with `manifest`, so its hashes are theirs."""
-        if self._settings.expect_digest not in (None, manifest.digest):
-            raise Mismatch(
-                f"the model's digest is {manifest.digest}, not {self._settings.expect_digest}",
-                "fetch the expected model, or update the digest.",
-            )
         for source in manifest.sources:
             for address in filter(None, (source.name, source.uri)):
                 self._gate.check_source(entered(address))
@@ -51,11 +50,32 @@ class Audit:
         for path, file in published.files.items() if self._settings.require_checksum else ():
             if file.unchecked:
                 raise Unverified(path)
+        self._check_some_part(dest, manifest)
+        self._gate.check_pickles(published)
+
+    def _check_some_part(self, dest: str, manifest: Manifest) -> None:
+        """Where several runs filled DEST, each one's digest, lock and signature cover only its own files."""
+        try:
+            self._check_pins(dest, manifest)
+        except Mismatch:
+            for part in _parts_of(manifest):
+                with contextlib.suppress(Mismatch):
+                    self._check_pins(dest, part)
+                    if not hiding_files(dest, part):
+                        log.info("the check covers the files from %s", some_of(s.uri for s in part.sources))
+                        return
+            raise
+
+    def _check_pins(self, dest: str, manifest: Manifest) -> None:
+        if self._settings.expect_digest not in (None, manifest.digest):
+            raise Mismatch(
+                f"the model's digest is {manifest.digest}, not {self._settings.expect_digest}",
+                "fetch the expected model, or update the digest.",
+            )
         if lock := self._requirements.lock:
             _check_lock(lock, manifest)
         if self._requirements.signers:
             self._check_signature(dest, manifest)
-        self._gate.check_pickles(published)
 
     def _check_signature(self, dest: str, manifest: Manifest) -> None:
         if self._requirements.encrypted:
@@ -66,6 +86,15 @@ class Audit:
         if unsigned := originals.keys() - tree.files.keys():
             cause = f"the signature does not vouch for {some_of(sorted(unsigned))}"
             raise Mismatch(cause, "fetch the model again with the same key, which leaves them out.")
+
+
+def _parts_of(manifest: Manifest) -> Iterator[Manifest]:
+    """Yield a manifest for each of several parts. Nothing vouches for the digest that a part states."""
+    for part in manifest.parts if len(manifest.parts) > 1 else ():
+        files = tuple(file for file in manifest.files if manifest.is_of(part, file))
+        digest = model_digest({file.path: file.sha256 for file in files})
+        sources = tuple(manifest.sources[index] for index in part.sources)
+        yield replace(manifest, digest=digest, sources=sources, parts=(), files=files)
 
 
 def _check_lock(lock: Lockfile, manifest: Manifest) -> None:

@@ -1,7 +1,8 @@
 """What `verify` says of files and links that the manifest does not name."""
 
 import initializer
-from tests.support.command import run, write_tree
+from tests.run.dated import sharded_model, weights
+from tests.support.command import Exit, run, write_tree
 
 
 def published(tmp_path, dest):
@@ -24,3 +25,22 @@ def test_a_link_in_place_of_a_file_or_a_directory_is_a_change(tmp_path, dest):
         (dest / name).symlink_to(tmp_path / name)
 
     assert initializer.verify(dest).changed == ("a", "sub/b")
+
+
+def test_a_file_that_a_loader_would_open_first_fails_it(tmp_path, dest):
+    initializer.download(write_tree(tmp_path / "m", sharded_model(2)), dest, env={})
+    write_tree(dest, {"model.safetensors": weights(1)})
+
+    run("verify", dest).fails(Exit.MISMATCH, "hides the model: model.safetensors")
+    assert not initializer.verify(dest).ok
+
+
+def test_a_digest_may_be_that_of_one_of_two_runs(tmp_path, dest):
+    base = write_tree(tmp_path / "base", {"model.safetensors": weights(1)})
+    digest = initializer.download(base, dest, env={}).digest
+    initializer.download(write_tree(tmp_path / "tokenizer", {"vocab.txt": b"a"}), dest, env={})
+
+    run("verify", dest, "--expect-digest", digest).ok("all files (2)", f"covers the files from file://{base}")
+    text = (dest / ".model-manifest").read_text()
+    (dest / ".model-manifest").write_text(text.replace(digest, "sha256:" + "0" * 64))
+    run("verify", dest, "--expect-digest", "0" * 64).fails(Exit.MISMATCH)
