@@ -75,10 +75,11 @@ def _second_models(extra: Iterable[str], ours: list[str], layout: Layout) -> Ite
     if layout.kind == "file" and layout.server in _MODEL_SUFFIXES:
         beside = (path for path in extra if folder_of(path) == folder_of(layout.path))
         yield from (path for path in beside if path.endswith(_MODEL_SUFFIXES[layout.server]))
-    elif (
-        layout.server == "vllm" and "model.safetensors" in ours and "model.safetensors.index.json" not in ours
-    ):
-        yield from (path for path in extra if path.endswith(".safetensors"))
+    elif layout.server == "vllm" and any(path.startswith(("model", "pytorch_model")) for path in ours):
+        # It prefers Mistral's format. Otherwise it loads every safetensors file, unless an index names some.
+        start = "consolidated" if "model.safetensors.index.json" in ours else ""
+        at_top = (path for path in extra if "/" not in path and not path.startswith("."))
+        yield from (path for path in at_top if path.startswith(start) and path.endswith(".safetensors"))
 
 
 def _preferred_graphs(

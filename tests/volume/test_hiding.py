@@ -74,9 +74,12 @@ def test_a_named_server_does_not_get_the_leftover_for_its_model(tmp_path, dest, 
     quick(source, dest, env).ok("is up to date")
 
 
-def test_vllm_gets_no_other_safetensors_beside_weights_with_no_index(tmp_path, dest):
-    write_tree(dest, {"consolidated.safetensors": b"old"})
-    model = WHOLE | {"tokenizer.json": b"{}"}
+@pytest.mark.parametrize(
+    ("weights", "stem"), [(WHOLE, "other"), (SHARDS, "consolidated")], ids=["whole", "shards"]
+)
+def test_vllm_gets_no_other_safetensors_file(tmp_path, dest, weights, stem):
+    write_tree(dest, {f"{stem}.safetensors": b"old"})
+    model = weights | {"tokenizer.json": b"{}"}
 
     quick(str(write_tree(tmp_path / "m", model)), dest, {"STORAGE_SERVER": "vllm"}).ok()
 
