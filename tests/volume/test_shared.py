@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 import initializer
+from initializer.transfer.cache import turns
 from initializer.volume import journal
 from initializer.volume.folder import Folder
 from tests.support.background import Background, expire_after
@@ -145,6 +146,31 @@ def test_pods_with_no_flock_fetch_an_object_into_their_cache_once(bucket, proxy,
             second.wait().ok("the cache supplied 1")
 
     assert os.listdir(tmp_path / "cache/v1/locks") == []
+
+
+def test_the_cache_takes_over_a_mutex_that_a_killed_pod_left(bucket, proxy, tmp_path, dest, monkeypatch):
+    bucket.put({"w": b"weights"})
+    stall = proxy.add(Stall(), is_download)
+    env = bucket.env(proxy.url) | {"STORAGE_CACHE": tmp_path / "cache"}
+    with Background(bucket.uri("w"), tmp_path / "killed", env=env, before=[simulated.no_flock]):
+        wait_until(lambda: stall.hits, "the first download")
+    monkeypatch.setattr(turns, "_SILENT_SECONDS", 0.2)
+
+    quick(bucket.uri("w"), dest, env).ok("is stuck")
+
+    assert (tree(dest), os.listdir(tmp_path / "cache/v1/locks")) == ({"w": b"weights"}, [])
+
+
+def test_a_cache_on_smb_keeps_an_object_that_is_being_read(bucket, tmp_path, dest, monkeypatch) -> None:
+    bucket.put({"first": b"weights", "second": b"weights"})
+    env = bucket.env() | {"STORAGE_CACHE": tmp_path / "cache"}
+    quick(bucket.uri("first"), tmp_path / "earlier", env).ok()
+    reader = simulated.OpenFiles("cifs", monkeypatch.setattr, *tmp_path.glob("cache/v1/objects/*"))
+
+    quick(bucket.uri("second"), dest, env).ok()
+    reader.close()
+
+    quick(bucket.uri("second"), tmp_path / "later", env).ok("the cache supplied 1")
 
 
 @pytest.mark.parametrize("live", [False, True], ids=["download", "watch"])

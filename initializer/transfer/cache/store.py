@@ -124,9 +124,12 @@ class Store:
 
     def insert(self, record: Record, location: str, observe: Observer) -> None:
         """Nothing is synced: a copy that a power cut damages fails its hash, and is fetched again."""
-        with self._arriving(self._objects, record.sha256) as descriptor:
-            original = os.open(location, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
-            _copy(original, descriptor, record.size, observe, rereads=False)
+        # On SMB, a rename onto an object that another run is reading would fail, and delete it.
+        present = self._objects.file_system.is_smb and self._objects.status(record.sha256)
+        if not (present and present.st_size == record.size):
+            with self._arriving(self._objects, record.sha256) as descriptor:
+                original = os.open(location, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+                _copy(original, descriptor, record.size, observe, rereads=False)
         with self._arriving(self._index, record.identity) as descriptor:
             write_at(descriptor, json.dumps(record._asdict()).encode(), 0)
 
