@@ -59,7 +59,7 @@ def pod_identity(
         if variable in env:
             return _from_metadata(context, checked_endpoint(env[variable], variable, "http"), expected=True)
     with sdk_environment(env):
-        if os.environ.get(environment_vars.NO_GCE_CHECK, "").lower() == "true":
+        if os.environ.get("NO_GCE_CHECK", "").lower() == "true":
             return None
     # A sandbox hides the machine's name, so the service is worth asking even then.
     expected = compute_engine.detect_gce_residency_linux()  # type: ignore[no-untyped-call]
