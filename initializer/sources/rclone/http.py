@@ -1,7 +1,7 @@
 """rclone's http remote: one file, or a folder found by following a web server's index pages."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from functools import partial
 from html.parser import HTMLParser
 from urllib.parse import quote, unquote, urljoin, urlsplit
@@ -51,9 +51,8 @@ class IndexSource(Source):
     ) -> None:
         """`no_slash` is for servers whose links to folders do not end in `/`."""
         self._pool = context.transport(tls)
-        self._context = _SharedPool(
-            context.env, context.settings, context.retry, context.scratch, pool=self._pool
-        )
+        lent = {field.name: getattr(context, field.name) for field in fields(Context)}
+        self._context = _SharedPool(**lent, pool=self._pool)
         self._headers, self._tls, self._no_slash = dict(headers), tls, no_slash
         if (parts := urlsplit(url.reveal())).username:
             self._headers["authorization"] = basic_auth(

@@ -24,7 +24,7 @@ _GLOBAL_ENDPOINT = re.compile(r"https?://s3\.amazonaws\.com")
 _REGIONAL_ENDPOINT = re.compile(r"https?://s3[.-]([a-z]{2}-[a-z-]+-\d+)\.amazonaws\.com(\.cn)?")
 # A load balancer or an instance has a name under amazonaws.com too, and may lead to any store.
 _S3_HOST = re.compile(r"(.+\.)?s3[\w-]*\.(?!(.+\.)?elb\.)(.+\.)?(amazonaws\.com(\.cn)?|api\.aws)")
-_SPECIAL_HOST = re.compile(r"\.s3(express-|-outposts|-object-lambda)")
+_SPECIAL_HOST = re.compile(r"\.s3(express-|-outposts|-object-lambda)|--o[lp]-s3\.")
 _REDIRECTS = (301, 302, 307, 400)
 _EXPIRED = ("ExpiredToken", "TokenRefreshRequired")
 _TOKEN_HEADERS = ("x-amz-security-token", "x-amz-s3session-token")
@@ -104,9 +104,9 @@ class S3Client:
         return bool(_S3_HOST.fullmatch(self.route().host))
 
     @property
-    def is_general_bucket_on_amazon(self) -> bool:
-        """Not a directory bucket, an Outpost or an Object Lambda, whose ETags are no MD5s."""
-        return self.is_on_amazon and not _SPECIAL_HOST.search(self.route().host)
+    def is_special_bucket(self) -> bool:
+        """Whether it is a directory bucket, an Outpost or an Object Lambda, whose ETags are no MD5s."""
+        return self.is_on_amazon and bool(_SPECIAL_HOST.search(self.route().host))
 
     def reply_shape(self, operation: str) -> Any:
         """For the SDK's parser."""

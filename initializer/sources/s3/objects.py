@@ -137,7 +137,10 @@ class Objects:
         ]
 
     def _readings(self, headers: Mapping[str, str]) -> list[Offered]:
-        return readings(headers, on_amazon=self._client.is_general_bucket_on_amazon)
+        offered = readings(headers, on_amazon=self._client.is_on_amazon)
+        if self._client.is_special_bucket:
+            return [one._replace(hint=True) if one.algorithm == "md5" else one for one in offered]
+        return offered
 
     def _likeliest(self, entry: Entry, headers: Mapping[str, str]) -> Checksum | None:
         if entry.size is None and (entry.version or "").startswith(_WEAK):

@@ -123,6 +123,19 @@ def test_amazon_vouches_for_an_etag_where_it_is_an_md5(
     assert result.code == code, result.output
 
 
+def test_the_etag_of_a_directory_bucket_is_no_md5(dest: Path) -> None:
+    def random_etag(request: Request, reply: Reply) -> None:
+        reply.headers |= {"etag": f'"{"ab" * 16}"', "server": "AmazonS3"}
+
+    with FaultProxy(Amazon({"a": SMALL})) as front, CloudProxy({"*.amazonaws.com": front.url}) as cloud:
+        front.add(Call(lambda request: request.headers.pop("if-match", None)), times=ALWAYS)
+        front.add(Rewrite(random_etag), times=ALWAYS)
+
+        quick("s3://models--use2-az1--x-s3/a", dest, cloud.env() | KEYS | {"AWS_REGION": "us-east-2"}).ok()
+
+    assert tree(dest) == {"a": SMALL}
+
+
 @pytest.mark.parametrize(("part_size", "label"), [(5 * MIB, "md5-multipart"), (5 * MIB + 1, "size-only")])
 def test_a_multipart_etag_with_no_suffix_lands_beside_a_true_md5(
     bucket: Bucket, proxy: FaultProxy, dest: Path, part_size: int, label: str

@@ -1,6 +1,8 @@
 """Stores, caches and CDNs that answer otherwise than Amazon does, played by a proxy before MinIO."""
 
+import functools
 import gzip
+import time
 from pathlib import Path
 
 import pytest
@@ -10,7 +12,7 @@ from tests.support.minio import Bucket, is_download, is_listing
 from tests.support.proxy import ALWAYS, Call, FaultProxy, Flip, Reply, Request, Rewrite
 from tests.support.quick import quick
 from tests.support.samples import MIB, digests, noise
-from tests.support.stand_ins import s3_error
+from tests.support.stand_ins import odd_env, s3_error
 
 PARTS = [noise(5 * MIB), noise(6 * MIB), noise(5 * MIB), b"last"]
 LARGE = {"w.bin": b"".join(PARTS)}
@@ -145,6 +147,21 @@ def test_a_new_date_under_the_same_etag_is_a_new_object(
         quick(bucket.uri("a"), dest, bucket.env(proxy.url)).ok()
 
         assert tree(dest) == {"a": content}
+
+
+def test_an_overwrite_within_the_second_is_seen_under_a_fixed_etag(dest: Path) -> None:
+    first_request = functools.cache(time.monotonic)
+
+    def gateway(request: Request) -> Reply:
+        date, content = "Thu, 02 Jan 2025 03:04:05 GMT", b"old"
+        if time.monotonic() > first_request() + 0.9:
+            content = b"new"
+        return Reply(200, {"etag": f'"{"0" * 32}-1"', "last-modified": date, "date": date}, content)
+
+    with FaultProxy(gateway) as server:
+        quick("s3://odd/a", dest, odd_env(server.url)).ok()
+
+    assert tree(dest) == {"a": b"new"}
 
 
 @pytest.mark.parametrize("path", ["m", "m/vocab.txt"])
