@@ -1,4 +1,4 @@
-"""Predictions go on while `watch` follows an alias through an overwrite, a bad version and a rollback."""
+"""Real servers go on predicting while `watch` follows a source through overwrites, refusals and rollbacks."""
 
 import itertools
 import json
@@ -10,7 +10,7 @@ import pytest
 from tests.servers.serving import infer
 from tests.servers.test_mlserver import mlserver
 from tests.servers.test_triton import CONFIG, triton
-from tests.support.command import start
+from tests.support.command import published, start
 from tests.support.mlflow_server import MlflowServer
 from tests.support.proxy import FaultProxy
 from tests.support.tools import answers, free_port, wait_until
@@ -96,8 +96,8 @@ def test_no_request_fails_and_each_answer_is_of_one_version(server, bucket, tmp_
         words = [
             "--server",
             server,
-            "--interval",
-            1,
+            "--interval=1",
+            "--settle=0",
             "--notify",
             f"http://127.0.0.1:{relay}",
             "--listen",
@@ -140,3 +140,61 @@ def test_no_request_fails_and_each_answer_is_of_one_version(server, bucket, tmp_
 
     assert [answer for answer, _ in itertools.groupby(client.answers)] == [[11], [22], [33], [44], [11]]
     assert result.stderr.count("stays in place") == 1
+
+
+@pytest.mark.parametrize("server", ["mlserver", "triton"])
+def test_a_refused_version_is_replaced_by_the_last_one_that_loaded(server, bucket, tmp_path, dest):
+    port, relay = free_port(), free_port()
+    options = [f"--server={server}", "--interval=1", "--settle=0", f"--notify=http://127.0.0.1:{relay}"]
+    good = files_for(server, 1)
+    # No check of ours can know that the model's own code will fail on this.
+    unloadable = {path: b"no number" for path in good if path.endswith("second.txt")}
+
+    def watching():
+        return start(
+            "watch", bucket.uri("m/"), dest, *options, f"--listen=127.0.0.1:{port}", env=bucket.env()
+        )
+
+    def serving():
+        log, explicit = tmp_path / "server.log", ["--model-control-mode=explicit", "--load-model=churn"]
+        return (
+            mlserver(dest, log, name="churn") if server == "mlserver" else triton(dest, log, options=explicit)
+        )
+
+    def wait_for(running, text):
+        wait_until(lambda: running.finished or text in running.output, repr(text))
+        assert text in running.output, running.output
+
+    bucket.put(good, "m")
+    with watching() as first:
+        wait_until(lambda: first.finished or answers(port, "/ready"), "the first model")
+        with serving() as real:
+            client = Client(f"{real.url}/v2/models/churn")
+            client.start()
+            with FaultProxy(real.url, relay):
+                wait_until(lambda: first.finished or b'"accepted": "' in read_record(dest), "acceptance")
+            # The server cannot be reached, so the bad version is still in DEST when the sidecar is killed.
+            bucket.put(unloadable, "m")
+            wait_for(first, "cannot notify")
+            wait_until(lambda: first.output.count("is ready") == 2, "the bad version")
+            first.send(signal.SIGKILL)
+            first.wait()
+            assert published(dest) == good | unloadable
+
+            with FaultProxy(real.url, relay), watching() as second:
+                wait_for(second, "put back")
+                wait_for(second, "notified")
+                assert answers(port, "/ready")
+                second.send(signal.SIGTERM)
+                second.wait().ok("the server refused")
+            client.stopped.set()
+            client.join()
+
+    assert {tuple(answer) for answer in client.answers} == {(11,)}
+    assert published(dest) == good
+    with serving() as restarted:
+        assert infer(f"{restarted.url}/v2/models/churn", [[1.0]]) == [11]
+
+
+def read_record(dest):
+    return b"".join(path.read_bytes() for path in dest.glob(".initializer-watch"))

@@ -3,7 +3,8 @@
 forked("s3://bucket/model", dest, env=bucket.env()).ok()
 forked(source, dest, kill_at=7)     # SIGKILL just before its seventh change to any volume
 forked(source, dest, fail_at=7)     # ENOSPC from that change
-forked(source, dest, live=True)     # one round of `watch`
+forked(source, dest, live=True)     # one update of `watch`
+forked("watch", source, dest, "--interval=0.001", rounds=3)
 """
 
 import errno
@@ -25,12 +26,17 @@ _processes.set_forkserver_preload([__name__, "tests.support.warm_imports"])
 
 
 def forked(
-    *arguments: object, env: Variables | None = None, kill_at: int = 0, fail_at: int = 0, live: bool = False
+    *arguments: object,
+    env: Variables | None = None,
+    kill_at: int = 0,
+    fail_at: int = 0,
+    live: bool = False,
+    rounds: int = 0,
 ) -> Result:
     with tempfile.NamedTemporaryFile("r", errors="replace") as log:
         words = [str(word) for word in arguments]
         child = _processes.Process(
-            target=_child, args=(words, clean_environment(env), log.name, kill_at, fail_at, live)
+            target=_child, args=(words, clean_environment(env), log.name, kill_at, fail_at, live, rounds)
         )
         child.start()
         child.join(120)
@@ -44,7 +50,7 @@ def forked(
 
 
 def _child(
-    words: Sequence[str], env: dict[str, str], log: str, kill_at: int, fail_at: int, live: bool
+    words: Sequence[str], env: dict[str, str], log: str, kill_at: int, fail_at: int, live: bool, rounds: int
 ) -> None:
     from initializer import cli
     from initializer.commands import download
@@ -59,6 +65,8 @@ def _child(
     if live:
         open_run = download.open_run
         download.open_run = lambda job: open_run(job, "live")
+    if rounds:
+        _stop_watching_after(rounds)
     numbers = itertools.count(1)
 
     def audit(event: str, details: tuple) -> None:
@@ -73,3 +81,16 @@ def _child(
     if kill_at or fail_at:
         sys.addaudithook(audit)
     cli.run()
+
+
+def _stop_watching_after(rounds: int) -> None:
+    from initializer.commands.watch.loop import Watcher
+
+    take_round, taken = Watcher.round, itertools.count(1)
+
+    def counted(watcher: Watcher) -> None:
+        take_round(watcher)
+        if next(taken) == rounds:
+            signal.raise_signal(signal.SIGTERM)
+
+    Watcher.round = counted

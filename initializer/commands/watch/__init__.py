@@ -1,1 +1,1 @@
-"""`watch`: a sidecar that keeps DEST current, by repeating the ordinary run whenever the source changes."""
+"""`watch`: a sidecar that keeps the source, DEST and the server in agreement."""

@@ -1,6 +1,8 @@
-"""The requests that make each kind of server load what has changed."""
+"""The requests that make each kind of server load and unload a model."""
 
+import hashlib
 import os
+import secrets
 from collections import defaultdict
 from typing import NamedTuple
 from urllib.parse import quote
@@ -9,48 +11,61 @@ from initializer.core import paths
 from initializer.core.manifest import Manifest
 
 _ADAPTER_CONFIG = "adapter_config.json"
+_PATH_BITS = 32
 
 
 class Call(NamedTuple):
     # Below the server's base URL.
     path: str
     body: dict[str, object]
-    # The server answers with an error if it never had this model, which is just as good.
-    unloads: bool = False
 
 
-def plain_call(new: Manifest, old: Manifest | None, dest: str) -> Call:
-    body = {"digest": new.digest, "previous_digest": old and old.digest, "revision": new.revision}
-    return Call("", {**body, "source": new.sources[0].name or new.sources[0].uri, "destination": dest})
+class Model(NamedTuple):
+    """What a server loads under one name."""
+
+    # Relative to DEST. "" is DEST itself.
+    directory: str
+    # Changes when any of its files does.
+    digest: str
 
 
-def server_calls(
-    server: str, new: Manifest, old: Manifest | None, dest: str, name: str | None
-) -> dict[str, Call]:
-    """By model name: a load for each model whose files changed, and an unload for each that is gone."""
-    default = name or os.path.basename(dest)
-    now, before = _folders(server, new, default), _folders(server, old, default) if old else {}
-    files_now, files_before = _files_by_folder(new), _files_by_folder(old) if old else {}
-    changed = {
-        m: folder for m, folder in now.items() if files_now[folder] != files_before.get(before.get(m, "/"))
-    }
-    gone = sorted(before.keys() - now.keys())
+def plain_call(manifest: Manifest, previous_digest: str | None, dest: str) -> Call:
+    body = {"digest": manifest.digest, "previous_digest": previous_digest, "revision": manifest.revision}
+    source = manifest.sources[0]
+    return Call("", {**body, "source": source.name or source.uri, "destination": dest})
+
+
+def load_call(server: str, name: str, location: str) -> Call:
     if server == "vllm":
-        return {m: Call("/v1/unload_lora_adapter", {"lora_name": m}, unloads=True) for m in gone} | {
-            m: Call(
-                "/v1/load_lora_adapter",
-                {"lora_name": m, "lora_path": paths.join(dest, folder), "load_inplace": True},
-            )
-            for m, folder in changed.items()
-        }
-    return {
-        m: Call(
-            f"/v2/repository/models/{quote(m, safe='')}/{'unload' if m in gone else 'load'}",
-            {},
-            unloads=m in gone,
-        )
-        for m in (*gone, *changed)
-    }
+        body = {"lora_name": name, "lora_path": _spelled_anew(location), "load_inplace": True}
+        return Call("/v1/load_lora_adapter", body)
+    return Call(f"/v2/repository/models/{quote(name, safe='')}/load", {})
+
+
+def unload_call(server: str, name: str) -> Call:
+    if server == "vllm":
+        return Call("/v1/unload_lora_adapter", {"lora_name": name})
+    return Call(f"/v2/repository/models/{quote(name, safe='')}/unload", {})
+
+
+def _spelled_anew(directory: str) -> str:
+    """Another path to the same directory, made with a random run of `/.` and `//`.
+
+    vLLM keys its prefix cache by an adapter's name and the text of its path, so a reload from the same text
+    would reuse blocks that the old weights computed. The run is not derived from the weights: requests that
+    span a reload fill the old key with the new weights' blocks, which a rollback would then find.
+    """
+    return directory + "".join(secrets.choice(("/.", "//")) for _ in range(_PATH_BITS))
+
+
+def models_in(server: str, manifest: Manifest, default_name: str) -> dict[str, Model]:
+    """The models that this server finds in DEST, by name."""
+    directories = _folders(server, manifest, default_name)
+    wanted, digests = set(directories.values()), defaultdict[str, "hashlib._Hash"](hashlib.sha256)
+    for file in manifest.files:
+        for directory in wanted.intersection((file.path, *paths.parents(file.path), "")):
+            digests[directory].update(f"{file.sha256}  {file.path}\0".encode())
+    return {name: Model(path, digests[path].hexdigest()) for name, path in directories.items()}
 
 
 def _folders(server: str, manifest: Manifest, default_name: str) -> dict[str, str]:
@@ -68,12 +83,3 @@ def _folders(server: str, manifest: Manifest, default_name: str) -> dict[str, st
         folder = "" if model.path == "." or model.name in folders else model.path
         folders[model.name] = folder
     return folders or {default_name: ""}
-
-
-def _files_by_folder(manifest: Manifest) -> dict[str, set[tuple[str, str]]]:
-    """A file counts for itself, and for each folder above it."""
-    found: dict[str, set[tuple[str, str]]] = defaultdict(set)
-    for file in manifest.files:
-        for folder in (file.path, *paths.parents(file.path), ""):
-            found[folder].add((file.path, file.sha256))
-    return found

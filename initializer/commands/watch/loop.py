@@ -1,39 +1,25 @@
-"""Decides, in each round, whether the source holds a new version that is ready to be published."""
+"""The reconciler of three things: the source, DEST, and what the server has accepted.
 
-import contextlib
+Each round reads their state and acts on what differs, so a restart or an outage is no special case.
+"""
+
 import gc
-import os
-import signal
+import math
 import time
-from collections.abc import Callable, Iterator
-from dataclasses import replace
+from collections.abc import Callable
 from typing import NoReturn
 
-from initializer.commands.watch.lookout import Lookout
+from initializer.commands.watch.destination import Destination
+from initializer.commands.watch.failures import Failures
 from initializer.commands.watch.notifier import Notifier
-from initializer.commands.watch.status import Status
-from initializer.core import paths
-from initializer.core.errors import (
-    BadConfig,
-    BadLayout,
-    InitializerError,
-    Mismatch,
-    SourceChanged,
-    UnsafeContent,
-)
+from initializer.commands.watch.status import Reason, Status
+from initializer.commands.watch.updater import Updater
+from initializer.core.errors import BadLayout
 from initializer.core.log import log
-from initializer.core.manifest import Manifest, read_manifest
-from initializer.run import fingerprints, pipeline
+from initializer.core.manifest import Manifest
 from initializer.run.job import Job
-from initializer.run.publishing import publish_all
-from initializer.run.report import log_outcome, log_sources
-from initializer.run.setup import open_run
 
-# These are verdicts on a version, which another download would only repeat.
-_VERDICTS = (BadLayout, Mismatch, UnsafeContent)
-# After any other failure the same version is tried again, in ever fewer rounds.
-_LONGEST_BACKOFF = 600.0
-_LONGEST_SLEEP = 3600.0
+_MAX_SLEEP = 3600.0
 
 
 def watch(job: Job, on_published: Callable[[Manifest], None]) -> NoReturn:
@@ -44,123 +30,99 @@ def watch(job: Job, on_published: Callable[[Manifest], None]) -> NoReturn:
         # One that has lasted several rounds is in the oldest generation, so the collection is a full one.
         gc.collect()
         next_round = time.monotonic() + job.settings.interval
-        while (left := next_round - time.monotonic()) > 0:
-            time.sleep(min(left, watcher.notifier.seconds_until_due(), _LONGEST_SLEEP))
-            watcher.notifier.send_due()
+        while (left := min(next_round - time.monotonic(), _MAX_SLEEP)) > 0:
+            due = watcher.seconds_until_notification()
+            time.sleep(min(left, due))
+            if due < left:
+                watcher.reconcile_server()
 
 
 class Watcher:
     def __init__(self, job: Job, on_published: Callable[[Manifest], None]) -> None:
-        # Rounds do the waiting.
-        self._job = replace(job, settings=replace(job.settings, wait=0.0))
         self._on_published = on_published
-        self._dest = job.destinations[0].strip()
-        self._lookout = Lookout(self._job)
-        self.notifier = Notifier(job)
-        self._current: Manifest | None = None
-        with contextlib.suppress(InitializerError):
-            self._current = read_manifest(self._dest)
-        self.status = Status(job.settings.listen, self._current, self.notifier.waiting)
-        self._is_first_round = True
-        self._has_published = False
-        # Fingerprints of the source: in the last round, as published, and as it was when an update failed.
-        self._seen: str | None = None
-        self._published: str | None = None
-        self._failed: str | None = None
-        self._failures = 0
-        self._not_before = 0.0
-        self._reported: object = None
+        self._dest = dest = Destination(job)
+        self._notifier = Notifier(job)
+        self.status = Status(job.settings.listen, self._notifier.waiting)
+        self._failures = Failures(self.status)
+        self._updater = Updater(job, dest, self._notifier, self.status, on_published)
+        with self._failures.catching("destination"):
+            dest.refresh()
+        self._notifier.resume(dest.record.models, dest.record.accepted)
 
     def round(self) -> None:
-        """List the source once, and update DEST if it shows a new version that has held still."""
-        is_first, self._is_first_round, seen = self._is_first_round, False, None
-        try:
-            seen, may_be_uploading = self._lookout.look()
-            held_still, self._seen = seen == self._seen or not may_be_uploading, seen
-            if seen and seen == self._published and os.path.exists(f"{self._dest}/{paths.MANIFEST}"):
-                self._succeeded()
-            # With nothing to serve yet, the pod starts as soon as an init container would let it.
-            elif (held_still or not self._current) and (
-                seen != self._failed or time.monotonic() >= self._not_before
-            ):
-                self._update(seen)
-        except InitializerError as error:
-            if is_first and isinstance(error, BadConfig):
-                raise
-            self._report(error, seen)
-        self.notifier.send_due()
+        # The server comes first, as it must hear of what DEST holds even if the store is down.
+        self._notifier.find_lost_adapters()
+        self.reconcile_server()
+        self._updater.reconcile()
+        if self._dest.is_stale:
+            self.reconcile_server()
+        if self._reasons() <= {"unanswered"}:
+            self.status.succeeded()
+        self._show()
 
-    def _update(self, seen: str | None) -> None:
-        started = time.monotonic()
-        self._lookout.start_afresh()
-        try:
-            manifest = self._job.carry_out(lambda job: self._publish(job, seen))
-        except SourceChanged as change:
-            log.info("%s; waiting until it holds still", change.cause)
+    def seconds_until_notification(self) -> float:
+        return self._notifier.seconds_until_due() if self._dest.model else math.inf
+
+    def reconcile_server(self) -> None:
+        """Have the server load what DEST holds. If it will not, put back what it accepted last."""
+        self._refresh()
+        if not self._dest.holds_refused:  # Or readiness could let a server start on it.
+            self._show()
+        self._notify()
+        # A version that was refused once stays only if it is accepted at once, or a server that is down
+        # would start on it.
+        if self._dest.holds_refused and self._notifier.waiting():
+            self._put_back()
+        self._show()
+
+    def _refresh(self) -> None:
+        dest, before = self._dest, self._dest.manifest
+        with self._failures.catching("destination"):
+            dest.refresh()
+        if dest.manifest:
+            self._notifier.expect(dest.manifest)
+            self.status.updates.inc(not before or before.digest != dest.manifest.digest)
+
+    def _notify(self) -> None:
+        dest, notifier = self._dest, self._notifier
+        if not (model := dest.model):
             return
-        except InitializerError as error:
-            self._failures = self._failures + 1 if seen == self._failed else 0
-            backoff = min(_LONGEST_BACKOFF, self._job.settings.interval * (2 ** min(self._failures, 20) - 1))
-            is_final = seen and isinstance(error, _VERDICTS)
-            self._failed, self._not_before = seen, time.monotonic() + (float("inf") if is_final else backoff)
-            raise
-        previous, self._current, self._published = self._current, manifest, seen
-        changed = not previous or previous.digest != self._current.digest
-        if changed or not self._has_published:
-            log_outcome(self._dest, self._current, time.monotonic() - started, changed=changed)
-            # An earlier process may have died between publishing and notifying, so the first round tells all.
-            self.notifier.announce(self._current, previous if self._has_published else None)
-            self._on_published(self._current)
-        self._has_published = True
-        self._succeeded()
-        self.status.show(self._current, changed=changed)
-
-    def _publish(self, job: Job, seen: str | None) -> Manifest:
-        with contextlib.ExitStack() as until_tidy, open_run(job, "live") as run:
-            (root,) = run.roots
-            if seen:
-                log_sources(root)
-            try:
-                outcome = pipeline.prepare(run, root)
-            finally:
-                self.status.count_bytes(run.fetched_bytes)
-            if fingerprints.of_sources(run, root) != seen:
-                raise SourceChanged("the source changed during the download")
-            until_tidy.enter_context(_signals_held())
-            publish_all([(root, outcome)])
-        assert outcome.manifest
-        return outcome.manifest
-
-    def _succeeded(self) -> None:
-        self._reported, self._failed, self._failures, self._not_before = None, None, 0, 0.0
-        self.status.succeeded()
-
-    def _report(self, error: InitializerError, seen: str | None) -> None:
-        """Every failure is counted, and logged once for as long as it lasts."""
-        self.status.failed(error.exit_code)
-        if (error.exit_code, seen) != self._reported:
-            self._reported = (error.exit_code, seen)
-            serving = (
-                f"{self._current.digest} stays in place" if self._current else "no model is in place yet"
+        if refusal := notifier.send():
+            error = BadLayout(
+                f"the server refused {model.digest}: {refusal.text}",
+                "read the server's log, and upload a version that it can load. If it has never accepted "
+                "one, also check --notify and --model-name.",
             )
-            log.error(
-                "%s: %s",
-                serving,
-                error,
-                extra={"exit_code": error.exit_code, "cause": error.cause, "fix": error.fix},
+            self._failures.add("server", error, model.digest)
+        with self._failures.catching("record"):
+            if notifier.refusal:
+                dest.note_refused(notifier.models)
+            elif not notifier.waiting():
+                self._failures.clear("server")
+                dest.note_accepted(notifier.models)
+
+    def _put_back(self) -> None:
+        dest = self._dest
+        refused, accepted, answer = dest.record.refused, dest.record.accepted, self._notifier.refusal
+        with self._failures.catching("rollback"):
+            dest.put_back()
+        self._refresh()
+        if refused and dest.manifest and dest.manifest.digest == accepted:
+            log.warning(
+                "put back %s, which the server accepted last, in place of %s", accepted, refused.digest
             )
+            self.status.rollbacks.inc()
+            self._updater.note_put_back(refused.digest, crashed=bool(answer and answer.crashed))
+            self._on_published(dest.manifest)
+            self._show()
+            self._notify()
 
+    def _reasons(self) -> set[Reason]:
+        reasons = {self._dest.fault, self._updater.behind}
+        if self._dest.model and self._notifier.waiting():
+            reasons.add("refused" if self._notifier.refusal else "unanswered")
+        return {reason for reason in reasons if reason}
 
-@contextlib.contextmanager
-def _signals_held() -> Iterator[None]:
-    """A stop in the middle of the renames would leave a running server with half an update."""
-    received: list[int] = []
-    stops = (signal.SIGTERM, signal.SIGINT)
-    handlers = {stop: signal.signal(stop, lambda number, _: received.append(number)) for stop in stops}
-    try:
-        yield
-    finally:
-        for stop, handler in handlers.items():
-            signal.signal(stop, handler)
-        for number in received:
-            signal.raise_signal(number)
+    def _show(self) -> None:
+        dest = self._dest
+        self.status.show(dest.manifest, dest.record.accepted, self._reasons(), is_ready=bool(dest.model))

@@ -1,106 +1,165 @@
-"""`--notify`: tells the server of each change, and keeps trying until it has accepted."""
+"""`--notify`: tracks what the server has loaded, and makes the calls that bring it to what DEST holds."""
 
-import contextlib
-import json
 import math
 import os
 import time
-from dataclasses import replace
-from urllib.parse import unquote, urlsplit
+from collections.abc import Iterable
 
-from initializer.commands.watch.calls import Call, plain_call, server_calls
-from initializer.core.environment import Environment
-from initializer.core.errors import BadConfig, InitializerError
+from initializer.commands.watch import calls
+from initializer.commands.watch.backoff import Backoff
+from initializer.commands.watch.calls import Call, Model
+from initializer.commands.watch.endpoint import Answer, Endpoint
+from initializer.core import paths
 from initializer.core.log import log
 from initializer.core.manifest import Manifest
-from initializer.core.redaction import entered, scrub
-from initializer.core.urls import Url
 from initializer.layouts.servers import canonical
-from initializer.net.tls import Tls
-from initializer.net.transport import Transport, basic_auth, origin_of
 from initializer.run.job import Job
 
 _RELOADING_SERVERS = ("mlserver", "triton", "vllm")
-# A server answers only once it has loaded the model.
-_LONGEST_LOAD = 900.0
+# What a server answers when it has tried to load a model and failed. Any other failure is about the
+# connection, the credentials or the server's own state, and says nothing about the model.
+_REFUSALS = (400, 422, 500)
+# To a load, a server's own API answers this for a model whose settings or files it cannot use.
+_NOT_FOUND = 404
+# A load must be refused this many times in a row.
+_TRIES = 3
 _FIRST_PAUSE = 0.25
-_LONGEST_PAUSE = 15.0
-_LOOPBACK = ("localhost", "127.0.0.1", "::1")
+_MAX_PAUSE = 15.0
+_MAX_PAUSE_AFTER_REFUSAL = 600.0
 
 
 class Notifier:
     def __init__(self, job: Job) -> None:
-        self._job = job
+        self._settings = settings = job.settings
         self._dest = os.path.abspath(job.destinations[0].strip())
-        # By model name. A later change to a model replaces the call that is still waiting.
-        self._calls: dict[str, Call] = {}
-        self._due = 0.0
-        self._pause = _FIRST_PAUSE
-        self._reported: str | None = None
-        self._url = entered(job.settings.notify or "")
-        self._headers = {"content-type": "application/json"}
-        self._server: str | None = None
-        if job.settings.notify:
-            self._read_address()
+        self._endpoint = Endpoint(job, settings.notify) if settings.notify else None
+        server = canonical(settings.server or "")
+        has_api = self._endpoint and self._endpoint.is_bare and server in _RELOADING_SERVERS
+        # None for a plain URL, which is told of all of DEST under the name "".
+        self._server = server if has_api else None
+        self._manifest: Manifest | None = None
+        self._previous_digest: str | None = None
+        # By name: the models in DEST, and those that the server has. None means that it may have any version.
+        self._wanted: dict[str, Model] = {}
+        self._loaded: dict[str, Model | None] = {}
+        self._backoff = Backoff()
+        self._reported: object = None
+        # The server's last answer about what DEST holds, if that was a refusal.
+        self.refusal: Answer | None = None
 
-    def _read_address(self) -> None:
-        try:
-            origin_of(self._url)
-        except BadConfig as error:
-            raise BadConfig(f"STORAGE_NOTIFY: {error.cause}", error.fix) from None
-        parts, server = urlsplit(self._url.reveal()), canonical(self._job.settings.server or "")
-        if server in _RELOADING_SERVERS and not parts.path.strip("/") and not parts.query:
-            self._server = server
-        if parts.password:
-            user, password = unquote(parts.username or ""), unquote(parts.password)
-            self._headers["authorization"] = basic_auth(user, password) if user else f"Bearer {password}"
+    def resume(self, models: Iterable[str], accepted: str | None) -> None:
+        """Take over from an earlier process, which may have died at any point."""
+        self._loaded, self._previous_digest = dict.fromkeys(models if self._server else ()), accepted
 
-    def announce(self, new: Manifest, old: Manifest | None) -> None:
+    def expect(self, manifest: Manifest) -> None:
+        """DEST now holds this."""
+        earlier, self._manifest = self._manifest, manifest
+        if not self._endpoint or (earlier and earlier.digest == manifest.digest):
+            return
+        previous = earlier.digest if earlier else self._previous_digest
+        self._previous_digest = previous if previous != manifest.digest else None
         if self._server:
-            calls = server_calls(self._server, new, old, self._dest, self._job.settings.model_name)
-            if not calls and self._server == "vllm":
-                log.warning("no adapter has changed, and vLLM reloads nothing else without a restart")
-            self._calls |= calls
-        elif self._job.settings.notify:
-            self._calls[""] = plain_call(new, old, self._dest)
-        self._due, self._pause, self._reported = 0.0, _FIRST_PAUSE, None
+            default_name = self._settings.model_name or os.path.basename(self._dest)
+            self._wanted = calls.models_in(self._server, manifest, default_name)
+        else:
+            self._wanted = {"": Model("", manifest.digest)}
+        # From now on the server may load these by itself, as it does when it restarts.
+        self._forget(name for name, model in self._wanted.items() if self._loaded.get(name) != model)
+        self._backoff, self._reported, self.refusal = Backoff(), None, None
+        if self._server == "vllm" and not self.waiting():
+            log.warning("no adapter has changed, and vLLM reloads nothing else without a restart")
+
+    def find_lost_adapters(self) -> None:
+        """A vLLM that has restarted has none of its adapters. The other servers read DEST when they start."""
+        if self._endpoint and self._server == "vllm" and any(self._loaded.values()):
+            match self._endpoint.get_json("/v1/models"):
+                case {"data": list(cards)}:
+                    served = [card.get("id") for card in cards if isinstance(card, dict)]
+                    self._forget(name for name in self._wanted if name not in served)
+
+    def _forget(self, names: Iterable[str]) -> None:
+        self._loaded = self._loaded | dict.fromkeys(names)
+
+    @property
+    def models(self) -> tuple[str, ...]:
+        """The names that the server may have loaded."""
+        return tuple(sorted(self._loaded)) if self._server else ()
+
+    @property
+    def is_answering(self) -> bool:
+        return bool(self.refusal) or not self.waiting()
 
     def waiting(self) -> int:
-        return len(self._calls)
+        return len(self._pending())
+
+    def _pending(self) -> list[str]:
+        """Unloads come first, as they may free the memory that the loads need."""
+        wanted, loaded = self._wanted, self._loaded.copy()  # The listener's thread calls this too.
+        changed = [name for name, model in wanted.items() if loaded.get(name) != model]
+        return [*sorted(loaded.keys() - wanted.keys()), *changed]
 
     def seconds_until_due(self) -> float:
-        return max(0.0, self._due - time.monotonic()) if self._calls else math.inf
+        return self._backoff.seconds_left if self.waiting() else math.inf
 
-    def send_due(self) -> None:
-        if self.seconds_until_due():
-            return
-        refusals = []
-        for name, call in list(self._calls.items()):
-            url = Url(self._url.reveal().rstrip("/") + call.path) if call.path else self._url
-            if refusal := self._post(url, call):
-                refusals.append(refusal)
-            else:
-                del self._calls[name]
-                log.info("notified %s", url)
-        if refusals and refusals[0] != self._reported:
-            self._reported = refusals[0]
-            log.warning("%s; trying again until it is accepted", refusals[0], extra={"passing": True})
-        self._due, self._pause = time.monotonic() + self._pause, min(2 * self._pause, _LONGEST_PAUSE)
-
-    def _post(self, url: Url, call: Call) -> str | None:
-        """Return why it was not accepted."""
-        settings = replace(self._job.settings, read_timeout=_LONGEST_LOAD)
-        # The server is usually in this pod, which the store's proxy cannot reach.
-        proxies = Environment({}) if origin_of(url).host in _LOOPBACK else self._job.env
-        try:
-            with contextlib.closing(
-                Transport(proxies, settings, Tls.from_environment(self._job.env))
-            ) as transport:
-                body = json.dumps(call.body).encode()
-                response = transport.request("POST", url, self._headers, body, follow_redirects=False)
-                detail = scrub(response.error_text())[:300]
-        except InitializerError as error:
-            return error.cause
-        if 200 <= response.status < 300 or (call.unloads and response.status in (400, 404)):
+    def send(self) -> Answer | None:
+        """Make the calls that are waiting. If the server refuses a load, return its answer."""
+        if not self.waiting() or (self.refusal and self._backoff.seconds_left):
             return None
-        return f"{url} answered HTTP {response.status}: {detail}"
+        refusal = self._send_once()
+        for attempt in range(1, 1 if self.refusal else _TRIES):
+            if refusal and not refusal.crashed:
+                time.sleep(min(attempt * _FIRST_PAUSE, self._settings.interval))
+                refusal = self._send_once()
+        if bool(refusal) != bool(self.refusal) or not self.waiting():
+            self._backoff = Backoff()
+        self.refusal = refusal
+        if refusal:
+            self._backoff.add_failure(self._settings.interval, _MAX_PAUSE_AFTER_REFUSAL)
+        elif self.waiting():
+            self._backoff.add_failure(_FIRST_PAUSE, _MAX_PAUSE)
+        return refusal
+
+    def _send_once(self) -> Answer | None:
+        """Return the first refusal."""
+        assert self._endpoint
+        refusal = None
+        for name in self._pending():
+            model = self._wanted.get(name)
+            answer = self._endpoint.post(self._call_for(name, model))
+            # A server answers an unload with an error if it never had the model, which is just as good.
+            if 200 <= (answer.status or 0) < 300 or (not model and answer.status in (400, _NOT_FOUND)):
+                self._note_done(name, model)
+            elif model and answer.crashed:
+                return answer
+            elif model and (answer.status in _REFUSALS or (self._server and answer.status == _NOT_FOUND)):
+                refusal = refusal or answer
+            else:
+                self._report(answer)
+                if answer.status is None:
+                    break
+        return refusal
+
+    def _call_for(self, name: str, model: Model | None) -> Call:
+        assert self._manifest
+        if not self._server:
+            return calls.plain_call(self._manifest, self._previous_digest, self._dest)
+        if not model:
+            return calls.unload_call(self._server, name)
+        return calls.load_call(self._server, name, paths.join(self._dest, model.directory))
+
+    def _note_done(self, name: str, model: Model | None) -> None:
+        assert self._endpoint
+        if model:
+            self._loaded[name] = model
+        else:
+            del self._loaded[name]
+        if not self.waiting():
+            self._reported = None
+        action = f" to {'load' if model else 'unload'} {name}" if self._server else ""
+        log.info("notified %s%s", self._endpoint.origin, action)
+
+    def _report(self, answer: Answer) -> None:
+        """Log each kind of failure once for as long as it lasts."""
+        if self._reported != (answer.status,):
+            self._reported = (answer.status,)
+            log.warning("%s; trying again until it is accepted", answer.text, extra={"passing": True})

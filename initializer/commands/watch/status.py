@@ -5,6 +5,7 @@ import socketserver
 import threading
 from collections.abc import Callable
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from typing import Literal
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, ProcessCollector
 from prometheus_client.exposition import choose_encoder
@@ -15,13 +16,36 @@ from initializer.core.manifest import Manifest
 _PREFIX = "storage_initializer"
 _CLIENT_TIMEOUT = 10
 
+# Why the source, DEST and the server do not agree.
+Reason = Literal["no_model", "wrong_model", "damaged", "uploading", "failing", "refused", "unanswered"]
+
+# The listener has no authentication, so these quote nothing from the store or the server.
+_EXPLANATIONS: dict[Reason, str] = {
+    "no_model": "no model yet",
+    "wrong_model": "the model in the destination is not known to be the one that was asked for",
+    "damaged": "files of the model are missing, have changed, or are hidden by others",
+    "uploading": "waiting for an upload to the source to end",
+    "failing": "the last update failed, and the log says why",
+    "refused": "the server has refused the newest version",
+    "unanswered": "the server has not accepted the model yet",
+}
+
 
 class Status:
-    def __init__(self, listen: str | None, current: Manifest | None, waiting: Callable[[], int]) -> None:
+    def __init__(self, listen: str | None, waiting: Callable[[], int]) -> None:
         self.registry = kept = CollectorRegistry()
         ProcessCollector(registry=kept)
         self._model = Gauge(
             f"{_PREFIX}_model_info", "The model in DEST.", ("digest", "revision"), registry=kept
+        )
+        self._accepted = Gauge(
+            f"{_PREFIX}_accepted_info", "The last model that the server accepted.", ("digest",), registry=kept
+        )
+        self._reasons = Gauge(
+            f"{_PREFIX}_out_of_sync",
+            "Why the source, DEST and the server differ.",
+            ("reason",),
+            registry=kept,
         )
         self._last_success = Gauge(
             f"{_PREFIX}_last_success_timestamp_seconds",
@@ -29,31 +53,43 @@ class Status:
             registry=kept,
         )
         self._failures = Counter(f"{_PREFIX}_failures", "Rounds that failed.", ("exit_code",), registry=kept)
-        self._updates = Counter(f"{_PREFIX}_updates", "Changes of the model in DEST.", registry=kept)
-        self._bytes = Counter(f"{_PREFIX}_fetched_bytes", "Bytes from the store or the cache.", registry=kept)
+        self.updates = Counter(f"{_PREFIX}_updates", "Changes of the model in DEST.", registry=kept)
+        self.rollbacks = Counter(f"{_PREFIX}_rollbacks", "Refused versions taken out of DEST.", registry=kept)
+        self.fetched = Counter(
+            f"{_PREFIX}_fetched_bytes", "Bytes from the store or the cache.", registry=kept
+        )
         Gauge(f"{_PREFIX}_notifications_waiting", "Calls not yet accepted.", registry=kept).set_function(
             waiting
         )
-        self.is_ready = False
-        if current:
-            self.show(current, changed=False)
+        self._shown: dict[Gauge, tuple[str, ...] | None] = {}
+        # The status and body of /ready, in one value, as another thread reads it.
+        self.readiness = (503, "")
+        self.show(None, None, {"no_model"}, is_ready=False)
         if listen:
             _serve(listen, self)
 
-    def show(self, manifest: Manifest, *, changed: bool) -> None:
-        self._model.clear()
-        self._model.labels(manifest.digest, manifest.revision or "").set(1)
-        self._updates.inc(changed)
-        self.is_ready = True
+    def show(
+        self, manifest: Manifest | None, accepted: str | None, reasons: set[Reason], *, is_ready: bool
+    ) -> None:
+        self._label(self._model, (manifest.digest, manifest.revision or "") if manifest else None)
+        self._label(self._accepted, (accepted,) if accepted else None)
+        for reason in _EXPLANATIONS:
+            self._reasons.labels(reason).set(reason in reasons)
+        lines = "".join(f"{text}\n" for reason, text in _EXPLANATIONS.items() if reason in reasons)
+        self.readiness = (200, f"ready\n{lines}") if is_ready else (503, lines)
+
+    def _label(self, gauge: Gauge, labels: tuple[str, ...] | None) -> None:
+        if labels != self._shown.get(gauge):
+            self._shown[gauge] = labels
+            gauge.clear()
+            if labels:
+                gauge.labels(*labels).set(1)
 
     def succeeded(self) -> None:
         self._last_success.set_to_current_time()
 
     def failed(self, exit_code: int) -> None:
         self._failures.labels(exit_code).inc()
-
-    def count_bytes(self, size: int) -> None:
-        self._bytes.inc(size)
 
 
 def _serve(listen: str, status: Status) -> None:
@@ -63,7 +99,8 @@ def _serve(listen: str, status: Status) -> None:
         def do_GET(self) -> None:
             code, kind, body = 404, "text/plain", b"try /ready or /metrics\n"
             if (path := self.path.partition("?")[0]) == "/ready":
-                code, body = (200, b"ready\n") if status.is_ready else (503, b"no model yet\n")
+                code, text = status.readiness
+                body = text.encode()
             elif path == "/metrics":
                 encode, kind = choose_encoder(self.headers.get("accept", ""))
                 code, body = 200, encode(status.registry)

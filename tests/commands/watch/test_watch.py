@@ -1,8 +1,7 @@
-"""`watch` against MinIO. Most tests take its rounds one by one, so that none depends on a clock."""
+"""`watch` follows a source in MinIO, and tells the server."""
 
 import gc
 import json
-import logging
 import os
 import signal
 import urllib.request
@@ -10,54 +9,22 @@ from pathlib import Path
 
 import pytest
 
-from initializer import Settings
-from initializer.commands.watch.loop import Watcher
-from initializer.core.environment import Environment
-from initializer.run.job import Job
+from tests.commands.watch.sidecar import NEW, OLD, Sidecar, errors, model_in, triton_repository
 from tests.layouts.samples import ADAPTER, safetensors, under
 from tests.support.command import Exit, manifest, run, start, tree, write_tree
 from tests.support.minio import is_download, is_listing
-from tests.support.proxy import ALWAYS, Call, FaultProxy, Reply, Status
+from tests.support.proxy import ALWAYS, Call, Reply, Reset, Status
 from tests.support.samples import tar_of
 from tests.support.tools import answers, free_port, wait_until
+from tests.support.warm import forked
 from tests.trust.signature.keys import make_identity
-
-OLD, NEW = {"a.txt": b"old", "b.txt": b"same"}, {"a.txt": b"new", "b.txt": b"same", "c.txt": b"added"}
-
-
-@pytest.fixture
-def server():
-    with FaultProxy(lambda _: Reply(200)) as listener:
-        yield listener
-
-
-@pytest.fixture
-def watching(bucket, proxy, dest):
-    def begin(files, uri=None, **options):
-        bucket.put(files, "m")
-        settings = Settings(**{"retry_seconds": 0.01, "interval": 1e-9, **options})
-        job = Job.of([(uri or bucket.uri("m/"), str(dest))], settings, Environment(bucket.env(proxy.url)))
-        watcher = Watcher(job, lambda _: None)
-        watcher.round()
-        return watcher
-
-    return begin
-
-
-def rounds(watcher, count):
-    for _ in range(count):
-        watcher.round()
-
-
-def errors(caplog):
-    return [record.getMessage() for record in caplog.records if record.levelno == logging.ERROR]
 
 
 def test_an_idle_round_is_one_listing(watching, proxy, dest):
     watcher = watching(OLD)
     proxy.forget()
 
-    rounds(watcher, 3)
+    watcher.rounds(3)
 
     assert tree(dest) == OLD
     assert len(proxy.seen()) == len(proxy.seen(is_listing)) == 3
@@ -68,12 +35,12 @@ def test_a_change_is_published_once_it_has_held_still(watching, bucket, proxy, s
     proxy.forget()
     for name in ("a.txt", "c.txt"):
         bucket.put({name: NEW[name]}, "m")
-        watcher.round()
-        assert tree(dest) == OLD
+        watcher.rounds(1)
+        assert (model_in(dest), watcher.state) == (OLD, (200, {"uploading"}))
 
-    rounds(watcher, 3)
+    watcher.rounds(3)
 
-    assert (tree(dest), len(proxy.seen(is_download))) == (NEW, 2)
+    assert (model_in(dest), len(proxy.seen(is_download))) == (NEW, 2)
     _, posted = (json.loads(request.body) for request in server.seen())
     assert (posted["previous_digest"], posted["digest"]) == (before, manifest(dest)["digest"])
 
@@ -83,9 +50,9 @@ def test_an_upload_that_resumes_during_the_download_has_to_hold_still_again(watc
     bucket.put({"a.txt": b"new"}, "m")
     proxy.add(Call(lambda _: bucket.put({"c.txt": b"added"}, "m")), is_download)
 
-    rounds(watcher, 3)
+    watcher.rounds(3)
     assert tree(dest) == OLD
-    watcher.round()
+    watcher.rounds(1)
 
     assert tree(dest) == NEW
 
@@ -95,14 +62,14 @@ def test_a_bad_version_is_fetched_and_reported_once(watching, bucket, proxy, ser
     bucket.put({"m.tar": tar_of({"../outside": b"1"})}, "m")
     proxy.forget()
 
-    rounds(watcher, 6)
+    watcher.rounds(6)
 
     (report,) = errors(caplog)
     assert "stays in place" in report and "outside" in report
-    assert (tree(dest), len(proxy.seen(is_download)), len(server.seen())) == (OLD, 1, 1)
+    assert (model_in(dest), len(proxy.seen(is_download)), len(server.seen())) == (OLD, 1, 1)
     bucket.put({"m.tar": tar_of(NEW)}, "m")
-    rounds(watcher, 2)
-    assert (tree(dest), len(server.seen())) == (NEW, 2)
+    watcher.rounds(2)
+    assert (model_in(dest), len(server.seen())) == (NEW, 2)
 
 
 @pytest.mark.parametrize("failing", [is_listing, is_download], ids=["listing", "download"])
@@ -111,10 +78,10 @@ def test_an_outage_is_reported_once_and_outlasted(watching, bucket, proxy, dest,
     bucket.put(NEW, "m")
     outage = proxy.add(Status(503), failing, times=ALWAYS)
 
-    rounds(watcher, 4)
+    watcher.rounds(4)
     assert (len(errors(caplog)), tree(dest)) == (1, OLD)
     proxy.remove(outage)
-    rounds(watcher, 2)
+    watcher.rounds(2)
 
     assert tree(dest) == NEW
 
@@ -125,13 +92,13 @@ def test_a_version_waits_for_its_signature(watching, bucket, dest, tmp_path, mod
     watcher, first = watching(tree(folder), signature_key=author.public), tree(folder)
     bucket.put(NEW, "m")
 
-    rounds(watcher, 3)
-    assert tree(dest) == first
+    watcher.rounds(3)
+    assert model_in(dest) == first
     model_signer.with_key(write_tree(folder, NEW), author)
     bucket.put({"model.sig": tree(folder)["model.sig"]}, "m")
-    rounds(watcher, 2)
+    watcher.rounds(2)
 
-    assert tree(dest) == tree(folder)
+    assert model_in(dest) == tree(folder)
 
 
 def test_it_follows_a_lock_that_is_replaced(watching, bucket, dest, tmp_path):
@@ -139,20 +106,20 @@ def test_it_follows_a_lock_that_is_replaced(watching, bucket, dest, tmp_path):
     bucket.put(OLD, "m")
     run(*lock, env=bucket.env()).ok()
     watcher = watching({"c.txt": b"added"}, lock=tmp_path / "lock", cache=tmp_path / "cache")
-    assert tree(dest) == OLD
+    assert model_in(dest) == OLD
 
     run(*lock, env=bucket.env()).ok()
-    watcher.round()
+    watcher.rounds(1)
 
-    assert tree(dest) == OLD | {"c.txt": b"added"}
+    assert model_in(dest) == OLD | {"c.txt": b"added"}
 
 
 def test_a_notification_is_sent_until_it_is_accepted(watching, server, caplog):
     refusal = server.add(Status(503), times=2)
     watcher = watching(OLD, notify=server.url.replace("//", "//:ZZSECRET@") + "/hook?key=ZZSECRET")
 
-    wait_until(lambda: watcher.notifier.send_due() or not watcher.notifier.waiting(), "acceptance")
-    rounds(watcher, 2)
+    assert (watcher.state, watcher.metric("notifications_waiting")) == ((200, {"unanswered"}), 1)
+    watcher.rounds(4)
 
     assert (refusal.hits, len(server.seen())) == (2, 3)
     assert server.seen()[-1].headers["authorization"] == "Bearer ZZSECRET"
@@ -160,14 +127,12 @@ def test_a_notification_is_sent_until_it_is_accepted(watching, server, caplog):
 
 
 def test_triton_is_told_only_of_the_models_that_changed(watching, bucket, server):
-    model = {"config.pbtxt": b'backend: "python"\n', "1/model.py": b"class TritonPythonModel: ...\n"}
-    files = {f"{name}/{path}": content for name in "abc" for path, content in model.items()}
-    watcher = watching(files, server="triton", notify=server.url)
+    watcher = watching(triton_repository(a=b"1", b=b"1", c=b"1"), server="triton", notify=server.url)
     server.forget()
-    bucket.put({"b/1/model.py": model["1/model.py"] + b"# new\n"}, "m")
+    bucket.put(triton_repository(b=b"2"), "m")
     bucket.delete("m/c/config.pbtxt", "m/c/1/model.py")
 
-    rounds(watcher, 2)
+    watcher.rounds(2)
 
     assert [r.path for r in server.seen()] == [
         "/v2/repository/models/c/unload",
@@ -178,25 +143,63 @@ def test_triton_is_told_only_of_the_models_that_changed(watching, bucket, server
 def test_vllm_is_told_of_each_adapter_that_came_changed_or_went(watching, bucket, server, dest):
     files = under("kept", ADAPTER) | under("changed", ADAPTER) | under("gone", ADAPTER)
     watcher = watching(files, server="vllm", notify=server.url)
-    assert sorted(json.loads(request.body)["lora_name"] for request in server.seen()) == [
-        "changed",
-        "gone",
-        "kept",
-    ]
+    assert sorted(server.loaded) == ["changed", "gone", "kept"]
     server.forget()
     bucket.put({"changed/adapter_model.safetensors": safetensors(3)}, "m")
     bucket.delete(*under("m/gone", ADAPTER))
 
-    rounds(watcher, 2)
+    watcher.rounds(2)
 
-    load = {"lora_name": "changed", "lora_path": str(dest / "changed"), "load_inplace": True}
-    assert [(request.path, json.loads(request.body)) for request in server.seen()] == [
-        ("/v1/unload_lora_adapter", {"lora_name": "gone"}),
-        ("/v1/load_lora_adapter", load),
-    ]
+    unload, load = ((request.path, json.loads(request.body)) for request in server.posts())
+    assert unload == ("/v1/unload_lora_adapter", {"lora_name": "gone"})
+    assert os.path.normpath(load[1].pop("lora_path")) == str(dest / "changed")
+    assert load == ("/v1/load_lora_adapter", {"lora_name": "changed", "load_inplace": True})
     bucket.put({"changed/adapter_model.safetensors": safetensors(3)[:-1]}, "m")
-    rounds(watcher, 2)
-    assert (len(server.seen()), tree(dest)["changed/adapter_model.safetensors"]) == (2, safetensors(3))
+    watcher.rounds(2)
+    assert (len(server.posts()), tree(dest)["changed/adapter_model.safetensors"]) == (2, safetensors(3))
+
+
+def test_vllm_never_gets_one_path_twice_as_its_prefix_cache_is_keyed_by_it(watching, bucket, server, dest):
+    watcher = watching(under("a", ADAPTER), server="vllm", notify=server.url)
+    for weights in (safetensors(3), ADAPTER["adapter_model.safetensors"]):
+        bucket.put({"a/adapter_model.safetensors": weights}, "m")
+        watcher.rounds(2)
+        assert server.loaded["a"]["adapter_model.safetensors"] == weights
+
+    paths = {json.loads(request.body)["lora_path"] for request in server.posts()}
+    assert len(paths) == 3 and all(os.path.samefile(path, dest / "a") for path in paths)
+
+
+def test_a_vllm_that_has_restarted_gets_its_adapters_again(watching, server):
+    watcher = watching(under("a", ADAPTER) | under("b", ADAPTER), server="vllm", notify=server.url)
+    watcher.rounds(2)
+    assert len(server.posts()) == 2
+    server.loaded.clear()
+
+    watcher.rounds(1)
+
+    assert server.loaded == {"a": ADAPTER, "b": ADAPTER}
+
+
+@pytest.mark.parametrize("failure", ["none", "echo", "reset", "closed"])
+def test_only_the_origin_of_the_notification_address_is_logged(server, tmp_path, dest, failure):
+    if failure == "echo":
+        server.add(Call(lambda request: Reply(500, body=request.target.encode())), times=ALWAYS)
+    elif failure == "reset":
+        server.add(Reset(), times=ALWAYS)
+    origin = f"http://127.0.0.1:{free_port()}" if failure == "closed" else server.url
+    words = ("--notify", f"{origin}/hooks/ZZTOKEN", "--log-level=debug", "--interval=0.001")
+
+    result = forked("watch", write_tree(tmp_path / "m", OLD), dest, *words, rounds=2).ok(origin)
+
+    assert "ZZTOKEN" not in result.output and "/hooks" not in result.output
+
+
+@pytest.mark.parametrize("address", ["ftp://host/ZZTOKEN", "host/ZZTOKEN"])
+def test_an_unusable_notification_address_is_not_repeated(tmp_path, dest, address):
+    result = forked("watch", write_tree(tmp_path / "m", OLD), dest, "--notify", address, rounds=1)
+
+    assert "ZZTOKEN" not in result.fails(Exit.BAD_CONFIG, "STORAGE_NOTIFY").output
 
 
 @pytest.mark.parametrize(
@@ -204,9 +207,9 @@ def test_vllm_is_told_of_each_adapter_that_came_changed_or_went(watching, bucket
 )
 def test_its_memory_is_flat_over_many_updates_from_s3(bucket, proxy, dest, updates, idle_rounds):
     bucket.put(OLD, "m")
-    resident = []
+    resident, env = [], bucket.env(proxy.url) | {"STORAGE_SETTLE": 0}
 
-    with start("watch", bucket.uri("m/"), dest, "--interval", 0.001, env=bucket.env(proxy.url)) as running:
+    with start("watch", bucket.uri("m/"), dest, "--interval", 0.001, env=env) as running:
         for version in range(updates):
             bucket.put({"m/a.txt": b"%d" % version})
             wait_until(
@@ -221,12 +224,12 @@ def test_its_memory_is_flat_over_many_updates_from_s3(bucket, proxy, dest, updat
 
 def test_nothing_piles_up_over_a_thousand_rounds(tmp_path, dest, caplog):
     source = write_tree(tmp_path / "m", OLD)
-    watcher = Watcher(Job.of([(str(source), str(dest))], Settings(), Environment({})), lambda _: None)
+    watcher = Sidecar(source, dest)
     held = []
     for number in range(1100):
         if number % 50 == 0:
             write_tree(source, {"a.txt": b"%d" % number})
-        watcher.round()
+        watcher.rounds(1)
         if number in (99, 1099):
             caplog.clear()
             gc.collect()

@@ -14,7 +14,7 @@ from tests.support.command import clean_environment, tree
 def test_idle_rounds_fetch_nothing_and_a_change_is_followed(store: Store, dest: Path) -> None:
     store.put({"weights.bin": b"old"})
     published = []
-    job = Job.of([(store.uri(), str(dest))], Settings(), Environment(clean_environment(store.env())))
+    job = Job.of([(store.uri(), str(dest))], Settings(settle=0), Environment(clean_environment(store.env())))
     watcher = Watcher(job, published.append)
     watcher.round()
     watcher.round()

@@ -1,0 +1,114 @@
+"""The address in `--notify`. Its path may hold a token, so messages show only its origin."""
+
+import contextlib
+import json
+import re
+import socket
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+from urllib.parse import unquote, urlsplit
+
+from initializer.commands.watch.calls import Call
+from initializer.core.environment import Environment
+from initializer.core.errors import BadConfig, InitializerError
+from initializer.core.redaction import entered, hide, scrub
+from initializer.core.urls import Url
+from initializer.net.tls import Tls
+from initializer.net.transport import Transport, basic_auth, origin_of
+from initializer.run.job import Job
+
+# A server answers only once it has loaded the model.
+_MAX_LOAD_SECONDS = 900.0
+_MAX_DETAIL = 300
+# Shorter parts of a path or a query are too common to remove from a server's text.
+_MIN_SECRET = 4
+# A process that ends closes its connections and its port at almost the same time.
+_SECONDS_TO_CLOSE = 0.1
+_PROBE_SECONDS = 1.0
+_LOOPBACK = ("localhost", "127.0.0.1", "::1")
+
+
+class Answer(NamedTuple):
+    # None if no response came.
+    status: int | None
+    # For the log.
+    text: str
+    # The server took the request, and its process ended before it answered.
+    crashed: bool = False
+
+
+class Endpoint:
+    def __init__(self, job: Job, address: str) -> None:
+        self._job = job
+        self._url = entered(address)
+        try:
+            self.origin = origin_of(self._url)
+        except BadConfig as error:
+            raise BadConfig("STORAGE_NOTIFY is not a valid HTTP address", error.fix) from None
+        parts = urlsplit(self._url.reveal())
+        self.is_bare = not parts.path.strip("/") and not parts.query
+        if parts.path.strip("/") or parts.fragment:
+            hide(str(self._url), lasting=True)  # The transport's own messages name the whole address.
+        pieces = (parts.path, *re.split("[/&=]", f"{parts.path}/{parts.query}"))
+        spellings = {text for piece in pieces for text in (piece, unquote(piece)) if len(text) >= _MIN_SECRET}
+        self._secrets = sorted(spellings, key=len, reverse=True)
+        self._headers = {"content-type": "application/json"}
+        if parts.password:
+            user, password = unquote(parts.username or ""), unquote(parts.password)
+            hide(password, lasting=True)
+            self._headers["authorization"] = basic_auth(user, password) if user else f"Bearer {password}"
+
+    def post(self, call: Call) -> Answer:
+        was_closed = self._is_port_closed()
+        try:
+            with self._transport(_MAX_LOAD_SECONDS) as transport:
+                body = json.dumps(call.body).encode()
+                response = transport.request(
+                    "POST", self._url_of(call.path), self._headers, body, follow_redirects=False
+                )
+                detail = scrub(response.error_text())
+        except InitializerError as error:
+            if not was_closed and self._is_port_closed(after=_SECONDS_TO_CLOSE):
+                return Answer(None, f"{self.origin} stopped running before it answered", crashed=True)
+            return Answer(None, f"cannot notify {self.origin}: {error.cause}")
+        for secret in self._secrets:  # A server may quote the path that it was asked for.
+            detail = detail.replace(secret, "***")
+        return Answer(
+            response.status, f"{self.origin} answered HTTP {response.status}: {detail[:_MAX_DETAIL]}"
+        )
+
+    def get_json(self, path: str) -> object:
+        """Return None after any failure."""
+        with (
+            contextlib.suppress(InitializerError),
+            self._transport(self._job.settings.read_timeout) as transport,
+            transport.request("GET", self._url_of(path), self._headers, follow_redirects=False) as response,
+        ):
+            return response.json() if response.status == 200 else None
+        return None
+
+    def _is_port_closed(self, after: float = 0) -> bool:
+        """Only in this pod does a closed port show that the server's process has ended."""
+        if self.origin.host not in _LOOPBACK:
+            return False
+        time.sleep(after)
+        try:
+            socket.create_connection((self.origin.host, self.origin.port), _PROBE_SECONDS).close()
+        except OSError as error:
+            return not isinstance(error, TimeoutError)
+        return False
+
+    def _url_of(self, path: str) -> Url:
+        return Url(self._url.reveal().rstrip("/") + path) if path else self._url
+
+    @contextlib.contextmanager
+    def _transport(self, read_timeout: float) -> Iterator[Transport]:
+        # The server is usually in this pod, which the store's proxy cannot reach.
+        proxies = Environment({}) if self.origin.host in _LOOPBACK else self._job.env
+        settings = replace(self._job.settings, read_timeout=read_timeout)
+        with contextlib.closing(
+            Transport(proxies, settings, Tls.from_environment(self._job.env))
+        ) as transport:
+            yield transport
