@@ -1,10 +1,6 @@
-"""Crosses the features at random. Whatever came before, a run must end as one into an empty folder does.
-
-SOAK_EXAMPLES sets how many histories are tried, and SOAK_SEED which. A failure prints its history.
-"""
+"""Crosses the features at random. Whatever came before, a run must end as one into an empty folder does."""
 
 import itertools
-import os
 import shutil
 import signal
 import tempfile
@@ -13,11 +9,11 @@ from typing import NamedTuple
 
 import hypothesis
 import pytest
-from hypothesis import HealthCheck, Phase
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_state_machine_as_test
 
 import initializer
+from tests.soak.settings import EXAMPLES, SEED, settings_for
 from tests.soak.source import CONTENTS, MARKER, Source
 from tests.support.command import MANIFEST, Exit, Result, manifest_files, published, write_tree
 from tests.support.minio import is_download
@@ -27,7 +23,8 @@ from tests.support.stand_ins import s3_error
 from tests.support.warm import FAULT_MARK, forked
 from tests.trust.signature.keys import make_identity
 
-EXAMPLES = int(os.environ.get("SOAK_EXAMPLES") or 0)
+# Starts the name of a file that was edited, and then moved aside.
+KEPT = ".initializer-kept-"
 FOREIGN = {"theirs.txt": b"not ours"}
 CHOICES = {
     "packed": [False, True],
@@ -60,7 +57,7 @@ def ending_of(result: Result, dest: Path) -> Ending:
     assert initializer.verify(dest).ok
     folders = {str(path.relative_to(dest)) for path in dest.rglob("*") if path.is_dir()}
     checked = {path for path, file in manifest_files(dest).items() if file["verified_by"] != "size-only"}
-    assert not list(dest.parent.rglob("*.initializer-*"))
+    assert not [path for path in dest.parent.rglob("*.initializer-*") if not path.name.startswith(KEPT)]
     return Ending(0, digests(published(dest)), folders, checked)
 
 
@@ -121,6 +118,8 @@ class Node(RuleBasedStateMachine):
     def words(self, *, waits: bool) -> list[object]:
         chosen = self.options
         return [
+            # Every upload here has ended before a run looks. test_watching.py has those that have not.
+            "--settle=0",
             *([f"--server={chosen['server']}", "--model-name=echo"] if chosen["server"] else []),
             *([chosen["filter"]] if chosen["filter"] and not chosen["locked"] else []),
             *([f"--signature-key={self.author.public}"] if chosen["signed"] else []),
@@ -207,20 +206,11 @@ def spoil(path: Path) -> None:
 def test_every_run_ends_as_a_clean_run_would(minio, model_signer, tmp_path):
     endings: list[int] = []
 
-    @hypothesis.seed(int(os.environ.get("SOAK_SEED") or 0))
+    @hypothesis.seed(SEED)
     def node() -> Node:
         return Node(minio, model_signer, tmp_path, endings)
 
-    settings = hypothesis.settings(
-        max_examples=EXAMPLES or 8,
-        stateful_step_count=16 if EXAMPLES else 7,
-        deadline=None,
-        database=None,
-        # Shrinking would take hours, and threads make a history end differently from one try to the next.
-        phases=[Phase.generate],
-        suppress_health_check=list(HealthCheck),
-    )
-    run_state_machine_as_test(node, settings=settings)
+    run_state_machine_as_test(node, settings=settings_for(examples=8, steps=7))
 
     print(f"{len(endings)} runs compared, {endings.count(0)} of them successful")
     assert endings.count(0) > len(endings) / 3
