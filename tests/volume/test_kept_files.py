@@ -74,7 +74,8 @@ def test_long_paths_that_end_alike_get_names_of_their_own(tmp_path, dest):
 
 @pytest.mark.parametrize("live", [False, True], ids=["once", "live"])
 def test_no_kill_loses_a_users_file_or_keeps_it_twice(tmp_path, source, live):
-    for point in itertools.count(1):
+    """A live update has three times as many steps, and test_live.py tries each of them."""
+    for point in itertools.count(1, 3 if live else 1):
         dest = write_tree(tmp_path / f"pod-{point}/models", {"sub/w.bin": b"trained"})
         result = forked(source, dest, kill_at=point, live=live)
         quick(source, dest).ok()
