@@ -7,7 +7,7 @@ from dataclasses import replace
 from initializer.core import paths
 from initializer.core.errors import UnsafeContent
 from initializer.core.log import log
-from initializer.unpack import layers
+from initializer.unpack import layers, stale
 from initializer.unpack.links import Link, Links, bad_link
 from initializer.unpack.members import Extracted
 from initializer.unpack.tally import Tally
@@ -21,6 +21,8 @@ class Collector:
     def __init__(self) -> None:
         self._nodes: dict[str, StagedFile | Link] = {}
         self._folders: set[str] = set()
+        # Of the weights among the members. An image's layers are often built with no real dates.
+        self._dates: dict[str, float] = {}
 
     def add(self, members: Sequence[Extracted], archive: StagedFile, folder: str, *, layer: bool) -> None:
         if layer:
@@ -38,6 +40,8 @@ class Collector:
                 continue
             if layer:
                 self._folders.update(paths.parents(path))
+            elif path.endswith(stale.WEIGHTS):
+                self._dates[path] = member.modified
             if file := member.file:
                 self._nodes[path] = replace(
                     archive, location=file.location, size=file.size, sha256=file.sha256, link=None
@@ -73,6 +77,15 @@ class Collector:
                 used.add(location)
                 final = paths.join(folder, paths.clean_path(name, tally.settings.max_depth))
                 tree.files[final] = replace(file, location=location, member=final)
+        # A signature vouches for all of its files as one version.
+        if not (tally.settings.signature_key or tally.settings.signature_ca):
+            for path in sorted(stale.stale_weights(self._dates)):
+                if tree.files.pop(paths.join(folder, path), None):
+                    log.warning(
+                        "leaving out %s, which would hide the newer weights in %s", path, tally.subject
+                    )
+        # Links to directories repeat them, and layers add up.
+        tally.admit_directories([*tree.files, *tree.folders])
         return tree
 
 

@@ -4,6 +4,7 @@ import contextlib
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from functools import partial
 
 from initializer.core import paths
 from initializer.core.archive_names import is_compressed_file, without_archive_suffix
@@ -17,8 +18,8 @@ from initializer.unpack.layers import is_about_the_model
 from initializer.unpack.members import Extracted, Member
 from initializer.unpack.streams import Damaged, Stream, WindowTooLarge, decompress, format_of
 from initializer.unpack.tally import Tally
-from initializer.unpack.tars import tar_members
-from initializer.volume.files import read_file, remove_file
+from initializer.unpack.tars import holds_a_header, tar_members
+from initializer.volume.files import CHUNK, read_file, remove_file
 from initializer.volume.staged import MadeFiles, StagedFile
 
 TAR_HEADER = 512
@@ -41,8 +42,10 @@ def extract(item: Item, raw: ArchiveFile, inside: str, made: MadeFiles, tally: T
                 else:
                     tally.skip(member.chunks)
                 if wanted:
-                    found.append(Extracted(path, member.kind, member.target, file))
-        return found if layer else _mend_backslashes(found, tally)
+                    found.append(Extracted(path, member.kind, member.target, file, member.modified))
+        members = found if layer else _mend_backslashes(found, tally)
+        tally.admit_directories([member.path for member in members])
+        return members
     except BaseException:
         discard(found)
         raise
@@ -93,8 +96,10 @@ def _members(item: Item, raw: ArchiveFile, inside: str, tally: Tally) -> Iterato
             return
     yield from tar_members(stream, end_optional=kind != "plain" or not name)
     # The compressor's own checksum comes after the tar's last member.
-    for _ in tally.counted(stream):
-        pass
+    for rest in tally.counted(iter(partial(stream.read, CHUNK), b"")):
+        # A header that was overwritten with zeros looks like the end, and hides the members after it.
+        if name and holds_a_header(rest):
+            raise Damaged("members follow its end, so a header is damaged or two tars were joined")
 
 
 def _clean(name: str, tally: Tally, *, layer: bool) -> str:

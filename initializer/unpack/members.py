@@ -20,6 +20,8 @@ class Member(NamedTuple):
     target: str = ""
     # Valid until the next member is asked for.
     chunks: Iterable[bytes] = ()
+    # In seconds since 1970, or 0 if it is not known.
+    modified: float = 0
 
 
 class Extracted(NamedTuple):
@@ -30,3 +32,4 @@ class Extracted(NamedTuple):
     kind: Kind
     target: str = ""
     file: StagedFile | None = None
+    modified: float = 0

@@ -1,7 +1,8 @@
 """Counts what a source's archives unpack to, and refuses what passes a limit."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
+from itertools import takewhile
 
 from initializer.core import paths
 from initializer.core.errors import UnsafeContent
@@ -13,6 +14,10 @@ from initializer.volume.files import require_space
 _SMALLEST_SPACE_CHECK = 2**20
 # An image may hold this much beside its model, whatever the limit on the model's size.
 _LARGEST_BASE_IMAGE = 64 * 2**30
+# The directories that an archive's names imply, each counted as its path's length plus the overhead.
+_DIRECTORY_BYTES_TO_SPARE = 12 * 2**20
+_DIRECTORY_BYTES_FOR_EACH = 512
+_DIRECTORY_OVERHEAD = 100
 
 
 @dataclass
@@ -41,6 +46,18 @@ class Tally:
             )
         if size >= _SMALLEST_SPACE_CHECK and self.folder:
             require_space(self.folder, size, f"unpacking {self.subject}")
+
+    def admit_directories(self, members: Collection[str]) -> None:
+        """Raise if these paths imply far more directories than members. Publishing holds each one's path."""
+        room, seen = _DIRECTORY_BYTES_TO_SPARE + len(members) * _DIRECTORY_BYTES_FOR_EACH, set[str]()
+        for member in members:
+            for directory in takewhile(lambda parent: parent not in seen, paths.parents(member)):
+                seen.add(directory)
+                if (room := room - len(directory) - _DIRECTORY_OVERHEAD) < 0:
+                    raise UnsafeContent(
+                        f"{self.subject} has too many directories for its {len(members)} members",
+                        "pack it again with fewer levels or shorter names.",
+                    )
 
     def add(self, members: int, size: int) -> None:
         self.admit(members, size)

@@ -1,5 +1,6 @@
 """Reads a tar in one pass. tarfile parses it, and is given no header that would cost it much."""
 
+import contextlib
 import re
 import tarfile
 from collections.abc import Callable, Iterator
@@ -11,6 +12,7 @@ from initializer.volume.files import CHUNK
 
 # tarfile keeps a member's long names, extended headers and sparse map in memory, at whatever size they claim.
 _LARGEST_HEADERS = 2**20 + 2**12
+_MAGIC_OFFSET = 257
 _PAX_RECORD = re.compile(rb"(\d{1,20}) [^=]{1,1024}=")
 _LONG_NUMBER = re.compile(rb"(?<!\d)\d{300}")
 _ERRORS = (tarfile.TarError, ValueError, IndexError, KeyError, OverflowError, RecursionError)
@@ -98,7 +100,7 @@ def tar_members(stream: Stream, *, end_optional: bool) -> Iterator[Member]:
             if info.isreg():
                 sparse = archive.extractfile(info) if info.issparse() else None
                 chunks = _chunks(sparse.read if sparse else file.read_some, info.size)
-                yield Member(info.name, "file", info.size, bool(info.mode & 0o100), "", chunks)
+                yield Member(info.name, "file", info.size, bool(info.mode & 0o100), "", chunks, info.mtime)
             elif info.issym() or info.islnk():
                 yield Member(info.name, "symlink" if info.issym() else "hardlink", target=info.linkname)
             elif info.isdir():
@@ -112,6 +114,16 @@ def tar_members(stream: Stream, *, end_optional: bool) -> Iterator[Member]:
     # tarfile takes a damaged or missing header for the end of the archive.
     if file.last_read.strip(b"\0") or not (file.last_read or end_optional):
         raise Damaged("the tar is cut short, or has a damaged header")
+
+
+def holds_a_header(blocks: bytes) -> bool:
+    """Whether one of these whole blocks is a member's header, with its magic word and a right checksum."""
+    for found in re.finditer(b"ustar", blocks):
+        if (start := found.start() - _MAGIC_OFFSET) % tarfile.BLOCKSIZE == 0:
+            with contextlib.suppress(*_ERRORS):
+                tarfile.TarInfo.frombuf(blocks[start : start + tarfile.BLOCKSIZE], "utf-8", "replace")
+                return True
+    return False
 
 
 def _chunks(read: Callable[[int], bytes], size: int) -> Iterator[bytes]:

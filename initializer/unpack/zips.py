@@ -1,5 +1,6 @@
 """Reads a zip. zipfile parses it, but neither loads a huge directory nor decodes without a bound."""
 
+import calendar
 import contextlib
 import copy
 import errno
@@ -27,6 +28,10 @@ _DIRECTORY_BYTES_TO_SPARE = 8 * 2**20
 # zipfile decodes these a whole block at a time, and a block of a few bytes may hold gigabytes.
 _UNBOUNDED = {zipfile.ZIP_BZIP2: "bzip2", zipfile.ZIP_LZMA: "lzma", 93: "zstd", 95: "xz"}
 _LZMA_HEADER = struct.Struct("<4xBI")
+# The end record with its count of members, and Zip64's record and locator, which lie just before it.
+_END = struct.Struct("<10xH10x")
+_END64 = struct.Struct("<4s28xQ16x4s16x")
+_MAX_END = _END64.size + _END.size + 2**16
 
 
 class _Guarded(io.FileIO):
@@ -52,7 +57,21 @@ def open_zip(location: str, tally: Tally) -> Iterator[zipfile.ZipFile]:
         with _reporting_bad_data():
             archive = zipfile.ZipFile(file)
         with archive:
+            if (found := len(archive.filelist)) < (stated := _stated_members(file.fileno())):
+                raise Damaged(f"its end record counts {stated} members, and its directory lists {found}")
             yield archive
+
+
+def _stated_members(descriptor: int) -> int:
+    """The count in the end record. zipfile ignores it, and stops in silence at an entry that is too long."""
+    size = os.fstat(descriptor).st_size
+    tail = os.pread(descriptor, _MAX_END, max(0, size - _MAX_END))
+    end = tail.rfind(b"PK\x05\x06", 0, len(tail) - _END.size + 4)
+    if end >= _END64.size:
+        signature, count, locator = _END64.unpack_from(tail, end - _END64.size)
+        if (signature, locator) == (b"PK\x06\x06", b"PK\x06\x07"):
+            return int(count)
+    return int(_END.unpack_from(tail, end)[0]) if end >= 0 else 0
 
 
 @contextlib.contextmanager
@@ -85,7 +104,15 @@ def zip_members(archive: zipfile.ZipFile) -> Iterator[Member]:
             target = Stream(_chunks(archive, info, window)).read(LONGEST_LINK)
             yield Member(name, "symlink", target=target.decode(errors="replace"))
         else:
-            yield Member(name, "file", info.file_size, bool(mode & 0o100), "", _chunks(archive, info, window))
+            chunks = _chunks(archive, info, window)
+            yield Member(name, "file", info.file_size, bool(mode & 0o100), "", chunks, _date(info))
+
+
+def _date(info: zipfile.ZipInfo) -> float:
+    """In the writer's time zone, which all members share. 1980 is the earliest year, and stands for none."""
+    with contextlib.suppress(ValueError):
+        return calendar.timegm(info.date_time) if info.date_time[0] > 1980 else 0
+    return 0
 
 
 def _name(info: zipfile.ZipInfo) -> str:
