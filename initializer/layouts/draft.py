@@ -1,12 +1,16 @@
 """A model as it will lie in DEST: its source's files, with the changes made so far."""
 
-from collections.abc import Iterable, Mapping
+import posixpath
+from collections.abc import Callable, Iterable, Mapping
+from functools import cached_property
 
+from initializer.core.filters import path_filter
 from initializer.core.layout import Change, Finding, Layout
 from initializer.core.paths import is_reserved, join, parents
 from initializer.core.settings import Settings
 from initializer.layouts.api import Arrangement, Tree
 from initializer.layouts.contents import Contents
+from initializer.layouts.names import folder_of
 
 
 class CannotArrange(Exception):
@@ -38,6 +42,18 @@ class Draft(Contents):
     def is_filtered(self) -> bool:
         """Whether the user's patterns may have left files out on purpose."""
         return bool(self.settings.allow_patterns or self.settings.ignore_patterns)
+
+    def leaves_out(self, name: str, beside: str) -> bool:
+        """Whether the patterns would leave out the file `name`, relative to the directory of `beside`."""
+        if not self.is_filtered:
+            return False
+        path = posixpath.normpath(join(folder_of(self.origin(beside)), name))
+        pairs = (f"{folder}/" if folder else "" for folder in self.tree.pairs)
+        return any(not self._passes(path.removeprefix(pair)) for pair in pairs if path.startswith(pair))
+
+    @cached_property
+    def _passes(self) -> Callable[[str], bool]:
+        return path_filter(self.settings)
 
     def may_move(self, path: str) -> bool:
         """False inside the folder of a further SRC DEST pair, whose place the user has chosen."""

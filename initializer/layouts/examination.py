@@ -1,11 +1,11 @@
 """The order of an examination: fit the model to its server or survey it, then describe it."""
 
 from collections import Counter
-from dataclasses import replace
+from dataclasses import fields, replace
 
 from initializer.core.layout import Finding, Layout
 from initializer.core.settings import Settings
-from initializer.layouts import provenance, servers
+from initializer.layouts import completeness, provenance, servers
 from initializer.layouts.api import Arrangement, Tree
 from initializer.layouts.draft import CannotArrange, Draft
 from initializer.layouts.fitting import fit
@@ -27,7 +27,14 @@ def examine(tree: Tree, settings: Settings) -> Arrangement:
         # Triton's options and the server's libraries describe the model folder, not this one.
         plain = replace(settings, server=None, version_policy=None, runtime=None)
         draft, server = Draft(replace(tree, auxiliary=True), plain), None
-    draft, found, verdict, fitting = _for_server(draft, server) if server else _for_any_server(draft)
+    if server and tree.discovered and tree.discovered.uncertain_because:
+        draft, found, verdict, fitting = _for_likely_server(draft, server, tree.discovered.uncertain_because)
+    else:
+        draft, found, verdict, fitting = _for_server(draft, server) if server else _for_any_server(draft)
+    if not verdict.errors and (gaps := completeness.errors(draft, found, verdict)):
+        messages = {gap.message for gap in gaps}
+        verdict.findings = [*(f for f in verdict.findings if f.message not in messages), *gaps]
+        fitting = ()
     serialisers, requirements = provenance.describe(draft, found, verdict)
     path = verdict.file or found.path
     by_joblib = path.endswith(".joblib") or any(s.joblib and s.path == path for s in serialisers)
@@ -40,7 +47,9 @@ def examine(tree: Tree, settings: Settings) -> Arrangement:
         models=tuple(verdict.models),
         serialisers=serialisers,
         requirements=requirements,
-        findings=_in_order([_as_configured(finding, draft.settings) for finding in verdict.findings]),
+        findings=_in_order(
+            [_as_configured(_stored(finding), draft.settings) for finding in verdict.findings]
+        ),
         changes=draft.changes(),
     )
     return draft.arrangement(layout)
@@ -95,6 +104,33 @@ def _for_any_server(draft: Draft) -> tuple[Draft, Recognised, Verdict, tuple[str
     verdict, fitting = survey(draft, found)
     verdict.findings += refusals
     return draft, found, verdict, fitting
+
+
+def _for_likely_server(
+    draft: Draft, server: str, doubt: str
+) -> tuple[Draft, Recognised, Verdict, tuple[str, ...]]:
+    """For a server that may open another path than DEST. Only what would stop any server stops the run."""
+    settings = draft.settings
+    draft, found, surveyed, fitting = _for_any_server(Draft(draft.tree, replace(settings, server=None)))
+    if surveyed.errors:
+        return draft, found, surveyed, fitting
+    draft.settings = settings
+    answer = judge(draft, servers.load(server).check)
+    if not answer.errors:
+        return draft, found, answer, tuple(dict.fromkeys((server, *fitting)))
+    fix = f"Nothing was arranged or refused, because {doubt}. To have it done, set --server {server}."
+    answer.findings = [
+        replace(f, severity="warning", fix=f"{f.fix} {fix}") if f.severity == "error" else f
+        for f in answer.findings
+    ]
+    # What is not sure to be opened is no reason to refuse the server's libraries either.
+    answer.opened.clear()
+    return draft, found, answer, fitting
+
+
+def _stored(finding: Finding) -> Finding:
+    """The finding with only the fields that a manifest holds."""
+    return Finding(**{field.name: getattr(finding, field.name) for field in fields(Finding)})
 
 
 def _as_configured(finding: Finding, settings: Settings) -> Finding:

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 from initializer.core.paths import join
 from initializer.layouts.draft import Draft
-from initializer.layouts.names import listed, place
+from initializer.layouts.formats.missing import Missing
+from initializer.layouts.names import folder_of, listed, place
 from initializer.layouts.verdict import Verdict
 
 
@@ -38,4 +39,10 @@ def report_missing(
 def report_dangling(verdict: Verdict, source: str, target: str) -> None:
     """The file `source` refers to `target`, which is not in the tree."""
     fix = "upload the model's whole folder, and check the allow and ignore patterns."
-    verdict.error("missing-file", f"{source} names {target}, which is not there", fix, source)
+    message, name = (
+        f"{source} names {target}, which is not there",
+        target.removeprefix(f"{folder_of(source)}/"),
+    )
+    verdict.findings.append(
+        Missing(severity="error", code="missing-file", message=message, fix=fix, path=source, names=(name,))
+    )

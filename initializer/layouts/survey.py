@@ -9,8 +9,9 @@ from initializer.layouts.fitting import fit
 from initializer.layouts.formats import UNKNOWN
 from initializer.layouts.judging import DAMAGE, judge
 from initializer.layouts.mending import backslash_names
-from initializer.layouts.names import listed
+from initializer.layouts.names import listed, name_of
 from initializer.layouts.recognition import Recognised, is_adapters, servers_to_ask
+from initializer.layouts.shards import is_left_behind, is_left_out
 from initializer.layouts.verdict import Verdict
 
 # These say only that a server looks elsewhere or needs more. The model may suit a server of the user's own.
@@ -26,6 +27,7 @@ _PLACEMENT = frozenset(
         "no-class",
     }
 )
+_NETWORKS = ("huggingface", "savedmodel")
 
 
 def survey(draft: Draft, found: Recognised) -> tuple[Verdict, tuple[str, ...]]:
@@ -37,10 +39,11 @@ def survey(draft: Draft, found: Recognised) -> tuple[Verdict, tuple[str, ...]]:
     for name in fitting or answers:
         verdict.findings += (f for f in answers[name].findings if f.severity != "error")
         verdict.opened |= answers[name].opened
+        verdict.passed_over |= answers[name].passed_over
     if is_adapters(draft, found):
         verdict.findings += _check_adapters(draft)
     elif not fitting:
-        verdict.findings += _damage(draft, answers)
+        verdict.findings += _damage(draft, found, answers)
     if refusals and not verdict.errors:
         _report_refusals(draft, verdict, refusals, some_fit=bool(fitting))
     if found.format == UNKNOWN and not answers and not verdict.errors:
@@ -80,7 +83,7 @@ def _report_refusals(
             verdict.warn(error.code, f"for {name}: {error.message}", error.fix, error.path)
 
 
-def _damage(draft: Draft, answers: dict[str, Verdict]) -> list[Finding]:
+def _damage(draft: Draft, found: Recognised, answers: dict[str, Verdict]) -> list[Finding]:
     """The faults in the files that would be opened. They are errors if no server could load the model."""
     faults: list[Finding] = []
     for name, answer in answers.items():
@@ -95,14 +98,28 @@ def _damage(draft: Draft, answers: dict[str, Verdict]) -> list[Finding]:
     if not faults:
         return loose.check(draft)
     others = (_ask(draft, name) for name in servers.NAMES if name not in answers)
-    if any(other.opened and not other.errors for other in others) or loose.has_sound_export(draft):
+    if any(_loads_instead(draft, other, found, faults) for other in others) or loose.has_sound_export(draft):
         return []
-    return faults
+    lacks_variables = found.format == "savedmodel" and all(fault.code == "missing-file" for fault in faults)
+    return [] if lacks_variables and loose.has_other_weights(draft) else faults
+
+
+def _loads_instead(draft: Draft, other: Verdict, found: Recognised, faults: list[Finding]) -> bool:
+    """Whether another server's model may be the one that is meant, with the faulty files left over.
+
+    A label_encoder.pkl beside half of a network is part of that model.
+    """
+    is_accessory = found.format in _NETWORKS and other.file and not name_of(other.file).startswith("model.")
+    if is_accessory and not all(is_left_behind(draft, fault) for fault in faults):
+        return False
+    return bool(other.opened) and not other.errors
 
 
 def _damage_among(draft: Draft, errors: list[Finding]) -> list[Finding]:
-    left_out = "missing-file" if draft.is_filtered else None
-    return [error for error in errors if error.code in DAMAGE and error.code != left_out]
+    """A missing file is no damage if the user's patterns left it out, unless it is one of several shards."""
+    return [
+        e for e in errors if e.code in DAMAGE and not (e.code == "missing-file" and is_left_out(draft, e))
+    ]
 
 
 def _in_source_terms(arranged: Draft, finding: Finding) -> Finding:

@@ -3,7 +3,6 @@
 from dataclasses import replace
 from typing import BinaryIO
 
-from initializer.core.paths import parents
 from initializer.core.settings import Settings
 from initializer.layouts import servers
 from initializer.layouts.api import Tree
@@ -30,7 +29,7 @@ def unneeded(tree: Tree, settings: Settings) -> frozenset[str]:
     skipped = frozenset(
         draft.origin(path)
         for path, size in draft.files.items()
-        if ("/" in path or size > _SMALL) and draft.may_move(path) and _is_passed_over(verdict, path)
+        if ("/" in path or size > _SMALL) and draft.may_move(path) and verdict.is_passed_over(path)
     ).intersection(tree.files)
     kept = {path: size for path, size in tree.files.items() if path not in skipped}
     trimmed, again = fit(Draft(replace(tree, files=kept), settings), name)
@@ -46,10 +45,6 @@ def _without_weights(tree: Tree) -> Tree:
         return tree.open(path)
 
     return replace(tree, open=open_small)
-
-
-def _is_passed_over(verdict: Verdict, path: str) -> bool:
-    return path not in verdict.opened and not verdict.passed_over.isdisjoint((path, *parents(path)))
 
 
 def _opened(draft: Draft, verdict: Verdict) -> dict[str, str]:

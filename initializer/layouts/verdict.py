@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field, replace
 
 from initializer.core.layout import Finding, Model
+from initializer.core.paths import parents
 
 
 @dataclass
@@ -26,6 +27,9 @@ class Verdict:
     def passes_over(self, path: str) -> None:
         """Record that --only-needed may skip this file or folder, except for what is opened in it."""
         self.passed_over.add(path)
+
+    def is_passed_over(self, path: str) -> bool:
+        return path not in self.opened and not self.passed_over.isdisjoint((path, *parents(path)))
 
     def unchecked(self, path: str, why: str) -> None:
         """Record that a limit of ours skipped a check."""

@@ -192,7 +192,8 @@ def test_a_restart_keeps_the_arrangement_and_another_server_replaces_it(tmp_path
 def test_a_file_already_in_the_destination_counts_as_the_server_would_count_it(tmp_path):
     write_tree(tmp_path / "dest", {"old.pkl": s.PICKLE})
     delivery = deliver(tmp_path, {"model.joblib": s.PICKLE}, "--server", "sklearnserver")
-    delivery.result.fails(Exit.BAD_LAYOUT, "model.joblib, old.pkl")
+    delivery.result.ok("moved old.pkl", "it would hide the model")
+    assert [name for name in delivery.files if name.endswith((".pkl", ".joblib"))] == ["model.joblib"]
 
 
 @pytest.mark.parametrize(

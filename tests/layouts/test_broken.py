@@ -39,6 +39,7 @@ LARGE_HEADER = safetensors(tensors=20_000)
         ({"model.pt": s.STATE_DICT[:-30]}, "lost its end"),
         ({INDEX: shard_index(FIRST, SECOND), FIRST: safetensors()}, f"missing: {SECOND}"),
         ({INDEX: shard_index(FIRST, SECOND, tensors=9000), FIRST: safetensors()}, f"missing: {SECOND}"),
+        ({FIRST: safetensors()}, "only 1 of 2 shards"),
         ({"llm/pytorch_model.bin.index.json": shard_index("a.bin")}, "missing: llm/a.bin"),
     ],
 )
@@ -65,7 +66,7 @@ def test_the_switch_does_not_cover_the_file_that_a_named_server_loads(tmp_path):
         ({INDEX: shard_index(FIRST, SECOND), FIRST: safetensors(), SECOND: LARGE_HEADER}, []),
         (s.TRANSFORMER | {"card.html": b"<html></html>", "banner.png": s.LFS_POINTER}, []),
         (s.TRANSFORMER | {"pytorch_model.bin.index.json": shard_index("a.bin")}, []),
-        ({FIRST: safetensors()}, ["incomplete-shards"]),
+        ({f"fp8/{FIRST}": safetensors(), "bf16/model.safetensors": safetensors()}, ["incomplete-shards"]),
         ({"a.safetensors": noise(999)}, ["wrong-format"]),
         ({"q4.gguf": s.GGUF, "q8.gguf": s.LFS_POINTER}, ["lfs-pointer"]),
     ],

@@ -43,9 +43,10 @@ def test_other_formats_and_checkpoints_are_skipped_and_the_rest_is_kept(server):
 
 @pytest.mark.parametrize(
     ("server", "expected"),
-    [("transformers", {"consolidated.safetensors"}), ("vllm", set(SHARDS)), ("huggingface", set())],
+    [("transformers", {"consolidated.safetensors"}), ("vllm", set()), ("huggingface", set())],
 )
 def test_each_loader_keeps_its_own_choice(server, expected):
+    """vLLM 0.11 opens the shards, and later releases the consolidated file."""
     files = without(MODEL, "model.safetensors") | SHARDS | INDEX | {"consolidated.safetensors": LARGE}
     assert skipped(files, server) == expected
 

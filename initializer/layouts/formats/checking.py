@@ -9,6 +9,7 @@ from typing import NamedTuple
 from initializer.core.layout import Finding
 from initializer.core.text import some_of
 from initializer.layouts.formats.kinds import UNKNOWN, kind_by_content, stand_in
+from initializer.layouts.formats.missing import Missing
 from initializer.layouts.formats.reading import (
     UPLOAD_AGAIN,
     Fault,
@@ -165,21 +166,24 @@ def _resolve(path: str, reference: Reference) -> str:
 def _missing(
     path: str, targets: Sequence[tuple[str, Reference]], sizes: Mapping[str, int]
 ) -> Iterator[Finding]:
-    groups: dict[tuple[str, Severity], set[str]] = {}
+    groups: dict[tuple[str, Severity], dict[str, str]] = {}
     for target, reference in targets:
         if target.partition("/")[0] == "..":
             message = f"{path} names {reference.name[:200]}, which is outside the model's directory"
             fix = "save the model again with its files beside it."
             yield Finding(severity="warning", code="missing-file", message=message, fix=fix, path=path)
         elif target not in sizes and reference.code_if_missing:
-            groups.setdefault((reference.code_if_missing, reference.severity), set()).add(target[:300])
+            group = groups.setdefault((reference.code_if_missing, reference.severity), {})
+            group[target[:300]] = reference.name[:300]
     for (code, severity), names in groups.items():
         total = sum(reference.code_if_missing == code for _, reference in targets)
         noun = "shards" if code == "missing-shard" else "files"
         count = f"{total} {noun}, of which {len(names)} are" if total > 1 else "a file that is"
         message = f"{path} names {count} missing: {some_of(sorted(names), 8)}"
         fix = "upload what is missing, or wait for the upload to end; check that no pattern leaves it out."
-        yield Finding(severity=severity, code=code, message=message, fix=fix, path=path)
+        yield Missing(
+            severity=severity, code=code, message=message, fix=fix, path=path, names=(*names.values(),)
+        )
 
 
 def _too_short(path: str, size: int, open: Open, needed_by: str, needed: int) -> Finding:

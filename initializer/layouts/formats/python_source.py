@@ -3,16 +3,24 @@
 import ast
 import re
 import warnings
+from itertools import islice
 
 from initializer.layouts.formats.reading import Fault, Reader, Unchecked
 
 _LONGEST = 256 * 1024
+# The parser takes up to 1.4 KiB for each token. Words in comments and strings are counted too.
+_MAX_TOKENS = 32_000
+_TOKEN = re.compile(rb"\w+|[^\w \t]")
+
+
+def is_too_long(source: bytes) -> bool:
+    """Whether parsing it could take more memory than a run may."""
+    return any(islice(_TOKEN.finditer(source), _MAX_TOKENS, None))
 
 
 def read(reader: Reader) -> None:
-    if reader.size > _LONGEST:
+    if reader.size > _LONGEST or is_too_long(source := reader.take(reader.size)):
         raise Unchecked("it is too long to parse")
-    source = reader.take(reader.size)
     try:
         with warnings.catch_warnings(action="ignore"):
             ast.parse(source)

@@ -1,5 +1,6 @@
 """TensorFlow's SavedModel: a protobuf graph, an index of its variables, and the shards that hold them."""
 
+import posixpath
 import re
 from collections.abc import Iterator
 
@@ -74,8 +75,9 @@ def read_index(reader: Reader) -> Iterator[Reference]:
             ends[shard] = max(ends.get(shard, 0), numbers.get(_OFFSET, 0) + numbers[_SIZE])
             if len(ends) > _MOST_SHARDS:
                 raise Unchecked("it names too many files")
+    stem = posixpath.basename(reader.path).removesuffix(".index")
     for number, size in sorted(ends.items()):
-        yield Reference(f"variables.data-{number:05}-of-{count:05}", None, size, "missing-shard")
+        yield Reference(f"{stem}.data-{number:05}-of-{count:05}", None, size, "missing-shard")
 
 
 def _table(reader: Reader) -> Iterator[tuple[bytes, int]]:

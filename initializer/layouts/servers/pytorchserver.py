@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from initializer.layouts import python_source
 from initializer.layouts.arranging import lift_model_file, rename
 from initializer.layouts.draft import Draft
+from initializer.layouts.formats.python_source import is_too_long
 from initializer.layouts.missing import open_first
 from initializer.layouts.names import listed
 from initializer.layouts.verdict import Verdict
@@ -63,6 +64,9 @@ def _check_class(draft: Draft, verdict: Verdict, path: str, source: bytes) -> No
     wanted = draft.settings.model_class
     if source:
         verdict.opens(path)
+    if is_too_long(source):
+        verdict.unchecked(path, "it is too long to parse")
+        return
     try:
         statements = list(python_source.top_level(source))
     except SyntaxError as error:

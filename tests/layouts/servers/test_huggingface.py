@@ -109,7 +109,13 @@ CASES = {
     "a pooling step that is missing": (
         PLAIN | {"modules.json": b'[{"type": "sentence_transformers.models.Pooling", "path": "1_Pooling"}]'},
         ["missing-file"],
+        ["missing-file"],
         ["missing-file?"],
+    ),
+    "a pooling step that no list of steps names": (
+        PLAIN | {"1_Pooling/config.json": b"{}"},
+        ["missing-file"],
+        ["missing-file"],
         ["missing-file?"],
     ),
     "only the ONNX copy was pulled": (
@@ -162,10 +168,41 @@ def test_of_several_checkpoints_none_is_chosen():
     ]
 
 
-def test_a_filter_may_ask_for_the_tokenizer_alone():
-    files = BARE | {INDEX: shard_index(FIRST, SECOND)}
-    assert examined(BARE, "vllm", allow_patterns=("*.json", "*.txt")).problems == ["no-model?"]
-    assert examined(files, "vllm", allow_patterns=("*.json", "*.txt")).problems == ["unused-index?"]
+@pytest.mark.parametrize(
+    ("files", "code"), [(BARE, "no-model"), (BARE | {INDEX: shard_index(FIRST, SECOND)}, "unused-index")]
+)
+def test_a_filter_may_ask_for_the_tokenizer_alone_unless_a_server_needs_weights(files, code):
+    patterns = ("*.json", "*.txt")
+    assert examined(files, allow_patterns=patterns).codes("error") == []
+    for server in ("transformers", "vllm", "huggingface"):
+        assert examined(files, server, allow_patterns=patterns).problems == [code]
+    assert examined(files, "vllm", {"foreign": [WEIGHTS]}, allow_patterns=patterns).problems == [f"{code}?"]
+
+
+def test_an_index_whose_shards_are_filtered_out_does_not_hide_the_other_weights():
+    pickled = BARE | {"pytorch_model.bin": s.STATE_DICT}
+    files = pickled | {INDEX: shard_index(FIRST, SECOND)}
+    result = examined(files, "transformers", ignore_patterns=("*.safetensors",))
+    assert (result.problems, result.files) == ([], pickled)
+
+
+def test_a_tokenizer_is_needed_whatever_the_patterns_and_may_be_in_the_destination_already():
+    files = without(PLAIN, "vocab.txt")
+    assert examined(files, "vllm", ignore_patterns=("*.txt",)).problems == ["no-tokenizer"]
+    assert examined(files, "vllm", {"foreign": ["tokenizer.json"]}).problems == []
+
+
+@pytest.mark.parametrize(
+    ("other", "problems"),
+    [
+        (safetensors()[:-1] + b"\1", ["mixed-weights"]),
+        (safetensors(), ["mixed-weights?"]),
+        (safetensors()[:-1].replace(b"F32", b"I32") + b"\1", ["mixed-weights?"]),
+    ],
+    ids=["another version", "a copy", "another type"],
+)
+def test_vllm_is_not_given_two_versions_of_a_tensor(other, problems):
+    assert examined(PLAIN | {"model-00001-of-00001.safetensors": other}, "vllm").problems == problems
 
 
 def test_an_index_of_any_size_is_followed():

@@ -63,6 +63,16 @@ def test_a_name_alone_is_written_and_only_if_the_controller_is_not_known_to_give
     assert examined(files, "mlserver", model_name="iris", mlserver_runtime=SKLEARN).files == files
 
 
+def test_invalid_settings_do_not_let_another_model_load_in_place_of_theirs():
+    files = {"model.pkl": s.PICKLE, "v2/model.pkl": s.PICKLE}
+    cut = examined(files | {SETTINGS: settings(uri="v2")[:-1]}, "mlserver", mlserver_runtime=SKLEARN)
+    assert cut.problems == ["truncated"]
+    unquoted = examined(
+        files | {SETTINGS: settings(uri="v2", version=2)}, "mlserver", mlserver_runtime=SKLEARN
+    )
+    assert (unquoted.problems, unquoted.layout.path) == ([], "v2/model.pkl")
+
+
 def test_the_known_runtime_settles_which_file_is_the_model():
     files = {"a.joblib": s.PICKLE, "b.cbm": s.CATBOOST}
     result = examined(files, "mlserver", mlserver_runtime="mlserver_catboost.CatboostModel")

@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from initializer.core.paths import join
 from initializer.layouts import python_source
 from initializer.layouts.draft import Draft
+from initializer.layouts.formats.python_source import is_too_long
 from initializer.layouts.verdict import Verdict
 
 _MOST_MODULES = 64
@@ -50,7 +51,7 @@ def follow(
 def _relative_imports(content: bytes) -> list[tuple[str, str]]:
     """The module and the name of each unconditional import from a neighbouring file."""
     try:
-        nodes = list(python_source.top_level(content))
+        nodes = [] if is_too_long(content) else list(python_source.top_level(content))
     except SyntaxError:
         return []
     return [

@@ -17,19 +17,22 @@ _WITHOUT_VOCABULARY = ("byt5", "canine", "perceiver", "dia", "myt5")
 _NOT_ONLY_TEXT = ("vision_config", "audio_config", "image_size", "num_channels", "num_mel_bins")
 
 
-def check(draft: Draft, verdict: Verdict, folder: str, config: dict[str, Any]) -> None:
+def check(
+    draft: Draft, verdict: Verdict, folder: str, config: dict[str, Any], *, text_only: bool = False
+) -> None:
     """`config` is the model's configuration, which shows what it needs. It is empty if that is unknown."""
-    # A further pair, or the server's own options, may bring what a filter leaves out.
-    report = verdict.warn if draft.tree.one_of_several or draft.is_filtered else verdict.error
-    present = [path for name in _PROCESSOR_CONFIGS if (path := join(folder, name)) in draft.files]
+    # A further pair may bring what is not here. With no server named, so may whoever wrote the patterns.
+    may_be_elsewhere = draft.tree.one_of_several or (draft.is_filtered and not draft.settings.server)
+    report = verdict.warn if may_be_elsewhere else verdict.error
+    present = [join(folder, name) for name in _PROCESSOR_CONFIGS if name in draft.seen_in(folder)]
     needs_tokenizer = _takes_text(config, has_processor=bool(present))
     if not _open_tokenizer(draft, verdict, folder, str(config.get("model_type"))) and needs_tokenizer:
-        fix = "call the tokenizer's save_pretrained on the same folder."
+        fix = "call the tokenizer's save_pretrained on the same folder, and let no pattern leave it out."
         if not (draft.tree.one_of_several and draft.settings.server):
             report("no-tokenizer", f"{place(folder)} has no tokenizer.json or other vocabulary", fix)
     needs_processor = any(config.get(key) for key in _NOT_ONLY_TEXT)
     # A model with code of its own may prepare images in that code.
-    if needs_processor and not present and "auto_map" not in config:
+    if needs_processor and not present and "auto_map" not in config and not text_only:
         fix = "call the processor's save_pretrained on the same folder."
         report(
             "no-processor", f"the model takes images or sound, and there is no {_PROCESSOR_CONFIGS[0]}", fix
@@ -54,7 +57,7 @@ def _open_tokenizer(draft: Draft, verdict: Verdict, folder: str, model_type: str
     if (settings is not None or path not in draft.files) and "added_tokens_decoder" not in (settings or {}):
         for name in ("special_tokens_map.json", "added_tokens.json"):
             open_json(draft, verdict, join(folder, name))
-    names = draft.files_in(folder)
+    names = draft.seen_in(folder)
     if "tokenizer.json" in names:
         verdict.opens(join(folder, "tokenizer.json"), "json")
         return True

@@ -1,27 +1,30 @@
 """The modules.json of a sentence-transformers model, which names a folder for each step after the encoder."""
 
 import json
+from dataclasses import replace
 from functools import partial
 
 from initializer.core.paths import join
 from initializer.layouts.draft import Draft
-from initializer.layouts.judging import judge
+from initializer.layouts.judging import DAMAGE, judge
 from initializer.layouts.missing import report_dangling
 from initializer.layouts.servers.huggingface.config import open_json
 from initializer.layouts.servers.huggingface.weights import open_weights
 from initializer.layouts.verdict import Verdict
 
 _MOST_MODULES = 64
+_SETTINGS = ("sentence_bert_config.json", "config_sentence_transformers.json")
 
 
 def check(draft: Draft, verdict: Verdict, folder: str) -> None:
     if (path := join(folder, "modules.json")) not in draft.files:
         if join(folder, "1_Pooling/config.json") in draft.files:
             message = "there is a 1_Pooling/ and no modules.json, so the model's own pooling will not be used"
-            verdict.warn("missing-file", message, "upload all that the model's save method wrote.")
+            report = verdict.error if draft.settings.server else verdict.warn
+            report("missing-file", message, "upload all that the model's save method wrote.")
         return
     verdict.opens(path, "json")
-    for name in ("sentence_bert_config.json", "config_sentence_transformers.json"):
+    for name in _SETTINGS:
         open_json(draft, verdict, join(folder, name))
     for kind, step in _steps(draft, folder):
         if kind not in ("Pooling", "Dense", "Normalize"):
@@ -44,8 +47,13 @@ def has_no_encoder_at_top(draft: Draft, folder: str) -> bool:
 
 
 def advise(draft: Draft, verdict: Verdict, folder: str) -> None:
-    """For a server that reads these files only for some tasks, so that a fault in them is a warning."""
-    verdict.findings += judge(draft, partial(check, folder=folder)).as_warnings()
+    """For vLLM, which passes over a step that is missing or damaged, and then gives other embeddings."""
+    for finding in judge(draft, partial(check, folder=folder)).findings:
+        # It can do without the files of settings beside modules.json.
+        is_step = finding.path not in [join(folder, name) for name in _SETTINGS]
+        is_fatal = draft.settings.server and is_step and finding.code in DAMAGE
+        is_waived = finding.severity == "error" and not is_fatal
+        verdict.findings.append(replace(finding, severity="warning") if is_waived else finding)
 
 
 def _steps(draft: Draft, folder: str) -> list[tuple[str, str]]:

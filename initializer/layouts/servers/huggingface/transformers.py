@@ -17,7 +17,7 @@ from initializer.layouts.servers.huggingface.config import (
     report_no_config,
 )
 from initializer.layouts.servers.huggingface.weights import SAFETENSORS, SAFETENSORS_INDEX
-from initializer.layouts.shards import series_of
+from initializer.layouts.shards import is_unused_index, series_of
 from initializer.layouts.verdict import Verdict
 
 # In the order that transformers tries them, unless the configuration's transformers_weights names a file.
@@ -63,6 +63,9 @@ def check_model(draft: Draft, verdict: Verdict, folder: str) -> dict[str, Any] |
 
 def arrange(draft: Draft) -> None:
     weights.lift_model(draft)
+    present = [name for name in _WEIGHTS if name in draft.files]
+    if len(present) > 1 and is_unused_index(draft, present[0]):
+        draft.drop(present[:1], f"the patterns leave out its shards, and it hides {present[1]}")
     make_weights_reachable(draft)
 
 

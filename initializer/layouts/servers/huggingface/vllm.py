@@ -29,12 +29,16 @@ def check(draft: Draft, verdict: Verdict) -> None:
     _open_weights(draft, verdict, is_mistral=is_mistral)
     if config is not None:
         weights.pass_over_the_rest(draft, verdict, "")
+    if is_mistral:
+        # Older releases, such as 0.11, take no notice of Mistral's format and open the other weights.
+        verdict.passed_over -= {*_matching(names, "*.safetensors"), SAFETENSORS_INDEX}
     if is_mistral and (
         own := [name for name in names if name == "tekken.json" or "tokenizer.model.v" in name]
     ):
         verdict.opens(own[0])
     else:
-        preprocessors.check(draft, verdict, "", config or {})
+        text_only = bool(draft.tree.discovered and draft.tree.discovered.text_only)
+        preprocessors.check(draft, verdict, "", config or {}, text_only=text_only)
     sentence_modules.advise(draft, verdict, "")
 
 
@@ -83,10 +87,21 @@ def _open_weights(draft: Draft, verdict: Verdict, *, is_mistral: bool) -> None:
             weights.open_weights(draft, verdict, name)
         series = series_of(found)
         sets = len(series) + len(found) - sum(map(len, series.values()))
-        if not weights.report_incomplete(verdict, found) and sets > 1 and "model.safetensors" in found:
-            message = f"with no index, vLLM will load all of {listed(found)} as one model"
-            fix = "remove those that are not the model's, or leave them out with STORAGE_IGNORE_PATTERNS."
-            verdict.warn("mixed-weights", message, fix)
+        if not weights.report_incomplete(verdict, found) and sets > 1:
+            _check_overlap(draft, verdict, found, is_suspect=len(series) > 1 or "model.safetensors" in found)
+
+
+def _check_overlap(draft: Draft, verdict: Verdict, paths: list[str], *, is_suspect: bool) -> None:
+    """Of a tensor that two files hold, vLLM keeps whichever it reads last."""
+    from initializer.layouts.formats.safetensors import find_conflict
+
+    message = f"with no index, vLLM will load all of {listed(paths)} as one model"
+    fix = "remove those that are not the model's, or leave them out with STORAGE_IGNORE_PATTERNS."
+    if conflict := find_conflict({path: draft.files[path] for path in paths}, draft.open):
+        first, second, tensor = conflict
+        verdict.error("mixed-weights", f"{message}, and {first} and {second} differ in {tensor[:100]}", fix)
+    elif is_suspect:
+        verdict.warn("mixed-weights", message, fix)
 
 
 def _check_gguf(verdict: Verdict, names: list[str]) -> bool:

@@ -8,7 +8,7 @@ from initializer.layouts.draft import Draft
 from initializer.layouts.missing import report_missing
 from initializer.layouts.names import folder_of
 from initializer.layouts.servers.huggingface.config import ADAPTER_CONFIG, CONFIG
-from initializer.layouts.shards import incomplete_series, report_unused_index
+from initializer.layouts.shards import KEEP_THE_WEIGHTS, incomplete_series, needs_weights, report_unused_index
 from initializer.layouts.verdict import Verdict
 
 SAFETENSORS = "model.safetensors"
@@ -29,23 +29,25 @@ _OTHER_FOLDERS = re.compile(
 def open_weights(draft: Draft, verdict: Verdict, path: str) -> None:
     if not path.endswith(".index.json"):
         verdict.opens(path, "safetensors" if path.endswith(".safetensors") else "pytorch")
-    elif not report_unused_index(draft, verdict, path):
+    elif not report_unused_index(draft, verdict, path, is_opened=True):
         verdict.opens(path, "shard-index")
 
 
 def report_incomplete(verdict: Verdict, paths: list[str]) -> bool:
     """Report shards with no index whose names show that some are missing, and return whether any are."""
-    messages = list(incomplete_series(paths))
-    for message in messages:
-        verdict.error("missing-shard", message, "upload the rest, or wait for the upload to end.")
-    return bool(messages)
+    errors = list(incomplete_series(paths))
+    verdict.findings += errors
+    return bool(errors)
 
 
 def report_no_weights(draft: Draft, verdict: Verdict, folder: str, wanted: str) -> None:
     names = draft.files_in(folder)
     if draft.is_filtered and not any(name.endswith((".safetensors", "model.bin")) for name in names):
-        fix = "check the allow and ignore patterns, unless only the tokenizer is wanted."
-        verdict.warn("no-model", "the patterns leave no weights", fix)
+        if needs_weights(draft):
+            verdict.error("no-model", f"the patterns leave no {wanted}", KEEP_THE_WEIGHTS)
+        else:
+            fix = "check the allow and ignore patterns, unless only the tokenizer is wanted."
+            verdict.warn("no-model", "the patterns leave no weights", fix)
     elif "training_args.bin" in names and not any(name.endswith(".safetensors") for name in names):
         fix = "wait for the training to end and call save_model, or point the URI at a checkpoint."
         verdict.error("no-model", f"there is no {wanted} beside Trainer's own files", fix)

@@ -29,6 +29,8 @@ def check(draft: Draft, verdict: Verdict, folder: str = "") -> None:
         verdict.error("invalid-config", f"{path} cannot be read: {error}", "log the model again.", path)
         return
     if flavors is None:
+        if mlmodel.is_too_long(draft, path):
+            verdict.unchecked(path, "it is too long to parse")
         return
     if not isinstance(flavors.get("python_function", {}).get("loader_module"), str):
         fix = "log a model that has a predict method, or wrap it in an mlflow.pyfunc.PythonModel."

@@ -26,6 +26,11 @@ _FILE_FORMATS = {
 }
 
 
+def _text(value: object) -> str:
+    """A value that should be a string. Printing any other would expand its YAML aliases without bound."""
+    return value if isinstance(value, str) else ""
+
+
 @dataclass
 class Walk:
     draft: Draft
@@ -41,7 +46,7 @@ class Walk:
 
     def follow(self) -> None:
         function = self.flavors.get("python_function", {})
-        flavor = str(function.get("loader_module")).removeprefix("mlflow.")
+        flavor = _text(function.get("loader_module")).removeprefix("mlflow.")
         own = self.flavors.get(flavor, {})
         if (path := self._find(function.get("python_model"))) and path in self.draft.files:
             self.verdict.opens(path, "pickle")
@@ -127,7 +132,7 @@ class Walk:
             report_dangling(self.verdict, self.description, path)
         elif (name := self.draft.config(path)) is not None:
             self.verdict.opens(path)
-            declared = str(self.flavors["python_function"].get("pickle_module_name")).encode()
+            declared = _text(self.flavors["python_function"].get("pickle_module_name")).encode()
             if not re.fullmatch(rb"\w[\w.]*", name) or (name != declared and declared.startswith(name)):
                 message = f"{path} does not hold the name of a module"
                 self.verdict.error("damaged", message, "upload the file again.", path)
@@ -155,7 +160,7 @@ class Walk:
             transformers.check_model(self.draft, self.verdict, path)
             components = own.get("components")
             for component in components[:8] if isinstance(components, list) else ():
-                if part := self._find(f"components/{component}"):
+                if part := self._find(f"components/{_text(component)}"):
                     preprocessors.check(self.draft, self.verdict, part, {})
 
     def _check_optional(self, function: dict[str, Any]) -> None:

@@ -1,6 +1,7 @@
 """Reads an MLflow model's own description of itself."""
 
 import contextlib
+import functools
 import re
 from typing import Any
 
@@ -14,6 +15,8 @@ _REQUIREMENT = re.compile(
     r"\s*([A-Za-z0-9][\w.-]*)(?:\[[\w,. -]*\])?\s*([=<>!~][=<>!~\w.*+, -]*?)?\s*(?:$|[;#@\\]|--)"
 )
 _MOST_REQUIREMENTS = 500
+_MAX_BRACKETS = 32
+_MAX_TOKENS = 10_000
 
 
 def flavors(draft: Draft, folder: str) -> dict[str, dict[str, Any]] | None:
@@ -57,19 +60,47 @@ def _conda_requirements(draft: Draft, folder: str) -> list[str]:
     return lines
 
 
+class _TooLong(Exception):
+    """The document has more tokens than we parse."""
+
+
 class _Loader(yaml.SafeLoader):
+    def fetch_more_tokens(self) -> None:
+        """Each token costs the scanner a pass over the brackets that are open, so both are limited."""
+        if self.flow_level > _MAX_BRACKETS:
+            raise yaml.YAMLError("it is nested too deeply")
+        if self.tokens_taken > _MAX_TOKENS:
+            raise _TooLong
+        super().fetch_more_tokens()
+
     def flatten_mapping(self, node: yaml.MappingNode) -> None:
         """Merge keys are left out: MLflow writes none, and a few nested ones expand without bound."""
         node.value = [pair for pair in node.value if pair[0].tag != "tag:yaml.org,2002:merge"]
 
 
+# No rule reads a whole number, and one in base 60 takes quadratic time.
+_Loader.add_constructor("tag:yaml.org,2002:int", lambda _loader, _node: 0)
+
+
+def is_too_long(draft: Draft, path: str) -> bool:
+    content = draft.config(path)
+    return content is not None and _parse(content) is None
+
+
 def _mapping(draft: Draft, path: str) -> dict[str, Any] | None:
-    if (content := draft.config(path)) is None:
-        return None
+    document = None if (content := draft.config(path)) is None else _parse(content)
+    if isinstance(document, str):
+        raise ValueError(document)
+    return document
+
+
+@functools.lru_cache(maxsize=4)
+def _parse(content: bytes) -> dict[str, Any] | str | None:
+    """The mapping, or why it is none, or None if it is too long. Several rules ask about the same file."""
     try:
         document = yaml.load(content, _Loader)
+    except _TooLong:
+        return None
     except Exception:  # Besides YAMLError, its constructors let through whatever a bad scalar raises.
-        raise ValueError("it is not valid YAML") from None
-    if not isinstance(document, dict):
-        raise ValueError("it is not a YAML mapping")
-    return document
+        return "it is not valid YAML, or is nested too deeply"
+    return document if isinstance(document, dict) else "it is not a YAML mapping"

@@ -118,7 +118,11 @@ def _falls_back(draft: Draft, parsed: Verdict) -> bool:
     if draft.settings.mlserver_runtime == AUTO or (can_be_mended and not configured_runtime(draft)):
         return False
     default = judge(draft, default_model.check)
-    return bool(default.opened) and not default.errors
+    if not default.opened or default.errors:
+        return False
+    # What loads in their place must be the model that the settings mean, and not an older one beside it.
+    meant = (settings.stated_target(draft, error.path) for error in parsed.errors if error.path)
+    return all(target in (None, "", *default.opened) for target in meant)
 
 
 def _check_model(draft: Draft, verdict: Verdict, model: ModelSettings) -> None:

@@ -65,7 +65,7 @@ def follow(draft: Draft, verdict: Verdict, runtime: str, target: str) -> None:
 
         # With Optimum, which a variable can switch on, it reads ONNX instead.
         if not any(name.endswith(".onnx") for name in draft.files_in(target)):
-            transformers.check(draft, verdict, target)
+            transformers.check_with_preprocessors(draft, verdict, target)
 
 
 def likely(draft: Draft) -> list[str]:

@@ -2,6 +2,7 @@
 
 import json
 import posixpath
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -61,6 +62,15 @@ def encoded(document: dict[str, Any]) -> bytes:
 def find_all(draft: Draft) -> list[str]:
     """MLServer searches at any depth, but not in hidden folders."""
     return [path for path in draft.named(NAME) if "/." not in f"/{path}"]
+
+
+def stated_target(draft: Draft, path: str) -> str | None:
+    """The file or directory that an invalid settings file gives as its uri, if that is there."""
+    content = draft.config(path) or b""
+    text = content.decode(json.detect_encoding(content), "replace")
+    uri = re.search(r"""["']uri["']\s*:\s*["']([^"'\n]+)["']""", text)
+    target = ModelSettings(path, {}).resolve(uri[1].replace("\\", "/")) if uri else None
+    return target if target is not None and draft.exists(target) else None
 
 
 def read_valid(draft: Draft) -> list[ModelSettings]:

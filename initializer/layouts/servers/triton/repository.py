@@ -17,6 +17,7 @@ from initializer.layouts.servers.triton.model import (
     is_mounted_model,
     models_of,
 )
+from initializer.layouts.servers.triton.version_policy import VersionPolicy
 from initializer.layouts.verdict import Verdict
 
 
@@ -28,6 +29,7 @@ def check(draft: Draft, verdict: Verdict) -> None:
     for model in models:
         _check_model(draft, verdict, model)
     ensembles.check(draft, verdict, models)
+    _check_asked_versions(draft, verdict, models)
     if not is_mounted_model(draft):
         _check_foreign_folders(draft, verdict)
 
@@ -52,6 +54,17 @@ def _report_no_repository(draft: Draft, verdict: Verdict) -> None:
     else:
         near = draft.model_files("onnx", "tensorrt", "torchscript")
         report_missing(draft, verdict, "", "model in the form NAME/1/model.onnx", near)
+
+
+def _check_asked_versions(draft: Draft, verdict: Verdict, models: list[TritonModel]) -> None:
+    """--version-policy applies to every model, so a version that it names must be in one of them at least."""
+    if not draft.settings.version_policy or draft.tree.one_of_several or verdict.errors:
+        return
+    policy = VersionPolicy.parse(draft.settings.version_policy)
+    present = {version for model in models for version in model.versions}
+    if policy.kind == "specific" and (absent := [n for n in policy.numbers if n not in present]):
+        message = f"--version-policy asks for version {listed(absent)}, which no model has"
+        verdict.error("absent-versions", message, "upload it, or correct STORAGE_VERSION_POLICY.")
 
 
 def _check_foreign_folders(draft: Draft, verdict: Verdict) -> None:
