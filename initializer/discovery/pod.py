@@ -19,7 +19,7 @@ from initializer.core.errors import BadConfig, NotFound
 from initializer.core.redaction import hide
 from initializer.core.retry import Retry
 from initializer.core.settings import Settings
-from initializer.discovery.container import PREDICTOR, ServerContainer
+from initializer.discovery.container import ANY_NAME, PREDICTOR, ServerContainer
 from initializer.net.response import failure
 from initializer.net.tls import Tls
 from initializer.net.transport import Transport
@@ -36,6 +36,7 @@ _NAME_IT = "name the server with --server (STORAGE_SERVER)."
 class _Named(BaseModel):
     name: str
     value: str = ""
+    value_from: dict[str, Any] | None = Field(None, alias="valueFrom")
 
 
 class _Container(BaseModel):
@@ -44,6 +45,7 @@ class _Container(BaseModel):
     command: list[str] = []
     args: list[str] = []
     env: list[_Named] = []
+    env_from: list[dict[str, Any]] = Field([], alias="envFrom")
     mounts: list[dict[str, Any]] = Field([], alias="volumeMounts")
 
 
@@ -64,7 +66,8 @@ class _Pod(BaseModel):
 def read_own_pod(settings: Settings, env: Environment, pairs: Sequence[tuple[str, str]]) -> ServerContainer:
     """Raises an InitializerError if the pod cannot be read, or does not show which container is served."""
     pod = _fetch(settings, env)
-    labels, server = pod.metadata.labels, _server_of(pod.spec, pairs)
+    labels, (own, server) = pod.metadata.labels, _server_of(pod.spec, pairs)
+    withheld = {variable.name for variable in server.env if variable.value_from}
     service = next((labels[label] for label in _SERVICE_LABELS if label in labels), "")
     return ServerContainer(
         read_from="pod",
@@ -72,7 +75,9 @@ def read_own_pod(settings: Settings, env: Environment, pairs: Sequence[tuple[str
         role=_role(labels),
         service=server.name if "seldon-deployment-id" in labels else service,
         arguments="\n".join(server.command + server.args),
-        variables="\n".join(f"{variable.name}={variable.value}" for variable in server.env),
+        variables="\n".join(f"{v.name}={v.value}" for v in server.env if v.name not in withheld),
+        withheld=frozenset({*withheld, ANY_NAME} if server.env_from else withheld),
+        volume=_volume_use(pod.spec, own, server),
     )
 
 
@@ -116,20 +121,36 @@ def _identity(account: Path) -> tuple[str, str, str]:
         ) from None
 
 
-def _server_of(spec: _Spec, pairs: Sequence[tuple[str, str]]) -> _Container:
-    """The container that shares a volume with this one. Its name settles a choice among several."""
+def _server_of(spec: _Spec, pairs: Sequence[tuple[str, str]]) -> tuple[_Container, _Container]:
+    """This container, and the one that shares a volume with it. Its name settles a choice among several."""
     sources = {source for source, _ in pairs}
     # Each node of a Seldon graph has an initializer, and only their URIs tell them apart.
     initializers = [own for own in spec.init_containers if sources <= {*own.command, *own.args}]
-    servers = []
+    servers: list[tuple[_Container, _Container]] = []
     for own in initializers or spec.init_containers:
         volumes = {mount.get("name") for mount in own.mounts if not mount.get("readOnly")}
         sharing = [c for c in spec.containers if any(mount.get("name") in volumes for mount in c.mounts)]
         named = [c for c in sharing if c.name in (*_SERVER_NAMES, own.name.removesuffix(_SELDON_SUFFIX))]
-        servers += named[:1] or sharing
-    if len({server.name for server in servers}) != 1:
+        servers += ((own, server) for server in named[:1] or sharing)
+    if len({server.name for _, server in servers}) != 1:
         raise NotFound("the pod does not show which of its containers loads this model", _NAME_IT)
     return servers[0]
+
+
+def _volume_use(spec: _Spec, own: _Container, server: _Container) -> str:
+    """A value for ServerContainer.volume, from the volumes that we write to and the server mounts."""
+
+    def volumes(container: _Container) -> list[object]:
+        return [mount.get("name") for mount in container.mounts]
+
+    def place(mount: dict[str, Any]) -> list[object]:
+        return [mount.get(key) for key in ("name", "mountPath", "subPath", "subPathExpr")]
+
+    mounts = [m for m in own.mounts if not m.get("readOnly") and m.get("name") in volumes(server)]
+    if any(place(mount) not in map(place, server.mounts) for mount in mounts):
+        return "remounted"
+    later = spec.init_containers[spec.init_containers.index(own) + 1 :]
+    return "reused" if any(m.get("name") in volumes(other) for m in mounts for other in later) else ""
 
 
 def _role(labels: dict[str, str]) -> str:
