@@ -30,7 +30,9 @@ from tests.support.warm import forked
 SETTLE = 600
 EVENTS = ["rounds", "rounds", "restart", "kill", "full", "overtaken", "delete", "new-pod", "calm"]
 
-uploads = st.none() | st.tuples(st.sampled_from([3, 3, 2]), st.booleans(), st.integers(0, 99))
+uploads = (
+    st.tuples(st.sampled_from([3, 3, 2]), st.sampled_from([True, False]), st.integers(0, 99)) | st.none()
+)
 store_faults = st.sampled_from([None, None, None, "listing", "download"])
 server_faults = st.sampled_from([None, None, None, Reset(), Status(503)])
 
@@ -189,4 +191,4 @@ def test_dest_is_always_one_uploaded_version_and_watch_converges(minio, tmp_path
     run_state_machine_as_test(pod, settings=settings_for(examples=3, steps=6))
 
     print(dict(tally))
-    assert tally["in flight"] and tally["agreed"]
+    assert tally["in flight"] and tally["put back"]

@@ -44,8 +44,8 @@ class Destination:
         self.record = Record()
         # Why a server must not be started on DEST. None if it may be.
         self.fault: Reason | None = "no_model"
-        # The digest that this process last delivered, which has passed every check.
-        self._delivered: str | None = None
+        # The digests that this process has delivered and that still matter. They have passed every check.
+        self._delivered: set[str] = set()
         # What `_stamp` gave for the model and for the record when each was last read.
         self._model_stamp: bytes | None = None
         self._record_stamp: bytes | None = None
@@ -129,7 +129,7 @@ class Destination:
         return []
 
     def _objection_to(self, manifest: Manifest) -> str | None:
-        if manifest.digest == self._delivered:
+        if manifest.digest in self._delivered:
             return None
         return self._expectations.objection_to(manifest, self.record)
 
@@ -157,7 +157,7 @@ class Destination:
             write_record(workspace, wanted)
         if accepted and current and current.digest != new.digest:
             backup.save(workspace, accepted, current, new)
-        self._delivered = new.digest
+        self._delivered = {new.digest, *self._delivered.intersection([accepted])}
         with _signals_held():
             publish_all([(root, outcome)])
 

@@ -1,4 +1,4 @@
-"""Tells, with no network, whether a model that is found in DEST is one that the options ask for."""
+"""Tells, without asking the store, whether a model that is found in DEST is one that the options ask for."""
 
 import contextlib
 import hashlib
@@ -35,7 +35,7 @@ class Expectations:
         if not manifest.has_digest(expected := self._job.settings.expect_digest):
             return f"its digest is not {expected}"
         names = {(source.name or source.uri).rstrip("/") for source in manifest.sources}
-        if self._source_name not in names:
+        if printable(str(self._job.sources[0])).rstrip("/") not in names and self._source_name not in names:
             return f"it came from {' and '.join(sorted(names))}"
         if self.checks and not (record.checks == self.checks and manifest.digest in record.checked):
             return "it has not been checked against the trust options"
@@ -43,7 +43,7 @@ class Expectations:
 
     @cached_property
     def _source_name(self) -> str:
-        """SRC as a manifest spells it. Opening a source sends no request."""
+        """SRC as its source spells it for the manifest. Nothing is listed or read."""
         job, retry = self._job, Retry(self._job.settings)
         url, context = job.sources[0], Context(job.env, job.settings, retry, scratch="/nonexistent")
         name = str(url)

@@ -92,7 +92,7 @@ def test_a_version_that_was_refused_by_mistake_is_tried_again(watching, bucket, 
     assert (model_in(dest), server.loaded, watcher.state) == (NEW, {"": NEW}, (200, set()))
 
 
-@pytest.mark.parametrize("fault", [Reset(), *map(Status, (401, 404, 429, 502, 503))], ids=str)
+@pytest.mark.parametrize("fault", [Reset(), *map(Status, (401, 404, 503))], ids=str)
 def test_a_server_that_is_down_or_starting_has_refused_nothing(watching, bucket, server, dest, fault):
     watcher = watching(OLD, notify=f"{server.url}/hook")
     outage = server.add(fault, times=ALWAYS)

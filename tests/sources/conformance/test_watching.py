@@ -29,3 +29,8 @@ def test_idle_rounds_fetch_nothing_and_a_change_is_followed(store: Store, dest: 
         for _ in range(3):
             watcher.round()
         assert (len(published), tree(dest)) == (number, newer)
+
+    # A restart knows the model for its own before it has asked the store.
+    restarted = Watcher(job, published.append)
+    restarted.reconcile_server()
+    assert restarted.status.readiness == (200, "ready\n")
