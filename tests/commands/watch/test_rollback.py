@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 
 import initializer
+from initializer.volume.folder import Folder
 from tests.commands.watch.sidecar import (
     NEW,
     OLD,
@@ -26,7 +27,7 @@ from tests.support.command import manifest, published, start, write_tree
 from tests.support.minio import is_download
 from tests.support.model_server import BAD
 from tests.support.proxy import ALWAYS, Call, Reset, Status
-from tests.support.samples import MIB, digests, noise
+from tests.support.samples import MIB, digests, noise, tar_of
 from tests.support.tools import free_port, listening, wait_until
 from tests.support.warm import forked
 
@@ -47,15 +48,9 @@ http.server.HTTPServer(("127.0.0.1", int(sys.argv[1])), Handler).serve_forever()
 """
 
 
-@pytest.mark.parametrize("has_hard_links", [True, False])
 def test_the_accepted_version_returns_though_the_store_has_lost_it(
-    watching, bucket, proxy, server, dest, caplog, monkeypatch, has_hard_links
+    watching, bucket, proxy, server, dest, caplog
 ):
-    def refuse(*_, **__):
-        raise OSError(errno.EPERM, os.strerror(errno.EPERM))
-
-    if not has_hard_links:
-        monkeypatch.setattr(os, "link", refuse)
     watcher, before = watching(OLD, notify=f"{server.url}/hook", **PATIENT), manifest(dest)
     synced = watcher.metric("last_success_timestamp_seconds")
     bucket.put(BROKEN, "m")
@@ -182,18 +177,52 @@ def test_a_volume_for_two_versions_is_enough_while_the_server_is_down(server, tm
     assert (digests(published(dest)), watcher.metric("failures_total", exit_code=10)) == (digests(newest), 1)
 
 
-def test_every_model_of_a_repository_returns(watching, bucket, server, dest):
-    first = triton_repository(kept=b"1", changed=b"1", gone=b"1")
-    watcher, loaded = watching(first, server="triton", notify=server.url), dict(server.loaded)
-    bucket.delete("m/gone/config.pbtxt", "m/gone/1/model.py")
-    bucket.put(triton_repository(added=b"2", changed=b"2", broken=BAD), "m")
+@pytest.mark.parametrize("volume", ["directory", "mount point", "nfs", "smb"])
+def test_every_model_of_a_repository_returns(server, tmp_path, dest, monkeypatch, volume):
+    def refuse(*_, **__):
+        raise OSError(errno.EPERM, os.strerror(errno.EPERM))
+
+    if volume != "directory":
+        monkeypatch.setattr(os.path, "ismount", lambda path: path == str(dest))
+    if volume in ("nfs", "smb"):
+        monkeypatch.setattr(Folder, "exchange", lambda *_: False)
+    if volume == "smb":
+        monkeypatch.setattr(os, "link", refuse)
+    source = write_tree(tmp_path / "m", first := triton_repository(kept=b"1", changed=b"1", gone=b"1"))
+    watcher, loaded = Sidecar(source, dest, server="triton", notify=server.url), dict(server.loaded)
+    shutil.rmtree(source / "gone")
+    write_tree(source, triton_repository(added=b"2", changed=b"2", broken=BAD))
     server.forget()
+    directories = set()
+    server.add(Call(lambda _: directories.update(p.name for p in dest.iterdir() if p.is_dir())), times=ALWAYS)
 
     watcher.rounds(2)
 
     assert (model_in(dest), server.loaded) == (first, loaded)
+    assert directories == {"kept", "changed", "gone", "added", "broken"}
     assert {path.name for path in dest.iterdir() if path.is_dir()} == {"kept", "changed", "gone"}
     assert not [request for request in server.seen() if "kept" in request.path]
+
+
+def test_what_an_archive_held_returns(server, tmp_path, dest):
+    source = write_tree(tmp_path / "m", {"m.tar": tar_of(OLD)})
+    watcher = Sidecar(source / "m.tar", dest, notify=server.url, unpack=True)
+    write_tree(source, {"m.tar": tar_of(BROKEN)})
+
+    watcher.rounds(1)
+
+    assert (model_in(dest), watcher.state) == (OLD, (200, {"refused"}))
+
+
+def test_links_to_a_claim_return_if_their_files_are_unchanged(server, tmp_path, dest):
+    source = write_tree(tmp_path / "claim/m", OLD)
+    watcher = Sidecar(source, dest, notify=server.url, pvc_mount=str(source.parent))
+    write_tree(source, {"c.txt": BAD})
+
+    watcher.rounds(2)
+
+    assert (model_in(dest), watcher.state) == (OLD, (200, {"refused"}))
+    assert (dest / "a.txt").is_symlink()
 
 
 def test_with_nothing_to_return_to_dest_follows_the_source(watching, bucket, server, dest):
