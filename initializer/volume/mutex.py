@@ -85,19 +85,22 @@ class Mutex:
         if (opened := self._open()) is None:
             return False
         descriptor, created = opened
+        failed = False
         try:
             if self._claim(descriptor, created=created, silent=silent, force=force):
                 self._descriptor = descriptor
         except OSError as error:
             # SMB's locks are mandatory, so that nobody else can even read the file.
             if not (error.errno in _GONE or (error.errno == errno.EACCES and self._file_system.is_smb)):
-                if created:
-                    self._remove()
+                failed = True
                 raise
         finally:
             if not self.held:
                 with contextlib.suppress(OSError):
                     os.close(descriptor)
+            # Only now, as a mount of an object store cannot delete a file that it is still writing.
+            if failed and created:
+                self._remove()
         return self.held
 
     def _claim(self, descriptor: int, *, created: bool, silent: bool, force: bool) -> bool:
