@@ -25,6 +25,7 @@ class Background:
     ) -> None:
         """`before` is called in the fork, so each must be a module's function or a partial of one."""
         self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115
+        os.chmod(self._log.name, 0o666)  # The fork may become another user.
         words = [str(word) for word in arguments]
         self._child = warm._processes.Process(
             target=_child, args=(before, words, clean_environment(env), self._log.name, live)
