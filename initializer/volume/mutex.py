@@ -91,7 +91,8 @@ class Mutex:
                 self._descriptor = descriptor
         except OSError as error:
             # SMB's locks are mandatory, so that nobody else can even read the file.
-            if not (error.errno in _GONE or (error.errno == errno.EACCES and self._file_system.is_smb)):
+            is_locked = error.errno == errno.EACCES and self._file_system.is_smb and not created
+            if not (is_locked or error.errno in _GONE):
                 failed = True
                 raise
         finally:
@@ -163,6 +164,8 @@ class Mutex:
 
     def _flock_excludes(self) -> bool:
         """Some file systems grant every flock that is asked for."""
+        if self._file_system.lock_service:
+            return True
         second = os.open(self._location, os.O_RDWR | _UNTRUSTING, dir_fd=self._folder)
         try:
             return not self._flock(second)
