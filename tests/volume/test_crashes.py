@@ -138,15 +138,11 @@ def step_of(line: str, dest: Path) -> str:
     call, arguments = match.groups()
     if "sync" in call or "write" in call:
         return "s" if "sync" in call else "w" if arguments.partition(">")[0].count(str(dest)) else ""
-    folder, name = re.findall(r'(?:<([^>]*)>, )?"([^"]*)"', arguments)[-1]
-    if call.startswith("rename") and f'<{dest}>, "{MANIFEST}", ' in arguments and name != MANIFEST:
-        return "U"
-    target = os.path.join(folder, name)
-    if call.startswith("rename") and arguments.partition(">")[0].count(".initializer-") == 0:
-        return "V"
-    if target == str(dest / MANIFEST):
-        return "M" if call.startswith("rename") else "U"
-    return "V" if target.startswith(str(dest)) and "/.initializer-" not in target else ""
+    # A removal names one path, and a rename names its source and its target.
+    named = [os.path.join(*found) for found in re.findall(r'(?:<([^>]*)>, )?"([^"]*)"', arguments)]
+    if str(dest / MANIFEST) in named:
+        return "U" if named[0] == str(dest / MANIFEST) else "M"
+    return "V" if any(path.startswith(str(dest)) and "/.initializer-" not in path for path in named) else ""
 
 
 def test_finished_files_survive_a_kill(bucket: Bucket, proxy: FaultProxy, dest: Path) -> None:
