@@ -1,3 +1,3 @@
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 GENERATOR = f"storage-initializer {__version__}"

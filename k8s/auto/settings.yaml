@@ -6,7 +6,7 @@ metadata:
   annotations:
     config.kubernetes.io/local-config: "true"
 data:
-  image: registry.example/storage-initializer:0.2.0
+  image: registry.example/storage-initializer:0.3.0
   # The stock initializers, through any mirror. An init container with another image is left alone.
   replaces: (^|/)(kserve|kfserving|seldonio)/(rclone-)?storage-initializer(:|@|$)
 

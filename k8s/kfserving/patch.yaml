@@ -6,7 +6,7 @@ metadata:
 data:
   storageInitializer: |-
     {
-      "image": "registry.example/storage-initializer:0.2.0",
+      "image": "registry.example/storage-initializer:0.3.0",
       "cpuRequest": "100m",
       "cpuLimit": "1",
       "memoryRequest": "100Mi",

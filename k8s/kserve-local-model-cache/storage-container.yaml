@@ -23,7 +23,7 @@ spec:
     - prefix: http://
   container:
     name: storage-initializer
-    image: registry.example/storage-initializer:0.2.0
+    image: registry.example/storage-initializer:0.3.0
     terminationMessagePolicy: FallbackToLogsOnError
     # MLFLOW_TRACKING_URI, MODEL_REGISTRY_BASE_URL and their credentials, from the pod's namespace.
     envFrom:

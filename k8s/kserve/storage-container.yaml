@@ -25,7 +25,7 @@ spec:
     - prefix: http://
   container:
     name: storage-initializer
-    image: registry.example/storage-initializer:0.2.0
+    image: registry.example/storage-initializer:0.3.0
     # Each option comes from an annotation of the model or its runtime; an absent one leaves it unset.
     # For one value across the cluster, replace `valueFrom` with `value`.
     env:

@@ -22,5 +22,5 @@ spec:
         name: classifier
         implementation: SKLEARN_SERVER
         modelUri: s3://models/iris
-        storageInitializerImage: registry.example/storage-initializer:0.2.0
+        storageInitializerImage: registry.example/storage-initializer:0.3.0
         envSecretRefName: iris-initializer

@@ -23,7 +23,7 @@ spec:
             initContainers:
               # Seldon injects none if it finds this name, and mounts the volume below in the server.
               - name: classifier-model-initializer
-                image: registry.example/storage-initializer:0.2.0
+                image: registry.example/storage-initializer:0.3.0
                 args: ["s3://models/iris", /mnt/models]
                 env:
                   - {name: STORAGE_SERVER, value: mlserver}

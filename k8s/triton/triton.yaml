@@ -19,7 +19,7 @@ spec:
           type: RuntimeDefault
       initContainers:
         - name: storage-initializer
-          image: registry.example/storage-initializer:0.2.0
+          image: registry.example/storage-initializer:0.3.0
           args: ["s3://models/triton", /mnt/models]
           env:
             - {name: STORAGE_SERVER, value: triton}
