@@ -179,21 +179,25 @@ def test_a_refused_version_is_replaced_by_the_last_one_that_loaded(server, bucke
             wait_until(lambda: first.output.count("is ready") == 2, "the bad version")
             first.send(signal.SIGKILL)
             first.wait()
-            assert published(dest) == good | unloadable
+            assert model_in(dest) == good | unloadable
 
             with FaultProxy(real.url, relay), watching() as second:
                 wait_for(second, "put back")
                 wait_for(second, "notified")
                 assert answers(port, "/ready")
                 second.send(signal.SIGTERM)
-                second.wait().ok("the server refused")
+                second.wait().ok("the server refused", "ValueError")
             client.stopped.set()
             client.join()
 
     assert {tuple(answer) for answer in client.answers} == {(11,)}
-    assert published(dest) == good
+    assert model_in(dest) == good
     with serving() as restarted:
         assert infer(f"{restarted.url}/v2/models/churn", [[1.0]]) == [11]
+
+
+def model_in(dest):
+    return {path: content for path, content in published(dest).items() if "__pycache__" not in path}
 
 
 def read_record(dest):

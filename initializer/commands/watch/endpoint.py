@@ -68,7 +68,7 @@ class Endpoint:
                 response = transport.request(
                     "POST", self._url_of(call.path), self._headers, body, follow_redirects=False
                 )
-                detail = scrub(response.error_text())
+                detail = scrub(_summary(response.error_text()))
         except InitializerError as error:
             if not was_closed and self._is_port_closed(after=_SECONDS_TO_CLOSE):
                 return Answer(None, f"{self.origin} stopped running before it answered", crashed=True)
@@ -112,3 +112,8 @@ class Endpoint:
             Transport(proxies, settings, Tls.from_environment(self._job.env))
         ) as transport:
             yield transport
+
+
+def _summary(text: str) -> str:
+    """MLServer answers with a whole traceback, whose last line is the reason."""
+    return text.rstrip().rpartition("\n")[2] if text.startswith("Traceback") else text

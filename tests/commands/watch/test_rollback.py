@@ -75,6 +75,17 @@ def test_the_accepted_version_returns_though_the_store_has_lost_it(
     assert (model_in(dest), server.loaded, watcher.state) == (NEW, {"": NEW}, (200, set()))
 
 
+def test_of_a_servers_traceback_the_reason_is_logged(server, tmp_path, dest, caplog):
+    traceback = (
+        b"Traceback (most recent call last):\n" + b'  File "a.py", line 1\n' * 300 + b"KeyError: 'w'\n"
+    )
+    server.add(Status(500, body=traceback), times=ALWAYS)
+
+    Sidecar(write_tree(tmp_path / "m", OLD), dest, notify=server.url)
+
+    assert "HTTP 500: KeyError: 'w'. Fix" in errors(caplog)[0]
+
+
 def test_a_version_that_was_refused_by_mistake_is_tried_again(watching, bucket, server, dest):
     watcher = watching(OLD, notify=server.url)
     bucket.put(NEW, "m")
