@@ -59,6 +59,7 @@ spec:
       expression: |-
         object.spec.?initContainers.orValue([]).transformList(index, own, !variables.optsOut, {
           "path": dyn("/spec/initContainers/" + string(index)),
+          "index": dyn(index),
           "own": dyn(own),
           "isStock": dyn(own.image.matches(variables.replaces)
             && own.?command.orValue([]).all(word, word == "/storage-initializer/scripts/initializer-entrypoint")
@@ -91,25 +92,54 @@ spec:
           key.startsWith("storage-initializer/") && !(key.split("/")[1] in variables.predictorOnly),
           [key.split("/")[1], string(value)])
 
+    # The server's variables that decide what it loads. Of the others, which may hold keys, only names are passed.
+    - name: passed
+      expression: |-
+        variables.targets.map(target, target.servers[0].?env.orValue([]).filter(variable,
+          has(variable.value) && (variable.value.contains("/mnt/") || variable.name in [
+            "MLSERVER_MODEL_NAME", "MLSERVER_MODEL_IMPLEMENTATION", "MLSERVER_MODEL_URI", "MLSERVER_MODELS_DIR",
+            "MODEL_BASE_PATH", "MODEL_NAME", "VLLM_ADDITIONAL_ARGS"])))
+    - name: passedNames
+      expression: variables.passed.map(env, env.map(variable, string(variable.name)))
+
+    # Whether the server sees each target's volume at another path, or a later init container goes on with it.
+    - name: modelMounts
+      expression: |-
+        variables.targets.map(target, target.own.?volumeMounts.orValue([]).filter(mount,
+          !mount.?readOnly.orValue(false)
+          && target.servers[0].?volumeMounts.orValue([]).exists(other, other.name == mount.name)))
+    - name: volumeUse
+      expression: |-
+        variables.targets.transformList(index, target,
+          variables.modelMounts[index].exists(mount, !target.servers[0].volumeMounts.exists(other,
+            other.name == mount.name && other.mountPath == mount.mountPath
+            && other.?subPath == mount.?subPath && other.?subPathExpr == mount.?subPathExpr)) ? "remounted"
+          : variables.modelMounts[index].exists(mount, object.spec.initContainers.exists(position, later,
+            position > target.index && later.?volumeMounts.orValue([]).exists(other, other.name == mount.name)))
+            ? "reused" : "")
+
     # For each target, the options that its own variables override, and those that override them.
     # The cut keeps a variable under the kernel's limit for one string.
     - name: layers
       expression: |-
-        variables.targets.map(target, [
+        variables.targets.transformList(index, target, [
           variables.defaults + [
             ["server-image", string(target.servers[0].image)],
             ["server-role", variables.role],
             ["server-service", string(variables.isSeldon ? target.servers[0].name
               : variables.labels[?"serving.kserve.io/inferenceservice"]
                 .or(variables.labels[?"serving.kubeflow.org/inferenceservice"]).orValue(""))],
-            ["server-initializer", string(target.own.image)]
+            ["server-initializer", string(target.own.image)],
+            ["server-volume", variables.volumeUse[index]]
           ] + [
             ["server-args", (target.servers[0].?command.orValue([]) + target.servers[0].?args.orValue([]))
               .map(word, string(word)).join("\n")],
-            ["server-env", target.servers[0].?env.orValue([]).map(variable,
-              has(variable.value) && (variable.value.contains("/mnt/")
-                || variable.name in ["MLSERVER_MODEL_NAME", "MLSERVER_MODEL_IMPLEMENTATION", "VLLM_ADDITIONAL_ARGS"]),
-              string(variable.name) + "=" + string(variable.value)).join("\n")]
+            ["server-env", variables.passed[index]
+              .map(variable, string(variable.name) + "=" + string(variable.value)).join("\n")],
+            ["server-withheld-env", ((has(target.servers[0].envFrom) ? ["*"] : [])
+              + target.servers[0].?env.orValue([]).map(variable,
+                (has(variable.value) || has(variable.valueFrom)) && !(string(variable.name) in variables.passedNames[index]),
+                string(variable.name))).join(" ")]
           ].map(fact, [fact[0], size(fact[1]) > 30000 ? fact[1].substring(0, 30000) : fact[1]]),
           variables.annotated + variables.annotations.transformList(key, value,
             key.split("/")[0] in [variables.role + ".storage-initializer", target.servers[0].name + ".storage-initializer"]

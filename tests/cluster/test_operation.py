@@ -9,6 +9,8 @@ import pytest
 
 from tests.cluster import models, stock
 from tests.cluster.stock import annotated
+from tests.cluster.uncertain import UNCERTAIN, uncertain_pod
+from tests.layouts.samples import SAVED_MODEL, TRANSFORMER, under
 from tests.support import tools
 from tests.support.command import MANIFEST, Exit, manifest, tree, write_tree
 from tests.support.samples import zip_of
@@ -47,6 +49,41 @@ def test_the_log_and_manifest_say_what_was_found_and_hold_no_argument(auto, node
         "evidence": "the argument --model_name",
     }
     assert "hunter2" not in result.output + message + (folder / MANIFEST).read_text()
+
+
+@pytest.mark.parametrize("case", UNCERTAIN)
+def test_nothing_is_moved_on_a_guess(auto, node, iris, case):
+    finished = node.initialize(uncertain_pod(case, IRIS))
+    finished.result.ok(UNCERTAIN[case])
+    assert tree(finished.folder) == iris
+
+
+@pytest.mark.parametrize(
+    ("server", "files"),
+    [
+        (
+            {
+                "image": "vllm/vllm-openai:v0.23.0",
+                "args": ["--model=$(STORAGE_URI)/awq"],
+                "env": stock.variables(STORAGE_URI=stock.MODELS),
+            },
+            under("awq", TRANSFORMER),
+        ),
+        (
+            {
+                "image": "tensorflow/serving:2.19.0",
+                "env": stock.variables(MODEL_BASE_PATH=stock.MODELS, MODEL_NAME="ranker"),
+            },
+            under("ranker/1", SAVED_MODEL),
+        ),
+    ],
+    ids=["vllm", "tfserving"],
+)
+def test_the_directory_that_a_variable_leads_the_server_to_stays(auto, store, node, server, files):
+    store.put("models/nested", files)
+    finished = node.initialize(stock.kserve(server, "s3://models/nested"))
+    finished.result.ok("the server is given a path inside")
+    assert (finished.summary["warnings"], tree(finished.folder)) == ([], files)
 
 
 def test_a_transformer_gets_a_plain_copy_whatever_its_service_says(auto, node, iris):

@@ -87,6 +87,7 @@ def test_arguments_arrive_unexpanded_and_only_relevant_variables_arrive(auto, cl
     _, env = node.invocation(pod, pod["spec"]["initContainers"][0])
     assert env["STORAGE_SERVER_ARGS"].split("\n")[:4] == [*server["command"], "--model_name=iris"]
     assert env["STORAGE_SERVER_ENV"] == "MODEL_DIR=/mnt/other"
+    assert env["STORAGE_SERVER_WITHHELD_ENV"] == "API_KEY MLSERVER_MODEL_NAME"
     assert env["STORAGE_MODEL_NAME"] == "$(AWS_SECRET_ACCESS_KEY)"
 
 

@@ -7,6 +7,7 @@ import yaml
 
 from tests.cluster import controllers, models, stock
 from tests.cluster.manifests import IMAGE, K8S, load, only, render
+from tests.cluster.uncertain import UNCERTAIN, uncertain_pod
 from tests.support import certificates, tools
 from tests.support.command import Exit, manifest, tree, write_tree
 
@@ -26,10 +27,12 @@ def run_with_auto(cluster, installer, store, node):
         pod = pod | {"spec": cluster.admit(pod)["spec"]}
         for container in pod["spec"]["containers"]:
             container["args"], variables = node.invocation(pod, container)
-            container["env"] = stock.variables(**variables)
+            referenced = [variable for variable in container.get("env", []) if "valueFrom" in variable]
+            container["env"] = stock.variables(**variables) + referenced
         (pod,) = cluster.apply([pod])
         for own in pod["spec"]["initContainers"]:
-            own["image"] = IMAGE
+            if own["name"].endswith("initializer") or len(own["name"]) >= 62:
+                own["image"] = IMAGE
         binding = ("--bound-object-kind=Pod", f"--bound-object-name={pod['metadata']['name']}")
         token = cluster.kubectl("create", "token", "default", "--namespace", stock.NAMESPACE, *binding)
         account = write_tree(node.folder / "account", {"token": token.encode()})
@@ -99,6 +102,19 @@ def test_each_node_of_a_graph_finds_itself_by_its_uri(run_with_auto, role, store
         assert twin.summary["server"] is None
 
 
+def test_an_annotated_runtime_with_auto_learns_the_arguments_from_the_pod(run_with_auto, role):
+    told = {"STORAGE_SERVER_IMAGE": "seldonio/mlserver", "STORAGE_SERVER_SERVICE": "churn-v2"}
+    (finished,) = run_with_auto(stock.seldon(stock.mlserver_node("churn", IRIS)), **told)
+    assert (finished.summary["warnings"], list(tree(finished.folder))) == ([], ["model.joblib"])
+
+
+@pytest.mark.parametrize("case", UNCERTAIN)
+def test_a_pod_that_reads_itself_moves_nothing_on_a_guess(run_with_auto, role, case):
+    (finished,) = run_with_auto(uncertain_pod(case, IRIS))
+    finished.result.ok(UNCERTAIN[case])
+    assert list(tree(finished.folder)) == ["iris.joblib"]
+
+
 @pytest.mark.parametrize("fault", ["no role", "no answer"])
 def test_a_failure_is_a_warning(run_with_auto, fault):
     extra = {"KUBERNETES_SERVICE_PORT": tools.free_port()} if fault == "no answer" else {}
@@ -138,4 +154,11 @@ def test_an_annotated_runtime_names_the_server(cluster, installer, apply, store,
     pod = controllers.from_kserve(cluster, service, only(apply("kserve"), "ClusterStorageContainer"))
     finished = node.initialize(pod)
     assert finished.summary["server"] == "mlserver"
-    assert "model.joblib" in tree(finished.folder)
+    # This route cannot see whether MLSERVER_MODEL_URI names the file.
+    assert list(tree(finished.folder)) == ["iris.joblib"]
+    (warning,) = finished.summary["warnings"]
+    assert "has no model.joblib" in warning
+
+    service["metadata"]["annotations"] |= {"storage-initializer/server": "mlserver"}
+    pod = controllers.from_kserve(cluster, service, only(render("kserve"), "ClusterStorageContainer"))
+    assert list(tree(node.initialize(pod).folder)) == ["model.joblib"]
