@@ -39,7 +39,8 @@ def discover(
             candidates.append(DiscoveredSetting(name="compat", value=replaced.compat, evidence=evidence))
         settings, applied = _apply(settings, env, candidates)
         plain_because = plain_because or "its server does not suit the other settings"
-        # Whoever names the server says that it loads the destination.
+        # Whoever names the server, or asks for MLServer's settings file, says that it loads the destination.
+        is_named |= (settings.server, settings.mlserver_runtime) == ("mlserver", "auto")
         is_guessed = settings.server and not is_named
         discovered = Discovered(
             read_from=container.read_from,

@@ -1,5 +1,6 @@
 # Patches for KServe's stock runtimes. KServe copies these annotations to each predictor's pod.
 # They name no tag, because a model's runtimeVersion can change it, and a wrong one would refuse good models.
+# An image alone does not show which path the server opens, so its models are checked and never arranged.
 apiVersion: serving.kserve.io/v1alpha1
 kind: ClusterServingRuntime
 metadata: {name: kserve-sklearnserver}

@@ -155,10 +155,12 @@ def test_a_services_name_is_not_written_into_its_model(deliver, dest, options):
     assert len(digests) == 1
 
 
-def test_a_settings_file_that_was_asked_for_gets_the_name_that_the_server_lacks(deliver, dest):
-    facts = {"service": "churn", "initializer": "stock"}
-    deliver({"model.joblib": s.PICKLE}, MLSERVER, "--mlserver-runtime", "auto", **facts).ok()
-    assert json.loads(tree(dest)["model-settings.json"])["name"] == "churn"
+@pytest.mark.parametrize(("facts", "name"), [({"initializer": "stock"}, "churn"), ({}, None)])
+def test_a_settings_file_that_was_asked_for_gets_a_name_only_if_the_server_has_none(
+    deliver, dest, facts, name
+):
+    deliver({"model.joblib": s.PICKLE}, MLSERVER, "--mlserver-runtime", "auto", service="churn", **facts).ok()
+    assert json.loads(tree(dest)["model-settings.json"]).get("name") == name
 
 
 @pytest.mark.parametrize(
