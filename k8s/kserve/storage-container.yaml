@@ -85,6 +85,8 @@ spec:
         valueFrom: {fieldRef: {fieldPath: "metadata.annotations['storage-initializer/wait']"}}
       - name: STORAGE_WAIT_MARKER
         valueFrom: {fieldRef: {fieldPath: "metadata.annotations['storage-initializer/wait-marker']"}}
+      - name: STORAGE_SETTLE
+        valueFrom: {fieldRef: {fieldPath: "metadata.annotations['storage-initializer/settle']"}}
       - name: STORAGE_CACHE
         valueFrom: {fieldRef: {fieldPath: "metadata.annotations['storage-initializer/cache']"}}
       - name: STORAGE_CACHE_SIZE
