@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.node import disks
+from tests.node import disks, images
 from tests.node.guest import Guest
 
 
@@ -26,7 +26,16 @@ def checkout_disk(checkout: Path) -> Path:
 
 
 @pytest.fixture(scope="session")
-def guest(checkout_disk: Path, tmp_path_factory: pytest.TempPathFactory) -> Iterator[Guest]:
+def guest(
+    checkout_disk: Path, request: pytest.FixtureRequest, tmp_path_factory: pytest.TempPathFactory
+) -> Iterator[Guest]:
     """One guest for all tests, so each test uses paths of its own and unmounts what it mounts."""
-    with Guest(tmp_path_factory.mktemp("guest"), checkout_disk) as running:
+    needs_images = any("engines" in item.fixturenames for item in request.session.items)
+    drives = [f"file={images.kept(checkout_disk)}/images.img,snapshot=on"] if needs_images else []
+    with Guest(tmp_path_factory.mktemp("guest"), checkout_disk, *drives) as running:
         yield running
+
+
+@pytest.fixture(scope="session")
+def engines(guest: Guest, checkout: Path, checkout_disk: Path) -> images.Engines:
+    return images.Engines(guest, images.kept(checkout_disk), checkout)

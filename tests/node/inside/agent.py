@@ -3,6 +3,7 @@
 import glob
 import pickle
 import threading
+import zlib
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
@@ -43,3 +44,7 @@ def upload(url: str, files: Mapping[str, bytes], user: str, directory: str) -> N
     transfers = [word for path in files for word in ("--upload-file", path, f"{url}/{path}")]
     signing = ("--aws-sigv4", "aws:amz:us-east-1:s3", "--header", "x-amz-content-sha256: UNSIGNED-PAYLOAD")
     tools.call("curl", "-sS", "--fail-early", "--fail", "--user", user, *signing, *transfers, cwd=directory)
+
+
+def crcs(directory: Path) -> dict[str, int]:
+    return {path: zlib.crc32(content) for path, content in command.tree(directory).items()}
