@@ -1,7 +1,6 @@
 """The container's limits, which may be far below the node's size."""
 
 import errno
-import functools
 import math
 import os
 import resource
@@ -10,6 +9,7 @@ from typing import NamedTuple
 
 from initializer.core.errors import NoSpace
 from initializer.core.text import human_size
+from initializer.volume.file_systems import file_system_of
 
 MEMORY_FIX = (
     "raise this container's memory limit above the model's size, or use a volume on disk (an emptyDir"
@@ -68,10 +68,10 @@ def memory_room(volume: str | int) -> MemoryRoom | None:
     The pages of a tmpfs are charged to the cgroup that writes them, and only swap can take them away.
     `ulimit -m` kills nothing, so it does not count.
     """
-    device = os.stat(volume).st_dev
-    swappable = None if os.major(device) else _is_swappable(device)
-    if swappable is None:
+    file_system = file_system_of(volume)
+    if file_system.name not in ("tmpfs", "ramfs"):
         return None
+    swappable = file_system.name == "tmpfs" and "noswap" not in file_system.options
     folders = list(_cgroups("", "memory"))
     rooms = [room for folder in folders if (room := _room_in(folder))]
     if not rooms:
@@ -100,18 +100,6 @@ def memory_full(room: MemoryRoom) -> MemoryFull:
 def _counted_against(room: MemoryRoom) -> str:
     limit = human_size(room.limit)
     return f"the volume is in memory (tmpfs), so its pages count against the memory limit of {limit}"
-
-
-@functools.cache
-def _is_swappable(device: int) -> bool | None:
-    """Whether swap can take the files of a volume in memory. None for any other volume."""
-    for line in _text("/proc/self/mountinfo").splitlines():
-        mount, _, file_system = line.partition(" - ")
-        if mount.split()[2] == f"{os.major(device)}:{os.minor(device)}":
-            kind, *_, options = file_system.split()
-            if kind in ("tmpfs", "ramfs"):
-                return kind == "tmpfs" and "noswap" not in options.split(",")
-    return None
 
 
 def _room_in(cgroup: str) -> MemoryRoom | None:
@@ -175,7 +163,7 @@ def _table(folder: str, name: str) -> dict[str, int]:
 
 def _text(path: str) -> str:
     try:
-        with open(path, errors="surrogateescape") as file:
+        with open(path) as file:
             return file.read()
     except OSError:
         return ""
