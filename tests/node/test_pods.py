@@ -140,7 +140,11 @@ def test_two_init_containers_fill_one_volume(guest: Guest, kubelet: Kubelet, vol
         assert served(pod) == digests(base | tokenizer)
     if shared:
         guest.forked("verify", "/data/two/models").ok()
-        assert {file["path"] for file in guest.manifest("/data/two/models")["files"]} == {*base, *tokenizer}
+        manifest = guest.manifest("/data/two/models")
+        assert {file["path"] for file in manifest["files"]} == {*base, *tokenizer}
+        writers = [name.split("/") for part in manifest["parts"] for name in part["containers"]]
+        assert sorted(container for _, container in writers) == ["base", "tokenizer"]
+        assert len({pod_uid for pod_uid, _ in writers}) == 1
         with kubelet.start(serving(kserve_initializer(guest.upload(later)), **shared)) as pod:
             assert served(pod) == digests(later)
 
