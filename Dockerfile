@@ -21,7 +21,7 @@ COPY initializer /tmp/initializer
 # botocore describes some 400 services; S3, ECR and those that hand out credentials are enough.
 # The root is read-only at run time, so bytecode is compiled now, in a form that ignores timestamps.
 RUN packages="$(/opt/venv/bin/python -c 'import sysconfig; print(sysconfig.get_path("purelib"))')" \
-    && gcc -O2 -shared -fPIC -s -o /tmp/initializer/net/libgather.so /tmp/initializer/net/gather.c \
+    && gcc -O2 -shared -fPIC -s -o /tmp/initializer/http/libgather.so /tmp/initializer/http/gather.c \
     && mv /tmp/initializer "$packages" \
     && find "$packages/botocore/data" -mindepth 1 -maxdepth 1 -type d \
         ! -name s3 ! -name "ecr*" ! -name sts ! -name sso ! -name sso-oidc ! -name signin -exec rm -r {} + \

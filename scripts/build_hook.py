@@ -1,4 +1,4 @@
-"""Compiles initializer/net/gather.c into the wheel. Without a C compiler, the wheel is pure Python."""
+"""Compiles initializer/http/gather.c into the wheel. Without a C compiler, the wheel is pure Python."""
 
 import os
 import shlex
@@ -9,7 +9,7 @@ from typing import Any
 
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
-_SOURCE, _LIBRARY = "initializer/net/gather.c", "initializer/net/libgather.so"
+_SOURCE, _LIBRARY = "initializer/http/gather.c", "initializer/http/libgather.so"
 
 
 class CompileGather(BuildHookInterface[Any]):

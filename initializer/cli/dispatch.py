@@ -16,10 +16,10 @@ from initializer.core.redaction import printable
 from initializer.core.settings import DEFAULT_DESTINATION, variable_for
 from initializer.core.text import human_size, some_of
 from initializer.core.version import GENERATOR, __version__
-from initializer.volume.files import reporting_volume_errors
+from initializer.fs.files import reporting_volume_errors
 
 if TYPE_CHECKING:
-    from initializer.run.job import Job
+    from initializer.pipeline.job import Job
 
 
 # A misspelling of one of these would leave a model unchecked. STORAGE_LOCK is too like other programs' names.
@@ -55,7 +55,7 @@ def carry_out(request: Request, env: Environment) -> None:
 
 
 def _job(request: Request, env: Environment) -> "Job":
-    from initializer.run.job import Job
+    from initializer.pipeline.job import Job
 
     words = (*request.operands, DEFAULT_DESTINATION)
     return Job.of(zip(words[::2], words[1::2], strict=False), request.settings, env)
@@ -103,14 +103,14 @@ def _inspect(request: Request, env: Environment) -> None:
 
 
 def _refuse_errors(layout: Layout) -> None:
-    from initializer.run.assembly import refusal_of
+    from initializer.pipeline.assembly import refusal_of
 
     if refusal := refusal_of(layout):
         raise refusal
 
 
 def _render(layout: Layout) -> str:
-    from initializer.layouts.report import render
+    from initializer.layout.report import render
 
     return "\n".join(map(printable, render(layout).rstrip("\n").split("\n")))
 
@@ -118,7 +118,7 @@ def _render(layout: Layout) -> str:
 def _verify(request: Request, env: Environment) -> None:
     from initializer.commands.verify import compare
     from initializer.core.manifest import read_manifest
-    from initializer.run.audit import Audit
+    from initializer.pipeline.audit import Audit
 
     dest, *_ = (*request.operands, DEFAULT_DESTINATION)
     audit, manifest = Audit(request.settings, env), read_manifest(dest)

@@ -109,7 +109,7 @@ def flag_for(option: str) -> str:
 
 
 def page(name: str) -> str:
-    from initializer.layouts.servers import NAMES
+    from initializer.servers import NAMES
 
     command = COMMANDS.get(name, DOWNLOAD)
     words = "storage-initializer" + (f" {name}" if name in COMMANDS else "")

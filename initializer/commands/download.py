@@ -8,11 +8,11 @@ from dataclasses import replace
 from initializer.core.environment import Environment
 from initializer.core.manifest import Manifest
 from initializer.core.settings import DEFAULT_DESTINATION, Settings
-from initializer.run import nesting, pipeline
-from initializer.run.job import Job
-from initializer.run.publishing import publish_all
-from initializer.run.report import log_outcome, log_sources
-from initializer.run.setup import open_run
+from initializer.pipeline import nesting, pipeline
+from initializer.pipeline.job import Job
+from initializer.pipeline.publishing import publish_all
+from initializer.pipeline.report import log_outcome, log_sources
+from initializer.pipeline.setup import open_run
 
 
 def download(

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 
 from initializer.core.layout import Layout
-from initializer.run import pipeline, views
-from initializer.run.job import Job
-from initializer.run.setup import open_run
+from initializer.pipeline import pipeline, views
+from initializer.pipeline.job import Job
+from initializer.pipeline.setup import open_run
 from initializer.sources.base import Item
 
 

@@ -8,11 +8,11 @@ from initializer.core.log import log
 from initializer.core.settings import DEFAULT_DESTINATION, Settings
 from initializer.core.types import Entry
 from initializer.core.version import GENERATOR
-from initializer.run import pipeline
-from initializer.run.job import Job
-from initializer.run.setup import open_run
-from initializer.trust.lockfile import LockedFile, LockedSource, Lockfile
-from initializer.volume.staged import StagedFile
+from initializer.fs.staged import StagedFile
+from initializer.pipeline import pipeline
+from initializer.pipeline.job import Job
+from initializer.pipeline.setup import open_run
+from initializer.policy.lockfile import LockedFile, LockedSource, Lockfile
 
 
 def make_lock(uris: Sequence[str], settings: Settings, env: Environment) -> Lockfile:

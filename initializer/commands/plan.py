@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 from initializer.core.layout import Layout
 from initializer.core.manifest import SourceRecord
-from initializer.run import fingerprints, pipeline, views
-from initializer.run.job import Job
-from initializer.run.setup import open_run
+from initializer.pipeline import fingerprints, pipeline, views
+from initializer.pipeline.job import Job
+from initializer.pipeline.setup import open_run
 from initializer.sources.base import Item
 
 

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from initializer.core import paths
 from initializer.core.errors import BadDestination
 from initializer.core.manifest import FileRecord, Manifest, read_manifest
-from initializer.run.leftovers import hiding_files
-from initializer.volume.files import reporting_volume_errors, sha256_of
+from initializer.fs.files import reporting_volume_errors, sha256_of
+from initializer.pipeline.leftovers import hiding_files
 
 
 @dataclass(frozen=True, kw_only=True)

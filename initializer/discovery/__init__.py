@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from initializer import layouts
+from initializer import layout
 from initializer.core.discovered import Discovered, DiscoveredSetting
 from initializer.core.environment import Environment
 from initializer.core.errors import BadConfig, InitializerError
@@ -96,7 +96,7 @@ def _apply(
             continue
         try:
             change: dict[str, Any] = {name: candidate.value}
-            layouts.check_settings(changed := replace(settings, **change))
+            layout.check_settings(changed := replace(settings, **change))
         except BadConfig:
             log.warning("the %s from %s cannot be used here, and is ignored", _flag(name), candidate.evidence)
         else:

@@ -10,7 +10,7 @@ from initializer.core.settings import DEFAULT_DESTINATION, Settings
 from initializer.discovery.container import PREDICTOR, ServerContainer, paths_in
 from initializer.discovery.images import ImageEntry
 from initializer.discovery.launch import Launch
-from initializer.layouts.servers import canonical
+from initializer.servers import canonical
 
 # The policy cuts the arguments and the variables at 30,000 characters.
 _MAY_BE_CUT = 29_000

@@ -13,8 +13,8 @@ from initializer.core.types import Checksum, Entry, Snapshot
 from initializer.core.urls import Url
 
 if TYPE_CHECKING:
-    from initializer.net.tls import Tls
-    from initializer.net.transport import Transport
+    from initializer.http.tls import Tls
+    from initializer.http.transport import Transport
 
 
 @dataclass
@@ -40,8 +40,8 @@ class Context:
 
     def transport(self, tls: "Tls | None" = None) -> "Transport":
         """A connection pool that obeys the proxy and CA variables, and is closed with the run."""
-        from initializer.net.tls import Tls
-        from initializer.net.transport import Transport
+        from initializer.http.tls import Tls
+        from initializer.http.transport import Transport
 
         transport = Transport(self.env, self.settings, tls or Tls.from_environment(self.env))
         self.retry.on_cancel(transport.close)

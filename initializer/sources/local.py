@@ -22,9 +22,9 @@ from initializer.core.errors import (
 from initializer.core.log import log
 from initializer.core.types import Checksum, Entry, Snapshot
 from initializer.core.urls import Url
+from initializer.fs.pages import release
 from initializer.sources.base import Body, Context, Source
 from initializer.sources.objectstore import nearest_names
-from initializer.volume.pages import release
 
 # Where NetApp, btrfs, CephFS and ZFS show past states of a volume.
 _SNAPSHOT_FOLDERS = (".snapshot", ".snapshots", ".snap", ".zfs")

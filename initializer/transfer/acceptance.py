@@ -7,12 +7,12 @@ from initializer.core.errors import Corrupt
 from initializer.core.log import log
 from initializer.core.text import some_of
 from initializer.core.types import Checksum
+from initializer.fs.files import read_file
+from initializer.fs.staged import StagedFile
 from initializer.sources.base import Item
 from initializer.transfer.checksums import Digests, worth_checking
 from initializer.transfer.download import Download
 from initializer.transfer.download import Unverified as Unverified
-from initializer.volume.files import read_file
-from initializer.volume.staged import StagedFile
 
 DAMAGE_FIX = "upload it again, and check any proxy on the way."
 _MD5_FIX = f"{DAMAGE_FIX} If this store's ETags are not always MD5s, set STORAGE_MD5=false."

@@ -4,7 +4,7 @@ import heapq
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from initializer.volume import limits, mapped
+from initializer.fs import limits, mapped
 
 MIB = 2**20
 # How much of a file is received, written and hashed at a time. libcurl may add one more burst.

@@ -12,6 +12,10 @@ from initializer.core.errors import Corrupt, RangeIgnored, SourceChanged
 from initializer.core.log import log
 from initializer.core.retry import Cancelled, Retry
 from initializer.core.settings import Settings
+from initializer.fs import pages
+from initializer.fs.files import remove_file, require_space
+from initializer.fs.staged import StagedFile
+from initializer.fs.work_area import WorkArea
 from initializer.sources.base import Item
 from initializer.transfer.acceptance import DAMAGE_FIX, Doubtful, Hints, verified
 from initializer.transfer.budget import MIB, Budget
@@ -23,10 +27,6 @@ from initializer.transfer.progress import Progress
 from initializer.transfer.reader import can_resume, chunk_size
 from initializer.transfer.stream import fetch_stream, hash_in_place
 from initializer.transfer.workers import Workers
-from initializer.volume import pages
-from initializer.volume.files import remove_file, require_space
-from initializer.volume.staged import StagedFile
-from initializer.volume.work_area import WorkArea
 
 if TYPE_CHECKING:
     from initializer.transfer.cache.node_cache import NodeCache

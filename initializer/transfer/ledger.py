@@ -12,11 +12,11 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from initializer.core.types import Algorithm
+from initializer.fs.files import CHUNK, read_range, sha256_of
+from initializer.fs.pages import release
+from initializer.fs.staged import StagedFile, create_file, write_at
+from initializer.fs.work_area import WorkArea
 from initializer.transfer.checksums import CRCS, Crc, Data, crc_functions
-from initializer.volume.files import CHUNK, read_range, sha256_of
-from initializer.volume.pages import release
-from initializer.volume.staged import StagedFile, create_file, write_at
-from initializer.volume.work_area import WorkArea
 
 # An object's name, the start and end of one unbroken run of its bytes, their CRC, and its index in CRCS.
 _SPAN = struct.Struct("<32sQQQB")

@@ -12,6 +12,10 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from initializer.core.retry import Cancelled
+from initializer.fs import pages
+from initializer.fs.files import read_range
+from initializer.fs.mapped import mapped_range
+from initializer.fs.staged import write_at
 from initializer.sources.base import Body
 from initializer.transfer import reader
 from initializer.transfer.budget import LARGE_CHUNK, MIB
@@ -19,10 +23,6 @@ from initializer.transfer.checksums import Digests
 from initializer.transfer.download import Download
 from initializer.transfer.ledger import Ledger, Span
 from initializer.transfer.workers import Workers
-from initializer.volume import pages
-from initializer.volume.files import read_range
-from initializer.volume.mapped import mapped_range
-from initializer.volume.staged import write_at
 
 # At full speed, the ledger hears of this much at a time. A kill costs each stream no more.
 _BYTES_BETWEEN_SAVES = 2 * MIB

@@ -10,6 +10,8 @@ from contextlib import AbstractContextManager
 from functools import partial
 
 from initializer.core.log import log
+from initializer.fs import pages
+from initializer.fs.staged import create_file
 from initializer.transfer.budget import LARGEST_PART, MIB, Budget, roomy_part_size
 from initializer.transfer.checksums import Digests
 from initializer.transfer.download import Download
@@ -17,8 +19,6 @@ from initializer.transfer.ledger import Ledger
 from initializer.transfer.pace import Pace
 from initializer.transfer.part_sink import OrderedHash, Part, PartSink
 from initializer.transfer.workers import Workers
-from initializer.volume import pages
-from initializer.volume.staged import create_file
 
 # Should the store slow down, the other streams get only a window ahead of such a part.
 _LONGEST_PART = 64 * MIB

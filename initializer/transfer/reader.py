@@ -6,7 +6,7 @@ from typing import Protocol
 from initializer.core.errors import Corrupt, RangeIgnored, Transient
 from initializer.core.retry import Retry
 from initializer.core.types import Entry
-from initializer.net.response import Response
+from initializer.http.response import Response
 from initializer.sources.base import Body, Source
 from initializer.transfer.budget import LARGE_CHUNK, LARGEST_PART, SMALL_CHUNK
 

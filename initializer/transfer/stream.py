@@ -2,12 +2,12 @@
 
 import os
 
+from initializer.fs.pages import PageFlusher
+from initializer.fs.staged import create_file, write_at
 from initializer.sources.base import Body
 from initializer.transfer import reader
 from initializer.transfer.checksums import Digests
 from initializer.transfer.download import Download
-from initializer.volume.pages import PageFlusher
-from initializer.volume.staged import create_file, write_at
 
 
 class _HashingSink:

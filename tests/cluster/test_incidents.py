@@ -6,7 +6,7 @@ import pytest
 
 from tests.cluster import models, stock
 from tests.cluster.node import STORE
-from tests.layouts.samples import under
+from tests.layout.samples import under
 from tests.servers import environments
 from tests.servers.serving import DIGITS, infer, trained
 from tests.servers.test_mlserver import SKLEARN, mlserver

@@ -10,7 +10,7 @@ import pytest
 from tests.cluster import models, stock
 from tests.cluster.stock import annotated
 from tests.cluster.uncertain import UNCERTAIN, uncertain_pod
-from tests.layouts.samples import SAVED_MODEL, TRANSFORMER, under
+from tests.layout.samples import SAVED_MODEL, TRANSFORMER, under
 from tests.support import tools
 from tests.support.command import MANIFEST, Exit, manifest, tree, write_tree
 from tests.support.samples import zip_of

@@ -9,13 +9,13 @@ import pytest
 
 import initializer
 from initializer import Settings
-from tests.layouts.samples import PICKLE
-from tests.run.dated import DAY, put_earlier
+from tests.layout.samples import PICKLE
+from tests.pipeline.dated import DAY, put_earlier
+from tests.policy.signature.keys import make_identity
 from tests.support.command import Exit, manifest, run, tree, write_tree
 from tests.support.minio import is_download
 from tests.support.samples import MIB, noise, tar_of
 from tests.support.warm import forked
-from tests.trust.signature.keys import make_identity
 
 MODEL = {"digits.joblib": PICKLE, "labels.txt": b"0 1"}
 SERVER = ("--server", "mlserver")

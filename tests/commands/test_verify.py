@@ -1,7 +1,7 @@
 """What `verify` says of files and links that the manifest does not name."""
 
 import initializer
-from tests.run.dated import sharded_model, weights
+from tests.pipeline.dated import sharded_model, weights
 from tests.support.command import Exit, run, write_tree
 
 

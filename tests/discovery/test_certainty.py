@@ -5,8 +5,8 @@ import json
 import pytest
 
 from tests.discovery.test_discovery import KSERVE, TRITON, VLLM, found
-from tests.layouts import samples as s
-from tests.layouts.samples import under
+from tests.layout import samples as s
+from tests.layout.samples import under
 from tests.support.command import Exit, manifest, tree, write_tree
 from tests.support.warm import forked
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 
-from initializer import layouts
+from initializer import layout
 from initializer.core import documents
 from initializer.core.environment import Environment
 from initializer.core.settings import Settings
@@ -192,7 +192,7 @@ def test_the_layout_is_that_of_the_initializer_that_was_replaced(replaced, compa
 )
 def test_no_discovered_value_is_a_bad_setting(options):
     settings, discovered = found("kserve/sklearnserver", **options)
-    layouts.check_settings(settings)
+    layout.check_settings(settings)
     assert bool(settings.server) != bool(discovered.plain_because)
 
 

@@ -5,7 +5,7 @@ import json
 from pydantic import TypeAdapter
 
 from initializer import Manifest
-from initializer.trust.lockfile import Lockfile
+from initializer.policy.lockfile import Lockfile
 from tests.support.tools import ROOT
 
 PUBLISHED = {Manifest: ROOT / "docs/manifest.schema.json", Lockfile: ROOT / "docs/lock.schema.json"}

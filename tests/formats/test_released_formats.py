@@ -10,8 +10,8 @@ import pytest
 import initializer
 from initializer.core import documents
 from initializer.core.types import Entry
+from initializer.policy.lockfile import Lockfile, parse_lock
 from initializer.transfer.cache.store import Store, identity_of
-from initializer.trust.lockfile import Lockfile, parse_lock
 from tests.formats.schemas import schema_of
 from tests.support.command import Exit, manifest, run, tree, write_tree
 

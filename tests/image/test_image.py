@@ -8,11 +8,11 @@ from pathlib import Path
 import pytest
 
 from tests.image.build import NAME
+from tests.policy.signature.keys import make_identity
 from tests.support import tools
 from tests.support.command import Exit, run, tree, write_tree
 from tests.support.minio import is_download, mc_program
 from tests.support.proxy import Stall
-from tests.trust.signature.keys import make_identity
 
 pytestmark = pytest.mark.image
 
@@ -101,7 +101,7 @@ def test_every_data_file_of_the_package_is_there(image):
 
 
 def test_the_compiled_loop_loads(image):
-    program = "from initializer.net.gather import compiled; print(bool(compiled()))"
+    program = "from initializer.http.gather import compiled; print(bool(compiled()))"
     assert image.python(program, user="8888").ok().stdout == "True\n"
 
 

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from initializer.layouts.servers.huggingface.builtin_types import BUILTIN_TYPES
+from initializer.servers.huggingface.builtin_types import BUILTIN_TYPES
 from tests.mutation.families import every_family
 from tests.mutation.trials import Result, harmful, mutants, run_trials, share_caught
 from tests.servers import environments

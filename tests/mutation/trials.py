@@ -12,7 +12,7 @@ from enum import StrEnum
 from pathlib import Path
 from typing import NamedTuple
 
-from initializer import layouts
+from initializer import layout
 from initializer.core.settings import Settings
 from tests.mutation.families import Family
 from tests.mutation.loaders import Outcome
@@ -72,7 +72,7 @@ def run_trials(family: Family, chosen: Iterable[Mutant]) -> list[Trial]:
 
 
 def deliver(files: Files, settings: Settings) -> Delivery:
-    plan = layouts.examine(_tree(files), settings)
+    plan = layout.examine(_tree(files), settings)
     published = {plan.moves.get(path, path): files[path] for path in files if path not in plan.drops}
     errors, warnings = (
         [f.message for f in plan.layout.findings if f.severity == s] for s in ("error", "warning")
@@ -80,9 +80,9 @@ def deliver(files: Files, settings: Settings) -> Delivery:
     return Delivery({**published, **plan.writes}, tuple(plan.folders), errors, warnings)
 
 
-def _tree(files: Files) -> layouts.Tree:
+def _tree(files: Files) -> layout.Tree:
     sizes = {path: len(content) for path, content in files.items()}
-    return layouts.Tree(sizes, lambda path: io.BytesIO(files[path]), name_hint="model")
+    return layout.Tree(sizes, lambda path: io.BytesIO(files[path]), name_hint="model")
 
 
 def _compare(family: Family, files: Files, right_answer: str) -> tuple[Result, str]:
@@ -95,7 +95,7 @@ def _compare(family: Family, files: Files, right_answer: str) -> tuple[Result, s
     published = _load(family, ours.files, ours.folders)
     if plain.answer and published.answer not in (plain.answer, right_answer):
         return Result.MADE_WORSE, published.error or "another answer"
-    if published.answer and (skipped := layouts.unneeded(_tree(files), settings)):
+    if published.answer and (skipped := layout.unneeded(_tree(files), settings)):
         trimmed = deliver({path: files[path] for path in files if path not in skipped}, settings)
         if trimmed.errors or _load(family, trimmed.files, trimmed.folders).answer != published.answer:
             return Result.MADE_WORSE, f"--only-needed skipped {sorted(skipped)}"

@@ -131,7 +131,7 @@ def copy_checkout(directory: Path) -> Path:
     for path in ("initializer", "tests/support", "tests/node/inside"):
         shutil.copytree(tools.ROOT / path, directory / path, ignore=ignore)
     shutil.copy(tools.ROOT / "scripts/initializer-entrypoint", directory)
-    net = directory / "initializer/net"
+    net = directory / "initializer/http"
     tools.call("gcc", "-O2", "-shared", "-fPIC", "-s", "-o", net / "libgather.so", net / "gather.c")
     compile_all = ("-m", "compileall", "-q", "--invalidation-mode", "unchecked-hash")
     tools.call(tools.interpreter("3.11"), *compile_all, directory)

@@ -9,8 +9,8 @@ def test_the_guest_has_no_network(guest: Guest):
 
 
 def test_the_guest_runs_the_source_of_this_checkout(guest: Guest):
-    hashed = guest.sh(f"sha256sum /{disks.SITE_PACKAGES}/initializer/volume/publish.py").ok()
-    assert hashed.stdout.split()[0] == disks.digest_of("initializer/volume/publish.py")
+    hashed = guest.sh(f"sha256sum /{disks.SITE_PACKAGES}/initializer/fs/publish.py").ok()
+    assert hashed.stdout.split()[0] == disks.digest_of("initializer/fs/publish.py")
     files = {"a.bin": b"weights", "sub/b.txt": b"labels"}
     guest.forked(guest.upload(files), "/data/first", env=store.ENV).ok()
     assert guest.tree("/data/first") == files

@@ -66,7 +66,7 @@ def test_it_runs_once_installed(
     run("verify", dest, env=env, command=[venv / "bin/python", "-m", "initializer"]).ok()
 
     assert tree(dest) == MODEL
-    assert bool(list(venv.glob("lib/*/site-packages/initializer/net/libgather.so"))) == (compiler == "cc")
+    assert bool(list(venv.glob("lib/*/site-packages/initializer/http/libgather.so"))) == (compiler == "cc")
     assert list(venv.glob("lib/*/site-packages/initializer/py.typed"))
     sources = "; ".join(
         f"import initializer.sources.{name}" for name in ("gcs.source", "azure.blob", "http.source")

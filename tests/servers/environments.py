@@ -36,7 +36,7 @@ class Release(NamedTuple):
 
 KSERVE_0_8 = Release("3.7", "1.0.1", "1.1.0", "1.21.6", "1.7.3")
 KSERVE_0_8_WITH_NEWER_JOBLIB = KSERVE_0_8._replace(joblib="1.2.0")
-# Each rule in initializer/layouts/runtime.py has a release on either side of it.
+# Each rule in initializer/layout/runtime.py has a release on either side of it.
 RELEASES = (
     Release("3.6", "0.20.3", "0.13.2", "1.16.6", "1.2.3"),
     Release("3.7", "0.21.3", "0.14.1", "1.18.5", "1.4.1"),

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.layouts.samples import LFS_POINTER, under
+from tests.layout.samples import LFS_POINTER, under
 from tests.servers import environments
 from tests.servers.serving import PROGRAMS, fetch
 from tests.support import tools

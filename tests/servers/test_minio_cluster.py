@@ -9,7 +9,7 @@ import boto3
 import pytest
 from botocore.config import Config
 
-from tests.layouts.samples import under
+from tests.layout.samples import under
 from tests.servers import environments
 from tests.servers.network import ADDRESS, private_network
 from tests.servers.test_triton import answering, model, triton

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.layouts.samples import APPLE_DOUBLE, under
-from tests.layouts.triton.cases import ACCEPTED, BASE, REFUSED
+from tests.layout.samples import APPLE_DOUBLE, under
+from tests.layout.triton.cases import ACCEPTED, BASE, REFUSED
 from tests.servers import environments
 from tests.servers.serving import failure_of, fetch, infer
 from tests.support import tools

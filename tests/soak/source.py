@@ -5,11 +5,11 @@ import pickle
 import shutil
 from pathlib import Path
 
+from tests.policy.signature.keys import Identity
+from tests.policy.signature.signer import Signer
 from tests.support.command import write_tree
 from tests.support.minio import Bucket
 from tests.support.samples import MIB, noise, tar_of
-from tests.trust.signature.keys import Identity
-from tests.trust.signature.signer import Signer
 
 MARKER = "_SUCCESS"
 # What each path may hold. Triton loads the first two, and MLServer the third.

@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_state_machine_as_test
 
 import initializer
+from tests.policy.signature.keys import make_identity
 from tests.soak.settings import EXAMPLES, SEED, settings_for
 from tests.soak.source import CONTENTS, MARKER, Source
 from tests.support.command import MANIFEST, Exit, Result, manifest_files, published, write_tree
@@ -21,7 +22,6 @@ from tests.support.proxy import Call, Cut, FaultProxy, Flip, Reset
 from tests.support.samples import digests
 from tests.support.stand_ins import s3_error
 from tests.support.warm import FAULT_MARK, forked
-from tests.trust.signature.keys import make_identity
 
 # Starts the name of a file that was edited, and then moved aside.
 KEPT = ".initializer-kept-"

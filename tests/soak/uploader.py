@@ -4,7 +4,7 @@ import random
 import time
 from email.utils import formatdate
 
-from tests.run.dated import DAY, put_earlier, sharded_model
+from tests.pipeline.dated import DAY, put_earlier, sharded_model
 from tests.support.minio import Bucket
 from tests.support.model_server import BAD
 from tests.support.proxy import Reply, Request

@@ -5,10 +5,10 @@ from pathlib import Path
 
 import pytest
 
+from tests.fs.mounting import with_mounts
 from tests.support.command import Exit, manifest_files, run, tree, write_tree
 from tests.support.quick import quick
 from tests.support.samples import tar_of
-from tests.volume.mounting import with_mounts
 
 MODEL = {"a.bin": b"1", "sub/b.bin": b"2"}
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.layouts.formats.models import content
+from tests.layout.formats.models import content
 from tests.support import gcs
 from tests.support.azurite import Container
 from tests.support.command import Exit, tree

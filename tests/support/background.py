@@ -75,7 +75,7 @@ def _child(
 
 def expire_after(seconds: float) -> None:
     """For `before`: shorten the time after which a silent holder loses its turn."""
-    from initializer.volume import lease
+    from initializer.fs import lease
 
     lease.EXPIRY_SECONDS = seconds
 

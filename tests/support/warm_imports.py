@@ -5,7 +5,7 @@ import pkgutil
 
 import initializer
 from initializer.core import documents
-from initializer.trust.lockfile import Lockfile
+from initializer.policy.lockfile import Lockfile
 
 _USED = (
     "cli",
@@ -23,7 +23,7 @@ _USED = (
 for _module in pkgutil.walk_packages(initializer.__path__, "initializer."):
     if _module.name.removeprefix("initializer.").startswith(_USED):
         importlib.import_module(_module.name)
-for _name in ("botocore.session", "ctypes", "tenacity", "zlib_ng.gzip_ng", "initializer.volume.records"):
+for _name in ("botocore.session", "ctypes", "tenacity", "zlib_ng.gzip_ng", "initializer.fs.records"):
     importlib.import_module(_name)
 for _kind in (initializer.Manifest, Lockfile):
     documents.adapter_for(_kind)

@@ -4,8 +4,8 @@ import os
 
 import pytest
 
+from initializer.fs.limits import cpu_limit, memory_limit
 from initializer.transfer.budget import MIB, Budget
-from initializer.volume.limits import cpu_limit, memory_limit
 from tests.support.command import write_tree
 
 VERSION_2 = {

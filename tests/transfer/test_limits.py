@@ -12,15 +12,15 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from initializer.fs import limits, pages
 from initializer.transfer.parts import divide
-from initializer.volume import limits, pages
+from tests.fs.mounting import unprivileged
 from tests.support.command import COMMAND, manifest_files, run, tree
 from tests.support.minio import Bucket, is_download
 from tests.support.proxy import ALWAYS, Cut, Delay, FaultProxy, Flip
 from tests.support.quick import quick
 from tests.support.samples import KIB, MIB, digests, noise
 from tests.support.stand_ins import WebFile
-from tests.volume.mounting import unprivileged
 
 LARGE = noise(MIB) * 40 + b"an end that is no whole block"
 MANY = {f"{number}.bin": noise(KIB, number) for number in range(100)} | {"large.bin": LARGE[: 20 * MIB]}

@@ -14,12 +14,12 @@ from pathlib import Path
 
 import pytest
 
+from tests.fs.mounting import with_mounts
 from tests.support.command import COMMAND, Exit, Result, run, tree, write_tree
 from tests.support.minio import Bucket, is_download
 from tests.support.proxy import FaultProxy
 from tests.support.samples import KIB, MIB, digests, noise, tar_of
 from tests.support.stand_ins import WebFile
-from tests.volume.mounting import with_mounts
 
 LIMIT = 200 * MIB
 COUNTS = "its pages count against the memory limit of 200.0 MiB"

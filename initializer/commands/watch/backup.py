@@ -12,14 +12,14 @@ import stat
 from initializer.commands.watch.record import RECORD, write_document
 from initializer.core import documents, paths
 from initializer.core.manifest import FileRecord, Manifest, model_digest
-from initializer.run import leftovers
-from initializer.volume import publish
-from initializer.volume.files import read_descriptor, sha256_of, sha256_of_chunks
-from initializer.volume.folder import Folder
-from initializer.volume.published import Published
-from initializer.volume.staged import StagedFile, StagedTree
-from initializer.volume.work_area import sync_all
-from initializer.volume.workspace import Workspace
+from initializer.fs import publish
+from initializer.fs.files import read_descriptor, sha256_of, sha256_of_chunks
+from initializer.fs.folder import Folder
+from initializer.fs.published import Published
+from initializer.fs.staged import StagedFile, StagedTree
+from initializer.fs.work_area import sync_all
+from initializer.fs.workspace import Workspace
+from initializer.pipeline import leftovers
 
 _PREFIX = f"{RECORD}-"
 # Written first and removed last, so it exists whenever any part of a backup does.

@@ -17,16 +17,16 @@ from initializer.core.errors import BadDestination, InitializerError
 from initializer.core.log import log
 from initializer.core.manifest import FileRecord, Manifest, read_manifest
 from initializer.core.text import some_of
-from initializer.run.assembly import Outcome
-from initializer.run.job import Job
-from initializer.run.leftovers import hiding_files
-from initializer.run.publishing import publish_all
-from initializer.run.setup import Root
-from initializer.volume.files import reporting_volume_errors
-from initializer.volume.folder import Folder
-from initializer.volume.mounts import roots_of
-from initializer.volume.published import Published
-from initializer.volume.workspace import Workspace
+from initializer.fs.files import reporting_volume_errors
+from initializer.fs.folder import Folder
+from initializer.fs.mounts import roots_of
+from initializer.fs.published import Published
+from initializer.fs.workspace import Workspace
+from initializer.pipeline.assembly import Outcome
+from initializer.pipeline.job import Job
+from initializer.pipeline.leftovers import hiding_files
+from initializer.pipeline.publishing import publish_all
+from initializer.pipeline.setup import Root
 
 
 class _KeepDownloads(Exception):

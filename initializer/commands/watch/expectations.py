@@ -9,7 +9,7 @@ from initializer.core.errors import InitializerError
 from initializer.core.manifest import Manifest
 from initializer.core.redaction import printable
 from initializer.core.retry import Retry
-from initializer.run.job import Job
+from initializer.pipeline.job import Job
 from initializer.sources import is_model_name, open_source
 from initializer.sources.base import Context
 

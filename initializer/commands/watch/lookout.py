@@ -5,10 +5,10 @@ import hashlib
 import sys
 from typing import NamedTuple
 
-from initializer.run import fingerprints
-from initializer.run.job import Job
-from initializer.run.setup import Run, open_run
-from initializer.run.uploads import is_incidental
+from initializer.pipeline import fingerprints
+from initializer.pipeline.job import Job
+from initializer.pipeline.setup import Run, open_run
+from initializer.pipeline.uploads import is_incidental
 
 
 class Sighting(NamedTuple):

@@ -17,7 +17,7 @@ from initializer.commands.watch.updater import Updater
 from initializer.core.errors import BadLayout
 from initializer.core.log import log
 from initializer.core.manifest import Manifest
-from initializer.run.job import Job
+from initializer.pipeline.job import Job
 
 _MAX_SLEEP = 3600.0
 

@@ -12,8 +12,8 @@ from initializer.commands.watch.endpoint import Answer, Endpoint
 from initializer.core import paths
 from initializer.core.log import log
 from initializer.core.manifest import Manifest
-from initializer.layouts.servers import canonical
-from initializer.run.job import Job
+from initializer.pipeline.job import Job
+from initializer.servers import canonical
 
 _RELOADING_SERVERS = ("mlserver", "triton", "vllm")
 # What a server answers when it has tried to load a model and failed. Any other failure is about the

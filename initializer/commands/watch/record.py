@@ -9,8 +9,8 @@ from typing import Literal
 from initializer.core import documents, paths
 from initializer.core.log import log
 from initializer.core.manifest import Manifest
-from initializer.volume.folder import Folder
-from initializer.volume.workspace import Workspace
+from initializer.fs.folder import Folder
+from initializer.fs.workspace import Workspace
 
 RECORD = paths.WATCH
 

@@ -23,10 +23,10 @@ from initializer.core.errors import (
 )
 from initializer.core.log import log
 from initializer.core.manifest import Manifest
-from initializer.run import fingerprints, pipeline
-from initializer.run.job import Job
-from initializer.run.report import log_outcome, log_sources
-from initializer.run.setup import open_run
+from initializer.pipeline import fingerprints, pipeline
+from initializer.pipeline.job import Job
+from initializer.pipeline.report import log_outcome, log_sources
+from initializer.pipeline.setup import open_run
 
 _MAX_PAUSE = 600.0
 # For a version that failed a check or that the server refused. Another try costs a whole download and

@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 from azure.core.credentials import AzureNamedKeyCredential
 from azure.core.exceptions import HttpResponseError
 
-from initializer.net.response import Response
+from initializer.http.response import Response
 from initializer.sources.sdk_session import SdkSession
 
 Service = Literal["blob", "file"]

@@ -13,7 +13,7 @@ from initializer.core.errors import BadConfig, Denied, NotFound, RangeIgnored, T
 from initializer.core.log import log
 from initializer.core.redaction import scrub
 from initializer.core.types import Checksum, Entry
-from initializer.net.response import Response, failure, pinned_body, range_header
+from initializer.http.response import Response, failure, pinned_body, range_header
 from initializer.sources.azure import sdk
 from initializer.sources.azure.account import Account, Location
 from initializer.sources.azure.listing import Garbled, described, md5_property, read_page

@@ -4,7 +4,7 @@ from google.api_core import exceptions
 from typing_extensions import TypedDict
 
 from initializer.core.errors import Denied, Transient
-from initializer.net.response import Response, failure
+from initializer.http.response import Response, failure
 from initializer.sources import replies
 from initializer.sources.identity import ANONYMOUS, Attempt
 

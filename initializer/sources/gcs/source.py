@@ -13,8 +13,8 @@ from initializer.core.environment import Environment
 from initializer.core.errors import BadConfig, Denied, NotFound, Transient, changed
 from initializer.core.types import Entry, Snapshot
 from initializer.core.urls import Url
-from initializer.net.response import Response, pinned_body, range_header
-from initializer.net.transport import Transport
+from initializer.http.response import Response, pinned_body, range_header
+from initializer.http.transport import Transport
 from initializer.sources.base import Context, Source
 from initializer.sources.endpoints import checked_endpoint
 from initializer.sources.gcs.auth import GIVE_CREDENTIALS, default_identities

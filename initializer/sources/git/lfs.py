@@ -12,8 +12,8 @@ from pydantic import AliasPath, Field
 from initializer.core.errors import BadConfig, Corrupt, Denied, InitializerError, NotFound, Transient
 from initializer.core.types import Entry
 from initializer.core.urls import Url
-from initializer.net.redirects import RedirectCache
-from initializer.net.response import Response, pinned_body, range_header
+from initializer.http.redirects import RedirectCache
+from initializer.http.response import Response, pinned_body, range_header
 from initializer.sources import replies
 from initializer.sources.git.config import parse_config
 from initializer.sources.git.remote import GitRemote

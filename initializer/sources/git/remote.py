@@ -18,8 +18,8 @@ from dulwich.refs import Ref
 from initializer.core.errors import BadConfig, NotFound, Transient, UnsafeContent
 from initializer.core.urls import Url
 from initializer.core.version import __version__
-from initializer.net.response import Response
-from initializer.net.transport import Transport, origin_of
+from initializer.http.response import Response
+from initializer.http.transport import Transport, origin_of
 from initializer.sources import replies
 from initializer.sources.base import Context
 from initializer.sources.logins import Login, Netrc, user_and_password

@@ -18,7 +18,7 @@ from initializer.core.redaction import entered
 from initializer.core.retry import Retry
 from initializer.core.settings import Settings
 from initializer.core.urls import Url
-from initializer.net.origin import Origin, origin_of
+from initializer.http.origin import Origin, origin_of
 from initializer.sources.base import Context
 from initializer.sources.git import model_files
 from initializer.sources.git.config import parse_config

@@ -7,8 +7,8 @@ from pydantic import AliasPath, Field
 
 from initializer.core.errors import BadConfig, Denied, InitializerError, NotFound, Transient
 from initializer.core.urls import Url
-from initializer.net.response import Response
-from initializer.net.transport import origin_of
+from initializer.http.response import Response
+from initializer.http.transport import origin_of
 from initializer.sources import replies
 from initializer.sources.base import Context
 from initializer.sources.dates import StoreClock

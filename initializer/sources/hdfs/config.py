@@ -8,7 +8,7 @@ from initializer.core.environment import Environment
 from initializer.core.errors import BadConfig
 from initializer.core.memory_file import memory_file
 from initializer.core.urls import Url
-from initializer.net.tls import Tls
+from initializer.http.tls import Tls
 from initializer.sources import replies
 from initializer.sources.endpoints import checked_endpoint
 from initializer.sources.logins import Login, is_on, login_in

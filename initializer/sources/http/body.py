@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Callable
 
 from initializer.core.errors import Corrupt, Transient
-from initializer.net.response import Response
+from initializer.http.response import Response
 from initializer.sources.http.checksums import digest_of_range
 from initializer.sources.http.ending import START
 

@@ -7,7 +7,7 @@ from typing import cast
 
 from initializer.core.errors import BadConfig
 from initializer.core.types import Algorithm, Checksum
-from initializer.net.response import Response
+from initializer.http.response import Response
 from initializer.sources.s3.checksums import etag_checksum
 
 _SIZES: dict[Algorithm, int] = {"sha256": 32, "crc32c": 4, "sha1": 20, "sha512": 64, "md5": 16}

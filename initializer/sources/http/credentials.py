@@ -8,8 +8,8 @@ from initializer.core.environment import Environment
 from initializer.core.errors import Denied, InitializerError
 from initializer.core.redaction import hide
 from initializer.core.urls import Url
-from initializer.net.response import Response, failure
-from initializer.net.transport import basic_auth, origin_of
+from initializer.http.response import Response, failure
+from initializer.http.transport import basic_auth, origin_of
 from initializer.sources.base import Context
 from initializer.sources.logins import Netrc
 

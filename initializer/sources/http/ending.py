@@ -7,7 +7,7 @@ proxy sends it after a cut one.
 from collections.abc import Callable
 
 from initializer.core.errors import Transient
-from initializer.net.response import Response, failure, range_header
+from initializer.http.response import Response, failure, range_header
 
 # How many of a body's first bytes are compared, to tell a cut from a file that is generated anew.
 START = 4096

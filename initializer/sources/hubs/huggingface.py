@@ -11,7 +11,7 @@ from initializer.core.environment import Environment
 from initializer.core.errors import BadConfig, Denied, InitializerError, NotFound, Transient
 from initializer.core.types import Entry
 from initializer.core.urls import Url
-from initializer.net.response import Response
+from initializer.http.response import Response
 from initializer.sources import replies
 from initializer.sources.base import Context, Source
 from initializer.sources.endpoints import checked_endpoint

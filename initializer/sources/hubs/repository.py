@@ -11,9 +11,9 @@ from initializer.core.errors import BadConfig, InitializerError, NotFound
 from initializer.core.paths import too_many_files
 from initializer.core.types import Entry, Snapshot
 from initializer.core.urls import Url
-from initializer.net.redirects import RedirectCache
-from initializer.net.response import Response, pinned_body, range_header
-from initializer.net.transport import origin_of
+from initializer.http.redirects import RedirectCache
+from initializer.http.response import Response, pinned_body, range_header
+from initializer.http.transport import origin_of
 from initializer.sources import replies
 from initializer.sources.base import Body, Context, Source
 from initializer.sources.logins import Login

@@ -12,7 +12,7 @@ from typing_extensions import TypedDict
 from initializer.core.errors import BadConfig, Denied, NotFound
 from initializer.core.log import log
 from initializer.core.redaction import hide
-from initializer.net.response import failure
+from initializer.http.response import failure
 from initializer.sources import replies
 from initializer.sources.base import Context
 from initializer.sources.oci.credentials import Credentials

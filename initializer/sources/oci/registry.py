@@ -12,10 +12,10 @@ from initializer.core.errors import BadConfig, Denied, InitializerError, NotFoun
 from initializer.core.log import log
 from initializer.core.redaction import hide
 from initializer.core.urls import Url
-from initializer.net.redirects import RedirectCache
-from initializer.net.response import Response
-from initializer.net.tls import NotTls, Tls
-from initializer.net.transport import REDIRECTS, origin_of
+from initializer.http.redirects import RedirectCache
+from initializer.http.response import Response
+from initializer.http.tls import NotTls, Tls
+from initializer.http.transport import REDIRECTS, origin_of
 from initializer.sources import replies
 from initializer.sources.base import Context
 from initializer.sources.logins import is_on

@@ -6,7 +6,7 @@ from initializer.core.errors import BadConfig, Corrupt, Transient
 from initializer.core.log import log
 from initializer.core.types import Entry, Snapshot
 from initializer.core.urls import Url
-from initializer.net.response import pinned_body, range_header
+from initializer.http.response import pinned_body, range_header
 from initializer.sources import replies
 from initializer.sources.base import Body, Context, Source
 from initializer.sources.oci import layers

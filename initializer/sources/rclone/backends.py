@@ -7,7 +7,7 @@ from initializer.core.environment import Environment
 from initializer.core.errors import BadConfig
 from initializer.core.log import log
 from initializer.core.redaction import hide
-from initializer.net.tls import Tls
+from initializer.http.tls import Tls
 from initializer.sources.base import Context, Source
 from initializer.sources.endpoints import checked_endpoint
 from initializer.sources.rclone.config import Remote

@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 from typing_extensions import TypedDict
 
 from initializer.core.errors import BadConfig
-from initializer.net.tls import Tls
+from initializer.http.tls import Tls
 from initializer.sources.base import Context, Source
 from initializer.sources.endpoints import checked_endpoint
 from initializer.sources.rclone.config import Remote

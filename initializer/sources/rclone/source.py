@@ -9,7 +9,7 @@ from initializer.core.errors import BadConfig
 from initializer.core.log import log
 from initializer.core.settings import boolean, parse_setting
 from initializer.core.urls import Url
-from initializer.net.tls import Tls
+from initializer.http.tls import Tls
 from initializer.sources.base import Context, Source
 from initializer.sources.rclone import backends, clouds
 from initializer.sources.rclone.config import Remote, defined_remotes, parse_target, read_config_file

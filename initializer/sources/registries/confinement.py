@@ -13,7 +13,7 @@ from initializer.core.environment import Environment
 from initializer.core.errors import BadConfig, UnsafeContent
 from initializer.core.log import log
 from initializer.core.urls import Url
-from initializer.net.origin import origin_of
+from initializer.http.origin import origin_of
 from initializer.sources.base import Context
 from initializer.sources.logins import is_on
 from initializer.sources.registries import Resolved

@@ -9,7 +9,7 @@ from pydantic import Field
 
 from initializer.core.errors import BadConfig, Corrupt, InitializerError, NotFound
 from initializer.core.urls import Url
-from initializer.net.transport import origin_of
+from initializer.http.transport import origin_of
 from initializer.sources import replies
 from initializer.sources.base import Context
 from initializer.sources.endpoints import checked_endpoint

@@ -25,8 +25,8 @@ from initializer.core.log import log
 from initializer.core.paths import clean_path, join
 from initializer.core.types import Entry
 from initializer.core.urls import Url
-from initializer.net.response import Response, failure, pinned_body, range_header
-from initializer.net.transport import origin_of
+from initializer.http.response import Response, failure, pinned_body, range_header
+from initializer.http.transport import origin_of
 from initializer.sources import replies
 from initializer.sources.base import Body, Context, Source
 from initializer.sources.endpoints import checked_endpoint

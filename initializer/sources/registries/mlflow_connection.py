@@ -4,8 +4,8 @@ from dataclasses import replace
 
 from initializer.core.errors import BadConfig
 from initializer.core.urls import Url
-from initializer.net.tls import Tls
-from initializer.net.transport import origin_of
+from initializer.http.tls import Tls
+from initializer.http.transport import origin_of
 from initializer.sources.base import Context
 from initializer.sources.endpoints import checked_endpoint
 from initializer.sources.logins import Login, Netrc, login_in

@@ -8,8 +8,8 @@ from urllib.parse import urlencode
 from initializer.core.documents import to_json
 from initializer.core.errors import NotFound
 from initializer.core.text import some_of
-from initializer.net.response import Response
-from initializer.net.transport import Transport
+from initializer.http.response import Response
+from initializer.http.transport import Transport
 from initializer.sources import replies
 from initializer.sources.base import Context
 from initializer.sources.logins import Login

@@ -13,7 +13,7 @@ from botocore.handlers import validate_bucket_name
 from initializer.core.errors import BadConfig, Denied, InitializerError, Transient
 from initializer.core.log import log
 from initializer.core.redaction import hide
-from initializer.net.response import Response, range_header
+from initializer.http.response import Response, range_header
 from initializer.sources.base import Context
 from initializer.sources.s3.config import S3Config
 from initializer.sources.s3.refusals import Action, Circumstances, Refusal, error_for

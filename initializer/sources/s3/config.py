@@ -11,7 +11,7 @@ from initializer.core.environment import Environment
 from initializer.core.errors import BadConfig
 from initializer.core.log import log
 from initializer.core.urls import Url
-from initializer.net.tls import Tls
+from initializer.http.tls import Tls
 from initializer.sources.endpoints import checked_endpoint
 
 # Keys of KServe's storage secret, and the variables that they override.

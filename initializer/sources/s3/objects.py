@@ -7,7 +7,7 @@ from botocore.parsers import ResponseParserError, RestXMLParser
 
 from initializer.core.errors import SourceChanged, UnsafeContent, changed
 from initializer.core.types import Checksum, Entry
-from initializer.net.response import Response, pinned_body, range_header
+from initializer.http.response import Response, pinned_body, range_header
 from initializer.sources.s3.checksums import Offered, are_md5s, bare_etag, is_minio, readings, uploaders_md5
 from initializer.sources.s3.client import S3Client
 from initializer.sources.s3.listing import parse_page

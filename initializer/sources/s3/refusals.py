@@ -9,7 +9,7 @@ from botocore.retries.standard import RetryContext, ThrottledRetryableChecker, T
 
 from initializer.core.errors import Denied, InitializerError, NotFound, Transient
 from initializer.core.redaction import scrub
-from initializer.net.response import Response, failure
+from initializer.http.response import Response, failure
 from initializer.sources.s3.config import S3Config
 
 Action = Literal["s3:ListBucket", "s3:GetObject", "s3:GetObjectVersion"]

@@ -21,8 +21,8 @@ from initializer.core.log import log
 from initializer.core.redaction import hide
 from initializer.core.retry import Cancelled
 from initializer.core.urls import Url
-from initializer.net.proxy import as_botocore_reads
-from initializer.net.tls import Tls
+from initializer.http.proxy import as_botocore_reads
+from initializer.http.tls import Tls
 from initializer.sources.base import Context
 from initializer.sources.s3.config import S3Config, endpoint_named, is_amazon, sdk_variables
 from initializer.sources.s3.refusals import Identity, is_retryable

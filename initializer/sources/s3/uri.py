@@ -6,8 +6,8 @@ from urllib.parse import unquote
 
 from initializer.core.errors import BadConfig
 from initializer.core.urls import Url
-from initializer.net.names import look_up_early
-from initializer.net.proxy import as_botocore_reads
+from initializer.http.names import look_up_early
+from initializer.http.proxy import as_botocore_reads
 from initializer.sources.base import Context, Source
 from initializer.sources.pins import VERSION_ID, split_pin
 from initializer.sources.s3.config import S3Config, is_amazon

@@ -10,14 +10,14 @@ from initializer.core.retry import Retry
 from initializer.core.settings import Settings
 from initializer.core.text import human_size
 from initializer.core.types import Checksum
+from initializer.fs import limits
+from initializer.fs.files import RoomFreed, is_out_of_space, read_file, remove_file
+from initializer.fs.staged import StagedFile
 from initializer.sources.base import Item
 from initializer.transfer.cache.store import Record, Store, identity_of
 from initializer.transfer.cache.turns import Turns
 from initializer.transfer.checksums import Digests
 from initializer.transfer.progress import Progress
-from initializer.volume import limits
-from initializer.volume.files import RoomFreed, is_out_of_space, read_file, remove_file
-from initializer.volume.staged import StagedFile
 
 # Room in the destination for each file's last block, its ledger entry and its line in the manifest.
 _OVERHEAD_FOR_EACH = 8 * 2**10

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from initializer.core.log import log
 from initializer.core.retry import Retry
 from initializer.core.types import Entry
-from initializer.volume.mutex import Mutex
+from initializer.fs.mutex import Mutex
 
 _SECONDS_BETWEEN_TRIES = 0.05
 _SECONDS_BEFORE_SAYING_SO = 2.0

@@ -9,8 +9,9 @@ import trustme
 
 import initializer
 from tests.commands.watch.sidecar import NEW, OLD, PATIENT, Sidecar, errors, model_in, triton_repository
-from tests.layouts.samples import content
-from tests.run.dated import DAY, put_earlier, sharded_model, shards, weights
+from tests.layout.samples import content
+from tests.pipeline.dated import DAY, put_earlier, sharded_model, shards, weights
+from tests.policy.signature.keys import make_identity
 from tests.support import certificates
 from tests.support.command import manifest, published, tree, write_tree
 from tests.support.minio import is_download
@@ -19,7 +20,6 @@ from tests.support.proxy import ALWAYS, Cut, Reset, Status
 from tests.support.samples import MIB, noise, tar_of
 from tests.support.stand_ins import s3_error
 from tests.support.warm import forked
-from tests.trust.signature.keys import make_identity
 
 NO_SUCH_KEY = s3_error(404, "NoSuchKey")
 

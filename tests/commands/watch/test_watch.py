@@ -10,14 +10,14 @@ from pathlib import Path
 import pytest
 
 from tests.commands.watch.sidecar import NEW, OLD, Sidecar, errors, model_in, triton_repository
-from tests.layouts.samples import ADAPTER, safetensors, under
+from tests.layout.samples import ADAPTER, safetensors, under
+from tests.policy.signature.keys import make_identity
 from tests.support.command import Exit, manifest, run, start, tree, write_tree
 from tests.support.minio import is_download, is_listing
 from tests.support.proxy import ALWAYS, Call, Reply, Reset, Status
 from tests.support.samples import tar_of
 from tests.support.tools import answers, free_port, wait_until
 from tests.support.warm import forked
-from tests.trust.signature.keys import make_identity
 
 
 def test_an_idle_round_is_one_listing(watching, proxy, dest):

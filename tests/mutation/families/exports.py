@@ -4,8 +4,8 @@ import functools
 from collections.abc import Mapping
 from pathlib import Path
 
-from tests.layouts.formats import libraries
-from tests.layouts.formats.models import content, written
+from tests.layout.formats import libraries
+from tests.layout.formats.models import content, written
 from tests.mutation.families import Family
 from tests.mutation.loaders import Forking
 

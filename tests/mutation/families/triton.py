@@ -4,8 +4,8 @@ import functools
 from collections.abc import Iterator
 from pathlib import Path
 
-from tests.layouts.formats.models import written
-from tests.layouts.samples import under
+from tests.layout.formats.models import written
+from tests.layout.samples import under
 from tests.mutation.families import Family
 from tests.mutation.loaders import Outcome
 from tests.mutation.mutants import Files, Mutant

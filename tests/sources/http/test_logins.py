@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from initializer.net.origin import origin_of
+from initializer.http.origin import origin_of
 from tests.support.certificates import loopback
 from tests.support.command import Exit, tree
 from tests.support.proxy import ALWAYS, FaultProxy, Reply, Request, Status

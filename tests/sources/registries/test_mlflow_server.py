@@ -8,6 +8,8 @@ from typing import Any
 
 import pytest
 
+from tests.policy.signature.keys import make_identity
+from tests.policy.signature.signer import Signer
 from tests.servers.serving import DIGITS, post
 from tests.support import tools
 from tests.support.command import Exit, manifest, manifest_files, run, tree, write_tree
@@ -16,8 +18,6 @@ from tests.support.mlflow_server import OFFLINE, MlflowServer, environment
 from tests.support.mlflow_stand_in import is_read
 from tests.support.proxy import ALWAYS, FaultProxy, Status
 from tests.support.samples import MIB, digests, noise
-from tests.trust.signature.keys import make_identity
-from tests.trust.signature.signer import Signer
 
 pytestmark = pytest.mark.servers
 

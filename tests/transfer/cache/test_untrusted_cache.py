@@ -17,9 +17,11 @@ import initializer
 from initializer import Settings
 from initializer.core.retry import Retry
 from initializer.core.types import Entry
+from initializer.fs.mutex import Mutex
 from initializer.transfer.cache import turns
 from initializer.transfer.cache.store import Record, Store
-from initializer.volume.mutex import Mutex
+from tests.fs.dated_store import DatedStore, env_for
+from tests.fs.mounting import SHELL_COMMAND, in_namespace
 from tests.support.command import manifest_files, run, start, tree, write_tree
 from tests.support.documents import SEEDED, json_values
 from tests.support.minio import is_download
@@ -27,8 +29,6 @@ from tests.support.proxy import FaultProxy, Throttle
 from tests.support.quick import quick
 from tests.support.samples import MIB, digests, noise, tar_of
 from tests.support.tools import wait_until
-from tests.volume.dated_store import DatedStore, env_for
-from tests.volume.mounting import SHELL_COMMAND, in_namespace
 
 MODEL = {"a.bin": b"the real weights", "b.bin": b"more of them"}
 

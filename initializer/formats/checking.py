@@ -1,0 +1,201 @@
+"""Checks a file against its own structure, and then the files that it names."""
+
+import importlib
+import posixpath
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from initializer.core.layout import Finding
+from initializer.core.text import some_of
+from initializer.formats.kinds import UNKNOWN, kind_by_content, stand_in
+from initializer.formats.missing import Missing
+from initializer.formats.reading import (
+    UPLOAD_AGAIN,
+    Fault,
+    Open,
+    OtherKind,
+    Reader,
+    Reference,
+    Severity,
+    Unchecked,
+)
+
+
+class _Format(NamedTuple):
+    # "module.function". The function takes a Reader, raises what it finds, and may give References.
+    reader: str | None
+    # What writes such a file, for the advice when a file is of another kind.
+    writer: str
+
+
+_FORMATS = {
+    "safetensors": _Format("safetensors.read", "save_pretrained or safetensors' save_file"),
+    "gguf": _Format("gguf.read", "llama.cpp's converter"),
+    "onnx": _Format("onnx.read", "an ONNX exporter"),
+    "openvino": _Format("openvino.read", "OpenVINO's save_model"),
+    "savedmodel": _Format("savedmodel.read", "tf.saved_model.save"),
+    "variables-index": _Format("savedmodel.read_index", "tf.saved_model.save"),
+    "tflite": _Format("tflite.read", "the TFLite converter"),
+    "pytorch": _Format("torch.read", "torch.save(model.state_dict(), ...)"),
+    "torchscript": _Format("torch.read_torchscript", "torch.jit.save"),
+    "keras": _Format("containers.read_keras", "Keras's model.save"),
+    "skops": _Format("containers.read_skops", "skops.io.dump"),
+    "torchserve": _Format("model_archive.read", "torch-model-archiver"),
+    "hdf5": _Format("stated_length.read_hdf5", "Keras's model.save"),
+    "catboost": _Format("stated_length.read_catboost", "CatBoost's save_model"),
+    "json": _Format("json_text.read", "the library that reads it"),
+    "shard-index": _Format("shard_index.read", "save_pretrained"),
+    "xgboost": _Format("xgboost.read", "XGBoost's save_model"),
+    "lightgbm": _Format("lightgbm.read", "LightGBM's save_model"),
+    "pickle": _Format("pickles.read", "joblib.dump"),
+    "python": _Format("python_source.read", "a text editor"),
+    "tensorrt": _Format(None, "TensorRT's builder"),
+}
+_MOST_OPENED = 2000
+_MOST_REFERENCES = 100_000
+
+
+class Checked(NamedTuple):
+    # An error means that the real loader fails, a warning that it may, and a note that a limit was reached.
+    findings: tuple[Finding, ...]
+    # The file itself, and those of the files that it names that exist.
+    opened: tuple[str, ...]
+
+
+def check(path: str, sizes: Mapping[str, int], open: Open, *kinds: str) -> Checked:
+    """`kinds` are what the loader accepts. With none, only an empty file, a pointer or a page fails."""
+    findings: list[Finding] = []
+    opened = {path: None}
+    queue: deque[tuple[str, Sequence[str]]] = deque([(path, kinds)])
+    for _ in range(_MOST_OPENED):
+        if not queue:
+            break
+        current, accepted = queue.popleft()
+        # Raw data that a file names may be empty, if none of it is needed.
+        is_raw_data = current != path and not accepted
+        named, finding = _read(current, sizes[current], open, accepted, may_be_empty=is_raw_data)
+        targets = [(_resolve(current, reference), reference) for reference in named]
+        findings += [*filter(None, [finding]), *_missing(current, targets, sizes)]
+        for target, reference in targets:
+            if target not in sizes or target in opened:
+                continue
+            opened[target] = None
+            if sizes[target] < reference.least_size:
+                findings.append(_too_short(target, sizes[target], open, current, reference.least_size))
+            elif reference.severity == "error":
+                queue.append((target, [reference.kind] if reference.kind else []))
+    if queue:
+        findings.append(_partly_checked(path, f"{len(queue)} of the files that it names were not opened"))
+    return Checked(tuple(dict.fromkeys(findings)), tuple(opened))
+
+
+def references(path: str, size: int, open: Open, kind: str) -> tuple[str, ...]:
+    """The paths that this one file names, present or not. One outside the tree starts with `../`."""
+    named, _ = _read(path, size, open, [kind])
+    return tuple(dict.fromkeys(_resolve(path, reference) for reference in named))
+
+
+def _read(
+    path: str, size: int, open: Open, kinds: Sequence[str], *, may_be_empty: bool = False
+) -> tuple[list[Reference], Finding | None]:
+    named: list[Reference] = []
+    try:
+        with open(path) as file:
+            # Only now, since a plan gives the size 0 to a file whose size the store does not tell.
+            if not size and not may_be_empty:
+                raise Fault("truncated", "is empty")
+            for reference in _read_as(Reader(path, size, file), [k for k in kinds if k in _FORMATS]):
+                named.append(reference)
+                if len(named) > _MOST_REFERENCES:
+                    raise Unchecked("it names too many files")
+    except OSError:
+        return named, None
+    except Unchecked as limit:
+        return named, _partly_checked(path, str(limit))
+    except Fault as fault:
+        message = f"{path} {fault.detail}"
+        return named, Finding(
+            severity=fault.severity, code=fault.code, message=message, fix=fault.fix, path=path
+        )
+    return named, None
+
+
+def _read_as(reader: Reader, kinds: Sequence[str]) -> Iterator[Reference]:
+    _refuse_stand_in(reader)
+    if not kinds:
+        return
+    actual = kind_by_content(reader)
+    kind = actual if actual in kinds else kinds[0]
+    function, writer = _FORMATS[kind]
+    foreign = actual not in (kind, UNKNOWN)
+    try:
+        if function:
+            module, name = function.split(".")
+            reader.seek(0)
+            yield from getattr(importlib.import_module(f"{__package__}.{module}"), name)(reader) or ()
+        elif foreign:
+            raise OtherKind
+    except Fault as fault:
+        related = kind in ("json", "shard-index") or {kind, actual} == {"pytorch", "torchscript"}
+        if not isinstance(fault, OtherKind) and (related or not foreign):
+            raise
+        state = f"is in the {actual} format" if foreign else fault.detail
+        fix = f"save the model with {writer}, or choose the server for its format."
+        raise Fault("wrong-format", f"{state}, and the server reads it as {kind}", fix) from None
+
+
+def _refuse_stand_in(reader: Reader) -> None:
+    if (code := stand_in(reader.head)) == "lfs-pointer":
+        detail = f"is a Git LFS pointer of {reader.size} bytes, not the file that it points to"
+        raise Fault(code, detail, "run `git lfs pull` in the clone, and upload the file again.")
+    if code:
+        fix = "a login or error page was saved in its place: use the file's direct link, with credentials."
+        raise Fault(code, "is an HTML or XML page, not a model", fix)
+
+
+def _resolve(path: str, reference: Reference) -> str:
+    name = reference.name
+    return (
+        ".." + name
+        if name.startswith("/")
+        else posixpath.normpath(posixpath.join(posixpath.dirname(path), name))
+    )
+
+
+def _missing(
+    path: str, targets: Sequence[tuple[str, Reference]], sizes: Mapping[str, int]
+) -> Iterator[Finding]:
+    groups: dict[tuple[str, Severity], dict[str, str]] = {}
+    for target, reference in targets:
+        if target.partition("/")[0] == "..":
+            message = f"{path} names {reference.name[:200]}, which is outside the model's directory"
+            fix = "save the model again with its files beside it."
+            yield Finding(severity="warning", code="missing-file", message=message, fix=fix, path=path)
+        elif target not in sizes and reference.code_if_missing:
+            group = groups.setdefault((reference.code_if_missing, reference.severity), {})
+            group[target[:300]] = reference.name[:300]
+    for (code, severity), names in groups.items():
+        total = sum(reference.code_if_missing == code for _, reference in targets)
+        noun = "shards" if code == "missing-shard" else "files"
+        count = f"{total} {noun}, of which {len(names)} are" if total > 1 else "a file that is"
+        message = f"{path} names {count} missing: {some_of(sorted(names), 8)}"
+        fix = "upload what is missing, or wait for the upload to end; check that no pattern leaves it out."
+        yield Missing(
+            severity=severity, code=code, message=message, fix=fix, path=path, names=(*names.values(),)
+        )
+
+
+def _too_short(path: str, size: int, open: Open, needed_by: str, needed: int) -> Finding:
+    # A pointer or a page is short too, and has a better explanation.
+    _, finding = _read(path, size, open, (), may_be_empty=True)
+    message = f"{path} has {size} bytes, and {needed_by} needs at least {needed}"
+    return finding or Finding(
+        severity="error", code="truncated", message=message, fix=UPLOAD_AGAIN, path=path
+    )
+
+
+def _partly_checked(path: str, reason: str) -> Finding:
+    return Finding(
+        severity="info", code="partly-checked", message=f"{path} was checked in part: {reason}", path=path
+    )

@@ -1,0 +1,137 @@
+"""GGUF: metadata, a table of tensors, then their data. A large model is split into numbered files."""
+
+import math
+import posixpath
+import re
+from collections.abc import Iterator
+from typing import Literal
+
+from initializer.formats.reading import OtherKind, Reader, Reference, Unchecked, damaged
+
+_STRING, _ARRAY = 8, 9
+# The width in bytes of each other type of metadata value.
+_WIDTHS = {0: 1, 1: 1, 2: 2, 3: 2, 4: 4, 5: 4, 6: 4, 7: 1, 10: 8, 11: 8, 12: 8}
+# By tensor type, how many elements a block holds and how many bytes it takes.
+BLOCKS = {
+    0: (1, 4),
+    1: (1, 2),
+    2: (32, 18),
+    3: (32, 20),
+    6: (32, 22),
+    7: (32, 24),
+    8: (32, 34),
+    10: (256, 84),
+    11: (256, 110),
+    12: (256, 144),
+    13: (256, 176),
+    14: (256, 210),
+    15: (256, 292),
+    16: (256, 66),
+    17: (256, 74),
+    18: (256, 98),
+    19: (256, 50),
+    20: (32, 18),
+    21: (256, 110),
+    22: (256, 82),
+    23: (256, 136),
+    24: (1, 1),
+    25: (1, 2),
+    26: (1, 4),
+    27: (1, 8),
+    28: (1, 8),
+    29: (256, 56),
+    30: (1, 2),
+    34: (256, 54),
+    35: (256, 66),
+    39: (32, 17),
+}
+_LONGEST_KEY = 2**16
+_MOST_DIMENSIONS = 64
+_MOST_PARTS = 1000
+_DEEPEST = 16
+
+
+def read(reader: Reader) -> Iterator[Reference]:
+    if not b"GGUF".startswith(reader.head[:4]):
+        raise OtherKind
+    reader.skip(4)
+    header = _Header(reader, "big" if reader.head[4:6] == b"\0\0" else "little")
+    if (version := header.number(4)) not in (2, 3):
+        raise Unchecked(f"it is in version {version} of GGUF")
+    tensors, pairs = header.number(8), header.number(8)
+    numbers = header.metadata(pairs)
+    yield from _parts(reader.path, numbers.get(b"split.count", 0))
+    if not (alignment := numbers.get(b"general.alignment", 32)):
+        raise damaged("its alignment is zero")
+    length = max((header.tensor_end() for _ in range(tensors)), default=0)
+    if length:
+        reader.need(reader.position + -reader.position % alignment + length)
+
+
+def _parts(path: str, count: int) -> Iterator[Reference]:
+    """llama.cpp finds the other parts by name."""
+    match = re.fullmatch(r"(.*)-\d{5}-of-\d{5}\.gguf", posixpath.basename(path))
+    if match and 1 < count <= _MOST_PARTS:
+        for number in range(1, count + 1):
+            yield Reference(
+                f"{match[1]}-{number:05}-of-{count:05}.gguf", "gguf", code_if_missing="missing-shard"
+            )
+
+
+class _Header:
+    def __init__(self, reader: Reader, order: Literal["little", "big"]) -> None:
+        self._reader, self._order = reader, order
+
+    def number(self, width: int) -> int:
+        return self._reader.number(width, self._order)
+
+    def metadata(self, pairs: int) -> dict[bytes, int]:
+        """The numbers that say where the tensors are. Every other value is skipped."""
+        numbers = {}
+        for _ in range(pairs):
+            self._reader.budget.step()
+            if (length := self.number(8)) > _LONGEST_KEY:
+                raise damaged("a key in its metadata is too long")
+            key, kind = self._reader.take(length), self.number(4)
+            if key in (b"general.alignment", b"split.count") and kind in _WIDTHS:
+                numbers[key] = self.number(_WIDTHS[kind])
+            else:
+                self._skip_values(kind, 1, 0)
+        return numbers
+
+    def _skip_values(self, kind: int, count: int, depth: int) -> None:
+        reader = self._reader
+        if kind in _WIDTHS:
+            reader.skip(count * _WIDTHS[kind])
+        elif kind == _STRING:
+            self._skip_strings(count)
+        elif kind == _ARRAY and depth < _DEEPEST:
+            for _ in range(count):
+                reader.budget.step()
+                self._skip_values(self.number(4), self.number(8), depth + 1)
+        else:
+            raise damaged("its metadata holds a value of no known type")
+
+    def _skip_strings(self, count: int) -> None:
+        """A vocabulary has hundreds of thousands, so they are stepped over in memory, a block at a time."""
+        reader, order = self._reader, self._order
+        while count:
+            start, before = reader.position, count
+            reader.need(start + 8 * count)
+            block, offset = reader.take(min(8 * count, 2**16)), 0
+            while count and offset + 8 <= len(block):
+                offset += 8 + int.from_bytes(block[offset : offset + 8], order)
+                count -= 1
+            reader.budget.step(1 + (before - count) // 4)
+            reader.seek(start + offset)
+
+    def tensor_end(self) -> int:
+        """Where the next tensor in the table ends, counted from the start of the data."""
+        self._reader.budget.step(4)
+        self._reader.skip(self.number(8))
+        if (dimensions := self.number(4)) > _MOST_DIMENSIONS:
+            raise damaged("a tensor has too many dimensions")
+        elements = math.prod(self.number(8) for _ in range(dimensions))
+        # Of a tensor in a newer type we know only where it starts.
+        per_block, block_size = BLOCKS.get(self.number(4), (1, 0))
+        return self.number(8) + elements // per_block * block_size

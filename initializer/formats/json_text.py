@@ -1,0 +1,87 @@
+"""JSON as Python's `json.load` reads it from a UTF-8 file."""
+
+import json
+import re
+from itertools import accumulate
+from typing import Any
+
+from initializer.formats.reading import (
+    Fault,
+    OtherKind,
+    Reader,
+    Unchecked,
+    cut_short,
+    damaged,
+    refuse_byte_order_mark,
+)
+
+# Parsed JSON takes up to 30 times its size in memory. In a longer text only the brackets are followed.
+LONGEST_PARSED = 2**20
+_LONGEST_SCANNED = 128 * 2**20
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
+_DEPTH_CHANGE = {ord("["): 1, ord("{"): 1, ord("]"): -1, ord("}"): -1}
+
+
+def read(reader: Reader) -> None:
+    value_of(reader)
+    if reader.size > LONGEST_PARSED:
+        raise Unchecked("in JSON of over 1 MiB, only the brackets and strings are followed")
+
+
+def value_of(reader: Reader, *, may_continue: bool = False) -> Any:
+    """None if the text is too long to parse. `may_continue` allows other bytes after the value."""
+    refuse_byte_order_mark(reader.head)
+    if not re.match(rb'\s*(?:[-\d"\[{]|true|false|null|$)', reader.head) or _is_binary(reader.head):
+        raise OtherKind
+    if reader.size > LONGEST_PARSED:
+        _follow_brackets(reader, may_continue=may_continue)
+        return None
+    try:
+        text = reader.take(reader.size).decode(errors="replace" if may_continue else "strict")
+        return json.JSONDecoder().raw_decode(text.lstrip())[0] if may_continue else json.loads(text)
+    except UnicodeDecodeError as error:
+        raise Fault("damaged", f"is not UTF-8 at byte {error.start}", "save it as UTF-8.") from None
+    except json.JSONDecodeError as error:
+        if error.msg == "Extra data":
+            raise _too_long() from None
+        reader.seek(0)
+        _follow_brackets(reader, may_continue=True)
+        raise Fault("damaged", f"is not valid JSON at line {error.lineno}", "correct it.") from None
+    except (RecursionError, ValueError):
+        raise Unchecked("it is nested too deeply, or holds too long a number") from None
+
+
+def _follow_brackets(reader: Reader, *, may_continue: bool) -> None:
+    """Finds where the outermost object or array ends, with work for each block and not for each byte."""
+    if not re.match(rb"\s*[\[{]", reader.head):
+        return
+    if reader.size > _LONGEST_SCANNED:
+        if not may_continue and not reader.tail(4096).rstrip().endswith((b"}", b"]")):
+            raise cut_short("its JSON has no end")
+        raise Unchecked("only the ends of so long a JSON text are read")
+    depth, in_string, escape = 0, False, b""
+    for block in reader.blocks(reader.size):
+        text = (escape + block).replace(b"\\\\", b"").replace(b'\\"', b"")
+        escape = b"\\" if text.endswith(b"\\") else b""
+        pieces = text.translate(None, _NOT_STRUCTURE).replace(b'""', b"").split(b'"')
+        depths = list(
+            accumulate(map(_DEPTH_CHANGE.__getitem__, b"".join(pieces[in_string::2])), initial=depth)
+        )
+        depth, in_string = depths[-1], in_string != (len(pieces) % 2 == 0)
+        if 0 in depths[1:]:
+            ends_here = depths.index(0, 1) == len(depths) - 1 and block.rstrip().endswith((b"}", b"]"))
+            if may_continue or (ends_here and not any(rest.strip() for rest in reader.blocks(reader.size))):
+                return
+            raise _too_long()
+        if b"\0" in block:
+            raise damaged("its JSON holds a zero byte")
+    raise cut_short("its JSON has no end")
+
+
+def _is_binary(head: bytes) -> bool:
+    """Zeros do not count, as they are what an unfinished upload leaves."""
+    return len(re.findall(rb"[\x01-\x08\x0e-\x1f]", head)) > 8
+
+
+def _too_long() -> Fault:
+    return Fault("too-long", "has more text after the end of its JSON")

@@ -1,0 +1,73 @@
+"""TorchServe's model archive: a zip named .mar, a .tar.gz or a directory, with a manifest in it."""
+
+import json
+from collections.abc import Container
+
+from initializer.core.text import some_of
+from initializer.formats import containers, streams
+from initializer.formats.kinds import ZIP_TAIL
+from initializer.formats.reading import Fault, OtherKind, Reader
+
+MANIFEST = "MAR-INF/MANIFEST.json"
+_LONGEST_MANIFEST = 2**20
+_RUNTIMES = ("python", "python3", "LSP")
+_MAKE_AGAIN = (
+    "make the archive again with torch-model-archiver, giving --model-name, --version and --handler."
+)
+
+
+def read(reader: Reader) -> None:
+    """TorchServe goes by the name: whatever is not a .mar is a .tar.gz."""
+    is_tar = streams.compression_of(reader.head) == "gzip" and not reader.path.endswith(".mar")
+    manifest, members = _read_tar(reader) if is_tar else _read_zip(reader)
+    files_named_by(manifest, members)
+
+
+def files_named_by(manifest: bytes | None, members: Container[str]) -> list[str]:
+    """The members that a manifest names. Raises a Fault if TorchServe would refuse it, or one is missing."""
+    if manifest is None:
+        raise Fault("missing-file", f"has no {MANIFEST}", _MAKE_AGAIN)
+    try:
+        document = json.loads(manifest.decode())
+        model = document.get("model") or {}
+        absent = [key for key in ("modelName", "modelVersion") if model.get(key) is None]
+    except (ValueError, AttributeError, RecursionError):
+        raise Fault("invalid-config", f"has a {MANIFEST} that is not a JSON object", _MAKE_AGAIN) from None
+    absent += ["runtime"] if document.get("runtime", "python") not in _RUNTIMES else []
+    if absent:
+        raise Fault("invalid-config", f"has no valid {' or '.join(absent)} in its {MANIFEST}", _MAKE_AGAIN)
+    named = [model[key] for key in ("serializedFile", "modelFile") if model.get(key)]
+    # A handler with no suffix may be one of TorchServe's own, or an installed module.
+    if (handler := str(model.get("handler")).partition(":")[0]).endswith(".py"):
+        named.append(handler.rpartition("/")[2])
+    if missing := [str(name)[:200] for name in named if str(name) not in members]:
+        raise Fault("missing-file", f"lacks what its {MANIFEST} names: {some_of(missing)}", _MAKE_AGAIN)
+    return [str(name) for name in named]
+
+
+def _read_zip(reader: Reader) -> tuple[bytes | None, set[str]]:
+    try:
+        archive = containers.whole_zip(reader)
+    except Fault as fault:
+        # Java reads the members in order, and never needs the directory that follows them.
+        if fault.code == "truncated" and b"PK\x01\x02" in reader.tail(ZIP_TAIL):
+            fault.severity = "warning"
+        raise
+    names = {name.removeprefix("./").rstrip("/"): name for name in archive.namelist()}
+    if MANIFEST not in names:
+        return None, set(names)
+    with containers.open_member(archive, archive.getinfo(names[MANIFEST]), reader.budget) as file:
+        return file.read(_LONGEST_MANIFEST), set(names)
+
+
+def _read_tar(reader: Reader) -> tuple[bytes | None, set[str]]:
+    content = streams.inflated(reader.file, "gzip", reader.budget)
+    if not containers.is_tar(content.read(512)):
+        raise OtherKind
+    manifest, names = None, set()
+    for path, file in containers.tar_files(content, reader.budget):
+        # TorchServe drops the first part of each path.
+        names.add(name := path.split("/", 1)[-1])
+        if name == MANIFEST:
+            manifest = file.read(_LONGEST_MANIFEST)
+    return manifest, names

@@ -1,0 +1,116 @@
+"""Checks and describes pickles and joblib files from their opcodes. Nothing is unpickled."""
+
+import contextlib
+import re
+from typing import BinaryIO
+
+from initializer.core.layout import Serialiser
+from initializer.core.text import some_of
+from initializer.formats.pickles.machine import Scan, walk
+from initializer.formats.reading import Budget, Fault, Open, OtherKind, Reader, Severity, Unchecked
+from initializer.formats.streams import compression_of, inflated
+
+_SCRIPTS = ("__main__", "__mp_main__")
+_LIBRARIES = (
+    "sklearn",
+    "numpy",
+    "joblib",
+    "scipy",
+    "pandas",
+    "xgboost",
+    "lightgbm",
+    "cloudpickle",
+    "__main__",
+)
+_MOST_MODULES = 64
+# An opcode takes 2 or 3 microseconds.
+_USUAL_STEPS, _MOST_STEPS = 200_000, 1_500_000
+_TAIL = 64 * 1024
+_VERSION = r"\d{1,4}\.\d{1,4}(?:\.\d{1,4}|\.?(?:dev|rc|post|a|b)\d{1,4}){0,4}"
+_VERSION_IN_BYTES = re.compile(rb"_sklearn_version.{1,20}?(%b)" % _VERSION.encode(), re.DOTALL)
+
+
+def read(reader: Reader) -> None:
+    scan, compression = Scan(), compression_of(reader.head)
+    # The last opcode is STOP. Loaders ignore what follows it, so another end only calls for a longer look.
+    ends_well = compression or reader.tail(256).rstrip(b"\0 \r\n").endswith(b".")
+    reader.seek(0)
+    reader.budget.steps = _USUAL_STEPS if ends_well else _MOST_STEPS
+    content = _content(reader, compression)
+    try:
+        walk(content, scan, reader.budget)
+    except Fault:
+        if scan.protocol is None and not scan.calls_something and not compression:
+            raise OtherKind from None
+        raise
+    except Unchecked:
+        refuse_script_imports(scan)
+        if not ends_well:
+            raise Fault("truncated", "does not end as a pickle does", severity="warning") from None
+        raise
+    refuse_script_imports(scan)
+    try:
+        content.read(1)
+    except Fault as fault:
+        # joblib does not miss a checksum that was cut off.
+        if fault.code == "too-long":
+            raise
+
+
+def refuse_script_imports(scan: Scan, severity: Severity = "error") -> None:
+    """cloudpickle and dill store a script's classes by value. A plain pickle stores only their names."""
+    if any(imported.module.partition(".")[0] == "dill" for imported in scan.imports):
+        return
+    if names := sorted(str(imported) for imported in scan.imports if imported.module in _SCRIPTS):
+        detail = f"refers to a class or function of the script that saved it ({some_of(names, 3)})"
+        fix = "move that code into a module that the server can import, or save the model with cloudpickle."
+        raise Fault("needs-training-script", detail, fix, severity)
+
+
+def describe(path: str, size: int, open: Open, budget_bytes: int) -> Serialiser:
+    """What wrote a pickle, as far as about `budget_bytes` of its opcodes show."""
+    scan, compression = Scan(), None
+    with contextlib.suppress(OSError, Fault), open(path) as file:
+        reader = Reader(path, size, file)
+        reader.budget = Budget(min(budget_bytes // 8, _MOST_STEPS), budget_bytes)
+        compression = compression_of(reader.head)
+        try:
+            walk(_content(reader, compression), scan, reader.budget)
+        except Unchecked:
+            # An estimator's version follows its other attributes, and so ends the file.
+            reader.budget = Budget()
+            if not compression and (match := _VERSION_IN_BYTES.search(reader.tail(_TAIL))):
+                scan.scikit_learn = scan.scikit_learn or match[1].decode()
+    modules = {i.module for i in scan.imports if i.module.partition(".")[0] in _LIBRARIES}
+    version = re.match(_VERSION, scan.scikit_learn or "")
+    return Serialiser(
+        path=path,
+        compression=compression,
+        pickle_protocol=scan.protocol,
+        joblib="<0.10" if compression == "zfile" else _joblib_release(scan),
+        scikit_learn=version[0] if version else None,
+        numpy=_numpy_generation(modules),
+        modules=tuple(sorted(modules)[:_MOST_MODULES]),
+    )
+
+
+def _content(reader: Reader, compression: str | None) -> BinaryIO:
+    if not compression:
+        return reader.file
+    # joblib's reader for these two never returns from a file with bytes after the stream.
+    return inflated(reader.file, compression, reader.budget, one_stream=compression in ("zlib", "gzip"))
+
+
+def _joblib_release(scan: Scan) -> str | None:
+    if any(imported.module == "sklearn.externals.joblib.numpy_pickle" for imported in scan.imports):
+        return "bundled"
+    if scan.padded_arrays is not None:
+        return ">=1.2" if scan.padded_arrays else "<1.2"
+    return "<0.10" if "joblib.numpy_pickle.NDArrayWrapper" in map(str, scan.imports) else None
+
+
+def _numpy_generation(modules: set[str]) -> str | None:
+    for generation, package in (("2", "numpy._core."), ("1", "numpy.core.")):
+        if any(module.startswith(package) for module in modules):
+            return generation
+    return None

@@ -1,0 +1,93 @@
+"""Stand-ins for the objects that a pickle would build, and the sizes of the raw arrays that they describe."""
+
+import enum
+import math
+import re
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from initializer.formats.reading import Unchecked
+
+# The attributes of joblib's NumpyArrayWrapper.
+WRAPPER_KEYS = ("subclass", "shape", "order", "dtype", "allow_mmap", "numpy_array_alignment_bytes")
+# Bytes for each element, by the start of a PyTorch storage's name.
+_STORAGE_WIDTHS = {"Double": 8, "Long": 8, "Float": 4, "Int": 4, "Half": 2, "BFloat16": 2, "Short": 2}
+_LONGEST_TEXT_IN_A_TUPLE = 24
+
+
+class Opaque(enum.Enum):
+    # It may be anything, a string included.
+    ANYTHING = enum.auto()
+    # It is certainly not a string.
+    OBJECT = enum.auto()
+    # It was dropped to save memory, so it may be a value that we follow.
+    FORGOTTEN = enum.auto()
+
+
+@dataclass(frozen=True, order=True, slots=True)
+class Import:
+    module: str
+    name: str
+
+    def __str__(self) -> str:
+        return f"{self.module}.{self.name}"
+
+
+def is_array_wrapper(value: object) -> bool:
+    """Old releases of scikit-learn had their own copy of joblib."""
+    return isinstance(value, Import) and str(value).endswith("joblib.numpy_pickle.NumpyArrayWrapper")
+
+
+class ArrayWrapper:
+    """joblib writes an array's bytes straight after the BUILD of one of these."""
+
+
+@dataclass(slots=True, eq=False)
+class Dtype:
+    arguments: object
+    state: object = None
+
+
+class RawArray(NamedTuple):
+    # None for an array of objects, which is a pickle of its own.
+    size: int | None
+    # Since joblib 1.2, a byte gives the length of the padding before the array.
+    is_padded: bool
+
+
+def tuple_item(item: object) -> object:
+    """What a tuple keeps of an item, so that no stand-in grows with the pickle."""
+    too_long = isinstance(item, str) and len(item) > _LONGEST_TEXT_IN_A_TUPLE
+    return Opaque.ANYTHING if too_long or isinstance(item, tuple | dict | Dtype) else item
+
+
+def raw_array(state: object) -> RawArray:
+    """What follows a wrapper with this state. Any form that joblib does not write is Unchecked."""
+    match state if isinstance(state, dict) and Opaque.ANYTHING not in state else None:
+        case {"shape": tuple(shape), "dtype": Dtype() as dtype, **rest}:
+            alignment = rest.get("numpy_array_alignment_bytes")
+            if all(type(number) is int and number >= 0 for number in (*shape, alignment or 0)):
+                width = _item_size(dtype)
+                return RawArray(None if width is None else width * math.prod(shape), alignment is not None)
+    raise Unchecked("a joblib array is described in an unusual way")
+
+
+def _item_size(dtype: Dtype) -> int | None:
+    match dtype.arguments, dtype.state:
+        case (str(code), 0, 1), (3 | 4, _, _, _, _, int(size), _, int(flags), *_):
+            has_objects = bool(flags & 1)
+            if re.fullmatch(r"[SUV]\d+", code) and size >= 0:
+                return None if has_objects else size
+            if re.fullmatch(r"O[48]?", code) and has_objects:
+                return None
+            if re.fullmatch(r"[biufcmM]\d\d?", code, re.ASCII) and not has_objects:
+                return int(code[1:])
+    raise Unchecked("a joblib array has an unusual type")
+
+
+def storage_of(persistent_id: object) -> dict[str, int]:
+    """The key and the least size in bytes of the PyTorch storage that a persistent ID names."""
+    match persistent_id:
+        case ("storage", Import(name=name), str(key), _, int(count), *_):
+            return {key: count * _STORAGE_WIDTHS.get(name.removesuffix("Storage"), 1)}
+    return {}

@@ -1,0 +1,109 @@
+"""safetensors: the length of a JSON header, the header, then tensors that fill the rest of the file."""
+
+import contextlib
+import json
+import math
+import re
+from collections.abc import Mapping
+from itertools import islice
+from typing import NamedTuple
+
+from initializer.formats.json_text import LONGEST_PARSED
+from initializer.formats.reading import Fault, Open, OtherKind, Reader, damaged
+
+# The limit that the safetensors library sets.
+_LONGEST_HEADER = 100_000_000
+_MAX_COMPARED_FILES = 200
+_MAX_TENSORS = 20_000
+_SAMPLES = 32
+_SAMPLE_SIZE = 4096
+_TENSOR_END = re.compile(rb'(?<!\\)"data_offsets"\s*:\s*\[\s*\d+\s*,\s*(\d{1,20})\s*\]')
+
+
+def read(reader: Reader) -> None:
+    length = int.from_bytes(reader.head[:8], "little")
+    if length > _LONGEST_HEADER or reader.head[8:].lstrip()[:1] not in (b"{", b""):
+        raise OtherKind
+    start = 8 + length
+    reader.need(start)
+    reader.seek(8)
+    if length <= LONGEST_PARSED:
+        end = start + _data_length(reader.take(length))
+    else:
+        ends = (int(number) for window in reader.windows(start) for number in _TENSOR_END.findall(window))
+        end = start + max(ends, default=0)
+    reader.need(end)
+    if reader.size > end:
+        raise Fault("too-long", f"has {reader.size} bytes, and its safetensors header accounts for {end}")
+
+
+def tensor_names(path: str, size: int, open: Open) -> list[str] | None:
+    """None if the header cannot be read, or is too long to parse."""
+    with contextlib.suppress(OSError, Fault, ValueError, TypeError, RecursionError), open(path) as file:
+        reader = Reader(path, size, file)
+        if (length := reader.number(8)) <= LONGEST_PARSED:
+            return [name for name in json.loads(reader.take(length)) if name != "__metadata__"]
+    return None
+
+
+def find_conflict(sizes: Mapping[str, int], open: Open) -> tuple[str, str, str] | None:
+    """Two of these files, and a tensor that both hold in one type with different shapes or values.
+
+    The starts of a few of the tensors that they share are compared, as training changes nearly all.
+    """
+    seen: dict[str, _Tensor] = {}
+    shared: list[tuple[str, _Tensor, _Tensor]] = []
+    with contextlib.suppress(OSError):
+        for path in islice(sizes, _MAX_COMPARED_FILES):
+            for name, tensor in _tensors(path, sizes[path], open).items():
+                first = seen.setdefault(name, tensor) if len(seen) < _MAX_TENSORS else seen.get(name, tensor)
+                if first is not tensor and first.type == tensor.type and len(shared) < _MAX_TENSORS:
+                    shared.append((name, first, tensor))
+        for name, first, second in shared[:: len(shared) // _SAMPLES + 1]:
+            if first.size != second.size or first.sample(open) != second.sample(open):
+                return first.path, second.path, name
+    return None
+
+
+class _Tensor(NamedTuple):
+    path: str
+    type: str
+    start: int
+    size: int
+
+    def sample(self, open: Open) -> bytes:
+        with open(self.path) as file:
+            file.seek(self.start)
+            return file.read(min(self.size, _SAMPLE_SIZE))
+
+
+def _tensors(path: str, size: int, open: Open) -> dict[str, _Tensor]:
+    """Empty if the header is not sound, or is too long to parse."""
+    found = {}
+    with contextlib.suppress(Fault, ValueError, TypeError), open(path) as file:
+        reader = Reader(path, size, file)
+        if (length := reader.number(8)) <= LONGEST_PARSED:
+            reader.need(8 + length + _data_length(header := reader.take(length)))
+            for name, tensor in json.loads(header).items():
+                if name != "__metadata__":
+                    first, last = map(int, tensor["data_offsets"])
+                    found[name] = _Tensor(path, tensor["dtype"], 8 + length + first, last - first)
+    return found
+
+
+def _data_length(header: bytes) -> int:
+    try:
+        tensors = json.loads(header.decode())
+        tensors.pop("__metadata__", None)
+        end = 0
+        for tensor in sorted(tensors.values(), key=lambda tensor: tensor["data_offsets"]):
+            first, last = map(int, tensor["data_offsets"])
+            # A type's name holds its width, as in BF16 and F8_E4M3.
+            bits = re.search(r"\d+", tensor["dtype"])
+            count = math.prod(map(float, tensor["shape"]))
+            if first != end or last < first or (bits and count * int(bits[0]) != 8 * (last - first)):
+                raise damaged("the tensors in its header do not fit together")
+            end = last
+    except (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError):
+        raise damaged("its safetensors header cannot be parsed") from None
+    return end

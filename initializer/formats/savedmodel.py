@@ -1,0 +1,108 @@
+"""TensorFlow's SavedModel: a protobuf graph, an index of its variables, and the shards that hold them."""
+
+import posixpath
+import re
+from collections.abc import Iterator
+
+from initializer.formats import protobuf
+from initializer.formats.reading import (
+    Fault,
+    OtherKind,
+    Reader,
+    Reference,
+    Unchecked,
+    cut_short,
+    damaged,
+)
+
+# The schema's version, or else the first graph and its first field.
+_START = re.compile(rb"\x08\x01|\x12[\x80-\xff]{0,4}[\x00-\x7f]\x0a")
+_META_GRAPH = 2
+_GRAPH, _SAVER, _ASSET = 2, 3, 6
+_NODE, _OP, _FILE_NAME = 1, 2, 2
+_VARIABLE_OPS = ("VarHandleOp", "VariableV2", "Variable")
+
+# The index is a table in LevelDB's format.
+_FOOTER_SIZE = 48
+_TABLE_SIGNATURE = bytes.fromhex("57fb808b247547db")
+_SHARD_COUNT, _SHARD, _OFFSET, _SIZE = 1, 3, 4, 5
+_MOST_SHARDS = 10_000
+_LONGEST_KEY = 2**16
+
+
+def read(reader: Reader) -> Iterator[Reference]:
+    if not _START.match(reader.head):
+        raise OtherKind
+    graphs = [(reader.position, end) for n, end in protobuf.messages(reader, reader.size) if n == _META_GRAPH]
+    if not graphs:
+        raise cut_short("it has no graph")
+    start, end = graphs[0]
+    reader.seek(start)
+    has_saver = has_variables = False
+    for number, field_end in protobuf.messages(reader, end):
+        has_saver = has_saver or number == _SAVER
+        if number == _GRAPH:
+            has_variables = _has_variables(reader, field_end)
+        elif number == _ASSET:
+            names = protobuf.texts(reader, field_end, _FILE_NAME)
+            yield from (Reference(f"assets/{name}", severity="warning") for name in names)
+    # With no index TensorFlow Serving restores nothing, and then fails each request that needs a variable.
+    if has_saver:
+        code = "missing-file" if has_variables else None
+        yield Reference("variables/variables.index", "variables-index", code_if_missing=code)
+
+
+def _has_variables(reader: Reader, end: int) -> bool:
+    for number, node_end in protobuf.messages(reader, end):
+        if number == _NODE and protobuf.may_hold(reader, node_end, b"Var"):
+            ops = protobuf.texts(reader, node_end, _OP)
+            if any(op in _VARIABLE_OPS for op in ops):
+                return True
+    return False
+
+
+def read_index(reader: Reader) -> Iterator[Reference]:
+    if reader.size < _FOOTER_SIZE or reader.tail(8) != _TABLE_SIGNATURE:
+        raise Fault("truncated", "does not end as an index of variables does")
+    count = 0
+    ends: dict[int, int] = {}
+    for key, end in _table(reader):
+        numbers = {field.number: field.value for field in protobuf.fields(reader, end) if not field.has_bytes}
+        if not key:
+            count = numbers.get(_SHARD_COUNT, 0)
+        elif numbers.get(_SIZE):
+            shard = numbers.get(_SHARD, 0)
+            ends[shard] = max(ends.get(shard, 0), numbers.get(_OFFSET, 0) + numbers[_SIZE])
+            if len(ends) > _MOST_SHARDS:
+                raise Unchecked("it names too many files")
+    stem = posixpath.basename(reader.path).removesuffix(".index")
+    for number, size in sorted(ends.items()):
+        yield Reference(f"{stem}.data-{number:05}-of-{count:05}", None, size, "missing-shard")
+
+
+def _table(reader: Reader) -> Iterator[tuple[bytes, int]]:
+    """Each key, and the end of its value. The reader stands at the value's first byte."""
+    reader.seek(reader.size - _FOOTER_SIZE)
+    _, _, *index = (protobuf.varint(reader) for _ in range(4))
+    blocks = [(protobuf.varint(reader), protobuf.varint(reader)) for _ in _block(reader, *index)]
+    for start, size in blocks:
+        yield from _block(reader, start, size)
+
+
+def _block(reader: Reader, start: int, size: int) -> Iterator[tuple[bytes, int]]:
+    reader.budget.step()
+    reader.seek(start + size - 4)
+    restarts, compression = reader.number(4), reader.number(1)
+    if compression:
+        raise Unchecked("it is compressed")
+    end, key = start + size - 4 * (restarts + 1), b""
+    reader.seek(start)
+    while reader.position < end:
+        reader.budget.step(4)
+        shared, own, length = (protobuf.varint(reader) for _ in range(3))
+        if shared > len(key) or shared + own > _LONGEST_KEY:
+            raise damaged("a key in it cannot be read")
+        key = key[:shared] + reader.take(own)
+        after = reader.position + length
+        yield key, after
+        reader.seek(after)

@@ -1,0 +1,94 @@
+"""XGBoost's boosters: JSON, UBJSON, and the binary form from before release 2."""
+
+import re
+
+from initializer.formats import json_text
+from initializer.formats.kinds import LEGACY_XGBOOST
+from initializer.formats.reading import OtherKind, Reader, Unchecked, damaged, refuse_byte_order_mark
+
+# The width in bytes of each of UBJSON's fixed types.
+_INTEGERS = {b"i": 1, b"U": 1, b"I": 2, b"l": 4, b"L": 8}
+_WIDTHS = _INTEGERS | {b"d": 4, b"D": 8, b"C": 1, b"Z": 0, b"T": 0, b"F": 0, b"N": 0}
+_DEEPEST = 64
+# The sizes of the binary form's records.
+_LEARNER, _FOREST, _TREE, _NODE = 136, 160, 148, 36
+# Where the learner's record says whether attributes follow the trees.
+_ATTRIBUTES_FLAG = 12
+
+
+def read(reader: Reader) -> None:
+    """XGBoost ignores whatever follows a booster, in each form."""
+    if re.match(rb'\s*\{\s*(?:["}]|$)', reader.head):
+        booster = json_text.value_of(reader, may_continue=True)
+        if booster is not None and "learner" not in booster and "Model" not in booster:
+            raise OtherKind
+    elif re.match(rb"\{[iUIlL]", reader.head):
+        _skip_value(reader, reader.take(1), 0)
+    elif re.match(LEGACY_XGBOOST, reader.head, re.DOTALL):
+        _skip_binary_form(reader)
+    else:
+        refuse_byte_order_mark(reader.head)
+        raise OtherKind
+
+
+def _length(reader: Reader, marker: bytes) -> int:
+    if marker not in _INTEGERS:
+        raise damaged(f"it is not valid UBJSON at byte {reader.position - 1}")
+    return reader.number(_INTEGERS[marker], "big")
+
+
+def _skip_value(reader: Reader, marker: bytes, depth: int) -> None:
+    reader.budget.step(3)
+    if depth > _DEEPEST:
+        raise Unchecked("it is nested too deeply")
+    if marker in _WIDTHS:
+        reader.skip(_WIDTHS[marker])
+    elif marker in (b"S", b"H"):
+        reader.skip(_length(reader, reader.take(1)))
+    elif marker == b"{":
+        while (marker := reader.take(1)) != b"}":
+            reader.skip(_length(reader, marker))
+            _skip_value(reader, reader.take(1), depth + 1)
+    elif marker == b"[":
+        _skip_array(reader, depth + 1)
+    else:
+        raise damaged(f"it is not valid UBJSON at byte {reader.position - 1}")
+
+
+def _skip_array(reader: Reader, depth: int) -> None:
+    marker = reader.take(1)
+    if marker == b"$":
+        item, count_marker = reader.take(1), reader.take(1)
+        if item not in _WIDTHS or count_marker != b"#":
+            raise damaged(f"it is not valid UBJSON at byte {reader.position - 2}")
+        reader.skip(_WIDTHS[item] * _length(reader, reader.take(1)))
+    elif marker == b"#":
+        for _ in range(_length(reader, reader.take(1))):
+            _skip_value(reader, reader.take(1), depth)
+    else:
+        while marker != b"]":
+            _skip_value(reader, marker, depth)
+            marker = reader.take(1)
+
+
+def _skip_binary_form(reader: Reader) -> None:
+    reader.skip(_ATTRIBUTES_FLAG + 4 * reader.head.startswith(b"binf"))
+    has_attributes = reader.number(4)
+    reader.skip(_LEARNER - _ATTRIBUTES_FLAG - 4)
+    reader.skip(reader.number(8))
+    booster = reader.take(min(reader.number(8), len("gblinear")))
+    if booster not in (b"gbtree", b"dart"):
+        raise Unchecked("it is a linear booster in the old binary form")
+    trees = reader.number(4)
+    reader.skip(_FOREST - 4)
+    for _ in range(trees):
+        reader.budget.step(2)
+        reader.skip(4)
+        reader.skip(_TREE - 8 + _NODE * reader.number(4))
+    # Each tree's output group.
+    reader.skip(4 * trees)
+    if has_attributes and booster == b"gbtree":
+        # Pairs of strings.
+        for _ in range(2 * reader.number(8)):
+            reader.budget.step()
+            reader.skip(reader.number(8))

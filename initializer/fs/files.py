@@ -1,0 +1,155 @@
+"""Small file-system operations that several parts share."""
+
+import contextlib
+import errno
+import hashlib
+import itertools
+import os
+import sys
+from collections.abc import Iterable, Iterator
+
+from initializer.core import paths
+from initializer.core.errors import BadConfig, BadDestination, InitializerError, NoSpace
+from initializer.core.text import human_size
+from initializer.fs import limits
+from initializer.fs.file_systems import FileSystem, file_system_of
+from initializer.fs.folder import Folder, add_mode
+from initializer.fs.pages import PageFlusher
+
+CHUNK = 256 * 2**10
+
+# A lack of permission is EACCES. These come from mounts of object stores that only stream whole files.
+_UNSUPPORTED_BY_FUSE = (errno.EPERM, errno.ESPIPE, errno.EBADF, errno.ENOTSUP, errno.ENOSYS)
+
+
+class RoomFreed(NoSpace):
+    """The volume was full, and the cache on it has been emptied. A run without the cache may succeed."""
+
+
+def read_range(descriptor: int, start: int, end: int, buffer: memoryview) -> Iterator[memoryview]:
+    """Each chunk is valid until the next. Stops early if the file does."""
+    while start < end and (count := os.preadv(descriptor, [buffer[: end - start]], start)):
+        yield buffer[:count]
+        start += count
+
+
+def read_file(location: str) -> Iterator[memoryview]:
+    yield from read_descriptor(os.open(location, os.O_RDONLY | os.O_NONBLOCK))
+
+
+def read_descriptor(descriptor: int, most: int = sys.maxsize) -> Iterator[memoryview]:
+    """A whole file, without filling the page cache. Closes the descriptor."""
+    try:
+        size, offset = min(most, os.fstat(descriptor).st_size), 0
+        pages = PageFlusher(descriptor, writing=False)
+        for chunk in read_range(descriptor, 0, size, memoryview(bytearray(min(size, CHUNK)))):
+            yield chunk
+            offset += len(chunk)
+            pages.done_up_to(offset)
+    finally:
+        os.close(descriptor)
+
+
+def sha256_of(location: str) -> str:
+    return sha256_of_chunks(read_file(location))
+
+
+def sha256_of_chunks(chunks: Iterable[memoryview]) -> str:
+    digest = hashlib.sha256()
+    for chunk in chunks:
+        digest.update(chunk)
+    return digest.hexdigest()
+
+
+def make_folder(location: str, mode: int | None = None) -> None:
+    """With its parents, and the mode that the umask leaves unless one is given. Those that exist stay."""
+    for folder in reversed(list(itertools.takewhile(_is_missing, (location, *paths.parents(location))))):
+        with contextlib.suppress(FileExistsError):
+            os.mkdir(folder)
+            if mode:
+                add_mode(folder, mode)
+
+
+def _is_missing(location: str) -> bool:
+    return not os.path.lexists(location)
+
+
+def remove_file(location: str) -> None:
+    with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+        os.unlink(location)
+
+
+def remove_tree(location: str) -> None:
+    """Follows no link at or below `location`."""
+    if os.path.lexists(location):
+        with Folder.open(os.path.dirname(location)) as above:
+            above.remove(os.path.basename(location))
+
+
+def free_space(folder: str | int) -> int | None:
+    """How much this container can still write to a volume. On a tmpfs, its memory limit counts too."""
+    free, memory = free_on_volume(folder), limits.memory_room(folder)
+    return memory.size if memory and (free is None or memory.size < free) else free
+
+
+def free_on_volume(folder: str | int) -> int | None:
+    """None where the file system does not say, as some FUSE ones do not."""
+    volume = os.statvfs(folder)
+    return volume.f_bavail * volume.f_frsize if volume.f_blocks else None
+
+
+def require_space(folder: str, needed: int, subject: str) -> None:
+    limits.require_memory(folder, needed, subject)
+    free = free_on_volume(folder)
+    if free is not None and needed > free:
+        raise NoSpace(
+            f"{subject} needs {human_size(needed)} of space, and its volume has {human_size(free)} free",
+            "give it a larger volume; an update needs room for the old and the new files.",
+        )
+
+
+@contextlib.contextmanager
+def reporting_volume_errors(folder: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise volume_error(error, folder) from None
+
+
+def is_out_of_space(error: BaseException) -> bool:
+    return isinstance(error, NoSpace) or getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
+
+
+def volume_error(error: OSError, folder: str) -> InitializerError:
+    if error.errno in (errno.EMFILE, errno.ENFILE):
+        return BadConfig(
+            f"no more files can be opened ({error.strerror})",
+            "raise the limit on open files (ulimit -n), or lower STORAGE_CONNECTIONS.",
+        )
+    if isinstance(error, limits.MemoryFull):
+        return NoSpace(f"{folder} is full: {error.strerror}", limits.MEMORY_FIX)
+    if is_out_of_space(error) or error.errno == errno.EFBIG:
+        return NoSpace(
+            f"the volume of {folder} is full ({error.strerror})",
+            "give it more space or inodes; an archive or an update needs room for two copies.",
+        )
+    name = str(error.filename or "")
+    if error.errno in _UNSUPPORTED_BY_FUSE and _file_system_at(folder).is_fuse:
+        return BadDestination(
+            f"{folder} is on a FUSE volume that cannot rewrite, reread or rename a file ({error.strerror})",
+            "give the mount a write cache, as with rclone's --vfs-cache-mode writes, or use another volume.",
+        )
+    refused = error.errno in (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.ENOENT)
+    return BadDestination(
+        f"cannot write to {folder}: {error.strerror or error}"
+        + (f" ({name[:200]})" if name and not name.startswith("/proc/") else ""),
+        f"mount a folder there that UID {os.getuid()} may write, with fsGroup if need be."
+        if refused
+        else "check the volume, and that nothing else is changing the destination.",
+    )
+
+
+def _file_system_at(location: str) -> FileSystem:
+    with contextlib.suppress(OSError):
+        return file_system_of(location)
+    return FileSystem()

@@ -1,0 +1,253 @@
+"""The model that an earlier run left in a destination, and how much of it can be used again."""
+
+import contextlib
+import os
+import stat
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from operator import attrgetter
+from typing import TYPE_CHECKING
+
+from initializer.core import documents, paths
+from initializer.core.errors import Corrupt
+from initializer.core.layout import Change
+from initializer.core.log import log
+from initializer.core.manifest import FileRecord, Manifest, Part, SourceRecord, read_manifest, salvage_files
+from initializer.core.settings import Settings
+from initializer.core.types import Checksum, Entry
+from initializer.core.version import GENERATOR
+from initializer.fs.files import read_descriptor, sha256_of_chunks
+from initializer.fs.seal import Seal, seal
+from initializer.fs.staged import UNCHECKED, StagedFile
+from initializer.fs.workspace import Workspace
+
+if TYPE_CHECKING:
+    from initializer.fs.records import Records
+
+_REWRITTEN = "made-manifest"
+
+# Asks the store which checksum it has for an object.
+Offered = Callable[[], Checksum | None]
+
+
+class Published:
+    def __init__(self, workspace: Workspace, settings: Settings) -> None:
+        self._workspace, self._dest = workspace, workspace.dest
+        self._settings = settings
+        # The manifest without its files, which are in `_records`.
+        self._header: Manifest | None = None
+        self._records: Records | None = None
+        # The files that were read, with their ctime then and their SHA-256.
+        self._hashed: dict[str, tuple[int, str]] = {}
+        self._disowned: set[str] = set()
+        if status := self._dest.status(paths.MANIFEST):
+            from initializer.fs import records
+
+            try:
+                if not stat.S_ISREG(status.st_mode):
+                    raise Corrupt(f"{workspace.root}/{paths.MANIFEST} is not a file")
+                manifest = read_manifest(workspace.root)
+            except Corrupt as error:
+                log.warning("%s; only files that match one of its records count as ours", error.cause)
+                with contextlib.suppress(OSError), open(self._dest.open_file(paths.MANIFEST), "rb") as file:
+                    self._records = records.Records(salvage_files(file))
+            else:
+                self._header, self._records = replace(manifest, files=()), records.Records(manifest.files)
+        self._seal = Seal(workspace, self.paths()) if self._header else None
+
+    @property
+    def exists(self) -> bool:
+        return self._header is not None
+
+    @property
+    def manifest(self) -> Manifest | None:
+        """Built at each use, as it is large."""
+        return self._header and replace(
+            self._header, files=tuple(sorted(self.files(), key=attrgetter("path")))
+        )
+
+    @property
+    def sources(self) -> tuple[SourceRecord, ...]:
+        return self._header.sources if self._header else ()
+
+    @property
+    def parts(self) -> tuple[Part, ...]:
+        return self._header.all_parts if self._header else ()
+
+    @property
+    def digest(self) -> str | None:
+        return self._header.digest if self._header else None
+
+    @property
+    def changes(self) -> tuple[Change, ...]:
+        return self._header.layout.changes if self._header else ()
+
+    def files(self) -> Iterator[FileRecord]:
+        return (file for file in self._records or () if file.path not in self._disowned)
+
+    def files_of(self, part: Part) -> Iterator[FileRecord]:
+        return (file for file in self.files() if self._header and self._header.is_of(part, file))
+
+    def disown(self, files: Iterable[str]) -> None:
+        """Have an update treat these paths as somebody else's, and so leave them where they are."""
+        self._disowned.update(files)
+
+    def paths(self) -> Iterator[str]:
+        return (file.path for file in self.files())
+
+    def made_folders(self) -> list[str]:
+        return [one.path for one in self.changes if one.action == "mkdir" and paths.is_plain(one.path)]
+
+    def intact(self, file: FileRecord) -> bool:
+        """Whether a file is as we published it. It is read only if the manifest's seal does not cover it."""
+        try:
+            if not (status := self._dest.status(file.path)):
+                return False
+            if file.link:
+                above, name = self._dest.at(file.path)
+                return (
+                    os.readlink(name, dir_fd=above) == file.link and os.stat(file.link).st_size == file.size
+                )
+            if not stat.S_ISREG(status.st_mode) or status.st_size != file.size:
+                return False
+        except (OSError, ValueError):
+            return False
+        return bool(self._seal and self._seal.covers(status)) or self.holds(file.path, file.sha256)
+
+    def holds(self, path: str, sha256: str) -> bool:
+        """Whether any file in the destination has these bytes. It is read once, unless it changes."""
+        try:
+            if not (status := self._dest.status(path)):
+                return False
+            if self._hashed.get(path, (None,))[0] != status.st_ctime_ns:
+                found = sha256_of_chunks(read_descriptor(self._dest.open_file(path)))
+                # The record's own string, as there may be 100,000.
+                self._hashed[path] = (status.st_ctime_ns, sha256 if found == sha256 else found)
+        except (OSError, ValueError):
+            return False
+        return self._hashed[path][1] == sha256
+
+    def is_current(self, fingerprint: str | None) -> bool:
+        """Whether a part has this fingerprint, and every file of every part is as it was published."""
+        own = next((part for part in self.parts if fingerprint and part.fingerprint == fingerprint), None)
+        if not (own and self._header):
+            return False
+        for file in self.files():
+            was_waived = file.verified_by in UNCHECKED and file.version is None
+            if (was_waived and self._header.is_of(own, file)) or not self.intact(file):
+                return False
+        if not all(map(self._dest.is_folder, self.made_folders())):
+            return False
+        self.reseal()
+        return True
+
+    def reseal(self) -> None:
+        """Once every file has been found intact, spare the next run the hashing that this took."""
+        if self._hashed:
+            seal(self._dest, self.paths())
+
+    def rewrite(self, manifest: Manifest) -> None:
+        """Replace the manifest with one that names the same files or fewer, and change nothing else."""
+        area, intact = self._workspace.area, all(map(self.intact, manifest.files))
+        area.write_text(_REWRITTEN, documents.encode(manifest))
+        area.sync(_REWRITTEN)
+        area.require_turn(ask=True)
+        if self._dest.file_system.is_smb:  # There, a rename onto an open file fails and deletes it.
+            self._dest.rename(paths.MANIFEST, area, f"old-{_REWRITTEN}")
+        area.rename(_REWRITTEN, self._dest, paths.MANIFEST)
+        self._dest.sync()
+        if intact:
+            seal(self._dest, (file.path for file in manifest.files))
+
+    def in_place(self, file: FileRecord) -> StagedFile:
+        """Return a published file as one of the next model."""
+        entry = Entry(file.path, file.key or "", file.size, file.version, modified=file.modified)
+        return replace(self._staged(file, entry), key=file.key)
+
+    def copy_of(self, origin: str, entry: Entry, offered: Offered) -> StagedFile | None:
+        """The file that this object became, if fetching it again would give the same."""
+        if not (self._header and self._records) or entry.version is None:
+            return None
+        for file in self._records.with_key(entry.key):
+            if file.source is None or self.sources[file.source].origin != origin or file.member is not None:
+                continue
+            sized = entry.encoding != "plain" or entry.size in (None, file.size)
+            if (
+                sized
+                and file.link == entry.link_to
+                and self.intact(file)
+                and self._stands(file, entry, offered)
+            ):
+                return self._staged(file, entry)
+        return None
+
+    def members_of(
+        self, fingerprint: str | None, archives: Sequence[tuple[Entry, Offered]]
+    ) -> dict[str, StagedFile] | None:
+        """What a source's archives unpacked to, if they are unchanged and every member is still here."""
+        if not (self._header and fingerprint):
+            return None
+        if any(change.action in ("drop", "edit") for change in self._header.layout.changes):
+            return None
+        same = {i for i, source in enumerate(self.sources) if source.fingerprint == fingerprint}
+        members = [file for file in self.files() if file.source in same and file.member is not None]
+        if not members or self._sources_may_overlap() or not all(map(self.intact, members)):
+            return None
+        entries = {entry.key: (entry, offered) for entry, offered in archives}
+        for key, file in {file.key: file for file in members}.items():
+            if key is None or key not in entries or not self._stands(file, *entries[key]):
+                return None
+        return {file.member or "": self._staged(file, entries[file.key or ""][0]) for file in members}
+
+    def _stands(self, file: FileRecord, entry: Entry, offered: Offered) -> bool:
+        """Whether the file is of this version of the object, and was checked as this run would check it."""
+        assert self._header
+        if file.version != entry.version:
+            return False
+        if entry.modified is not None and entry.modified != file.modified:
+            # The first release kept no dates. An object older than our copy was not overwritten since.
+            status = self._dest.status(file.path)
+            if file.modified is not None or not status or entry.modified > status.st_mtime:
+                return False
+        if file.verified_by not in UNCHECKED:
+            return True
+        if self._settings.require_checksum:
+            return False
+        # Another release may have waived a checksum, and left no sign of it.
+        had_none = bool(self._header.md5) and self._header.generator == GENERATOR
+        return had_none or not self._settings.md5 or offered() is None
+
+    def _sources_may_overlap(self) -> bool:
+        """A file that two sources both hold is recorded for one, so the other's members look incomplete."""
+        folders = [source.destination for source in self.sources]
+        return len(folders) > 1 and any(
+            folder == "." or file.path.startswith(f"{folder}/")
+            for file in self.files()
+            if file.source is not None
+            for folder in folders[file.source + 1 :]
+        )
+
+    def entries_from(self, uri: str, origin: str) -> Iterator[Entry]:
+        """The objects that this URI named last time."""
+        same = {i for i, source in enumerate(self.sources) if (source.uri, source.origin) == (uri, origin)}
+        for file in self.files() if same else ():
+            if file.source in same and file.key and file.version:
+                yield Entry(file.path, file.key, None if file.member else file.size, file.version)
+
+    def _staged(self, file: FileRecord, entry: Entry) -> StagedFile:
+        """Shares the entry's strings where it can, which counts at 100,000 files."""
+        return StagedFile(
+            file.link or (entry.path if entry.path == file.path else file.path),
+            file.size,
+            file.sha256,
+            sys.intern(file.verified_by),
+            file.source,
+            entry.key,
+            entry.version,
+            file.version_id,
+            file.member,
+            file.link,
+            entry.modified,
+            self._dest,
+        )

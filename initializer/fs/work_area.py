@@ -1,0 +1,98 @@
+"""Where a run keeps its files until they are published."""
+
+import contextlib
+import functools
+import itertools
+import json
+import os
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from initializer.fs.folder import Folder
+from initializer.fs.lease import Lease
+
+# One call that syncs the volume beats this many that each wait for the disk. It is no default,
+# as it also waits for whatever other pods have written to the node's disk.
+_MOST_SINGLE_SYNCS = 64
+_LONGEST_LINE = 16 * 2**20
+_PROBES = ("probe-0", "probe-1")
+
+
+class WorkArea(Folder):
+    """The names with a prefix in one directory. It is no directory itself, which servers take for a model."""
+
+    def __init__(self, location: str, prefix: str = "", lease: Lease | None = None) -> None:
+        super().__init__(os.open(location, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW))
+        self.path = location
+        self._prefix = prefix
+        self._lease = lease
+        # A path through /proc starts at the descriptor, even if a link has since taken the folder's place.
+        anchored = f"/proc/self/fd/{self.descriptor}"
+        self.folder = anchored if os.path.isdir(anchored) else location
+
+    def at(self, path: str) -> tuple[int, str]:
+        return super().at(self._prefix + path)
+
+    def child(self, path: str) -> Folder:
+        return super().child(self._prefix + path)
+
+    def require_turn(self, *, ask: bool = False) -> None:
+        """Raise if another run has taken the destination over. See `Lease.require`."""
+        if self._lease:
+            self._lease.require(ask=ask)
+
+    @functools.cached_property
+    def can_exchange(self) -> bool:
+        """Whether the volume can swap two names in one step. Only a trial tells."""
+        for name in _PROBES:
+            self.write_text(name, ())
+        try:
+            return self.exchange(_PROBES[0], self, _PROBES[1])
+        finally:
+            for name in _PROBES:
+                self.remove(name)
+
+    def location(self, name: str) -> str:
+        """For code that takes a path. It means nothing to another process, or to a reader of the log."""
+        self.require_turn()
+        return f"{self.folder}/{self._prefix}{name}"
+
+    def name_of(self, location: str) -> str | None:
+        start = self.location("")
+        return location[len(start) :] if location.startswith(start) else None
+
+    def names(self) -> list[str]:
+        return [name[len(self._prefix) :] for name, _ in self.scan() if name.startswith(self._prefix)]
+
+    def write_lines(self, name: str, values: Iterable[object]) -> None:
+        self.write_text(name, (json.dumps(value) + "\n" for value in values))
+
+    def write_text(self, name: str, pieces: Iterable[str]) -> None:
+        self.require_turn()
+        self.remove(name)
+        try:
+            with open(self.create_file(name), "w") as file:
+                file.writelines(pieces)
+        except OSError:
+            self.remove(name)
+            raise
+
+    def read_lines(self, name: str) -> Iterator[Any]:
+        """The lines that are JSON values by themselves. An unreadable file has none."""
+        with contextlib.suppress(OSError), open(self.open_file(name), "rb") as file:
+            while 0 < len(line := file.readline(_LONGEST_LINE)) < _LONGEST_LINE:
+                with contextlib.suppress(ValueError, RecursionError):
+                    yield json.loads(line.rstrip(b",\n"))
+
+
+def sync_all(folder: Folder, paths: Iterable[str]) -> None:
+    rest = iter(paths)
+    first = list(itertools.islice(rest, _MOST_SINGLE_SYNCS + 1))
+    if len(first) > _MOST_SINGLE_SYNCS:
+        import ctypes
+
+        syncfs = getattr(ctypes.CDLL(None), "syncfs", None)
+        if syncfs and syncfs(folder.descriptor) == 0:
+            return
+    for path in itertools.chain(first, rest):
+        folder.sync(path)

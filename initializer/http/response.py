@@ -1,0 +1,213 @@
+"""A reply that is being read, and the checks that every source makes on one."""
+
+import json
+import re
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, Self
+
+from initializer.core.errors import (
+    BadConfig,
+    Denied,
+    InitializerError,
+    NotFound,
+    RangeIgnored,
+    Transient,
+    UnsafeContent,
+    changed,
+)
+from initializer.core.types import Checksum, Entry
+from initializer.core.urls import Url
+from initializer.http.origin import origin_of
+
+if TYPE_CHECKING:
+    from initializer.http.connection import Connection, Head
+
+_LARGEST_DOCUMENT = 32 * 2**20
+_LARGEST_ERROR = 16 * 2**10
+# A number with more digits is no size and no delay.
+_NUMBER = r"(\d{1,18})"
+_CONTENT_RANGE = re.compile(rf"bytes[ =]{_NUMBER}-{_NUMBER}/(?:{_NUMBER}|\*)", re.ASCII)
+_CONTENT_LENGTH = re.compile(rf"{_NUMBER}(?:, *\1)*", re.ASCII)
+_DELAY = re.compile(rf"{_NUMBER}(?:\.\d{{1,9}})?", re.ASCII)
+# Seconds until the reset, in the two drafts of the RateLimit header.
+_RATE_LIMIT_RESET = re.compile(rf"\b(?:t|reset)={_NUMBER}\b", re.ASCII)
+# A reset above this is a date, and not a delay.
+_EARLIEST_TIMESTAMP = 10**9
+
+
+class Response:
+    """Satisfies `sources.base.Body`. Closing it returns a fully read connection to its pool."""
+
+    checksum: Checksum | None = None
+    version_id: str | None = None
+    # The credentials that a redirect to another server left behind, by name.
+    dropped_headers: Sequence[str] = ()
+
+    def __init__(
+        self, address: Url, head: "Head", connection: "Connection", release: Callable[["Connection"], None]
+    ) -> None:
+        # After redirects.
+        self.address = address
+        self.status = head.status
+        # Names are in lower case, and a repeated header's values are joined by commas.
+        self.headers: dict[str, str] = {}
+        for name, value in head.fields:
+            self.headers[name] = f"{self.headers[name]}, {value}" if name in self.headers else value
+        self.set_cookies = [value for name, value in head.fields if name == "set-cookie"]
+        self._connection: Connection | None = connection
+        self._release = release
+
+    def readinto(self, buffer: memoryview, /) -> int:
+        return self._connection.readinto(buffer) if self._connection else 0
+
+    def chunks(self, size: int) -> Iterator[memoryview]:
+        """About `size` bytes at a time, without a copy. Each is valid until the next, or the close."""
+        return self._connection.chunks(size) if self._connection else iter(())
+
+    def _read_up_to(self, limit: int) -> bytes:
+        data = bytearray()
+        with self:
+            for piece in self.chunks(min(limit, 2**16)):
+                data += piece[: limit - len(data)]
+                if len(data) == limit:
+                    break
+        return bytes(data)
+
+    def read(self, limit: int = _LARGEST_DOCUMENT) -> bytes:
+        """The whole of a small body, such as a listing. Closes the response."""
+        data = self._read_up_to(limit + 1)
+        if len(data) > limit:
+            raise UnsafeContent(
+                f"{self.address} sent a document of over {limit} bytes", "check the endpoint."
+            )
+        return data
+
+    def json(self) -> Any:
+        try:
+            return json.loads(self.read())
+        except (ValueError, RecursionError):
+            raise Transient(f"{self.address} did not answer in JSON", "check the endpoint.") from None
+
+    def error_text(self) -> str:
+        """The start of an error's body, or nothing if it cannot be read. Closes the response."""
+        try:
+            return self._read_up_to(_LARGEST_ERROR).decode(errors="replace")
+        except Transient:
+            return ""
+
+    @property
+    def length(self) -> int | None:
+        match = _CONTENT_LENGTH.fullmatch(self.headers.get("content-length", ""))
+        return int(match[1]) if match else None
+
+    @property
+    def ends_at_close(self) -> bool:
+        """Whether only the connection's end marks the body's, so that a cut looks the same."""
+        return self.length is None and "chunked" not in self.headers.get("transfer-encoding", "").lower()
+
+    @property
+    def redirect_note(self) -> str:
+        """For a message about a refusal: the headers that the server which refused was never sent."""
+        if not self.dropped_headers:
+            return ""
+        names = ", ".join(name.title() for name in self.dropped_headers)
+        return f"{names} did not follow the redirect to {origin_of(self.address)}, which is another server"
+
+    @property
+    def content_range(self) -> tuple[int, int, int | None] | None:
+        """Start, exclusive end and total size."""
+        match = _CONTENT_RANGE.fullmatch(self.headers.get("content-range", ""))
+        if not match:
+            return None
+        return int(match[1]), int(match[2]) + 1, int(match[3]) if match[3] else None
+
+    @property
+    def retry_after(self) -> float | None:
+        """Seconds until the server wants another request: its Retry-After, or a spent rate limit's reset."""
+        headers = self.headers
+        if text := headers.get("retry-after"):
+            return float(text) if _DELAY.fullmatch(text) else _seconds_until(text)
+        if self.status != 429 and "0" not in map(
+            headers.get, ("x-ratelimit-remaining", "ratelimit-remaining")
+        ):
+            return None
+        if match := _RATE_LIMIT_RESET.search(headers.get("ratelimit", "")):
+            return float(match[1])
+        if _DELAY.fullmatch(text := headers.get("ratelimit-reset") or headers.get("x-ratelimit-reset", "")):
+            return float(text) - (time.time() if float(text) > _EARLIEST_TIMESTAMP else 0)
+        return None
+
+    def close(self) -> None:
+        if connection := self._connection:
+            self._connection = None
+            self._release(connection)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def failure(response: Response, subject: str, *, detail: str = "", denied_fix: str = "") -> InitializerError:
+    """The error that a reply's status stands for. Closes the response."""
+    response.error_text()
+    status = response.status
+    if status in (401, 403, 404) and response.dropped_headers:
+        detail = f"{detail}; {response.redirect_note}".lstrip("; ")
+        denied_fix = f"give the final address, on {origin_of(response.address)}, with credentials for it."
+    cause = f"{subject}: HTTP {status}" + (f" ({detail})" if detail else "")
+    # GitHub and others answer 403 when a rate limit is spent.
+    limited = status == 403 and response.headers.get("x-ratelimit-remaining") == "0"
+    if limited or status in (408, 425, 429) or (status >= 500 and status != 501):
+        return Transient(cause, retry_after=response.retry_after)
+    if status in (401, 403):
+        return Denied(f"access denied to {cause}", denied_fix or "give credentials that may read it.")
+    if status in (404, 410):
+        return NotFound(f"nothing found at {cause}", "check the URI.")
+    if status in (412, 416):
+        return changed(subject)
+    return BadConfig(f"unexpected answer for {cause}", "check the URI and the endpoint.")
+
+
+def range_header(start: int, end: int | None) -> dict[str, str]:
+    if start == 0 and end is None:
+        return {}
+    return {"range": f"bytes={start}-{'' if end is None else end - 1}"}
+
+
+def pinned_body(response: Response, entry: Entry, start: int, end: int | None) -> Response:
+    """`response`, if it holds exactly the bytes that `Source.open` was asked for."""
+    error: InitializerError | None = None
+    if response.status in (404, 410):
+        error = changed(entry.key)
+    elif response.status == 200:
+        if start or end not in (None, entry.size):
+            error = RangeIgnored(f"the server ignores ranges for {entry.key}")
+        elif entry.size is not None and response.length not in (None, entry.size):
+            error = changed(entry.key)
+    elif response.status == 206:
+        first, last, total = response.content_range or (None, None, None)
+        if None not in (total, entry.size) and total != entry.size:
+            error = changed(entry.key)
+        elif first != start or last is None or last > (end or entry.size or last):
+            error = Transient(f"the server sent the wrong range of {entry.key}")
+        elif end is None and entry.size is None and total not in (None, last):
+            # With no listed size, nothing later would notice that the rest is missing.
+            error = Transient(f"the server sent the wrong range of {entry.key}")
+    else:
+        error = failure(response, entry.key)
+    if error:
+        response.close()
+        raise error
+    return response
+
+
+def _seconds_until(date: str) -> float | None:
+    from email.utils import parsedate_to_datetime
+
+    try:
+        return parsedate_to_datetime(date).timestamp() - time.time()
+    except (ValueError, OverflowError):
+        return None

@@ -1,0 +1,145 @@
+"""A model as it will lie in DEST: its source's files, with the changes made so far."""
+
+import posixpath
+from collections.abc import Callable, Iterable, Mapping
+from functools import cached_property
+
+from initializer.core.filters import path_filter
+from initializer.core.layout import Change, Finding, Layout
+from initializer.core.paths import is_reserved, join, parents
+from initializer.core.settings import Settings
+from initializer.layout.api import Arrangement, Tree
+from initializer.layout.contents import Contents
+from initializer.layout.names import folder_of
+
+
+class CannotArrange(Exception):
+    """There is more than one way to arrange the files, or none."""
+
+    def __init__(self, code: str, message: str, fix: str) -> None:
+        super().__init__(message)
+        self.finding = Finding(severity="error", code=code, message=message, fix=fix)
+
+
+class Draft(Contents):
+    def __init__(self, tree: Tree, settings: Settings) -> None:
+        super().__init__(tree)
+        self.settings = settings
+        self.declared_folders = {folder.strip("/") for folder in tree.folders}
+        self._other_pairs = tuple(f"{folder}/" for folder in tree.pairs if folder)
+        # The reason for each, by source path.
+        self._moves: dict[str, str] = {}
+        self._drops: dict[str, str] = {}
+
+    def fresh(self) -> "Draft":
+        """A draft of the same tree with no changes, which does not repeat the reads of an unchanged one."""
+        draft = Draft(self.tree, self.settings)
+        if not self._writes:
+            draft._formats, draft._heads = dict(self._formats), dict(self._heads)
+        return draft
+
+    @property
+    def is_filtered(self) -> bool:
+        """Whether the user's patterns may have left files out on purpose."""
+        return bool(self.settings.allow_patterns or self.settings.ignore_patterns)
+
+    def leaves_out(self, name: str, beside: str) -> bool:
+        """Whether the patterns would leave out the file `name`, relative to the directory of `beside`."""
+        if not self.is_filtered:
+            return False
+        path = posixpath.normpath(join(folder_of(self.origin(beside)), name))
+        pairs = (f"{folder}/" if folder else "" for folder in self.tree.pairs)
+        return any(not self._passes(path.removeprefix(pair)) for pair in pairs if path.startswith(pair))
+
+    @cached_property
+    def _passes(self) -> Callable[[str], bool]:
+        return path_filter(self.settings)
+
+    def may_move(self, path: str) -> bool:
+        """False inside the folder of a further SRC DEST pair, whose place the user has chosen."""
+        return not f"{path}/".startswith(self._other_pairs)
+
+    def move(self, targets: Mapping[str, str], reason: str) -> None:
+        """All at once, so one file may take the place that another leaves."""
+        targets = {old: new for old, new in targets.items() if old != new and self.may_move(old)}
+        if not targets:
+            return
+        files = {path: size for path, size in self.files.items() if path not in targets}
+        folders = {parent for path in files for parent in parents(path)}
+        for old, new in targets.items():
+            if new in files or new in folders or is_reserved(new) or any(p in files for p in parents(new)):
+                raise _in_the_way(f"{old} must move to {new}")
+            files[new] = self.files[old]
+            folders.update(parents(new))
+        origins = {new: self._origins.pop(old, old) for old, new in targets.items()}
+        self._origins |= origins
+        self._writes = {targets.get(path, path): write for path, write in self._writes.items()}
+        self._moves |= dict.fromkeys(origins.values(), reason)
+        self._replace_files(files)
+
+    def move_folder(self, old: str, new: str, reason: str) -> None:
+        """Move what `old` holds into `new`. Either may be the root."""
+        prefix = f"{old}/" if old else ""
+        self.move({path: join(new, path.removeprefix(prefix)) for path in self.below(old)}, reason)
+        self.declared_folders = {
+            join(new, folder.removeprefix(prefix)) if folder.startswith(prefix) else folder
+            for folder in self.declared_folders
+        }
+
+    def drop(self, paths: Iterable[str], reason: str) -> None:
+        if dropped := set(paths):
+            self._drops |= {self._origins.pop(path, path): reason for path in sorted(dropped)}
+            self._replace_files({path: size for path, size in self.files.items() if path not in dropped})
+
+    def write(self, contents: Mapping[str, bytes], reason: str) -> None:
+        for path, content in contents.items():
+            self._refuse_clash(path, self.is_folder(path))
+            self._heads.pop(self.origin(path), None)
+            self._formats.pop(self.origin(path), None)
+            self._writes[path] = (content, reason)
+        if contents:
+            self._replace_files({**self.files, **{path: len(content) for path, content in contents.items()}})
+
+    def make_folders(self, paths: Iterable[str], reason: str) -> None:
+        """Comes after every move."""
+        for path in paths:
+            self._refuse_clash(path, path in self.files)
+            self._new_folders[path] = reason
+        self._replace_files(self.files)
+
+    def _refuse_clash(self, path: str, taken: bool) -> None:
+        if taken or any(parent in self.files for parent in parents(path)):
+            raise _in_the_way(f"{path} must be created")
+
+    @property
+    def is_changed(self) -> bool:
+        return bool(self._moves or self._drops or self._writes or self._new_folders)
+
+    @property
+    def bytes_written(self) -> int:
+        return sum(len(content) for content, _ in self._writes.values())
+
+    def changes(self) -> tuple[Change, ...]:
+        changes = [Change(action="drop", path=path, reason=reason) for path, reason in self._drops.items()]
+        for old, new in self._net_moves().items():
+            changes.append(Change(action="move", path=new, moved_from=old, reason=self._moves[old]))
+        for path, (_, reason) in self._writes.items():
+            existed = path in self._origins or (path in self.tree.files and path not in self._moves)
+            changes.append(Change(action="edit" if existed else "create", path=path, reason=reason))
+        changes += (Change(action="mkdir", path=path, reason=why) for path, why in self._new_folders.items())
+        return tuple(changes)
+
+    def _net_moves(self) -> dict[str, str]:
+        return dict(sorted((old, new) for new, old in self._origins.items() if old != new))
+
+    def arrangement(self, layout: Layout) -> Arrangement:
+        writes = {path: content for path, (content, _) in self._writes.items()}
+        return Arrangement(layout, self._net_moves(), tuple(self._drops), writes, tuple(self._new_folders))
+
+
+def _in_the_way(need: str) -> CannotArrange:
+    return CannotArrange(
+        "path-taken",
+        f"{need}, but another file or folder is in the way",
+        "remove one from the source, or leave it out with STORAGE_IGNORE_PATTERNS.",
+    )

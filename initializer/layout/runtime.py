@@ -1,0 +1,161 @@
+"""Compares what wrote a model with the libraries that --runtime says its server has.
+
+Each rule comes from dumping and loading with real releases, as tests/servers/test_releases.py does.
+"""
+
+import re
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from initializer.core.errors import BadConfig
+from initializer.core.layout import Serialiser
+from initializer.layout.verdict import Verdict
+
+# scikit-learn 0.22 put an underscore before these modules' names, and 0.24 removed the old ones.
+RENAMED_MODULES = {
+    "sklearn.cluster.k_means_": "sklearn.cluster._kmeans",
+    "sklearn.decomposition.pca": "sklearn.decomposition._pca",
+    "sklearn.ensemble.forest": "sklearn.ensemble._forest",
+    "sklearn.ensemble.gradient_boosting": "sklearn.ensemble._gb",
+    "sklearn.linear_model.base": "sklearn.linear_model._base",
+    "sklearn.linear_model.logistic": "sklearn.linear_model._logistic",
+    "sklearn.linear_model.ridge": "sklearn.linear_model._ridge",
+    "sklearn.linear_model.stochastic_gradient": "sklearn.linear_model._stochastic_gradient",
+    "sklearn.neighbors.classification": "sklearn.neighbors._classification",
+    "sklearn.neural_network.multilayer_perceptron": "sklearn.neural_network._multilayer_perceptron",
+    "sklearn.preprocessing.data": "sklearn.preprocessing._data",
+    "sklearn.preprocessing.label": "sklearn.preprocessing._label",
+    "sklearn.svm.classes": "sklearn.svm._classes",
+    "sklearn.tree.tree": "sklearn.tree._classes",
+}
+_CHECKED = ("scikit-learn", "joblib", "numpy", "python")
+
+
+class Version(NamedTuple):
+    """A pin such as 1.26 stands for all of 1.26.x, and a comparison holds only if it does for each."""
+
+    text: str
+    numbers: tuple[int, ...]
+
+    @classmethod
+    def parse(cls, text: str) -> "Version | None":
+        match = re.match(r"\d{1,9}(?:\.\d{1,9})*", text, re.ASCII)
+        return cls(text, tuple(map(int, match[0].split(".")))) if match else None
+
+    def before(self, *bound: int) -> bool:
+        return self.numbers[: len(bound)] < bound[: len(self.numbers)]
+
+    def since(self, *bound: int) -> bool:
+        return (*self.numbers, 0, 0)[: len(bound)] >= bound
+
+    def other_series_than(self, other: "Version") -> bool:
+        return any(a != b for a, b in zip(self.numbers[:2], other.numbers[:2], strict=False))
+
+
+class _Conflict(NamedTuple):
+    library: str
+    # Completes "FILE ...".
+    fact: str
+    # What the server would need.
+    needed: str
+
+
+def parse_pins(text: str) -> dict[str, Version]:
+    pins: dict[str, Version] = {}
+    for item in re.split(r"[,\s]+", re.sub(r"\s*==\s*", "==", text.strip(", \n"))):
+        match = re.fullmatch(r"([A-Za-z0-9][\w.-]*)==(\d[\w.+*-]*)", item, re.ASCII)
+        version = Version.parse(match[2]) if match else None
+        name = re.sub(r"[-_.]+", "-", match[1]).lower() if match else ""
+        if not version or pins.setdefault("scikit-learn" if name == "sklearn" else name, version) != version:
+            raise BadConfig(
+                f"--runtime (STORAGE_RUNTIME) holds {item!r}",
+                "give each library one version, as in scikit-learn==1.5.2,joblib==1.4.2,python==3.11.",
+            )
+    return pins
+
+
+def check(
+    runtime: str,
+    serialisers: Sequence[Serialiser],
+    requirements: Sequence[str],
+    verdict: Verdict,
+    loaded: Collection[str],
+) -> None:
+    """A conflict is an error in the files that are `loaded`, and a warning in any other."""
+    pins = parse_pins(runtime)
+    for serialiser in serialisers:
+        _check_file(serialiser, pins, verdict, is_loaded=serialiser.path in loaded)
+    declared = {name: version for name, _, version in (line.partition("==") for line in requirements)}
+    for name, pin in pins.items():
+        if (version := Version.parse(declared.get(name, ""))) and version.other_series_than(pin):
+            message = f"the MLflow model declares {name} {version.text}, and the runtime has {pin.text}"
+            verdict.warn("runtime-differs", message, "use the declared version, or log the model again.")
+    if unused := [name for name in pins if name not in declared and not (serialisers and name in _CHECKED)]:
+        verdict.note("runtime-unchecked", f"nothing in the model shows which {', '.join(unused)} it needs")
+
+
+def _check_file(
+    serialiser: Serialiser, pins: Mapping[str, Version], verdict: Verdict, *, is_loaded: bool
+) -> None:
+    path, report = serialiser.path, verdict.error if is_loaded else verdict.warn
+    conflicts = [*_format_conflicts(serialiser, pins), *_scikit_learn_conflicts(serialiser, pins)]
+    for library, fact, needed in conflicts:
+        message = f"{path} {fact}, which the runtime's {library} {pins[library].text} cannot load"
+        fix = f"serve it with {library} {needed}, or save it again with the runtime's libraries."
+        report("runtime-mismatch", message, fix, path)
+    if serialiser.compression and not (serialiser.pickle_protocol or serialiser.modules):
+        message = f"{path} could not be read through its {serialiser.compression} compression"
+        fix = "it is damaged or compressed at the highest level; load it once with the runtime's libraries."
+        verdict.warn("runtime-unchecked", message, fix, path)
+    settled = {conflict.library for conflict in conflicts}
+    for library, fact, needed in _doubts(serialiser, pins):
+        if library not in settled:
+            message = f"{path} {fact}, and the runtime has {library} {pins[library].text}; it may not load"
+            verdict.warn("runtime-differs", message, f"serve it with {library} {needed}.", path)
+
+
+def _format_conflicts(serialiser: Serialiser, pins: Mapping[str, Version]) -> Iterator[_Conflict]:
+    joblib, numpy, python = pins.get("joblib"), pins.get("numpy"), pins.get("python")
+    if joblib and serialiser.joblib == ">=1.2" and joblib.before(1, 2):
+        yield _Conflict("joblib", "was written by joblib 1.2 or later", "1.2 or later")
+    # NumPy 1.26.1 gained stand-ins for NumPy 2's modules, but never the one that protocol 5 uses.
+    bound = (2,) if "numpy._core.numeric" in serialiser.modules else (1, 26, 1)
+    if numpy and serialiser.numpy == "2" and numpy.before(*bound):
+        yield _Conflict("numpy", "was written by NumPy 2", "2")
+    if python and serialiser.pickle_protocol == 5 and python.before(3, 8):
+        yield _Conflict("python", "uses pickle protocol 5, from Python 3.8 or later", "3.8 or later")
+
+
+def _scikit_learn_conflicts(serialiser: Serialiser, pins: Mapping[str, Version]) -> Iterator[_Conflict]:
+    if not (pin := pins.get("scikit-learn")):
+        return
+    written, modules = Version.parse(serialiser.scikit_learn or ""), set(serialiser.modules)
+    reasons = []
+    if pin.before(0, 22):
+        reasons += sorted(modules & {*RENAMED_MODULES.values()})
+    if pin.since(0, 24):
+        reasons += sorted(modules & RENAMED_MODULES.keys())
+    if pin.since(0, 23) and serialiser.joblib == "bundled":
+        reasons.append("sklearn.externals.joblib")
+    if pin.since(1, 4):
+        reasons += modules & {"sklearn.ensemble._gb_losses"}
+    # Tree nodes gained a field in 1.3, and neither side reads the other's.
+    if written and "sklearn.tree._tree" in modules:
+        other_side = pin.since(1, 3) if written.before(1, 3) else pin.before(1, 3)
+        reasons += ["its form of decision tree"] if other_side else []
+    if reasons:
+        release = written.text if written else "of another release"
+        yield _Conflict("scikit-learn", f"was written by scikit-learn {release} with {reasons[0]}", release)
+
+
+def _doubts(serialiser: Serialiser, pins: Mapping[str, Version]) -> Iterator[_Conflict]:
+    written = Version.parse(serialiser.scikit_learn or "")
+    if (pin := pins.get("scikit-learn")) and any(m.startswith("sklearn.") for m in serialiser.modules):
+        if not written:
+            yield _Conflict("scikit-learn", "shows no scikit-learn version", "at the version that trained it")
+        elif written.other_series_than(pin):
+            yield _Conflict("scikit-learn", f"was written by scikit-learn {written.text}", written.text)
+        elif serialiser.joblib == "bundled":
+            yield _Conflict("scikit-learn", "was written by sklearn.externals.joblib", "and that same module")
+    if (pin := pins.get("numpy")) and serialiser.numpy == "2" and pin.before(2):
+        yield _Conflict("numpy", "was written by NumPy 2", "2")

@@ -1,0 +1,89 @@
+"""Weights that are split over several files."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from itertools import filterfalse, islice
+
+from initializer.core.layout import Finding
+from initializer.formats.missing import Missing
+from initializer.layout.draft import Draft
+from initializer.layout.names import folder_of, listed, name_of
+from initializer.layout.verdict import Verdict
+
+_SHARD = re.compile(r"(.*)-(\d{5,6})-of-(\d{5,6})((?:\.\w+){0,2})")
+_MAX_NAMED = 100
+KEEP_THE_WEIGHTS = "correct the allow and ignore patterns. To fetch only a tokenizer, name no server."
+
+
+def series_of(paths: Iterable[str]) -> dict[tuple[str, int, str], list[str]]:
+    """Group names such as model-00001-of-00003.safetensors by their stem, stated count and suffix."""
+    series = defaultdict(list)
+    for path in paths:
+        if match := _SHARD.fullmatch(path):
+            series[match[1], int(match[3]), match[4]].append(path)
+    return series
+
+
+def incomplete_series(paths: Iterable[str]) -> Iterator[Missing]:
+    """An error for each series that lacks a file. An index is often uploaded last, so names must do."""
+    for (stem, total, suffix), present in series_of(paths).items():
+        if len(present) < total:
+            names = [name_of(path) for path in present]
+            message = f"only {len(present)} of {total} shards {stem}-*{suffix} are there: {listed(names)}"
+            start, count = f"{name_of(stem)}-", names[0].rpartition("-of-")[2]
+            expected = (f"{start}{number:05}-of-{count}" for number in range(1, total + 1))
+            yield Missing(
+                severity="error",
+                code="missing-shard",
+                message=message,
+                fix="upload the rest, or wait for the upload to end.",
+                path=present[0],
+                names=tuple(islice(filterfalse(set(names).__contains__, expected), _MAX_NAMED)),
+            )
+
+
+def is_left_out(draft: Draft, finding: Finding) -> bool:
+    """Whether the user's patterns account for every file that a finding misses."""
+    if not isinstance(finding, Missing):
+        return draft.is_filtered and finding.code == "missing-file"
+    return all(draft.leaves_out(name, finding.path or "") for name in finding.names)
+
+
+def is_stale_index(draft: Draft, path: str) -> bool:
+    """Whether this is an index of which not one shard is there."""
+    is_index = path in draft.files and path.endswith(".json") and ".index." in path
+    shards = draft.references(path, "shard-index") if is_index else ()
+    return bool(shards) and not any(shard in draft.files for shard in shards)
+
+
+def is_left_behind(draft: Draft, fault: Finding) -> bool:
+    """Whether weights are wholly absent, which may be meant. A part of them is never left out on purpose."""
+    return fault.code == "lfs-pointer" or is_stale_index(draft, fault.path or "")
+
+
+def is_unused_index(draft: Draft, path: str) -> bool:
+    """Whether this is an index whose shards the user's patterns all left out."""
+    if not (draft.is_filtered and is_stale_index(draft, path)):
+        return False
+    names = (shard.removeprefix(f"{folder_of(path)}/") for shard in draft.references(path, "shard-index"))
+    return all(draft.leaves_out(name, path) for name in names)
+
+
+def report_unused_index(draft: Draft, verdict: Verdict, path: str, *, is_opened: bool = False) -> bool:
+    """Report an unused index, and return whether this is one. It stops a named server that opens it."""
+    if unused := is_unused_index(draft, path):
+        message = f"the patterns leave out every shard that {path} names"
+        if is_opened and needs_weights(draft):
+            verdict.error("unused-index", message, KEEP_THE_WEIGHTS, path)
+        else:
+            verdict.warn(
+                "unused-index", message, "leave the index out too, with STORAGE_IGNORE_PATTERNS.", path
+            )
+    return unused
+
+
+def needs_weights(draft: Draft) -> bool:
+    """Whether a server is named, and DEST holds no weights from elsewhere that it could load."""
+    foreign = (name.endswith((".safetensors", ".bin")) for name in draft.tree.foreign)
+    return bool(draft.settings.server) and not any(foreign)

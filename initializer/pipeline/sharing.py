@@ -1,0 +1,251 @@
+"""Joins what a run delivers with what other runs have put in the same DEST, under one manifest."""
+
+import hashlib
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, replace
+
+from initializer.core import paths
+from initializer.core.errors import Mismatch
+from initializer.core.log import log
+from initializer.core.manifest import FileRecord, Manifest, Part, SourceRecord, model_digest
+from initializer.core.text import some_of
+from initializer.fs.staged import StagedFile, StagedTree
+from initializer.layout import Arrangement
+from initializer.layout.superseded import superseded
+from initializer.pipeline import container, succession
+from initializer.pipeline.container import Container
+from initializer.pipeline.setup import Root, Run
+from initializer.pipeline.succession import Delivery
+
+# Replicas that share a claim start at once, and each has to find itself when its next container runs.
+_MAX_CONTAINERS = 256
+
+
+@dataclass(eq=False)
+class _Other:
+    """Another run's part, which stays."""
+
+    part: Part
+    files: dict[str, FileRecord]
+    # It was delivered after this run's part, so its container has yet to run in a pod that is starting.
+    is_later: bool
+
+
+class Sharing:
+    def __init__(self, run: Run, root: Root, tree: StagedTree) -> None:
+        self._run, self._root, self._tree, self._old = run, root, tree, root.destination.old
+        self._container = container.identify(run.env)
+        patterns = (run.settings.allow_patterns, run.settings.ignore_patterns)
+        self._own = Part(
+            filters=hashlib.sha256(ascii(patterns).encode()).hexdigest()[:16] if any(patterns) else None,
+            signed=bool(run.requirements.signers),
+            pinned=bool(run.requirements.signers or run.settings.lock or run.settings.expect_digest),
+        )
+        sources = frozenset((s.located.name or s.uri, s.folder or ".") for s in root.selections)
+        self.delivery = Delivery(sources, self._own.filters, tree.files, [*filter(None, [self._container])])
+        self._others: list[_Other] = []
+        # The paths that go with each of the others in the last union, and those that it lost there.
+        self._held: list[set[str]] = []
+        self._lost: list[set[str]] = []
+        self._yielded: set[str] = set()
+        self._previous = Part()
+        parts = self._old.parts
+        if len(parts) == 1 and (self._sources_of(parts[0]), parts[0].filters) == (sources, self._own.filters):
+            self._previous = parts[0]  # An ordinary update, which needs no list of the old paths.
+        elif parts:
+            self._choose_others()
+
+    def _choose_others(self) -> None:
+        old, new, parts = self._old, self.delivery, self._old.parts
+        deliveries = [self._delivery_of(part) for part in parts]
+        own, kept = succession.divide(new, deliveries, live=self._run.live)
+        replaced = (index for index in range(len(parts)) if index not in kept)
+        position = next(replaced, len(parts))
+        self._previous = Part() if own is None else parts[own]
+        for index in kept:
+            part, delivery = parts[index], deliveries[index]
+            if self._own.signed and not (part.signed or self._previous.signed or new.is_sibling_of(delivery)):
+                if index < position and delivery.role == "model":
+                    raise Mismatch(
+                        f"{self._root.mount} holds the unsigned model {self._name_of(part)}",
+                        "fetch that model with its signature too, or use an empty destination.",
+                    )
+                log.warning("leaving out the files of %s, which are not signed", self._name_of(part))
+                continue
+            files = {file.path: file for file in old.files_of(part)}
+            if damaged := {path for path, file in files.items() if not old.intact(file)}:
+                message = "%s must be fetched again, as these files are missing or changed: %s"
+                log.warning(message, self._name_of(part), some_of(sorted(damaged)))
+                old.disown(damaged)
+                files = {path: file for path, file in files.items() if path not in damaged}
+                part = replace(part, fingerprint=None)
+            if files or not damaged:
+                self._others.append(_Other(part, files, is_later=index > position))
+
+    def _sources_of(self, part: Part) -> frozenset[tuple[str, str]]:
+        records = (self._old.sources[index] for index in part.sources)
+        return frozenset((record.name or record.uri, record.destination) for record in records)
+
+    def _delivery_of(self, part: Part) -> Delivery:
+        return Delivery(
+            self._sources_of(part),
+            part.filters,
+            {*(file.path for file in self._old.files_of(part)), *part.overridden},
+            [Container.parse(text) for text in part.containers],
+        )
+
+    def _name_of(self, part: Part) -> str:
+        return some_of([self._old.sources[index].uri for index in part.sources])
+
+    def drop_later(self) -> bool:
+        """Leave out the parts whose containers have yet to run. Return whether there were any."""
+        earlier = [other for other in self._others if not other.is_later or self._run.live]
+        later = [self._name_of(other.part) for other in self._others if other not in earlier]
+        if later:
+            log.warning("the checks fail with the files of %s, so they are made without", some_of(later))
+        self._others = earlier
+        return bool(later)
+
+    @property
+    def directories(self) -> list[str]:
+        """The destinations of the other runs' sources that lie below the top."""
+        records = (self._old.sources[index] for other in self._others for index in other.part.sources)
+        return [record.destination for record in records if record.destination != "."]
+
+    @property
+    def position(self) -> int:
+        """The index of this run's part in the new manifest."""
+        return sum(not other.is_later for other in self._others)
+
+    def union(self) -> StagedTree:
+        """Return the files of all parts. Of two at one path, that of the later part stays."""
+        self._held, self._lost, self._yielded = [], [], set()
+        if not self._others:
+            return self._tree
+        own, files = self._tree.files, dict[str, StagedFile]()
+        for other in self._others:
+            differing = {p for p, file in other.files.items() if p in own and own[p].sha256 != file.sha256}
+            # The files that this run leaves out, in favour of the other part's.
+            yielded = set[str]()
+            if other.is_later and (other.part.pinned or not self._own.pinned):
+                yielded = differing | superseded(own, other.files)
+                if not (self._run.live or other.part.pinned):
+                    yielded &= set(self._previous.overridden)
+            self._yielded |= yielded
+            hidden = superseded(other.files.keys() - own.keys(), own.keys() - yielded)
+            lost = (differing - yielded) | hidden
+            self._refuse_to_change_pinned(other.part, lost)
+            # An identical file is recorded for the earlier part, which runs first and so can rely on it.
+            same = (other.files.keys() & own.keys()) - differing if other.is_later else set()
+            self._held.append(held := other.files.keys() - lost - same)
+            self._lost.append(lost)
+            files |= {path: self._old.in_place(other.files[path]) for path in held}
+        files |= self._stand_ins(files)
+        offset = sum(len(other.part.sources) for other in self._others if not other.is_later)
+        for path, file in own.items():
+            if path not in files and path not in self._yielded:
+                files[path] = file if file.source is None else replace(file, source=file.source + offset)
+        for other, held in zip(self._others, self._held, strict=True):
+            indexes = dict(zip(other.part.sources, self._indexes_of(other), strict=True))
+            for path in held:
+                files[path].source = None if (source := files[path].source) is None else indexes[source]
+        paths.refuse_file_folder_clash(files)
+        return StagedTree(files, self._tree.folders | self._made_directories())
+
+    def _refuse_to_change_pinned(self, part: Part, lost: Collection[str]) -> None:
+        if lost and part.pinned and not self._own.pinned:
+            raise Mismatch(
+                f"this source would replace {some_of(sorted(lost))} of {self._name_of(part)}, "
+                "which is held to a signature, a lock or a digest",
+                "leave those files out with STORAGE_IGNORE_PATTERNS, or hold this source to one too.",
+            )
+
+    def _stand_ins(self, files: Collection[str]) -> dict[str, StagedFile]:
+        """Keep a file that had replaced another part's, until that part's own run can bring that back."""
+        found: dict[str, StagedFile] = {}
+        for other, held in zip(self._others, self._held, strict=True):
+            gone = {p for p in other.part.overridden if p not in files and p not in self._tree.files}
+            for file in self._old.files() if gone else ():
+                if file.path in gone and file.path not in found and self._old.intact(file):
+                    log.warning("%s stays until %s is fetched again", file.path, self._name_of(other.part))
+                    other.part = replace(other.part, fingerprint=None)
+                    record = replace(file, source=other.part.sources[0], key=None, version=None, member=None)
+                    found[file.path] = self._old.in_place(record)
+                    held.add(file.path)
+        return found
+
+    def _made_directories(self) -> set[str]:
+        above = {parent for held in self._held for path in held for parent in paths.parents(path)}
+        return {made for made in self._old.made_folders() if made.rpartition("/")[0] in above}
+
+    def _indexes_of(self, other: _Other) -> range:
+        before = self._others[: self._others.index(other)]
+        start = sum(len(one.part.sources) for one in before) + other.is_later * len(self._root.selections)
+        return range(start, start + len(other.part.sources))
+
+    def describe(self, alone: Manifest, tree: StagedTree, arrangement: Arrangement) -> Manifest:
+        """Return the manifest of the arranged union, given one that names only this run's sources."""
+        containers = self._previous.containers
+        own = replace(
+            self._own,
+            sources=tuple(range(len(alone.sources))),
+            fingerprint=alone.fingerprint,
+            containers=containers if self._run.live else _with(containers, self._container),
+        )
+        if not self._others:
+            return replace(alone, parts=() if own == alone.all_parts[0] else (own,))
+        log.info("keeping the files of %s", some_of([self._name_of(other.part) for other in self._others]))
+        moves, drops = arrangement.moves, set(arrangement.drops)
+
+        def arranged(found: Iterable[str]) -> set[str]:
+            return {moves.get(path, path) for path in found if path not in drops}
+
+        def generated(found: Iterable[str]) -> tuple[str, ...]:
+            return tuple(sorted(p for p in found if p in tree.files and tree.files[p].source is None))
+
+        parts, sources, theirs = list[Part](), list[SourceRecord](), set[str]()
+        for other, held, lost in zip(self._others, self._held, self._lost, strict=True):
+            theirs |= (ours := arranged(held))
+            # A later part checks the union again, and takes back the paths that it shares.
+            is_stale = other.is_later and alone.digest != self._old.digest
+            overridden = {*other.part.overridden, *(() if other.is_later else arranged(lost))}
+            part = replace(
+                other.part,
+                sources=tuple(self._indexes_of(other)),
+                digest=other.part.digest or self._old.digest,
+                fingerprint=None if is_stale else other.part.fingerprint,
+                generated=generated(ours),
+                overridden=tuple(sorted(overridden - ours)),
+            )
+            parts.append(part)
+        written = {path: tree.files[path].sha256 for path in arrangement.writes if path not in theirs}
+        hashes = {moves.get(p, p): file.sha256 for p, file in self._tree.files.items() if p not in drops}
+        offset = sum(len(part.sources) for part in parts[: self.position])
+        own = replace(
+            own,
+            sources=tuple(offset + index for index in own.sources),
+            digest=model_digest(hashes | written),
+            generated=generated(tree.files.keys() - theirs),
+            overridden=tuple(sorted(arranged(self._yielded))),
+        )
+        parts.insert(self.position, own)
+        sources += (self._old.sources[index] for other in self._others for index in other.part.sources)
+        sources[offset:offset] = alone.sources
+        made = self._made_directories() - tree.folders
+        tree.folders |= made
+        changes = (change for change in self._old.changes if change.path in theirs or change.path in made)
+        layout = replace(alone.layout, changes=tuple(dict.fromkeys((*changes, *alone.layout.changes))))
+        return replace(alone, fingerprint=None, sources=tuple(sources), parts=tuple(parts), layout=layout)
+
+
+def confirmed(run: Run, manifest: Manifest, own: Part) -> Manifest:
+    """Return the manifest with this container noted, so that the pod's next one keeps the part."""
+    containers = _with(own.containers, None if run.live else container.identify(run.env))
+    if containers == own.containers:
+        return manifest
+    parts = (replace(part, containers=containers) if part == own else part for part in manifest.all_parts)
+    return replace(manifest, parts=tuple(parts))
+
+
+def _with(containers: tuple[str, ...], new: Container | None) -> tuple[str, ...]:
+    return containers if not new or str(new) in containers else (*containers, str(new))[-_MAX_CONTAINERS:]

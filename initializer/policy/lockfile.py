@@ -1,0 +1,160 @@
+"""Lockfile files, a stored format: the objects of one version of a model, and their SHA-256s."""
+
+import contextlib
+import glob
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
+from typing import Literal
+
+from initializer.core import documents
+from initializer.core.errors import BadConfig, Mismatch
+from initializer.core.text import some_of
+from initializer.core.types import Encoding, Entry, Snapshot
+from initializer.policy.checksum_list import is_checksum_list, parse_checksum_list
+
+
+@dataclass(frozen=True, kw_only=True)
+class LockedSource:
+    """One SRC. A run from another URI is held to the SHA-256s, and does not use the versions."""
+
+    uri: str
+    # What the manifest's digest is, given the options that the lock was written with.
+    digest: str
+    revision: str | None = None
+    single: bool = False
+    archive_name: str | None = None
+    # The registry name that was locked, the version that it stood for, and where that is stored. A
+    # signed link is not kept, so the registry is then asked again.
+    name: str | None = None
+    version: str | None = None
+    location: str | None = None
+    # Listed, and left out by --only-needed.
+    skipped: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class LockedFile:
+    """One object. An archive is locked as stored, and a gzip-encoded object as inflated."""
+
+    source: int = 0
+    path: str
+    size: int | None
+    sha256: str
+    key: str
+    version: str | None = None
+    version_id: str | None = None
+    encoding: Encoding = "plain"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Lockfile:
+    """Pins a model to exact bytes."""
+
+    schema_version: Literal[1]
+    generator: str
+    sources: tuple[LockedSource, ...]
+    files: tuple[LockedFile, ...]
+
+
+def parse_lock(data: bytes, name: str) -> Lockfile:
+    """Read a lock file, or a list of SHA-256s in its place."""
+    with contextlib.suppress(ValueError):
+        if listed := parse_checksum_list(data):
+            return _lock_from(listed)
+    try:
+        lock = documents.decode(Lockfile, data, newest_version=1)
+        if not lock.files or {file.source for file in lock.files} != set(range(len(lock.sources))):
+            raise documents.Unreadable("its files and sources do not agree")
+    except documents.TooNew as error:
+        raise BadConfig(f"cannot use the lock {name}: {error}", "upgrade storage-initializer.") from None
+    except documents.Unreadable as error:
+        raise BadConfig(
+            f"{name} is not a lock file ({error})",
+            "write one with `storage-initializer lock SRC`, or with sha256sum as UTF-8.",
+        ) from None
+    return lock
+
+
+def _lock_from(listed: Mapping[str, str]) -> Lockfile:
+    """`sha256sum * > SHA256SUMS` may list that file too, as it was before it was written."""
+    files = (
+        LockedFile(path=path, size=None, sha256=sha256, key=path)
+        for path, sha256 in listed.items()
+        if not is_checksum_list(path) or len(listed) == 1
+    )
+    return Lockfile(
+        schema_version=1, generator="", sources=(LockedSource(uri="", digest=""),), files=tuple(files)
+    )
+
+
+class Pin:
+    """Holds one source to its part of a lock."""
+
+    def __init__(self, lock: Lockfile, position: int, uri: str, can_read: Callable[[Entry], bool]) -> None:
+        """`can_read` asks the store whether it still has a past version."""
+        self._uri = uri
+        self._can_read = can_read
+        self.locked = lock.sources[position]
+        self.files = [file for file in lock.files if file.source == position]
+        # Not the endpoint too, as a laptop and a pod reach one store by different addresses.
+        # Older locks hold the URI as it was logged, with anything that looked secret blanked out.
+        self._same_store = fnmatchcase(uri, glob.escape(self.locked.uri).replace("[*]" * 3, "*"))
+
+    @property
+    def needs_listing(self) -> bool:
+        return not (self._same_store and all(file.version_id for file in self.files))
+
+    def resolve(self, current: Snapshot | None) -> Snapshot:
+        """One entry for each locked file, in order. Files that have been added since are left out."""
+        listed: dict[str, list[Entry]] = {}
+        for entry in reversed(current.entries if current else ()):
+            listed.setdefault(entry.path, []).append(entry)
+        entries, differing = [], []
+        for file in self.files:
+            # Layers share a path, and come in order.
+            now = listed[file.path].pop() if listed.get(file.path) else None
+            if past := self._past_version(file, now):
+                entries.append(past)
+            elif now is None:
+                differing.append(f"{file.path or file.key} (missing)")
+            elif (
+                now.encoding == file.encoding and None not in (now.size, file.size) and now.size != file.size
+            ):
+                differing.append(f"{file.path or file.key} (changed)")
+            else:
+                entries.append(now)
+        if differing:
+            raise self.mismatch(differing)
+        base = current or Snapshot((), single=self.locked.single, archive_name=self.locked.archive_name)
+        return replace(base, entries=tuple(entries))
+
+    def _past_version(self, file: LockedFile, now: Entry | None) -> Entry | None:
+        if not (self._same_store and file.version_id) or (now and now.version == file.version):
+            return None
+        past = Entry(
+            file.path, file.key, file.size, file.version, encoding=file.encoding, version_id=file.version_id
+        )
+        if now is None or now.size != file.size:
+            return past
+        # The same bytes may have been uploaded again, so the past version is not the only hope.
+        return past if self._can_read(past) else None
+
+    def unnamed(self, current: Snapshot) -> list[str]:
+        return sorted(
+            {entry.path for entry in current.entries}
+            - {file.path for file in self.files}
+            - {*self.locked.skipped}
+        )
+
+    def check(self, sha256s: Sequence[str | None]) -> None:
+        """None stands for an object that is skipped, or that an earlier run held to this same lock."""
+        pairs = zip(self.files, sha256s, strict=True)
+        if differing := [f"{f.path or f.key} (changed)" for f, got in pairs if got not in (None, f.sha256)]:
+            raise self.mismatch(differing)
+
+    def mismatch(self, differing: Iterable[str]) -> Mismatch:
+        return Mismatch(
+            f"{self._uri} differs from the lock: {some_of(differing)}",
+            "restore those files or write a new lock; a versioned bucket keeps locked files readable.",
+        )

@@ -1,0 +1,119 @@
+"""Finds the pickles in a file by its content, through compression and inside archives."""
+
+import contextlib
+import posixpath
+import re
+from collections.abc import Iterator
+from typing import BinaryIO, NamedTuple
+
+from initializer.formats import containers, streams
+from initializer.formats.kinds import ZIP_SIGNATURE
+from initializer.formats.pickles.machine import Scan, walk
+from initializer.formats.pickles.opcodes import NoPickle
+from initializer.formats.pickles.values import Import
+from initializer.formats.reading import HEAD_SIZE, Budget, Fault, Unchecked
+
+_PICKLE_NAME = re.compile(
+    r"(?!\._).*\.(?:pkl|pickle|joblib|dill)(?:\.(?:z|gz|bz2|xz|lzma|lz4|zst))?", re.IGNORECASE
+)
+_NUMPY_SIGNATURE = b"\x93NUMPY"
+# As in a joblib file in a PyTorch zip in a .tar.gz.
+_DEEPEST = 6
+# The work that a file may cost grows with its size, so a small file cannot hold the run for long.
+_STEPS, _STEPS_PER_BYTE = 10_000_000, 2
+_INFLATED, _INFLATED_PER_BYTE = 2**30, 100
+_STEPS_FOR_A_PICKLE = 20
+
+
+class Found(NamedTuple):
+    # The file, and the members that lead to the pickle.
+    place: str
+    imports: frozenset[Import] = frozenset()
+    # Why the rest could not be read. It completes a sentence that starts with `place`.
+    problem: str | None = None
+
+
+def pickles_in(path: str, size: int, file: BinaryIO) -> Iterator[Found]:
+    budget = Budget(_STEPS + _STEPS_PER_BYTE * size, _INFLATED + _INFLATED_PER_BYTE * size)
+    return _search(path, file, budget, 0)
+
+
+def _search(place: str, file: BinaryIO, budget: Budget, depth: int) -> Iterator[Found]:
+    """Loaders go by different signs, so a file is read in every way that one of them might read it."""
+    is_named = bool(_PICKLE_NAME.fullmatch(posixpath.basename(place)))
+    try:
+        head = file.read(HEAD_SIZE)
+        compression = streams.compression_of(head)
+        inside = compression and streams.inflated_head(file, compression, budget)
+        is_zip, is_tar = head.startswith(ZIP_SIGNATURE), containers.is_tar(head)
+        is_container = bool(inside) or is_zip or is_tar
+        if is_container and depth == _DEEPEST:
+            raise Unchecked("its archives are nested too deeply")
+        start = _after_numpy_header(head)
+        yield from _pickles(
+            place, file, start, budget, is_expected=is_named and not is_container and not start
+        )
+        if compression and inside:
+            yield from _search(place, streams.inflated(file, compression, budget), budget, depth + 1)
+        if is_zip:
+            for name, member in _zip_files(file, budget):
+                yield from _search(f"{place}/{name}", member, budget, depth + 1)
+        if is_tar:
+            for name, member in containers.tar_files(file, budget):
+                yield from _search(f"{place}/{name}", member, budget, depth + 1)
+    except (Fault, Unchecked) as error:
+        yield Found(place, problem=_problem(error))
+
+
+def _zip_files(file: BinaryIO, budget: Budget) -> Iterator[tuple[str, BinaryIO]]:
+    archive = containers.open_zip(file)
+    # In the order of the file, which may itself be a stream that is slow to rewind.
+    for member in sorted(archive.infolist(), key=lambda member: member.header_offset):
+        budget.step(_STEPS_FOR_A_PICKLE)
+        yield member.filename, containers.open_member(archive, member, budget)
+
+
+def _after_numpy_header(head: bytes) -> int:
+    """Where a .npy file's data starts, which for an array of objects is a pickle. 0 for any other file."""
+    if not head.startswith(_NUMPY_SIGNATURE):
+        return 0
+    end = 10 if head[6:7] == b"\1" else 12
+    return end + int.from_bytes(head[8:end], "little")
+
+
+def _pickles(place: str, file: BinaryIO, start: int, budget: Budget, *, is_expected: bool) -> Iterator[Found]:
+    """Those that follow one another from `start`, as in a legacy PyTorch file."""
+    while True:
+        budget.step(_STEPS_FOR_A_PICKLE)
+        file.seek(start)
+        scan = Scan()
+        try:
+            walk(file, scan, budget)
+        except (Fault, Unchecked) as error:
+            # Any bytes may begin like a pickle, as the line "cat" begins an import. Few go on to make a call.
+            is_pickle = is_expected or scan.calls_something or (scan.protocol and scan.imports)
+            if is_pickle or not isinstance(error, NoPickle):
+                yield Found(place, frozenset(scan.imports if is_pickle else ()), _problem(error))
+            return
+        end = file.tell()
+        # Bytes such as "N." are a whole pickle by chance, and do nothing.
+        if is_expected or scan.imports or scan.protocol or (end - start > 4 and not file.read(1)):
+            yield Found(place, frozenset(scan.imports))
+        if scan.padded_arrays is not None:
+            file.seek(start)
+            yield _without_joblib(place, file, scan, budget)
+        start, is_expected = end, False
+
+
+def _without_joblib(place: str, file: BinaryIO, first: Scan, budget: Budget) -> Found:
+    """`pickle.load` takes joblib's raw arrays for opcodes, so an array could hide a second pickle."""
+    scan = Scan()
+    with contextlib.suppress(NoPickle):
+        walk(file, scan, budget, as_joblib=False)
+    # In an honest file, this reading pairs names that are in use with modules from the wrong memo.
+    names = {imported.name for imported in first.imports}
+    return Found(place, frozenset(imported for imported in scan.imports if imported.name not in names))
+
+
+def _problem(error: Exception) -> str:
+    return error.detail if isinstance(error, Fault) else f"cannot be read to its end ({error})"

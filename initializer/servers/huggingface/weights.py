@@ -1,0 +1,78 @@
+"""What the loaders of Hugging Face folders have in common: weight files, and what lies beside them."""
+
+import re
+
+from initializer.core.paths import join
+from initializer.layout.arranging import lift
+from initializer.layout.draft import Draft
+from initializer.layout.missing import report_missing
+from initializer.layout.names import folder_of
+from initializer.layout.shards import KEEP_THE_WEIGHTS, incomplete_series, needs_weights, report_unused_index
+from initializer.layout.verdict import Verdict
+from initializer.servers.huggingface.config import ADAPTER_CONFIG, CONFIG
+
+SAFETENSORS = "model.safetensors"
+SAFETENSORS_INDEX = "model.safetensors.index.json"
+# What Trainer saves beside the weights.
+TRAINING_STATE = ("training_args.bin", "optimizer.bin", "optimizer.pt", "scheduler.pt", "scaler.pt")
+# Only these are skipped when they are not opened. A file of another name may be read by the model's code.
+_OTHER_WEIGHTS = re.compile(
+    r"(?:model|pytorch_model|tf_model|flax_model|rust_model|openvino_model|consolidated)"
+    r"(?:[-._][\w.-]*)?\.(?:safetensors|bin|h5|msgpack|ot|onnx|onnx_data|pth|index\.json)"
+    r"|.*\.(?:gguf|tflite|nemo)|(?:optimizer|scheduler|scaler|rng_state)[\w.-]*\.(?:pt|pth|bin)"
+)
+_OTHER_FOLDERS = re.compile(
+    r"original|(?:tmp-)?checkpoint-\d+|global_step\d+|runs|onnx|openvino|coreml|metal"
+)
+
+
+def open_weights(draft: Draft, verdict: Verdict, path: str) -> None:
+    if not path.endswith(".index.json"):
+        verdict.opens(path, "safetensors" if path.endswith(".safetensors") else "pytorch")
+    elif not report_unused_index(draft, verdict, path, is_opened=True):
+        verdict.opens(path, "shard-index")
+
+
+def report_incomplete(verdict: Verdict, paths: list[str]) -> bool:
+    """Report shards with no index whose names show that some are missing, and return whether any are."""
+    errors = list(incomplete_series(paths))
+    verdict.findings += errors
+    return bool(errors)
+
+
+def report_no_weights(draft: Draft, verdict: Verdict, folder: str, wanted: str) -> None:
+    names = draft.files_in(folder)
+    if draft.is_filtered and not any(name.endswith((".safetensors", "model.bin")) for name in names):
+        if needs_weights(draft):
+            verdict.error("no-model", f"the patterns leave no {wanted}", KEEP_THE_WEIGHTS)
+        else:
+            fix = "check the allow and ignore patterns, unless only the tokenizer is wanted."
+            verdict.warn("no-model", "the patterns leave no weights", fix)
+    elif "training_args.bin" in names and not any(name.endswith(".safetensors") for name in names):
+        fix = "wait for the training to end and call save_model, or point the URI at a checkpoint."
+        verdict.error("no-model", f"there is no {wanted} beside Trainer's own files", fix)
+    else:
+        report_missing(draft, verdict, folder, wanted)
+
+
+def pass_over_the_rest(draft: Draft, verdict: Verdict, folder: str) -> None:
+    for name in draft.files_in(folder):
+        if _OTHER_WEIGHTS.fullmatch(name):
+            verdict.passes_over(join(folder, name))
+    for name in draft.folders_in(folder):
+        if _OTHER_FOLDERS.fullmatch(name):
+            verdict.passes_over(join(folder, name))
+
+
+def lift_model(draft: Draft) -> None:
+    """Bring a model out of its wrapper folder. Of several folders, one with weights is preferred."""
+    if {CONFIG, ADAPTER_CONFIG, "model_index.json", "modules.json"}.isdisjoint(draft.files_in("")):
+        configured = set(map(folder_of, draft.named(CONFIG, "params.json")))
+        weighted = {
+            folder_of(p) for p in draft.notable if p.endswith((".safetensors", ".bin", ".index.json"))
+        }
+        lift(
+            draft,
+            configured & weighted or configured or map(folder_of, draft.named(ADAPTER_CONFIG)),
+            "models",
+        )

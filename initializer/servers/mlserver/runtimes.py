@@ -1,0 +1,91 @@
+"""What MLServer's own runtimes open. Any other runtime is the user's, and may read anything."""
+
+from typing import NamedTuple
+
+from initializer.core.paths import join
+from initializer.layout.arranging import booster_name, likelier_model
+from initializer.layout.draft import Draft
+from initializer.layout.missing import open_first
+from initializer.layout.names import name_of
+from initializer.layout.verdict import Verdict
+
+MLFLOW = "mlserver_mlflow.MLflowRuntime"
+HUGGING_FACE = "mlserver_huggingface.HuggingFaceRuntime"
+
+
+class FileRuntime(NamedTuple):
+    format: str
+    # The names that it tries in a folder, in order.
+    names: tuple[str, ...]
+
+    def name_for(self, draft: Draft, path: str) -> str:
+        if name_of(path) in self.names:
+            return name_of(path)
+        return booster_name(draft, path) if self.format == "xgboost" else self.names[0]
+
+
+FILE_RUNTIMES = {
+    "mlserver_sklearn.SKLearnModel": FileRuntime("pickle", ("model.joblib", "model.pickle", "model.pkl")),
+    "mlserver_xgboost.XGBoostModel": FileRuntime("xgboost", ("model.bst", "model.json", "model.ubj")),
+    "mlserver_lightgbm.LightGBMModel": FileRuntime("lightgbm", ("model.bst",)),
+    "mlserver_catboost.CatboostModel": FileRuntime("catboost", ("model.cbm", "model.bin")),
+}
+_BY_FORMAT = {runtime.format: name for name, runtime in FILE_RUNTIMES.items()}
+# Under these names a file that is in no known format is a damaged model, not another kind of file.
+TELLING_NAMES = {
+    **dict.fromkeys(("model.joblib", "model.pickle", "model.pkl"), "pickle"),
+    "model.bst": "xgboost",
+    "model.ubj": "xgboost",
+    "model.cbm": "catboost",
+}
+
+
+def canonical(implementation: str) -> str:
+    """The short path of one of MLServer's runtimes, which can also be imported from its inner module."""
+    parts = implementation.split(".")
+    short = f"{parts[0]}.{parts[-1]}"
+    return short if short in (*FILE_RUNTIMES, MLFLOW, HUGGING_FACE) else implementation
+
+
+def follow(draft: Draft, verdict: Verdict, runtime: str, target: str) -> None:
+    """Record what a runtime opens when its uri is the file or folder `target`."""
+    if runtime in FILE_RUNTIMES:
+        format, names = FILE_RUNTIMES[runtime]
+        if target in draft.files:
+            verdict.opens(target, format)
+            verdict.file = target
+        else:
+            verdict.file = open_first(draft, verdict, target, names, format)
+    elif runtime == MLFLOW:
+        from initializer.servers import mlflow
+
+        mlflow.check(draft, verdict, target)
+    elif runtime == HUGGING_FACE and join(target, "config.json") in draft.files:
+        from initializer.servers.huggingface import transformers
+
+        # With Optimum, which a variable can switch on, it reads ONNX instead.
+        if not any(name.endswith(".onnx") for name in draft.files_in(target)):
+            transformers.check_with_preprocessors(draft, verdict, target)
+
+
+def likely(draft: Draft) -> list[str]:
+    """The runtimes that the files could be meant for, the likeliest first."""
+    runtimes = [MLFLOW] if draft.named("MLmodel") else []
+    if "config.json" in draft.files and any(
+        p.endswith((".safetensors", "_model.bin")) for p in draft.files_in("")
+    ):
+        runtimes.append(HUGGING_FACE)
+    for path in draft.model_files(*_BY_FORMAT):
+        if not likelier_model(draft, path):
+            # During a plan, a file may be in any format that its name allows.
+            runtimes += (_BY_FORMAT[format] for format in _BY_FORMAT if draft.may_be(path, format))
+    runtimes += (_BY_FORMAT[TELLING_NAMES[name_of(path)]] for path in draft.named(*TELLING_NAMES))
+    return list(dict.fromkeys(runtimes))
+
+
+def mend_mlflow(draft: Draft, folders: list[str]) -> None:
+    """MLflow's rules, and the YAML parser with them, are imported only for an MLflow model."""
+    if folders:
+        from initializer.servers import mlflow
+
+        mlflow.mend_paths(draft, folders)

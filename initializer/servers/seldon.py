@@ -1,0 +1,27 @@
+"""Seldon Core 1's SKLEARN_SERVER and XGBOOST_SERVER, which open a file of a fixed name."""
+
+from dataclasses import dataclass
+
+from initializer.layout.arranging import booster_name, lift_model_file, rename
+from initializer.layout.draft import Draft
+from initializer.layout.missing import open_first
+from initializer.layout.verdict import Verdict
+
+
+@dataclass(frozen=True)
+class SeldonServer:
+    format: str
+    # In the order that the server tries them.
+    names: tuple[str, ...]
+
+    def check(self, draft: Draft, verdict: Verdict) -> None:
+        verdict.file = open_first(draft, verdict, "", self.names, self.format)
+
+    def arrange(self, draft: Draft) -> None:
+        path = lift_model_file(draft, self.format, names=self.names)
+        if path and path not in self.names:
+            rename(draft, path, booster_name(draft, path) if self.format == "xgboost" else self.names[0])
+
+
+SKLEARN = SeldonServer("pickle", ("model.joblib",))
+XGBOOST = SeldonServer("xgboost", ("model.json", "model.bst"))

@@ -1,0 +1,148 @@
+"""One directory of a Triton repository, as Triton reads it."""
+
+import re
+from functools import cached_property
+
+from initializer.core.paths import join
+from initializer.formats.reading import BYTE_ORDER_MARKS
+from initializer.layout.contents import CONFIG_LIMIT
+from initializer.layout.draft import Draft
+from initializer.layout.names import TRITON_FILES
+from initializer.layout.recognition import triton_models
+from initializer.servers.triton.config import Config, parse
+from initializer.servers.triton.text_format import InvalidConfig
+
+CONFIG = "config.pbtxt"
+LONGEST_CONFIG = 2**20
+ALL_CONFIGS_LIMIT = 8 * 2**20
+# By platform: its backend and its file.
+_PLATFORMS = {
+    "tensorflow_savedmodel": ("tensorflow", "model.savedmodel"),
+    "tensorflow_graphdef": ("tensorflow", "model.graphdef"),
+    "tensorrt_plan": ("tensorrt", "model.plan"),
+    "onnxruntime_onnx": ("onnxruntime", "model.onnx"),
+    "pytorch_libtorch": ("pytorch", "model.pt"),
+    "torch_aoti": ("pytorch", "model.pt2"),
+    "ensemble": ("ensemble", ""),
+}
+# The FIL backend's file, by its parameter model_type.
+_FIL_FILES = {
+    "xgboost": "xgboost.model",
+    "xgboost_json": "xgboost.json",
+    "xgboost_ubj": "xgboost.ubj",
+    "lightgbm": "model.txt",
+    "treelite_checkpoint": "checkpoint.tl",
+}
+
+
+class TritonModel:
+    def __init__(self, draft: Draft, folder: str, read_limit: int = LONGEST_CONFIG) -> None:
+        self._draft = draft
+        self.folder = folder
+        # The top of the tree is a model only where the tree is one mount inside a repository.
+        self.name = folder or draft.tree.mount_name
+        self.config_path = join(folder, CONFIG)
+        self.has_config = self.config_path in draft.files
+        self.is_oversized = draft.files.get(self.config_path, 0) > read_limit
+        # Why config.pbtxt cannot be parsed.
+        self.fault: str | None = None
+        # None if there is a config.pbtxt and we do not know what it says.
+        self.config: Config | None = None
+        content = None if self.is_oversized else self.config_content()
+        self.has_byte_order_mark = bool(content and content.startswith(BYTE_ORDER_MARKS))
+        if self.has_byte_order_mark:
+            self.fault = "it starts with a byte order mark"
+        elif content is not None:
+            try:
+                self.config = parse(content)
+            except InvalidConfig as error:
+                self.fault = str(error)
+
+    def config_content(self) -> bytes | None:
+        if not self.has_config:
+            return b""
+        if self._draft.files[self.config_path] <= CONFIG_LIMIT:
+            return self._draft.config(self.config_path)
+        return self._draft.read(self.config_path, 0, LONGEST_CONFIG)
+
+    @cached_property
+    def versions(self) -> dict[int, str]:
+        """Directories by version. Triton passes over 01, and takes 1_old for version 1."""
+        names = self._draft.folders_in(self.folder)
+        matches = (re.match(r"0$|[1-9][0-9]{0,17}(?![0-9])", name) for name in names)
+        return {number: join(self.folder, str(number)) for number in sorted(int(m[0]) for m in matches if m)}
+
+    @cached_property
+    def served(self) -> tuple[int, ...] | None:
+        return self.config.policy.served(self.versions) if self.config else None
+
+    @cached_property
+    def backend(self) -> str | None:
+        config = self.config or parse(b"")
+        if config.backend or config.platform:
+            return config.backend or _PLATFORMS.get(config.platform, (config.platform,))[0]
+        if config.default_model_filename:
+            return TRITON_FILES.get(config.default_model_filename)
+        # Triton guesses from the first directory by name alone, whether or not it is a version.
+        for first in self._draft.folders_in(self.folder)[:1]:
+            if backend := self.backend_implied_by(join(self.folder, first)):
+                return backend
+        return self.name.partition(".")[2] or None
+
+    def backend_implied_by(self, folder: str) -> str | None:
+        present = (name for name in TRITON_FILES if self._draft.exists(join(folder, name)))
+        return TRITON_FILES.get(next(present, ""))
+
+    @property
+    def file_names(self) -> tuple[str, ...]:
+        """A version needs one of these. Empty where we do not know the backend's rules."""
+        config, backend = self.config, self.backend
+        if config is None or config.has_agents or config.files_by_gpu or config.runtime:
+            return ()
+        # With a platform, the Python backend brings its own model.py.
+        if backend not in (*TRITON_FILES.values(), "fil", "vllm") or (
+            backend == "python" and config.platform
+        ):
+            return ()
+        if backend == "vllm":
+            return ("model.json", "model.py")
+        if config.default_model_filename:
+            return (config.default_model_filename,)
+        if backend == "fil":
+            name = _FIL_FILES.get(config.parameters.get("model_type", "xgboost"))
+            return (name,) if name else ()
+        if backend == "openvino":
+            # It also reads other frameworks' files.
+            return ("model.xml", "model.onnx", "model.saved_model", "model.pdmodel", "model.tflite")
+        if backend == "pytorch" and config.platform != "torch_aoti":
+            return ("model.pt", "model.pt2", "model.py")
+        if config.platform in _PLATFORMS:
+            return (_PLATFORMS[config.platform][1],)
+        return tuple(name for name, implied in TRITON_FILES.items() if implied == backend)
+
+    def model_path(self, version_folder: str) -> str | None:
+        """The file or directory that the backend opens for a version."""
+        paths = (join(version_folder, name) for name in self.file_names)
+        return next(filter(self._draft.exists, paths), None)
+
+    def lacks_file(self, version_folder: str) -> bool:
+        return bool(self.file_names) and not self.model_path(version_folder)
+
+
+def is_mount_in_repository(draft: Draft) -> bool:
+    """Whether the tree is one of several mounts, and not /mnt/models itself."""
+    return draft.tree.one_of_several and draft.tree.mount_name != "models"
+
+
+def is_mounted_model(draft: Draft) -> bool:
+    """Whether the tree is one model's directory, mounted beside others inside the repository."""
+    return is_mount_in_repository(draft) and triton_models(draft) == [""]
+
+
+def models_of(draft: Draft) -> list[TritonModel]:
+    """Triton takes every directory at the top of a repository for a model."""
+    models, left = [], ALL_CONFIGS_LIMIT
+    for folder in [""] if is_mounted_model(draft) else draft.folders_in(""):
+        models.append(model := TritonModel(draft, folder, min(left, LONGEST_CONFIG)))
+        left -= 0 if model.is_oversized else draft.files.get(model.config_path, 0)
+    return models

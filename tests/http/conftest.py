@@ -1,0 +1,34 @@
+from collections.abc import Callable, Iterator
+
+import pytest
+
+from initializer import Settings
+from initializer.core.environment import Environment
+from initializer.http import gather
+from initializer.http.tls import Tls
+from initializer.http.transport import Transport
+
+
+@pytest.fixture(params=["compiled", "interpreted"])
+def either_loop(request, monkeypatch) -> None:
+    if request.param == "compiled":
+        assert gather.compiled(), "gather.c was not compiled: install a C compiler, and run `make -B install`"
+    else:
+        monkeypatch.setattr(gather, "compiled", lambda: None)
+
+
+@pytest.fixture
+def connect() -> Iterator[Callable[..., Transport]]:
+    """Makes a transport that sees only the given variables."""
+    made: list[Transport] = []
+
+    def make(
+        variables: dict[str, object] | None = None, tls: Tls | None = None, **settings: float
+    ) -> Transport:
+        env = Environment({name: str(value) for name, value in (variables or {}).items()})
+        made.append(Transport(env, Settings(**settings), tls or Tls.from_environment(env)))
+        return made[-1]
+
+    yield make
+    for transport in made:
+        transport.close()

@@ -1,0 +1,99 @@
+"""A long body arrives whole, through either loop and however it is read."""
+
+import itertools
+import threading
+
+import pytest
+
+from initializer.core.errors import Transient
+from initializer.core.retry import Cancelled
+from initializer.http.libcurl import Spool
+from tests.support.certificates import loopback
+from tests.support.samples import MIB, noise
+from tests.support.wire import Scripted, chunk, head
+
+pytestmark = pytest.mark.usefixtures("either_loop")
+
+BODY = noise(5 * MIB) + b"an end"
+SIZED = head(200, {"content-length": len(BODY)})
+CHUNKS = chunk(BODY) + chunk(b"")
+REPLIES = {
+    "sized": [SIZED + BODY],
+    "in-pieces": [SIZED, BODY[:300_000], BODY[300_000:-1], BODY[-1:]],
+    "more-than-stated": [SIZED + BODY + bytes(MIB)],
+    "chunked": [head(200, {"transfer-encoding": "chunked"}) + CHUNKS],
+    "chunked-with-a-false-length": [
+        head(200, {"content-length": MIB, "transfer-encoding": "chunked"}) + CHUNKS
+    ],
+}
+
+
+def read_through(response, size: int) -> bytes:
+    """Nothing may be written outside the buffer."""
+    memory, data = bytearray(b"!" * (size + 2)), bytearray()
+    while count := response.readinto(memoryview(memory)[1:-1]):
+        data += memory[1 : 1 + count]
+    assert memory[0] == memory[-1] == ord("!")
+    return bytes(data)
+
+
+READERS = {
+    "chunks": lambda response: b"".join(map(bytes, response.chunks(MIB))),
+    "small-buffer": lambda response: read_through(response, 100_000),
+    "large-buffer": lambda response: read_through(response, 2 * MIB),
+    "exact-buffer": lambda response: read_through(response, len(BODY)),
+    "roomy-buffer": lambda response: read_through(response, len(BODY) + 1),
+}
+
+
+@pytest.mark.parametrize("read", READERS.values(), ids=READERS)
+@pytest.mark.parametrize("reply", REPLIES.values(), ids=REPLIES)
+def test_every_byte_arrives(connect, reply, read) -> None:
+    with Scripted(lambda _: reply, pause=0.01) as web:
+        transport = connect({"SSL_CERT_FILE": loopback().ca})
+        for url in (web.url, web.tls_url):
+            with transport.request("GET", url) as response:
+                assert read(response) == BODY
+
+
+def test_a_body_that_fits_is_not_copied(connect, monkeypatch) -> None:
+    monkeypatch.delattr(Spool, "take_into")
+    headers_seen, memory = threading.Event(), memoryview(bytearray(len(BODY) + 1))
+
+    def reply(_):
+        yield SIZED
+        headers_seen.wait(30)
+        yield BODY
+
+    with Scripted(reply) as web, connect().request("GET", web.url) as response:
+        headers_seen.set()
+        count = response.readinto(memory)
+
+    assert count and memory[:count] == BODY[:count]
+
+
+def test_what_came_before_a_cut_is_handed_out(connect) -> None:
+    memory, filled = memoryview(bytearray(len(BODY) + 1)), 0
+    with Scripted(lambda _: [SIZED + BODY[: 3 * MIB]]) as web, pytest.raises(Transient, match="closed early"):
+        response = connect().request("GET", web.url)
+        while count := response.readinto(memory[filled:]):
+            filled += count
+
+    assert memory[:filled] == BODY[: 3 * MIB]
+
+
+@pytest.mark.parametrize("read", [READERS["chunks"], READERS["roomy-buffer"]], ids=["chunks", "buffer"])
+@pytest.mark.parametrize("again", [b"", b"x"], ids=["silence", "trickle"])
+def test_a_stall_after_a_fast_start_times_out(connect, again: bytes, read) -> None:
+    pieces = itertools.chain([SIZED + BODY[:MIB]], itertools.repeat(again))
+    with Scripted(lambda _: pieces, pause=0.03) as web, pytest.raises(Transient, match="timed out"):
+        read(connect(read_timeout=0.3).request("GET", web.url))
+
+
+@pytest.mark.parametrize("again", [b"", b"x"], ids=["silence", "trickle"])
+def test_closing_the_transport_breaks_a_read(connect, again: bytes) -> None:
+    transport, pieces = connect(read_timeout=3600), itertools.chain([SIZED], itertools.repeat(again))
+    with Scripted(lambda _: pieces, pause=0.03) as web, transport.request("GET", web.url) as response:
+        threading.Timer(0.1, transport.close).start()
+        with pytest.raises(Cancelled):
+            response.read()

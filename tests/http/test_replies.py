@@ -1,0 +1,164 @@
+"""Odd, slow and malformed replies give the body or one clear error."""
+
+import contextlib
+import itertools
+import time
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from initializer.core.errors import BadConfig, Transient
+from initializer.core.urls import Url
+from initializer.http.connection import Head
+from initializer.http.response import Response, failure
+from initializer.http.transport import redirect_target
+from tests.support.certificates import loopback
+from tests.support.proxy import FaultProxy, Reply
+from tests.support.samples import MIB, noise
+from tests.support.wire import Scripted, chunk, head
+
+OK = b"HTTP/1.1 200 OK\r\n"
+CHUNKED = b"Transfer-Encoding: chunked\r\n"
+CHUNKS = b"\r\n" + chunk(b"bo") + chunk(b"dy") + chunk(b"")
+SIZED = head(200, {"content-length": 4}) + b"body"
+
+WHOLE = {
+    "chunked-twice": OK + CHUNKED + CHUNKED + CHUNKS,
+    "chunked-twice-on-one-line": OK + b"Transfer-Encoding: chunked, chunked\r\n" + CHUNKS,
+    "trailers": OK + CHUNKED + b"\r\n" + chunk(b"body") + b"0\r\nx-late: 1\r\n\r\n",
+    "interim-replies": head(100, {}) + head(102, {}) + head(103, {"content-length": 9}) + SIZED,
+    "length-twice": OK + b"Content-Length: 4\r\nContent-Length: 4\r\n\r\nbody",
+    "ends-with-the-connection": b"HTTP/1.0 200 OK\r\n\r\nbody",
+    "bare-line-feeds": b"HTTP/1.1 200\nContent-Length: 4\n\nbody",
+}
+BROKEN = {
+    "nothing": b"",
+    "not-http": b"SSH-2.0-OpenSSH\r\n\r\n",
+    "cut-in-the-headers": OK + b"Content-Le",
+    "cut-in-the-body": SIZED[:-1],
+    "no-last-chunk": OK + CHUNKED + b"\r\n" + chunk(b"body"),
+    "two-lengths": OK + b"Content-Length: 4\r\nContent-Length: 3\r\n\r\nbody",
+    "huge-length": head(200, {"content-length": "9" * 5000}) + b"body",
+    "negative-length": head(200, {"content-length": -4}) + b"body",
+    "endless-headers": OK + b"x-a: b\r\n" * 100_000,
+}
+ENDLESS = {
+    "interim-replies": (b"", head(102, {})),
+    "headers": (OK, b"x-a: b\r\n"),
+    "sized-body": (head(200, {"content-length": 10**6}), b"x"),
+    "body-after-a-fast-start": (head(200, {"content-length": 10**6}) + bytes(5000), b"x"),
+    "chunked-body": (OK + CHUNKED + b"\r\n", chunk(b"x")),
+    "silence": (head(200, {"content-length": 4}), b""),
+}
+
+
+@pytest.mark.parametrize("secure", [False, True], ids=["http", "https"])
+@pytest.mark.parametrize("reply", WHOLE.values(), ids=WHOLE)
+@pytest.mark.usefixtures("either_loop")
+def test_an_unusual_reply_gives_its_body(connect, reply: bytes, secure: bool) -> None:
+    with Scripted(lambda _: [reply]) as web:
+        response = connect({"SSL_CERT_FILE": loopback().ca}).request(
+            "GET", web.tls_url if secure else web.url
+        )
+
+        assert (response.status, response.read()) == (200, b"body")
+
+
+@pytest.mark.parametrize("reply", BROKEN.values(), ids=BROKEN)
+@pytest.mark.usefixtures("either_loop")
+def test_a_broken_reply_is_a_failed_attempt(connect, reply: bytes) -> None:
+    with Scripted(lambda _: [reply]) as web, pytest.raises(Transient) as caught:
+        connect().request("GET", f"{web.url}/m?sig=it's canary").read()
+
+    assert web.address in str(caught.value)
+    assert "canary" not in str(caught.value)
+
+
+@pytest.mark.parametrize(("first", "again"), ENDLESS.values(), ids=ENDLESS)
+@pytest.mark.usefixtures("either_loop")
+def test_a_reply_that_trickles_times_out(connect, first: bytes, again: bytes) -> None:
+    with (
+        Scripted(lambda _: itertools.chain([first], itertools.repeat(again)), pause=0.03) as web,
+        pytest.raises(Transient, match="timed out"),
+    ):
+        connect(read_timeout=0.3).request("GET", web.url).read()
+
+
+@pytest.mark.usefixtures("either_loop")
+def test_an_error_whose_body_trickles_is_still_reported(connect) -> None:
+    pieces = itertools.chain([head(503, {"content-length": 10**6})], itertools.repeat(b"x"))
+    with Scripted(lambda _: pieces, pause=0.03) as web:
+        assert "HTTP 503" in str(failure(connect(read_timeout=0.3).request("GET", web.url), "m"))
+
+
+@pytest.mark.usefixtures("either_loop")
+def test_time_that_the_reader_spends_elsewhere_is_no_stall(connect) -> None:
+    content = noise(4 * MIB)
+    with FaultProxy(lambda _: Reply(body=content)) as web:
+        response = connect(read_timeout=1).request("GET", web.url)
+        response.readinto(memoryview(bytearray(1)))
+        time.sleep(1.1)
+
+        assert response.read() == content[1:]
+
+
+def test_repeated_and_folded_headers_are_joined(connect) -> None:
+    with Scripted(lambda _: [OK + b"X-A: 1\r\nx-a: 2\r\nX-B: one\r\n two\r\nX-C:\r\n\r\n"]) as web:
+        assert connect().request("GET", web.url).headers == {"x-a": "1, 2", "x-b": "one two", "x-c": ""}
+
+
+def response_with(status: int, headers: dict[str, str]) -> Response:
+    return Response(Url("http://host/a/m?sig=canary"), Head(status, list(headers.items())), None, print)
+
+
+@pytest.mark.parametrize(
+    ("status", "headers", "seconds"),
+    [
+        (503, {"retry-after": "7"}, 7),
+        (429, {"ratelimit": '"resolvers";r=0;t=60'}, 60),
+        (429, {"ratelimit": "limit=100, remaining=0, reset=45"}, 45),
+        (429, {"ratelimit-reset": "30"}, 30),
+        (403, {"x-ratelimit-remaining": "0", "x-ratelimit-reset": "1800000090"}, 90),
+        (429, {"retry-after": "Fri, 15 Jan 2027 08:00:20 GMT"}, 20),
+        (503, {"ratelimit": '"api";r=499;t=280'}, None),
+        (503, {"retry-after": "9" * 5000}, None),
+        (503, {"retry-after": "1e999"}, None),
+        (503, {"retry-after": "Fri, 15 Jan 99999999999 08:00:20 GMT"}, None),
+    ],
+)
+def test_a_stated_reset_is_passed_to_the_retry_policy(monkeypatch, status, headers, seconds) -> None:
+    monkeypatch.setattr(time, "time", lambda: 1_800_000_000)
+
+    assert failure(response_with(status, headers), "m").retry_after == seconds
+
+
+@pytest.mark.parametrize(
+    "location", ["http://[oops/x?canary", "http://host:99999/", "ftp://host/", "http://a b/"]
+)
+def test_a_malformed_redirect_is_refused_without_quoting_it(location: str) -> None:
+    with pytest.raises(BadConfig, match="http://host/a/m redirects") as caught:
+        redirect_target(response_with(302, {"location": location}))
+
+    assert "canary" not in str(caught.value)
+
+
+PIECES = ["bytes ", "http://", "t=", "9" * 30, "²", "é", "Fri, 15 Jan ", *"019-/*,.:[]@%? "]
+
+
+@settings(derandomize=True, max_examples=300, deadline=None)
+@given(st.lists(st.sampled_from(PIECES), max_size=8).map("".join))
+def test_no_header_value_raises_an_unexpected_error(value: str) -> None:
+    for name in (
+        "content-length",
+        "content-range",
+        "retry-after",
+        "ratelimit",
+        "ratelimit-reset",
+        "location",
+    ):
+        response = response_with(429, {name: value})
+        assert all(0 <= (n or 0) <= 10**18 for n in (response.length, *(response.content_range or ())))
+        assert isinstance(failure(response, "m"), Transient)
+        with contextlib.suppress(BadConfig):
+            assert redirect_target(response).scheme == "http"
