@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from initializer import cli
-from initializer.transfer.engine import Engine
+from initializer.transfer.downloader import Engine
 
 sampler, result = ctypes.CDLL(sys.argv.pop(1)), Path(sys.argv.pop(1))
 fetch = Engine.fetch

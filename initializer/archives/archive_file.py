@@ -6,7 +6,7 @@ import threading
 from typing import TYPE_CHECKING
 
 from initializer.core.retry import Cancelled
-from initializer.fs.pages import PageFlusher, punch_hole
+from initializer.fs.pagecache import PageFlusher, punch_hole
 
 if TYPE_CHECKING:
     from _typeshed import WriteableBuffer

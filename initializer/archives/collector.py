@@ -11,8 +11,8 @@ from initializer.archives.tally import Tally
 from initializer.core import paths
 from initializer.core.errors import UnsafeContent
 from initializer.core.log import log
-from initializer.fs.folder import Folder
-from initializer.fs.staged import MadeFiles, StagedFile, StagedTree
+from initializer.fs.directory import Folder
+from initializer.fs.staging import MadeFiles, StagedFile, StagedTree
 
 
 class Collector:

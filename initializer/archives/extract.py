@@ -6,20 +6,20 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 
-from initializer.archives import zips
+from initializer.archives import zip
 from initializer.archives.archive_file import ArchiveFile, Growth
+from initializer.archives.compression import Damaged, Stream, WindowTooLarge, decompress, format_of
 from initializer.archives.layers import is_about_the_model
 from initializer.archives.members import Extracted, Member
-from initializer.archives.streams import Damaged, Stream, WindowTooLarge, decompress, format_of
 from initializer.archives.tally import Tally
-from initializer.archives.tars import holds_a_header, tar_members
+from initializer.archives.tar import holds_a_header, tar_members
 from initializer.core import paths
 from initializer.core.archive_names import is_compressed_file, without_archive_suffix
 from initializer.core.errors import Corrupt, UnsafeContent
 from initializer.core.log import log
 from initializer.core.settings import Settings
 from initializer.fs.files import CHUNK, read_file, remove_file
-from initializer.fs.staged import MadeFiles, StagedFile
+from initializer.fs.staging import MadeFiles, StagedFile
 from initializer.sources.base import Item
 
 TAR_HEADER = 512
@@ -74,10 +74,10 @@ def _members(item: Item, raw: ArchiveFile, inside: str, tally: Tally) -> Iterato
     head = raw.head(TAR_HEADER)
     kind, name = format_of(head), item.archive_name
     if name and kind == "zip":
-        with zips.open_zip(raw.location, tally) as archive:
-            if not zips.is_torch_model(archive):
+        with zip.open_zip(raw.location, tally) as archive:
+            if not zip.is_torch_model(archive):
                 tally.admit(len(archive.filelist), sum(info.file_size for info in archive.filelist))
-                yield from zips.zip_members(archive)
+                yield from zip.zip_members(archive)
                 return
     if name and (kind == "zip" or (head.startswith(_PICKLE) and name.lower().endswith(".tar"))):
         log.info("%s is a PyTorch file and no archive, so it stays whole", name)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from initializer.core import paths
 from initializer.core.errors import UnsafeContent
-from initializer.fs.staged import StagedFile
+from initializer.fs.staging import StagedFile
 
 # As the kernel allows.
 _MOST_LINK_STEPS = 40

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
-from initializer.fs.staged import StagedFile
+from initializer.fs.staging import StagedFile
 
 LONGEST_LINK = 4096
 

@@ -17,7 +17,7 @@ from initializer.archives.tally import Tally
 from initializer.core.retry import Cancelled
 from initializer.core.settings import Settings
 from initializer.fs.files import free_space
-from initializer.fs.staged import MadeFiles, StagedFile, StagedTree
+from initializer.fs.staging import MadeFiles, StagedFile, StagedTree
 from initializer.fs.work_area import WorkArea
 from initializer.sources.base import Item
 

@@ -110,7 +110,7 @@ def _refuse_errors(layout: Layout) -> None:
 
 
 def _render(layout: Layout) -> str:
-    from initializer.layout.report import render
+    from initializer.layout.render import render
 
     return "\n".join(map(printable, render(layout).rstrip("\n").split("\n")))
 

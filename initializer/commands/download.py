@@ -8,7 +8,7 @@ from dataclasses import replace
 from initializer.core.environment import Environment
 from initializer.core.manifest import Manifest
 from initializer.core.settings import DEFAULT_DESTINATION, Settings
-from initializer.pipeline import nesting, pipeline
+from initializer.pipeline import nesting, steps
 from initializer.pipeline.job import Job
 from initializer.pipeline.publishing import publish_all
 from initializer.pipeline.report import log_outcome, log_sources
@@ -44,7 +44,7 @@ def _deliver(job: Job) -> dict[str, Manifest]:
     with open_run(job) as run:
         for root in run.roots:
             log_sources(root)
-            prepared.append((root, replace(pipeline.prepare(run, root), objects=None)))
+            prepared.append((root, replace(steps.prepare(run, root), objects=None)))
         for root in run.roots:
             for selection in root.selections:
                 selection.forget_listing()

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from initializer.core.layout import Layout
-from initializer.pipeline import pipeline, views
+from initializer.pipeline import steps, views
 from initializer.pipeline.job import Job
 from initializer.pipeline.setup import open_run
 from initializer.sources.base import Item
@@ -17,4 +17,4 @@ def inspect(job: Job) -> Layout:
             plain = all(map(views.is_plain, items))
             return (lambda _: True) if plain and not run.requirements.encrypted else None
 
-        return pipeline.prepare(run, run.roots[0], all_if_plain).arrangement.layout
+        return steps.prepare(run, run.roots[0], all_if_plain).arrangement.layout

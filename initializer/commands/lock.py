@@ -8,8 +8,8 @@ from initializer.core.log import log
 from initializer.core.settings import DEFAULT_DESTINATION, Settings
 from initializer.core.types import Entry
 from initializer.core.version import GENERATOR
-from initializer.fs.staged import StagedFile
-from initializer.pipeline import pipeline
+from initializer.fs.staging import StagedFile
+from initializer.pipeline import steps
 from initializer.pipeline.job import Job
 from initializer.pipeline.setup import open_run
 from initializer.policy.lockfile import LockedFile, LockedSource, Lockfile
@@ -22,7 +22,7 @@ def make_lock(uris: Sequence[str], settings: Settings, env: Environment) -> Lock
     files: list[LockedFile] = []
     for position, uri in enumerate(uris):
         with open_run(Job.of([(uri, DEFAULT_DESTINATION)], settings, env), "scratch") as run:
-            outcome = pipeline.prepare(run, run.roots[0])
+            outcome = steps.prepare(run, run.roots[0])
         assert outcome.manifest and outcome.objects
         (selection,), (record,) = run.roots[0].selections, outcome.manifest.sources
         location = selection.located.url

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from initializer.core.layout import Layout
 from initializer.core.manifest import SourceRecord
-from initializer.pipeline import fingerprints, pipeline, views
+from initializer.pipeline import fingerprints, steps, views
 from initializer.pipeline.job import Job
 from initializer.pipeline.setup import open_run
 from initializer.sources.base import Item
@@ -37,7 +37,7 @@ def plan(job: Job) -> Plan:
 
     with open_run(job, "scratch") as run:
         (root,) = run.roots
-        arrangement = pipeline.prepare(run, root, lambda _: is_readable).arrangement
+        arrangement = steps.prepare(run, root, lambda _: is_readable).arrangement
         sources = tuple(fingerprints.source_record(run, selection) for selection in root.selections)
     packed = any(item.packed for item in root.items)
     moves, drops = ({}, set()) if packed else (arrangement.moves, set(arrangement.drops))

@@ -4,8 +4,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal, NamedTuple, TypeVar
 
+from initializer.core.compat import PROFILES
 from initializer.core.errors import BadConfig
-from initializer.core.profiles import PROFILES
 
 T = TypeVar("T")
 

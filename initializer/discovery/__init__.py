@@ -5,11 +5,11 @@ from dataclasses import replace
 from typing import Any
 
 from initializer import layout
+from initializer.core.compat import PROFILES
 from initializer.core.discovered import Discovered, DiscoveredSetting
 from initializer.core.environment import Environment
 from initializer.core.errors import BadConfig, InitializerError
 from initializer.core.log import log
-from initializer.core.profiles import PROFILES
 from initializer.core.settings import Settings, variable_for
 from initializer.discovery import inference
 from initializer.discovery.container import ServerContainer

@@ -20,9 +20,9 @@ from initializer.core.redaction import hide
 from initializer.core.retry import Retry
 from initializer.core.settings import Settings
 from initializer.discovery.container import ANY_NAME, PREDICTOR, ServerContainer
+from initializer.http.client import Transport
 from initializer.http.response import failure
 from initializer.http.tls import Tls
-from initializer.http.transport import Transport
 
 _ACCOUNT_DIR = "/var/run/secrets/kubernetes.io/serviceaccount"
 _SERVER_NAMES = ("kserve-container", "worker-container", "kfserving-container", "main")

@@ -12,9 +12,9 @@ from initializer.core import paths
 from initializer.core.errors import BadConfig, BadDestination, InitializerError, NoSpace
 from initializer.core.text import human_size
 from initializer.fs import limits
+from initializer.fs.directory import Folder, add_mode
 from initializer.fs.file_systems import FileSystem, file_system_of
-from initializer.fs.folder import Folder, add_mode
-from initializer.fs.pages import PageFlusher
+from initializer.fs.pagecache import PageFlusher
 
 CHUNK = 256 * 2**10
 

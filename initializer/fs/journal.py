@@ -15,8 +15,8 @@ from initializer.core import paths
 from initializer.core.errors import BadDestination
 from initializer.core.log import log
 from initializer.fs import rescue
+from initializer.fs.directory import Folder
 from initializer.fs.files import read_descriptor, sha256_of_chunks
-from initializer.fs.folder import Folder
 from initializer.fs.work_area import WorkArea, sync_all
 
 JOURNAL = "journal"

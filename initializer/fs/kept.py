@@ -8,7 +8,7 @@ import itertools
 from collections.abc import Iterable
 
 from initializer.core import paths
-from initializer.fs.folder import Folder
+from initializer.fs.directory import Folder
 
 _SUFFIX = ".kept"
 # Leaves room for the prefix, the number and the suffix in a name of 255 bytes.

@@ -15,14 +15,8 @@ from initializer.core import documents, paths
 from initializer.core.errors import BadDestination
 from initializer.core.log import log
 from initializer.core.manifest import Manifest
-from initializer.fs import journal, kept, stand_in
-from initializer.fs.folder import Folder
-from initializer.fs.journal import Step
-from initializer.fs.mounts import mount_points
-from initializer.fs.published import Published
-from initializer.fs.seal import seal
-from initializer.fs.staged import StagedFile, StagedTree
-from initializer.fs.survey import (
+from initializer.fs import journal, kept, swap
+from initializer.fs.diff import (
     in_the_way,
     is_bookkeeping,
     parent_of,
@@ -30,6 +24,12 @@ from initializer.fs.survey import (
     survey,
     with_parents,
 )
+from initializer.fs.directory import Folder
+from initializer.fs.journal import Step
+from initializer.fs.mounts import mount_points
+from initializer.fs.previous import Published
+from initializer.fs.seal import seal
+from initializer.fs.staging import StagedFile, StagedTree
 from initializer.fs.work_area import sync_all
 from initializer.fs.workspace import Workspace
 
@@ -180,7 +180,7 @@ class Update:
                 self._inodes[place] = os.lstat(area.location(place)).st_ino
         tops = {path.partition("/")[0] for path in self._changes()} if self._workspace.beside else ()
         if len(tops) > 1 and not any(self._found.foreign.values()):
-            self._covered = stand_in.build(self._dest, area, self._folders, self._everything())
+            self._covered = swap.build(self._dest, area, self._folders, self._everything())
 
     def _with_second_name(self, file: StagedFile, path: str) -> StagedFile:
         """A name in the work area, so that the old model stays whole until the journal is written."""
@@ -252,7 +252,7 @@ class Update:
         area.write_lines(journal.JOURNAL, itertools.chain(self._gathering(), self._visible_steps()))
         sync_all(area, [journal.JOURNAL, ""])
         root = self._workspace.root
-        with stand_in.covering(root, dest, area) if self._covered else contextlib.nullcontext():
+        with swap.covering(root, dest, area) if self._covered else contextlib.nullcontext():
             journal.apply(dest, area, self._gathering(), self._visible_steps())
 
     def undo(self) -> None:

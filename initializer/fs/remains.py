@@ -8,7 +8,7 @@ import contextlib
 import os
 
 from initializer.core import paths
-from initializer.fs.folder import REMOVED, Folder
+from initializer.fs.directory import REMOVED, Folder
 from initializer.fs.lease import Lease
 
 

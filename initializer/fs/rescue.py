@@ -10,8 +10,8 @@ from collections.abc import Iterator, Mapping
 
 from initializer.core.log import log
 from initializer.fs import kept
+from initializer.fs.directory import Folder
 from initializer.fs.files import read_descriptor, sha256_of_chunks
-from initializer.fs.folder import Folder
 from initializer.fs.work_area import WorkArea
 
 

@@ -11,7 +11,7 @@ import zlib
 from collections.abc import Iterable
 
 from initializer.core import paths
-from initializer.fs.folder import Folder
+from initializer.fs.directory import Folder
 from initializer.fs.workspace import Workspace
 
 # In nanoseconds. SMB stores times in steps of 100.

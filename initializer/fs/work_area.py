@@ -8,7 +8,7 @@ import os
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from initializer.fs.folder import Folder
+from initializer.fs.directory import Folder
 from initializer.fs.lease import Lease
 
 # One call that syncs the volume beats this many that each wait for the disk. It is no default,

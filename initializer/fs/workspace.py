@@ -12,12 +12,12 @@ from typing import Self
 from initializer.core import paths
 from initializer.core.errors import BadDestination, BadLayout, Mismatch, UnsafeContent
 from initializer.core.log import log
-from initializer.fs import journal, remains, stand_in
+from initializer.fs import journal, remains, swap
+from initializer.fs.directory import Folder
 from initializer.fs.files import is_out_of_space, make_folder
-from initializer.fs.folder import Folder
 from initializer.fs.lease import Lease
 from initializer.fs.mounts import mount_points
-from initializer.fs.staged import MadeFiles
+from initializer.fs.staging import MadeFiles
 from initializer.fs.work_area import WorkArea
 
 _LONGEST_CLOCK_TICK = 0.02
@@ -107,7 +107,7 @@ class Workspace:
             yield from (WorkArea(location, prefix, self._lease) for prefix in sorted(prefixes))
 
     def _recover(self, area: WorkArea) -> None:
-        covered = stand_in.covered(area) if area.path == self._outside else None
+        covered = swap.covered(area) if area.path == self._outside else None
         with covered or Folder.open(self.root) as dest:
             if covered:
                 # The server already sees the whole new model, which must not be taken away again.
@@ -115,7 +115,7 @@ class Workspace:
             self.leftovers |= journal.recover(dest, area)
             self.leftovers.update(filter(journal.is_path, area.read_lines(_LEFTOVERS)))
             if covered:
-                stand_in.uncover(self.root, dest, area)
+                swap.uncover(self.root, dest, area)
 
     def _create_area(self) -> WorkArea:
         if not self.beside:

@@ -5,8 +5,8 @@ from collections.abc import Callable, Mapping
 
 from initializer.core.errors import Transient
 from initializer.core.urls import Url
+from initializer.http.client import Transport, origin_of
 from initializer.http.response import Response
-from initializer.http.transport import Transport, origin_of
 
 _REMEMBERED = 256
 

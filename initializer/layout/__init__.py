@@ -10,8 +10,8 @@ from initializer.core.errors import BadConfig
 from initializer.core.layout import Layout
 from initializer.core.settings import Settings
 from initializer.layout.api import Arrangement, Tree
-from initializer.layout.examination import examine
-from initializer.layout.trimming import unneeded
+from initializer.layout.check import examine
+from initializer.layout.prune import unneeded
 
 __all__ = ["Arrangement", "Layout", "Tree", "check_settings", "companions", "examine", "unneeded"]
 

@@ -1,12 +1,12 @@
 """Checks weights that the model's own code opens, which no server's rules follow."""
 
 from initializer.core.layout import Finding
-from initializer.layout import diffusers, loose
-from initializer.layout.draft import Draft
+from initializer.layout import diffusers, unreferenced_weights
+from initializer.layout.editor import Draft
 from initializer.layout.names import WEIGHT_SUFFIXES, folder_of
 from initializer.layout.recognition import Recognised
+from initializer.layout.report import Verdict
 from initializer.layout.shards import is_left_behind
-from initializer.layout.verdict import Verdict
 
 # Formats that are a pipeline, or that wrap one in code of their own.
 _MAY_BE_A_PIPELINE = ("diffusers", "mlflow", "triton")
@@ -24,7 +24,7 @@ def errors(draft: Draft, found: Recognised, verdict: Verdict) -> list[Finding]:
         return []
     return [
         finding
-        for finding in loose.check(draft)
+        for finding in unreferenced_weights.check(draft)
         if finding.severity == "error" and not verdict.is_passed_over(path := finding.path or "")
         if finding.code == "missing-shard" or path.endswith(".safetensors")
         # A tokenizer's directory often holds the index or the pointers of weights that are not needed.

@@ -1,11 +1,11 @@
 """Fits a model to the server that was named, changing as little as will make it load."""
 
 from initializer import servers
-from initializer.layout import mending
-from initializer.layout.draft import CannotArrange, Draft
+from initializer.layout import normalize
+from initializer.layout.editor import CannotArrange, Draft
 from initializer.layout.judging import BAD_BYTES, judge
 from initializer.layout.names import is_clutter
-from initializer.layout.verdict import Verdict
+from initializer.layout.report import Verdict
 
 
 def fit(draft: Draft, name: str) -> tuple[Draft, Verdict]:
@@ -31,7 +31,7 @@ def fit(draft: Draft, name: str) -> tuple[Draft, Verdict]:
 
 def _arrange(draft: Draft, server: servers.Server) -> None:
     """Take the steps in order of how little they change, and stop as soon as the model loads."""
-    mending.split_at_backslashes(draft)
+    normalize.split_at_backslashes(draft)
     draft.drop(filter(is_clutter, draft.files), "left by macOS or Jupyter")
     if _loads_once_mended(draft, server):
         return
@@ -45,6 +45,6 @@ def _loads_once_mended(draft: Draft, server: servers.Server) -> bool:
     # A mended file may name another that needs mending, as a configuration names a shard index.
     for _ in range(3):
         errors = judge(draft, server.check).errors
-        if not mending.mend_text(draft, errors):
+        if not normalize.mend_text(draft, errors):
             return not errors
     return False

@@ -2,9 +2,9 @@
 
 from collections.abc import Callable
 
-from initializer.layout.contents import CONFIG_LIMIT
-from initializer.layout.draft import Draft
-from initializer.layout.verdict import Verdict
+from initializer.layout.editor import Draft
+from initializer.layout.report import Verdict
+from initializer.layout.view import CONFIG_LIMIT
 
 # Findings that say that a file is broken, whichever server reads it.
 BAD_BYTES = frozenset({"lfs-pointer", "error-page", "truncated", "too-long", "damaged"})

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 from initializer.core.paths import join
 from initializer.formats.missing import Missing
-from initializer.layout.draft import Draft
+from initializer.layout.editor import Draft
 from initializer.layout.names import folder_of, listed, place
-from initializer.layout.verdict import Verdict
+from initializer.layout.report import Verdict
 
 
 def open_first(draft: Draft, verdict: Verdict, folder: str, names: Sequence[str], format: str) -> str | None:

@@ -2,11 +2,11 @@
 
 from initializer.core.layout import Serialiser
 from initializer.core.paths import join
-from initializer.layout.draft import Draft
+from initializer.layout.editor import Draft
 from initializer.layout.names import COMPRESSED_PICKLE_SUFFIXES, PICKLE_SUFFIXES
 from initializer.layout.recognition import Recognised
-from initializer.layout.report import written_by
-from initializer.layout.verdict import Verdict
+from initializer.layout.render import written_by
+from initializer.layout.report import Verdict
 
 # (files, bytes among them all). With --runtime the answer decides the run, so it may cost more.
 _GLANCE = (8, 2**20)

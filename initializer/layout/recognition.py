@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from initializer.core.paths import join
 from initializer.formats import UNKNOWN
-from initializer.layout.draft import Draft
+from initializer.layout.editor import Draft
 from initializer.layout.names import (
     SAVED_MODEL,
     TRITON_FILES,

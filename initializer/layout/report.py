@@ -1,60 +1,62 @@
-"""A layout as text, for `inspect` and `plan`."""
+"""What a server's loader does with a tree: the files that it opens, and what goes wrong."""
 
-from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
 
-from initializer.core.layout import Change, Layout, Model, Serialiser
-from initializer.core.redaction import scrub
-
-_MOST_CHANGES = 50
+from initializer.core.layout import Finding, Model
+from initializer.core.paths import parents
 
 
-def render(layout: Layout) -> str:
-    """Lines of a label and a value, with no final newline."""
-    # Names come from the store, and may hold terminal escapes.
-    return "\n".join(f"{label:<9} {scrub(text)}" for label, text in _rows(layout))
+@dataclass
+class Verdict:
+    findings: list[Finding] = field(default_factory=list)
+    models: list[Model] = field(default_factory=list)
+    # The model's one file, where the server does not take the whole folder.
+    file: str | None = None
+    # Each file that the loader opens, with the formats that it accepts there. None marks a file that was
+    # checked through another that names it, as a shard is through its index.
+    opened: dict[str, tuple[str, ...] | None] = field(default_factory=dict)
+    # Files and folders that the loader is known to leave alone.
+    passed_over: set[str] = field(default_factory=set)
+    # The model carries its own Python environment, so the server's libraries do not load it.
+    brings_libraries: bool = False
 
+    def opens(self, path: str, *formats: str) -> None:
+        """Record that the loader reads this file, which has it checked. With no format, any bytes will do."""
+        self.opened[path] = formats or self.opened.get(path) or ()
 
-def written_by(serialiser: Serialiser) -> str:
-    facts = (
-        ("scikit-learn {}", serialiser.scikit_learn),
-        ("scikit-learn's own joblib" if serialiser.joblib == "bundled" else "joblib {}", serialiser.joblib),
-        ("NumPy {}.x", serialiser.numpy),
-        ("pickle protocol {}", serialiser.pickle_protocol),
-        ("{} compression", serialiser.compression),
-    )
-    return ", ".join(form.format(value) for form, value in facts if value is not None)
+    def passes_over(self, path: str) -> None:
+        """Record that --only-needed may skip this file or folder, except for what is opened in it."""
+        self.passed_over.add(path)
 
+    def is_passed_over(self, path: str) -> bool:
+        return path not in self.opened and not self.passed_over.isdisjoint((path, *parents(path)))
 
-def _rows(layout: Layout) -> Iterator[tuple[str, str]]:
-    yield "format", layout.format
-    yield "load", f"{layout.path} ({'file' if layout.kind == 'file' else 'folder'})"
-    if layout.server:
-        yield "server", layout.server
-    yield "fits", ", ".join(layout.servers) or "no server that we know, as it lies"
-    for model in layout.models:
-        yield "model", _model(model)
-    if layout.requirements:
-        yield "requires", ", ".join(layout.requirements)
-    for change in layout.changes[:_MOST_CHANGES]:
-        yield change.action, _change(change)
-    if len(layout.changes) > _MOST_CHANGES:
-        yield "", f"and {len(layout.changes) - _MOST_CHANGES} more changes, which --json lists"
-    for finding in layout.findings:
-        yield finding.severity, f"{finding.message} [{finding.code}]"
-        if finding.fix:
-            yield "", f"Fix: {finding.fix}"
+    def unchecked(self, path: str, why: str) -> None:
+        """Record that a limit of ours skipped a check."""
+        self.note("partly-checked", f"{path} was not checked: {why}", path=path)
 
+    def adopt(self, other: "Verdict") -> None:
+        """Add what another loader found, when this server hands the files to it."""
+        self.findings += other.findings
+        self.opened |= other.opened
+        self.passed_over |= other.passed_over
+        self.file = self.file or other.file
 
-def _model(model: Model) -> str:
-    text = f"{model.name} ({model.backend})" if model.backend else model.name
-    if not model.versions_present:
-        return text
-    present = ", ".join(map(str, model.versions_present))
-    if model.versions_served is None:
-        return f"{text}: versions {present}"
-    return f"{text}: versions {present}; serves {', '.join(map(str, model.versions_served)) or 'none'}"
+    def as_warnings(self) -> list[Finding]:
+        """The findings, for a caller that is not sure that this loader will run."""
+        return [replace(f, severity="warning") if f.severity == "error" else f for f in self.findings]
 
+    @property
+    def errors(self) -> list[Finding]:
+        return [finding for finding in self.findings if finding.severity == "error"]
 
-def _change(change: Change) -> str:
-    paths = f"{change.moved_from} -> {change.path}" if change.moved_from else change.path
-    return f"{paths} ({change.reason})"
+    def error(self, code: str, message: str, fix: str, path: str | None = None) -> None:
+        """The load is sure to fail."""
+        self.findings.append(Finding(severity="error", code=code, message=message, fix=fix, path=path))
+
+    def warn(self, code: str, message: str, fix: str, path: str | None = None) -> None:
+        """The load may fail, or may serve something other than what was meant."""
+        self.findings.append(Finding(severity="warning", code=code, message=message, fix=fix, path=path))
+
+    def note(self, code: str, message: str, fix: str = "", path: str | None = None) -> None:
+        self.findings.append(Finding(severity="info", code=code, message=message, fix=fix, path=path))

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from initializer.core.errors import BadConfig
 from initializer.core.layout import Serialiser
-from initializer.layout.verdict import Verdict
+from initializer.layout.report import Verdict
 
 # scikit-learn 0.22 put an underscore before these modules' names, and 0.24 removed the old ones.
 RENAMED_MODULES = {

@@ -7,9 +7,9 @@ from itertools import filterfalse, islice
 
 from initializer.core.layout import Finding
 from initializer.formats.missing import Missing
-from initializer.layout.draft import Draft
+from initializer.layout.editor import Draft
 from initializer.layout.names import folder_of, listed, name_of
-from initializer.layout.verdict import Verdict
+from initializer.layout.report import Verdict
 
 _SHARD = re.compile(r"(.*)-(\d{5,6})-of-(\d{5,6})((?:\.\w+){0,2})")
 _MAX_NAMED = 100

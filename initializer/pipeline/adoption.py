@@ -10,8 +10,8 @@ from functools import cached_property
 from initializer.core import paths
 from initializer.core.types import Entry
 from initializer.fs.files import read_descriptor
-from initializer.fs.published import Offered, Published
-from initializer.fs.staged import StagedFile
+from initializer.fs.previous import Offered, Published
+from initializer.fs.staging import StagedFile
 from initializer.transfer.checksums import Digests, worth_checking
 
 # Fetching a smaller file costs no more than asking for its checksum.

@@ -14,12 +14,12 @@ from initializer.core.manifest import FileRecord, Manifest, model_digest
 from initializer.core.settings import Settings
 from initializer.core.text import some_of
 from initializer.core.version import GENERATOR
-from initializer.fs.staged import MadeFiles, StagedFile, StagedTree
+from initializer.fs.staging import MadeFiles, StagedFile, StagedTree
 from initializer.layout import Arrangement, examine
 from initializer.layout.names import WEIGHT_SUFFIXES
-from initializer.pipeline import fingerprints, leftovers, needs, nesting, placement, views
-from initializer.pipeline.rounds import Fetched
-from initializer.pipeline.selection import Selection
+from initializer.pipeline import fingerprints, leftovers, nesting, placement, references, views
+from initializer.pipeline.fetch import Fetched
+from initializer.pipeline.mapping import Selection
 from initializer.pipeline.setup import Root, Run
 from initializer.pipeline.sharing import Sharing
 from initializer.transfer.acceptance import Unverified
@@ -91,7 +91,7 @@ def _check_and_arrange(run: Run, root: Root, sharing: Sharing) -> Outcome:
     arrangement, hiding = _examine(run, root, tree, sharing)
     if refusal_of(arrangement.layout):
         return Outcome(arrangement)
-    needs.log_saving(run, root, tree)
+    references.log_saving(run, root, tree)
     _arrange(tree, arrangement, destination.made, run.settings)
     run.job.gate.check_pickles(tree)
     description = _describe(run, root, tree, arrangement.layout, _staying(root, tree.files, hiding))

@@ -15,12 +15,12 @@ from initializer.core.retry import Retry
 from initializer.core.settings import Settings
 from initializer.core.text import some_of
 from initializer.fs.files import remove_tree
-from initializer.fs.staged import StagedFile, StagedTree
+from initializer.fs.staging import StagedFile, StagedTree
 from initializer.pipeline.gate import Gate
 from initializer.pipeline.leftovers import hiding_files
 from initializer.pipeline.requirements import Requirements
 from initializer.pipeline.setup import scratch_path
-from initializer.pipeline.waiting import Waiter
+from initializer.pipeline.wait import Waiter
 from initializer.policy.lockfile import Lockfile
 from initializer.sources.base import Context
 from initializer.transfer.acceptance import Unverified

@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from initializer.fs.folder import Folder
+from initializer.fs.directory import Folder
 
 _MOUNT_TABLE = "/proc/self/mountinfo"
 # The sources of /etc/hosts and of the termination log.

@@ -9,7 +9,7 @@ from initializer.core.errors import BadConfig, Corrupt
 from initializer.core.log import log
 from initializer.core.paths import refuse_file_folder_clash
 from initializer.core.settings import Settings
-from initializer.fs.staged import MadeFiles, StagedFile, StagedTree
+from initializer.fs.staging import MadeFiles, StagedFile, StagedTree
 from initializer.pipeline.setup import Run
 from initializer.policy.encryption.envelope import looks_encrypted, read_envelope
 

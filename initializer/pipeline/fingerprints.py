@@ -10,7 +10,7 @@ from initializer.core.settings import values_affecting
 from initializer.core.version import __version__
 from initializer.layout.superseded import superseded
 from initializer.pipeline import leftovers, placement, sharing
-from initializer.pipeline.selection import Selection
+from initializer.pipeline.mapping import Selection
 from initializer.pipeline.setup import Root, Run
 from initializer.sources.base import Item
 

@@ -7,7 +7,7 @@ from initializer.core.environment import Environment, is_service_variable
 from initializer.core.errors import BadConfig
 from initializer.core.settings import Settings, checked
 from initializer.core.urls import Url
-from initializer.fs.staged import StagedTree
+from initializer.fs.staging import StagedTree
 
 
 class _Rules(NamedTuple):
@@ -33,7 +33,7 @@ class Gate:
     def check_source(self, url: Url) -> None:
         for rules in self.rules:
             if rules.allow_sources:
-                from initializer.policy.origins import require_allowed
+                from initializer.policy.allowlist import require_allowed
 
                 require_allowed(url, rules.allow_sources, f"{rules.prefix}ALLOW_SOURCES")
 

@@ -10,9 +10,9 @@ from jwcrypto.jwk import JWK
 
 from initializer.core.environment import Environment
 from initializer.core.errors import BadConfig, NotFound, Unavailable
+from initializer.http.client import Transport, origin_of
 from initializer.http.response import failure
 from initializer.http.tls import Tls
-from initializer.http.transport import Transport, origin_of
 from initializer.pipeline.setup import Run
 from initializer.policy.encryption.envelope import decode
 

@@ -12,7 +12,7 @@ from collections.abc import Collection, Iterable, Iterator
 from initializer.core import paths
 from initializer.core.layout import Layout
 from initializer.core.manifest import Manifest
-from initializer.fs.folder import Folder
+from initializer.fs.directory import Folder
 from initializer.fs.mounts import mount_points
 from initializer.layout.names import SAVED_MODEL, TRITON_FILES, folder_of, is_number, name_of
 from initializer.layout.superseded import superseded

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from initializer.core.errors import Mismatch
 from initializer.core.log import log
 from initializer.core.text import some_of
-from initializer.fs.staged import StagedFile
+from initializer.fs.staging import StagedFile
 from initializer.pipeline.uploads import is_weights
 from initializer.policy.checksum_list import is_checksum_list, parse_checksum_list
 from initializer.sources.base import Item

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 from initializer.core.redaction import entered, printable
 from initializer.core.urls import Url
 from initializer.pipeline.gate import Gate
-from initializer.pipeline.selection import Located
-from initializer.pipeline.waiting import Waiter
+from initializer.pipeline.mapping import Located
+from initializer.pipeline.wait import Waiter
 from initializer.sources import is_model_name, registries
 from initializer.sources.base import Context
 
@@ -41,7 +41,7 @@ def _host_is_allowed(location: Url, prefixes: Sequence[str]) -> bool:
     """Whether --allow-sources names the location's host. A bare scheme names none."""
     if not prefixes:
         return False
-    from initializer.policy.origins import is_under
+    from initializer.policy.allowlist import is_under
 
     named = [Url.typed(prefix) for prefix in prefixes if not prefix.rstrip("/ ").endswith(":")]
     # An `@` after a password can be read in two ways, and so can name two hosts.

@@ -13,8 +13,8 @@ from initializer.core.errors import InitializerError
 from initializer.core.log import log
 from initializer.core.manifest import FileRecord, Manifest, model_digest, read_manifest
 from initializer.core.settings import Settings
-from initializer.fs.published import Published
-from initializer.fs.survey import parent_of, with_parents
+from initializer.fs.diff import parent_of, with_parents
+from initializer.fs.previous import Published
 from initializer.fs.workspace import Workspace
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from initializer.core.log import log
 from initializer.core.manifest import Manifest
 from initializer.fs import publish
-from initializer.fs.staged import StagedTree
+from initializer.fs.staging import StagedTree
 from initializer.pipeline import nesting
 from initializer.pipeline.assembly import Outcome
 from initializer.pipeline.setup import Root

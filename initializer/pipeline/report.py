@@ -7,7 +7,7 @@ from initializer.core.layout import Layout
 from initializer.core.log import log
 from initializer.core.manifest import Manifest
 from initializer.core.text import human_size
-from initializer.fs.staged import UNCHECKED
+from initializer.fs.staging import UNCHECKED
 from initializer.pipeline.setup import Root
 
 _LINES_LOGGED = 50

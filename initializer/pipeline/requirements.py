@@ -11,8 +11,8 @@ from initializer.core.manifest import Manifest
 from initializer.core.redaction import entered
 from initializer.core.settings import Settings
 from initializer.core.text import some_of
-from initializer.fs.staged import StagedTree
-from initializer.pipeline.waiting import Waiter
+from initializer.fs.staging import StagedTree
+from initializer.pipeline.wait import Waiter
 from initializer.sources import open_source
 from initializer.sources.base import Context
 from initializer.transfer.remote_file import read_whole

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 
 from initializer.core.errors import NotFound, UploadInProgress
 from initializer.core.filters import path_filter
-from initializer.pipeline.selection import Selection
+from initializer.pipeline.mapping import Selection
 from initializer.pipeline.setup import Run
 from initializer.pipeline.uploads import History, Unfinished, is_incidental
 

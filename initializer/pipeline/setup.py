@@ -14,14 +14,14 @@ from initializer.core.settings import DEFAULT_DESTINATION, Settings
 from initializer.fs import publish
 from initializer.fs.files import remove_tree, volume_error
 from initializer.fs.mounts import roots_of
-from initializer.fs.published import Published
+from initializer.fs.previous import Published
 from initializer.fs.workspace import Workspace
 from initializer.pipeline.adoption import Adopting
 from initializer.pipeline.job import Job
 from initializer.pipeline.locating import locate
+from initializer.pipeline.mapping import Selection
 from initializer.pipeline.requirements import Requirements
-from initializer.pipeline.selection import Selection
-from initializer.pipeline.waiting import Waiter
+from initializer.pipeline.wait import Waiter
 from initializer.sources.base import Context, Item
 
 if TYPE_CHECKING:

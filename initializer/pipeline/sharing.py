@@ -9,7 +9,7 @@ from initializer.core.errors import Mismatch
 from initializer.core.log import log
 from initializer.core.manifest import FileRecord, Manifest, Part, SourceRecord, model_digest
 from initializer.core.text import some_of
-from initializer.fs.staged import StagedFile, StagedTree
+from initializer.fs.staging import StagedFile, StagedTree
 from initializer.layout import Arrangement
 from initializer.layout.superseded import superseded
 from initializer.pipeline import container, succession

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import BinaryIO
 
 from initializer.core.archive_names import without_archive_suffix
-from initializer.fs.staged import StagedTree
+from initializer.fs.staging import StagedTree
 from initializer.layout import Tree
 from initializer.pipeline.setup import Root, Run
 from initializer.servers import canonical

@@ -3,8 +3,8 @@
 import pkgutil
 from typing import Protocol, cast, runtime_checkable
 
-from initializer.layout.draft import Draft
-from initializer.layout.verdict import Verdict
+from initializer.layout.editor import Draft
+from initializer.layout.report import Verdict
 
 # Each server's module in this package, or its object in one. They are imported on use.
 _SERVERS = {

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 
 from initializer.core.layout import Model
 from initializer.core.paths import LOST_AND_FOUND, join
-from initializer.layout.arranging import lift_model_file, likelier_model, rename
-from initializer.layout.draft import Draft
+from initializer.layout.arrange import lift_model_file, likelier_model, rename
+from initializer.layout.editor import Draft
 from initializer.layout.missing import report_missing
 from initializer.layout.names import folder_of, is_number, listed, name_of, place, suffix_of
-from initializer.layout.verdict import Verdict
+from initializer.layout.report import Verdict
 
 _ASIDE = "other-files"
 

@@ -7,11 +7,11 @@ from collections.abc import Iterator
 
 from initializer.formats.python_source import is_too_long
 from initializer.layout import python_source
-from initializer.layout.arranging import lift_model_file, rename
-from initializer.layout.draft import Draft
+from initializer.layout.arrange import lift_model_file, rename
+from initializer.layout.editor import Draft
 from initializer.layout.missing import open_first
 from initializer.layout.names import listed
-from initializer.layout.verdict import Verdict
+from initializer.layout.report import Verdict
 
 _WEIGHTS = "model.pt"
 _DEFAULT_CLASS = "PyTorchModel"

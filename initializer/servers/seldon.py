@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
-from initializer.layout.arranging import booster_name, lift_model_file, rename
-from initializer.layout.draft import Draft
+from initializer.layout.arrange import booster_name, lift_model_file, rename
+from initializer.layout.editor import Draft
 from initializer.layout.missing import open_first
-from initializer.layout.verdict import Verdict
+from initializer.layout.report import Verdict
 
 
 @dataclass(frozen=True)

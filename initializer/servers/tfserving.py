@@ -2,12 +2,12 @@
 
 from initializer.core.layout import Model
 from initializer.core.paths import join
-from initializer.layout.arranging import lift, model_name
-from initializer.layout.draft import Draft
+from initializer.layout.arrange import lift, model_name
+from initializer.layout.editor import Draft
 from initializer.layout.missing import report_missing
 from initializer.layout.names import SAVED_MODEL, folder_of, is_number, listed, name_of
 from initializer.layout.recognition import saved_model_bases
-from initializer.layout.verdict import Verdict
+from initializer.layout.report import Verdict
 
 # What a version may hold, in the order that the server prefers, and each file's format.
 _GRAPHS = {"saved_model.pb": ("savedmodel",), "saved_model.pbtxt": (), "model.tflite": ("tflite",)}

@@ -8,11 +8,11 @@ from initializer.core.layout import Model
 from initializer.core.paths import join
 from initializer.formats.model_archive import MANIFEST, files_named_by
 from initializer.formats.reading import Fault
-from initializer.layout.arranging import lift, model_name, only
-from initializer.layout.draft import CannotArrange, Draft
+from initializer.layout.arrange import lift, model_name, only
+from initializer.layout.editor import CannotArrange, Draft
 from initializer.layout.missing import report_missing
 from initializer.layout.names import folder_of, listed, name_of
-from initializer.layout.verdict import Verdict
+from initializer.layout.report import Verdict
 
 _CONFIG = "config/config.properties"
 _STORE = "model-store"

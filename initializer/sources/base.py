@@ -5,16 +5,16 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol
 
+from initializer.core.compat import PROFILES, Profile, SourceKind
 from initializer.core.environment import Environment
-from initializer.core.profiles import PROFILES, Profile, SourceKind
 from initializer.core.retry import Retry
 from initializer.core.settings import Settings
 from initializer.core.types import Checksum, Entry, Snapshot
 from initializer.core.urls import Url
 
 if TYPE_CHECKING:
+    from initializer.http.client import Transport
     from initializer.http.tls import Tls
-    from initializer.http.transport import Transport
 
 
 @dataclass
@@ -40,8 +40,8 @@ class Context:
 
     def transport(self, tls: "Tls | None" = None) -> "Transport":
         """A connection pool that obeys the proxy and CA variables, and is closed with the run."""
+        from initializer.http.client import Transport
         from initializer.http.tls import Tls
-        from initializer.http.transport import Transport
 
         transport = Transport(self.env, self.settings, tls or Tls.from_environment(self.env))
         self.retry.on_cancel(transport.close)

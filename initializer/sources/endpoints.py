@@ -5,7 +5,7 @@ import re
 
 from initializer.core.errors import BadConfig
 from initializer.core.urls import Url
-from initializer.http.transport import origin_of
+from initializer.http.client import origin_of
 
 # Stricter than urlsplit, which reads https://s3://models as the host s3.
 _ENDPOINT = re.compile(r"https?://([^/?#\s]*@)?(\[\S+\]|[\w-]+(\.[\w-]+)*\.?)(:\d+)?([/?]\S*)?")

@@ -9,8 +9,8 @@ from initializer.core.errors import Denied, InitializerError, Transient
 from initializer.core.log import log
 from initializer.core.redaction import hide
 from initializer.core.urls import Url
+from initializer.http.client import Transport
 from initializer.http.response import Response
-from initializer.http.transport import Transport
 
 _RENEW_SECONDS_EARLY = 120.0
 

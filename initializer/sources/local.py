@@ -22,7 +22,7 @@ from initializer.core.errors import (
 from initializer.core.log import log
 from initializer.core.types import Checksum, Entry, Snapshot
 from initializer.core.urls import Url
-from initializer.fs.pages import release
+from initializer.fs.pagecache import release
 from initializer.sources.base import Body, Context, Source
 from initializer.sources.objectstore import nearest_names
 

@@ -19,8 +19,8 @@ from initializer.core.errors import Denied, InitializerError, Transient
 from initializer.core.redaction import hide, scrub
 from initializer.core.retry import Cancelled
 from initializer.core.urls import Url
+from initializer.http.client import Transport
 from initializer.http.response import Response, failure
-from initializer.http.transport import Transport
 from initializer.sources.base import Context
 from initializer.sources.sdk_environment import sdk_environment
 

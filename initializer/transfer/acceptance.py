@@ -8,7 +8,7 @@ from initializer.core.log import log
 from initializer.core.text import some_of
 from initializer.core.types import Checksum
 from initializer.fs.files import read_file
-from initializer.fs.staged import StagedFile
+from initializer.fs.staging import StagedFile
 from initializer.sources.base import Item
 from initializer.transfer.checksums import Digests, worth_checking
 from initializer.transfer.download import Download

@@ -12,16 +12,16 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from initializer.core.retry import Cancelled
-from initializer.fs import pages
+from initializer.fs import pagecache
 from initializer.fs.files import read_range
 from initializer.fs.mapped import mapped_range
-from initializer.fs.staged import write_at
+from initializer.fs.staging import write_at
 from initializer.sources.base import Body
 from initializer.transfer import reader
 from initializer.transfer.budget import LARGE_CHUNK, MIB
 from initializer.transfer.checksums import Digests
 from initializer.transfer.download import Download
-from initializer.transfer.ledger import Ledger, Span
+from initializer.transfer.resume import Ledger, Span
 from initializer.transfer.workers import Workers
 
 # At full speed, the ledger hears of this much at a time. A kill costs each stream no more.
@@ -62,7 +62,7 @@ class OrderedHash:
             finally:
                 self._mappings.release()
         if self.cursor < offset:
-            self._buffer = self._buffer or pages.aligned_buffer(MIB)
+            self._buffer = self._buffer or pagecache.aligned_buffer(MIB)
             for chunk in read_range(descriptor, self.cursor, offset, self._buffer):
                 self.update(part, chunk)
 
@@ -93,7 +93,7 @@ class PartSink:
     # Its own, so that the file's thread can give up without waiting for a stalled part.
     descriptor: int
     hash: OrderedHash
-    flusher: pages.PageFlusher
+    flusher: pagecache.PageFlusher
     abandoned: threading.Event
     _span_end: int = 0
     _unsaved: int = 0
@@ -109,10 +109,10 @@ class PartSink:
                 )
             if part.memory:
                 data = part.memory[: part.end - part.start]
-                done = pages.write_direct(self.descriptor, data, part.start)
+                done = pagecache.write_direct(self.descriptor, data, part.start)
                 write_at(self.descriptor, data[done:], part.start + done)
                 if not done:
-                    pages.write_out(self.descriptor, part.start, len(data))
+                    pagecache.write_out(self.descriptor, part.start, len(data))
                 self._record(data, part.start)
             self._save()
         finally:

@@ -2,8 +2,8 @@
 
 import os
 
-from initializer.fs.pages import PageFlusher
-from initializer.fs.staged import create_file, write_at
+from initializer.fs.pagecache import PageFlusher
+from initializer.fs.staging import create_file, write_at
 from initializer.sources.base import Body
 from initializer.transfer import reader
 from initializer.transfer.checksums import Digests

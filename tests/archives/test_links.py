@@ -13,7 +13,7 @@ from initializer import Settings, UnsafeContent
 from initializer.archives.collector import Collector
 from initializer.archives.members import Extracted
 from initializer.archives.tally import Tally
-from initializer.fs.staged import MadeFiles, StagedFile
+from initializer.fs.staging import MadeFiles, StagedFile
 from tests.support.command import tree, write_tree
 
 FILES = {"a": b"a", "d/b": b"b", "d/e/c": b"c"}

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 from initializer.fs import file_systems, mutex
+from initializer.fs.directory import Folder
 from initializer.fs.file_systems import FileSystem
-from initializer.fs.folder import Folder
 
 Patch = Callable[[object, str, object], object]
 

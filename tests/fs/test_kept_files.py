@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import initializer
-from initializer.fs import published as published_module
+from initializer.fs import previous as published_module
 from initializer.fs import seal
 from tests.fs.mounting import with_mounts
 from tests.support.command import MANIFEST, Exit, manifest, published, run, tree, write_tree

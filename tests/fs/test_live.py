@@ -12,8 +12,8 @@ import pytest
 import initializer
 from initializer.core.environment import Environment
 from initializer.fs import workspace
-from initializer.fs.folder import Folder
-from initializer.pipeline import pipeline
+from initializer.fs.directory import Folder
+from initializer.pipeline import steps
 from initializer.pipeline.job import Job
 from initializer.pipeline.publishing import publish_all
 from initializer.pipeline.setup import open_run
@@ -42,7 +42,7 @@ NEW = {
 
 def update(source: Path, dest: Path) -> None:
     with open_run(Job.of([(str(source), str(dest))], initializer.Settings(), Environment({})), "live") as run:
-        publish_all([(run.roots[0], pipeline.prepare(run, run.roots[0]))])
+        publish_all([(run.roots[0], steps.prepare(run, run.roots[0]))])
 
 
 def under(top: str, files: dict[str, bytes]) -> dict[str, bytes]:

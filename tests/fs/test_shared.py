@@ -12,8 +12,8 @@ import pytest
 
 import initializer
 from initializer.fs import journal
-from initializer.fs.folder import Folder
-from initializer.transfer.cache import turns
+from initializer.fs.directory import Folder
+from initializer.transfer.cache import download_lock
 from tests.fs import simulated
 from tests.fs.test_live import update
 from tests.support.background import Background, expire_after
@@ -154,7 +154,7 @@ def test_the_cache_takes_over_a_mutex_that_a_killed_pod_left(bucket, proxy, tmp_
     env = bucket.env(proxy.url) | {"STORAGE_CACHE": tmp_path / "cache"}
     with Background(bucket.uri("w"), tmp_path / "killed", env=env, before=[simulated.no_flock]):
         wait_until(lambda: stall.hits, "the first download")
-    monkeypatch.setattr(turns, "_SILENT_SECONDS", 0.2)
+    monkeypatch.setattr(download_lock, "_SILENT_SECONDS", 0.2)
 
     quick(bucket.uri("w"), dest, env).ok("is stuck")
 

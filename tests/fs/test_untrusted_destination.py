@@ -8,10 +8,10 @@ from pathlib import Path
 import pytest
 
 from initializer import BadConfig, Settings
+from initializer.fs.directory import Folder
 from initializer.fs.files import volume_error
-from initializer.fs.folder import Folder
-from initializer.fs.published import Published
-from initializer.fs.staged import create_file
+from initializer.fs.previous import Published
+from initializer.fs.staging import create_file
 from initializer.fs.workspace import Workspace
 from tests.support.command import MANIFEST, Exit, published, write_tree
 from tests.support.quick import quick

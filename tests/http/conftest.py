@@ -5,8 +5,8 @@ import pytest
 from initializer import Settings
 from initializer.core.environment import Environment
 from initializer.http import gather
+from initializer.http.client import Transport
 from initializer.http.tls import Tls
-from initializer.http.transport import Transport
 
 
 @pytest.fixture(params=["compiled", "interpreted"])

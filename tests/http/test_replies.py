@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 
 from initializer.core.errors import BadConfig, Transient
 from initializer.core.urls import Url
+from initializer.http.client import redirect_target
 from initializer.http.connection import Head
 from initializer.http.response import Response, failure
-from initializer.http.transport import redirect_target
 from tests.support.certificates import loopback
 from tests.support.proxy import FaultProxy, Reply
 from tests.support.samples import MIB, noise

@@ -1,7 +1,7 @@
 import pytest
 
 from initializer.core.retry import Retry
-from initializer.pipeline import selection
+from initializer.pipeline import mapping
 from tests.pipeline.memory_store import MemoryStore
 
 
@@ -9,6 +9,6 @@ from tests.pipeline.memory_store import MemoryStore
 def store(monkeypatch):
     """What every URI names, in a run that never pauses."""
     store = MemoryStore()
-    monkeypatch.setattr(selection, "open_source", lambda *_: store)
+    monkeypatch.setattr(mapping, "open_source", lambda *_: store)
     monkeypatch.setattr(Retry, "pause", lambda *_: None)
     return store

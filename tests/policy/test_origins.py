@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from initializer.core.urls import Url
-from initializer.policy.origins import is_under
+from initializer.policy.allowlist import is_under
 
 CASES = {
     "s3://models/prod": (

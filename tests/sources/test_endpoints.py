@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from initializer.core.errors import BadConfig
-from initializer.http.transport import origin_of
+from initializer.http.client import origin_of
 from initializer.sources.endpoints import checked_endpoint
 
 

@@ -13,7 +13,7 @@ from hypothesis import given, settings, strategies
 from initializer.core.environment import Environment
 from initializer.core.errors import InitializerError
 from initializer.core.urls import Url
-from initializer.sources import replies
+from initializer.sources import rest
 from initializer.sources.git import lfs, pack
 from initializer.sources.oci import layers
 from initializer.sources.oci.credentials import find_credentials
@@ -175,7 +175,7 @@ def test_one_spoiled_value_in_an_image_manifest(position: int, value: object) ->
     document = spoiled({"layers": [part], "config": {"size": 2}, "manifests": index}, position, value)
 
     with contextlib.suppress(InitializerError):
-        manifest = replies.parsed(layers.ImageManifest, document, "it", "")
+        manifest = rest.parsed(layers.ImageManifest, document, "it", "")
         assert [entry.size for entry in layers.entries(manifest, "it")] == [1]
         assert layers.choose_platform(manifest.manifests or [], "it") == f"sha256:{'0' * 64}"
 

@@ -9,9 +9,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from initializer.fs.staged import StagedFile
+from initializer.fs.staging import StagedFile
 from initializer.fs.work_area import WorkArea
-from initializer.transfer.ledger import Ledger
+from initializer.transfer.resume import Ledger
 from tests.support.samples import noise
 
 CONTENT = noise(1000)

@@ -12,8 +12,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from initializer.fs import limits, pages
-from initializer.transfer.parts import divide
+from initializer.fs import limits, pagecache
+from initializer.transfer.multipart import divide
 from tests.fs.mounting import unprivileged
 from tests.support.command import COMMAND, manifest_files, run, tree
 from tests.support.minio import Bucket, is_download
@@ -46,9 +46,9 @@ def disk() -> Iterator[Path]:
 @pytest.fixture
 def tight_memory(monkeypatch: pytest.MonkeyPatch):
     limit = limits.resident_memory() + 24 * MIB
-    for module in (limits, pages):
+    for module in (limits, pagecache):
         monkeypatch.setattr(module, "memory_limit", lambda: limit)
-    monkeypatch.setattr(pages, "_policy", None)
+    monkeypatch.setattr(pagecache, "_policy", None)
 
 
 @pytest.mark.parametrize(("limit", "stays"), [(1024, True), (64, False)], ids=["room", "no-room"])
@@ -123,9 +123,9 @@ OFFSETS = st.integers(0, 50_000)
 @settings(derandomize=True, max_examples=200, deadline=None)
 @given(st.integers(1, 50_000), st.lists(st.tuples(OFFSETS, OFFSETS).map(sorted).map(tuple), max_size=4))
 def test_parts_tile_the_file_and_skip_only_what_was_kept(size: int, kept: list[tuple[int, int]]) -> None:
-    parts = list(divide(size, sorted(kept), 2 * pages.BLOCK))
+    parts = list(divide(size, sorted(kept), 2 * pagecache.BLOCK))
 
     assert [0, *(end for _, end, _ in parts)] == [*(start for start, _, _ in parts), size]
-    assert all(0 < end - start <= 2 * pages.BLOCK for start, end, _ in parts)
+    assert all(0 < end - start <= 2 * pagecache.BLOCK for start, end, _ in parts)
     assert all(missing or any(a <= start and end <= b for a, b in kept) for start, end, missing in parts)
     assert parts[-1][2]

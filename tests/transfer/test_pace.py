@@ -10,9 +10,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from initializer.fs.pages import BLOCK
+from initializer.fs.pagecache import BLOCK
+from initializer.transfer.multipart import divide, take_joined
 from initializer.transfer.pace import Pace
-from initializer.transfer.parts import divide, take_joined
 from tests.support.command import COMMAND, manifest_files, run, start, tree
 from tests.support.minio import Bucket, is_download
 from tests.support.proxy import ALWAYS, Cut, Delay, FaultProxy, Flip, Stall

@@ -13,10 +13,10 @@ from initializer.commands.watch.record import RECORD, write_document
 from initializer.core import documents, paths
 from initializer.core.manifest import FileRecord, Manifest, model_digest
 from initializer.fs import publish
+from initializer.fs.directory import Folder
 from initializer.fs.files import read_descriptor, sha256_of, sha256_of_chunks
-from initializer.fs.folder import Folder
-from initializer.fs.published import Published
-from initializer.fs.staged import StagedFile, StagedTree
+from initializer.fs.previous import Published
+from initializer.fs.staging import StagedFile, StagedTree
 from initializer.fs.work_area import sync_all
 from initializer.fs.workspace import Workspace
 from initializer.pipeline import leftovers

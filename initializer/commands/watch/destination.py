@@ -17,10 +17,10 @@ from initializer.core.errors import BadDestination, InitializerError
 from initializer.core.log import log
 from initializer.core.manifest import FileRecord, Manifest, read_manifest
 from initializer.core.text import some_of
+from initializer.fs.directory import Folder
 from initializer.fs.files import reporting_volume_errors
-from initializer.fs.folder import Folder
 from initializer.fs.mounts import roots_of
-from initializer.fs.published import Published
+from initializer.fs.previous import Published
 from initializer.fs.workspace import Workspace
 from initializer.pipeline.assembly import Outcome
 from initializer.pipeline.job import Job

@@ -15,8 +15,8 @@ from initializer.core.environment import Environment
 from initializer.core.errors import BadConfig, InitializerError
 from initializer.core.redaction import entered, hide, scrub
 from initializer.core.urls import Url
+from initializer.http.client import Transport, basic_auth, origin_of
 from initializer.http.tls import Tls
-from initializer.http.transport import Transport, basic_auth, origin_of
 from initializer.pipeline.job import Job
 
 # A server answers only once it has loaded the model.

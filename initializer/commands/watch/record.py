@@ -9,7 +9,7 @@ from typing import Literal
 from initializer.core import documents, paths
 from initializer.core.log import log
 from initializer.core.manifest import Manifest
-from initializer.fs.folder import Folder
+from initializer.fs.directory import Folder
 from initializer.fs.workspace import Workspace
 
 RECORD = paths.WATCH

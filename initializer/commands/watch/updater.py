@@ -8,8 +8,8 @@ from typing import NamedTuple
 from initializer.commands.watch.backoff import Backoff
 from initializer.commands.watch.destination import Destination
 from initializer.commands.watch.failures import Failures
-from initializer.commands.watch.lookout import Lookout, Sighting
 from initializer.commands.watch.notifier import Notifier
+from initializer.commands.watch.poller import Lookout, Sighting
 from initializer.commands.watch.record import Version
 from initializer.commands.watch.status import Reason, Status
 from initializer.core.errors import (
@@ -23,7 +23,7 @@ from initializer.core.errors import (
 )
 from initializer.core.log import log
 from initializer.core.manifest import Manifest
-from initializer.pipeline import fingerprints, pipeline
+from initializer.pipeline import fingerprints, steps
 from initializer.pipeline.job import Job
 from initializer.pipeline.report import log_outcome, log_sources
 from initializer.pipeline.setup import open_run
@@ -177,7 +177,7 @@ class Updater:
             if sighting.fingerprint:
                 log_sources(root)
             try:
-                outcome = pipeline.prepare(run, root)
+                outcome = steps.prepare(run, root)
                 fingerprint = fingerprints.of_sources(run, root)
                 if sighting.may_be_uploading and fingerprint != sighting.fingerprint:
                     self._require_same_listing(sighting)

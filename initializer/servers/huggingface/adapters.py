@@ -1,10 +1,10 @@
 """PEFT adapters, which a server loads on top of a base model."""
 
 from initializer.core.paths import join
-from initializer.layout.draft import Draft
+from initializer.layout.editor import Draft
 from initializer.layout.missing import report_dangling
 from initializer.layout.names import folder_of, outermost
-from initializer.layout.verdict import Verdict
+from initializer.layout.report import Verdict
 from initializer.servers.huggingface.config import ADAPTER_CONFIG, open_json
 from initializer.servers.huggingface.weights import open_weights
 

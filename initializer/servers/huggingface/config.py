@@ -3,9 +3,9 @@
 from typing import Any
 
 from initializer.core.paths import join
-from initializer.layout.draft import Draft
+from initializer.layout.editor import Draft
 from initializer.layout.missing import report_missing
-from initializer.layout.verdict import Verdict
+from initializer.layout.report import Verdict
 from initializer.servers.huggingface import own_code
 
 CONFIG = "config.json"

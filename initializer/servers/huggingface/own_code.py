@@ -8,8 +8,8 @@ from collections.abc import Iterable
 from initializer.core.paths import join
 from initializer.formats.python_source import is_too_long
 from initializer.layout import python_source
-from initializer.layout.draft import Draft
-from initializer.layout.verdict import Verdict
+from initializer.layout.editor import Draft
+from initializer.layout.report import Verdict
 
 _MOST_MODULES = 64
 _FIX = "upload the model's .py files again, and check the allow and ignore patterns."

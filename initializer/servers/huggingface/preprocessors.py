@@ -4,9 +4,9 @@ import re
 from typing import Any
 
 from initializer.core.paths import join
-from initializer.layout.draft import Draft
+from initializer.layout.editor import Draft
 from initializer.layout.names import place
-from initializer.layout.verdict import Verdict
+from initializer.layout.report import Verdict
 from initializer.servers.huggingface import own_code
 from initializer.servers.huggingface.config import open_json
 

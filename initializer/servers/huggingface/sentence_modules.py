@@ -5,10 +5,10 @@ from dataclasses import replace
 from functools import partial
 
 from initializer.core.paths import join
-from initializer.layout.draft import Draft
+from initializer.layout.editor import Draft
 from initializer.layout.judging import DAMAGE, judge
 from initializer.layout.missing import report_dangling
-from initializer.layout.verdict import Verdict
+from initializer.layout.report import Verdict
 from initializer.servers.huggingface.config import open_json
 from initializer.servers.huggingface.weights import open_weights
 

@@ -5,12 +5,12 @@ import posixpath
 from typing import Any
 
 from initializer.core.paths import join
-from initializer.layout.arranging import rename
-from initializer.layout.draft import Draft
+from initializer.layout.arrange import rename
+from initializer.layout.editor import Draft
 from initializer.layout.missing import report_dangling
 from initializer.layout.names import listed
+from initializer.layout.report import Verdict
 from initializer.layout.shards import is_unused_index, series_of
-from initializer.layout.verdict import Verdict
 from initializer.servers.huggingface import adapters, preprocessors, sentence_modules, weights
 from initializer.servers.huggingface.config import (
     ADAPTER_CONFIG,

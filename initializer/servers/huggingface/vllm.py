@@ -2,10 +2,10 @@
 
 from fnmatch import fnmatchcase
 
-from initializer.layout.draft import Draft
+from initializer.layout.editor import Draft
 from initializer.layout.names import listed, name_of
+from initializer.layout.report import Verdict
 from initializer.layout.shards import is_stale_index, series_of
-from initializer.layout.verdict import Verdict
 from initializer.servers.huggingface import preprocessors, sentence_modules, weights
 from initializer.servers.huggingface.config import CONFIG, check_config, open_json, report_no_config
 from initializer.servers.huggingface.weights import SAFETENSORS_INDEX

@@ -3,12 +3,12 @@
 import re
 
 from initializer.core.paths import join
-from initializer.layout.arranging import lift
-from initializer.layout.draft import Draft
+from initializer.layout.arrange import lift
+from initializer.layout.editor import Draft
 from initializer.layout.missing import report_missing
 from initializer.layout.names import folder_of
+from initializer.layout.report import Verdict
 from initializer.layout.shards import KEEP_THE_WEIGHTS, incomplete_series, needs_weights, report_unused_index
-from initializer.layout.verdict import Verdict
 from initializer.servers.huggingface.config import ADAPTER_CONFIG, CONFIG
 
 SAFETENSORS = "model.safetensors"

@@ -3,12 +3,12 @@
 from collections.abc import Iterable
 
 from initializer.core.paths import join
-from initializer.layout.arranging import lift
-from initializer.layout.draft import Draft
-from initializer.layout.mending import UTF16_MARKS
+from initializer.layout.arrange import lift
+from initializer.layout.editor import Draft
 from initializer.layout.missing import report_missing
 from initializer.layout.names import folder_of
-from initializer.layout.verdict import Verdict
+from initializer.layout.normalize import UTF16_MARKS
+from initializer.layout.report import Verdict
 from initializer.servers.mlflow import mlmodel
 from initializer.servers.mlflow.flavors import Walk
 

@@ -7,10 +7,10 @@ from typing import Any
 
 from initializer.core.paths import join
 from initializer.formats import UNKNOWN
-from initializer.layout.draft import Draft
+from initializer.layout.editor import Draft
 from initializer.layout.missing import open_first, report_dangling
 from initializer.layout.names import WEIGHT_SUFFIXES, folder_of, name_of
-from initializer.layout.verdict import Verdict
+from initializer.layout.report import Verdict
 
 # The formats that a flavor accepts in the one file that it names.
 _FILE_FORMATS = {

@@ -8,7 +8,7 @@ from typing import Any
 import yaml
 
 from initializer.core.paths import join
-from initializer.layout.draft import Draft
+from initializer.layout.editor import Draft
 
 # A name and its versions, and nothing else: an option or a URL in a requirements file may hold a token.
 _REQUIREMENT = re.compile(

@@ -3,11 +3,11 @@
 from typing import NamedTuple
 
 from initializer.core.paths import join
-from initializer.layout.arranging import booster_name, likelier_model
-from initializer.layout.draft import Draft
+from initializer.layout.arrange import booster_name, likelier_model
+from initializer.layout.editor import Draft
 from initializer.layout.missing import open_first
 from initializer.layout.names import name_of
-from initializer.layout.verdict import Verdict
+from initializer.layout.report import Verdict
 
 MLFLOW = "mlserver_mlflow.MLflowRuntime"
 HUGGING_FACE = "mlserver_huggingface.HuggingFaceRuntime"

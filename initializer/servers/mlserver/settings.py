@@ -6,7 +6,7 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from initializer.layout.draft import Draft
+from initializer.layout.editor import Draft
 from initializer.layout.names import folder_of
 
 NAME = "model-settings.json"

@@ -3,8 +3,8 @@
 import re
 
 from initializer.core.paths import join
-from initializer.layout.arranging import lift, model_name, only
-from initializer.layout.draft import CannotArrange, Draft
+from initializer.layout.arrange import lift, model_name, only
+from initializer.layout.editor import CannotArrange, Draft
 from initializer.layout.names import SAVED_MODEL, TRITON_FILES, folder_of, is_number, name_of, suffix_of
 from initializer.layout.recognition import saved_model_bases, triton_models
 from initializer.servers import MODEL_NAME

@@ -3,9 +3,9 @@
 import graphlib
 from collections.abc import Iterator, Mapping, Sequence
 
-from initializer.layout.draft import Draft
+from initializer.layout.editor import Draft
 from initializer.layout.names import listed
-from initializer.layout.verdict import Verdict
+from initializer.layout.report import Verdict
 from initializer.servers.triton.config import Config, Step, Tensor
 from initializer.servers.triton.model import TritonModel
 

@@ -6,10 +6,10 @@ from dataclasses import replace
 
 from initializer.core.paths import join
 from initializer.formats import onnx
-from initializer.layout.draft import Draft
+from initializer.layout.editor import Draft
 from initializer.layout.missing import report_dangling
 from initializer.layout.names import SAVED_MODEL, listed, name_of, suffix_of
-from initializer.layout.verdict import Verdict
+from initializer.layout.report import Verdict
 from initializer.servers.triton.config import Config
 from initializer.servers.triton.model import TritonModel
 

@@ -5,10 +5,10 @@ from functools import cached_property
 
 from initializer.core.paths import join
 from initializer.formats.reading import BYTE_ORDER_MARKS
-from initializer.layout.contents import CONFIG_LIMIT
-from initializer.layout.draft import Draft
+from initializer.layout.editor import Draft
 from initializer.layout.names import TRITON_FILES
 from initializer.layout.recognition import triton_models
+from initializer.layout.view import CONFIG_LIMIT
 from initializer.servers.triton.config import Config, parse
 from initializer.servers.triton.text_format import InvalidConfig
 

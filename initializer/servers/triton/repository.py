@@ -3,11 +3,11 @@
 from initializer.core.layout import Model
 from initializer.core.paths import LOST_AND_FOUND
 from initializer.core.text import human_size
-from initializer.layout.draft import Draft
+from initializer.layout.editor import Draft
 from initializer.layout.missing import report_missing
 from initializer.layout.names import folder_of, listed, place
 from initializer.layout.recognition import triton_models
-from initializer.layout.verdict import Verdict
+from initializer.layout.report import Verdict
 from initializer.servers.triton import ensembles, files
 from initializer.servers.triton.config import Config
 from initializer.servers.triton.model import (

@@ -14,7 +14,7 @@ from initializer.core.errors import BadConfig
 from initializer.core.log import log
 from initializer.core.redaction import hide
 from initializer.core.urls import Url
-from initializer.http.transport import Transport, origin_of
+from initializer.http.client import Transport, origin_of
 from initializer.sources.azure import sdk
 from initializer.sources.azure.auth import Sas, SharedKey, key_or_sas
 from initializer.sources.azure.principal import Principal

@@ -10,8 +10,8 @@ from initializer.core.environment import Environment
 from initializer.core.errors import BadConfig, Denied, Transient
 from initializer.core.redaction import hide
 from initializer.core.urls import Url
+from initializer.http.client import Transport
 from initializer.http.response import Response
-from initializer.http.transport import Transport
 from initializer.sources.base import Context
 from initializer.sources.endpoints import checked_endpoint
 from initializer.sources.identity import Bearer, Token

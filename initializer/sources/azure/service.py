@@ -16,8 +16,8 @@ from initializer.core.types import Checksum, Entry
 from initializer.http.response import Response, failure, pinned_body, range_header
 from initializer.sources.azure import sdk
 from initializer.sources.azure.account import Account, Location
+from initializer.sources.azure.errors import fix_for, unreadable
 from initializer.sources.azure.listing import Garbled, described, md5_property, read_page
-from initializer.sources.azure.refusals import fix_for, unreadable
 from initializer.sources.base import Context
 from initializer.sources.identity import ANONYMOUS, Attempt, Identities
 from initializer.sources.paging import Page

@@ -20,8 +20,8 @@ from google.auth.transport.requests import Request
 from initializer.core.errors import Denied, Transient
 from initializer.core.redaction import hide
 from initializer.core.urls import Url
+from initializer.http.client import Transport
 from initializer.http.response import Response
-from initializer.http.transport import Transport
 from initializer.sources.base import Context
 from initializer.sources.endpoints import checked_endpoint
 from initializer.sources.identity import ANONYMOUS, Bearer, Identity, Token

@@ -12,7 +12,7 @@ from typing_extensions import TypedDict
 from initializer.core.types import Checksum, Entry
 from initializer.sources.dates import iso_date
 from initializer.sources.paging import Page
-from initializer.sources.replies import ByteCount
+from initializer.sources.rest import ByteCount
 
 
 class Object(TypedDict):

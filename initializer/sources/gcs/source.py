@@ -13,17 +13,17 @@ from initializer.core.environment import Environment
 from initializer.core.errors import BadConfig, Denied, NotFound, Transient, changed
 from initializer.core.types import Entry, Snapshot
 from initializer.core.urls import Url
+from initializer.http.client import Transport
 from initializer.http.response import Response, pinned_body, range_header
-from initializer.http.transport import Transport
 from initializer.sources.base import Context, Source
 from initializer.sources.endpoints import checked_endpoint
 from initializer.sources.gcs.auth import GIVE_CREDENTIALS, default_identities
-from initializer.sources.gcs.failures import judge
+from initializer.sources.gcs.errors import judge
 from initializer.sources.gcs.objects import FIELDS, Listing, Object, checksum_in, entry_of, page_of
 from initializer.sources.identity import ANONYMOUS, Identities, Identity
 from initializer.sources.paging import Page, pages
 from initializer.sources.pins import VERSION_ID, VersionedStore, split_pin
-from initializer.sources.replies import parsed
+from initializer.sources.rest import parsed
 from initializer.sources.sdk_environment import sdk_environment
 
 T = TypeVar("T")

@@ -14,10 +14,10 @@ from initializer.core.types import Entry
 from initializer.core.urls import Url
 from initializer.http.redirects import RedirectCache
 from initializer.http.response import Response, pinned_body, range_header
-from initializer.sources import replies
+from initializer.sources import rest
+from initializer.sources.credentials import Login, login_in
 from initializer.sources.git.config import parse_config
 from initializer.sources.git.remote import GitRemote
-from initializer.sources.logins import Login, login_in
 
 LARGEST_POINTER = 1024
 
@@ -39,12 +39,12 @@ class _Link(NamedTuple):
     headers: dict[str, str]
 
 
-class _Action(replies.Document):
+class _Action(rest.Document):
     href: str
     header: dict[str, str] = Field(default_factory=dict)
 
 
-class _Answer(replies.Document):
+class _Answer(rest.Document):
     oid: str
     authenticated: bool = False
     download: _Action | None = Field(default=None, validation_alias=AliasPath("actions", "download"))
@@ -52,7 +52,7 @@ class _Answer(replies.Document):
     error_message: str = Field(default="it sent no link", validation_alias=AliasPath("error", "message"))
 
 
-class _Batch(replies.Document):
+class _Batch(rest.Document):
     objects: list[_Answer]
 
 
@@ -103,7 +103,7 @@ class LfsStore:
             response.close()
             raise NotFound(f"the LFS server does not have {entry.key}", _PUSH_FIX)
         if response.status in (401, 403):
-            raise replies.link_failure(response, entry.key)
+            raise rest.link_failure(response, entry.key)
         with self._lock:
             self._unopened.pop(pointer.sha256, None)
         return pinned_body(response, entry, start, end)
@@ -146,7 +146,7 @@ class LfsStore:
         response = self._remote.transport.request("POST", self._batch_url, headers, body)
         if response.status != 200:
             raise self._failure(response)
-        batch = replies.parsed(
+        batch = rest.parsed(
             _Batch, response.json(), "the LFS server's answer", "check the repository's LFS address."
         )
         self._answers |= {answer.oid: answer for answer in batch.objects if answer.oid in wanted}
@@ -154,13 +154,13 @@ class LfsStore:
     def _read_answer(self, path: str, answer: _Answer) -> _Link:
         if not answer.download:
             code = answer.error_code
-            cause = f"the LFS server will not give {path} ({replies.excerpt(answer.error_message)})"
+            cause = f"the LFS server will not give {path} ({rest.excerpt(answer.error_message)})"
             if code == 429 or code >= 500:
                 raise Transient(cause)
             if code in (401, 403):
                 raise Denied(f"{cause}; we asked {self._login().identity}", self._login().fix)
             raise NotFound(cause, _PUSH_FIX)
-        url = replies.link(self._batch_url, answer.download.href)
+        url = rest.link(self._batch_url, answer.download.href)
         headers = {name.lower(): value for name, value in answer.download.header.items()}
         # Some servers name this for uploads and downloads alike, but a GET has no body to chunk.
         headers.pop("transfer-encoding", None)
@@ -169,7 +169,7 @@ class LfsStore:
         return _Link(url, headers)
 
     def _failure(self, response: Response) -> InitializerError:
-        detail = replies.error_message(response)
+        detail = rest.error_message(response)
         if response.status in (404, 501):
             return NotFound(
                 f"the repository holds LFS pointers, but {self._batch_url} answers HTTP {response.status}",

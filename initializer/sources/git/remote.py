@@ -18,11 +18,11 @@ from dulwich.refs import Ref
 from initializer.core.errors import BadConfig, NotFound, Transient, UnsafeContent
 from initializer.core.urls import Url
 from initializer.core.version import __version__
+from initializer.http.client import Transport, origin_of
 from initializer.http.response import Response
-from initializer.http.transport import Transport, origin_of
-from initializer.sources import replies
+from initializer.sources import rest
 from initializer.sources.base import Context
-from initializer.sources.logins import Login, Netrc, user_and_password
+from initializer.sources.credentials import Login, Netrc, user_and_password
 
 _FIX = "check the address; if it is private, set GIT_USERNAME and GIT_PASSWORD (or a token there)."
 _DISCOVERY = "/info/refs?service=git-upload-pack"
@@ -128,7 +128,7 @@ class GitRemote:
                 yield client
         # dulwich reports some malformed packets through built-in exceptions.
         except (GitProtocolError, AssertionError, IndexError, ValueError) as error:
-            raise Transient(f"the reply from {self.url} is damaged ({replies.excerpt(str(error))})") from None
+            raise Transient(f"the reply from {self.url} is damaged ({rest.excerpt(str(error))})") from None
 
     def request(self, url: str, headers: dict[str, str], body: bytes | None) -> Response:
         def send(url: str) -> Response:
@@ -187,9 +187,7 @@ class _Client(AbstractHttpGitClient):
             filled += count
         payload = bytes(buffer[:filled])
         if payload.startswith(b"ERR "):
-            cause = (
-                f"the git server at {url} refused: {replies.excerpt(payload[4:].decode(errors='replace'))}"
-            )
+            cause = f"the git server at {url} refused: {rest.excerpt(payload[4:].decode(errors='replace'))}"
             if b"not our ref" in payload:
                 raise NotFound(cause, "check the commit, or name a branch or a tag.")
             raise BadConfig(cause, _FIX)

@@ -7,14 +7,14 @@ from pydantic import AliasPath, Field
 
 from initializer.core.errors import BadConfig, Denied, InitializerError, NotFound, Transient
 from initializer.core.urls import Url
+from initializer.http.client import origin_of
 from initializer.http.response import Response
-from initializer.http.transport import origin_of
-from initializer.sources import replies
+from initializer.sources import rest
 from initializer.sources.base import Context
+from initializer.sources.credentials import Login
 from initializer.sources.dates import StoreClock
 from initializer.sources.hdfs.config import HdfsConfig
 from initializer.sources.hdfs.kerberos import Kerberos
-from initializer.sources.logins import Login
 
 # Hadoop answers 403 for any IOException, so the status alone does not mean a refusal.
 _REFUSALS = ("AccessControlException", "SecurityException", "AuthorizationException", "InvalidToken")
@@ -23,7 +23,7 @@ _ENDPOINT_FIX = "check that HDFS_NAMENODE is the name node's HTTP address, not i
 T = TypeVar("T")
 
 
-class _RemoteException(replies.Document):
+class _RemoteException(rest.Document):
     name: str = Field(validation_alias=AliasPath("RemoteException", "exception"))
     message: str | None = Field(None, validation_alias=AliasPath("RemoteException", "message"))
 
@@ -43,7 +43,7 @@ class WebHdfs:
     def document(self, kind: type[T], operation: str, path: str, **parameters: object) -> T:
         response = self.request(operation, path, **parameters)
         self._clock.update(response.headers)
-        return replies.parsed(kind, response.json(), f"the answer to {operation} for {path}", _ENDPOINT_FIX)
+        return rest.parsed(kind, response.json(), f"the answer to {operation} for {path}", _ENDPOINT_FIX)
 
     def request(self, operation: str, path: str, **parameters: object) -> Response:
         """A successful reply. One attempt asks each name node at most once."""
@@ -80,9 +80,9 @@ class WebHdfs:
 
 
 def _failure(response: Response, path: str, login: Login) -> InitializerError:
-    if not (remote := replies.optional(_RemoteException, response.error_text())):
+    if not (remote := rest.optional(_RemoteException, response.error_text())):
         return login.failure(response, f"HDFS path {path}")
-    name, message = replies.excerpt(remote.name), replies.excerpt((remote.message or "").partition("\n")[0])
+    name, message = rest.excerpt(remote.name), rest.excerpt((remote.message or "").partition("\n")[0])
     cause = f"HDFS path {path}: {name} ({message})"
     # In a cluster with Kerberos, a standby node wraps its answer in a SecurityException.
     if "StandbyException" in name + message:

@@ -9,9 +9,9 @@ from initializer.core.errors import BadConfig
 from initializer.core.memory_file import memory_file
 from initializer.core.urls import Url
 from initializer.http.tls import Tls
-from initializer.sources import replies
+from initializer.sources import rest
+from initializer.sources.credentials import Login, is_on, login_in
 from initializer.sources.endpoints import checked_endpoint
-from initializer.sources.logins import Login, is_on, login_in
 
 _SECRET_FOLDER = "/var/secrets/kserve-hdfscreds"
 _ACCESS_FIX = "let this user read it, or set KERBEROS_PRINCIPAL and KERBEROS_KEYTAB, or USER_PROXY."
@@ -94,7 +94,7 @@ class HdfsConfig:
     def _headers(self) -> dict[str, str]:
         headers = self._inline.get("HEADERS")
         if not isinstance(headers, dict):
-            headers = replies.optional(dict[str, object], self._text("HEADERS") or "{}")
+            headers = rest.optional(dict[str, object], self._text("HEADERS") or "{}")
         if headers is None:
             raise BadConfig(
                 f"HEADERS in {self._place} is not a JSON object", 'write it as {"name": "value"}.'

@@ -12,7 +12,7 @@ from initializer.core.errors import BadConfig, NotFound, Transient, UnsafeConten
 from initializer.core.paths import clean_path, join, too_many_files
 from initializer.core.types import Entry, Snapshot
 from initializer.core.urls import Url
-from initializer.sources import replies
+from initializer.sources import rest
 from initializer.sources.base import Body, Context, Source
 from initializer.sources.hdfs.client import Unsupported, WebHdfs
 from initializer.sources.hdfs.config import HdfsConfig
@@ -23,19 +23,19 @@ from initializer.sources.paging import Page, pages
 _LATEST = re.compile(r"#LATEST(?:\{(\d{1,2})\})?")
 
 
-class _FileStatus(replies.Document):
+class _FileStatus(rest.Document):
     type: str
     name: str = Field("", alias="pathSuffix")
-    length: replies.ByteCount
-    milliseconds: replies.ByteCount = Field(alias="modificationTime")
+    length: rest.ByteCount
+    milliseconds: rest.ByteCount = Field(alias="modificationTime")
     inode: int = Field(0, alias="fileId")
 
 
-class _Stat(replies.Document):
+class _Stat(rest.Document):
     status: _FileStatus = Field(alias="FileStatus")
 
 
-class _Listing(replies.Document):
+class _Listing(rest.Document):
     statuses: list[_FileStatus] = Field(
         validation_alias=AliasChoices(
             AliasPath("DirectoryListing", "partialListing", "FileStatuses", "FileStatus"),
@@ -45,7 +45,7 @@ class _Listing(replies.Document):
     remaining: int = Field(0, validation_alias=AliasPath("DirectoryListing", "remainingEntries"))
 
 
-class _Home(replies.Document):
+class _Home(rest.Document):
     path: str = Field(alias="Path")
 
 

@@ -8,10 +8,10 @@ from initializer.core.environment import Environment
 from initializer.core.errors import Denied, InitializerError
 from initializer.core.redaction import hide
 from initializer.core.urls import Url
+from initializer.http.client import basic_auth, origin_of
 from initializer.http.response import Response, failure
-from initializer.http.transport import basic_auth, origin_of
 from initializer.sources.base import Context
-from initializer.sources.logins import Netrc
+from initializer.sources.credentials import Netrc
 
 # These differ between two signatures of one URL. Any other parameter may choose the file.
 SIGNING_PARAMETER = re.compile(

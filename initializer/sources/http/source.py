@@ -12,9 +12,9 @@ from initializer.core.errors import BadConfig, NotFound, changed
 from initializer.core.log import log
 from initializer.core.types import Checksum, Encoding, Entry, Snapshot
 from initializer.core.urls import Url
+from initializer.http.client import origin_of
 from initializer.http.response import Response, pinned_body, range_header
 from initializer.http.tls import Tls
-from initializer.http.transport import origin_of
 from initializer.sources.base import Body, Context, Source
 from initializer.sources.dates import http_date
 from initializer.sources.http.body import CheckedBody

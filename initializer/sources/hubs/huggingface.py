@@ -12,11 +12,11 @@ from initializer.core.errors import BadConfig, Denied, InitializerError, NotFoun
 from initializer.core.types import Entry
 from initializer.core.urls import Url
 from initializer.http.response import Response
-from initializer.sources import replies
+from initializer.sources import rest
 from initializer.sources.base import Context, Source
+from initializer.sources.credentials import Login, is_on, login_in, read_token
 from initializer.sources.endpoints import checked_endpoint
 from initializer.sources.hubs.repository import IF_PRIVATE, HubRepository
-from initializer.sources.logins import Login, is_on, login_in, read_token
 from initializer.sources.paging import Page, pages
 
 _NEXT_PAGE = re.compile(r'<[^<>?]*\?([^<>]+)>\s*;\s*rel="?next\b')
@@ -25,17 +25,15 @@ _TOKEN_FIX = "set HF_TOKEN, or HF_TOKEN_PATH to a file, to a token that may read
 _ENDPOINT_FIX = "check HF_ENDPOINT."
 
 
-class _Revision(replies.Document):
+class _Revision(rest.Document):
     sha: str
 
 
-class _Node(replies.Document):
+class _Node(rest.Document):
     type: str
     path: str
     oid: str = ""
-    size: replies.ByteCount | None = Field(
-        None, validation_alias=AliasChoices(AliasPath("lfs", "size"), "size")
-    )
+    size: rest.ByteCount | None = Field(None, validation_alias=AliasChoices(AliasPath("lfs", "size"), "size"))
     lfs_oid: str | None = Field(None, validation_alias=AliasPath("lfs", "oid"))
 
 
@@ -58,10 +56,10 @@ class HuggingFaceSource(HubRepository):
     def _list(self) -> tuple[str, Iterator[Entry | None]]:
         url = f"{self._api}/revision/{quote(self._revision, safe='', errors='replace')}"
         document = self._context.retry(lambda: self._get(url).json())
-        commit = replies.parsed(_Revision, document, f"the revision of {self.uri}", _ENDPOINT_FIX).sha
-        if replies.hex_checksum("git-sha1", self._revision) and commit.lower() != self._revision.lower():
+        commit = rest.parsed(_Revision, document, f"the revision of {self.uri}", _ENDPOINT_FIX).sha
+        if rest.hex_checksum("git-sha1", self._revision) and commit.lower() != self._revision.lower():
             raise NotFound(
-                f"{self._endpoint} offers the commit {replies.excerpt(commit)} in place of {self._revision}",
+                f"{self._endpoint} offers the commit {rest.excerpt(commit)} in place of {self._revision}",
                 "use a mirror that keeps every revision, or name a commit that this one has.",
             )
         self._commit = quote(commit, safe="")
@@ -70,7 +68,7 @@ class HuggingFaceSource(HubRepository):
 
     def _page(self, query: str) -> Page:
         response = self._get(f"{self._api}/tree/{self._commit}?{query or 'recursive=true&expand=false'}")
-        nodes = replies.parsed(list[_Node], response.json(), f"the listing of {self.uri}", _ENDPOINT_FIX)
+        nodes = rest.parsed(list[_Node], response.json(), f"the listing of {self.uri}", _ENDPOINT_FIX)
         # Only the link's query is taken, because a mirror may pass on a link to the Hub itself.
         following = _NEXT_PAGE.search(response.headers.get("link", ""))
         files = [_entry(node) for node in nodes if node.type == "file"]
@@ -82,7 +80,7 @@ class HuggingFaceSource(HubRepository):
 
     def _failure(self, response: Response, subject: str) -> InitializerError:
         code = response.headers.get("x-error-code")
-        detail = replies.excerpt(response.headers.get("x-error-message", ""))
+        detail = rest.excerpt(response.headers.get("x-error-message", ""))
         error = self._login.failure(response, subject, detail)
         asked = f"we asked {self._login.identity}"
         if code == "GatedRepo":
@@ -107,9 +105,9 @@ class HuggingFaceSource(HubRepository):
 def _entry(file: _Node) -> Entry:
     if file.lfs_oid is not None:
         # `file.oid` is then the pointer's. The content's hash is masked until a gate is passed.
-        checksum = replies.hex_checksum("sha256", file.lfs_oid)
+        checksum = rest.hex_checksum("sha256", file.lfs_oid)
     else:
-        checksum = replies.hex_checksum("git-sha1", file.oid) or replies.hex_checksum("git-sha256", file.oid)
+        checksum = rest.hex_checksum("git-sha1", file.oid) or rest.hex_checksum("git-sha256", file.oid)
     version = checksum.value.hex() if checksum else file.oid or None
     return Entry(file.path, file.path, file.size, version, checksum)
 

@@ -12,11 +12,11 @@ from initializer.core.paths import clean_path
 from initializer.core.types import Entry
 from initializer.core.urls import Url
 from initializer.http.response import Response
-from initializer.sources import replies
+from initializer.sources import rest
 from initializer.sources.base import Context, Source
+from initializer.sources.credentials import Login
 from initializer.sources.endpoints import checked_endpoint
 from initializer.sources.hubs.repository import IF_PRIVATE, HubRepository
-from initializer.sources.logins import Login
 
 _SITES = ("https://modelscope.cn", "https://www.modelscope.ai")
 # A listing has no pages, and is cut off at this length with no warning.
@@ -24,18 +24,18 @@ _LONGEST_LISTING = 3000
 _TOKEN_FIX = "set MODELSCOPE_API_TOKEN to a token that may read it."
 
 
-class _Node(replies.Document):
+class _Node(rest.Document):
     model_config = ConfigDict(alias_generator=to_pascal)
 
     type: str
     path: str
-    size: replies.ByteCount | None = None
+    size: rest.ByteCount | None = None
     sha256: str = ""
     # The last commit to change the file, at which it can be read whatever happens to the branch.
     revision: str = ""
 
 
-class _Listing(replies.Document):
+class _Listing(rest.Document):
     success: bool = Field(True, alias="Success")
     message: str = Field("", alias="Message")
     nodes: list[_Node] | None = Field(None, validation_alias=AliasPath("Data", "Files"))
@@ -112,11 +112,9 @@ class ModelScopeSource(HubRepository):
         document = self._context.retry(
             lambda: self._get(f"{self._api}/files?{urlencode(query, errors='replace')}").json()
         )
-        listing = replies.parsed(
-            _Listing, document, f"the listing of {self.uri}", "check MODELSCOPE_ENDPOINT."
-        )
+        listing = rest.parsed(_Listing, document, f"the listing of {self.uri}", "check MODELSCOPE_ENDPOINT.")
         if not listing.success:
-            raise self._not_found(self.uri, replies.excerpt(listing.message))
+            raise self._not_found(self.uri, rest.excerpt(listing.message))
         return listing
 
     def _file_url(self, entry: Entry) -> str:
@@ -124,7 +122,7 @@ class ModelScopeSource(HubRepository):
         return f"{self._api}?{urlencode(query, errors='replace')}"
 
     def _failure(self, response: Response, subject: str) -> InitializerError:
-        detail = replies.error_message(response)
+        detail = rest.error_message(response)
         if response.status == 404:
             return self._not_found(subject, detail or "HTTP 404")
         return self._login.failure(response, subject, detail)
@@ -137,11 +135,11 @@ class ModelScopeSource(HubRepository):
 
 
 def _is_commit(text: str) -> bool:
-    return replies.hex_checksum("git-sha1", text) is not None
+    return rest.hex_checksum("git-sha1", text) is not None
 
 
 def _entry(node: _Node) -> Entry:
-    checksum = replies.hex_checksum("sha256", node.sha256)
+    checksum = rest.hex_checksum("sha256", node.sha256)
     commit = node.revision if _is_commit(node.revision) else None
     version = checksum.value.hex() if checksum else commit
     return Entry(node.path, node.path, node.size, version, checksum, version_id=commit)

@@ -11,12 +11,12 @@ from initializer.core.errors import BadConfig, InitializerError, NotFound
 from initializer.core.paths import too_many_files
 from initializer.core.types import Entry, Snapshot
 from initializer.core.urls import Url
+from initializer.http.client import origin_of
 from initializer.http.redirects import RedirectCache
 from initializer.http.response import Response, pinned_body, range_header
-from initializer.http.transport import origin_of
-from initializer.sources import replies
+from initializer.sources import rest
 from initializer.sources.base import Body, Context, Source
-from initializer.sources.logins import Login
+from initializer.sources.credentials import Login
 
 # To a stranger, a hub answers alike for a private repository and for a missing one.
 IF_PRIVATE = "check the name; if it is private, "
@@ -87,6 +87,6 @@ class HubRepository(Source):
         response = self._redirects.get(url, ranged, ask)
         if response.status in (401, 403, 429):
             at_hub = origin_of(url).shares_credentials_with(origin_of(response.address))
-            explain = self._failure if at_hub else replies.link_failure
+            explain = self._failure if at_hub else rest.link_failure
             raise explain(response, f"{entry.key} in {self.uri}")
         return pinned_body(response, entry, start, end)

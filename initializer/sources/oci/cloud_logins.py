@@ -13,7 +13,7 @@ from initializer.core.errors import BadConfig, Denied, NotFound
 from initializer.core.log import log
 from initializer.core.redaction import hide
 from initializer.http.response import failure
-from initializer.sources import replies
+from initializer.sources import rest
 from initializer.sources.base import Context
 from initializer.sources.oci.credentials import Credentials
 
@@ -68,7 +68,7 @@ def _ecr(context: Context, region: str) -> Credentials:
     if document is None:
         return Credentials(f"give the pod an AWS identity, {_PULL_SECRET}")
     fix = "check AWS_ENDPOINT_URL_ECR, and any proxy on the way."
-    logins = replies.parsed(_EcrAnswer, document, "ECR's login", fix)["authorizationData"]
+    logins = rest.parsed(_EcrAnswer, document, "ECR's login", fix)["authorizationData"]
     try:
         user, password = base64.b64decode(logins[0]["authorizationToken"]).decode().split(":", 1)
     except (IndexError, ValueError):
@@ -102,7 +102,7 @@ def _acr(context: Context, host: str) -> Credentials:
     )
     subject, fix = f"the login of {host}", f"check the name, and give the role AcrPull to {identity}."
     if response.status != 200:
-        raise failure(response, subject, detail=replies.error_message(response), denied_fix=fix)
-    answer = replies.parsed(_AcrAnswer, response.json(), subject, "check any proxy on the way.")
+        raise failure(response, subject, detail=rest.error_message(response), denied_fix=fix)
+    answer = rest.parsed(_AcrAnswer, response.json(), subject, "check any proxy on the way.")
     hide(answer["refresh_token"])
     return Credentials(fix, _ACR_USER, answer["refresh_token"])

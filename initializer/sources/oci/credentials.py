@@ -10,8 +10,8 @@ from pydantic import AliasChoices, ConfigDict, Field
 from initializer.core.environment import Environment
 from initializer.core.log import log
 from initializer.core.redaction import hide
-from initializer.sources import replies
-from initializer.sources.logins import Login
+from initializer.sources import rest
+from initializer.sources.credentials import Login
 from initializer.sources.oci.reference import Reference, canonical_host
 
 _KSERVE_CONFIG = "/mnt/oci-fetch-auth/config.json"
@@ -46,7 +46,7 @@ class Credentials:
         )
 
 
-class _Login(replies.Document):
+class _Login(rest.Document):
     username: str = ""
     password: str = ""
     auth: str = ""
@@ -54,7 +54,7 @@ class _Login(replies.Document):
     registrytoken: str = ""
 
 
-class _DockerConfig(replies.Document):
+class _DockerConfig(rest.Document):
     # The older .dockercfg has its hosts at the top.
     model_config = ConfigDict(extra="allow")
 

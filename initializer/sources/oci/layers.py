@@ -10,7 +10,7 @@ from initializer.core.errors import BadConfig, NotFound
 from initializer.core.log import log
 from initializer.core.text import some_of
 from initializer.core.types import Entry
-from initializer.sources import replies
+from initializer.sources import rest
 from initializer.sources.oci.reference import parse_digest
 
 MEDIA_TYPES = (
@@ -35,28 +35,28 @@ _METADATA = ("org.cncf.model.file.metadata+json", "org.cnai.model.file.metadata+
 _FOLDER_FLAGS = ("io.deis.oras.content.unpack", "land.oras.content.unpack")
 
 
-class _Platform(replies.Document):
+class _Platform(rest.Document):
     os: str = ""
     architecture: str = ""
 
 
-class _Descriptor(replies.Document):
+class _Descriptor(rest.Document):
     media_type: str = Field("", alias="mediaType")
     digest: str = ""
-    size: replies.ByteCount = 0
+    size: rest.ByteCount = 0
     platform: _Platform | None = None
     annotations: dict[str, str] = Field(default_factory=dict)
 
 
 class _Layer(_Descriptor):
-    size: replies.ByteCount
+    size: rest.ByteCount
 
 
-class _FileMetadata(replies.Document):
+class _FileMetadata(rest.Document):
     mode: int = 0
 
 
-class ImageManifest(replies.Document):
+class ImageManifest(rest.Document):
     """A manifest, or an index of manifests."""
 
     manifests: list[_Descriptor] | None = None
@@ -126,5 +126,5 @@ def _entry(layer: _Layer, number: int, is_image: bool, uri: str) -> Entry | None
 
 
 def _is_executable(notes: dict[str, str]) -> bool:
-    metadata = replies.optional(_FileMetadata, next((notes[key] for key in _METADATA if key in notes), ""))
+    metadata = rest.optional(_FileMetadata, next((notes[key] for key in _METADATA if key in notes), ""))
     return bool(metadata and metadata.mode & 0o100)

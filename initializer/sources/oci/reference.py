@@ -6,7 +6,7 @@ from typing import NamedTuple
 from initializer.core.errors import BadConfig
 from initializer.core.types import Checksum
 from initializer.core.urls import Url
-from initializer.sources import replies
+from initializer.sources import rest
 
 DOCKER_HUB = "registry-1.docker.io"
 
@@ -50,10 +50,10 @@ def canonical_host(host: str) -> str:
 
 def parse_digest(digest: str) -> Checksum:
     algorithm, _, digits = digest.partition(":")
-    checksum = replies.hex_checksum("sha512" if algorithm == "sha512" else "sha256", digits)
+    checksum = rest.hex_checksum("sha512" if algorithm == "sha512" else "sha256", digits)
     if not checksum or checksum.algorithm != algorithm:
         raise BadConfig(
-            f"{replies.excerpt(digest)} is not a digest that can be checked",
+            f"{rest.excerpt(digest)} is not a digest that can be checked",
             "use a whole sha256: or sha512: one.",
         )
     return checksum

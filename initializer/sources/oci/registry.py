@@ -12,13 +12,13 @@ from initializer.core.errors import BadConfig, Denied, InitializerError, NotFoun
 from initializer.core.log import log
 from initializer.core.redaction import hide
 from initializer.core.urls import Url
+from initializer.http.client import REDIRECTS, origin_of
 from initializer.http.redirects import RedirectCache
 from initializer.http.response import Response
 from initializer.http.tls import NotTls, Tls
-from initializer.http.transport import REDIRECTS, origin_of
-from initializer.sources import replies
+from initializer.sources import rest
 from initializer.sources.base import Context
-from initializer.sources.logins import is_on
+from initializer.sources.credentials import is_on
 from initializer.sources.oci.cloud_logins import cloud_login
 from initializer.sources.oci.credentials import find_credentials
 from initializer.sources.oci.reference import Reference
@@ -27,7 +27,7 @@ _PARAMETER = re.compile(r'\b(\w+)\s*=\s*(?:"([^"]*)"|([^\s,]+))')
 _INSECURE = "KSERVE_OCI_INSECURE_REGISTRY"
 
 
-class _Token(replies.Document):
+class _Token(rest.Document):
     token: str = ""
     access_token: str = ""
 
@@ -92,8 +92,8 @@ class RegistryClient:
 
     def failure(self, response: Response, subject: str) -> InitializerError:
         if origin_of(response.address) != origin_of(self._url("")):
-            return replies.link_failure(response, subject)
-        detail = replies.error_message(response)
+            return rest.link_failure(response, subject)
+        detail = rest.error_message(response)
         if response.status == 404:
             return NotFound(
                 f"the registry has no {subject} ({detail or 'HTTP 404'})",
@@ -137,7 +137,7 @@ class RegistryClient:
         return {"Authorization": f"Bearer {login.registry_token or self._token(parameters, basic)}"}
 
     def _token(self, parameters: Mapping[str, str], basic: Mapping[str, str]) -> str:
-        realm = replies.link(Url(self._url("")), parameters.get("realm", ""))
+        realm = rest.link(Url(self._url("")), parameters.get("realm", ""))
         refresh = self._credentials.identity_token
         if self._uses_cloud and origin_of(realm) != origin_of(self._url("")):
             basic = {}  # A cloud's token opens more than this registry, so no other host gets it.
@@ -165,9 +165,9 @@ class RegistryClient:
             )
         subject = f"the token service of {self._reference.host}"
         if response.status != 200:
-            raise self._credentials.login.failure(response, subject, replies.error_message(response))
+            raise self._credentials.login.failure(response, subject, rest.error_message(response))
         fix = "check the registry's authentication settings."
-        answer = replies.parsed(_Token, response.json(), f"the answer of {subject}", fix)
+        answer = rest.parsed(_Token, response.json(), f"the answer of {subject}", fix)
         if not (token := answer.token or answer.access_token):
             raise BadConfig(f"the answer of {subject} holds no token", fix)
         hide(token)

@@ -7,7 +7,7 @@ from initializer.core.log import log
 from initializer.core.types import Entry, Snapshot
 from initializer.core.urls import Url
 from initializer.http.response import pinned_body, range_header
-from initializer.sources import replies
+from initializer.sources import rest
 from initializer.sources.base import Body, Context, Source
 from initializer.sources.oci import layers
 from initializer.sources.oci.reference import parse_digest, parse_reference
@@ -54,8 +54,8 @@ class OciSource(Source):
             log.warning("%s; fetching it again", error.cause)
             digest, content = self._context.retry(lambda: self._read_manifest(target))
         fix = "push the model again with a current tool."
-        return digest, replies.parsed(
-            layers.ImageManifest, replies.optional(object, content), f"the manifest of {self.uri}", fix
+        return digest, rest.parsed(
+            layers.ImageManifest, rest.optional(object, content), f"the manifest of {self.uri}", fix
         )
 
     def _read_manifest(self, target: str) -> tuple[str, bytes]:

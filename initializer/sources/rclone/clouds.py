@@ -187,7 +187,7 @@ def _azure_principal(remote: Remote) -> "Principal | None":
 
 
 def _service_principal(path: str) -> _ServicePrincipal:
-    from initializer.sources.replies import parsed
+    from initializer.sources.rest import parsed
 
     fix = "give JSON with appId, tenant and password."
     try:

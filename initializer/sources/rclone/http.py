@@ -10,9 +10,9 @@ from initializer.core.errors import BadConfig, NotFound
 from initializer.core.paths import clean_path, too_many_files
 from initializer.core.types import Entry, Snapshot
 from initializer.core.urls import Url
+from initializer.http.client import REDIRECTS, Transport, basic_auth
 from initializer.http.response import failure
 from initializer.http.tls import Tls
-from initializer.http.transport import REDIRECTS, Transport, basic_auth
 from initializer.sources.base import Body, Context, Source
 from initializer.sources.dates import StoreClock
 from initializer.sources.http.source import HttpSource

@@ -15,7 +15,7 @@ from initializer.core.log import log
 from initializer.core.urls import Url
 from initializer.http.origin import origin_of
 from initializer.sources.base import Context
-from initializer.sources.logins import is_on
+from initializer.sources.credentials import is_on
 from initializer.sources.registries import Resolved
 from initializer.sources.s3.config import S3Config, endpoint_named, is_amazon
 

@@ -9,11 +9,11 @@ from pydantic import Field
 
 from initializer.core.errors import BadConfig, Corrupt, InitializerError, NotFound
 from initializer.core.urls import Url
-from initializer.http.transport import origin_of
-from initializer.sources import replies
+from initializer.http.client import origin_of
+from initializer.sources import rest
 from initializer.sources.base import Context
+from initializer.sources.credentials import Login, read_token
 from initializer.sources.endpoints import checked_endpoint
-from initializer.sources.logins import Login, read_token
 from initializer.sources.registries import Resolved
 from initializer.sources.registries.service import Service, unknown
 
@@ -24,7 +24,7 @@ _VERSION_PARAMETER = re.compile("version|revision|alias|^(rev|ref|tag)$", re.I)
 _PAGE = {"pageSize": 1000}
 
 
-class _Record(replies.Document):
+class _Record(rest.Document):
     id: str
     name: str = ""
     uri: str = ""
@@ -32,7 +32,7 @@ class _Record(replies.Document):
     artifact_type: str = Field("model-artifact", alias="artifactType")
 
 
-class _Records(replies.Document):
+class _Records(rest.Document):
     items: list[_Record] = Field(default_factory=list)
 
 

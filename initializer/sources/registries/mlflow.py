@@ -18,7 +18,7 @@ from initializer.core.errors import (
     UploadInProgress,
 )
 from initializer.core.urls import Url
-from initializer.sources import replies
+from initializer.sources import rest as replies
 from initializer.sources.base import Context
 from initializer.sources.registries import Resolved, mlflow_connection
 from initializer.sources.registries.service import Service, unknown

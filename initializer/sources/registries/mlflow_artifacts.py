@@ -25,9 +25,9 @@ from initializer.core.log import log
 from initializer.core.paths import clean_path, join
 from initializer.core.types import Entry
 from initializer.core.urls import Url
+from initializer.http.client import origin_of
 from initializer.http.response import Response, failure, pinned_body, range_header
-from initializer.http.transport import origin_of
-from initializer.sources import replies
+from initializer.sources import rest as replies
 from initializer.sources.base import Body, Context, Source
 from initializer.sources.endpoints import checked_endpoint
 from initializer.sources.http import source as http

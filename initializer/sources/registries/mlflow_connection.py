@@ -4,11 +4,11 @@ from dataclasses import replace
 
 from initializer.core.errors import BadConfig
 from initializer.core.urls import Url
+from initializer.http.client import origin_of
 from initializer.http.tls import Tls
-from initializer.http.transport import origin_of
 from initializer.sources.base import Context
+from initializer.sources.credentials import Login, Netrc, login_in
 from initializer.sources.endpoints import checked_endpoint
-from initializer.sources.logins import Login, Netrc, login_in
 from initializer.sources.registries.service import Service
 
 TRACKING, REGISTRY = "MLFLOW_TRACKING_URI", "MLFLOW_REGISTRY_URI"

@@ -8,11 +8,11 @@ from urllib.parse import urlencode
 from initializer.core.documents import to_json
 from initializer.core.errors import NotFound
 from initializer.core.text import some_of
+from initializer.http.client import Transport
 from initializer.http.response import Response
-from initializer.http.transport import Transport
-from initializer.sources import replies
+from initializer.sources import rest
 from initializer.sources.base import Context
-from initializer.sources.logins import Login
+from initializer.sources.credentials import Login
 
 T = TypeVar("T")
 
@@ -41,8 +41,8 @@ class Service:
             response = self.send(f"{path}?{urlencode(query, errors='replace')}".rstrip("?"))
         subject, fix = f"{self.root}/{path}", f"check {self.setting}."
         if response.status == 200:
-            return replies.parsed(kind, response.json(), f"the answer of {subject}", fix)
-        detail = replies.error_message(response)
+            return rest.parsed(kind, response.json(), f"the answer of {subject}", fix)
+        detail = rest.error_message(response)
         if response.status == 404:
             raise NotFound(
                 f"nothing found at {subject} ({detail or 'HTTP 404'})", f"check the URI and {self.setting}."

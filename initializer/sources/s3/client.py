@@ -16,7 +16,7 @@ from initializer.core.redaction import hide
 from initializer.http.response import Response, range_header
 from initializer.sources.base import Context
 from initializer.sources.s3.config import S3Config
-from initializer.sources.s3.refusals import Action, Circumstances, Refusal, error_for
+from initializer.sources.s3.errors import Action, Circumstances, Refusal, error_for
 from initializer.sources.s3.route import Route, stop_before_signing
 from initializer.sources.s3.session import AwsSession
 

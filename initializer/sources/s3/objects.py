@@ -10,8 +10,8 @@ from initializer.core.types import Checksum, Entry
 from initializer.http.response import Response, pinned_body, range_header
 from initializer.sources.s3.checksums import Offered, are_md5s, bare_etag, is_minio, readings, uploaders_md5
 from initializer.sources.s3.client import S3Client
+from initializer.sources.s3.errors import Refusal
 from initializer.sources.s3.listing import parse_page
-from initializer.sources.s3.refusals import Refusal
 
 _WITH_CHECKSUM = {"x-amz-checksum-mode": "ENABLED"}
 _AS_STORED = {"accept-encoding": "gzip"}

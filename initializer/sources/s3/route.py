@@ -14,7 +14,7 @@ from botocore import UNSIGNED
 from botocore.awsrequest import AWSRequest, AWSResponse
 from botocore.exceptions import InvalidRegionError
 
-from initializer.sources.s3.refusals import Refusal
+from initializer.sources.s3.errors import Refusal
 
 _ANY_KEY = "key"
 _OPERATION = "GetObject"

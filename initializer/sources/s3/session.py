@@ -25,7 +25,7 @@ from initializer.http.proxy import as_botocore_reads
 from initializer.http.tls import Tls
 from initializer.sources.base import Context
 from initializer.sources.s3.config import S3Config, endpoint_named, is_amazon, sdk_variables
-from initializer.sources.s3.refusals import Identity, is_retryable
+from initializer.sources.s3.errors import Identity, is_retryable
 from initializer.sources.s3.sdk_data import shared_loader
 from initializer.sources.sdk_environment import sdk_environment
 

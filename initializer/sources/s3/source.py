@@ -17,9 +17,9 @@ from initializer.sources.pins import VersionedStore
 from initializer.sources.s3.checksums import bare_etag, is_hash
 from initializer.sources.s3.client import S3Client
 from initializer.sources.s3.config import S3Config
+from initializer.sources.s3.errors import Refusal
 from initializer.sources.s3.listing import NotAListing, parse_page, seconds_of
 from initializer.sources.s3.objects import Objects, size_of
-from initializer.sources.s3.refusals import Refusal
 from initializer.sources.s3.uploads import Uploads
 
 # MinIO stores no key with "//" or "..", and refuses to look for one.

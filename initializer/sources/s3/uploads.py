@@ -14,8 +14,8 @@ from initializer.core.log import log
 from initializer.core.retry import Cancelled
 from initializer.sources.dates import iso_date
 from initializer.sources.s3.client import S3Client
+from initializer.sources.s3.errors import Refusal
 from initializer.sources.s3.listing import fields_of, tag_of
-from initializer.sources.s3.refusals import Refusal
 
 T = TypeVar("T")
 R = TypeVar("R")

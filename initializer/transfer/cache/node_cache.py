@@ -12,10 +12,10 @@ from initializer.core.text import human_size
 from initializer.core.types import Checksum
 from initializer.fs import limits
 from initializer.fs.files import RoomFreed, is_out_of_space, read_file, remove_file
-from initializer.fs.staged import StagedFile
+from initializer.fs.staging import StagedFile
 from initializer.sources.base import Item
+from initializer.transfer.cache.download_lock import Turns
 from initializer.transfer.cache.store import Record, Store, identity_of
-from initializer.transfer.cache.turns import Turns
 from initializer.transfer.checksums import Digests
 from initializer.transfer.progress import Progress
 

@@ -21,11 +21,11 @@ from typing import NamedTuple
 from initializer.core.log import log
 from initializer.core.types import Entry
 from initializer.fs import limits
+from initializer.fs.directory import FILE_MODE, FOLDER_MODE, Folder, current_umask
 from initializer.fs.files import free_on_volume, make_folder, read_descriptor
-from initializer.fs.folder import FILE_MODE, FOLDER_MODE, Folder, current_umask
 from initializer.fs.mutex import Mutex
-from initializer.fs.pages import PageFlusher
-from initializer.fs.staged import create_file, write_at
+from initializer.fs.pagecache import PageFlusher
+from initializer.fs.staging import create_file, write_at
 
 _FICLONE = 0x40049409
 _ABANDONED_AFTER_SECONDS = 600

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 import initializer
-from initializer.fs.folder import Folder
+from initializer.fs.directory import Folder
 from tests.commands.watch.sidecar import (
     NEW,
     OLD,

@@ -9,7 +9,7 @@ import random
 import pytest
 
 from initializer.core.errors import Mismatch
-from initializer.fs.staged import StagedFile, StagedTree
+from initializer.fs.staging import StagedFile, StagedTree
 from initializer.policy.signature.signers import TrustedSigners
 from initializer.policy.signature.verification import verify_signature
 from tests.policy.signature.keys import make_authority, make_identity

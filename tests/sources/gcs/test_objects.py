@@ -14,7 +14,7 @@ from initializer.core.errors import BadConfig
 from initializer.core.types import Checksum
 from initializer.sources.gcs.objects import Listing, checksum_in, page_of
 from initializer.sources.paging import Page
-from initializer.sources.replies import parsed
+from initializer.sources.rest import parsed
 from tests.support.proxy import FaultProxy, Reply
 
 QUICK = settings(derandomize=True, database=None, deadline=None, max_examples=60)

@@ -18,7 +18,7 @@ from initializer import Settings
 from initializer.core.retry import Retry
 from initializer.core.types import Entry
 from initializer.fs.mutex import Mutex
-from initializer.transfer.cache import turns
+from initializer.transfer.cache import download_lock
 from initializer.transfer.cache.store import Record, Store
 from tests.fs.dated_store import DatedStore, env_for
 from tests.fs.mounting import SHELL_COMMAND, in_namespace
@@ -171,9 +171,9 @@ def test_a_holder_that_trickles_is_named_and_outlived(bucket, proxy, tmp_path, c
 
 @pytest.mark.parametrize(("grace", "waits_it_out"), [(60, True), (0.1, False)])
 def test_a_lively_holder_is_waited_for_but_not_without_end(tmp_path, monkeypatch, grace, waits_it_out):
-    monkeypatch.setattr(turns, "_GRACE_SECONDS", grace)
+    monkeypatch.setattr(download_lock, "_GRACE_SECONDS", grace)
     clock = iter(range(10**6))
-    monkeypatch.setattr(turns, "time", SimpleNamespace(monotonic=lambda: next(clock)))
+    monkeypatch.setattr(download_lock, "time", SimpleNamespace(monotonic=lambda: next(clock)))
     holder, waiter = Mutex(str(tmp_path / "mutex")), Mutex(str(tmp_path / "mutex"))
     assert holder.try_acquire()
 
@@ -182,7 +182,7 @@ def test_a_lively_holder_is_waited_for_but_not_without_end(tmp_path, monkeypatch
             now = next(clock)
             holder.release() if now > 40 else os.utime(tmp_path / "mutex", (now, now))
 
-    taking = turns.Turns(Watching(Settings()), lambda: 0)
+    taking = download_lock.Turns(Watching(Settings()), lambda: 0)
     with taking.turn(waiter, Entry("a", "a", 1, "1")):
         assert waiter.held == waits_it_out
     taking.close()

@@ -6,10 +6,10 @@ from typing import BinaryIO
 from initializer import servers
 from initializer.core.settings import Settings
 from initializer.layout.api import Tree
-from initializer.layout.draft import Draft
+from initializer.layout.editor import Draft
 from initializer.layout.fitting import fit
 from initializer.layout.names import WEIGHT_SUFFIXES
-from initializer.layout.verdict import Verdict
+from initializer.layout.report import Verdict
 
 _SMALL = 2**20
 

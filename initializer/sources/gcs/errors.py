@@ -5,7 +5,7 @@ from typing_extensions import TypedDict
 
 from initializer.core.errors import Denied, Transient
 from initializer.http.response import Response, failure
-from initializer.sources import replies
+from initializer.sources import rest
 from initializer.sources.identity import ANONYMOUS, Attempt
 
 # Downloads explain a failure in plain text, with no code, so these are matched against the message.
@@ -66,6 +66,6 @@ def judge(subject: str, permission: str, how_to_sign_in: str, attempt: Attempt) 
 
 def _message(response: Response) -> str:
     text = response.error_text().strip()
-    if body := replies.optional(_ErrorBody, text):
-        return replies.excerpt(body["error"]["message"])
-    return "" if text.startswith(("<", "{")) else replies.excerpt(text)
+    if body := rest.optional(_ErrorBody, text):
+        return rest.excerpt(body["error"]["message"])
+    return "" if text.startswith(("<", "{")) else rest.excerpt(text)

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Sequence
 
 from initializer.core.paths import join
-from initializer.layout.draft import CannotArrange, Draft
+from initializer.layout.editor import CannotArrange, Draft
 from initializer.layout.names import folder_of, is_number, listed, name_of, outermost, suffix_of
 from initializer.servers import MODEL_NAME
 

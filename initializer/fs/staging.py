@@ -14,9 +14,9 @@ from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import BinaryIO, TypeVar
 
+from initializer.fs.directory import FILE_MODE, Folder, current_umask
 from initializer.fs.files import read_descriptor, remove_file
-from initializer.fs.folder import FILE_MODE, Folder, current_umask
-from initializer.fs.pages import PageFlusher
+from initializer.fs.pagecache import PageFlusher
 from initializer.fs.work_area import WorkArea
 
 T = TypeVar("T")

@@ -13,8 +13,8 @@ from collections.abc import Iterator
 
 from initializer.core.types import Algorithm
 from initializer.fs.files import CHUNK, read_range, sha256_of
-from initializer.fs.pages import release
-from initializer.fs.staged import StagedFile, create_file, write_at
+from initializer.fs.pagecache import release
+from initializer.fs.staging import StagedFile, create_file, write_at
 from initializer.fs.work_area import WorkArea
 from initializer.transfer.checksums import CRCS, Crc, Data, crc_functions
 

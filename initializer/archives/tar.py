@@ -6,8 +6,8 @@ import tarfile
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from initializer.archives.compression import Damaged, Stream
 from initializer.archives.members import LONGEST_LINK, Member
-from initializer.archives.streams import Damaged, Stream
 from initializer.fs.files import CHUNK
 
 # tarfile keeps a member's long names, extended headers and sparse map in memory, at whatever size they claim.

@@ -13,9 +13,9 @@ import zipfile
 import zlib
 from collections.abc import Iterator
 
-from initializer.archives import streams
+from initializer.archives import compression as streams
+from initializer.archives.compression import Damaged, Readable, Stream, WindowTooLarge
 from initializer.archives.members import LONGEST_LINK, Member
-from initializer.archives.streams import Damaged, Readable, Stream, WindowTooLarge
 from initializer.archives.tally import Tally
 from initializer.fs.files import CHUNK
 

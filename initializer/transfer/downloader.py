@@ -12,19 +12,19 @@ from initializer.core.errors import Corrupt, RangeIgnored, SourceChanged
 from initializer.core.log import log
 from initializer.core.retry import Cancelled, Retry
 from initializer.core.settings import Settings
-from initializer.fs import pages
+from initializer.fs import pagecache
 from initializer.fs.files import remove_file, require_space
-from initializer.fs.staged import StagedFile
+from initializer.fs.staging import StagedFile
 from initializer.fs.work_area import WorkArea
 from initializer.sources.base import Item
 from initializer.transfer.acceptance import DAMAGE_FIX, Doubtful, Hints, verified
 from initializer.transfer.budget import MIB, Budget
 from initializer.transfer.download import Download, Unverified
-from initializer.transfer.ledger import Ledger
+from initializer.transfer.multipart import PartFetcher
 from initializer.transfer.pace import Pace
-from initializer.transfer.parts import PartFetcher
 from initializer.transfer.progress import Progress
 from initializer.transfer.reader import can_resume, chunk_size
+from initializer.transfer.resume import Ledger
 from initializer.transfer.stream import fetch_stream, hash_in_place
 from initializer.transfer.workers import Workers
 
@@ -81,7 +81,7 @@ class Engine:
         for item in items:
             if not item.entry.link_to:
                 held = os.lstat(self._area.location(item.name)).st_blocks * 512 if item.name in staged else 0
-                needed += max(0, -(-(item.entry.size or 0) // pages.BLOCK) * pages.BLOCK - held)
+                needed += max(0, -(-(item.entry.size or 0) // pagecache.BLOCK) * pagecache.BLOCK - held)
         require_space(self._area.folder, needed, "the model")
 
     def _fetch_all(self, items: Sequence[Item], arrived: Arrived) -> list[tuple[Item, Doubtful]]:
@@ -95,7 +95,7 @@ class Engine:
             (large if _wants_parts(item) else small).append(item)
         total = sum(item.entry.size or 0 for item in items)
         self._model_size = max(self._model_size, total)
-        keeps_pages = pages.expect(self._model_size or None)
+        keeps_pages = pagecache.expect(self._model_size or None)
         budget, progress = Budget.here(self._settings.connections), Progress(total)
         connections = threading.Semaphore(budget.connections)
         # Parts that bypass the page cache are too short to be asked for one at a time.

@@ -12,8 +12,8 @@ from initializer.core.log import log
 from initializer.core.redaction import hide
 from initializer.core.settings import boolean
 from initializer.core.urls import Url
+from initializer.http.client import basic_auth
 from initializer.http.response import Response, failure
-from initializer.http.transport import basic_auth
 
 _LONGEST_TOKEN = 2**16
 _SECRET_HEADER = re.compile("auth|token|key|secret|cookie", re.I)

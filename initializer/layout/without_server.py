@@ -5,15 +5,15 @@ from dataclasses import replace
 from initializer import servers
 from initializer.core.layout import Finding
 from initializer.formats import UNKNOWN
-from initializer.layout import loose
-from initializer.layout.draft import Draft
+from initializer.layout import unreferenced_weights
+from initializer.layout.editor import Draft
 from initializer.layout.fitting import fit
 from initializer.layout.judging import DAMAGE, judge
-from initializer.layout.mending import backslash_names
 from initializer.layout.names import listed, name_of
+from initializer.layout.normalize import backslash_names
 from initializer.layout.recognition import Recognised, is_adapters, servers_to_ask
+from initializer.layout.report import Verdict
 from initializer.layout.shards import is_left_behind, is_left_out
-from initializer.layout.verdict import Verdict
 
 # These say only that a server looks elsewhere or needs more. The model may suit a server of the user's own.
 _PLACEMENT = frozenset(
@@ -97,12 +97,14 @@ def _damage(draft: Draft, found: Recognised, answers: dict[str, Verdict]) -> lis
             return []
         faults = faults or damage
     if not faults:
-        return loose.check(draft)
+        return unreferenced_weights.check(draft)
     others = (_ask(draft, name) for name in servers.NAMES if name not in answers)
-    if any(_loads_instead(draft, other, found, faults) for other in others) or loose.has_sound_export(draft):
+    if any(
+        _loads_instead(draft, other, found, faults) for other in others
+    ) or unreferenced_weights.has_sound_export(draft):
         return []
     lacks_variables = found.format == "savedmodel" and all(fault.code == "missing-file" for fault in faults)
-    return [] if lacks_variables and loose.has_other_weights(draft) else faults
+    return [] if lacks_variables and unreferenced_weights.has_other_weights(draft) else faults
 
 
 def _loads_instead(draft: Draft, other: Verdict, found: Recognised, faults: list[Finding]) -> bool:

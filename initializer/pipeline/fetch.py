@@ -17,13 +17,13 @@ from initializer.core.errors import (
 )
 from initializer.core.log import log
 from initializer.core.types import Checksum
-from initializer.fs.staged import StagedFile
-from initializer.pipeline import fingerprints, needs, placement, settling
-from initializer.pipeline.selection import Selection
+from initializer.fs.staging import StagedFile
+from initializer.pipeline import fingerprints, placement, references, settling
+from initializer.pipeline.mapping import Selection
 from initializer.pipeline.setup import Root, Run
 from initializer.sources.base import Item
-from initializer.transfer.engine import Engine
-from initializer.transfer.ledger import Ledger
+from initializer.transfer.downloader import Engine
+from initializer.transfer.resume import Ledger
 
 if TYPE_CHECKING:
     from initializer.archives.unpacker import Unpacker
@@ -81,9 +81,9 @@ class Rounds:
         while True:
             try:
                 members = [self._published_members(selection) for selection in selections]
-                needs.skip_unneeded(self._run, self._root)
+                references.skip_unneeded(self._run, self._root)
                 self._fetch(self._missing(members))
-                if needs.follow_references(self._run, self._root, self._open):
+                if references.follow_references(self._run, self._root, self._open):
                     self._fetch(self._missing(members, again=True))
                 if not self._list_again([selection for selection in selections if not selection.is_fixed]):
                     self._complete = True
@@ -158,7 +158,7 @@ class Rounds:
             self._unpacker.expect(missing, self._downloaded)
         self._engine.fetch(missing, self._arrived, self._unpacker.grown if self._unpacker else None)
         if len(missing) > _CROWD:
-            from initializer.http.transport import release_idle_connections
+            from initializer.http.client import release_idle_connections
 
             release_idle_connections()
 

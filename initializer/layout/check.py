@@ -8,13 +8,13 @@ from initializer.core.layout import Finding, Layout
 from initializer.core.settings import Settings
 from initializer.layout import completeness, provenance
 from initializer.layout.api import Arrangement, Tree
-from initializer.layout.draft import CannotArrange, Draft
+from initializer.layout.editor import CannotArrange, Draft
 from initializer.layout.fitting import fit
 from initializer.layout.judging import DAMAGE, MISSING, judge
 from initializer.layout.names import WEIGHT_SUFFIXES
 from initializer.layout.recognition import Recognised, recognise, servers_to_ask
-from initializer.layout.survey import survey
-from initializer.layout.verdict import Verdict
+from initializer.layout.report import Verdict
+from initializer.layout.without_server import survey
 
 _MOST_OF_A_KIND = 100
 _ORDER = {"error": 0, "warning": 1, "info": 2}

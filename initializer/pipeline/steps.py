@@ -14,9 +14,17 @@ from initializer.core.errors import (
 )
 from initializer.core.layout import Layout
 from initializer.layout import Arrangement, examine
-from initializer.pipeline import assembly, fingerprints, listed_checksums, needs, placement, settling, views
+from initializer.pipeline import (
+    assembly,
+    fingerprints,
+    listed_checksums,
+    placement,
+    references,
+    settling,
+    views,
+)
 from initializer.pipeline.assembly import Outcome
-from initializer.pipeline.rounds import open_rounds
+from initializer.pipeline.fetch import open_rounds
 from initializer.pipeline.setup import Root, Run
 from initializer.sources.base import Item
 
@@ -76,8 +84,8 @@ def _needs_every_byte(run: Run, root: Root) -> bool:
 
 
 def _examine_in_store(run: Run, root: Root, is_readable: Callable[[Item], bool]) -> Outcome:
-    needs.follow_references(run, root, partial(views.open_in_store, run))
-    needs.skip_unneeded(run, root)
+    references.follow_references(run, root, partial(views.open_in_store, run))
+    references.skip_unneeded(run, root)
     placement.refuse_clashes(root.items)
     if any(item.packed for item in root.items):
         return Outcome(Arrangement(Layout(kind="tree", path=".")))  # What an archive holds is not known.

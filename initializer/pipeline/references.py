@@ -6,7 +6,7 @@ from typing import BinaryIO
 from initializer import layout
 from initializer.core.log import log
 from initializer.core.text import human_size, some_of
-from initializer.fs.staged import StagedTree
+from initializer.fs.staging import StagedTree
 from initializer.pipeline import views
 from initializer.pipeline.setup import Root, Run
 from initializer.sources.base import Item

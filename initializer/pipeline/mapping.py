@@ -13,10 +13,10 @@ from initializer.core.redaction import printable
 from initializer.core.text import some_of
 from initializer.core.types import Entry, Snapshot
 from initializer.core.urls import Url
-from initializer.fs.published import Published
+from initializer.fs.previous import Published
 from initializer.pipeline import placement, uploads
 from initializer.pipeline.listing import list_source
-from initializer.pipeline.waiting import Waiter
+from initializer.pipeline.wait import Waiter
 from initializer.sources import open_source, url_beside
 from initializer.sources.base import Context, Item, Source
 from initializer.transfer.remote_file import open_remote

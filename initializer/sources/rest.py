@@ -11,8 +11,8 @@ from initializer.core.errors import BadConfig, Denied, InitializerError
 from initializer.core.redaction import scrub
 from initializer.core.types import Algorithm, Checksum
 from initializer.core.urls import Url
+from initializer.http.client import origin_of
 from initializer.http.response import Response, failure
-from initializer.http.transport import origin_of
 
 T = TypeVar("T")
 

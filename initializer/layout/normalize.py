@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from initializer.core.layout import Finding
-from initializer.layout.draft import Draft
+from initializer.layout.editor import Draft
 
 # A mended file is held in memory until it is written.
 _MOST_MENDED = 16 * 2**20

@@ -7,9 +7,10 @@ from itertools import islice
 from initializer.core.layout import Finding
 from initializer.core.paths import join
 from initializer.formats import UNKNOWN, kind_by_name
-from initializer.layout.draft import Draft
+from initializer.layout.editor import Draft
 from initializer.layout.judging import DAMAGE
 from initializer.layout.names import SAVED_MODEL, WEIGHT_SUFFIXES, folder_of, name_of, suffix_of
+from initializer.layout.report import Verdict
 from initializer.layout.shards import (
     incomplete_series,
     is_left_behind,
@@ -17,7 +18,6 @@ from initializer.layout.shards import (
     report_unused_index,
     series_of,
 )
-from initializer.layout.verdict import Verdict
 
 _MOST_CHECKED = 1000
 _MOST_EXPORTS = 16

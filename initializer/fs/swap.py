@@ -11,7 +11,7 @@ import stat
 from collections.abc import Iterable, Iterator
 
 from initializer.core.log import log
-from initializer.fs.folder import Folder
+from initializer.fs.directory import Folder
 from initializer.fs.work_area import WorkArea
 
 _PREFIX = "stand-in-"

@@ -19,7 +19,7 @@ from initializer.core.types import Checksum, Entry
 from initializer.core.version import GENERATOR
 from initializer.fs.files import read_descriptor, sha256_of_chunks
 from initializer.fs.seal import Seal, seal
-from initializer.fs.staged import UNCHECKED, StagedFile
+from initializer.fs.staging import UNCHECKED, StagedFile
 from initializer.fs.workspace import Workspace
 
 if TYPE_CHECKING:

@@ -10,14 +10,14 @@ from contextlib import AbstractContextManager
 from functools import partial
 
 from initializer.core.log import log
-from initializer.fs import pages
-from initializer.fs.staged import create_file
+from initializer.fs import pagecache
+from initializer.fs.staging import create_file
 from initializer.transfer.budget import LARGEST_PART, MIB, Budget, roomy_part_size
 from initializer.transfer.checksums import Digests
 from initializer.transfer.download import Download
-from initializer.transfer.ledger import Ledger
 from initializer.transfer.pace import Pace
 from initializer.transfer.part_sink import OrderedHash, Part, PartSink
+from initializer.transfer.resume import Ledger
 from initializer.transfer.workers import Workers
 
 # Should the store slow down, the other streams get only a window ahead of such a part.
@@ -51,7 +51,9 @@ class PartFetcher:
         self._streams = Workers(budget.streams)
         self._second_hashes = Workers(budget.cpus)
         # One byte more than a part, so that a reply that runs over is seen.
-        self._memory = [pages.aligned_buffer(budget.part_size + 1) for _ in range(budget.held_parts * direct)]
+        self._memory = [
+            pagecache.aligned_buffer(budget.part_size + 1) for _ in range(budget.held_parts * direct)
+        ]
         # Pages that are mapped cannot be dropped, so none are where memory is short.
         self._mappings = threading.Semaphore(0 if direct else budget.mappings)
         self._active: set[int] = set()
@@ -64,7 +66,7 @@ class PartFetcher:
         digests = download.new_digests()
         hashing = OrderedHash(digests, self._second_hashes if self._budget.cpus > 1 else None, self._mappings)
         descriptor = create_file(download.location, executable=download.entry.executable, keep=True)
-        flusher, abandoned = pages.PageFlusher(descriptor), threading.Event()
+        flusher, abandoned = pagecache.PageFlusher(descriptor), threading.Event()
         queue: deque[Part] = deque()
         self._active.add(descriptor)
 
@@ -91,7 +93,7 @@ class PartFetcher:
         try:
             kept = list(self._ledger.take_spans(download.location, descriptor))
             os.ftruncate(descriptor, size)
-            pages.reserve(descriptor, size)
+            pagecache.reserve(descriptor, size)
             waiting = deque(divide(size, kept, self._part_size))
             while waiting or queue:
                 request_more(waiting)
@@ -113,7 +115,7 @@ class PartFetcher:
             abandoned.set()
             for part in queue:
                 # Its stream may still write to the buffer, so the next part gets a new one.
-                self._leave_window(part.memory and pages.aligned_buffer(len(part.memory)))
+                self._leave_window(part.memory and pagecache.aligned_buffer(len(part.memory)))
             self._active.discard(descriptor)
             os.close(descriptor)
 
@@ -160,7 +162,7 @@ def divide(size: int, kept: Sequence[tuple[int, int]], part_size: int) -> Iterat
     """
     cursor = 0
     for start, end in [*kept, (size, size)]:
-        kept_up_to = min(end, size - 1) // pages.BLOCK * pages.BLOCK
+        kept_up_to = min(end, size - 1) // pagecache.BLOCK * pagecache.BLOCK
         for stop, missing in ((min(start, size), True), (kept_up_to, False)):
             while cursor < stop:
                 yield cursor, (cursor := min(cursor + part_size, stop)), missing

@@ -9,8 +9,8 @@ from initializer.core.layout import Change, Finding, Layout
 from initializer.core.paths import is_reserved, join, parents
 from initializer.core.settings import Settings
 from initializer.layout.api import Arrangement, Tree
-from initializer.layout.contents import Contents
 from initializer.layout.names import folder_of
+from initializer.layout.view import Contents
 
 
 class CannotArrange(Exception):
