@@ -14,9 +14,9 @@ from initializer.archives.members import Extracted, Member
 from initializer.archives.tally import Tally
 from initializer.archives.tar import holds_a_header, tar_members
 from initializer.core import paths
-from initializer.core.archive_names import is_compressed_file, without_archive_suffix
 from initializer.core.errors import Corrupt, UnsafeContent
 from initializer.core.log import log
+from initializer.core.paths import is_compressed_file, without_archive_suffix
 from initializer.core.settings import Settings
 from initializer.fs.files import CHUNK, read_file, remove_file
 from initializer.fs.staging import MadeFiles, StagedFile

@@ -10,7 +10,7 @@ from typing import NoReturn
 from initializer.cli.help import COMMANDS, flag_for
 from initializer.core.environment import Environment, is_service_variable
 from initializer.core.errors import BadConfig
-from initializer.core.redaction import entered
+from initializer.core.log import entered
 from initializer.core.settings import DEFAULT_DESTINATION, OPTIONS, Settings, checked, variable_for
 from initializer.core.version import GENERATOR
 

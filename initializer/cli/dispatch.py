@@ -11,8 +11,7 @@ from initializer.core import documents
 from initializer.core.environment import Environment
 from initializer.core.errors import BadConfig, Mismatch
 from initializer.core.layout import Layout
-from initializer.core.log import log
-from initializer.core.redaction import printable
+from initializer.core.log import log, printable
 from initializer.core.settings import DEFAULT_DESTINATION, variable_for
 from initializer.core.text import human_size, some_of
 from initializer.core.version import GENERATOR, __version__

@@ -10,8 +10,7 @@ from initializer.core.manifest import Manifest
 from initializer.core.settings import DEFAULT_DESTINATION, Settings
 from initializer.pipeline import nesting, steps
 from initializer.pipeline.job import Job
-from initializer.pipeline.publishing import publish_all
-from initializer.pipeline.report import log_outcome, log_sources
+from initializer.pipeline.publishing import log_outcome, log_sources, publish_all
 from initializer.pipeline.setup import open_run
 
 

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from initializer.core import redaction
+from initializer.core import log
 from initializer.core.errors import BadConfig
 from initializer.core.settings import boolean, parse_setting
 
@@ -22,7 +22,7 @@ class Environment(Mapping[str, str]):
     def __init__(self, variables: Mapping[str, str] | None = None) -> None:
         pairs = (os.environ if variables is None else variables).items()
         self._variables = {name: value.strip() for name, value in pairs if value.strip()}
-        redaction.hide_environment(self._variables)
+        log.hide_environment(self._variables)
 
     def __getitem__(self, name: str) -> str:
         return self._variables[name]
@@ -52,7 +52,7 @@ class Environment(Mapping[str, str]):
         """KServe's storage secret with its overrides, if it is for one of these store types."""
         merged = self.json_object("STORAGE_CONFIG") | self.json_object("STORAGE_OVERRIDE_CONFIG")
         config = {key: value for key, value in merged.items() if value not in (None, "")}
-        redaction.hide_environment({key: str(value) for key, value in config.items()})
+        log.hide_environment({key: str(value) for key, value in config.items()})
         return config if str(config.get("type")).strip() in types else {}
 
     def storage_config(self, *types: str) -> dict[str, str]:

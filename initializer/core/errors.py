@@ -2,7 +2,7 @@
 
 from typing import ClassVar
 
-from initializer.core.redaction import scrub
+from initializer.core.log import scrub
 
 
 class InitializerError(Exception):

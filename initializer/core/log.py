@@ -1,8 +1,76 @@
-"""The one logger. The command gives it a handler; a program that imports us brings its own."""
+"""The second line of defence for messages: removes secrets that a library or a server has echoed.
+
+Our own messages hold addresses only as `Url`, which cannot print a secret. Nothing here may touch
+stored data, since a value that looks secret can also be part of a model's name.
+"""
 
 import logging
+import re
+import threading
+from collections.abc import Mapping
+from urllib.parse import quote
 
-from initializer.core.redaction import scrub
+from initializer.core.urls import Url
+
+_SECRET_NAME = re.compile(r"SECRET|TOKEN(?!I[SZ]ER)|PASS|_KEY$|CONNECTION_STRING|_SAS_URL$", re.I)
+_PUBLIC_NAME = re.compile(r"_(FILE|DIR|PATH|CREDENTIALS)$", re.I)
+_USERINFO = re.compile(r"(?<!models)(?<!mlflow)(://)[^/\s]*@")
+_QUERY = re.compile(r"(https?://[^\s?]*)\?\S*[^\s'\".,:;)]", re.I)
+_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+# Shorter values ("true", "minio") would blank out ordinary words.
+_SHORTEST_SECRET = 6
+# `watch` is handed new tokens for months, and the oldest have long expired.
+_MOST_TOKENS = 1000
+
+_lock = threading.Lock()
+_given: set[str] = set()
+_tokens: dict[str, None] = {}
+
+
+def hide(secret: str | None, *, lasting: bool = False) -> None:
+    """Have `scrub` remove this value. Unless it is `lasting`, newer ones displace it in the end."""
+    secret = (secret or "").strip()
+    if len(secret) < _SHORTEST_SECRET:
+        return
+    with _lock:
+        for spelling in (secret, quote(secret, safe="", errors="replace")):
+            if lasting:
+                _given.add(spelling)
+            else:
+                _tokens[spelling] = _tokens.pop(spelling, None)
+        while len(_tokens) > _MOST_TOKENS:
+            del _tokens[next(iter(_tokens))]
+
+
+def hide_environment(env: Mapping[str, str]) -> None:
+    for name, value in env.items():
+        if _SECRET_NAME.search(name) and not _PUBLIC_NAME.search(name):
+            hide(value, lasting=True)
+
+
+def entered(text: str) -> Url:
+    """Parse an address that the user gave, and hide its secrets in case a server repeats them."""
+    url = Url.typed(text)
+    for secret in url.secrets:
+        hide(secret, lasting=True)
+    return url
+
+
+def printable(text: str) -> str:
+    """Escape what could forge a log line or drive a terminal."""
+    return _UNPRINTABLE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+
+
+def scrub(text: str) -> str:
+    # Without the lock, as a signal handler logs too. Copying a set or a dict is one step.
+    found = [secret for secret in (*_given.copy(), *_tokens.copy()) if secret in text]
+    for secret in sorted(found, key=len, reverse=True):
+        text = text.replace(secret, "***")
+    # A library may quote an address that never passed through `Url`.
+    return printable(_QUERY.sub(r"\1", _USERINFO.sub(r"\1", text)))
+
+
+# MERGED: The one logger. The command gives it a handler; a program that imports us brings its own.
 
 
 def _scrub_record(record: logging.LogRecord) -> bool:

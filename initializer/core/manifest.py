@@ -11,9 +11,8 @@ from dataclasses import dataclass, replace
 from typing import BinaryIO, Literal
 
 from initializer.core import documents, paths
-from initializer.core.discovered import Discovered
 from initializer.core.errors import BadDestination, Corrupt, NotFound
-from initializer.core.layout import Layout
+from initializer.core.layout import Discovered, Layout
 
 _MAX_RECORD_BYTES = 2**16
 

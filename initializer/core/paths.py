@@ -1,8 +1,29 @@
 """Turns names from stores and archives, which are untrusted, into paths that stay inside DEST."""
 
+import re
 from collections.abc import Collection, Iterator
 
 from initializer.core.errors import UnsafeContent
+
+# MERGED: Which names are archives. Models that merely are zips inside (.pt, .mar, .keras, .npz) are not.
+
+_TAR = r"\.tar(\.(gz|bz2|xz|zst|zstd))?|\.(tgz|tbz2?|txz|tzst)"
+_ARCHIVE = re.compile(rf"(?<=.)({_TAR}|\.(zip|gz|bz2|xz|zst))$", re.IGNORECASE)
+_COMPRESSED_ONLY = re.compile(r"(?<!\.tar)\.(gz|bz2|xz|zst)$", re.IGNORECASE)
+
+
+def is_archive(name: str) -> bool:
+    return bool(_ARCHIVE.search(name))
+
+
+def is_compressed_file(name: str) -> bool:
+    """Such as model.bin.gz, whose name promises one file."""
+    return bool(_COMPRESSED_ONLY.search(name))
+
+
+def without_archive_suffix(name: str) -> str:
+    return _ARCHIVE.sub("", name)
+
 
 MANIFEST = ".model-manifest"
 MUTEX = ".initializer-lock"

@@ -6,9 +6,9 @@ from typing import Any
 
 from initializer import layout
 from initializer.core.compat import PROFILES
-from initializer.core.discovered import Discovered, DiscoveredSetting
 from initializer.core.environment import Environment
 from initializer.core.errors import BadConfig, InitializerError
+from initializer.core.layout import Discovered, DiscoveredSetting
 from initializer.core.log import log
 from initializer.core.settings import Settings, variable_for
 from initializer.discovery import inference

@@ -4,7 +4,7 @@ import posixpath
 from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
 
-from initializer.core.discovered import DiscoveredSetting
+from initializer.core.layout import DiscoveredSetting
 from initializer.core.paths import parents
 from initializer.core.settings import DEFAULT_DESTINATION, Settings
 from initializer.discovery.container import PREDICTOR, ServerContainer, paths_in

@@ -16,7 +16,7 @@ from pydantic import BaseModel, Field, ValidationError
 
 from initializer.core.environment import Environment
 from initializer.core.errors import BadConfig, NotFound
-from initializer.core.redaction import hide
+from initializer.core.log import hide
 from initializer.core.retry import Retry
 from initializer.core.settings import Settings
 from initializer.discovery.container import ANY_NAME, PREDICTOR, ServerContainer

@@ -9,10 +9,10 @@ from typing import NamedTuple
 from initializer.core.layout import Finding
 from initializer.core.text import some_of
 from initializer.formats.kinds import UNKNOWN, kind_by_content, stand_in
-from initializer.formats.missing import Missing
 from initializer.formats.reading import (
     UPLOAD_AGAIN,
     Fault,
+    Missing,
     Open,
     OtherKind,
     Reader,

@@ -5,6 +5,17 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import BinaryIO, Literal, NamedTuple
 
+from initializer.core.layout import Finding
+
+# MERGED: A finding that says which files are missing, so that they can be compared with the user's patterns.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Missing(Finding):
+    # Relative to the directory of `path`, the file that names them, so they hold wherever it is moved.
+    names: tuple[str, ...]
+
+
 # Gives a seekable reader for a path. Raises OSError if the bytes are not available, as during `plan`.
 Open = Callable[[str], BinaryIO]
 Severity = Literal["error", "warning"]

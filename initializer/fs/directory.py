@@ -8,7 +8,7 @@ import stat
 from collections.abc import Callable, Iterator
 from typing import Self
 
-from initializer.fs.file_systems import FileSystem, file_system_of
+from initializer.fs.mounts import FileSystem, file_system_of
 
 # Before the umask.
 FOLDER_MODE = 0o777

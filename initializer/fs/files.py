@@ -13,7 +13,7 @@ from initializer.core.errors import BadConfig, BadDestination, InitializerError,
 from initializer.core.text import human_size
 from initializer.fs import limits
 from initializer.fs.directory import Folder, add_mode
-from initializer.fs.file_systems import FileSystem, file_system_of
+from initializer.fs.mounts import FileSystem, file_system_of
 from initializer.fs.pagecache import PageFlusher
 
 CHUNK = 256 * 2**10

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from initializer.core.errors import NoSpace
 from initializer.core.text import human_size
-from initializer.fs.file_systems import file_system_of
+from initializer.fs.mounts import file_system_of
 
 MEMORY_FIX = (
     "raise this container's memory limit above the model's size, or use a volume on disk (an emptyDir"

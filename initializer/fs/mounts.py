@@ -1,5 +1,6 @@
-"""Groups destinations into roots, each of which is published as one model."""
+"""The kind of file system that a descriptor is on, as locks and open files behave differently on each."""
 
+import functools
 import os
 import re
 from collections.abc import Sequence
@@ -7,7 +8,75 @@ from typing import NamedTuple
 
 from initializer.core import paths
 from initializer.core.errors import BadConfig
-from initializer.fs.file_systems import mount_table
+
+_LOCAL = frozenset(
+    {"bcachefs", "btrfs", "exfat", "ext2", "ext3", "ext4", "f2fs", "ntfs3", "vfat", "xfs", "zfs"}
+    | {"overlay", "ramfs", "rootfs", "tmpfs"}
+)
+_NFS = ("nfs", "nfs4")
+_SMB = ("cifs", "smb3")
+
+
+class FileSystem(NamedTuple):
+    # As in the mount table. Empty if the table does not list the device, as for a Btrfs subvolume.
+    name: str = ""
+    options: frozenset[str] = frozenset()
+
+    @property
+    def is_local(self) -> bool:
+        """Whether only this kernel can be using it."""
+        return not self.name or self.name in _LOCAL
+
+    @property
+    def is_smb(self) -> bool:
+        return self.name in _SMB
+
+    @property
+    def is_fuse(self) -> bool:
+        return self.name.partition(".")[0] == "fuse"
+
+    @property
+    def lock_service(self) -> str | None:
+        """The server's protocol if flock is known to go to it. Elsewhere flock may stay on this node."""
+        if self.name in _NFS and self.options & {"local_lock=none", "local_lock=posix"}:
+            return "nfs"
+        if self.is_smb and "nobrl" not in self.options and _kernel_version() >= (5, 5):
+            return "smb"
+        if self.name == "ceph" or (self.name == "lustre" and "flock" in self.options):
+            return self.name
+        return None
+
+
+def file_system_of(target: int | str) -> FileSystem:
+    """`target` is a descriptor or a path."""
+    return _on_device(os.stat(target).st_dev)
+
+
+@functools.cache
+def _on_device(device: int) -> FileSystem:
+    number = f"{os.major(device)}:{os.minor(device)}"
+    for line in mount_table():
+        mount, _, source = line.partition(" - ")
+        if mount.split(" ")[2] == number:
+            name, *_, options = source.split(" ")
+            return FileSystem(name, frozenset(options.split(",")))
+    return FileSystem()
+
+
+def mount_table() -> list[str]:
+    """The lines of /proc/self/mountinfo, or none where there is no /proc."""
+    try:
+        with open("/proc/self/mountinfo", errors="surrogateescape", newline="\n") as table:
+            return [line.rstrip("\n") for line in table]
+    except (FileNotFoundError, PermissionError):
+        return []
+
+
+def _kernel_version() -> tuple[int, ...]:
+    return tuple(int(part) for part in os.uname().release.split(".")[:2] if part.isdecimal())
+
+
+# MERGED: Groups destinations into roots, each of which is published as one model.
 
 
 class Pair(NamedTuple):

@@ -17,8 +17,8 @@ import time
 from typing import NamedTuple
 
 from initializer.fs.directory import add_mode
-from initializer.fs.file_systems import file_system_of
 from initializer.fs.files import is_out_of_space
+from initializer.fs.mounts import file_system_of
 from initializer.fs.write_behind import sync_data
 
 # It holds no secret, and a run under any UID may have to take it over.

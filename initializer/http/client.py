@@ -9,8 +9,7 @@ from urllib.parse import quote, urljoin
 
 from initializer.core.environment import Environment
 from initializer.core.errors import BadConfig, Transient
-from initializer.core.log import log
-from initializer.core.redaction import hide
+from initializer.core.log import hide, log
 from initializer.core.retry import Cancelled
 from initializer.core.settings import Settings
 from initializer.core.urls import Url

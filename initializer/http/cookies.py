@@ -5,7 +5,7 @@ from http.cookiejar import CookieJar
 from types import SimpleNamespace
 from urllib.request import Request
 
-from initializer.core.redaction import hide
+from initializer.core.log import hide
 from initializer.core.urls import Url
 from initializer.http.origin import origin_of, target_of
 

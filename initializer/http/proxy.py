@@ -6,7 +6,7 @@ from urllib.parse import unquote, urlsplit
 
 from initializer.core.environment import Environment
 from initializer.core.errors import BadConfig
-from initializer.core.redaction import hide
+from initializer.core.log import hide
 from initializer.http.origin import Origin
 
 _FOR_ALL = ("all_proxy", "ALL_PROXY")

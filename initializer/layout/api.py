@@ -4,8 +4,7 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import BinaryIO
 
-from initializer.core.discovered import Discovered
-from initializer.core.layout import Layout
+from initializer.core.layout import Discovered, Layout
 
 
 @dataclass(frozen=True)

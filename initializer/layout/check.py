@@ -10,10 +10,9 @@ from initializer.layout import completeness, provenance
 from initializer.layout.api import Arrangement, Tree
 from initializer.layout.editor import CannotArrange, Draft
 from initializer.layout.fitting import fit
-from initializer.layout.judging import DAMAGE, MISSING, judge
 from initializer.layout.names import WEIGHT_SUFFIXES
 from initializer.layout.recognition import Recognised, recognise, servers_to_ask
-from initializer.layout.report import Verdict
+from initializer.layout.report import DAMAGE, MISSING, Verdict, judge
 from initializer.layout.without_server import survey
 
 _MOST_OF_A_KIND = 100

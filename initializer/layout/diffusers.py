@@ -7,7 +7,7 @@ from dataclasses import replace
 from initializer.core.layout import Finding
 from initializer.core.paths import join
 from initializer.layout.editor import Draft
-from initializer.layout.judging import DAMAGE
+from initializer.layout.report import DAMAGE
 from initializer.layout.shards import incomplete_series, is_left_behind, is_unused_index, series_of
 
 INDEX = "model_index.json"

@@ -3,9 +3,8 @@
 from initializer import servers
 from initializer.layout import normalize
 from initializer.layout.editor import CannotArrange, Draft
-from initializer.layout.judging import BAD_BYTES, judge
 from initializer.layout.names import is_clutter
-from initializer.layout.report import Verdict
+from initializer.layout.report import BAD_BYTES, Verdict, judge
 
 
 def fit(draft: Draft, name: str) -> tuple[Draft, Verdict]:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from initializer.core.paths import join
-from initializer.formats.missing import Missing
+from initializer.formats.reading import Missing
 from initializer.layout.editor import Draft
 from initializer.layout.names import folder_of, listed, place
 from initializer.layout.report import Verdict

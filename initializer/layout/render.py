@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from initializer.core.layout import Change, Layout, Model, Serialiser
-from initializer.core.redaction import scrub
+from initializer.core.log import scrub
 
 _MOST_CHANGES = 50
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from itertools import filterfalse, islice
 
 from initializer.core.layout import Finding
-from initializer.formats.missing import Missing
+from initializer.formats.reading import Missing
 from initializer.layout.editor import Draft
 from initializer.layout.names import folder_of, listed, name_of
 from initializer.layout.report import Verdict

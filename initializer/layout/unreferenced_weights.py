@@ -8,9 +8,8 @@ from initializer.core.layout import Finding
 from initializer.core.paths import join
 from initializer.formats import UNKNOWN, kind_by_name
 from initializer.layout.editor import Draft
-from initializer.layout.judging import DAMAGE
 from initializer.layout.names import SAVED_MODEL, WEIGHT_SUFFIXES, folder_of, name_of, suffix_of
-from initializer.layout.report import Verdict
+from initializer.layout.report import DAMAGE, Verdict
 from initializer.layout.shards import (
     incomplete_series,
     is_left_behind,

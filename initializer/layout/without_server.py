@@ -8,11 +8,10 @@ from initializer.formats import UNKNOWN
 from initializer.layout import unreferenced_weights
 from initializer.layout.editor import Draft
 from initializer.layout.fitting import fit
-from initializer.layout.judging import DAMAGE, judge
 from initializer.layout.names import listed, name_of
 from initializer.layout.normalize import backslash_names
 from initializer.layout.recognition import Recognised, is_adapters, servers_to_ask
-from initializer.layout.report import Verdict
+from initializer.layout.report import DAMAGE, Verdict, judge
 from initializer.layout.shards import is_left_behind, is_left_out
 
 # These say only that a server looks elsewhere or needs more. The model may suit a server of the user's own.

@@ -8,9 +8,8 @@ from dataclasses import replace
 from initializer.core import paths
 from initializer.core.environment import Environment
 from initializer.core.errors import BadConfig, Mismatch
-from initializer.core.log import log
+from initializer.core.log import entered, log
 from initializer.core.manifest import FileRecord, Manifest, model_digest
-from initializer.core.redaction import entered
 from initializer.core.retry import Retry
 from initializer.core.settings import Settings
 from initializer.core.text import some_of

@@ -5,11 +5,10 @@ from dataclasses import dataclass, replace
 from typing import TypeVar
 
 from initializer import layout
-from initializer.core.discovered import Discovered
 from initializer.core.environment import Environment
 from initializer.core.errors import BadConfig
-from initializer.core.log import log
-from initializer.core.redaction import entered
+from initializer.core.layout import Discovered
+from initializer.core.log import entered, log
 from initializer.core.settings import Settings
 from initializer.core.urls import Url
 from initializer.fs.files import RoomFreed

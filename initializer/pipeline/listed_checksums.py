@@ -9,7 +9,7 @@ from initializer.core.log import log
 from initializer.core.text import some_of
 from initializer.fs.staging import StagedFile
 from initializer.pipeline.uploads import is_weights
-from initializer.policy.checksum_list import is_checksum_list, parse_checksum_list
+from initializer.policy.lockfile import is_checksum_list, parse_checksum_list
 from initializer.sources.base import Item
 
 _MAX_LIST_BYTES = 16 * 2**20

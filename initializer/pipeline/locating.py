@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from initializer.core.redaction import entered, printable
+from initializer.core.log import entered, printable
 from initializer.core.urls import Url
 from initializer.pipeline.gate import Gate
 from initializer.pipeline.mapping import Located

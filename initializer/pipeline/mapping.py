@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from initializer.core import paths
 from initializer.core.errors import BadConfig, Denied, NotFound, SourceChanged
-from initializer.core.log import log
-from initializer.core.redaction import printable
+from initializer.core.log import log, printable
 from initializer.core.text import some_of
 from initializer.core.types import Entry, Snapshot
 from initializer.core.urls import Url

@@ -4,11 +4,11 @@ import hashlib
 from collections.abc import Iterable
 
 from initializer.core import paths
-from initializer.core.archive_names import is_archive
 from initializer.core.compat import PROFILES
 from initializer.core.errors import NotFound, UnsafeContent
 from initializer.core.filters import FIX_FILTERS, path_filter, unmatched_patterns
 from initializer.core.log import log
+from initializer.core.paths import is_archive
 from initializer.core.settings import Settings
 from initializer.core.types import Entry, Snapshot
 from initializer.sources.base import Item, Source

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 
 from initializer.core.errors import BadConfig, Mismatch, NotFound
 from initializer.core.filters import path_filter
+from initializer.core.log import entered
 from initializer.core.manifest import Manifest
-from initializer.core.redaction import entered
 from initializer.core.settings import Settings
 from initializer.core.text import some_of
 from initializer.fs.staging import StagedTree

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import BinaryIO
 
-from initializer.core.archive_names import without_archive_suffix
+from initializer.core.paths import without_archive_suffix
 from initializer.fs.staging import StagedTree
 from initializer.layout import Tree
 from initializer.pipeline.setup import Root, Run

@@ -2,6 +2,8 @@
 
 import contextlib
 import glob
+import posixpath
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
@@ -11,7 +13,27 @@ from initializer.core import documents
 from initializer.core.errors import BadConfig, Mismatch
 from initializer.core.text import some_of
 from initializer.core.types import Encoding, Entry, Snapshot
-from initializer.policy.checksum_list import is_checksum_list, parse_checksum_list
+
+# MERGED: Lists of SHA-256s, as `sha256sum` and `shasum` write them.
+
+_NAME = re.compile(r"(?:^|/)(?:sha256sums?(?:\.txt)?|checksums?\.txt|[^/]*\.sha256(?:sum)?)$", re.IGNORECASE)
+_PLAIN = re.compile(r"\\?(?P<hash>[0-9a-f]{64})[ \t]+\*?(?P<path>.+)", re.IGNORECASE)
+_TAGGED = re.compile(r"SHA2?-?256 ?\((?P<path>.+)\) ?= (?P<hash>[0-9a-f]{64})", re.IGNORECASE)
+
+
+def is_checksum_list(path: str) -> bool:
+    return bool(_NAME.search(path))
+
+
+def parse_checksum_list(data: bytes) -> dict[str, str]:
+    """Return each SHA-256 by its relative path. Raise ValueError for a line that is not a checksum."""
+    found = {}
+    for number, line in enumerate(map(str.strip, data.decode("utf-8-sig", "replace").splitlines()), 1):
+        if match := _PLAIN.fullmatch(line) or _TAGGED.fullmatch(line):
+            found[posixpath.normpath(match["path"].replace("\\", "/"))] = match["hash"].lower()
+        elif line and not line.startswith("#"):
+            raise ValueError(f"line {number} is not a SHA-256 and a path")
+    return found
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,8 +8,7 @@ from urllib.parse import unquote
 
 from initializer.core.environment import Environment
 from initializer.core.errors import BadConfig, InitializerError
-from initializer.core.log import log
-from initializer.core.redaction import hide
+from initializer.core.log import hide, log
 from initializer.core.settings import boolean
 from initializer.core.urls import Url
 from initializer.http.client import basic_auth

@@ -6,8 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from initializer.core.errors import Denied, InitializerError, Transient
-from initializer.core.log import log
-from initializer.core.redaction import hide
+from initializer.core.log import hide, log
 from initializer.core.urls import Url
 from initializer.http.client import Transport
 from initializer.http.response import Response

@@ -9,7 +9,6 @@ from collections.abc import Iterator
 from urllib.parse import unquote
 
 from initializer.core import paths
-from initializer.core.archive_names import is_archive
 from initializer.core.errors import (
     BadConfig,
     Denied,
@@ -20,6 +19,7 @@ from initializer.core.errors import (
     changed,
 )
 from initializer.core.log import log
+from initializer.core.paths import is_archive
 from initializer.core.types import Checksum, Entry, Snapshot
 from initializer.core.urls import Url
 from initializer.fs.pagecache import release

@@ -3,15 +3,94 @@
 import bisect
 import itertools
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from operator import attrgetter
+from typing import NamedTuple, TypeVar
 from urllib.parse import unquote
 
-from initializer.core.errors import Denied, InitializerError, NotFound
+from initializer.core.errors import Denied, InitializerError, NotFound, Unavailable
+from initializer.core.log import log
 from initializer.core.paths import too_many_files
+from initializer.core.retry import Retry
 from initializer.core.types import Entry, Snapshot
 from initializer.sources.base import Context, Source
 from initializer.sources.dates import StoreClock
+
+# MERGED: Makes a listing's requests side by side, where each file needs one of its own.
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+def in_parallel(function: Callable[[T], R], items: Sequence[T], at_once: int) -> Iterator[R]:
+    """Like `map`. If the process may start no more threads, it starts again and makes one call at a time."""
+    with ThreadPoolExecutor(at_once) as pool:
+        try:
+            results = pool.map(function, items)
+        except RuntimeError:
+            pool.shutdown(cancel_futures=True)
+            results = map(function, items)
+        yield from results
+
+
+# MERGED: Follows a listing from page to page, and gives up on one that would never end.
+
+# A store sends empty pages while it skips deleted keys, so a long run of them is allowed.
+_MOST_EMPTY_PAGES = 1000
+_EMPTY_PAGES_BEFORE_WARNING = 50
+# A page that holds only known names has no such reason.
+_MOST_REPEATED_PAGES = 5
+
+
+class Page(NamedTuple):
+    """A page may be empty and still not be the last."""
+
+    entries: list[Entry]
+    # Keys that end in `/`, from a listing of one level.
+    folders: list[str]
+    # Asks for the next page; empty on the last.
+    token: str
+
+    def names(self) -> list[str]:
+        return [entry.key for entry in self.entries] + self.folders
+
+
+def pages(retry: Retry, fetch: Callable[[str], Page], subject: str) -> Iterator[Page]:
+    """Call `fetch` with "" and then with each page's token. The caller limits the number of new names."""
+    token = ""
+    # Hashes, since the names and tokens of a long listing would take several times the memory.
+    tokens: set[int] = set()
+    names: set[int] = set()
+    empty = repeated = 0
+    while True:
+        page = retry(partial(fetch, token))
+        yield page
+        if not (token := page.token):
+            return
+        known = len(names)
+        names.update(map(hash, page.names()))
+        if len(names) > known:
+            empty = repeated = 0
+        elif page.entries or page.folders:
+            repeated += 1
+        else:
+            empty += 1
+            if empty == _EMPTY_PAGES_BEFORE_WARNING:
+                log.warning("the listing of %s has sent %d empty pages in a row; going on", subject, empty)
+        if hash(token) in tokens or repeated == _MOST_REPEATED_PAGES:
+            raise Unavailable(
+                f"the listing of {subject} repeats a page",
+                "check the endpoint, and that no proxy or cache before it drops the query string.",
+            )
+        if empty == _MOST_EMPTY_PAGES:
+            raise Unavailable(
+                f"the listing of {subject} sent {empty} empty pages in a row",
+                "check the endpoint, or remove the deleted versions below this path.",
+            )
+        tokens.add(hash(token))
+
 
 _HADOOP_MARKER = "_$folder$"
 _NEIGHBOURS_SHOWN = 5

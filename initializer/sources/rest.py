@@ -8,7 +8,7 @@ from pydantic import AliasChoices, AliasPath, BaseModel, ConfigDict, Field, Vali
 
 from initializer.core import documents
 from initializer.core.errors import BadConfig, Denied, InitializerError
-from initializer.core.redaction import scrub
+from initializer.core.log import scrub
 from initializer.core.types import Algorithm, Checksum
 from initializer.core.urls import Url
 from initializer.http.client import origin_of

@@ -16,7 +16,7 @@ from urllib3 import HTTPResponse
 
 from initializer.core.environment import Environment
 from initializer.core.errors import Denied, InitializerError, Transient
-from initializer.core.redaction import hide, scrub
+from initializer.core.log import hide, scrub
 from initializer.core.retry import Cancelled
 from initializer.core.urls import Url
 from initializer.http.client import Transport

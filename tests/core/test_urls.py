@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from initializer.core import redaction
+from initializer.core import log
 from initializer.core.urls import Url
 
 SEEDED = settings(max_examples=400, derandomize=True, database=None, deadline=None)
@@ -70,14 +70,14 @@ def test_all_else_is_printed(text, expected):
 
 
 def test_what_a_server_echoes_of_a_typed_address_is_scrubbed():
-    redaction.entered("https://host/m?sig=it's a ZZECHOED one")
+    log.entered("https://host/m?sig=it's a ZZECHOED one")
 
-    assert redaction.scrub("bad request /m?sig=it's a ZZECHOED one") == "bad request /m?***"
+    assert log.scrub("bad request /m?sig=it's a ZZECHOED one") == "bad request /m?***"
 
 
 def test_passing_tokens_do_not_displace_a_given_secret():
-    redaction.hide_environment({"MY_TOKEN": "ZZGIVEN", "TOKENIZER_NAME": "ZZbert"})
+    log.hide_environment({"MY_TOKEN": "ZZGIVEN", "TOKENIZER_NAME": "ZZbert"})
     for number in range(3000):
-        redaction.hide(f"ZZtoken-{number}-")
+        log.hide(f"ZZtoken-{number}-")
 
-    assert redaction.scrub("ZZGIVEN ZZbert ZZtoken-0- ZZtoken-2999-") == "*** ZZbert ZZtoken-0- ***"
+    assert log.scrub("ZZGIVEN ZZbert ZZtoken-0- ZZtoken-2999-") == "*** ZZbert ZZtoken-0- ***"

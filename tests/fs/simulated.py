@@ -6,9 +6,9 @@ import os
 from collections.abc import Callable
 from pathlib import Path
 
-from initializer.fs import file_systems, mutex
+from initializer.fs import mounts, mutex
 from initializer.fs.directory import Folder
-from initializer.fs.file_systems import FileSystem
+from initializer.fs.mounts import FileSystem
 
 Patch = Callable[[object, str, object], object]
 
@@ -20,7 +20,7 @@ def refusal(number: int) -> OSError:
 
 
 def mount_as(name: str, *options: str, patch: Patch = setattr) -> None:
-    patch(file_systems, "_on_device", lambda _: FileSystem(name, frozenset(options)))
+    patch(mounts, "_on_device", lambda _: FileSystem(name, frozenset(options)))
     patch(Folder, "exchange", lambda *_: False)
 
 

@@ -8,7 +8,7 @@ import pytest
 from initializer import Settings, Unavailable
 from initializer.core.retry import Retry
 from initializer.core.types import Entry
-from initializer.sources.paging import Page, pages
+from initializer.sources.objectstore import Page, pages
 
 
 def listed(page_at: Callable[[int], tuple[list[str], str]]) -> list[str]:

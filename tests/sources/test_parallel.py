@@ -5,7 +5,7 @@ import threading
 
 import pytest
 
-from initializer.sources.parallel import in_parallel
+from initializer.sources.objectstore import in_parallel
 
 
 @pytest.mark.parametrize("allowed", [0, 1, 8])

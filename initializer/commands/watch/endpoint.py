@@ -13,7 +13,7 @@ from urllib.parse import unquote, urlsplit
 from initializer.commands.watch.calls import Call
 from initializer.core.environment import Environment
 from initializer.core.errors import BadConfig, InitializerError
-from initializer.core.redaction import entered, hide, scrub
+from initializer.core.log import entered, hide, scrub
 from initializer.core.urls import Url
 from initializer.http.client import Transport, basic_auth, origin_of
 from initializer.http.tls import Tls

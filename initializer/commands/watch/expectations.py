@@ -6,8 +6,8 @@ from functools import cached_property
 
 from initializer.commands.watch.record import Record
 from initializer.core.errors import InitializerError
+from initializer.core.log import printable
 from initializer.core.manifest import Manifest
-from initializer.core.redaction import printable
 from initializer.core.retry import Retry
 from initializer.pipeline.job import Job
 from initializer.sources import is_model_name, open_source

@@ -25,7 +25,7 @@ from initializer.core.log import log
 from initializer.core.manifest import Manifest
 from initializer.pipeline import fingerprints, steps
 from initializer.pipeline.job import Job
-from initializer.pipeline.report import log_outcome, log_sources
+from initializer.pipeline.publishing import log_outcome, log_sources
 from initializer.pipeline.setup import open_run
 
 _MAX_PAUSE = 600.0

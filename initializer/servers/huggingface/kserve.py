@@ -6,8 +6,7 @@ Which of the two loaders it will use cannot be told from the files, so only what
 from dataclasses import replace
 
 from initializer.layout.editor import Draft
-from initializer.layout.judging import judge
-from initializer.layout.report import Verdict
+from initializer.layout.report import Verdict, judge
 from initializer.servers.huggingface import transformers, vllm
 from initializer.servers.huggingface.config import CONFIG
 

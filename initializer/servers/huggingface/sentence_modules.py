@@ -6,9 +6,8 @@ from functools import partial
 
 from initializer.core.paths import join
 from initializer.layout.editor import Draft
-from initializer.layout.judging import DAMAGE, judge
 from initializer.layout.missing import report_dangling
-from initializer.layout.report import Verdict
+from initializer.layout.report import DAMAGE, Verdict, judge
 from initializer.servers.huggingface.config import open_json
 from initializer.servers.huggingface.weights import open_weights
 

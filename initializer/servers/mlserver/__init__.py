@@ -11,10 +11,9 @@ from initializer.core.layout import Model
 from initializer.core.paths import join
 from initializer.layout import arrange as arranging
 from initializer.layout.editor import Draft
-from initializer.layout.judging import judge
 from initializer.layout.missing import report_dangling
 from initializer.layout.names import folder_of, listed, name_of
-from initializer.layout.report import Verdict
+from initializer.layout.report import Verdict, judge
 from initializer.servers.mlserver import default_model, runtimes, settings
 from initializer.servers.mlserver.default_model import AUTO, configured_runtime
 from initializer.servers.mlserver.runtimes import FILE_RUNTIMES, HUGGING_FACE, MLFLOW

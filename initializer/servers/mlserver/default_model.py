@@ -4,9 +4,8 @@ from functools import partial
 
 from initializer.layout import arrange as arranging
 from initializer.layout.editor import Draft
-from initializer.layout.judging import judge
 from initializer.layout.names import folder_of
-from initializer.layout.report import Verdict
+from initializer.layout.report import Verdict, judge
 from initializer.servers.mlserver import runtimes, settings
 from initializer.servers.mlserver.runtimes import FILE_RUNTIMES, MLFLOW
 

@@ -11,8 +11,7 @@ from azure.core.utils import parse_connection_string
 
 from initializer.core.environment import Environment
 from initializer.core.errors import BadConfig
-from initializer.core.log import log
-from initializer.core.redaction import hide
+from initializer.core.log import hide, log
 from initializer.core.urls import Url
 from initializer.http.client import Transport, origin_of
 from initializer.sources.azure import sdk

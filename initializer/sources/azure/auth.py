@@ -11,7 +11,7 @@ from azure.core.pipeline import PipelineContext, PipelineRequest
 from azure.core.rest import HttpRequest
 
 from initializer.core.errors import BadConfig
-from initializer.core.redaction import hide
+from initializer.core.log import hide
 from initializer.core.urls import Url
 from initializer.sources.azure import sdk
 from initializer.sources.identity import Identity

@@ -8,7 +8,7 @@ from initializer.core.urls import Url
 from initializer.sources.azure.account import Account, Location, locate
 from initializer.sources.azure.service import AzureStore
 from initializer.sources.base import Context, Source
-from initializer.sources.paging import Page, pages
+from initializer.sources.objectstore import Page, pages
 
 
 def create(url: Url, context: Context) -> Source:

@@ -13,8 +13,7 @@ from initializer.sources.azure.account import Account, Location, locate
 from initializer.sources.azure.listing import md5_property
 from initializer.sources.azure.service import REQUESTS_AT_ONCE, AzureStore
 from initializer.sources.base import Context, Source
-from initializer.sources.paging import Page, pages
-from initializer.sources.parallel import in_parallel
+from initializer.sources.objectstore import Page, in_parallel, pages
 
 
 def create(url: Url, context: Context) -> Source:

@@ -11,7 +11,7 @@ from xml.etree import ElementTree
 
 from initializer.core.types import Checksum, Entry
 from initializer.sources.dates import http_date
-from initializer.sources.paging import Page
+from initializer.sources.objectstore import Page
 
 # Azure sends at most 5,000 items, five levels deep, and no value near this length.
 _MOST_ITEMS = 50_000

@@ -8,7 +8,7 @@ from azure.core.exceptions import ClientAuthenticationError
 
 from initializer.core.environment import Environment
 from initializer.core.errors import BadConfig, Denied, Transient
-from initializer.core.redaction import hide
+from initializer.core.log import hide
 from initializer.core.urls import Url
 from initializer.http.client import Transport
 from initializer.http.response import Response

@@ -10,8 +10,7 @@ from urllib.parse import quote, urlencode
 from azure.core.exceptions import ClientAuthenticationError, ResourceNotFoundError
 
 from initializer.core.errors import BadConfig, Denied, NotFound, RangeIgnored, Transient, changed
-from initializer.core.log import log
-from initializer.core.redaction import scrub
+from initializer.core.log import log, scrub
 from initializer.core.types import Checksum, Entry
 from initializer.http.response import Response, failure, pinned_body, range_header
 from initializer.sources.azure import sdk
@@ -20,8 +19,7 @@ from initializer.sources.azure.errors import fix_for, unreadable
 from initializer.sources.azure.listing import Garbled, described, md5_property, read_page
 from initializer.sources.base import Context
 from initializer.sources.identity import ANONYMOUS, Attempt, Identities
-from initializer.sources.paging import Page
-from initializer.sources.parallel import in_parallel
+from initializer.sources.objectstore import Page, in_parallel
 from initializer.sources.pins import VersionedStore
 
 # For an emulator or an appliance that is older than the SDK.

@@ -18,7 +18,7 @@ from google.auth.credentials import with_scopes_if_required
 from google.auth.transport.requests import Request
 
 from initializer.core.errors import Denied, Transient
-from initializer.core.redaction import hide
+from initializer.core.log import hide
 from initializer.core.urls import Url
 from initializer.http.client import Transport
 from initializer.http.response import Response

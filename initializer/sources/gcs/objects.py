@@ -11,7 +11,7 @@ from typing_extensions import TypedDict
 
 from initializer.core.types import Checksum, Entry
 from initializer.sources.dates import iso_date
-from initializer.sources.paging import Page
+from initializer.sources.objectstore import Page
 from initializer.sources.rest import ByteCount
 
 

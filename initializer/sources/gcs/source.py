@@ -21,7 +21,7 @@ from initializer.sources.gcs.auth import GIVE_CREDENTIALS, default_identities
 from initializer.sources.gcs.errors import judge
 from initializer.sources.gcs.objects import FIELDS, Listing, Object, checksum_in, entry_of, page_of
 from initializer.sources.identity import ANONYMOUS, Identities, Identity
-from initializer.sources.paging import Page, pages
+from initializer.sources.objectstore import Page, pages
 from initializer.sources.pins import VERSION_ID, VersionedStore, split_pin
 from initializer.sources.rest import parsed
 from initializer.sources.sdk_environment import sdk_environment

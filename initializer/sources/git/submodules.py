@@ -13,8 +13,7 @@ from urllib.parse import urlsplit
 
 from initializer.core.errors import BadConfig, InitializerError, NotFound, Unavailable, UnsafeContent
 from initializer.core.filters import path_filter
-from initializer.core.log import log
-from initializer.core.redaction import entered
+from initializer.core.log import entered, log
 from initializer.core.retry import Retry
 from initializer.core.settings import Settings
 from initializer.core.urls import Url

@@ -16,8 +16,7 @@ from initializer.sources import rest
 from initializer.sources.base import Body, Context, Source
 from initializer.sources.hdfs.client import Unsupported, WebHdfs
 from initializer.sources.hdfs.config import HdfsConfig
-from initializer.sources.objectstore import ObjectStore
-from initializer.sources.paging import Page, pages
+from initializer.sources.objectstore import ObjectStore, Page, pages
 
 # The client that KServe uses reads this as the newest entry of a folder, N levels down.
 _LATEST = re.compile(r"#LATEST(?:\{(\d{1,2})\})?")

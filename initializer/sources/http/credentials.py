@@ -6,7 +6,7 @@ from urllib.parse import parse_qsl, unquote, urlsplit
 
 from initializer.core.environment import Environment
 from initializer.core.errors import Denied, InitializerError
-from initializer.core.redaction import hide
+from initializer.core.log import hide
 from initializer.core.urls import Url
 from initializer.http.client import basic_auth, origin_of
 from initializer.http.response import Response, failure

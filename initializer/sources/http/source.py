@@ -7,9 +7,9 @@ from functools import partial
 from typing import NamedTuple
 from urllib.parse import parse_qsl, unquote, urlsplit
 
-from initializer.core.archive_names import is_archive
 from initializer.core.errors import BadConfig, NotFound, changed
 from initializer.core.log import log
+from initializer.core.paths import is_archive
 from initializer.core.types import Checksum, Encoding, Entry, Snapshot
 from initializer.core.urls import Url
 from initializer.http.client import origin_of

@@ -17,7 +17,7 @@ from initializer.sources.base import Context, Source
 from initializer.sources.credentials import Login, is_on, login_in, read_token
 from initializer.sources.endpoints import checked_endpoint
 from initializer.sources.hubs.repository import IF_PRIVATE, HubRepository
-from initializer.sources.paging import Page, pages
+from initializer.sources.objectstore import Page, pages
 
 _NEXT_PAGE = re.compile(r'<[^<>?]*\?([^<>]+)>\s*;\s*rel="?next\b')
 _NO_TOKEN = "HF_HUB_DISABLE_IMPLICIT_TOKEN"

@@ -10,8 +10,7 @@ from urllib.parse import urlencode
 from typing_extensions import TypedDict
 
 from initializer.core.errors import BadConfig, Denied, NotFound
-from initializer.core.log import log
-from initializer.core.redaction import hide
+from initializer.core.log import hide, log
 from initializer.http.response import failure
 from initializer.sources import rest
 from initializer.sources.base import Context

@@ -8,8 +8,7 @@ from dataclasses import dataclass, field
 from pydantic import AliasChoices, ConfigDict, Field
 
 from initializer.core.environment import Environment
-from initializer.core.log import log
-from initializer.core.redaction import hide
+from initializer.core.log import hide, log
 from initializer.sources import rest
 from initializer.sources.credentials import Login
 from initializer.sources.oci.reference import Reference, canonical_host

@@ -9,8 +9,7 @@ from functools import partial
 from urllib.parse import urlencode
 
 from initializer.core.errors import BadConfig, Denied, InitializerError, NotFound, Transient
-from initializer.core.log import log
-from initializer.core.redaction import hide
+from initializer.core.log import hide, log
 from initializer.core.urls import Url
 from initializer.http.client import REDIRECTS, origin_of
 from initializer.http.redirects import RedirectCache

@@ -5,8 +5,7 @@ import os
 
 from initializer.core.environment import Environment
 from initializer.core.errors import BadConfig
-from initializer.core.log import log
-from initializer.core.redaction import hide
+from initializer.core.log import hide, log
 from initializer.http.tls import Tls
 from initializer.sources.base import Context, Source
 from initializer.sources.endpoints import checked_endpoint

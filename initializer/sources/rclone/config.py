@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from initializer.core import redaction
+from initializer.core import log
 from initializer.core.environment import Environment
 from initializer.core.errors import BadConfig
 from initializer.core.settings import boolean, parse_setting
@@ -92,9 +92,9 @@ def _parse_sections(text: str, path: str) -> Sections:
 
 
 def _hide_secrets(options: Mapping[str, str]) -> None:
-    redaction.hide_environment({f"_{name}": value for name, value in options.items()})
+    log.hide_environment({f"_{name}": value for name, value in options.items()})
     for name in ("service_account_credentials", "headers"):
-        redaction.hide(options.get(name))
+        log.hide(options.get(name))
 
 
 def defined_remotes(env: Environment, sections: Sections) -> list[str]:

@@ -16,7 +16,7 @@ from initializer.http.tls import Tls
 from initializer.sources.base import Body, Context, Source
 from initializer.sources.dates import StoreClock
 from initializer.sources.http.source import HttpSource
-from initializer.sources.parallel import in_parallel
+from initializer.sources.objectstore import in_parallel
 
 _FILES_AT_ONCE = 8
 

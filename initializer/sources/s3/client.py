@@ -11,8 +11,7 @@ from botocore.config import Config
 from botocore.handlers import validate_bucket_name
 
 from initializer.core.errors import BadConfig, Denied, InitializerError, Transient
-from initializer.core.log import log
-from initializer.core.redaction import hide
+from initializer.core.log import hide, log
 from initializer.http.response import Response, range_header
 from initializer.sources.base import Context
 from initializer.sources.s3.config import S3Config

@@ -8,7 +8,7 @@ from botocore.parsers import RestXMLParser
 from botocore.retries.standard import RetryContext, ThrottledRetryableChecker, TransientRetryableChecker
 
 from initializer.core.errors import Denied, InitializerError, NotFound, Transient
-from initializer.core.redaction import scrub
+from initializer.core.log import scrub
 from initializer.http.response import Response, failure
 from initializer.sources.s3.config import S3Config
 

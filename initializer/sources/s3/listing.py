@@ -7,7 +7,7 @@ from xml.etree import ElementTree
 
 from initializer.core.types import Entry
 from initializer.sources.dates import http_date, iso_date
-from initializer.sources.paging import Page
+from initializer.sources.objectstore import Page
 from initializer.sources.s3.checksums import bare_etag
 
 _SIZE = re.compile(r"\s*\+?(\d{1,18})\s*", re.ASCII)

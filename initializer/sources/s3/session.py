@@ -17,8 +17,7 @@ from botocore.configprovider import ConfiguredEndpointProvider
 from botocore.parsers import ResponseParserError
 
 from initializer.core.errors import BadConfig, Denied, InitializerError, Transient
-from initializer.core.log import log
-from initializer.core.redaction import hide
+from initializer.core.log import hide, log
 from initializer.core.retry import Cancelled
 from initializer.core.urls import Url
 from initializer.http.proxy import as_botocore_reads

@@ -12,7 +12,7 @@ from initializer.core.retry import Retry
 from initializer.core.types import Checksum, Entry, Snapshot
 from initializer.core.urls import Url
 from initializer.sources.base import Body, Context
-from initializer.sources.paging import Page, pages
+from initializer.sources.objectstore import Page, pages
 from initializer.sources.pins import VersionedStore
 from initializer.sources.s3.checksums import bare_etag, is_hash
 from initializer.sources.s3.client import S3Client

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from initializer.core.errors import BadConfig
 from initializer.core.types import Checksum
 from initializer.sources.gcs.objects import Listing, checksum_in, page_of
-from initializer.sources.paging import Page
+from initializer.sources.objectstore import Page
 from initializer.sources.rest import parsed
 from tests.support.proxy import FaultProxy, Reply
 
