@@ -125,10 +125,10 @@ class Oci(Static):
     """A modelcar image with one gzip layer."""
 
     def _upload(self, shape: Shape) -> None:
-        def blob(draft: Path, kind: str) -> dict[str, object]:
-            with draft.open("rb") as file:
+        def blob(editor: Path, kind: str) -> dict[str, object]:
+            with editor.open("rb") as file:
                 digest = f"sha256:{hashlib.file_digest(file, 'sha256').hexdigest()}"
-            size = draft.rename(draft.with_name(digest)).stat().st_size
+            size = editor.rename(editor.with_name(digest)).stat().st_size
             return {"mediaType": f"application/vnd.oci.image.{kind}", "digest": digest, "size": size}
 
         layer, config = (self._file(f"v2/acme/{shape.folder}/blobs/{name}") for name in ("layer", "config"))

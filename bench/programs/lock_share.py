@@ -11,13 +11,13 @@ from pathlib import Path
 from typing import Any
 
 from initializer import cli
-from initializer.transfer.downloader import Engine
+from initializer.transfer.downloader import Downloader
 
 sampler, result = ctypes.CDLL(sys.argv.pop(1)), Path(sys.argv.pop(1))
-fetch = Engine.fetch
+fetch = Downloader.fetch
 
 
-def sampled(self: Engine, items: Sequence[Any], *arguments: Any) -> None:
+def sampled(self: Downloader, items: Sequence[Any], *arguments: Any) -> None:
     sampler.sample_every(1000)
     fetch(self, items, *arguments)
     sampler.sample_every(0)
@@ -25,5 +25,5 @@ def sampled(self: Engine, items: Sequence[Any], *arguments: Any) -> None:
     result.write_text(f"{locked / max(1, total):.4f}")
 
 
-Engine.fetch = sampled
+Downloader.fetch = sampled
 cli.run()

@@ -21,11 +21,11 @@ _MAGIC = {
     b"PK": "zip",
 }
 # What `zstd --long` needs, and twice what `xz -9` does.
-_LARGEST_WINDOW = 2**27
+_MAX_WINDOW = 2**27
 # What `xz -6` and `zstd -19` need.
 _USUAL_WINDOW = 2**23
 # A decoder touches no more of its window than it has produced, so this much output is safe with any window.
-_LARGEST_OUTPUT_OF_ANY_WINDOW = 2**25
+_MAX_OUTPUT_OF_ANY_WINDOW = 2**25
 _DECODER_OVERHEAD = 2**20
 _MEMORY_TO_SPARE = 8 * 2**20
 _WINDOW_ERRORS = ("Memory usage limit", "too much memory")
@@ -54,12 +54,12 @@ def format_of(head: bytes) -> str:
 def largest_window() -> int:
     """Less in a small container, where a refusal is better than being killed."""
     if (limit := memory_limit()) is None:
-        return _LARGEST_WINDOW
-    return max(_USUAL_WINDOW, min(_LARGEST_WINDOW, limit - resident_memory() - _MEMORY_TO_SPARE))
+        return _MAX_WINDOW
+    return max(_USUAL_WINDOW, min(_MAX_WINDOW, limit - resident_memory() - _MEMORY_TO_SPARE))
 
 
 def small_output() -> int:
-    return min(largest_window(), _LARGEST_OUTPUT_OF_ANY_WINDOW)
+    return min(largest_window(), _MAX_OUTPUT_OF_ANY_WINDOW)
 
 
 def decompress(file: ArchiveFile, compression: str) -> Iterator[bytes]:

@@ -19,7 +19,7 @@ from initializer.core.log import log
 from initializer.core.paths import is_compressed_file, without_archive_suffix
 from initializer.core.settings import Settings
 from initializer.fs.files import CHUNK, read_file, remove_file
-from initializer.fs.staging import MadeFiles, StagedFile
+from initializer.fs.staging import GeneratedFiles, StagedFile
 from initializer.sources.base import Item
 
 TAR_HEADER = 512
@@ -27,7 +27,7 @@ _PICKLE = b"\x80"
 _DRIVE = re.compile(r"^[A-Za-z]:(?=/)")
 
 
-def extract(item: Item, raw: ArchiveFile, inside: str, made: MadeFiles, tally: Tally) -> list[Extracted]:
+def extract(item: Item, raw: ArchiveFile, inside: str, made: GeneratedFiles, tally: Tally) -> list[Extracted]:
     """`inside` is the file's path if it proves to be no archive. A failure leaves nothing behind."""
     layer, found = item.entry.encoding == "layer", list[Extracted]()
     try:
@@ -57,10 +57,10 @@ def discard(members: Iterable[Extracted]) -> None:
             remove_file(member.file.location)
 
 
-def inflate(item: Item, file: StagedFile, made: MadeFiles, settings: Settings) -> StagedFile:
+def inflate(item: Item, file: StagedFile, made: GeneratedFiles, settings: Settings) -> StagedFile:
     """Undo a Content-Encoding."""
     with _reporting_damage(item), ArchiveFile(file.location, Growth(file.size, file.size)) as raw:
-        chunks = Tally(settings, item.entry.key, made.folder).counted(decompress(raw, "gzip"))
+        chunks = Tally(settings, item.entry.key, made.directory).counted(decompress(raw, "gzip"))
         written = made.write(chunks, executable=item.entry.executable)
     return replace(file, location=written.location, size=written.size, sha256=written.sha256)
 
@@ -114,14 +114,14 @@ def _mend_backslashes(members: list[Extracted], tally: Tally) -> list[Extracted]
     """If no name has a slash, backslashes are a Windows tool's separators. Otherwise they may be meant."""
     if any("/" in member.path for member in members) or not any("\\" in member.path for member in members):
         return members
-    log.info("taking the backslashes in the names in %s for folder separators", tally.subject)
+    log.info("taking the backslashes in the names in %s for directory separators", tally.subject)
     mended = []
     for member in members:
-        is_folder = member.path.endswith("\\") and not (member.file and member.file.size)
+        is_directory = member.path.endswith("\\") and not (member.file and member.file.size)
         if path := _clean(_DRIVE.sub("", member.path.replace("\\", "/")), tally, layer=False):
             target = member.target.replace("\\", "/")
             mended.append(
-                Extracted(path, "folder") if is_folder else member._replace(path=path, target=target)
+                Extracted(path, "directory") if is_directory else member._replace(path=path, target=target)
             )
     return mended
 

@@ -24,22 +24,22 @@ def is_whiteout(path: str) -> bool:
     return path.rpartition("/")[2].startswith(_WHITEOUT)
 
 
-def hidden_by(members: Iterable[Extracted], folder: str) -> Callable[[str, bool], bool]:
-    """A test for a lower layer's path, and whether that is a folder. The layer lands under `folder`."""
+def hidden_by(members: Iterable[Extracted], directory: str) -> Callable[[str, bool], bool]:
+    """A test for a lower layer's path, and whether that is a directory. The layer lands under `directory`."""
     trees, files = set[str](), set[str]()
     for member in members:
-        path = paths.join(folder, inside := in_model(member.path) or "")
+        path = paths.join(directory, inside := in_model(member.path) or "")
         parent, _, name = path.rpartition("/")
         if not is_whiteout(member.path):
-            # A file replaces a lower folder of its name, and a folder a lower file.
-            (files if member.kind == "folder" or not inside else trees).add(path)
+            # A file replaces a lower directory of its name, and a directory a lower file.
+            (files if member.kind == "directory" or not inside else trees).add(path)
             files.update(paths.parents(path))
         elif inside:
             trees.add(parent if name == _OPAQUE else paths.join(parent, name[len(_WHITEOUT) :]))
         else:
             trees.add("")
 
-    def is_hidden(path: str, is_folder: bool) -> bool:
-        return (path in files and not is_folder) or not trees.isdisjoint(("", path, *paths.parents(path)))
+    def is_hidden(path: str, is_directory: bool) -> bool:
+        return (path in files and not is_directory) or not trees.isdisjoint(("", path, *paths.parents(path)))
 
     return is_hidden

@@ -9,7 +9,7 @@ from initializer.core.errors import UnsafeContent
 from initializer.fs.staging import StagedFile
 
 # As the kernel allows.
-_MOST_LINK_STEPS = 40
+_MAX_LINK_STEPS = 40
 
 
 class Link(NamedTuple):
@@ -19,22 +19,22 @@ class Link(NamedTuple):
 
 
 class Links:
-    def __init__(self, nodes: Mapping[str, StagedFile | Link], folders: set[str]) -> None:
+    def __init__(self, nodes: Mapping[str, StagedFile | Link], directories: set[str]) -> None:
         self._nodes = nodes
-        self._folders = folders
+        self._directories = directories
         self._ordered = sorted(nodes)
         self._targets: dict[str, str] = {}
         self._counts: dict[str, int] = {}
 
     def count(self, path: str, depth: int = 0) -> int:
-        """How many names `expand` would visit. Links to folders of links multiply, so this comes first."""
+        """How many names `expand` would visit. Links to directories of links multiply, so this comes first."""
         if not isinstance(link := self._nodes[path], Link):
             return 1
         target = self._resolve(path, link, 0)
-        if depth > _MOST_LINK_STEPS or not target or f"{path}/".startswith(f"{target}/"):
+        if depth > _MAX_LINK_STEPS or not target or f"{path}/".startswith(f"{target}/"):
             raise bad_link(path, link.archive, "is part of a loop")
         if target not in self._counts:
-            if not (below := self._below(target)) and target not in self._folders:
+            if not (below := self._below(target)) and target not in self._directories:
                 raise bad_link(path, link.archive, "points to no file in the model")
             self._counts[target] = sum(self.count(inner, depth + 1) for inner in below)
         return 1 + self._counts[target]
@@ -61,7 +61,7 @@ class Links:
         """As the kernel would, one name at a time, so that `a/..` through a link cannot mislead."""
         if path in self._targets:
             return self._targets[path]
-        if depth > _MOST_LINK_STEPS:
+        if depth > _MAX_LINK_STEPS:
             raise bad_link(path, link.archive, "is part of a loop")
         here = path.rpartition("/")[0]
         for part in link.target.split("/"):

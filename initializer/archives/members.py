@@ -5,9 +5,9 @@ from typing import Literal, NamedTuple
 
 from initializer.fs.staging import StagedFile
 
-LONGEST_LINK = 4096
+MAX_LINK = 4096
 
-Kind = Literal["file", "folder", "symlink", "hardlink", "special"]
+Kind = Literal["file", "directory", "symlink", "hardlink", "special"]
 
 
 class Member(NamedTuple):

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from itertools import pairwise
 
-from initializer.layout.names import folder_of
+from initializer.layout.names import directory_of
 from initializer.layout.superseded import superseded
 
 WEIGHTS = (".safetensors", ".bin", ".safetensors.index.json", ".bin.index.json")
@@ -18,7 +18,7 @@ def stale_weights(dates: Mapping[str, float]) -> set[str]:
     by_directory = defaultdict(list)
     for path in sorted(dates, key=dates.__getitem__):
         if dates[path] > 0:
-            by_directory[folder_of(path)].append(path)
+            by_directory[directory_of(path)].append(path)
     stale: set[str] = set()
     for paths in by_directory.values():
         gaps = (dates[later] - dates[earlier] for earlier, later in pairwise(paths))

@@ -11,9 +11,9 @@ from initializer.core.settings import Settings
 from initializer.core.text import human_size
 from initializer.fs.files import require_space
 
-_SMALLEST_SPACE_CHECK = 2**20
+_MIN_SPACE_CHECK = 2**20
 # An image may hold this much beside its model, whatever the limit on the model's size.
-_LARGEST_BASE_IMAGE = 64 * 2**30
+_MAX_BASE_IMAGE = 64 * 2**30
 # The directories that an archive's names imply, each counted as its path's length plus the overhead.
 _DIRECTORY_BYTES_TO_SPARE = 12 * 2**20
 _DIRECTORY_BYTES_FOR_EACH = 512
@@ -26,7 +26,7 @@ class Tally:
     # The archive's key, for messages.
     subject: str
     # Where free space is checked. None while the archive's own space is being freed as it is read.
-    folder: str | None
+    directory: str | None
     members: int = 0
     size: int = 0
     skipped: int = 0
@@ -40,12 +40,12 @@ class Tally:
         if self.members + members > self.settings.max_files:
             raise paths.too_many_files(self.subject, self.settings.max_files)
         most = self.settings.max_unpacked_size
-        if self.size + size > most or self.skipped > most + _LARGEST_BASE_IMAGE:
+        if self.size + size > most or self.skipped > most + _MAX_BASE_IMAGE:
             raise UnsafeContent(
                 f"{self.subject} unpacks to over {human_size(most)}", "raise STORAGE_MAX_UNPACKED_SIZE."
             )
-        if size >= _SMALLEST_SPACE_CHECK and self.folder:
-            require_space(self.folder, size, f"unpacking {self.subject}")
+        if size >= _MIN_SPACE_CHECK and self.directory:
+            require_space(self.directory, size, f"unpacking {self.subject}")
 
     def admit_directories(self, members: Collection[str]) -> None:
         """Raise if these paths imply far more directories than members. Publishing holds each one's path."""

@@ -7,11 +7,11 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from initializer.archives.compression import Damaged, Stream
-from initializer.archives.members import LONGEST_LINK, Member
+from initializer.archives.members import MAX_LINK, Member
 from initializer.fs.files import CHUNK
 
 # tarfile keeps a member's long names, extended headers and sparse map in memory, at whatever size they claim.
-_LARGEST_HEADERS = 2**20 + 2**12
+_MAX_HEADERS = 2**20 + 2**12
 _MAGIC_OFFSET = 257
 _PAX_RECORD = re.compile(rb"(\d{1,20}) [^=]{1,1024}=")
 _LONG_NUMBER = re.compile(rb"(?<!\d)\d{300}")
@@ -25,7 +25,7 @@ class _ForwardOnly:
         self.stream = stream
         self.last_read = b""
         # How much more may be read as the current member's headers. None while its content is read.
-        self.allowed: int | None = _LARGEST_HEADERS
+        self.allowed: int | None = _MAX_HEADERS
         self._position = 0
 
     def tell(self) -> int:
@@ -94,7 +94,7 @@ def tar_members(stream: Stream, *, end_optional: bool) -> Iterator[Member]:
         begun = archive.firstmember is not None  # type: ignore[attr-defined]
         while begun and (info := archive.next()):
             archive.members.clear()  # type: ignore[attr-defined]
-            if info.size < 0 or len(info.linkname) > LONGEST_LINK:
+            if info.size < 0 or len(info.linkname) > MAX_LINK:
                 raise Damaged("a header is damaged")
             file.allowed = None
             if info.isreg():
@@ -104,11 +104,11 @@ def tar_members(stream: Stream, *, end_optional: bool) -> Iterator[Member]:
             elif info.issym() or info.islnk():
                 yield Member(info.name, "symlink" if info.issym() else "hardlink", target=info.linkname)
             elif info.isdir():
-                yield Member(info.name, "folder")
+                yield Member(info.name, "directory")
             else:
                 unused = _chunks(file.read_some, archive.offset - file.tell())
                 yield Member("" if info.type == tarfile.XGLTYPE else info.name, "special", chunks=unused)
-            file.allowed = _LARGEST_HEADERS
+            file.allowed = _MAX_HEADERS
     except _ERRORS as error:
         raise Damaged(f"not a tar, or cut short: {str(error)[:200]}") from None
     # tarfile takes a damaged or missing header for the end of the archive.

@@ -17,11 +17,11 @@ from initializer.archives.tally import Tally
 from initializer.core.retry import Cancelled
 from initializer.core.settings import Settings
 from initializer.fs.files import free_space
-from initializer.fs.staging import MadeFiles, StagedFile, StagedTree
+from initializer.fs.staging import GeneratedFiles, StagedFile, StagedTree
 from initializer.fs.work_area import WorkArea
 from initializer.sources.base import Item
 
-_SMALLEST_FOLLOWED = 2**20
+_MIN_FOLLOWED = 2**20
 # Archives are kept for a rerun unless the volume has less room than this many times their size.
 _ROOM_TO_KEEP_ARCHIVES = 2
 
@@ -38,7 +38,7 @@ class _Job:
 
 
 class Unpacker:
-    def __init__(self, area: WorkArea, made: MadeFiles, settings: Settings) -> None:
+    def __init__(self, area: WorkArea, made: GeneratedFiles, settings: Settings) -> None:
         self._area = area
         self._made = made
         self._settings = settings
@@ -62,7 +62,7 @@ class Unpacker:
         self._to_follow.clear()
         # The cache copies an archive once it is whole, so until then none of it may be freed.
         if not (self._tight and self._settings.cache):
-            large = (item for item in coming if sizes.get(item.name, 0) >= _SMALLEST_FOLLOWED)
+            large = (item for item in coming if sizes.get(item.name, 0) >= _MIN_FOLLOWED)
             self._to_follow = {item.name for item in large if item.entry.encoding != "gzip"}
 
     def grown(self, item: Item, size: int) -> None:
@@ -89,14 +89,14 @@ class Unpacker:
             return self._extract(job, raw, "") if is_sequential(raw.head(TAR_HEADER)) else None
 
     def _extract(self, job: _Job, raw: ArchiveFile, inside: str) -> list[Extracted]:
-        job.tally = self._tally(job.item, None if job.consume else self._made.folder)
+        job.tally = self._tally(job.item, None if job.consume else self._made.directory)
         if job.consume:
             self.consumed.add(job.item.name)
         if job.growth.abandoned:
             raise Cancelled
         return extract(job.item, raw, inside, self._made, job.tally)
 
-    def _tally(self, item: Item, folder: str | None) -> Tally:
+    def _tally(self, item: Item, directory: str | None) -> Tally:
         """The limits are on a source's archives together."""
         earlier = [
             job.tally for job in list(self._jobs.values()) if job.tally and job.item.index == item.index
@@ -105,7 +105,7 @@ class Unpacker:
             max((t.members for t in earlier), default=0),
             max((t.size for t in earlier), default=0),
         )
-        return Tally(self._settings, item.entry.key, folder, members, size)
+        return Tally(self._settings, item.entry.key, directory, members, size)
 
     def _abandon(self, name: str) -> None:
         job = self._jobs.pop(name)
@@ -114,22 +114,22 @@ class Unpacker:
             job.tally.cancelled = True
         job.outcome.add_done_callback(lambda done: discard(() if done.exception() else done.result() or ()))
 
-    def unpack_all(self, packed: Sequence[tuple[Item, StagedFile]], folder: str) -> StagedTree:
-        """Every download is over and verified. `folder` is the source's destination, relative to the root."""
+    def unpack_all(self, packed: Sequence[tuple[Item, StagedFile]], directory: str) -> StagedTree:
+        """Every download is over and verified. `directory` is the source's destination, relative to the root."""
         for job in self._jobs.values():
             job.growth.reach(job.growth.size)
         for job in self._jobs.values():
             job.outcome.exception()
         collector, tight = Collector(), self._is_tight(sum(file.size for _, file in packed), 0)
         for item, file in packed:
-            inside = item.path.removeprefix(folder).lstrip("/")
+            inside = item.path.removeprefix(directory).lstrip("/")
             members = self._members(item, file, inside, tight)
             layer = item.entry.encoding == "layer"
             collector.add(members, file, "" if item.archive_name else inside, layer=layer)
         tally = self._tally(packed[-1][0], None)
         for item, _ in packed:
             self._jobs.pop(item.name, None)
-        return collector.finish(folder, self._made, tally)
+        return collector.finish(directory, self._made, tally)
 
     def _members(self, item: Item, file: StagedFile, inside: str, tight: bool) -> list[Extracted]:
         if (job := self._jobs.get(item.name)) and (members := job.outcome.result()) is not None:
@@ -144,7 +144,7 @@ class Unpacker:
         return members
 
     def _is_tight(self, archives: int, to_come: int) -> bool:
-        free = free_space(self._made.folder)
+        free = free_space(self._made.directory)
         return free is not None and free - to_come < _ROOM_TO_KEEP_ARCHIVES * archives
 
     def close(self) -> None:

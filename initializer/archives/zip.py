@@ -15,7 +15,7 @@ from collections.abc import Iterator
 
 from initializer.archives import compression as streams
 from initializer.archives.compression import Damaged, Readable, Stream, WindowTooLarge
-from initializer.archives.members import LONGEST_LINK, Member
+from initializer.archives.members import MAX_LINK, Member
 from initializer.archives.tally import Tally
 from initializer.fs.files import CHUNK
 
@@ -99,9 +99,9 @@ def zip_members(archive: zipfile.ZipFile) -> Iterator[Member]:
         if info.flag_bits & _ENCRYPTED:
             raise Damaged("it needs a password")
         if name.endswith("/"):
-            yield Member(name, "folder")
+            yield Member(name, "directory")
         elif stat.S_ISLNK(mode):
-            target = Stream(_chunks(archive, info, window)).read(LONGEST_LINK)
+            target = Stream(_chunks(archive, info, window)).read(MAX_LINK)
             yield Member(name, "symlink", target=target.decode(errors="replace"))
         else:
             chunks = _chunks(archive, info, window)
@@ -121,7 +121,7 @@ def _name(info: zipfile.ZipInfo) -> str:
         # macOS and Info-ZIP write UTF-8 without saying so.
         with contextlib.suppress(UnicodeError):
             name = name.encode("cp437").decode()
-    # On Windows no name can hold a backslash, and PowerShell separates folders with one.
+    # On Windows no name can hold a backslash, and PowerShell separates directories with one.
     return name if info.create_system == _MADE_ON_UNIX else name.replace("\\", "/")
 
 

@@ -10,7 +10,7 @@ from typing import NoReturn
 from initializer.cli.help import COMMANDS, flag_for
 from initializer.core.environment import Environment, is_service_variable
 from initializer.core.errors import BadConfig
-from initializer.core.log import entered
+from initializer.core.log import parse_user_url
 from initializer.core.settings import DEFAULT_DESTINATION, OPTIONS, Settings, checked, variable_for
 from initializer.core.version import GENERATOR
 
@@ -20,7 +20,7 @@ _OUR_NAMES = (
 )
 # What the admission policy sets.
 _NOT_OPTIONS = re.compile(r"STORAGE_SERVER_\w{3,}")
-_LEAST_LIKENESS = 0.82
+_MIN_LIKENESS = 0.82
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ def _parser() -> _Parser:
 
 def parse(words: Sequence[str], env: Environment) -> Request:
     for word in words:
-        entered(
+        parse_user_url(
             word.partition("=")[2] if word.startswith("-") else word
         )  # argparse repeats the words that it refuses.
     parser = _parser()
@@ -97,5 +97,5 @@ def near_misses(env: Environment) -> Iterator[tuple[str, str]]:
             continue
         from difflib import get_close_matches
 
-        for near in get_close_matches(ending, _OUR_NAMES, 1, _LEAST_LIKENESS):
+        for near in get_close_matches(ending, _OUR_NAMES, 1, _MIN_LIKENESS):
             yield name, variable_for(near)

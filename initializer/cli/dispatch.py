@@ -13,7 +13,7 @@ from initializer.core.errors import BadConfig, Mismatch
 from initializer.core.layout import Layout
 from initializer.core.log import log, printable
 from initializer.core.settings import DEFAULT_DESTINATION, variable_for
-from initializer.core.text import human_size, some_of
+from initializer.core.text import abbreviate_list, human_size
 from initializer.core.version import GENERATOR, __version__
 from initializer.fs.files import reporting_volume_errors
 
@@ -131,7 +131,7 @@ def _verify(request: Request, env: Environment) -> None:
     try:
         if differences:
             raise Mismatch(
-                f"{dest} differs from its manifest ({some_of(differences)})", "fetch the model again."
+                f"{dest} differs from its manifest ({abbreviate_list(differences)})", "fetch the model again."
             )
         with reporting_volume_errors(dest):
             audit.check(dest, manifest)

@@ -13,9 +13,9 @@ if TYPE_CHECKING:
     from initializer.core.manifest import Manifest
 
 # Kubernetes keeps the end of a longer message, and the cause is at the start.
-_LONGEST_MESSAGE = 4096
-_MOST_WARNINGS = 6
-_LONGEST_WARNING = 500
+_MAX_MESSAGE = 4096
+_MAX_WARNINGS = 6
+_MAX_WARNING = 500
 
 
 class Warnings(logging.Handler):
@@ -27,9 +27,9 @@ class Warnings(logging.Handler):
         self.more = 0
 
     def emit(self, record: logging.LogRecord) -> None:
-        text = record.getMessage()[:_LONGEST_WARNING]
+        text = record.getMessage()[:_MAX_WARNING]
         if record.levelno == logging.WARNING and not hasattr(record, "passing") and text not in self.texts:
-            if len(self.texts) < _MOST_WARNINGS:
+            if len(self.texts) < _MAX_WARNINGS:
                 self.texts.append(text)
             else:
                 self.more += 1
@@ -54,7 +54,7 @@ def write_success(manifests: Sequence["Manifest"], settings: Settings) -> None:
         result["other_digests"] = [other.digest for other in manifests[1:10]]
     while True:
         line = json.dumps(result | {"warnings": texts + [f"and {more} more in the log"] * bool(more)})
-        if len(line) < _LONGEST_MESSAGE or not texts:
+        if len(line) < _MAX_MESSAGE or not texts:
             break
         texts, more = texts[:-1], more + 1
     write(line, settings)
@@ -64,5 +64,5 @@ def write(text: str, settings: Settings) -> None:
     """Seldon shows this file and never the log. It exists only where the kubelet has mounted it."""
     with contextlib.suppress(OSError):
         descriptor = os.open(settings.termination_log, os.O_WRONLY | os.O_TRUNC | os.O_NONBLOCK)
-        os.write(descriptor, f"{text}\n".encode(errors="replace")[:_LONGEST_MESSAGE])
+        os.write(descriptor, f"{text}\n".encode(errors="replace")[:_MAX_MESSAGE])
         os.close(descriptor)

@@ -20,7 +20,7 @@ def download(
     settings: Settings | None = None,
     env: Mapping[str, str] | None = None,
 ) -> Manifest:
-    """Put one verified version of `src` in the folder `dest`, or raise an InitializerError.
+    """Put one verified version of `src` in the directory `dest`, or raise an InitializerError.
 
     `env` holds endpoints and credentials, and defaults to the process's variables. `settings`
     defaults to the STORAGE_* variables in `env`.

@@ -1,4 +1,4 @@
-"""`lock`: fetches a model into a temporary folder to learn its versions and SHA-256s."""
+"""`lock`: fetches a model into a temporary directory to learn its versions and SHA-256s."""
 
 from collections.abc import Sequence
 from dataclasses import replace

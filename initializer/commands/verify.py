@@ -69,15 +69,15 @@ def _same(location: str, file: FileRecord, *, reached: bool) -> bool:
 
 def _paths_in(dest: str) -> Iterator[str]:
     """Yield all but directories and our own bookkeeping. No link is followed."""
-    folders = [""]
-    while folders:
-        folder = folders.pop()
+    directories = [""]
+    while directories:
+        directory = directories.pop()
         # A directory that cannot be read is reported with the first of the manifest's files in it.
-        with contextlib.suppress(OSError), os.scandir(os.path.join(dest, folder)) as found:
+        with contextlib.suppress(OSError), os.scandir(os.path.join(dest, directory)) as found:
             for item in found:
-                if paths.is_reserved(path := paths.join(folder, item.name)):
+                if paths.is_reserved(path := paths.join(directory, item.name)):
                     continue
                 if item.is_dir(follow_symlinks=False):
-                    folders.append(path)
+                    directories.append(path)
                 else:
                     yield path

@@ -11,12 +11,12 @@ SourceKind = Literal["s3", "store", "web", "repository"]
 class Profile:
     # The kinds of source from which a sole archive is unpacked.
     unpacks: tuple[SourceKind, ...]
-    # The kinds of source from which a single object keeps the folders of its key.
+    # The kinds of source from which a single object keeps the directories of its key.
     keeps_whole_key: tuple[SourceKind, ...] = ()
     # A gzip-encoded GCS object lands inflated.
     inflates_gcs: bool = True
-    # Where GCS has both `a` and `a/b`, the path `a` means the folder.
-    prefers_gcs_folder: bool = True
+    # Where GCS has both `a` and `a/b`, the path `a` means the directory.
+    prefers_gcs_directory: bool = True
     # Files from an Azure share land at their whole path in the share.
     keeps_share_path: bool = True
     # Files on the claim that the server mounts too are linked, and not copied.
@@ -31,7 +31,7 @@ PROFILES = {
     "rclone": Profile(
         unpacks=(),
         inflates_gcs=False,
-        prefers_gcs_folder=False,
+        prefers_gcs_directory=False,
         keeps_share_path=False,
         links_claim=False,
         schemes_are_remotes=True,

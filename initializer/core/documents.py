@@ -71,7 +71,7 @@ def decode(kind: type[T], data: bytes, newest_version: int) -> T:
     try:
         checked: T = adapter_for(kind).validate_python(document)
     except ValidationError as error:
-        raise Unreadable(first_fault(error)) from None
+        raise Unreadable(first_error(error)) from None
     return checked
 
 
@@ -83,7 +83,7 @@ def adapter_for(kind: Any) -> "TypeAdapter[Any]":
     return _adapters[kind]
 
 
-def first_fault(error: "ValidationError") -> str:
+def first_error(error: "ValidationError") -> str:
     """Say where a document is wrong, without quoting its values."""
     first = error.errors(include_input=False)[0]
     return f"{'.'.join(map(str, first['loc'])) or 'the document'}: {first['msg']}"

@@ -22,7 +22,7 @@ class Environment(Mapping[str, str]):
     def __init__(self, variables: Mapping[str, str] | None = None) -> None:
         pairs = (os.environ if variables is None else variables).items()
         self._variables = {name: value.strip() for name, value in pairs if value.strip()}
-        log.hide_environment(self._variables)
+        log.register_secret_variables(self._variables)
 
     def __getitem__(self, name: str) -> str:
         return self._variables[name]
@@ -52,7 +52,7 @@ class Environment(Mapping[str, str]):
         """KServe's storage secret with its overrides, if it is for one of these store types."""
         merged = self.json_object("STORAGE_CONFIG") | self.json_object("STORAGE_OVERRIDE_CONFIG")
         config = {key: value for key, value in merged.items() if value not in (None, "")}
-        log.hide_environment({key: str(value) for key, value in config.items()})
+        log.register_secret_variables({key: str(value) for key, value in config.items()})
         return config if str(config.get("type")).strip() in types else {}
 
     def storage_config(self, *types: str) -> dict[str, str]:

@@ -2,7 +2,7 @@
 
 from typing import ClassVar
 
-from initializer.core.log import scrub
+from initializer.core.log import redact
 
 
 class InitializerError(Exception):
@@ -11,8 +11,8 @@ class InitializerError(Exception):
     exit_code: ClassVar[int] = 1
 
     def __init__(self, cause: str, fix: str = "") -> None:
-        self.cause = scrub(cause).rstrip(". ")
-        self.fix = scrub(fix)
+        self.cause = redact(cause).rstrip(". ")
+        self.fix = redact(fix)
         super().__init__(self.cause, self.fix)
 
     def __str__(self) -> str:

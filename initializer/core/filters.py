@@ -31,6 +31,6 @@ def unmatched_patterns(settings: Settings, listed: Collection[str]) -> list[str]
 
 
 def _matcher(patterns: tuple[str, ...]) -> Callable[[str], object] | None:
-    # As on the Hugging Face Hub, "folder/" stands for everything in it.
+    # As on the Hugging Face Hub, "directory/" stands for everything in it.
     globs = (pattern + "*" if pattern.endswith("/") else pattern for pattern in patterns)
     return re.compile("|".join(map(fnmatch.translate, globs))).match if patterns else None

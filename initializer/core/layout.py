@@ -92,7 +92,7 @@ class Layout:
     """What the model is, and how it lies in DEST."""
 
     kind: Literal["file", "tree"]
-    # The file or folder to load, relative to DEST; "." is DEST itself.
+    # The file or directory to load, relative to DEST; "." is DEST itself.
     path: str
     format: str = "unknown"
     # The server that the files were arranged for, and those that could load them.

@@ -18,19 +18,19 @@ _USERINFO = re.compile(r"(?<!models)(?<!mlflow)(://)[^/\s]*@")
 _QUERY = re.compile(r"(https?://[^\s?]*)\?\S*[^\s'\".,:;)]", re.I)
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 # Shorter values ("true", "minio") would blank out ordinary words.
-_SHORTEST_SECRET = 6
+_MIN_SECRET = 6
 # `watch` is handed new tokens for months, and the oldest have long expired.
-_MOST_TOKENS = 1000
+_MAX_TOKENS = 1000
 
 _lock = threading.Lock()
 _given: set[str] = set()
 _tokens: dict[str, None] = {}
 
 
-def hide(secret: str | None, *, lasting: bool = False) -> None:
-    """Have `scrub` remove this value. Unless it is `lasting`, newer ones displace it in the end."""
+def register_secret(secret: str | None, *, lasting: bool = False) -> None:
+    """Have `redact` remove this value. Unless it is `lasting`, newer ones displace it in the end."""
     secret = (secret or "").strip()
-    if len(secret) < _SHORTEST_SECRET:
+    if len(secret) < _MIN_SECRET:
         return
     with _lock:
         for spelling in (secret, quote(secret, safe="", errors="replace")):
@@ -38,21 +38,21 @@ def hide(secret: str | None, *, lasting: bool = False) -> None:
                 _given.add(spelling)
             else:
                 _tokens[spelling] = _tokens.pop(spelling, None)
-        while len(_tokens) > _MOST_TOKENS:
+        while len(_tokens) > _MAX_TOKENS:
             del _tokens[next(iter(_tokens))]
 
 
-def hide_environment(env: Mapping[str, str]) -> None:
+def register_secret_variables(env: Mapping[str, str]) -> None:
     for name, value in env.items():
         if _SECRET_NAME.search(name) and not _PUBLIC_NAME.search(name):
-            hide(value, lasting=True)
+            register_secret(value, lasting=True)
 
 
-def entered(text: str) -> Url:
+def parse_user_url(text: str) -> Url:
     """Parse an address that the user gave, and hide its secrets in case a server repeats them."""
     url = Url.typed(text)
     for secret in url.secrets:
-        hide(secret, lasting=True)
+        register_secret(secret, lasting=True)
     return url
 
 
@@ -61,7 +61,7 @@ def printable(text: str) -> str:
     return _UNPRINTABLE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
-def scrub(text: str) -> str:
+def redact(text: str) -> str:
     # Without the lock, as a signal handler logs too. Copying a set or a dict is one step.
     found = [secret for secret in (*_given.copy(), *_tokens.copy()) if secret in text]
     for secret in sorted(found, key=len, reverse=True):
@@ -74,7 +74,7 @@ def scrub(text: str) -> str:
 
 
 def _scrub_record(record: logging.LogRecord) -> bool:
-    record.msg, record.args = scrub(record.getMessage()), ()
+    record.msg, record.args = redact(record.getMessage()), ()
     return True
 
 

@@ -25,7 +25,7 @@ class SourceRecord:
     uri: str
     # The commit or digest that was resolved, where the store has one.
     revision: str | None = None
-    # Where it landed, relative to the manifest's folder.
+    # Where it landed, relative to the manifest's directory.
     destination: str = "."
     origin: str = ""
     fingerprint: str | None = None
@@ -79,7 +79,7 @@ class Part:
 
 @dataclass(frozen=True, kw_only=True)
 class Manifest:
-    """Describes the model in its folder. It exists only while every file that it names is complete."""
+    """Describes the model in its directory. It exists only while every file that it names is complete."""
 
     schema_version: Literal[1]
     generator: str
@@ -121,7 +121,7 @@ def model_digest(sha256_by_path: Mapping[str, str]) -> str:
 
 
 def read_manifest(dest: str | os.PathLike[str]) -> Manifest:
-    """The manifest in the folder `dest`. Raises NotFound if there is none, and Corrupt if it is damaged."""
+    """The manifest in the directory `dest`. Raises NotFound if there is none, and Corrupt if it is damaged."""
     location = os.path.join(dest, paths.MANIFEST)
     try:
         with open(os.open(location, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb") as file:
@@ -132,7 +132,7 @@ def read_manifest(dest: str | os.PathLike[str]) -> Manifest:
     except (FileNotFoundError, NotADirectoryError):
         raise NotFound(
             f"{os.fspath(dest)} has no {paths.MANIFEST}, so no run has finished there",
-            "check the folder, or fetch the model into it.",
+            "check the directory, or fetch the model into it.",
         ) from None
     except OSError as error:
         if error.errno == errno.ELOOP:

@@ -36,8 +36,8 @@ SIGNATURE = "model.sig"
 LOST_AND_FOUND = "lost+found"
 
 _RESERVED = (MANIFEST, MUTEX, LOST_AND_FOUND)
-_LONGEST_NAME = 255
-_LONGEST_PATH = 3000
+_MAX_NAME = 255
+_MAX_PATH = 3000
 
 
 def clean_path(name: str, max_depth: int) -> str:
@@ -53,7 +53,7 @@ def clean_path(name: str, max_depth: int) -> str:
         encoded = name.encode()
     except UnicodeError:
         raise _refused(name, "is not UTF-8") from None
-    if len(encoded) > _LONGEST_PATH or any(len(part) > _LONGEST_NAME for part in encoded.split(b"/")):
+    if len(encoded) > _MAX_PATH or any(len(part) > _MAX_NAME for part in encoded.split(b"/")):
         raise _refused(name, "is too long for a file system")
     path = "/".join(parts)
     # Returning the same object lets a long listing hold each name once.
@@ -61,7 +61,7 @@ def clean_path(name: str, max_depth: int) -> str:
 
 
 def is_reserved(path: str) -> bool:
-    """Our own bookkeeping, as found when a published folder was uploaded again, or the volume's."""
+    """Our own bookkeeping, as found when a published directory was uploaded again, or the volume's."""
     return path.startswith((WORK, WATCH)) or path.partition("/")[0] in _RESERVED
 
 
@@ -71,8 +71,8 @@ def is_plain(path: str) -> bool:
     return not ({"", ".", ".."} & set(parts) or "\0" in path or is_reserved(path))
 
 
-def join(folder: str, path: str) -> str:
-    return f"{folder}/{path}" if folder and path else folder or path
+def join(directory: str, path: str) -> str:
+    return f"{directory}/{path}" if directory and path else directory or path
 
 
 def parents(path: str) -> Iterator[str]:
@@ -81,12 +81,12 @@ def parents(path: str) -> Iterator[str]:
         yield path
 
 
-def refuse_file_folder_clash(paths: Collection[str]) -> None:
-    for folder in {path.rpartition("/")[0] for path in paths}:
-        for candidate in (folder, *parents(folder)):
+def refuse_file_directory_clash(paths: Collection[str]) -> None:
+    for directory in {path.rpartition("/")[0] for path in paths}:
+        for candidate in (directory, *parents(directory)):
             if candidate in paths:
                 raise UnsafeContent(
-                    f"{candidate} is both a file and a folder in the model",
+                    f"{candidate} is both a file and a directory in the model",
                     "remove one from the source, or leave it out with STORAGE_IGNORE_PATTERNS.",
                 )
 

@@ -15,11 +15,11 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 _FIRST_PAUSE = 0.1
-_LONGEST_PAUSE = 4.0
+_MAX_PAUSE = 4.0
 # A rate limit that states its reset is waited out, beyond the retry time, for this long in all.
-_LONGEST_HOLD = 600.0
+_MAX_HOLD = 600.0
 # A shorter delay is a plain request to back off, which an overloaded server may repeat for ever.
-_SHORTEST_RESET = 5.0
+_MIN_RESET = 5.0
 _SECONDS_BETWEEN_WARNINGS = 2.0
 
 
@@ -84,9 +84,7 @@ class Retry:
         if (now := time.monotonic()) >= self._next_warning:
             self._next_warning = now + _SECONDS_BETWEEN_WARNINGS
             delay = (
-                f" in {self._hold_until - now:.0f} s, as asked"
-                if self._hold_until - now > _SHORTEST_RESET
-                else ""
+                f" in {self._hold_until - now:.0f} s, as asked" if self._hold_until - now > _MIN_RESET else ""
             )
             log.warning("%s; retrying%s", error.cause, delay, extra={"passing": True})
         else:
@@ -124,10 +122,7 @@ class _Streak:
             self._since, self._best, self._failures, self._granted = time.monotonic(), self._progress(), 0, 0
         self._failures += 1
         stated = error.retry_after or 0
-        if (
-            _SHORTEST_RESET < stated <= _LONGEST_HOLD - self._granted
-            and 0 < self.seconds_left() < stated + _LONGEST_PAUSE
-        ):
+        if _MIN_RESET < stated <= _MAX_HOLD - self._granted and 0 < self.seconds_left() < stated + _MAX_PAUSE:
             self._granted += stated
 
     def seconds_left(self) -> float:
@@ -141,7 +136,7 @@ class _Streak:
         """Exponential, with jitter. tenacity's own would go on growing after progress."""
         import random
 
-        longest = min(_LONGEST_PAUSE, _FIRST_PAUSE * 2 ** min(self._failures - 1, 10))
+        longest = min(_MAX_PAUSE, _FIRST_PAUSE * 2 ** min(self._failures - 1, 10))
         return 0.0 if self._advanced else random.uniform(_FIRST_PAUSE, longest)
 
     def exhausted(self) -> Unavailable:

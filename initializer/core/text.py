@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 
-def some_of(items: Iterable[object], most: int = 10, separator: str = ", ") -> str:
+def abbreviate_list(items: Iterable[object], most: int = 10, separator: str = ", ") -> str:
     """Join the first few items and count the rest, so that a message stays readable."""
     every = list(items)
     hidden = len(every) - most

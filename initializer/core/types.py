@@ -42,7 +42,7 @@ class Entry:
     """One stored object, at one version."""
 
     # Where it lands, relative to DEST, as the store spells it: the plan cleans and checks it.
-    # For "tar" and "layer", the folder that receives the members ("" is DEST itself).
+    # For "tar" and "layer", the directory that receives the members ("" is DEST itself).
     path: str
     # What the source needs to find it again. Unique in a snapshot, and written to the manifest.
     key: str
@@ -79,7 +79,7 @@ class Snapshot:
     revision: str | None = None
     # The URI named one object, which filters therefore let through.
     single: bool = False
-    # Folder markers, relative like `Entry.path`. Only a layout that needs one creates it.
-    folders: tuple[str, ...] = ()
+    # Directory markers, relative like `Entry.path`. Only a layout that needs one creates it.
+    directories: tuple[str, ...] = ()
     # The sole entry's archive name, where its path does not show it (`/get?f=model.zip`).
     archive_name: str | None = None

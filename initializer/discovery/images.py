@@ -10,7 +10,7 @@ from typing import Any
 from initializer.core import documents
 from initializer.core.log import log
 
-_LARGEST_TABLE = 2**20
+_MAX_TABLE = 2**20
 # v0.15.2, 1.7.1-sklearn. A release candidate may have other libraries than its release.
 _RELEASE = re.compile(r"v?(\d+(?:\.\d+)+)(?:-(?!rc|dev)[a-z]+)?")
 
@@ -64,12 +64,12 @@ def _read_extension(extension: str) -> dict[str, Any]:
 
     if "=" not in extension:
         with open(extension, encoding="utf-8-sig") as file:
-            extension = file.read(_LARGEST_TABLE)
+            extension = file.read(_MAX_TABLE)
     table = tomllib.loads(extension)
     try:
         documents.adapter_for(dict[str, ImageEntry]).validate_python(table)
     except ValidationError as error:
-        raise ValueError(documents.first_fault(error)) from None
+        raise ValueError(documents.first_error(error)) from None
     return table
 
 

@@ -19,8 +19,8 @@ _TEXT_ONLY_FLAGS = ("--language-model-only", "--limit-mm-per-prompt")
 
 def roots_of(destinations: Sequence[str]) -> list[str]:
     """The destinations that lie in no other. The first is the one that a run holds to the server's rules."""
-    folders = list(dict.fromkeys(map(posixpath.abspath, destinations)))
-    roots = (folder for folder in folders if set(folders).isdisjoint(parents(folder)))
+    directories = list(dict.fromkeys(map(posixpath.abspath, destinations)))
+    roots = (directory for directory in directories if set(directories).isdisjoint(parents(directory)))
     return sorted(roots, key=lambda root: root != DEFAULT_DESTINATION)
 
 

@@ -16,11 +16,11 @@ from pydantic import BaseModel, Field, ValidationError
 
 from initializer.core.environment import Environment
 from initializer.core.errors import BadConfig, NotFound
-from initializer.core.log import hide
+from initializer.core.log import register_secret
 from initializer.core.retry import Retry
 from initializer.core.settings import Settings
 from initializer.discovery.container import ANY_NAME, PREDICTOR, ServerContainer
-from initializer.http.client import Transport
+from initializer.http.client import HttpClient
 from initializer.http.response import failure
 from initializer.http.tls import Tls
 
@@ -91,7 +91,7 @@ def _fetch(settings: Settings, env: Environment) -> _Pod:
     limits = dict.fromkeys(("retry_seconds", "connect_timeout", "read_timeout"), _PATIENCE_SECONDS)
     impatient = replace(settings, **limits)  # type: ignore[arg-type]
     # No variables are passed on: a proxy that is set for the store must not carry the pod's token.
-    transport = Transport(Environment({}), impatient, Tls(ca_file=str(account / "ca.crt")))
+    transport = HttpClient(Environment({}), impatient, Tls(ca_file=str(account / "ca.crt")))
 
     def get() -> bytes:
         response = transport.request("GET", url, {"authorization": f"Bearer {token}"}, follow_redirects=False)
@@ -111,7 +111,7 @@ def _identity(account: Path) -> tuple[str, str, str]:
     """The token, and the namespace and pod that its claims name. The host name may differ from the pod's."""
     try:
         token = (account / "token").read_text().strip()
-        hide(token)
+        register_secret(token)
         claims = json.loads(base64.urlsafe_b64decode(token.split(".")[1] + "=="))["kubernetes.io"]
         return token, str(claims["namespace"]), str(claims["pod"]["name"])
     except (OSError, ValueError, LookupError, TypeError):

@@ -7,11 +7,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from initializer.core.layout import Finding
-from initializer.core.text import some_of
+from initializer.core.text import abbreviate_list
 from initializer.formats.kinds import UNKNOWN, kind_by_content, stand_in
 from initializer.formats.reading import (
     UPLOAD_AGAIN,
-    Fault,
+    FormatError,
     Missing,
     Open,
     OtherKind,
@@ -52,8 +52,8 @@ _FORMATS = {
     "python": _Format("python_source.read", "a text editor"),
     "tensorrt": _Format(None, "TensorRT's builder"),
 }
-_MOST_OPENED = 2000
-_MOST_REFERENCES = 100_000
+_MAX_OPENED = 2000
+_MAX_REFERENCES = 100_000
 
 
 class Checked(NamedTuple):
@@ -68,7 +68,7 @@ def check(path: str, sizes: Mapping[str, int], open: Open, *kinds: str) -> Check
     findings: list[Finding] = []
     opened = {path: None}
     queue: deque[tuple[str, Sequence[str]]] = deque([(path, kinds)])
-    for _ in range(_MOST_OPENED):
+    for _ in range(_MAX_OPENED):
         if not queue:
             break
         current, accepted = queue.popleft()
@@ -104,16 +104,16 @@ def _read(
         with open(path) as file:
             # Only now, since a plan gives the size 0 to a file whose size the store does not tell.
             if not size and not may_be_empty:
-                raise Fault("truncated", "is empty")
+                raise FormatError("truncated", "is empty")
             for reference in _read_as(Reader(path, size, file), [k for k in kinds if k in _FORMATS]):
                 named.append(reference)
-                if len(named) > _MOST_REFERENCES:
+                if len(named) > _MAX_REFERENCES:
                     raise Unchecked("it names too many files")
     except OSError:
         return named, None
     except Unchecked as limit:
         return named, _partly_checked(path, str(limit))
-    except Fault as fault:
+    except FormatError as fault:
         message = f"{path} {fault.detail}"
         return named, Finding(
             severity=fault.severity, code=fault.code, message=message, fix=fault.fix, path=path
@@ -136,22 +136,22 @@ def _read_as(reader: Reader, kinds: Sequence[str]) -> Iterator[Reference]:
             yield from getattr(importlib.import_module(f"{__package__}.{module}"), name)(reader) or ()
         elif foreign:
             raise OtherKind
-    except Fault as fault:
+    except FormatError as fault:
         related = kind in ("json", "shard-index") or {kind, actual} == {"pytorch", "torchscript"}
         if not isinstance(fault, OtherKind) and (related or not foreign):
             raise
         state = f"is in the {actual} format" if foreign else fault.detail
         fix = f"save the model with {writer}, or choose the server for its format."
-        raise Fault("wrong-format", f"{state}, and the server reads it as {kind}", fix) from None
+        raise FormatError("wrong-format", f"{state}, and the server reads it as {kind}", fix) from None
 
 
 def _refuse_stand_in(reader: Reader) -> None:
     if (code := stand_in(reader.head)) == "lfs-pointer":
         detail = f"is a Git LFS pointer of {reader.size} bytes, not the file that it points to"
-        raise Fault(code, detail, "run `git lfs pull` in the clone, and upload the file again.")
+        raise FormatError(code, detail, "run `git lfs pull` in the clone, and upload the file again.")
     if code:
         fix = "a login or error page was saved in its place: use the file's direct link, with credentials."
-        raise Fault(code, "is an HTML or XML page, not a model", fix)
+        raise FormatError(code, "is an HTML or XML page, not a model", fix)
 
 
 def _resolve(path: str, reference: Reference) -> str:
@@ -179,7 +179,7 @@ def _missing(
         total = sum(reference.code_if_missing == code for _, reference in targets)
         noun = "shards" if code == "missing-shard" else "files"
         count = f"{total} {noun}, of which {len(names)} are" if total > 1 else "a file that is"
-        message = f"{path} names {count} missing: {some_of(sorted(names), 8)}"
+        message = f"{path} names {count} missing: {abbreviate_list(sorted(names), 8)}"
         fix = "upload what is missing, or wait for the upload to end; check that no pattern leaves it out."
         yield Missing(
             severity=severity, code=code, message=message, fix=fix, path=path, names=(*names.values(),)

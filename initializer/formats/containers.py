@@ -10,10 +10,10 @@ from typing import Any, BinaryIO, cast
 
 from initializer.formats import streams
 from initializer.formats.kinds import ZIP_SIGNATURE, ZIP_TAIL
-from initializer.formats.reading import Budget, Fault, OtherKind, Reader, Unchecked, damaged
+from initializer.formats.reading import FormatError, OtherKind, ReadBudget, Reader, Unchecked, damaged
 
 # zipfile and tarfile read a directory or a header at once. This is room for about 40,000 members.
-_LONGEST_READ = 3 * 2**20
+_MAX_READ = 3 * 2**20
 _STEPS_FOR_A_MEMBER = 20
 _ERRORS = (zipfile.BadZipFile, zlib.error, struct.error, EOFError, ValueError, RuntimeError, OverflowError)
 
@@ -25,9 +25,9 @@ class _Bounded:
         self._file = file
 
     def read(self, size: int = -1) -> bytes:
-        if size > _LONGEST_READ:
+        if size > _MAX_READ:
             raise Unchecked("its list of members is too long")
-        return self._file.read(size if size >= 0 else _LONGEST_READ)
+        return self._file.read(size if size >= 0 else _MAX_READ)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._file, name)
@@ -50,7 +50,7 @@ def open_zip(file: BinaryIO) -> zipfile.ZipFile:
     return archive
 
 
-def open_member(archive: zipfile.ZipFile, member: zipfile.ZipInfo, budget: Budget) -> BinaryIO:
+def open_member(archive: zipfile.ZipFile, member: zipfile.ZipInfo, budget: ReadBudget) -> BinaryIO:
     # zipfile inflates the other methods without a bound on memory.
     if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
         raise Unchecked("a member is compressed with a method other than deflate")
@@ -70,14 +70,14 @@ def is_tar(head: bytes) -> bool:
         return False
 
 
-def tar_files(file: BinaryIO, budget: Budget) -> Iterator[tuple[str, BinaryIO]]:
+def tar_files(file: BinaryIO, budget: ReadBudget) -> Iterator[tuple[str, BinaryIO]]:
     file.seek(0)
     try:
         with tarfile.open(fileobj=cast(BinaryIO, _Bounded(file)), mode="r:") as archive:
             while member := archive.next():
                 # tarfile keeps every member and every global header that it has seen.
                 archive.members.clear()  # type: ignore[attr-defined]
-                if sum(map(len, (*archive.pax_headers, *archive.pax_headers.values()))) > _LONGEST_READ:
+                if sum(map(len, (*archive.pax_headers, *archive.pax_headers.values()))) > _MAX_READ:
                     raise Unchecked("its headers are too long")
                 budget.step(_STEPS_FOR_A_MEMBER + len(member.name))
                 if member.isfile():
@@ -90,7 +90,7 @@ def whole_zip(reader: Reader) -> zipfile.ZipFile:
     if not ZIP_SIGNATURE.startswith(reader.head[:4]):
         raise OtherKind
     if b"PK\x05\x06" not in reader.tail(ZIP_TAIL)[:-18]:
-        raise Fault("truncated", "is a zip archive that has lost its end")
+        raise FormatError("truncated", "is a zip archive that has lost its end")
     return open_zip(reader.file)
 
 

@@ -45,9 +45,9 @@ BLOCKS = {
     35: (256, 66),
     39: (32, 17),
 }
-_LONGEST_KEY = 2**16
-_MOST_DIMENSIONS = 64
-_MOST_PARTS = 1000
+_MAX_KEY = 2**16
+_MAX_DIMENSIONS = 64
+_MAX_PARTS = 1000
 _DEEPEST = 16
 
 
@@ -71,7 +71,7 @@ def read(reader: Reader) -> Iterator[Reference]:
 def _parts(path: str, count: int) -> Iterator[Reference]:
     """llama.cpp finds the other parts by name."""
     match = re.fullmatch(r"(.*)-\d{5}-of-\d{5}\.gguf", posixpath.basename(path))
-    if match and 1 < count <= _MOST_PARTS:
+    if match and 1 < count <= _MAX_PARTS:
         for number in range(1, count + 1):
             yield Reference(
                 f"{match[1]}-{number:05}-of-{count:05}.gguf", "gguf", code_if_missing="missing-shard"
@@ -90,7 +90,7 @@ class _Header:
         numbers = {}
         for _ in range(pairs):
             self._reader.budget.step()
-            if (length := self.number(8)) > _LONGEST_KEY:
+            if (length := self.number(8)) > _MAX_KEY:
                 raise damaged("a key in its metadata is too long")
             key, kind = self._reader.take(length), self.number(4)
             if key in (b"general.alignment", b"split.count") and kind in _WIDTHS:
@@ -129,7 +129,7 @@ class _Header:
         """Where the next tensor in the table ends, counted from the start of the data."""
         self._reader.budget.step(4)
         self._reader.skip(self.number(8))
-        if (dimensions := self.number(4)) > _MOST_DIMENSIONS:
+        if (dimensions := self.number(4)) > _MAX_DIMENSIONS:
             raise damaged("a tensor has too many dimensions")
         elements = math.prod(self.number(8) for _ in range(dimensions))
         # Of a tensor in a newer type we know only where it starts.

@@ -6,7 +6,7 @@ from itertools import accumulate
 from typing import Any
 
 from initializer.formats.reading import (
-    Fault,
+    FormatError,
     OtherKind,
     Reader,
     Unchecked,
@@ -16,15 +16,15 @@ from initializer.formats.reading import (
 )
 
 # Parsed JSON takes up to 30 times its size in memory. In a longer text only the brackets are followed.
-LONGEST_PARSED = 2**20
-_LONGEST_SCANNED = 128 * 2**20
+MAX_PARSED = 2**20
+_MAX_SCANNED = 128 * 2**20
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
 _DEPTH_CHANGE = {ord("["): 1, ord("{"): 1, ord("]"): -1, ord("}"): -1}
 
 
 def read(reader: Reader) -> None:
     value_of(reader)
-    if reader.size > LONGEST_PARSED:
+    if reader.size > MAX_PARSED:
         raise Unchecked("in JSON of over 1 MiB, only the brackets and strings are followed")
 
 
@@ -33,20 +33,20 @@ def value_of(reader: Reader, *, may_continue: bool = False) -> Any:
     refuse_byte_order_mark(reader.head)
     if not re.match(rb'\s*(?:[-\d"\[{]|true|false|null|$)', reader.head) or _is_binary(reader.head):
         raise OtherKind
-    if reader.size > LONGEST_PARSED:
+    if reader.size > MAX_PARSED:
         _follow_brackets(reader, may_continue=may_continue)
         return None
     try:
         text = reader.take(reader.size).decode(errors="replace" if may_continue else "strict")
         return json.JSONDecoder().raw_decode(text.lstrip())[0] if may_continue else json.loads(text)
     except UnicodeDecodeError as error:
-        raise Fault("damaged", f"is not UTF-8 at byte {error.start}", "save it as UTF-8.") from None
+        raise FormatError("damaged", f"is not UTF-8 at byte {error.start}", "save it as UTF-8.") from None
     except json.JSONDecodeError as error:
         if error.msg == "Extra data":
             raise _too_long() from None
         reader.seek(0)
         _follow_brackets(reader, may_continue=True)
-        raise Fault("damaged", f"is not valid JSON at line {error.lineno}", "correct it.") from None
+        raise FormatError("damaged", f"is not valid JSON at line {error.lineno}", "correct it.") from None
     except (RecursionError, ValueError):
         raise Unchecked("it is nested too deeply, or holds too long a number") from None
 
@@ -55,7 +55,7 @@ def _follow_brackets(reader: Reader, *, may_continue: bool) -> None:
     """Finds where the outermost object or array ends, with work for each block and not for each byte."""
     if not re.match(rb"\s*[\[{]", reader.head):
         return
-    if reader.size > _LONGEST_SCANNED:
+    if reader.size > _MAX_SCANNED:
         if not may_continue and not reader.tail(4096).rstrip().endswith((b"}", b"]")):
             raise cut_short("its JSON has no end")
         raise Unchecked("only the ends of so long a JSON text are read")
@@ -83,5 +83,5 @@ def _is_binary(head: bytes) -> bool:
     return len(re.findall(rb"[\x01-\x08\x0e-\x1f]", head)) > 8
 
 
-def _too_long() -> Fault:
-    return Fault("too-long", "has more text after the end of its JSON")
+def _too_long() -> FormatError:
+    return FormatError("too-long", "has more text after the end of its JSON")

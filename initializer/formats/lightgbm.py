@@ -4,7 +4,7 @@ import json
 import re
 
 from initializer.formats.reading import (
-    Fault,
+    FormatError,
     OtherKind,
     Reader,
     Unchecked,
@@ -13,7 +13,7 @@ from initializer.formats.reading import (
     refuse_byte_order_mark,
 )
 
-_LONGEST_HEADER = 8 * 2**20
+_MAX_HEADER = 8 * 2**20
 _TAIL = 64 * 1024
 _FIRST_TREE = re.compile(rb"^(?:Tree=|end of trees)", re.MULTILINE)
 
@@ -51,11 +51,11 @@ def _check_end(tail: bytes) -> None:
 def _header(reader: Reader) -> bytes:
     """Everything before the first tree."""
     text = b""
-    for block in reader.blocks(min(reader.size, _LONGEST_HEADER)):
+    for block in reader.blocks(min(reader.size, _MAX_HEADER)):
         text += block
         if tree := _FIRST_TREE.search(text, max(0, len(text) - len(block) - 16)):
             return text[: tree.start()]
-    if reader.size > _LONGEST_HEADER:
+    if reader.size > _MAX_HEADER:
         raise Unchecked("its header is too long")
     raise cut_short("it has no tree")
 
@@ -70,7 +70,7 @@ def _check_trees(reader: Reader, header: bytes, sizes: list[int]) -> None:
         return
     if b"\r\n" in header:
         fix = "convert it with dos2unix, and mark it as binary (`-text`) in .gitattributes."
-        raise Fault(
+        raise FormatError(
             "line-endings", "has Windows line ends (CRLF), with which LightGBM cannot find its trees", fix
         )
     raise damaged("its trees are not where tree_sizes says")

@@ -3,13 +3,13 @@
 import json
 from collections.abc import Container
 
-from initializer.core.text import some_of
+from initializer.core.text import abbreviate_list
 from initializer.formats import containers, streams
 from initializer.formats.kinds import ZIP_TAIL
-from initializer.formats.reading import Fault, OtherKind, Reader
+from initializer.formats.reading import FormatError, OtherKind, Reader
 
 MANIFEST = "MAR-INF/MANIFEST.json"
-_LONGEST_MANIFEST = 2**20
+_MAX_MANIFEST = 2**20
 _RUNTIMES = ("python", "python3", "LSP")
 _MAKE_AGAIN = (
     "make the archive again with torch-model-archiver, giving --model-name, --version and --handler."
@@ -26,29 +26,35 @@ def read(reader: Reader) -> None:
 def files_named_by(manifest: bytes | None, members: Container[str]) -> list[str]:
     """The members that a manifest names. Raises a Fault if TorchServe would refuse it, or one is missing."""
     if manifest is None:
-        raise Fault("missing-file", f"has no {MANIFEST}", _MAKE_AGAIN)
+        raise FormatError("missing-file", f"has no {MANIFEST}", _MAKE_AGAIN)
     try:
         document = json.loads(manifest.decode())
         model = document.get("model") or {}
         absent = [key for key in ("modelName", "modelVersion") if model.get(key) is None]
     except (ValueError, AttributeError, RecursionError):
-        raise Fault("invalid-config", f"has a {MANIFEST} that is not a JSON object", _MAKE_AGAIN) from None
+        raise FormatError(
+            "invalid-config", f"has a {MANIFEST} that is not a JSON object", _MAKE_AGAIN
+        ) from None
     absent += ["runtime"] if document.get("runtime", "python") not in _RUNTIMES else []
     if absent:
-        raise Fault("invalid-config", f"has no valid {' or '.join(absent)} in its {MANIFEST}", _MAKE_AGAIN)
+        raise FormatError(
+            "invalid-config", f"has no valid {' or '.join(absent)} in its {MANIFEST}", _MAKE_AGAIN
+        )
     named = [model[key] for key in ("serializedFile", "modelFile") if model.get(key)]
     # A handler with no suffix may be one of TorchServe's own, or an installed module.
     if (handler := str(model.get("handler")).partition(":")[0]).endswith(".py"):
         named.append(handler.rpartition("/")[2])
     if missing := [str(name)[:200] for name in named if str(name) not in members]:
-        raise Fault("missing-file", f"lacks what its {MANIFEST} names: {some_of(missing)}", _MAKE_AGAIN)
+        raise FormatError(
+            "missing-file", f"lacks what its {MANIFEST} names: {abbreviate_list(missing)}", _MAKE_AGAIN
+        )
     return [str(name) for name in named]
 
 
 def _read_zip(reader: Reader) -> tuple[bytes | None, set[str]]:
     try:
         archive = containers.whole_zip(reader)
-    except Fault as fault:
+    except FormatError as fault:
         # Java reads the members in order, and never needs the directory that follows them.
         if fault.code == "truncated" and b"PK\x01\x02" in reader.tail(ZIP_TAIL):
             fault.severity = "warning"
@@ -57,7 +63,7 @@ def _read_zip(reader: Reader) -> tuple[bytes | None, set[str]]:
     if MANIFEST not in names:
         return None, set(names)
     with containers.open_member(archive, archive.getinfo(names[MANIFEST]), reader.budget) as file:
-        return file.read(_LONGEST_MANIFEST), set(names)
+        return file.read(_MAX_MANIFEST), set(names)
 
 
 def _read_tar(reader: Reader) -> tuple[bytes | None, set[str]]:
@@ -69,5 +75,5 @@ def _read_tar(reader: Reader) -> tuple[bytes | None, set[str]]:
         # TorchServe drops the first part of each path.
         names.add(name := path.split("/", 1)[-1])
         if name == MANIFEST:
-            manifest = file.read(_LONGEST_MANIFEST)
+            manifest = file.read(_MAX_MANIFEST)
     return manifest, names

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from initializer.formats import protobuf
 from initializer.formats.reading import (
-    Fault,
+    FormatError,
     Open,
     OtherKind,
     Reader,
@@ -39,7 +39,7 @@ def read(reader: Reader) -> Iterator[Reference]:
         raise Unchecked("it is in ONNX Runtime's own format")
     try:
         _check_top_level(reader)
-    except Fault:
+    except FormatError:
         # Any bytes make a few fields of protobuf, as those of an encrypted model would.
         if not _USUAL_START.match(reader.head):
             raise OtherKind from None
@@ -57,7 +57,7 @@ def read(reader: Reader) -> Iterator[Reference]:
 def tensor_names(path: str, size: int, open: Open) -> tuple[list[str], list[str]] | None:
     """The names of the graph's inputs, and of its outputs. None if they cannot be read."""
     names: dict[int, list[str]] = {_INPUT: [], _OUTPUT: []}
-    with contextlib.suppress(OSError, Fault, Unchecked), open(path) as file:
+    with contextlib.suppress(OSError, FormatError, Unchecked), open(path) as file:
         reader = Reader(path, size, file)
         for graph_end in (end for number, end in protobuf.messages(reader, size) if number == _GRAPH):
             for number, end in protobuf.messages(reader, graph_end):
@@ -75,12 +75,12 @@ def _check_top_level(reader: Reader) -> None:
             if field.has_bytes:
                 present.add(field.number)
             elif field.number == _IR_VERSION and ir_version and _GRAPH in present:
-                raise Fault("too-long", "holds a second model")
+                raise FormatError("too-long", "holds a second model")
             elif field.number == _IR_VERSION:
                 ir_version = field.value
-    except Fault:
+    except FormatError:
         if {_GRAPH, _OPSET_IMPORT} <= present:
-            raise Fault("too-long", "ends with bytes that are not part of an ONNX model") from None
+            raise FormatError("too-long", "ends with bytes that are not part of an ONNX model") from None
         raise
     if _GRAPH not in present:
         raise cut_short("it has no graph")

@@ -7,7 +7,7 @@ from initializer.formats.reading import Reader, Unchecked, damaged
 
 _VARINT, _BYTES, _GROUP_START, _GROUP_END = 0, 2, 3, 4
 _FIXED_WIDTHS = {1: 8, 5: 4}
-_LONGEST_TEXT = 4096
+_MAX_TEXT = 4096
 
 
 class Field(NamedTuple):
@@ -55,7 +55,7 @@ def messages(reader: Reader, end: int) -> Iterator[tuple[int, int]]:
 
 
 def text(reader: Reader, end: int) -> str:
-    if end - reader.position > _LONGEST_TEXT:
+    if end - reader.position > _MAX_TEXT:
         raise Unchecked("it holds a name that is too long")
     return reader.take(end - reader.position).decode(errors="replace")
 
@@ -68,7 +68,7 @@ def texts(reader: Reader, end: int, number: int) -> list[str]:
 def may_hold(reader: Reader, end: int, word: bytes) -> bool:
     """False for a short message without `word`. Most nodes of a graph are passed over this way."""
     start = reader.position
-    if end - start <= _LONGEST_TEXT and word not in reader.take(end - start):
+    if end - start <= _MAX_TEXT and word not in reader.take(end - start):
         return False
     reader.seek(start)
     return True

@@ -5,7 +5,7 @@ import re
 import warnings
 from itertools import islice
 
-from initializer.formats.reading import Fault, Reader, Unchecked
+from initializer.formats.reading import FormatError, Reader, Unchecked
 
 _LONGEST = 256 * 1024
 # The parser takes up to 1.4 KiB for each token. Words in comments and strings are counted too.
@@ -32,4 +32,4 @@ def read(reader: Reader) -> None:
         # The server's Python may know newer syntax than ours, but none takes a program that stops midway.
         is_sure = line >= last or re.search("never closed|triple-quoted", str(error))
         detail = f"is not valid Python at line {line}"
-        raise Fault("syntax-error", detail, "correct it.", "error" if is_sure else "warning") from None
+        raise FormatError("syntax-error", detail, "correct it.", "error" if is_sure else "warning") from None

@@ -30,7 +30,7 @@ _READ_AHEAD = 64 * 1024
 _STEPS_FOR_A_JUMP = 100
 
 
-class Fault(Exception):
+class FormatError(Exception):
     """Something is wrong with a file. `detail` completes a sentence that starts with the file's path."""
 
     def __init__(self, code: str, detail: str, fix: str = UPLOAD_AGAIN, severity: Severity = "error") -> None:
@@ -38,7 +38,7 @@ class Fault(Exception):
         self.code, self.detail, self.fix, self.severity = code, detail, fix, severity
 
 
-class OtherKind(Fault):
+class OtherKind(FormatError):
     """The file does not start as its format does."""
 
     def __init__(self) -> None:
@@ -63,7 +63,7 @@ class Reference(NamedTuple):
 
 
 @dataclass
-class Budget:
+class ReadBudget:
     """The work that one file may cost. The defaults take under a second."""
 
     steps: int = 600_000
@@ -89,14 +89,16 @@ class Reader:
 
     def __init__(self, path: str, size: int, file: BinaryIO) -> None:
         self.path, self.size, self.file = path, size, file
-        self.budget = Budget()
+        self.budget = ReadBudget()
         self.position = 0
         self.head = file.read(HEAD_SIZE)
         file.seek(0)
 
     def need(self, end: int) -> None:
         if end > self.size:
-            raise Fault("truncated", f"has {self.size} bytes, and its own structure needs at least {end}")
+            raise FormatError(
+                "truncated", f"has {self.size} bytes, and its own structure needs at least {end}"
+            )
 
     def seek(self, position: int) -> None:
         if position < 0:
@@ -141,12 +143,12 @@ class Reader:
 def refuse_byte_order_mark(head: bytes) -> None:
     if head.startswith(BYTE_ORDER_MARKS):
         fix = "save it as UTF-8 with no byte order mark."
-        raise Fault("byte-order-mark", "starts with a byte order mark, which its parser refuses", fix)
+        raise FormatError("byte-order-mark", "starts with a byte order mark, which its parser refuses", fix)
 
 
-def damaged(reason: str, severity: Severity = "error") -> Fault:
-    return Fault("damaged", f"is damaged: {reason}", severity=severity)
+def damaged(reason: str, severity: Severity = "error") -> FormatError:
+    return FormatError("damaged", f"is damaged: {reason}", severity=severity)
 
 
-def cut_short(reason: str, severity: Severity = "error") -> Fault:
-    return Fault("truncated", f"is cut short: {reason}", severity=severity)
+def cut_short(reason: str, severity: Severity = "error") -> FormatError:
+    return FormatError("truncated", f"is cut short: {reason}", severity=severity)

@@ -8,11 +8,11 @@ from collections.abc import Mapping
 from itertools import islice
 from typing import NamedTuple
 
-from initializer.formats.json_text import LONGEST_PARSED
-from initializer.formats.reading import Fault, Open, OtherKind, Reader, damaged
+from initializer.formats.json_text import MAX_PARSED
+from initializer.formats.reading import FormatError, Open, OtherKind, Reader, damaged
 
 # The limit that the safetensors library sets.
-_LONGEST_HEADER = 100_000_000
+_MAX_HEADER = 100_000_000
 _MAX_COMPARED_FILES = 200
 _MAX_TENSORS = 20_000
 _SAMPLES = 32
@@ -22,26 +22,28 @@ _TENSOR_END = re.compile(rb'(?<!\\)"data_offsets"\s*:\s*\[\s*\d+\s*,\s*(\d{1,20}
 
 def read(reader: Reader) -> None:
     length = int.from_bytes(reader.head[:8], "little")
-    if length > _LONGEST_HEADER or reader.head[8:].lstrip()[:1] not in (b"{", b""):
+    if length > _MAX_HEADER or reader.head[8:].lstrip()[:1] not in (b"{", b""):
         raise OtherKind
     start = 8 + length
     reader.need(start)
     reader.seek(8)
-    if length <= LONGEST_PARSED:
+    if length <= MAX_PARSED:
         end = start + _data_length(reader.take(length))
     else:
         ends = (int(number) for window in reader.windows(start) for number in _TENSOR_END.findall(window))
         end = start + max(ends, default=0)
     reader.need(end)
     if reader.size > end:
-        raise Fault("too-long", f"has {reader.size} bytes, and its safetensors header accounts for {end}")
+        raise FormatError(
+            "too-long", f"has {reader.size} bytes, and its safetensors header accounts for {end}"
+        )
 
 
 def tensor_names(path: str, size: int, open: Open) -> list[str] | None:
     """None if the header cannot be read, or is too long to parse."""
-    with contextlib.suppress(OSError, Fault, ValueError, TypeError, RecursionError), open(path) as file:
+    with contextlib.suppress(OSError, FormatError, ValueError, TypeError, RecursionError), open(path) as file:
         reader = Reader(path, size, file)
-        if (length := reader.number(8)) <= LONGEST_PARSED:
+        if (length := reader.number(8)) <= MAX_PARSED:
             return [name for name in json.loads(reader.take(length)) if name != "__metadata__"]
     return None
 
@@ -80,9 +82,9 @@ class _Tensor(NamedTuple):
 def _tensors(path: str, size: int, open: Open) -> dict[str, _Tensor]:
     """Empty if the header is not sound, or is too long to parse."""
     found = {}
-    with contextlib.suppress(Fault, ValueError, TypeError), open(path) as file:
+    with contextlib.suppress(FormatError, ValueError, TypeError), open(path) as file:
         reader = Reader(path, size, file)
-        if (length := reader.number(8)) <= LONGEST_PARSED:
+        if (length := reader.number(8)) <= MAX_PARSED:
             reader.need(8 + length + _data_length(header := reader.take(length)))
             for name, tensor in json.loads(header).items():
                 if name != "__metadata__":

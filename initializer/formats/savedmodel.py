@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from initializer.formats import protobuf
 from initializer.formats.reading import (
-    Fault,
+    FormatError,
     OtherKind,
     Reader,
     Reference,
@@ -26,8 +26,8 @@ _VARIABLE_OPS = ("VarHandleOp", "VariableV2", "Variable")
 _FOOTER_SIZE = 48
 _TABLE_SIGNATURE = bytes.fromhex("57fb808b247547db")
 _SHARD_COUNT, _SHARD, _OFFSET, _SIZE = 1, 3, 4, 5
-_MOST_SHARDS = 10_000
-_LONGEST_KEY = 2**16
+_MAX_SHARDS = 10_000
+_MAX_KEY = 2**16
 
 
 def read(reader: Reader) -> Iterator[Reference]:
@@ -63,7 +63,7 @@ def _has_variables(reader: Reader, end: int) -> bool:
 
 def read_index(reader: Reader) -> Iterator[Reference]:
     if reader.size < _FOOTER_SIZE or reader.tail(8) != _TABLE_SIGNATURE:
-        raise Fault("truncated", "does not end as an index of variables does")
+        raise FormatError("truncated", "does not end as an index of variables does")
     count = 0
     ends: dict[int, int] = {}
     for key, end in _table(reader):
@@ -73,7 +73,7 @@ def read_index(reader: Reader) -> Iterator[Reference]:
         elif numbers.get(_SIZE):
             shard = numbers.get(_SHARD, 0)
             ends[shard] = max(ends.get(shard, 0), numbers.get(_OFFSET, 0) + numbers[_SIZE])
-            if len(ends) > _MOST_SHARDS:
+            if len(ends) > _MAX_SHARDS:
                 raise Unchecked("it names too many files")
     stem = posixpath.basename(reader.path).removesuffix(".index")
     for number, size in sorted(ends.items()):
@@ -100,7 +100,7 @@ def _block(reader: Reader, start: int, size: int) -> Iterator[tuple[bytes, int]]
     while reader.position < end:
         reader.budget.step(4)
         shared, own, length = (protobuf.varint(reader) for _ in range(3))
-        if shared > len(key) or shared + own > _LONGEST_KEY:
+        if shared > len(key) or shared + own > _MAX_KEY:
             raise damaged("a key in it cannot be read")
         key = key[:shared] + reader.take(own)
         after = reader.position + length

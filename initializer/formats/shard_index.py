@@ -9,12 +9,12 @@ from initializer.formats.kinds import kind_by_name
 from initializer.formats.reading import Reader, Reference, Unchecked, damaged
 
 _STRING_VALUE = re.compile(rb'"\s*:\s*("[^"\\]{0,500}+(?:\\.[^"\\]{0,500}+){0,50}+")')
-_MOST_SHARDS = 50_000
+_MAX_SHARDS = 50_000
 
 
 def read(reader: Reader) -> Iterator[Reference]:
     index = json_text.value_of(reader)
-    if reader.size > json_text.LONGEST_PARSED:
+    if reader.size > json_text.MAX_PARSED:
         names = _search(reader)
     elif isinstance(index, dict) and isinstance(weight_map := index.get("weight_map"), dict):
         names = {name for name in weight_map.values() if isinstance(name, str)}
@@ -35,7 +35,7 @@ def _search(reader: Reader) -> Collection[str]:
         if started := started or bool(marker):
             text, ended, _ = (text if marker else window).partition(b"}")
             quoted.update(_STRING_VALUE.findall(text))
-            if len(quoted) > _MOST_SHARDS:
+            if len(quoted) > _MAX_SHARDS:
                 raise Unchecked("it names too many files")
             if ended:
                 break

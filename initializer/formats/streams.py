@@ -6,7 +6,7 @@ import zlib
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, BinaryIO
 
-from initializer.formats.reading import HEAD_SIZE, Budget, Fault, Unchecked, cut_short, damaged
+from initializer.formats.reading import HEAD_SIZE, FormatError, ReadBudget, Unchecked, cut_short, damaged
 
 if TYPE_CHECKING:
     from _typeshed import WriteableBuffer
@@ -33,26 +33,26 @@ def compression_of(head: bytes) -> str | None:
     return next((name for name, pattern in _SIGNATURES.items() if re.match(pattern, head)), None)
 
 
-def inflated(file: BinaryIO, compression: str, budget: Budget, *, one_stream: bool = False) -> BinaryIO:
+def inflated(file: BinaryIO, compression: str, budget: ReadBudget, *, one_stream: bool = False) -> BinaryIO:
     """The content of `file`. Reading it raises a Fault where the stream is damaged or cut."""
     return seekable(lambda: _inflate(file, compression, one_stream), budget)
 
 
-def inflated_head(file: BinaryIO, compression: str, budget: Budget) -> bytes | None:
+def inflated_head(file: BinaryIO, compression: str, budget: ReadBudget) -> bytes | None:
     """None if the file only happens to start with a compression's signature."""
     try:
         return inflated(file, compression, budget).read(HEAD_SIZE)
-    except Fault:
+    except FormatError:
         return None
 
 
-def seekable(blocks: Callable[[], Iterator[bytes]], budget: Budget, size: int | None = None) -> BinaryIO:
+def seekable(blocks: Callable[[], Iterator[bytes]], budget: ReadBudget, size: int | None = None) -> BinaryIO:
     """A file over content that can only be produced from its start."""
     return io.BufferedReader(_Replayed(blocks, budget, size), HEAD_SIZE)
 
 
 class _Replayed(io.RawIOBase):
-    def __init__(self, blocks: Callable[[], Iterator[bytes]], budget: Budget, size: int | None) -> None:
+    def __init__(self, blocks: Callable[[], Iterator[bytes]], budget: ReadBudget, size: int | None) -> None:
         self._restart, self._budget, self._size = blocks, budget, size
         self._blocks = blocks()
         # The latest bytes, and the offset at which they end. A short step back needs no replay.
@@ -112,7 +112,7 @@ def _inflate(file: BinaryIO, compression: str, one_stream: bool) -> Iterator[byt
             if not (data := decoder.unused_data or file.read(BLOCK_SIZE)):
                 return
             if one_stream:
-                raise Fault("too-long", f"has more bytes after the end of its {compression} stream")
+                raise FormatError("too-long", f"has more bytes after the end of its {compression} stream")
             data, (decoder, error) = data.lstrip(b"\0"), _decoder(compression)
         exhausted = False
         if not data and getattr(decoder, "needs_input", True):

@@ -10,57 +10,57 @@ from initializer.fs.workspace import Workspace
 
 
 @dataclass
-class Survey:
-    """What lies in the folders of the old model and of the new one."""
+class DestinationDiff:
+    """What lies in the directories of the old model and of the new one."""
 
-    folders: set[str] = field(default_factory=set)
+    directories: set[str] = field(default_factory=set)
     # Files and links to remove or replace.
     stale: set[str] = field(default_factory=set)
     # Those of them that we did not write, or that somebody has changed since.
     unowned: set[str] = field(default_factory=set)
-    # What others have put there, and whether each is a folder.
+    # What others have put there, and whether each is a directory.
     foreign: dict[str, bool] = field(default_factory=dict)
 
 
-def survey(
+def diff_destination(
     workspace: Workspace,
     files: Collection[str],
     arriving: Collection[str],
-    folders: set[str],
+    directories: set[str],
     owned: set[str],
     displaced: set[str],
-    old_folders: set[str],
-) -> Survey:
+    old_directories: set[str],
+) -> DestinationDiff:
     """Of `files`, those not `arriving` are in place.
 
     `owned` are the old model's other files. `displaced` have to leave too, but are not ours to delete.
     """
-    dest, found, pending = workspace.dest, Survey(), [""]
+    dest, found, pending = workspace.dest, DestinationDiff(), [""]
     folded = {path.casefold() for path in arriving} if _ignores_case(workspace) else ()
     while pending:
-        folder = pending.pop()
-        for name, is_folder in dest.scan(folder):
-            path = paths.join(folder, name)
+        directory = pending.pop()
+        for name, is_directory in dest.scan(directory):
+            path = paths.join(directory, name)
             if is_bookkeeping(path):
                 continue
-            if is_folder and (path in folders or path in old_folders):
-                found.folders.add(path)
+            if is_directory and (path in directories or path in old_directories):
+                found.directories.add(path)
                 pending.append(path)
-            elif not is_folder and (path in owned or path in displaced or path in arriving):
+            elif not is_directory and (path in owned or path in displaced or path in arriving):
                 found.stale.add(path)
                 if path not in owned:
                     found.unowned.add(path)
-            elif path in folders:
+            elif path in directories:
                 kind = "a link" if os.path.islink(f"{workspace.root}/{path}") else "a file"
-                raise in_the_way(workspace, path, f"is {kind}, and the model needs a folder there")
-            elif not is_folder and path not in files and path.casefold() in folded:
+                raise in_the_way(workspace, path, f"is {kind}, and the model needs a directory there")
+            elif not is_directory and path not in files and path.casefold() in folded:
                 found.stale.add(path)
                 found.unowned.add(path)
-            elif is_folder or path not in files:
-                found.foreign[path] = is_folder
+            elif is_directory or path not in files:
+                found.foreign[path] = is_directory
     for path in with_parents(found.foreign):
         if path in files:
-            raise in_the_way(workspace, path, "is a folder, and the model has a file of that name")
+            raise in_the_way(workspace, path, "is a directory, and the model has a file of that name")
     return found
 
 
@@ -84,7 +84,7 @@ def parent_of(path: str) -> str:
 
 
 def with_parents(found: Iterable[str]) -> set[str]:
-    """These paths and every folder above them, without the root."""
+    """These paths and every directory above them, without the root."""
     every: set[str] = set()
     for deepest in found:
         path = deepest

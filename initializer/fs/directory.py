@@ -11,7 +11,7 @@ from typing import Self
 from initializer.fs.mounts import FileSystem, file_system_of
 
 # Before the umask.
-FOLDER_MODE = 0o777
+DIRECTORY_MODE = 0o777
 FILE_MODE = 0o666
 # Holds directories that could not be removed yet.
 REMOVED = ".initializer-removed"
@@ -24,12 +24,12 @@ _ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG)
 _DELETED = re.compile(rf"\.nfs[0-9a-f]{{24}}|\.fuse_hidden[0-9a-f]{{16}}|{re.escape(REMOVED)}")
 
 
-class Folder:
+class Directory:
     """Paths are relative and hold no `..`. Only those of a single name are safe to use from many threads."""
 
     def __init__(self, descriptor: int) -> None:
         self.descriptor = descriptor
-        # The subfolder that was used last stays open, as paths mostly come in order.
+        # The subdirectory that was used last stays open, as paths mostly come in order.
         self._recent = ("", descriptor)
 
     @classmethod
@@ -41,11 +41,11 @@ class Folder:
     def file_system(self) -> FileSystem:
         return file_system_of(self.descriptor)
 
-    def child(self, path: str) -> "Folder":
-        return Folder(os.dup(self._enter(path)))
+    def child(self, path: str) -> "Directory":
+        return Directory(os.dup(self._enter(path)))
 
     def _enter(self, path: str) -> int:
-        """Open a subfolder one name at a time. The descriptor is valid until the next call."""
+        """Open a subdirectory one name at a time. The descriptor is valid until the next call."""
         if not path:
             return self.descriptor
         if not f"{path}/".startswith(f"{self._recent[0]}/"):
@@ -61,7 +61,7 @@ class Folder:
         self._recent = (path, descriptor)
 
     def at(self, path: str) -> tuple[int, str]:
-        """The descriptor of the folder that holds `path`, and the name in it."""
+        """The descriptor of the directory that holds `path`, and the name in it."""
         above, _, name = path.rpartition("/")
         if not above and self._recent[0].partition("/")[0] == name:
             self._remember("", self.descriptor)  # The caller may be about to move it.
@@ -77,7 +77,7 @@ class Folder:
                 raise
             return None
 
-    def is_folder(self, path: str) -> bool:
+    def is_directory(self, path: str) -> bool:
         return (status := self.status(path)) is not None and stat.S_ISDIR(status.st_mode)
 
     def is_writable(self, path: str) -> bool:
@@ -85,7 +85,7 @@ class Folder:
         return os.access(name, os.W_OK, dir_fd=above, effective_ids=True)
 
     def scan(self, path: str = "") -> Iterator[tuple[str, bool]]:
-        """Each name in a folder, and whether it is a folder itself. Lingering deleted files are left out."""
+        """Each name in a directory, and whether it is a directory itself. Lingering deleted files are left out."""
         # A descriptor of its own, as a listing moves the descriptor's position.
         descriptor = os.open(".", _DIRECTORY, dir_fd=self._enter(path))
         try:
@@ -113,23 +113,23 @@ class Folder:
         return descriptor
 
     def make(self, path: str, mode: int | None = None) -> None:
-        """A folder, with the mode that the umask leaves unless one is given. What is there already stays."""
+        """A directory, with the mode that the umask leaves unless one is given. What is there already stays."""
         above, name = self.at(path)
         with contextlib.suppress(FileExistsError):
-            os.mkdir(name, mode or FOLDER_MODE, dir_fd=above)
+            os.mkdir(name, mode or DIRECTORY_MODE, dir_fd=above)
             if mode:
-                with Folder(os.open(name, _DIRECTORY, dir_fd=above)) as made:
+                with Directory(os.open(name, _DIRECTORY, dir_fd=above)) as made:
                     add_mode(made.descriptor, mode)
 
-    def rename(self, path: str, other: "Folder", new_path: str) -> None:
+    def rename(self, path: str, other: "Directory", new_path: str) -> None:
         with self._beside(path, other, new_path) as (above, name, new_above, new_name):
             os.rename(name, new_name, src_dir_fd=above, dst_dir_fd=new_above)
 
-    def link(self, path: str, other: "Folder", new_path: str) -> None:
+    def link(self, path: str, other: "Directory", new_path: str) -> None:
         with self._beside(path, other, new_path) as (above, name, new_above, new_name):
             os.link(name, new_name, src_dir_fd=above, dst_dir_fd=new_above, follow_symlinks=False)
 
-    def exchange(self, path: str, other: "Folder", other_path: str) -> bool:
+    def exchange(self, path: str, other: "Directory", other_path: str) -> bool:
         """Swap two entries in one step. False if the volume cannot, as NFS and SMB cannot."""
         import ctypes
 
@@ -143,9 +143,9 @@ class Folder:
         return True
 
     @contextlib.contextmanager
-    def _beside(self, path: str, other: "Folder", other_path: str) -> Iterator[tuple[int, str, int, str]]:
+    def _beside(self, path: str, other: "Directory", other_path: str) -> Iterator[tuple[int, str, int, str]]:
         above, name = self.at(path)
-        with Folder(os.dup(above)) as held:
+        with Directory(os.dup(above)) as held:
             yield held.descriptor, name, *other.at(other_path)
 
     def touch(self, path: str) -> None:
@@ -162,7 +162,7 @@ class Folder:
         What cannot be removed does not keep the rest, and is reported at the end.
         """
         above, name = self.at(path)
-        here, pending = Folder(os.dup(above)), [name]
+        here, pending = Directory(os.dup(above)), [name]
         trail: list[tuple[str, list[str], os.stat_result]] = []
         failures: list[OSError] = []
         try:
@@ -173,7 +173,7 @@ class Folder:
                     if not os.path.samestat(os.fstat(here.descriptor), expected):
                         raise OSError(errno.EBUSY, "Moved while it was being removed", path)
                     _try_removal(os.rmdir, name, here.descriptor, failures)
-                elif here.is_folder(name := pending.pop()):
+                elif here.is_directory(name := pending.pop()):
                     trail.append((name, pending, os.fstat(here.descriptor)))
                     here = here._leave_for(name)
                     pending = os.listdir(here.descriptor)
@@ -184,13 +184,13 @@ class Folder:
         if failures:
             raise failures[0]
 
-    def _leave_for(self, name: str) -> "Folder":
-        entered = Folder(os.open(name, _DIRECTORY, dir_fd=self.descriptor))
+    def _leave_for(self, name: str) -> "Directory":
+        entered = Directory(os.open(name, _DIRECTORY, dir_fd=self.descriptor))
         self.close()
         return entered
 
     def sync(self, path: str = "") -> None:
-        """A file's data, or a folder's names. A link has neither."""
+        """A file's data, or a directory's names. A link has neither."""
         above, name = self.at(path) if path else (self.descriptor, ".")
         try:
             descriptor = os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=above)

@@ -12,7 +12,7 @@ from initializer.core import paths
 from initializer.core.errors import BadConfig, BadDestination, InitializerError, NoSpace
 from initializer.core.text import human_size
 from initializer.fs import limits
-from initializer.fs.directory import Folder, add_mode
+from initializer.fs.directory import Directory, add_mode
 from initializer.fs.mounts import FileSystem, file_system_of
 from initializer.fs.pagecache import PageFlusher
 
@@ -61,13 +61,13 @@ def sha256_of_chunks(chunks: Iterable[memoryview]) -> str:
     return digest.hexdigest()
 
 
-def make_folder(location: str, mode: int | None = None) -> None:
+def make_directory(location: str, mode: int | None = None) -> None:
     """With its parents, and the mode that the umask leaves unless one is given. Those that exist stay."""
-    for folder in reversed(list(itertools.takewhile(_is_missing, (location, *paths.parents(location))))):
+    for directory in reversed(list(itertools.takewhile(_is_missing, (location, *paths.parents(location))))):
         with contextlib.suppress(FileExistsError):
-            os.mkdir(folder)
+            os.mkdir(directory)
             if mode:
-                add_mode(folder, mode)
+                add_mode(directory, mode)
 
 
 def _is_missing(location: str) -> bool:
@@ -82,25 +82,25 @@ def remove_file(location: str) -> None:
 def remove_tree(location: str) -> None:
     """Follows no link at or below `location`."""
     if os.path.lexists(location):
-        with Folder.open(os.path.dirname(location)) as above:
+        with Directory.open(os.path.dirname(location)) as above:
             above.remove(os.path.basename(location))
 
 
-def free_space(folder: str | int) -> int | None:
+def free_space(directory: str | int) -> int | None:
     """How much this container can still write to a volume. On a tmpfs, its memory limit counts too."""
-    free, memory = free_on_volume(folder), limits.memory_room(folder)
+    free, memory = free_on_volume(directory), limits.memory_room(directory)
     return memory.size if memory and (free is None or memory.size < free) else free
 
 
-def free_on_volume(folder: str | int) -> int | None:
+def free_on_volume(directory: str | int) -> int | None:
     """None where the file system does not say, as some FUSE ones do not."""
-    volume = os.statvfs(folder)
+    volume = os.statvfs(directory)
     return volume.f_bavail * volume.f_frsize if volume.f_blocks else None
 
 
-def require_space(folder: str, needed: int, subject: str) -> None:
-    limits.require_memory(folder, needed, subject)
-    free = free_on_volume(folder)
+def require_space(directory: str, needed: int, subject: str) -> None:
+    limits.require_memory(directory, needed, subject)
+    free = free_on_volume(directory)
     if free is not None and needed > free:
         raise NoSpace(
             f"{subject} needs {human_size(needed)} of space, and its volume has {human_size(free)} free",
@@ -109,41 +109,41 @@ def require_space(folder: str, needed: int, subject: str) -> None:
 
 
 @contextlib.contextmanager
-def reporting_volume_errors(folder: str) -> Iterator[None]:
+def reporting_volume_errors(directory: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise volume_error(error, folder) from None
+        raise volume_error(error, directory) from None
 
 
 def is_out_of_space(error: BaseException) -> bool:
     return isinstance(error, NoSpace) or getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
 
 
-def volume_error(error: OSError, folder: str) -> InitializerError:
+def volume_error(error: OSError, directory: str) -> InitializerError:
     if error.errno in (errno.EMFILE, errno.ENFILE):
         return BadConfig(
             f"no more files can be opened ({error.strerror})",
             "raise the limit on open files (ulimit -n), or lower STORAGE_CONNECTIONS.",
         )
     if isinstance(error, limits.MemoryFull):
-        return NoSpace(f"{folder} is full: {error.strerror}", limits.MEMORY_FIX)
+        return NoSpace(f"{directory} is full: {error.strerror}", limits.MEMORY_FIX)
     if is_out_of_space(error) or error.errno == errno.EFBIG:
         return NoSpace(
-            f"the volume of {folder} is full ({error.strerror})",
+            f"the volume of {directory} is full ({error.strerror})",
             "give it more space or inodes; an archive or an update needs room for two copies.",
         )
     name = str(error.filename or "")
-    if error.errno in _UNSUPPORTED_BY_FUSE and _file_system_at(folder).is_fuse:
+    if error.errno in _UNSUPPORTED_BY_FUSE and _file_system_at(directory).is_fuse:
         return BadDestination(
-            f"{folder} is on a FUSE volume that cannot rewrite, reread or rename a file ({error.strerror})",
+            f"{directory} is on a FUSE volume that cannot rewrite, reread or rename a file ({error.strerror})",
             "give the mount a write cache, as with rclone's --vfs-cache-mode writes, or use another volume.",
         )
     refused = error.errno in (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.ENOENT)
     return BadDestination(
-        f"cannot write to {folder}: {error.strerror or error}"
+        f"cannot write to {directory}: {error.strerror or error}"
         + (f" ({name[:200]})" if name and not name.startswith("/proc/") else ""),
-        f"mount a folder there that UID {os.getuid()} may write, with fsGroup if need be."
+        f"mount a directory there that UID {os.getuid()} may write, with fsGroup if need be."
         if refused
         else "check the volume, and that nothing else is changing the destination.",
     )

@@ -15,7 +15,7 @@ from initializer.core import paths
 from initializer.core.errors import BadDestination
 from initializer.core.log import log
 from initializer.fs import rescue
-from initializer.fs.directory import Folder
+from initializer.fs.directory import Directory
 from initializer.fs.files import read_descriptor, sha256_of_chunks
 from initializer.fs.work_area import WorkArea, sync_all
 
@@ -24,9 +24,9 @@ NEW_MANIFEST = "manifest"
 OLD_MANIFEST = "old-manifest"
 
 Action = Literal[
-    # Move a staged file into a new folder, which is still in the work area.
+    # Move a staged file into a new directory, which is still in the work area.
     "gather",
-    # Move `name` to `path`, which is free, holds a file, or holds a folder.
+    # Move `name` to `path`, which is free, holds a file, or holds a directory.
     "add",
     "replace",
     "exchange",
@@ -34,7 +34,7 @@ Action = Literal[
     "withdraw",
     # Move `path` to `name`, which for this action is in the destination too.
     "keep",
-    # Remove the empty folder `path`, or move it to `name` if deleted files linger in it.
+    # Remove the empty directory `path`, or move it to `name` if deleted files linger in it.
     "prune",
 ]
 
@@ -45,11 +45,11 @@ class Step(NamedTuple):
     name: str
     # In the destination or, for "gather", in the work area.
     path: str
-    # Of the folder that "exchange" brings in, as nothing else shows whether that has happened.
+    # Of the directory that "exchange" brings in, as nothing else shows whether that has happened.
     inode: int = 0
 
 
-def apply(dest: Folder, area: WorkArea, gathering: Iterable[Step], visible: Iterable[Step]) -> None:
+def apply(dest: Directory, area: WorkArea, gathering: Iterable[Step], visible: Iterable[Step]) -> None:
     """The steps are in JOURNAL. It, NEW_MANIFEST and the staged files have been synced."""
     try:
         _gather(dest, area, gathering)
@@ -71,7 +71,7 @@ def apply(dest: Folder, area: WorkArea, gathering: Iterable[Step], visible: Iter
         log.warning("the model is in place, but its manifest may not outlast a power cut: %s", error.strerror)
 
 
-def _gather(dest: Folder, area: WorkArea, steps: Iterable[Step]) -> None:
+def _gather(dest: Directory, area: WorkArea, steps: Iterable[Step]) -> None:
     try:
         _sync(area, {_do(dest, area, step) for step in steps})
         area.require_turn(ask=True)
@@ -80,7 +80,7 @@ def _gather(dest: Folder, area: WorkArea, steps: Iterable[Step]) -> None:
         raise
 
 
-def recover(dest: Folder, area: WorkArea) -> set[str]:
+def recover(dest: Directory, area: WorkArea) -> set[str]:
     """Undo an interrupted update. If that cannot be done, return the files that it may have left."""
     if not (area.status(JOURNAL) and area.status(NEW_MANIFEST)):
         return set()
@@ -98,7 +98,7 @@ def recover(dest: Folder, area: WorkArea) -> set[str]:
     return left
 
 
-def _rescue(dest: Folder, area: WorkArea) -> None:
+def _rescue(dest: Directory, area: WorkArea) -> None:
     steps = []
     for line in area.read_lines(JOURNAL):
         with contextlib.suppress(ValueError):
@@ -107,17 +107,17 @@ def _rescue(dest: Folder, area: WorkArea) -> None:
         return
     # Only what is not ours is withdrawn into a new directory.
     rescue.all_in(dest, area, {s.name: s.path for s in steps if s.action == "withdraw" and "/" in s.name})
-    folders = {step.name: step.path for step in steps if step.action in ("add", "exchange")}
+    directories = {step.name: step.path for step in steps if step.action in ("add", "exchange")}
     places = {}
     for action, name, path, _inode in steps:
         top, _, below = path.partition("/")
         if action in ("add", "replace", "exchange", "gather"):
-            places[name] = paths.join(folders.get(top, top), below) if action == "gather" else path
+            places[name] = paths.join(directories.get(top, top), below) if action == "gather" else path
     ours = {str(line.get("sha256")) for line in area.read_lines(NEW_MANIFEST) if isinstance(line, dict)}
     rescue.written_after(dest, area, places, written.st_mtime_ns, ours)
 
 
-def complete(dest: Folder, area: WorkArea) -> None:
+def complete(dest: Directory, area: WorkArea) -> None:
     """Do an interrupted update again from its start. If that fails, it is left for `recover`."""
     if area.status(JOURNAL) and area.status(NEW_MANIFEST):
         with contextlib.suppress(OSError, ValueError):
@@ -133,7 +133,7 @@ def is_path(value: object) -> bool:
     return isinstance(value, str) and paths.is_plain(value)
 
 
-def _files_left(dest: Folder, area: WorkArea) -> Iterator[str]:
+def _files_left(dest: Directory, area: WorkArea) -> Iterator[str]:
     """Those that hold what one of the two manifests says. Any other bytes may be somebody else's."""
     for name in (OLD_MANIFEST, NEW_MANIFEST, JOURNAL):
         for line in area.read_lines(name):
@@ -144,7 +144,7 @@ def _files_left(dest: Folder, area: WorkArea) -> Iterator[str]:
                     yield from removed
 
 
-def _holds(dest: Folder, path: str, sha256: object, link: object) -> bool:
+def _holds(dest: Directory, path: str, sha256: object, link: object) -> bool:
     with contextlib.suppress(OSError, ValueError):
         if is_path(path) and link:
             above, name = dest.at(path)
@@ -153,12 +153,14 @@ def _holds(dest: Folder, path: str, sha256: object, link: object) -> bool:
     return False
 
 
-def _sync(top: Folder, folders: set[str]) -> None:
-    sync_all(top, [folder for folder in sorted(folders) if not folder or top.is_folder(folder)])
+def _sync(top: Directory, directories: set[str]) -> None:
+    sync_all(
+        top, [directory for directory in sorted(directories) if not directory or top.is_directory(directory)]
+    )
 
 
-def _do(dest: Folder, area: WorkArea, step: Step) -> str:
-    """Return the folder whose names have changed."""
+def _do(dest: Directory, area: WorkArea, step: Step) -> str:
+    """Return the directory whose names have changed."""
     action, name, path, _ = step
     area.require_turn()
     if action == "gather":
@@ -177,7 +179,7 @@ def _do(dest: Folder, area: WorkArea, step: Step) -> str:
     return path.rpartition("/")[0]
 
 
-def _vacate(dest: Folder, path: str, area: WorkArea, name: str) -> None:
+def _vacate(dest: Directory, path: str, area: WorkArea, name: str) -> None:
     """Keep what is at `path` as `name`, before a rename onto `path`. If it can, it leaves `path` in place.
 
     SMB refuses a rename onto a file that anybody has open. Linux then deletes that file and tries again,
@@ -189,7 +191,7 @@ def _vacate(dest: Folder, path: str, area: WorkArea, name: str) -> None:
     return dest.rename(path, area, name)
 
 
-def _prune(dest: Folder, area: WorkArea, name: str, path: str) -> None:
+def _prune(dest: Directory, area: WorkArea, name: str, path: str) -> None:
     try:
         dest.remove_empty(path)
     except OSError as error:
@@ -198,12 +200,12 @@ def _prune(dest: Folder, area: WorkArea, name: str, path: str) -> None:
         dest.rename(path, area, name)  # It holds only deleted files that are still open.
 
 
-def _undo_all(dest: Folder, area: WorkArea) -> None:
+def _undo_all(dest: Directory, area: WorkArea) -> None:
     _undo_steps(dest, area)
     area.remove(JOURNAL)
 
 
-def _undo_steps(dest: Folder, area: WorkArea) -> None:
+def _undo_steps(dest: Directory, area: WorkArea) -> None:
     """Safe to repeat, and for steps that were never done."""
     area.require_turn(ask=True)
     steps = list(map(_parsed, area.read_lines(JOURNAL)))
@@ -235,7 +237,7 @@ def _undo_steps(dest: Folder, area: WorkArea) -> None:
     _move_back(area, OLD_MANIFEST, dest, paths.MANIFEST)
 
 
-def _put_back(dest: Folder, area: WorkArea, name: str, path: str) -> None:
+def _put_back(dest: Directory, area: WorkArea, name: str, path: str) -> None:
     """Undo "replace" as it was done, with no moment at which `path` is missing."""
     if not (new := area.status(name)):
         _vacate(dest, path, area, name)
@@ -244,9 +246,9 @@ def _put_back(dest: Folder, area: WorkArea, name: str, path: str) -> None:
     area.rename(f"old-{name}", dest, path)
 
 
-def _move_back(folder: Folder, path: str, origin: Folder, old_path: str) -> None:
-    if folder.status(path) and not origin.status(old_path):
-        folder.rename(path, origin, old_path)
+def _move_back(directory: Directory, path: str, origin: Directory, old_path: str) -> None:
+    if directory.status(path) and not origin.status(old_path):
+        directory.rename(path, origin, old_path)
 
 
 def _parsed(line: object) -> Step:

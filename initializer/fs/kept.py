@@ -8,14 +8,14 @@ import itertools
 from collections.abc import Iterable
 
 from initializer.core import paths
-from initializer.fs.directory import Folder
+from initializer.fs.directory import Directory
 
 _SUFFIX = ".kept"
 # Leaves room for the prefix, the number and the suffix in a name of 255 bytes.
 _MAX_PATH_BYTES = 200
 
 
-def free_names(dest: Folder, files: Iterable[str]) -> dict[str, str]:
+def free_names(dest: Directory, files: Iterable[str]) -> dict[str, str]:
     """Return a name for each path that neither an earlier copy nor another of these has."""
     names, taken = {}, set[str]()
     for path in sorted(files):

@@ -38,8 +38,8 @@ _left_beside_files: int | None = None
 
 def cpu_limit(root: str = "") -> int:
     cpus = len(os.sched_getaffinity(0))
-    for folder in _cgroups(root, "cpu"):
-        quota_and_period = _numbers(folder, "cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us")
+    for directory in _cgroups(root, "cpu"):
+        quota_and_period = _numbers(directory, "cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us")
         if len(quota_and_period) == 2 and all(quota_and_period):
             cpus = min(cpus, math.ceil(quota_and_period[0] / quota_and_period[1]))
     return cpus
@@ -47,8 +47,10 @@ def cpu_limit(root: str = "") -> int:
 
 def memory_limit(root: str = "") -> int | None:
     """The tightest of the cgroups' limits and `ulimit -m`, which Linux leaves for programs to obey."""
-    folders = _cgroups(root, "memory")
-    limits = [n for folder in folders for n in _numbers(folder, "memory.max", "memory.limit_in_bytes")]
+    directories = _cgroups(root, "memory")
+    limits = [
+        n for directory in directories for n in _numbers(directory, "memory.max", "memory.limit_in_bytes")
+    ]
     limits.append(resource.getrlimit(resource.RLIMIT_RSS)[0])
     return min((limit for limit in limits if 0 <= limit < node_memory()), default=None)
 
@@ -72,18 +74,18 @@ def memory_room(volume: str | int) -> MemoryRoom | None:
     if file_system.name not in ("tmpfs", "ramfs"):
         return None
     swappable = file_system.name == "tmpfs" and "noswap" not in file_system.options
-    folders = list(_cgroups("", "memory"))
-    rooms = [room for folder in folders if (room := _room_in(folder))]
+    directories = list(_cgroups("", "memory"))
+    rooms = [room for directory in directories if (room := _room_in(directory))]
     if not rooms:
         return None
     size, limit = min(rooms)
-    return MemoryRoom(max(0, size + (_free_swap(folders) if swappable else 0) - _MEMORY_RESERVE), limit)
+    return MemoryRoom(max(0, size + (_free_swap(directories) if swappable else 0) - _MEMORY_RESERVE), limit)
 
 
-def require_memory(folder: str, needed: int, subject: str) -> None:
+def require_memory(directory: str, needed: int, subject: str) -> None:
     """Refuse files that would get this container killed, because their volume is in memory."""
     global _left_beside_files  # noqa: PLW0603
-    room = memory_room(folder)
+    room = memory_room(directory)
     if room and needed > room.size:
         raise NoSpace(
             f"{subject} needs {human_size(needed)}, but {_counted_against(room)},"
@@ -142,7 +144,7 @@ def descriptor_limit() -> int:
 
 
 def _cgroups(root: str, controller: str) -> Iterator[str]:
-    """Our cgroup's folder and those above it, in either version's layout."""
+    """Our cgroup's directory and those above it, in either version's layout."""
     for line in _text(f"{root}/proc/self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
         if not controllers or controller in controllers.split(","):
@@ -151,13 +153,13 @@ def _cgroups(root: str, controller: str) -> Iterator[str]:
             yield from (mount + "/".join(parts[:depth]) for depth in range(len(parts), 0, -1))
 
 
-def _numbers(folder: str, *names: str) -> list[int]:
+def _numbers(directory: str, *names: str) -> list[int]:
     """No limit is spelled "max" or "-1", so it gives no number."""
-    return [int(word) for name in names for word in _text(f"{folder}/{name}").split() if word.isdecimal()]
+    return [int(word) for name in names for word in _text(f"{directory}/{name}").split() if word.isdecimal()]
 
 
-def _table(folder: str, name: str) -> dict[str, int]:
-    rows = (line.split() for line in _text(f"{folder}/{name}").splitlines())
+def _table(directory: str, name: str) -> dict[str, int]:
+    rows = (line.split() for line in _text(f"{directory}/{name}").splitlines())
     return {row[0]: int(row[1]) for row in rows if len(row) > 1 and row[1].isdecimal()}
 
 

@@ -84,7 +84,7 @@ class Pair(NamedTuple):
     position: int
     uri: str
     # Relative to the root; "" is the root itself.
-    folder: str
+    directory: str
 
 
 def mount_points() -> set[str]:
@@ -94,21 +94,21 @@ def mount_points() -> set[str]:
     }
 
 
-def roots_of(pairs: Sequence[tuple[str, str]]) -> dict[str, list[Pair]]:
+def group_by_target(pairs: Sequence[tuple[str, str]]) -> dict[str, list[Pair]]:
     """A destination inside another, on the same mount, belongs to it. Sorted, against deadlocks."""
     if not all(dest.strip() for _, dest in pairs):
-        raise BadConfig("a destination is empty", "give a folder, such as /mnt/models.")
+        raise BadConfig("a destination is empty", "give a directory, such as /mnt/models.")
     resolved = [(uri, os.path.realpath(dest.strip())) for uri, dest in pairs]
     destinations = {dest for _, dest in resolved}
     if "/" in destinations:
-        raise BadConfig("the destination is /", "give a folder, such as /mnt/models.")
+        raise BadConfig("the destination is /", "give a directory, such as /mnt/models.")
     mounts = mount_points() if len(destinations) > 1 else set()
     roots: dict[str, list[Pair]] = {}
     for position, (uri, dest) in enumerate(resolved):
         root = dest
-        for folder in (dest, *paths.parents(dest)):
-            root = folder if folder in destinations else root
-            if folder in mounts:
+        for directory in (dest, *paths.parents(dest)):
+            root = directory if directory in destinations else root
+            if directory in mounts:
                 break
         if paths.is_reserved(inside := dest[len(root) + 1 :]):
             raise BadConfig(f"{dest} has a name that is reserved", "choose another destination.")

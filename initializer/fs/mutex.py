@@ -44,11 +44,11 @@ class _Record(NamedTuple):
 class Mutex:
     """`touch` and `confirm` may be called from another thread."""
 
-    def __init__(self, location: str, folder: int | None = None) -> None:
-        """`location` is relative to the descriptor `folder`, if that is given."""
+    def __init__(self, location: str, directory: int | None = None) -> None:
+        """`location` is relative to the descriptor `directory`, if that is given."""
         self._location = location
-        self._folder = folder
-        self._file_system = file_system_of(os.path.dirname(location) if folder is None else folder)
+        self._directory = directory
+        self._file_system = file_system_of(os.path.dirname(location) if directory is None else directory)
         self._descriptor: int | None = None
         self._guard = threading.RLock()
         self._token = os.urandom(8).hex()
@@ -166,7 +166,7 @@ class Mutex:
         """Some file systems grant every flock that is asked for."""
         if self._file_system.lock_service:
             return True
-        second = os.open(self._location, os.O_RDWR | _UNTRUSTING, dir_fd=self._folder)
+        second = os.open(self._location, os.O_RDWR | _UNTRUSTING, dir_fd=self._directory)
         try:
             return not self._flock(second)
         finally:
@@ -174,17 +174,19 @@ class Mutex:
 
     def _open(self) -> tuple[int, bool] | None:
         """The file, and whether it is new. None if it is being released. A link or a FIFO is removed."""
-        location, folder, flags = self._location, self._folder, os.O_RDWR | _UNTRUSTING
+        location, directory, flags = self._location, self._directory, os.O_RDWR | _UNTRUSTING
         with contextlib.suppress(FileNotFoundError):
             if not stat.S_ISREG(self._status().st_mode):
-                os.unlink(location, dir_fd=folder)
+                os.unlink(location, dir_fd=directory)
         try:
-            descriptor = os.open(location, flags | os.O_CREAT | os.O_EXCL, _SHARED_BY_ALL_UIDS, dir_fd=folder)
+            descriptor = os.open(
+                location, flags | os.O_CREAT | os.O_EXCL, _SHARED_BY_ALL_UIDS, dir_fd=directory
+            )
         except FileExistsError:
             return self._open_existing(flags)
         except FileNotFoundError:
             # SMB keeps a deleted file's name in use until everybody has closed it.
-            if self._file_system.is_smb and os.stat(os.path.dirname(location) or ".", dir_fd=folder):
+            if self._file_system.is_smb and os.stat(os.path.dirname(location) or ".", dir_fd=directory):
                 return None
             raise
         add_mode(descriptor, _SHARED_BY_ALL_UIDS)
@@ -192,7 +194,7 @@ class Mutex:
 
     def _open_existing(self, flags: int) -> tuple[int, bool] | None:
         try:
-            descriptor = os.open(self._location, flags, dir_fd=self._folder)
+            descriptor = os.open(self._location, flags, dir_fd=self._directory)
         except OSError as error:
             self._refusals += error.errno == errno.EACCES
             if error.errno not in (*_GONE, errno.EACCES) or self._refusals > _MAX_REFUSALS:
@@ -202,7 +204,7 @@ class Mutex:
         return descriptor, False
 
     def _status(self) -> os.stat_result:
-        return os.lstat(self._location, dir_fd=self._folder)
+        return os.lstat(self._location, dir_fd=self._directory)
 
     def _sign(self, descriptor: int) -> None:
         self._beats += 1
@@ -232,7 +234,7 @@ class Mutex:
 
     def _contents(self) -> tuple[bytes, int]:
         """The record and the file's mtime. The file is opened anew, which makes NFS ask its server."""
-        descriptor = os.open(self._location, _UNTRUSTING, dir_fd=self._folder)
+        descriptor = os.open(self._location, _UNTRUSTING, dir_fd=self._directory)
         try:
             return os.pread(descriptor, _RECORD_SIZE, 0), os.fstat(descriptor).st_mtime_ns
         finally:
@@ -265,7 +267,7 @@ class Mutex:
                 self._sign(self._descriptor)
             if self._may_write:
                 with contextlib.suppress(OSError):  # On SMB the date is all that others can read.
-                    os.utime(self._location, dir_fd=self._folder, follow_symlinks=False)
+                    os.utime(self._location, dir_fd=self._directory, follow_symlinks=False)
             return True
 
     def last_touched(self) -> object:
@@ -293,7 +295,7 @@ class Mutex:
 
     def _remove(self) -> None:
         with contextlib.suppress(OSError):
-            os.unlink(self._location, dir_fd=self._folder)
+            os.unlink(self._location, dir_fd=self._directory)
 
 
 def _parse(contents: bytes) -> _Record:

@@ -21,9 +21,9 @@ BLOCK = 4096
 
 _STEP = 8 * 2**20
 # Starting the write-back of each tiny file would cost more than it saves.
-_SMALLEST_RELEASED = 2**20
-_LEAST_BETWEEN_SYNCS = 16 * 2**20
-_LEAST_BETWEEN_MEMORY_CHECKS = 2**20
+_MIN_RELEASED = 2**20
+_MIN_BETWEEN_SYNCS = 16 * 2**20
+_MIN_BETWEEN_MEMORY_CHECKS = 2**20
 _MAX_BETWEEN_MEMORY_CHECKS = 64 * 2**20
 _KEEP_SIZE_AND_PUNCH = 0x3
 _SYNC_FILE_RANGE_WRITE = 0x2
@@ -32,7 +32,7 @@ _SYNC_FILE_RANGE_WRITE = 0x2
 class _Policy:
     def __init__(self, size: int | None) -> None:
         room = (memory_limit() or node_memory()) - resident_memory()
-        self.bytes_between_syncs = max(_LEAST_BETWEEN_SYNCS, room // 4)
+        self.bytes_between_syncs = max(_MIN_BETWEEN_SYNCS, room // 4)
         self._counting = size is None
         self._left = room * 3 // 4 - (size or 0)
 
@@ -59,7 +59,7 @@ class _MemoryGuard:
             raise memory_full(room)
         # A quarter, as our own memory and other volumes may grow too.
         share = min(room.size // 4, _MAX_BETWEEN_MEMORY_CHECKS) if room else _MAX_BETWEEN_MEMORY_CHECKS
-        self._allowance[device] = max(_LEAST_BETWEEN_MEMORY_CHECKS, share)
+        self._allowance[device] = max(_MIN_BETWEEN_MEMORY_CHECKS, share)
 
 
 # One of each for the process, as the limit is.
@@ -176,6 +176,6 @@ class PageFlusher:
 
     def finish(self) -> None:
         self._behind.finish()
-        if self._reached >= _SMALLEST_RELEASED:
+        if self._reached >= _MIN_RELEASED:
             release(self._descriptor, self._released, self._reached - self._released)
             release(self._descriptor)  # Earlier pages may have been dirty when their turn came.

@@ -31,7 +31,7 @@ _REWRITTEN = "made-manifest"
 Offered = Callable[[], Checksum | None]
 
 
-class Published:
+class PreviousModel:
     def __init__(self, workspace: Workspace, settings: Settings) -> None:
         self._workspace, self._dest = workspace, workspace.dest
         self._settings = settings
@@ -96,7 +96,7 @@ class Published:
     def paths(self) -> Iterator[str]:
         return (file.path for file in self.files())
 
-    def made_folders(self) -> list[str]:
+    def made_directories(self) -> list[str]:
         return [one.path for one in self.changes if one.action == "mkdir" and paths.is_plain(one.path)]
 
     def intact(self, file: FileRecord) -> bool:
@@ -137,7 +137,7 @@ class Published:
             was_waived = file.verified_by in UNCHECKED and file.version is None
             if (was_waived and self._header.is_of(own, file)) or not self.intact(file):
                 return False
-        if not all(map(self._dest.is_folder, self.made_folders())):
+        if not all(map(self._dest.is_directory, self.made_directories())):
             return False
         self.reseal()
         return True
@@ -220,12 +220,12 @@ class Published:
 
     def _sources_may_overlap(self) -> bool:
         """A file that two sources both hold is recorded for one, so the other's members look incomplete."""
-        folders = [source.destination for source in self.sources]
-        return len(folders) > 1 and any(
-            folder == "." or file.path.startswith(f"{folder}/")
+        directories = [source.destination for source in self.sources]
+        return len(directories) > 1 and any(
+            directory == "." or file.path.startswith(f"{directory}/")
             for file in self.files()
             if file.source is not None
-            for folder in folders[file.source + 1 :]
+            for directory in directories[file.source + 1 :]
         )
 
     def entries_from(self, uri: str, origin: str) -> Iterator[Entry]:

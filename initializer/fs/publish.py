@@ -1,6 +1,6 @@
 """Turns the model in a destination into a staged one.
 
-Every folder and link that the new model needs is first made in the work area, and permissions are checked.
+Every directory and link that the new model needs is first made in the work area, and permissions are checked.
 What remains is renames, which the journal can undo.
 """
 
@@ -17,17 +17,17 @@ from initializer.core.log import log
 from initializer.core.manifest import Manifest
 from initializer.fs import journal, kept, swap
 from initializer.fs.diff import (
+    diff_destination,
     in_the_way,
     is_bookkeeping,
     parent_of,
     refuse_names_that_fold_together,
-    survey,
     with_parents,
 )
-from initializer.fs.directory import Folder
+from initializer.fs.directory import Directory
 from initializer.fs.journal import Step
 from initializer.fs.mounts import mount_points
-from initializer.fs.previous import Published
+from initializer.fs.previous import PreviousModel
 from initializer.fs.seal import seal
 from initializer.fs.staging import StagedFile, StagedTree
 from initializer.fs.work_area import sync_all
@@ -37,9 +37,13 @@ _MAX_LINES_LOGGED = 50
 
 
 def prepare(
-    workspace: Workspace, tree: StagedTree, manifest: Manifest, old: Published, hiding: Collection[str] = ()
+    workspace: Workspace,
+    tree: StagedTree,
+    manifest: Manifest,
+    old: PreviousModel,
+    hiding: Collection[str] = (),
 ) -> "Update":
-    """Changes nothing visible. `tree.folders` holds only the empty folders to create.
+    """Changes nothing visible. `tree.directories` holds only the empty directories to create.
 
     `hiding` are other people's files to move aside, and empty directories, which end in "/".
     """
@@ -60,20 +64,20 @@ def commit_all(updates: Sequence["Update"]) -> None:
         update.finish()
 
 
-def foreign_names(workspace: Workspace, old: Published) -> list[str]:
-    """What lies at the top of the destination and is not ours. A folder's name ends in "/"."""
-    ours = itertools.chain(old.paths(), old.made_folders(), workspace.leftovers)
+def foreign_names(workspace: Workspace, old: PreviousModel) -> list[str]:
+    """What lies at the top of the destination and is not ours. A directory's name ends in "/"."""
+    ours = itertools.chain(old.paths(), old.made_directories(), workspace.leftovers)
     tops = {path.partition("/")[0] for path in ours}
     return sorted(
-        name + "/" * folder
-        for name, folder in workspace.dest.scan()
+        name + "/" * directory
+        for name, directory in workspace.dest.scan()
         if not (name in tops or is_bookkeeping(name) or name.startswith(paths.KEPT))
     )
 
 
 class Update:
     def __init__(
-        self, workspace: Workspace, tree: StagedTree, old: Published, hiding: Collection[str]
+        self, workspace: Workspace, tree: StagedTree, old: PreviousModel, hiding: Collection[str]
     ) -> None:
         self._workspace, self._dest, self._area = workspace, workspace.dest, workspace.area
         self._files = tree.files
@@ -82,24 +86,26 @@ class Update:
         owned, edited = self._compare_with(old)
         owned |= workspace.leftovers | _links_of_an_earlier_image(workspace, tree)
         displaced = {*edited, *hiding}
-        needed = with_parents(itertools.chain(map(parent_of, tree.files), tree.folders))
-        old_folders = with_parents(itertools.chain(map(parent_of, owned | displaced), old.made_folders()))
-        self._found = found = survey(
-            workspace, tree.files, self._arriving, needed, owned, displaced, old_folders
+        needed = with_parents(itertools.chain(map(parent_of, tree.files), tree.directories))
+        old_directories = with_parents(
+            itertools.chain(map(parent_of, owned | displaced), old.made_directories())
+        )
+        self._found = found = diff_destination(
+            workspace, tree.files, self._arriving, needed, owned, displaced, old_directories
         )
         # The name that each file gets whose bytes must outlast the update.
         self._kept = kept.free_names(self._dest, self._sort_out_unowned(old))
-        self._folders = needed | with_parents(map(parent_of, found.foreign))
-        self._obsolete = found.folders - self._folders
-        # The folders that are made anew, each with its place in the work area.
+        self._directories = needed | with_parents(map(parent_of, found.foreign))
+        self._obsolete = found.directories - self._directories
+        # The directories that are made anew, each with its place in the work area.
         self._rebuilt: dict[str, str] = {}
         self._inodes: dict[str, int] = {}
-        # The obsolete folders that leave in one rename, and those in them.
+        # The obsolete directories that leave in one rename, and those in them.
         self._dropped: set[str] = set()
         self._covered = False
-        self._choose_folders()
+        self._choose_directories()
 
-    def _compare_with(self, old: Published) -> tuple[set[str], set[str]]:
+    def _compare_with(self, old: PreviousModel) -> tuple[set[str], set[str]]:
         """Leave in place the files that are right already. Return the old model's others: intact, and not."""
         owned, edited = set[str](), set[str]()
         for record in old.files():
@@ -111,7 +117,7 @@ class Update:
                 (owned if intact else edited).add(record.path)
         return owned, edited
 
-    def _sort_out_unowned(self, old: Published) -> Iterator[str]:
+    def _sort_out_unowned(self, old: PreviousModel) -> Iterator[str]:
         """Yield the files that we did not write and that hold bytes which the new model does not."""
         for path in sorted(self._found.unowned):
             new, status = self._files.get(path), self._dest.status(path)
@@ -135,15 +141,15 @@ class Update:
         return len({mode & stat.S_IXUSR for mode in modes}) == 1
 
     def _changes(self) -> Iterator[str]:
-        folders = self._folders ^ self._found.folders
-        return itertools.chain(self._arriving, self._found.stale, folders, self._kept.values())
+        directories = self._directories ^ self._found.directories
+        return itertools.chain(self._arriving, self._found.stale, directories, self._kept.values())
 
-    def _choose_folders(self) -> None:
-        workspace, existing = self._workspace, self._found.folders
+    def _choose_directories(self) -> None:
+        workspace, existing = self._workspace, self._found.directories
         written = set(map(parent_of, self._changes()))
         touched = with_parents(written)
         others = [
-            path for path, is_folder in self._found.foreign.items() if is_folder and workspace.exchanges
+            path for path, is_directory in self._found.foreign.items() if is_directory and workspace.exchanges
         ]
         closed = {path for path in sorted([*existing, *others]) if not self._dest.is_writable(path)}
         start = f"{workspace.root}/"
@@ -153,15 +159,15 @@ class Update:
         if mounted := mounts & touched:
             raise BadDestination(
                 f"{start}{min(mounted)} is another volume, and the model has files for it",
-                "give that folder a SRC DEST pair of its own, or mount it elsewhere.",
+                "give that directory a SRC DEST pair of its own, or mount it elsewhere.",
             )
-        # A folder cannot be exchanged if something in it could be neither moved nor removed.
+        # A directory cannot be exchanged if something in it could be neither moved nor removed.
         whole = (touched | self._obsolete) - with_parents(closed | mounts) if workspace.exchanges else set()
-        for folder in sorted(self._folders):
-            if parent_of(folder) in self._rebuilt:
-                self._rebuilt[folder] = self._place(folder)
-            elif folder in whole or folder not in existing:
-                self._rebuilt[folder] = f"new-{len(self._rebuilt)}"
+        for directory in sorted(self._directories):
+            if parent_of(directory) in self._rebuilt:
+                self._rebuilt[directory] = self._place(directory)
+            elif directory in whole or directory not in existing:
+                self._rebuilt[directory] = f"new-{len(self._rebuilt)}"
         self._dropped = self._obsolete & whole
 
     def stage(self, manifest: Manifest) -> None:
@@ -180,11 +186,11 @@ class Update:
                 self._inodes[place] = os.lstat(area.location(place)).st_ino
         tops = {path.partition("/")[0] for path in self._changes()} if self._workspace.beside else ()
         if len(tops) > 1 and not any(self._found.foreign.values()):
-            self._covered = swap.build(self._dest, area, self._folders, self._everything())
+            self._covered = swap.build(self._dest, area, self._directories, self._everything())
 
     def _with_second_name(self, file: StagedFile, path: str) -> StagedFile:
         """A name in the work area, so that the old model stays whole until the journal is written."""
-        made = self._workspace.made_files
+        made = self._workspace.generated_files
         if file.link:
             os.symlink(file.link, location := made.new_location())
         else:
@@ -194,7 +200,7 @@ class Update:
     def _name(self, path: str) -> str:
         return self._arriving[path].name_in(self._area) or ""
 
-    def _everything(self) -> Iterator[tuple[Folder, str, str]]:
+    def _everything(self) -> Iterator[tuple[Directory, str, str]]:
         yield self._area, journal.NEW_MANIFEST, paths.MANIFEST
         for path in itertools.chain(self._files, self._found.foreign, [paths.MUTEX]):
             yield (self._area, self._name(path), path) if path in self._arriving else (self._dest, path, path)
@@ -213,7 +219,7 @@ class Update:
     def _visible_steps(self) -> Iterator[Step]:
         rebuilt, found = self._rebuilt, self._found
         asides = (f"old-{number}" for number in itertools.count())
-        # What lies in these leaves with the folder that holds it.
+        # What lies in these leaves with the directory that holds it.
         gone = rebuilt.keys() | self._dropped
         for path, name in self._kept.items():
             yield Step("keep", name, path)
@@ -234,9 +240,14 @@ class Update:
         for path in found.foreign:
             if parent_of(path) in rebuilt:
                 yield Step("withdraw", self._place(path), path)
-        for folder, name in rebuilt.items():
-            if parent_of(folder) not in rebuilt:
-                yield Step("exchange" if folder in found.folders else "add", name, folder, self._inodes[name])
+        for directory, name in rebuilt.items():
+            if parent_of(directory) not in rebuilt:
+                yield Step(
+                    "exchange" if directory in found.directories else "add",
+                    name,
+                    directory,
+                    self._inodes[name],
+                )
         for path in self._arriving:
             if parent_of(path) not in rebuilt:
                 yield Step("replace" if path in stale else "add", self._name(path), path)

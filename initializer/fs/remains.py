@@ -8,32 +8,32 @@ import contextlib
 import os
 
 from initializer.core import paths
-from initializer.fs.directory import REMOVED, Folder
+from initializer.fs.directory import REMOVED, Directory
 from initializer.fs.lease import Lease
 
 
-def remove_parked(dest: Folder) -> None:
+def remove_parked(dest: Directory) -> None:
     """Remove what earlier runs have parked, if its readers have gone."""
-    for top in () if dest.file_system.is_local else _top_folders(dest):
+    for top in () if dest.file_system.is_local else _top_directories(dest):
         with contextlib.suppress(OSError):
             if dest.status(f"{top}/{REMOVED}"):
                 dest.remove(f"{top}/{REMOVED}")
 
 
-def park(dest: Folder, lease: Lease) -> list[str]:
+def park(dest: Directory, lease: Lease) -> list[str]:
     """Move the directories that are left of any work area away from the top, and return those that stay.
 
     If the model has no directory to take them, its server is not one that reads directories as models.
     """
-    names = [name for name, is_folder in dest.scan() if is_folder and name.startswith(paths.WORK)]
+    names = [name for name, is_directory in dest.scan() if is_directory and name.startswith(paths.WORK)]
     if not names or dest.file_system.is_local:
         return names
     lease.require()
-    tops = _top_folders(dest)
+    tops = _top_directories(dest)
     return [name for name in names if not any(_move(dest, name, top) for top in tops)]
 
 
-def _move(dest: Folder, name: str, top: str) -> bool:
+def _move(dest: Directory, name: str, top: str) -> bool:
     try:
         dest.make(f"{top}/{REMOVED}")
         dest.rename(name, dest, f"{top}/{REMOVED}/{os.urandom(4).hex()}")
@@ -44,5 +44,5 @@ def _move(dest: Folder, name: str, top: str) -> bool:
     return True
 
 
-def _top_folders(dest: Folder) -> list[str]:
-    return sorted(name for name, is_folder in dest.scan() if is_folder and not paths.is_reserved(name))
+def _top_directories(dest: Directory) -> list[str]:
+    return sorted(name for name, is_directory in dest.scan() if is_directory and not paths.is_reserved(name))

@@ -10,18 +10,20 @@ from collections.abc import Iterator, Mapping
 
 from initializer.core.log import log
 from initializer.fs import kept
-from initializer.fs.directory import Folder
+from initializer.fs.directory import Directory
 from initializer.fs.files import read_descriptor, sha256_of_chunks
 from initializer.fs.work_area import WorkArea
 
 
-def all_in(dest: Folder, area: WorkArea, places: Mapping[str, str]) -> None:
+def all_in(dest: Directory, area: WorkArea, places: Mapping[str, str]) -> None:
     """`places` maps names in the work area to the paths that they had in the destination."""
     for name, path, _ in _files(area, places):
         _keep(dest, area, name, path)
 
 
-def written_after(dest: Folder, area: WorkArea, places: Mapping[str, str], time: int, ours: set[str]) -> None:
+def written_after(
+    dest: Directory, area: WorkArea, places: Mapping[str, str], time: int, ours: set[str]
+) -> None:
     """The files that are newer than `time`, by the volume's clock, unless their SHA-256 is one of `ours`."""
     for name, path, modified in _files(area, places):
         if modified > time and _sha256(area, name) not in ours:
@@ -42,10 +44,10 @@ def _files(area: WorkArea, places: Mapping[str, str]) -> Iterator[tuple[str, str
             if (status := area.status(name)) and stat.S_ISREG(status.st_mode):
                 yield name, path, status.st_mtime_ns
             elif status and stat.S_ISDIR(status.st_mode):
-                with area.child(name) as folder:
-                    pending += [(f"{name}/{inner}", f"{path}/{inner}") for inner, _ in folder.scan()]
+                with area.child(name) as directory:
+                    pending += [(f"{name}/{inner}", f"{path}/{inner}") for inner, _ in directory.scan()]
 
 
-def _keep(dest: Folder, area: WorkArea, name: str, path: str) -> None:
+def _keep(dest: Directory, area: WorkArea, name: str, path: str) -> None:
     area.rename(name, dest, free := kept.free_names(dest, [path])[path])
     log.warning("moved %s to %s: we did not write it, and an interrupted update had displaced it", path, free)

@@ -11,7 +11,7 @@ import zlib
 from collections.abc import Iterable
 
 from initializer.core import paths
-from initializer.fs.directory import Folder
+from initializer.fs.directory import Directory
 from initializer.fs.workspace import Workspace
 
 # In nanoseconds. SMB stores times in steps of 100.
@@ -37,7 +37,7 @@ class Seal:
         return status.st_ctime_ns < self._date and (self._has_checksum or was_renamed)
 
 
-def seal(dest: Folder, files: Iterable[str]) -> None:
+def seal(dest: Directory, files: Iterable[str]) -> None:
     """Seal the manifest over files that are known to be right. If this fails, the next run hashes them."""
     with contextlib.suppress(OSError):
         checksum = _checksum(dest, files)
@@ -46,7 +46,7 @@ def seal(dest: Folder, files: Iterable[str]) -> None:
         _set_mtime(dest, paths.MANIFEST, now - now % _PERIOD + _PERIOD + checksum)
 
 
-def _checksum(dest: Folder, files: Iterable[str]) -> int:
+def _checksum(dest: Directory, files: Iterable[str]) -> int:
     total = 0
     for path in files:
         with contextlib.suppress(OSError, ValueError):
@@ -70,6 +70,6 @@ def _stores_exact_times(workspace: Workspace) -> bool:
         area.remove(_PROBE)
 
 
-def _set_mtime(directory: Folder, path: str, nanoseconds: int) -> None:
+def _set_mtime(directory: Directory, path: str, nanoseconds: int) -> None:
     above, name = directory.at(path)
     os.utime(name, ns=(nanoseconds, nanoseconds), dir_fd=above, follow_symlinks=False)

@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import BinaryIO, TypeVar
 
-from initializer.fs.directory import FILE_MODE, Folder, current_umask
+from initializer.fs.directory import FILE_MODE, Directory, current_umask
 from initializer.fs.files import read_descriptor, remove_file
 from initializer.fs.pagecache import PageFlusher
 from initializer.fs.work_area import WorkArea
@@ -45,7 +45,7 @@ class StagedFile:
     link: str | None = None
     # The object's date, from `Entry.modified`.
     modified: float | None = None
-    holder: Folder | None = None
+    holder: Directory | None = None
 
     def open(self) -> BinaryIO:
         if self.holder is None or self.location.startswith("/"):
@@ -71,8 +71,8 @@ class StagedTree:
     """A model by its paths relative to DEST."""
 
     files: dict[str, StagedFile] = field(default_factory=dict)
-    # Folders that the sources declare. Only a layout that needs an empty one creates it.
-    folders: set[str] = field(default_factory=set)
+    # Directories that the sources declare. Only a layout that needs an empty one creates it.
+    directories: set[str] = field(default_factory=set)
 
     def sizes(self) -> Mapping[str, int]:
         return _View(self.files, attrgetter("size"))
@@ -121,25 +121,25 @@ def write_at(descriptor: int, data: bytes | memoryview, offset: int) -> None:
         done += os.pwrite(descriptor, memoryview(data)[done:], offset + done)
 
 
-class MadeFiles:
+class GeneratedFiles:
     """Holds files made here: unpacked, decrypted or generated. Emptied at the start of each run."""
 
     def __init__(self, prefix: str) -> None:
         """Each file's location is `prefix` and a number."""
-        self.folder = os.path.dirname(prefix)
+        self.directory = os.path.dirname(prefix)
         self._prefix = prefix
         self._numbers = itertools.count()
 
     def new_location(self) -> str:
         return f"{self._prefix}{next(self._numbers)}"
 
-    def second_name(self, folder: Folder, path: str) -> str:
+    def second_name(self, directory: Directory, path: str) -> str:
         """A hard link, or a copy on a volume that has none."""
-        (above, name), second = folder.at(path), self.new_location()
+        (above, name), second = directory.at(path), self.new_location()
         try:
             os.link(name, second, src_dir_fd=above, follow_symlinks=False)
         except OSError:
-            original = folder.open_file(path)
+            original = directory.open_file(path)
             executable = bool(os.fstat(original).st_mode & stat.S_IXUSR)
             return self.write(read_descriptor(original), executable=executable).location
         return second

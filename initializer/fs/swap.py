@@ -11,21 +11,23 @@ import stat
 from collections.abc import Iterable, Iterator
 
 from initializer.core.log import log
-from initializer.fs.directory import Folder
+from initializer.fs.directory import Directory
 from initializer.fs.work_area import WorkArea
 
 _PREFIX = "stand-in-"
 
 
-def build(dest: Folder, area: WorkArea, folders: set[str], files: Iterable[tuple[Folder, str, str]]) -> bool:
+def build(
+    dest: Directory, area: WorkArea, directories: set[str], files: Iterable[tuple[Directory, str, str]]
+) -> bool:
     """`files` gives where each lies now, and its path. False if the volume has no room or cannot do it."""
     if not area.can_exchange:
         return False
     top = _name_for(dest)
     try:
         area.make(top, stat.S_IMODE(os.fstat(dest.descriptor).st_mode))
-        for folder in sorted(folders):
-            area.make(f"{top}/{folder}")
+        for directory in sorted(directories):
+            area.make(f"{top}/{directory}")
         for holder, name, path in files:
             holder.link(name, area, f"{top}/{path}")
     except OSError as error:
@@ -36,7 +38,7 @@ def build(dest: Folder, area: WorkArea, folders: set[str], files: Iterable[tuple
 
 
 @contextlib.contextmanager
-def covering(root: str, dest: Folder, area: WorkArea) -> Iterator[None]:
+def covering(root: str, dest: Directory, area: WorkArea) -> Iterator[None]:
     _exchange(root, dest, area)
     try:
         yield
@@ -44,7 +46,7 @@ def covering(root: str, dest: Folder, area: WorkArea) -> Iterator[None]:
         uncover(root, dest, area)
 
 
-def covered(area: WorkArea) -> Folder | None:
+def covered(area: WorkArea) -> Directory | None:
     """The real DEST, if a crash has left it in the work area."""
     for name in area.names():
         if (status := area.status(name)) and name == f"{_PREFIX}{status.st_ino}":
@@ -52,16 +54,16 @@ def covered(area: WorkArea) -> Folder | None:
     return None
 
 
-def uncover(root: str, dest: Folder, area: WorkArea) -> None:
+def uncover(root: str, dest: Directory, area: WorkArea) -> None:
     if not os.path.samestat(os.lstat(root), os.fstat(dest.descriptor)):
         _exchange(root, dest, area)
 
 
-def _exchange(root: str, dest: Folder, area: WorkArea) -> None:
-    with Folder.open(os.path.dirname(root)) as parent:
+def _exchange(root: str, dest: Directory, area: WorkArea) -> None:
+    with Directory.open(os.path.dirname(root)) as parent:
         if area.exchange(_name_for(dest), parent, os.path.basename(root)):
             parent.sync()
 
 
-def _name_for(dest: Folder) -> str:
+def _name_for(dest: Directory) -> str:
     return f"{_PREFIX}{os.fstat(dest.descriptor).st_ino}"

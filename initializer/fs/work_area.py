@@ -8,17 +8,17 @@ import os
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from initializer.fs.directory import Folder
+from initializer.fs.directory import Directory
 from initializer.fs.lease import Lease
 
 # One call that syncs the volume beats this many that each wait for the disk. It is no default,
 # as it also waits for whatever other pods have written to the node's disk.
-_MOST_SINGLE_SYNCS = 64
-_LONGEST_LINE = 16 * 2**20
+_MAX_SINGLE_SYNCS = 64
+_MAX_LINE = 16 * 2**20
 _PROBES = ("probe-0", "probe-1")
 
 
-class WorkArea(Folder):
+class WorkArea(Directory):
     """The names with a prefix in one directory. It is no directory itself, which servers take for a model."""
 
     def __init__(self, location: str, prefix: str = "", lease: Lease | None = None) -> None:
@@ -26,14 +26,14 @@ class WorkArea(Folder):
         self.path = location
         self._prefix = prefix
         self._lease = lease
-        # A path through /proc starts at the descriptor, even if a link has since taken the folder's place.
+        # A path through /proc starts at the descriptor, even if a link has since taken the directory's place.
         anchored = f"/proc/self/fd/{self.descriptor}"
-        self.folder = anchored if os.path.isdir(anchored) else location
+        self.directory = anchored if os.path.isdir(anchored) else location
 
     def at(self, path: str) -> tuple[int, str]:
         return super().at(self._prefix + path)
 
-    def child(self, path: str) -> Folder:
+    def child(self, path: str) -> Directory:
         return super().child(self._prefix + path)
 
     def require_turn(self, *, ask: bool = False) -> None:
@@ -55,7 +55,7 @@ class WorkArea(Folder):
     def location(self, name: str) -> str:
         """For code that takes a path. It means nothing to another process, or to a reader of the log."""
         self.require_turn()
-        return f"{self.folder}/{self._prefix}{name}"
+        return f"{self.directory}/{self._prefix}{name}"
 
     def name_of(self, location: str) -> str | None:
         start = self.location("")
@@ -80,19 +80,19 @@ class WorkArea(Folder):
     def read_lines(self, name: str) -> Iterator[Any]:
         """The lines that are JSON values by themselves. An unreadable file has none."""
         with contextlib.suppress(OSError), open(self.open_file(name), "rb") as file:
-            while 0 < len(line := file.readline(_LONGEST_LINE)) < _LONGEST_LINE:
+            while 0 < len(line := file.readline(_MAX_LINE)) < _MAX_LINE:
                 with contextlib.suppress(ValueError, RecursionError):
                     yield json.loads(line.rstrip(b",\n"))
 
 
-def sync_all(folder: Folder, paths: Iterable[str]) -> None:
+def sync_all(directory: Directory, paths: Iterable[str]) -> None:
     rest = iter(paths)
-    first = list(itertools.islice(rest, _MOST_SINGLE_SYNCS + 1))
-    if len(first) > _MOST_SINGLE_SYNCS:
+    first = list(itertools.islice(rest, _MAX_SINGLE_SYNCS + 1))
+    if len(first) > _MAX_SINGLE_SYNCS:
         import ctypes
 
         syncfs = getattr(ctypes.CDLL(None), "syncfs", None)
-        if syncfs and syncfs(folder.descriptor) == 0:
+        if syncfs and syncfs(directory.descriptor) == 0:
             return
     for path in itertools.chain(first, rest):
-        folder.sync(path)
+        directory.sync(path)

@@ -13,17 +13,17 @@ from initializer.core import paths
 from initializer.core.errors import BadDestination, BadLayout, Mismatch, UnsafeContent
 from initializer.core.log import log
 from initializer.fs import journal, remains, swap
-from initializer.fs.directory import Folder
-from initializer.fs.files import is_out_of_space, make_folder
+from initializer.fs.directory import Directory
+from initializer.fs.files import is_out_of_space, make_directory
 from initializer.fs.lease import Lease
 from initializer.fs.mounts import mount_points
-from initializer.fs.staging import MadeFiles
+from initializer.fs.staging import GeneratedFiles
 from initializer.fs.work_area import WorkArea
 
-_LONGEST_CLOCK_TICK = 0.02
-# A server that opened a folder just before it was exchanged must not find it empty.
+_MAX_CLOCK_TICK = 0.02
+# A server that opened a directory just before it was exchanged must not find it empty.
 _SECONDS_FOR_READERS = 0.2
-_LONGEST_NAME = 255
+_MAX_NAME = 255
 _PREFIX = re.compile(rf"{re.escape(paths.WORK)}(-[0-9a-f]{{8}})?\.")
 _MADE = "made-"
 _OLD = "old-"
@@ -34,7 +34,7 @@ _DOWNLOAD = re.compile("[0-9a-f]{32}")
 _TEMPORARY = (_MADE, _OLD, _SCRATCH, journal.JOURNAL, journal.NEW_MANIFEST)
 # What a removal gives while a reader has one of the files open on a network volume.
 _STILL_OPEN = (errno.EBUSY, errno.ENOTEMPTY)
-_NO_FOLDER = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.EACCES)
+_NO_DIRECTORY = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.EACCES)
 
 
 class Workspace:
@@ -48,9 +48,9 @@ class Workspace:
     Entering waits for other runs and undoes an interrupted update, and needs no network.
     """
 
-    dest: Folder
+    dest: Directory
     area: WorkArea
-    made_files: MadeFiles
+    generated_files: GeneratedFiles
     beside: bool
 
     def __init__(self, root: str, *, live: bool = False) -> None:
@@ -70,35 +70,35 @@ class Workspace:
         return self.live and self.area.can_exchange
 
     def __enter__(self) -> Self:
-        make_folder(self.root)
+        make_directory(self.root)
         with contextlib.ExitStack() as stack:
             self._lease = stack.enter_context(Lease(self.root))
             earlier = [stack.enter_context(area) for area in self._earlier_areas()]
             self._lease.require()
             for area in earlier:
                 self._recover(area)
-            self.dest = stack.enter_context(Folder.open(self.root))
+            self.dest = stack.enter_context(Directory.open(self.root))
             self.beside = self.live and _can_work_at(self._outside, self.root)
             self.area = stack.enter_context(self._create_area())
-            self.made_files = MadeFiles(self.area.location(_MADE))
+            self.generated_files = GeneratedFiles(self.area.location(_MADE))
             for area in earlier:
                 self._take_over(area)
             if self.leftovers:
                 self.area.write_lines(_LEFTOVERS, sorted(self.leftovers))
-            self._clear_earlier_folders()
+            self._clear_earlier_directories()
             self._stack = stack.pop_all()
         return self
 
     def _earlier_areas(self) -> Iterator[WorkArea]:
         """Those of killed or failed runs. Earlier releases used a whole directory, with no prefix."""
         for location in (self._outside, self._inside, self.root):
-            if location == self._outside and not _is_own_folder(location, self.root):
+            if location == self._outside and not _is_own_directory(location, self.root):
                 continue
             try:
                 with WorkArea(location) as whole:
                     found = [_PREFIX.match(name) for name in whole.names()]
             except OSError as error:
-                if location == self.root or error.errno not in _NO_FOLDER:
+                if location == self.root or error.errno not in _NO_DIRECTORY:
                     raise
                 continue
             prefixes = {match[0] for match in found if match}
@@ -108,7 +108,7 @@ class Workspace:
 
     def _recover(self, area: WorkArea) -> None:
         covered = swap.covered(area) if area.path == self._outside else None
-        with covered or Folder.open(self.root) as dest:
+        with covered or Directory.open(self.root) as dest:
             if covered:
                 # The server already sees the whole new model, which must not be taken away again.
                 journal.complete(dest, area)
@@ -122,9 +122,9 @@ class Workspace:
             return WorkArea(self.root, self._prefix, self._lease)
         # Whoever may write to the destination may have to clear up after this run.
         mode = stat.S_IMODE(os.fstat(self.dest.descriptor).st_mode) | stat.S_IRWXU
-        with Folder.open(os.path.dirname(self._outside)) as above:
+        with Directory.open(os.path.dirname(self._outside)) as above:
             above.make(os.path.basename(self._outside), mode)
-        if not _is_own_folder(self._outside, self.root):
+        if not _is_own_directory(self._outside, self.root):
             self.beside = False
         return WorkArea(self._outside if self.beside else self.root, self._prefix, self._lease)
 
@@ -138,7 +138,7 @@ class Workspace:
         with contextlib.suppress(OSError):
             self._clear(earlier)
 
-    def _clear_earlier_folders(self) -> None:
+    def _clear_earlier_directories(self) -> None:
         names = [name for name, _ in self.dest.scan() if name.startswith(paths.WORK)]
         self._lease.require()
         for name in names:
@@ -147,7 +147,7 @@ class Workspace:
                     self.dest.remove(name)
         if self.dest.status(paths.WORK):  # So that its journal is not read again.
             self.dest.rename(paths.WORK, self.dest, f"{paths.WORK}-{os.urandom(4).hex()}")
-        if not self.beside and _is_own_folder(self._outside, self.root):
+        if not self.beside and _is_own_directory(self._outside, self.root):
             with contextlib.suppress(OSError):
                 os.rmdir(self._outside)
         remains.remove_parked(self.dest)
@@ -176,7 +176,7 @@ class Workspace:
             if self.live and self.area.status(journal.OLD_MANIFEST):
                 time.sleep(_SECONDS_FOR_READERS)
             self._clear(self.area)
-            deadline, times = time.monotonic() + _LONGEST_CLOCK_TICK, set[int]()
+            deadline, times = time.monotonic() + _MAX_CLOCK_TICK, set[int]()
             while len(times) < 2 and time.monotonic() < deadline:
                 time.sleep(0.0005 * len(times))
                 self.dest.touch(paths.MANIFEST)
@@ -225,7 +225,7 @@ class Workspace:
         lingers = area.path != self.root and not (area.file_system.is_local or area.file_system.is_smb)
         for name in area.names():
             try:
-                if lingers and name.startswith(_OLD) and not area.is_folder(name):
+                if lingers and name.startswith(_OLD) and not area.is_directory(name):
                     area.rename(name, self.dest, moved := f"{self._prefix}{name}")
                     self.dest.remove(moved)
                 elif name not in kept:
@@ -248,7 +248,7 @@ def _is_resumable(area: WorkArea, name: str) -> bool:
     return stat.S_ISREG(status.st_mode) and status.st_nlink == 1 and area.is_writable(name)
 
 
-def _is_own_folder(location: str, root: str) -> bool:
+def _is_own_directory(location: str, root: str) -> bool:
     """Outside the destination, anything else may be a stranger's.
 
     A volume may give our files another owner, as all_squash and SMB do. The mutex then has that owner too.
@@ -264,8 +264,8 @@ def _is_own_folder(location: str, root: str) -> bool:
 
 def _can_work_at(location: str, root: str) -> bool:
     above, name = os.path.split(location)
-    if root in mount_points() or os.path.ismount(root) or len(os.fsencode(name)) > _LONGEST_NAME:
+    if root in mount_points() or os.path.ismount(root) or len(os.fsencode(name)) > _MAX_NAME:
         return False
-    if os.path.lexists(location) and not _is_own_folder(location, root):
+    if os.path.lexists(location) and not _is_own_directory(location, root):
         return False
     return os.access(above, os.W_OK, effective_ids=True)

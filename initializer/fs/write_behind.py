@@ -10,7 +10,7 @@ import threading
 
 UNSUPPORTED = (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS)
 
-_LEAST_PER_SYNC = 16 * 2**20
+_MIN_PER_SYNC = 16 * 2**20
 # The thread ends if nothing arrives for this long.
 _PATIENCE_SECONDS = 0.06
 
@@ -48,7 +48,7 @@ class WriteBehind:
             self._start()
 
     def _is_due(self) -> bool:
-        return self._written - self._synced >= _LEAST_PER_SYNC
+        return self._written - self._synced >= _MIN_PER_SYNC
 
     def _start(self) -> None:
         """With no thread or descriptor to spare, the sync before publishing does the work."""

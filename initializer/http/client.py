@@ -9,7 +9,7 @@ from urllib.parse import quote, urljoin
 
 from initializer.core.environment import Environment
 from initializer.core.errors import BadConfig, Transient
-from initializer.core.log import hide, log
+from initializer.core.log import log, register_secret
 from initializer.core.retry import Cancelled
 from initializer.core.settings import Settings
 from initializer.core.urls import Url
@@ -26,8 +26,8 @@ if TYPE_CHECKING:
 
 REDIRECTS = (301, 302, 303, 307, 308)
 
-_MOST_REDIRECTS = 10
-_MOST_IDLE = 80
+_MAX_REDIRECTS = 10
+_MAX_IDLE = 80
 # Idle connections may hold a fifth of the process's file descriptors, at three each.
 _DESCRIPTORS_PER_IDLE = 15
 _DEFAULT_HEADERS = {"user-agent": f"storage-initializer/{__version__}", "accept-encoding": "identity"}
@@ -41,8 +41,8 @@ _PROTOCOL_HEADERS = frozenset({"user-agent", "content-type", "pragma", "git-prot
 
 def basic_auth(user: str, password: str) -> str:
     token = base64.b64encode(f"{user}:{password}".encode(errors="surrogateescape")).decode()
-    hide(password)
-    hide(token)
+    register_secret(password)
+    register_secret(token)
     return f"Basic {token}"
 
 
@@ -61,7 +61,7 @@ class _IdleConnections:
         return None
 
     def give(self, connection: "Connection") -> None:
-        most = min(_MOST_IDLE, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // _DESCRIPTORS_PER_IDLE)
+        most = min(_MAX_IDLE, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // _DESCRIPTORS_PER_IDLE)
         surplus: Connection | None = connection
         if connection.finish():
             with self._lock:
@@ -90,7 +90,7 @@ def release_idle_connections() -> None:
         trim(0)
 
 
-class Transport:
+class HttpClient:
     """Thread-safe. Makes one attempt: a network failure is Transient, and any status but 407 is returned."""
 
     def __init__(self, env: Environment, settings: Settings, tls: Tls) -> None:
@@ -117,7 +117,7 @@ class Transport:
         url, cookies = Url(url), None
         dropped: set[str] = set()
         sent = _DEFAULT_HEADERS | {name.lower(): value for name, value in (headers or {}).items()}
-        for _ in range(_MOST_REDIRECTS + 1):
+        for _ in range(_MAX_REDIRECTS + 1):
             response = self._send(method, url, cookies.added_to(url, sent) if cookies else sent, body)
             if not (follow_redirects and response.status in REDIRECTS and "location" in response.headers):
                 if dropped:
@@ -138,7 +138,7 @@ class Transport:
             if response.status == 303 and method != "HEAD":
                 method, body = "GET", None
             url = target
-        raise BadConfig(f"{url} redirects more than {_MOST_REDIRECTS} times", "give the final address.")
+        raise BadConfig(f"{url} redirects more than {_MAX_REDIRECTS} times", "give the final address.")
 
     def _send(self, method: str, url: Url, headers: dict[str, str], body: bytes | None) -> Response:
         if self._closed.is_set():

@@ -10,17 +10,17 @@ import pycurl
 from initializer.core.errors import BadConfig, InitializerError, Transient
 from initializer.core.retry import Cancelled
 from initializer.core.urls import Url
-from initializer.http.gather import FULL_BURST, MOST_MILLISECONDS, gatherer
+from initializer.http.gather import FULL_BURST, MAX_MILLISECONDS, gatherer
 from initializer.http.libcurl import E_PROXY, REQUEST_TARGET
 from initializer.http.origin import target_of
 from initializer.http.route import Route, explain, new_handle, proxy_refusal
 
 # Averaged over the read timeout. A server that trickles would otherwise hold a run for ever.
-_LEAST_BYTES_PER_SECOND = 1024
-_SECONDS_BETWEEN_CHECKS = MOST_MILLISECONDS / 1000
+_MIN_BYTES_PER_SECOND = 1024
+_SECONDS_BETWEEN_CHECKS = MAX_MILLISECONDS / 1000
 _LONG = 2 * FULL_BURST
-_LARGEST_CHUNK = 2 * 2**20
-_LARGEST_IN_PLACE = 8 * 2**20
+_MAX_CHUNK = 2 * 2**20
+_MAX_IN_PLACE = 8 * 2**20
 # After a body this long, its buffer is given back at once: that costs little, and it may be twice the usual.
 _VERY_LONG = 32 * 2**20
 
@@ -84,7 +84,7 @@ class Connection:
                 raise Transient(f"the connection to {url} timed out")
             if self.route.closed.is_set():
                 raise Cancelled
-            handle.wait(MOST_MILLISECONDS)
+            handle.wait(MAX_MILLISECONDS)
 
     def _set_method(self, method: str, body: bytes | None) -> None:
         handle, self._method = self._handle, method if body is None else ""
@@ -105,12 +105,12 @@ class Connection:
         ):
             # The rest of the body fits, so libcurl can put it there, and no copy is needed.
             with handle.body_in(buffer):
-                return self._collect(min(len(buffer), _LARGEST_IN_PLACE))
+                return self._collect(min(len(buffer), _MAX_IN_PLACE))
         self._collect(min(len(buffer), _LONG))
         return handle.body.take_into(buffer)
 
     def chunks(self, size: int) -> Iterator[memoryview]:
-        body, size = self._handle.body, min(size, _LARGEST_CHUNK)
+        body, size = self._handle.body, min(size, _MAX_CHUNK)
         while self._collect(size):
             yield body.take()
 
@@ -141,7 +141,7 @@ class Connection:
         """Time the transfer out if it is too slow. Only time spent reading counts."""
         timeout = self.route.settings.read_timeout
         self._waited += seconds
-        if self._received - self._credited >= timeout * _LEAST_BYTES_PER_SECOND:
+        if self._received - self._credited >= timeout * _MIN_BYTES_PER_SECOND:
             self._credited, self._waited = self._received, 0.0
         elif self._waited > timeout and self._result is None:
             self._result = pycurl.E_OPERATION_TIMEDOUT
@@ -164,7 +164,7 @@ class Connection:
     def _failure(self, *, in_body: bool = False) -> InitializerError:
         code, text, route = self._result or 0, self._handle.error, self.route
         if code == pycurl.E_OPERATION_TIMEDOUT and in_body:
-            slow = f" (under {_LEAST_BYTES_PER_SECOND} bytes a second for {route.settings.read_timeout:g} s)"
+            slow = f" (under {_MIN_BYTES_PER_SECOND} bytes a second for {route.settings.read_timeout:g} s)"
             return Transient(f"the connection to {self._url} timed out{slow}")
         if code in (pycurl.E_OK, pycurl.E_PARTIAL_FILE, pycurl.E_GOT_NOTHING):
             return Transient(f"the connection to {self._url} closed early")

@@ -5,7 +5,7 @@ from http.cookiejar import CookieJar
 from types import SimpleNamespace
 from urllib.request import Request
 
-from initializer.core.log import hide
+from initializer.core.log import register_secret
 from initializer.core.urls import Url
 from initializer.http.origin import origin_of, target_of
 
@@ -20,7 +20,7 @@ class Cookies:
             headers["set-cookie"] = value
         self._jar.extract_cookies(SimpleNamespace(info=lambda: headers), _request(url))  # type: ignore[arg-type]
         for cookie in self._jar:
-            hide(cookie.value)
+            register_secret(cookie.value)
 
     def added_to(self, url: Url, headers: dict[str, str]) -> dict[str, str]:
         self._jar.add_cookie_header(request := _request(url))

@@ -18,7 +18,7 @@ from initializer.http.libcurl import PERFORM, POLL, Handle
 
 # After a burst of this size, more is probably waiting.
 FULL_BURST = 128 * 2**10
-MOST_MILLISECONDS = 200
+MAX_MILLISECONDS = 200
 # A long body is collected with naps in between, and not packet by packet.
 _NAP_MILLISECONDS = 4
 
@@ -50,16 +50,16 @@ def compiled() -> Any:
 def gatherer(handle: Handle) -> Gather:
     """The function overwrites the body's spool, and returns how many bytes it then holds.
 
-    That is less than was wanted if the transfer has ended, or if MOST_MILLISECONDS have passed.
+    That is less than was wanted if the transfer has ended, or if MAX_MILLISECONDS have passed.
     """
     if not (function := compiled()):
         return partial(_interpreted, handle)
-    transfer = _Transfer(PERFORM, POLL, handle.multi, FULL_BURST, _NAP_MILLISECONDS, MOST_MILLISECONDS)
+    transfer = _Transfer(PERFORM, POLL, handle.multi, FULL_BURST, _NAP_MILLISECONDS, MAX_MILLISECONDS)
     return partial(function, ctypes.byref(transfer))
 
 
 def _interpreted(handle: Handle, _file: c_void_p, wanted: int, naps_after: int) -> int:
-    deadline, held = time.monotonic() + MOST_MILLISECONDS / 1000, 0
+    deadline, held = time.monotonic() + MAX_MILLISECONDS / 1000, 0
     handle.body.clear()
     while True:
         running = handle.perform()

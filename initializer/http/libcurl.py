@@ -171,10 +171,10 @@ class Handle:
         libcurl would parse it for each handle, at 1 MiB and 15 ms apiece, so OpenSSL's parsed copy is shared.
         """
         shared = " OpenSSL/3" in pycurl.version
-        for file, folder in ((pycurl.CAINFO, pycurl.CAPATH), (pycurl.PROXY_CAINFO, pycurl.PROXY_CAPATH)):
+        for file, directory in ((pycurl.CAINFO, pycurl.CAPATH), (pycurl.PROXY_CAINFO, pycurl.PROXY_CAPATH)):
             self.set(file, None if shared else bundle.encode())
             # With no directory either, libcurl would load the default bundle.
-            self.set(folder, b"/dev/null")
+            self.set(directory, b"/dev/null")
         if shared:
             self._set(_SSL_CTX_FUNCTION, _use_store)
             self._set(_SSL_CTX_DATA, c_void_p(_store(bundle)))

@@ -6,7 +6,7 @@ from urllib.parse import unquote, urlsplit
 
 from initializer.core.environment import Environment
 from initializer.core.errors import BadConfig
-from initializer.core.log import hide
+from initializer.core.log import register_secret
 from initializer.http.origin import Origin
 
 _FOR_ALL = ("all_proxy", "ALL_PROXY")
@@ -44,7 +44,7 @@ def _parse(variable: str, text: str) -> Proxy:
     # The login is cut off first, as people leave `/`, `?` and `#` in passwords unescaped.
     login, _, address = rest.rpartition("@")
     user, _, password = login.partition(":")
-    hide(unquote(password))
+    register_secret(unquote(password))
     try:
         parts, scheme = urlsplit(f"//{address}"), scheme.lower()
         if scheme in _DEFAULT_PORTS and parts.hostname:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 
 from initializer.core.errors import Transient
 from initializer.core.urls import Url
-from initializer.http.client import Transport, origin_of
+from initializer.http.client import HttpClient, origin_of
 from initializer.http.response import Response
 
 _REMEMBERED = 256
@@ -14,7 +14,7 @@ _REMEMBERED = 256
 class RedirectCache:
     """Hubs and registries limit requests to themselves, but not to the signed links that they hand out."""
 
-    def __init__(self, transport: Transport) -> None:
+    def __init__(self, transport: HttpClient) -> None:
         self._transport = transport
         self._lock = threading.Lock()
         self._links: dict[Url, Url] = {}

@@ -23,8 +23,8 @@ from initializer.http.origin import origin_of
 if TYPE_CHECKING:
     from initializer.http.connection import Connection, Head
 
-_LARGEST_DOCUMENT = 32 * 2**20
-_LARGEST_ERROR = 16 * 2**10
+_MAX_DOCUMENT = 32 * 2**20
+_MAX_ERROR = 16 * 2**10
 # A number with more digits is no size and no delay.
 _NUMBER = r"(\d{1,18})"
 _CONTENT_RANGE = re.compile(rf"bytes[ =]{_NUMBER}-{_NUMBER}/(?:{_NUMBER}|\*)", re.ASCII)
@@ -74,7 +74,7 @@ class Response:
                     break
         return bytes(data)
 
-    def read(self, limit: int = _LARGEST_DOCUMENT) -> bytes:
+    def read(self, limit: int = _MAX_DOCUMENT) -> bytes:
         """The whole of a small body, such as a listing. Closes the response."""
         data = self._read_up_to(limit + 1)
         if len(data) > limit:
@@ -92,7 +92,7 @@ class Response:
     def error_text(self) -> str:
         """The start of an error's body, or nothing if it cannot be read. Closes the response."""
         try:
-            return self._read_up_to(_LARGEST_ERROR).decode(errors="replace")
+            return self._read_up_to(_MAX_ERROR).decode(errors="replace")
         except Transient:
             return ""
 

@@ -13,7 +13,7 @@ from initializer.core.log import log
 from initializer.core.memory_file import memory_file
 
 _CERTIFICATE = re.compile(rb"-----BEGIN [A-Z0-9 ]*CERTIFICATE-----[^-]+-----END [A-Z0-9 ]*CERTIFICATE-----")
-_LARGEST_BUNDLE = 8 * 2**20
+_MAX_BUNDLE = 8 * 2**20
 _BUILDING = threading.Lock()
 
 
@@ -113,7 +113,7 @@ def _certificates(path: str) -> list[bytes]:
     found = []
     for name in _files(path):
         with open(name, "rb") as file:
-            found += _CERTIFICATE.findall(file.read(_LARGEST_BUNDLE))
+            found += _CERTIFICATE.findall(file.read(_MAX_BUNDLE))
     return found
 
 

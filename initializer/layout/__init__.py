@@ -17,7 +17,7 @@ __all__ = ["Arrangement", "Layout", "Tree", "check_settings", "companions", "exa
 
 
 def companions(name: str, open: Callable[[str], BinaryIO]) -> Collection[str]:
-    """The files that a lone file refers to, such as an ONNX graph's external data, relative to its folder."""
+    """The files that a lone file refers to, such as an ONNX graph's external data, relative to its directory."""
     kind = "openvino" if name.endswith(".xml") else formats.kind_by_name(name)
     if kind not in ("onnx", "gguf", "openvino"):
         return ()

@@ -8,116 +8,120 @@ from initializer.core.layout import Finding, Layout
 from initializer.core.settings import Settings
 from initializer.layout import completeness, provenance
 from initializer.layout.api import Arrangement, Tree
-from initializer.layout.editor import CannotArrange, Draft
+from initializer.layout.editor import CannotArrange, LayoutEditor
 from initializer.layout.fitting import fit
 from initializer.layout.names import WEIGHT_SUFFIXES
 from initializer.layout.recognition import Recognised, recognise, servers_to_ask
-from initializer.layout.report import DAMAGE, MISSING, Verdict, judge
-from initializer.layout.without_server import survey
+from initializer.layout.report import DAMAGE, MISSING, LoadReport, check_server
+from initializer.layout.without_server import check_without_server
 
-_MOST_OF_A_KIND = 100
+_MAX_OF_A_KIND = 100
 _ORDER = {"error": 0, "warning": 1, "info": 2}
 
 
 def examine(tree: Tree, settings: Settings) -> Arrangement:
     """Never raises for content: what stops a run is a finding of severity "error"."""
-    draft = Draft(tree, settings)
+    editor = LayoutEditor(tree, settings)
     server = servers.canonical(settings.server) if settings.server else None
-    if server and _is_a_further_mount(draft, server):
-        # Triton's options and the server's libraries describe the model folder, not this one.
+    if server and _is_a_further_mount(editor, server):
+        # Triton's options and the server's libraries describe the model directory, not this one.
         plain = replace(settings, server=None, version_policy=None, runtime=None)
-        draft, server = Draft(replace(tree, auxiliary=True), plain), None
+        editor, server = LayoutEditor(replace(tree, auxiliary=True), plain), None
     if server and tree.discovered and tree.discovered.uncertain_because:
-        draft, found, verdict, fitting = _for_likely_server(draft, server, tree.discovered.uncertain_because)
+        editor, found, report, fitting = _for_likely_server(editor, server, tree.discovered.uncertain_because)
     else:
-        draft, found, verdict, fitting = _for_server(draft, server) if server else _for_any_server(draft)
-    if not verdict.errors and (gaps := completeness.errors(draft, found, verdict)):
+        editor, found, report, fitting = _for_server(editor, server) if server else _for_any_server(editor)
+    if not report.errors and (gaps := completeness.errors(editor, found, report)):
         messages = {gap.message for gap in gaps}
-        verdict.findings = [*(f for f in verdict.findings if f.message not in messages), *gaps]
+        report.findings = [*(f for f in report.findings if f.message not in messages), *gaps]
         fitting = ()
-    serialisers, requirements = provenance.describe(draft, found, verdict)
-    path = verdict.file or found.path
+    serialisers, requirements = provenance.describe(editor, found, report)
+    path = report.file or found.path
     by_joblib = path.endswith(".joblib") or any(s.joblib and s.path == path for s in serialisers)
     layout = Layout(
-        kind="file" if path in draft.files else "tree",
+        kind="file" if path in editor.files else "tree",
         path=path or ".",
         format="joblib" if found.format == "pickle" and by_joblib else found.format,
         server=server,
         servers=fitting,
-        models=tuple(verdict.models),
+        models=tuple(report.models),
         serialisers=serialisers,
         requirements=requirements,
         findings=_in_order(
-            [_as_configured(_stored(finding), draft.settings) for finding in verdict.findings]
+            [_as_configured(_stored(finding), editor.settings) for finding in report.findings]
         ),
-        changes=draft.changes(),
+        changes=editor.changes(),
     )
-    return draft.arrangement(layout)
+    return editor.arrangement(layout)
 
 
-def _is_a_further_mount(draft: Draft, server: str) -> bool:
-    """Whether this tree, as one of several, is something other than the server's model folder."""
+def _is_a_further_mount(editor: LayoutEditor, server: str) -> bool:
+    """Whether this tree, as one of several, is something other than the server's model directory."""
     if server == "triton":
         # Each of its mounts may be a model or a repository.
-        return draft.tree.auxiliary and recognise(draft).format != "triton"
-    if draft.tree.auxiliary:
+        return editor.tree.auxiliary and recognise(editor).format != "triton"
+    if editor.tree.auxiliary:
         return True
-    if not draft.tree.one_of_several or draft.tree.mount_name == "models":
+    if not editor.tree.one_of_several or editor.tree.mount_name == "models":
         return False
     # Away from /mnt/models, the first pair is only presumed to be the model.
-    return any(error.code in ("no-model", "no-config") for error in fit(draft, server)[1].errors)
+    return any(error.code in ("no-model", "no-config") for error in fit(editor, server)[1].errors)
 
 
-def _for_server(draft: Draft, server: str) -> tuple[Draft, Recognised, Verdict, tuple[str, ...]]:
-    draft, verdict = fit(draft, server)
-    verdict.findings = [_with_source_path(draft, finding) for finding in verdict.findings]
-    found = recognise(draft)
-    others = (name for name in servers_to_ask(draft, found) if name != server)
-    fitting = [name for name in others if not judge(draft, servers.load(name).check).errors]
-    fitting = fitting if verdict.errors else [server, *fitting]
-    if any(draft.tree.pairs) and draft.named("adapter_config.json"):
+def _for_server(
+    editor: LayoutEditor, server: str
+) -> tuple[LayoutEditor, Recognised, LoadReport, tuple[str, ...]]:
+    editor, report = fit(editor, server)
+    report.findings = [_with_source_path(editor, finding) for finding in report.findings]
+    found = recognise(editor)
+    others = (name for name in servers_to_ask(editor, found) if name != server)
+    fitting = [name for name in others if not check_server(editor, servers.load(name).check).errors]
+    fitting = fitting if report.errors else [server, *fitting]
+    if any(editor.tree.pairs) and editor.named("adapter_config.json"):
         from initializer.servers.huggingface import adapters
 
-        verdict.findings += judge(draft, adapters.check_other_pairs).findings
-    if any(path in draft.files and draft.head(path) is None for path in list(verdict.opened)[:64]):
-        verdict.note("names-only", "weights were not read, so their formats are judged by their names")
-    return draft, found, verdict, tuple(fitting)
+        report.findings += check_server(editor, adapters.check_other_pairs).findings
+    if any(path in editor.files and editor.head(path) is None for path in list(report.opened)[:64]):
+        report.note("names-only", "weights were not read, so their formats are judged by their names")
+    return editor, found, report, tuple(fitting)
 
 
-def _with_source_path(draft: Draft, finding: Finding) -> Finding:
+def _with_source_path(editor: LayoutEditor, finding: Finding) -> Finding:
     """A refused model is not published, so the user can find a moved file only by its old path."""
-    if finding.severity != "error" or not finding.path or draft.origin(finding.path) == finding.path:
+    if finding.severity != "error" or not finding.path or editor.origin(finding.path) == finding.path:
         return finding
-    return replace(finding, message=f"{finding.message} (it is {draft.origin(finding.path)} in the source)")
+    return replace(finding, message=f"{finding.message} (it is {editor.origin(finding.path)} in the source)")
 
 
-def _for_any_server(draft: Draft) -> tuple[Draft, Recognised, Verdict, tuple[str, ...]]:
+def _for_any_server(editor: LayoutEditor) -> tuple[LayoutEditor, Recognised, LoadReport, tuple[str, ...]]:
     refusals = []
-    if draft.settings.version_policy or (draft.declared_folders and draft.named("config.pbtxt")):
+    if editor.settings.version_policy or (editor.declared_directories and editor.named("config.pbtxt")):
         from initializer.servers import triton
 
         try:
-            triton.complete_in_place(draft)
+            triton.complete_in_place(editor)
         except CannotArrange as refusal:
-            draft, refusals = draft.fresh(), [refusal.finding]
-    found = recognise(draft)
-    verdict, fitting = survey(draft, found)
-    verdict.findings += refusals
-    return draft, found, verdict, fitting
+            editor, refusals = editor.fresh(), [refusal.finding]
+    found = recognise(editor)
+    report, fitting = check_without_server(editor, found)
+    report.findings += refusals
+    return editor, found, report, fitting
 
 
 def _for_likely_server(
-    draft: Draft, server: str, doubt: str
-) -> tuple[Draft, Recognised, Verdict, tuple[str, ...]]:
+    editor: LayoutEditor, server: str, doubt: str
+) -> tuple[LayoutEditor, Recognised, LoadReport, tuple[str, ...]]:
     """For a server that may open another path than DEST. Only what would stop any server stops the run."""
-    settings = draft.settings
-    draft, found, surveyed, fitting = _for_any_server(Draft(draft.tree, replace(settings, server=None)))
+    settings = editor.settings
+    editor, found, surveyed, fitting = _for_any_server(
+        LayoutEditor(editor.tree, replace(settings, server=None))
+    )
     if surveyed.errors:
-        return draft, found, surveyed, fitting
-    draft.settings = settings
-    answer = judge(draft, servers.load(server).check)
+        return editor, found, surveyed, fitting
+    editor.settings = settings
+    answer = check_server(editor, servers.load(server).check)
     if not answer.errors:
-        return draft, found, answer, tuple(dict.fromkeys((server, *fitting)))
+        return editor, found, answer, tuple(dict.fromkeys((server, *fitting)))
     fix = f"Nothing was arranged or refused, because {doubt}. To have it done, set --server {server}."
     answer.findings = [
         replace(f, severity="warning", fix=f"{f.fix} {fix}") if f.severity == "error" else f
@@ -125,7 +129,7 @@ def _for_likely_server(
     ]
     # What is not sure to be opened is no reason to refuse the server's libraries either.
     answer.opened.clear()
-    return draft, found, answer, fitting
+    return editor, found, answer, fitting
 
 
 def _stored(finding: Finding) -> Finding:
@@ -153,10 +157,10 @@ def _in_order(findings: list[Finding]) -> tuple[Finding, ...]:
     kept = []
     for finding in sorted(dict.fromkeys(findings), key=lambda finding: _ORDER[finding.severity]):
         counts[finding.code] += 1
-        if counts[finding.code] <= _MOST_OF_A_KIND:
+        if counts[finding.code] <= _MAX_OF_A_KIND:
             kept.append(finding)
     for code, count in counts.items():
-        if count > _MOST_OF_A_KIND:
-            message = f"{count - _MOST_OF_A_KIND} more findings of the kind {code} are not shown"
+        if count > _MAX_OF_A_KIND:
+            message = f"{count - _MAX_OF_A_KIND} more findings of the kind {code} are not shown"
             kept.append(Finding(severity="info", code="more-findings", message=message))
     return tuple(kept)

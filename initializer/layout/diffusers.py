@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from initializer.core.layout import Finding
 from initializer.core.paths import join
-from initializer.layout.editor import Draft
+from initializer.layout.editor import LayoutEditor
 from initializer.layout.report import DAMAGE
 from initializer.layout.shards import incomplete_series, is_left_behind, is_unused_index, series_of
 
@@ -20,41 +20,41 @@ _MAX_COMPONENTS = 32
 _MAX_FILES = 200
 
 
-def check(draft: Draft, folder: str) -> list[Finding]:
+def check(editor: LayoutEditor, directory: str) -> list[Finding]:
     """Errors for each component that has weights and no whole set. Any variant may be the one that loads."""
     try:
-        index = draft.json_object(join(folder, INDEX)) or {}
+        index = editor.json_object(join(directory, INDEX)) or {}
     except ValueError:
         return []
     # A checkpoint in one file, beside the components, may be all that the server opens.
-    if any(not faults for faults in _faults_by_set(draft, folder)):
+    if any(not faults for faults in _faults_by_set(editor, directory)):
         return []
     components = [name for name, kind in index.items() if isinstance(kind, list) and any(kind)]
     findings: list[Finding] = []
     for name in components[:_MAX_COMPONENTS]:
-        sets = list(_faults_by_set(draft, join(folder, name)))
+        sets = list(_faults_by_set(editor, join(directory, name)))
         faults = [fault for faults in sets for fault in faults]
-        if all(sets) and not (name in _OPTIONAL and all(is_left_behind(draft, fault) for fault in faults)):
+        if all(sets) and not (name in _OPTIONAL and all(is_left_behind(editor, fault) for fault in faults)):
             findings += (replace(fault, severity="error") for fault in faults)
     return findings
 
 
-def _faults_by_set(draft: Draft, folder: str) -> Iterator[list[Finding]]:
+def _faults_by_set(editor: LayoutEditor, directory: str) -> Iterator[list[Finding]]:
     """The damage in each index with its shards, each series that has no index, and each whole file."""
-    paths = [join(folder, name) for name in draft.files_in(folder)[:_MAX_FILES]]
+    paths = [join(directory, name) for name in editor.files_in(directory)[:_MAX_FILES]]
     indexed: set[str] = set()
     for path in filter(_SHARD_INDEX.fullmatch, paths):
-        if not is_unused_index(draft, path):
-            indexed.update(draft.check(path, ("shard-index",)).opened)
-            yield _damage(draft, path)
+        if not is_unused_index(editor, path):
+            indexed.update(editor.check(path, ("shard-index",)).opened)
+            yield _damage(editor, path)
     weights = [path for path in paths if path.endswith(tuple(_FORMATS)) and path not in indexed]
     series = series_of(weights).values()
     for shards in series:
-        yield [*incomplete_series(shards), *(fault for path in shards for fault in _damage(draft, path))]
+        yield [*incomplete_series(shards), *(fault for path in shards for fault in _damage(editor, path))]
     for path in sorted(set(weights).difference(*series)):
-        yield _damage(draft, path)
+        yield _damage(editor, path)
 
 
-def _damage(draft: Draft, path: str) -> list[Finding]:
+def _damage(editor: LayoutEditor, path: str) -> list[Finding]:
     formats = _FORMATS.get(path[path.rindex(".") :], ("shard-index",))
-    return [f for f in draft.check(path, formats).findings if f.severity == "error" and f.code in DAMAGE]
+    return [f for f in editor.check(path, formats).findings if f.severity == "error" and f.code in DAMAGE]

@@ -9,8 +9,8 @@ from initializer.core.layout import Change, Finding, Layout
 from initializer.core.paths import is_reserved, join, parents
 from initializer.core.settings import Settings
 from initializer.layout.api import Arrangement, Tree
-from initializer.layout.names import folder_of
-from initializer.layout.view import Contents
+from initializer.layout.names import directory_of
+from initializer.layout.view import LayoutView
 
 
 class CannotArrange(Exception):
@@ -21,22 +21,22 @@ class CannotArrange(Exception):
         self.finding = Finding(severity="error", code=code, message=message, fix=fix)
 
 
-class Draft(Contents):
+class LayoutEditor(LayoutView):
     def __init__(self, tree: Tree, settings: Settings) -> None:
         super().__init__(tree)
         self.settings = settings
-        self.declared_folders = {folder.strip("/") for folder in tree.folders}
-        self._other_pairs = tuple(f"{folder}/" for folder in tree.pairs if folder)
+        self.declared_directories = {directory.strip("/") for directory in tree.directories}
+        self._other_pairs = tuple(f"{directory}/" for directory in tree.pairs if directory)
         # The reason for each, by source path.
         self._moves: dict[str, str] = {}
         self._drops: dict[str, str] = {}
 
-    def fresh(self) -> "Draft":
-        """A draft of the same tree with no changes, which does not repeat the reads of an unchanged one."""
-        draft = Draft(self.tree, self.settings)
+    def fresh(self) -> "LayoutEditor":
+        """A editor of the same tree with no changes, which does not repeat the reads of an unchanged one."""
+        editor = LayoutEditor(self.tree, self.settings)
         if not self._writes:
-            draft._formats, draft._heads = dict(self._formats), dict(self._heads)
-        return draft
+            editor._formats, editor._heads = dict(self._formats), dict(self._heads)
+        return editor
 
     @property
     def is_filtered(self) -> bool:
@@ -47,8 +47,8 @@ class Draft(Contents):
         """Whether the patterns would leave out the file `name`, relative to the directory of `beside`."""
         if not self.is_filtered:
             return False
-        path = posixpath.normpath(join(folder_of(self.origin(beside)), name))
-        pairs = (f"{folder}/" if folder else "" for folder in self.tree.pairs)
+        path = posixpath.normpath(join(directory_of(self.origin(beside)), name))
+        pairs = (f"{directory}/" if directory else "" for directory in self.tree.pairs)
         return any(not self._passes(path.removeprefix(pair)) for pair in pairs if path.startswith(pair))
 
     @cached_property
@@ -56,7 +56,7 @@ class Draft(Contents):
         return path_filter(self.settings)
 
     def may_move(self, path: str) -> bool:
-        """False inside the folder of a further SRC DEST pair, whose place the user has chosen."""
+        """False inside the directory of a further SRC DEST pair, whose place the user has chosen."""
         return not f"{path}/".startswith(self._other_pairs)
 
     def move(self, targets: Mapping[str, str], reason: str) -> None:
@@ -65,25 +65,30 @@ class Draft(Contents):
         if not targets:
             return
         files = {path: size for path, size in self.files.items() if path not in targets}
-        folders = {parent for path in files for parent in parents(path)}
+        directories = {parent for path in files for parent in parents(path)}
         for old, new in targets.items():
-            if new in files or new in folders or is_reserved(new) or any(p in files for p in parents(new)):
+            if (
+                new in files
+                or new in directories
+                or is_reserved(new)
+                or any(p in files for p in parents(new))
+            ):
                 raise _in_the_way(f"{old} must move to {new}")
             files[new] = self.files[old]
-            folders.update(parents(new))
+            directories.update(parents(new))
         origins = {new: self._origins.pop(old, old) for old, new in targets.items()}
         self._origins |= origins
         self._writes = {targets.get(path, path): write for path, write in self._writes.items()}
         self._moves |= dict.fromkeys(origins.values(), reason)
         self._replace_files(files)
 
-    def move_folder(self, old: str, new: str, reason: str) -> None:
+    def move_directory(self, old: str, new: str, reason: str) -> None:
         """Move what `old` holds into `new`. Either may be the root."""
         prefix = f"{old}/" if old else ""
         self.move({path: join(new, path.removeprefix(prefix)) for path in self.below(old)}, reason)
-        self.declared_folders = {
-            join(new, folder.removeprefix(prefix)) if folder.startswith(prefix) else folder
-            for folder in self.declared_folders
+        self.declared_directories = {
+            join(new, directory.removeprefix(prefix)) if directory.startswith(prefix) else directory
+            for directory in self.declared_directories
         }
 
     def drop(self, paths: Iterable[str], reason: str) -> None:
@@ -93,18 +98,18 @@ class Draft(Contents):
 
     def write(self, contents: Mapping[str, bytes], reason: str) -> None:
         for path, content in contents.items():
-            self._refuse_clash(path, self.is_folder(path))
+            self._refuse_clash(path, self.is_directory(path))
             self._heads.pop(self.origin(path), None)
             self._formats.pop(self.origin(path), None)
             self._writes[path] = (content, reason)
         if contents:
             self._replace_files({**self.files, **{path: len(content) for path, content in contents.items()}})
 
-    def make_folders(self, paths: Iterable[str], reason: str) -> None:
+    def make_directories(self, paths: Iterable[str], reason: str) -> None:
         """Comes after every move."""
         for path in paths:
             self._refuse_clash(path, path in self.files)
-            self._new_folders[path] = reason
+            self._new_directories[path] = reason
         self._replace_files(self.files)
 
     def _refuse_clash(self, path: str, taken: bool) -> None:
@@ -113,7 +118,7 @@ class Draft(Contents):
 
     @property
     def is_changed(self) -> bool:
-        return bool(self._moves or self._drops or self._writes or self._new_folders)
+        return bool(self._moves or self._drops or self._writes or self._new_directories)
 
     @property
     def bytes_written(self) -> int:
@@ -126,7 +131,9 @@ class Draft(Contents):
         for path, (_, reason) in self._writes.items():
             existed = path in self._origins or (path in self.tree.files and path not in self._moves)
             changes.append(Change(action="edit" if existed else "create", path=path, reason=reason))
-        changes += (Change(action="mkdir", path=path, reason=why) for path, why in self._new_folders.items())
+        changes += (
+            Change(action="mkdir", path=path, reason=why) for path, why in self._new_directories.items()
+        )
         return tuple(changes)
 
     def _net_moves(self) -> dict[str, str]:
@@ -134,12 +141,14 @@ class Draft(Contents):
 
     def arrangement(self, layout: Layout) -> Arrangement:
         writes = {path: content for path, (content, _) in self._writes.items()}
-        return Arrangement(layout, self._net_moves(), tuple(self._drops), writes, tuple(self._new_folders))
+        return Arrangement(
+            layout, self._net_moves(), tuple(self._drops), writes, tuple(self._new_directories)
+        )
 
 
 def _in_the_way(need: str) -> CannotArrange:
     return CannotArrange(
         "path-taken",
-        f"{need}, but another file or folder is in the way",
+        f"{need}, but another file or directory is in the way",
         "remove one from the source, or leave it out with STORAGE_IGNORE_PATTERNS.",
     )

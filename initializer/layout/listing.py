@@ -9,12 +9,12 @@ from initializer.layout.api import Tree
 from initializer.layout.names import NOTABLE_ENDINGS, depth_of, is_clutter, name_of
 
 
-class Listing:
+class PathIndex:
     def __init__(self, tree: Tree) -> None:
         self.tree = tree
         self.files = tree.files
-        # The empty folders that are to be made, each with its reason.
-        self._new_folders: dict[str, str] = {}
+        # The empty directories that are to be made, each with its reason.
+        self._new_directories: dict[str, str] = {}
 
     @cached_property
     def notable(self) -> list[str]:
@@ -31,8 +31,11 @@ class Listing:
 
     @cached_property
     def _children(self) -> dict[str, set[str]]:
-        children: dict[str, set[str]] = {"": set(), **{folder: set() for folder in self._new_folders}}
-        for leaf in (*self.files, *self._new_folders):
+        children: dict[str, set[str]] = {
+            "": set(),
+            **{directory: set() for directory in self._new_directories},
+        }
+        for leaf in (*self.files, *self._new_directories):
             path = leaf
             while path:
                 path, _, name = path.rpartition("/")
@@ -47,26 +50,30 @@ class Listing:
         paths = (path for name in names for path in self._by_name.get(name, ()))
         return sorted(paths, key=lambda path: (depth_of(path), path))
 
-    def is_folder(self, path: str) -> bool:
+    def is_directory(self, path: str) -> bool:
         return path in self._children
 
     def exists(self, path: str) -> bool:
-        return path in self.files or self.is_folder(path)
+        return path in self.files or self.is_directory(path)
 
-    def files_in(self, folder: str) -> list[str]:
-        return sorted(name for name in self._children.get(folder, ()) if join(folder, name) in self.files)
+    def files_in(self, directory: str) -> list[str]:
+        return sorted(
+            name for name in self._children.get(directory, ()) if join(directory, name) in self.files
+        )
 
-    def folders_in(self, folder: str) -> list[str]:
-        return sorted(name for name in self._children.get(folder, ()) if self.is_folder(join(folder, name)))
+    def directories_in(self, directory: str) -> list[str]:
+        return sorted(
+            name for name in self._children.get(directory, ()) if self.is_directory(join(directory, name))
+        )
 
-    def seen_in(self, folder: str) -> list[str]:
+    def seen_in(self, directory: str) -> list[str]:
         """The files that a server will list there, with those in DEST that are not ours."""
-        foreign = () if folder else (name for name in self.tree.foreign if not name.endswith("/"))
-        return sorted({*self.files_in(folder), *foreign})
+        foreign = () if directory else (name for name in self.tree.foreign if not name.endswith("/"))
+        return sorted({*self.files_in(directory), *foreign})
 
-    def below(self, folder: str) -> Iterator[str]:
-        for name in self._children.get(folder, ()):
-            path = join(folder, name)
+    def below(self, directory: str) -> Iterator[str]:
+        for name in self._children.get(directory, ()):
+            path = join(directory, name)
             yield from (path,) if path in self.files else self.below(path)
 
     def _replace_files(self, files: Mapping[str, int]) -> None:

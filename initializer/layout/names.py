@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Iterable
 
 from initializer.core.paths import parents
-from initializer.core.text import some_of
+from initializer.core.text import abbreviate_list
 
 PICKLE_SUFFIXES = (".joblib", ".pkl", ".pickle")
 COMPRESSED_PICKLE_SUFFIXES = tuple(
@@ -18,7 +18,7 @@ WEIGHT_SUFFIXES = (
     *(".bst", ".ubj", ".cbm", ".skops", ".xgb", ".lgb", ".model", ".npy", ".npz"),
 )
 SAVED_MODEL = ("saved_model.pb", "saved_model.pbtxt")
-# What Triton opens in a version folder unless config.pbtxt says otherwise, and the backend that it implies.
+# What Triton opens in a version directory unless config.pbtxt says otherwise, and the backend that it implies.
 TRITON_FILES = {
     "model.savedmodel": "tensorflow",
     "model.graphdef": "tensorflow",
@@ -44,7 +44,7 @@ def is_clutter(path: str) -> bool:
     return ("._" in path or "__" in path or "/." in path or path[0] == ".") and bool(_CLUTTER.search(path))
 
 
-def folder_of(path: str) -> str:
+def directory_of(path: str) -> str:
     return path.rpartition("/")[0]
 
 
@@ -66,18 +66,18 @@ def is_number(name: str) -> bool:
     return name.isascii() and name.isdigit() and len(name) < 19
 
 
-def outermost(folders: Iterable[str]) -> list[str]:
+def outermost(directories: Iterable[str]) -> list[str]:
     """Those that lie in none of the others. "" is the root."""
-    unique = set(folders)
+    unique = set(directories)
     if "" in unique:
         return [""]
-    return sorted(folder for folder in unique if unique.isdisjoint(parents(folder)))
+    return sorted(directory for directory in unique if unique.isdisjoint(parents(directory)))
 
 
 def listed(items: Collection[object]) -> str:
     """For a message, which must stay readable however many there are."""
-    return some_of(items, _LISTED)
+    return abbreviate_list(items, _LISTED)
 
 
-def place(folder: str) -> str:
-    return f"{folder}/" if folder else "the top folder"
+def place(directory: str) -> str:
+    return f"{directory}/" if directory else "the top directory"

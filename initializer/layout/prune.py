@@ -6,10 +6,10 @@ from typing import BinaryIO
 from initializer import servers
 from initializer.core.settings import Settings
 from initializer.layout.api import Tree
-from initializer.layout.editor import Draft
+from initializer.layout.editor import LayoutEditor
 from initializer.layout.fitting import fit
 from initializer.layout.names import WEIGHT_SUFFIXES
-from initializer.layout.report import Verdict
+from initializer.layout.report import LoadReport
 
 _SMALL = 2**20
 
@@ -23,17 +23,17 @@ def unneeded(tree: Tree, settings: Settings) -> frozenset[str]:
     if not settings.server or tree.auxiliary:
         return frozenset()
     name, tree = servers.canonical(settings.server), _without_weights(tree)
-    draft, verdict = fit(Draft(tree, settings), name)
-    if verdict.errors or not verdict.passed_over:
+    editor, report = fit(LayoutEditor(tree, settings), name)
+    if report.errors or not report.passed_over:
         return frozenset()
     skipped = frozenset(
-        draft.origin(path)
-        for path, size in draft.files.items()
-        if ("/" in path or size > _SMALL) and draft.may_move(path) and verdict.is_passed_over(path)
+        editor.origin(path)
+        for path, size in editor.files.items()
+        if ("/" in path or size > _SMALL) and editor.may_move(path) and report.is_passed_over(path)
     ).intersection(tree.files)
     kept = {path: size for path, size in tree.files.items() if path not in skipped}
-    trimmed, again = fit(Draft(replace(tree, files=kept), settings), name)
-    return skipped if not again.errors and _opened(trimmed, again) == _opened(draft, verdict) else frozenset()
+    trimmed, again = fit(LayoutEditor(replace(tree, files=kept), settings), name)
+    return skipped if not again.errors and _opened(trimmed, again) == _opened(editor, report) else frozenset()
 
 
 def _without_weights(tree: Tree) -> Tree:
@@ -47,5 +47,5 @@ def _without_weights(tree: Tree) -> Tree:
     return replace(tree, open=open_small)
 
 
-def _opened(draft: Draft, verdict: Verdict) -> dict[str, str]:
-    return {path: draft.origin(path) for path in verdict.opened}
+def _opened(editor: LayoutEditor, report: LoadReport) -> dict[str, str]:
+    return {path: editor.origin(path) for path in report.opened}

@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 from initializer.core.paths import join
 from initializer.formats import UNKNOWN
-from initializer.layout.editor import Draft
+from initializer.layout.editor import LayoutEditor
 from initializer.layout.names import (
     SAVED_MODEL,
     TRITON_FILES,
     depth_of,
-    folder_of,
+    directory_of,
     is_clutter,
     is_number,
     name_of,
@@ -40,73 +40,80 @@ _SERVERS_BY_FORMAT = {
 
 class Recognised(NamedTuple):
     format: str
-    # A file or a folder; "" is the root.
+    # A file or a directory; "" is the root.
     path: str
 
 
-def recognise(draft: Draft) -> Recognised:
+def recognise(editor: LayoutEditor) -> Recognised:
     """The outermost model wins, as models carry other models' files inside them."""
-    folders = min(_folder_formats(draft), key=lambda found: depth_of(found.path), default=None)
-    if folders and not folders.path:
-        return folders
-    files = draft.model_files()
-    if folders and not (files and depth_of(folder_of(files[0])) < depth_of(folders.path)):
-        return folders
+    directories = min(_directory_formats(editor), key=lambda found: depth_of(found.path), default=None)
+    if directories and not directories.path:
+        return directories
+    files = editor.model_files()
+    if directories and not (files and depth_of(directory_of(files[0])) < depth_of(directories.path)):
+        return directories
     if not files:
-        visible = [path for path in draft.files if not is_clutter(path)] if len(draft.files) < 9 else []
+        visible = [path for path in editor.files if not is_clutter(path)] if len(editor.files) < 9 else []
         return Recognised(UNKNOWN, visible[0] if len(visible) == 1 else "")
     files = [path for path in files if depth_of(path) == depth_of(files[0])]
     files = [path for path in files if name_of(path).startswith("model.")] or files
-    formats = {draft.format_of(path) for path in files}
+    formats = {editor.format_of(path) for path in files}
     return Recognised(formats.pop() if len(formats) == 1 else UNKNOWN, posixpath.commonpath(files))
 
 
-def servers_to_ask(draft: Draft, found: Recognised) -> tuple[str, ...]:
-    if found.format != "triton" and draft.named("model-settings.json"):
+def servers_to_ask(editor: LayoutEditor, found: Recognised) -> tuple[str, ...]:
+    if found.format != "triton" and editor.named("model-settings.json"):
         return ("mlserver",)
-    return () if is_adapters(draft, found) else _SERVERS_BY_FORMAT.get(found.format, ())
+    return () if is_adapters(editor, found) else _SERVERS_BY_FORMAT.get(found.format, ())
 
 
-def is_adapters(draft: Draft, found: Recognised) -> bool:
+def is_adapters(editor: LayoutEditor, found: Recognised) -> bool:
     """Whether the tree holds PEFT adapters and no model for them to adapt."""
-    has_base = any(join(found.path, name) in draft.files for name in ("config.json", "params.json"))
-    return found.format == "huggingface" and not has_base and bool(draft.named("adapter_config.json"))
+    has_base = any(join(found.path, name) in editor.files for name in ("config.json", "params.json"))
+    return found.format == "huggingface" and not has_base and bool(editor.named("adapter_config.json"))
 
 
-def _folder_formats(draft: Draft) -> Iterator[Recognised]:
+def _directory_formats(editor: LayoutEditor) -> Iterator[Recognised]:
     """Of two at the same depth, the first is preferred."""
-    weighted = {folder_of(path) for path in draft.notable if path.endswith(TRANSFORMERS_WEIGHTS)}
-    configured = set(map(folder_of, draft.named("config.json", "params.json")))
-    adapters = set(map(folder_of, draft.named("adapter_config.json")))
-    # Such a model at the top may carry a Triton export of itself in a folder.
-    plain = {folder for folder in (weighted & configured) | adapters if not is_number(name_of(folder))}
-    for format, folders in (
-        ("mlflow", [folder_of(path) for path in draft.named("MLmodel")]),
-        ("diffusers", [folder_of(path) for path in draft.named("model_index.json")]),
+    weighted = {directory_of(path) for path in editor.notable if path.endswith(TRANSFORMERS_WEIGHTS)}
+    configured = set(map(directory_of, editor.named("config.json", "params.json")))
+    adapters = set(map(directory_of, editor.named("adapter_config.json")))
+    # Such a model at the top may carry a Triton export of itself in a directory.
+    plain = {
+        directory for directory in (weighted & configured) | adapters if not is_number(name_of(directory))
+    }
+    for format, directories in (
+        ("mlflow", [directory_of(path) for path in editor.named("MLmodel")]),
+        ("diffusers", [directory_of(path) for path in editor.named("model_index.json")]),
         ("huggingface", plain),
-        ("triton", [folder_of(model) for model in triton_models(draft)]),
-        ("savedmodel", saved_model_bases(draft)),
-        ("torchserve", [_above(folder_of(p), "model-store") for p in draft.notable if p.endswith(".mar")]),
+        ("triton", [directory_of(model) for model in triton_models(editor)]),
+        ("savedmodel", saved_model_bases(editor)),
+        (
+            "torchserve",
+            [_above(directory_of(p), "model-store") for p in editor.notable if p.endswith(".mar")],
+        ),
     ):
-        if folders:
-            yield Recognised(format, posixpath.commonpath(outermost(folders)))
+        if directories:
+            yield Recognised(format, posixpath.commonpath(outermost(directories)))
 
 
-def triton_models(draft: Draft) -> list[str]:
-    """The folders that hold a config.pbtxt, or a version folder with a file that Triton looks for."""
-    folders = [folder_of(path) for path in draft.named("config.pbtxt")]
-    graphs = [folder_of(path) for path in draft.named(*SAVED_MODEL, "model.onnx")]
-    for path in draft.named(*TRITON_FILES) + [path for path in graphs if name_of(path) in TRITON_FILES]:
-        if is_number(name_of(folder_of(path))):
-            folders.append(folder_of(folder_of(path)))
-    return outermost(folders)
+def triton_models(editor: LayoutEditor) -> list[str]:
+    """The directories that hold a config.pbtxt, or a version directory with a file that Triton looks for."""
+    directories = [directory_of(path) for path in editor.named("config.pbtxt")]
+    graphs = [directory_of(path) for path in editor.named(*SAVED_MODEL, "model.onnx")]
+    for path in editor.named(*TRITON_FILES) + [path for path in graphs if name_of(path) in TRITON_FILES]:
+        if is_number(name_of(directory_of(path))):
+            directories.append(directory_of(directory_of(path)))
+    return outermost(directories)
 
 
-def saved_model_bases(draft: Draft) -> list[str]:
-    """The folders that hold SavedModels as numbered versions, or that are one with no number."""
-    folders = (folder_of(path) for path in draft.named(*SAVED_MODEL))
-    return outermost(folder_of(folder) if is_number(name_of(folder)) else folder for folder in folders)
+def saved_model_bases(editor: LayoutEditor) -> list[str]:
+    """The directories that hold SavedModels as numbered versions, or that are one with no number."""
+    directories = (directory_of(path) for path in editor.named(*SAVED_MODEL))
+    return outermost(
+        directory_of(directory) if is_number(name_of(directory)) else directory for directory in directories
+    )
 
 
-def _above(folder: str, name: str) -> str:
-    return folder_of(folder) if name_of(folder) == name else folder
+def _above(directory: str, name: str) -> str:
+    return directory_of(directory) if name_of(directory) == name else directory

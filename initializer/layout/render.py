@@ -3,15 +3,15 @@
 from collections.abc import Iterator
 
 from initializer.core.layout import Change, Layout, Model, Serialiser
-from initializer.core.log import scrub
+from initializer.core.log import redact
 
-_MOST_CHANGES = 50
+_MAX_CHANGES = 50
 
 
 def render(layout: Layout) -> str:
     """Lines of a label and a value, with no final newline."""
     # Names come from the store, and may hold terminal escapes.
-    return "\n".join(f"{label:<9} {scrub(text)}" for label, text in _rows(layout))
+    return "\n".join(f"{label:<9} {redact(text)}" for label, text in _rows(layout))
 
 
 def written_by(serialiser: Serialiser) -> str:
@@ -27,7 +27,7 @@ def written_by(serialiser: Serialiser) -> str:
 
 def _rows(layout: Layout) -> Iterator[tuple[str, str]]:
     yield "format", layout.format
-    yield "load", f"{layout.path} ({'file' if layout.kind == 'file' else 'folder'})"
+    yield "load", f"{layout.path} ({'file' if layout.kind == 'file' else 'directory'})"
     if layout.server:
         yield "server", layout.server
     yield "fits", ", ".join(layout.servers) or "no server that we know, as it lies"
@@ -35,10 +35,10 @@ def _rows(layout: Layout) -> Iterator[tuple[str, str]]:
         yield "model", _model(model)
     if layout.requirements:
         yield "requires", ", ".join(layout.requirements)
-    for change in layout.changes[:_MOST_CHANGES]:
+    for change in layout.changes[:_MAX_CHANGES]:
         yield change.action, _change(change)
-    if len(layout.changes) > _MOST_CHANGES:
-        yield "", f"and {len(layout.changes) - _MOST_CHANGES} more changes, which --json lists"
+    if len(layout.changes) > _MAX_CHANGES:
+        yield "", f"and {len(layout.changes) - _MAX_CHANGES} more changes, which --json lists"
     for finding in layout.findings:
         yield finding.severity, f"{finding.message} [{finding.code}]"
         if finding.fix:

@@ -5,20 +5,20 @@ from dataclasses import dataclass, field, replace
 
 from initializer.core.layout import Finding, Model
 from initializer.core.paths import parents
-from initializer.layout.editor import Draft
+from initializer.layout.editor import LayoutEditor
 from initializer.layout.view import CONFIG_LIMIT
 
 
 @dataclass
-class Verdict:
+class LoadReport:
     findings: list[Finding] = field(default_factory=list)
     models: list[Model] = field(default_factory=list)
-    # The model's one file, where the server does not take the whole folder.
+    # The model's one file, where the server does not take the whole directory.
     file: str | None = None
     # Each file that the loader opens, with the formats that it accepts there. None marks a file that was
     # checked through another that names it, as a shard is through its index.
     opened: dict[str, tuple[str, ...] | None] = field(default_factory=dict)
-    # Files and folders that the loader is known to leave alone.
+    # Files and directories that the loader is known to leave alone.
     passed_over: set[str] = field(default_factory=set)
     # The model carries its own Python environment, so the server's libraries do not load it.
     brings_libraries: bool = False
@@ -28,7 +28,7 @@ class Verdict:
         self.opened[path] = formats or self.opened.get(path) or ()
 
     def passes_over(self, path: str) -> None:
-        """Record that --only-needed may skip this file or folder, except for what is opened in it."""
+        """Record that --only-needed may skip this file or directory, except for what is opened in it."""
         self.passed_over.add(path)
 
     def is_passed_over(self, path: str) -> bool:
@@ -38,7 +38,7 @@ class Verdict:
         """Record that a limit of ours skipped a check."""
         self.note("partly-checked", f"{path} was not checked: {why}", path=path)
 
-    def adopt(self, other: "Verdict") -> None:
+    def adopt(self, other: "LoadReport") -> None:
         """Add what another loader found, when this server hands the files to it."""
         self.findings += other.findings
         self.opened |= other.opened
@@ -65,37 +65,37 @@ class Verdict:
         self.findings.append(Finding(severity="info", code=code, message=message, fix=fix, path=path))
 
 
-# MERGED: Follows one server's loader over a draft, and checks each file that it opens.
+# MERGED: Follows one server's loader over a editor, and checks each file that it opens.
 
 # Findings that say that a file is broken, whichever server reads it.
 BAD_BYTES = frozenset({"lfs-pointer", "error-page", "truncated", "too-long", "damaged"})
 MISSING = frozenset({"missing-shard", "missing-file"})
 DAMAGE = BAD_BYTES | MISSING
-_MOST_CHECKED = 1000
+_MAX_CHECKED = 1000
 
 
-def judge(draft: Draft, check: Callable[[Draft, Verdict], object]) -> Verdict:
-    """What the loader that `check` describes would make of the files as they lie in the draft."""
-    verdict = Verdict()
-    check(draft, verdict)
-    for path in sorted(draft.oversized):
-        verdict.unchecked(path, f"settings are read only up to {CONFIG_LIMIT // 1024} KiB")
-    draft.oversized.clear()
+def check_server(editor: LayoutEditor, check: Callable[[LayoutEditor, LoadReport], object]) -> LoadReport:
+    """What the loader that `check` describes would make of the files as they lie in the editor."""
+    report = LoadReport()
+    check(editor, report)
+    for path in sorted(editor.oversized):
+        report.unchecked(path, f"settings are read only up to {CONFIG_LIMIT // 1024} KiB")
+    editor.oversized.clear()
     # Files that were in DEST before us are listed by the server, but are not ours to read.
     opened = [
         (path, formats)
-        for path, formats in verdict.opened.items()
-        if formats is not None and path in draft.files
+        for path, formats in report.opened.items()
+        if formats is not None and path in editor.files
     ]
-    for path, formats in opened[:_MOST_CHECKED]:
-        checked = draft.check(path, formats)
+    for path, formats in opened[:_MAX_CHECKED]:
+        checked = editor.check(path, formats)
         # A fault in the bytes explains whatever else the server's rules said about the same file.
         if broken := {finding.path for finding in checked.findings if finding.severity == "error"}:
-            verdict.findings = [f for f in verdict.findings if f.path not in broken or f.code in MISSING]
-        verdict.findings += checked.findings
+            report.findings = [f for f in report.findings if f.path not in broken or f.code in MISSING]
+        report.findings += checked.findings
         for other in checked.opened:
-            verdict.opened.setdefault(other, None)
-    if len(opened) > _MOST_CHECKED:
-        verdict.note("partly-checked", f"{_MOST_CHECKED} of the {len(opened)} files that load were checked")
-    verdict.findings = list(dict.fromkeys(verdict.findings))
-    return verdict
+            report.opened.setdefault(other, None)
+    if len(opened) > _MAX_CHECKED:
+        report.note("partly-checked", f"{_MAX_CHECKED} of the {len(opened)} files that load were checked")
+    report.findings = list(dict.fromkeys(report.findings))
+    return report

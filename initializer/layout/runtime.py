@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from initializer.core.errors import BadConfig
 from initializer.core.layout import Serialiser
-from initializer.layout.report import Verdict
+from initializer.layout.report import LoadReport
 
 # scikit-learn 0.22 put an underscore before these modules' names, and 0.24 removed the old ones.
 RENAMED_MODULES = {
@@ -78,40 +78,40 @@ def check(
     runtime: str,
     serialisers: Sequence[Serialiser],
     requirements: Sequence[str],
-    verdict: Verdict,
+    report: LoadReport,
     loaded: Collection[str],
 ) -> None:
     """A conflict is an error in the files that are `loaded`, and a warning in any other."""
     pins = parse_pins(runtime)
     for serialiser in serialisers:
-        _check_file(serialiser, pins, verdict, is_loaded=serialiser.path in loaded)
+        _check_file(serialiser, pins, report, is_loaded=serialiser.path in loaded)
     declared = {name: version for name, _, version in (line.partition("==") for line in requirements)}
     for name, pin in pins.items():
         if (version := Version.parse(declared.get(name, ""))) and version.other_series_than(pin):
             message = f"the MLflow model declares {name} {version.text}, and the runtime has {pin.text}"
-            verdict.warn("runtime-differs", message, "use the declared version, or log the model again.")
+            report.warn("runtime-differs", message, "use the declared version, or log the model again.")
     if unused := [name for name in pins if name not in declared and not (serialisers and name in _CHECKED)]:
-        verdict.note("runtime-unchecked", f"nothing in the model shows which {', '.join(unused)} it needs")
+        report.note("runtime-unchecked", f"nothing in the model shows which {', '.join(unused)} it needs")
 
 
 def _check_file(
-    serialiser: Serialiser, pins: Mapping[str, Version], verdict: Verdict, *, is_loaded: bool
+    serialiser: Serialiser, pins: Mapping[str, Version], report: LoadReport, *, is_loaded: bool
 ) -> None:
-    path, report = serialiser.path, verdict.error if is_loaded else verdict.warn
+    path, add_finding = serialiser.path, report.error if is_loaded else report.warn
     conflicts = [*_format_conflicts(serialiser, pins), *_scikit_learn_conflicts(serialiser, pins)]
     for library, fact, needed in conflicts:
         message = f"{path} {fact}, which the runtime's {library} {pins[library].text} cannot load"
         fix = f"serve it with {library} {needed}, or save it again with the runtime's libraries."
-        report("runtime-mismatch", message, fix, path)
+        add_finding("runtime-mismatch", message, fix, path)
     if serialiser.compression and not (serialiser.pickle_protocol or serialiser.modules):
         message = f"{path} could not be read through its {serialiser.compression} compression"
         fix = "it is damaged or compressed at the highest level; load it once with the runtime's libraries."
-        verdict.warn("runtime-unchecked", message, fix, path)
+        report.warn("runtime-unchecked", message, fix, path)
     settled = {conflict.library for conflict in conflicts}
     for library, fact, needed in _doubts(serialiser, pins):
         if library not in settled:
             message = f"{path} {fact}, and the runtime has {library} {pins[library].text}; it may not load"
-            verdict.warn("runtime-differs", message, f"serve it with {library} {needed}.", path)
+            report.warn("runtime-differs", message, f"serve it with {library} {needed}.", path)
 
 
 def _format_conflicts(serialiser: Serialiser, pins: Mapping[str, Version]) -> Iterator[_Conflict]:

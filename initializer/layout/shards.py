@@ -7,9 +7,9 @@ from itertools import filterfalse, islice
 
 from initializer.core.layout import Finding
 from initializer.formats.reading import Missing
-from initializer.layout.editor import Draft
-from initializer.layout.names import folder_of, listed, name_of
-from initializer.layout.report import Verdict
+from initializer.layout.editor import LayoutEditor
+from initializer.layout.names import directory_of, listed, name_of
+from initializer.layout.report import LoadReport
 
 _SHARD = re.compile(r"(.*)-(\d{5,6})-of-(\d{5,6})((?:\.\w+){0,2})")
 _MAX_NAMED = 100
@@ -43,47 +43,49 @@ def incomplete_series(paths: Iterable[str]) -> Iterator[Missing]:
             )
 
 
-def is_left_out(draft: Draft, finding: Finding) -> bool:
+def is_left_out(editor: LayoutEditor, finding: Finding) -> bool:
     """Whether the user's patterns account for every file that a finding misses."""
     if not isinstance(finding, Missing):
-        return draft.is_filtered and finding.code == "missing-file"
-    return all(draft.leaves_out(name, finding.path or "") for name in finding.names)
+        return editor.is_filtered and finding.code == "missing-file"
+    return all(editor.leaves_out(name, finding.path or "") for name in finding.names)
 
 
-def is_stale_index(draft: Draft, path: str) -> bool:
+def is_stale_index(editor: LayoutEditor, path: str) -> bool:
     """Whether this is an index of which not one shard is there."""
-    is_index = path in draft.files and path.endswith(".json") and ".index." in path
-    shards = draft.references(path, "shard-index") if is_index else ()
-    return bool(shards) and not any(shard in draft.files for shard in shards)
+    is_index = path in editor.files and path.endswith(".json") and ".index." in path
+    shards = editor.references(path, "shard-index") if is_index else ()
+    return bool(shards) and not any(shard in editor.files for shard in shards)
 
 
-def is_left_behind(draft: Draft, fault: Finding) -> bool:
+def is_left_behind(editor: LayoutEditor, fault: Finding) -> bool:
     """Whether weights are wholly absent, which may be meant. A part of them is never left out on purpose."""
-    return fault.code == "lfs-pointer" or is_stale_index(draft, fault.path or "")
+    return fault.code == "lfs-pointer" or is_stale_index(editor, fault.path or "")
 
 
-def is_unused_index(draft: Draft, path: str) -> bool:
+def is_unused_index(editor: LayoutEditor, path: str) -> bool:
     """Whether this is an index whose shards the user's patterns all left out."""
-    if not (draft.is_filtered and is_stale_index(draft, path)):
+    if not (editor.is_filtered and is_stale_index(editor, path)):
         return False
-    names = (shard.removeprefix(f"{folder_of(path)}/") for shard in draft.references(path, "shard-index"))
-    return all(draft.leaves_out(name, path) for name in names)
+    names = (shard.removeprefix(f"{directory_of(path)}/") for shard in editor.references(path, "shard-index"))
+    return all(editor.leaves_out(name, path) for name in names)
 
 
-def report_unused_index(draft: Draft, verdict: Verdict, path: str, *, is_opened: bool = False) -> bool:
+def report_unused_index(
+    editor: LayoutEditor, report: LoadReport, path: str, *, is_opened: bool = False
+) -> bool:
     """Report an unused index, and return whether this is one. It stops a named server that opens it."""
-    if unused := is_unused_index(draft, path):
+    if unused := is_unused_index(editor, path):
         message = f"the patterns leave out every shard that {path} names"
-        if is_opened and needs_weights(draft):
-            verdict.error("unused-index", message, KEEP_THE_WEIGHTS, path)
+        if is_opened and needs_weights(editor):
+            report.error("unused-index", message, KEEP_THE_WEIGHTS, path)
         else:
-            verdict.warn(
+            report.warn(
                 "unused-index", message, "leave the index out too, with STORAGE_IGNORE_PATTERNS.", path
             )
     return unused
 
 
-def needs_weights(draft: Draft) -> bool:
+def needs_weights(editor: LayoutEditor) -> bool:
     """Whether a server is named, and DEST holds no weights from elsewhere that it could load."""
-    foreign = (name.endswith((".safetensors", ".bin")) for name in draft.tree.foreign)
-    return bool(draft.settings.server) and not any(foreign)
+    foreign = (name.endswith((".safetensors", ".bin")) for name in editor.tree.foreign)
+    return bool(editor.settings.server) and not any(foreign)

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from initializer.layout.names import folder_of, name_of
+from initializer.layout.names import directory_of, name_of
 
 _WEIGHTS = re.compile(
     r"(?P<stem>model|pytorch_model|adapter_model|diffusion_pytorch_model)"
@@ -37,7 +37,7 @@ def superseded(old: Iterable[str], new: Iterable[str]) -> set[str]:
     An older format that loaders try only later hides nothing, and some other program may read it.
     """
     old, new = list(old), list(new)
-    pointed = {folder_of(path) for path in (*old, *new) if path.endswith(_POINTERS)}
+    pointed = {directory_of(path) for path in (*old, *new) if path.endswith(_POINTERS)}
     newer, found = _by_directory(new), set[str]()
     for directory, older in _by_directory(old).items():
         complete = _complete_forms(newer.get(directory, []))
@@ -53,7 +53,7 @@ def _by_directory(paths: Iterable[str]) -> dict[str, list[_Weights]]:
     for path in paths:
         if "model" in path and (match := _WEIGHTS.fullmatch(name_of(path))):
             shards = None if match["index"] else int(match["shards"] or 0)
-            found[folder_of(path)].append(_Weights(path, match["stem"] + match["suffix"], shards))
+            found[directory_of(path)].append(_Weights(path, match["stem"] + match["suffix"], shards))
     return found
 
 

@@ -9,7 +9,7 @@ from typing import Any, BinaryIO
 
 from initializer import formats
 from initializer.layout.api import Tree
-from initializer.layout.listing import Listing
+from initializer.layout.listing import PathIndex
 from initializer.layout.names import WEIGHT_SUFFIXES, depth_of, is_clutter, name_of, suffix_of
 
 HEAD_SIZE = 512
@@ -23,7 +23,7 @@ _NEVER_MODELS = (".md", ".py", ".yaml", ".yml", ".csv", ".png", ".jpg", ".html",
 _ALSO_BY_NAME = {".pt": "torchscript", ".pth": "torchscript", ".bst": "lightgbm"}
 
 
-class Contents(Listing):
+class LayoutView(PathIndex):
     """A method that reads gives None where the bytes are not to be had."""
 
     def __init__(self, tree: Tree) -> None:

@@ -10,7 +10,7 @@ from functools import cached_property
 from initializer.core import paths
 from initializer.core.types import Entry
 from initializer.fs.files import read_descriptor
-from initializer.fs.previous import Offered, Published
+from initializer.fs.previous import Offered, PreviousModel
 from initializer.fs.staging import StagedFile
 from initializer.transfer.checksums import Digests, worth_checking
 
@@ -18,7 +18,7 @@ from initializer.transfer.checksums import Digests, worth_checking
 _MIN_SIZE = 2**20
 
 
-class Adopting(Published):
+class Adopting(PreviousModel):
     def copy_of(self, origin: str, entry: Entry, offered: Offered) -> StagedFile | None:
         if file := super().copy_of(origin, entry, offered):
             return file

@@ -12,15 +12,15 @@ from initializer.core.filters import FIX_FILTERS, path_filter
 from initializer.core.layout import Layout
 from initializer.core.manifest import FileRecord, Manifest, model_digest
 from initializer.core.settings import Settings
-from initializer.core.text import some_of
+from initializer.core.text import abbreviate_list
 from initializer.core.version import GENERATOR
-from initializer.fs.staging import MadeFiles, StagedFile, StagedTree
+from initializer.fs.staging import GeneratedFiles, StagedFile, StagedTree
 from initializer.layout import Arrangement, examine
 from initializer.layout.names import WEIGHT_SUFFIXES
 from initializer.pipeline import fingerprints, leftovers, nesting, placement, references, views
 from initializer.pipeline.fetch import Fetched
-from initializer.pipeline.mapping import Selection
-from initializer.pipeline.setup import Root, Run
+from initializer.pipeline.mapping import SourceMapping
+from initializer.pipeline.setup import Run, Target
 from initializer.pipeline.sharing import Sharing
 from initializer.transfer.acceptance import Unverified
 
@@ -52,7 +52,7 @@ class Outcome:
         return refusal_of(self.arrangement.layout)
 
 
-def assemble(run: Run, root: Root, fetched: Fetched) -> Outcome:
+def assemble(run: Run, root: Target, fetched: Fetched) -> Outcome:
     tree, made, requirements = StagedTree(), root.destination.made, run.requirements
     for selection in root.selections:
         if selection.pin:
@@ -85,7 +85,7 @@ def assemble(run: Run, root: Root, fetched: Fetched) -> Outcome:
     return refused
 
 
-def _check_and_arrange(run: Run, root: Root, sharing: Sharing) -> Outcome:
+def _check_and_arrange(run: Run, root: Target, sharing: Sharing) -> Outcome:
     """Take the files that the other parts of the model leave in the destination together with this run's."""
     destination, tree = root.destination, sharing.union()
     arrangement, hiding = _examine(run, root, tree, sharing)
@@ -108,7 +108,7 @@ def _check_and_arrange(run: Run, root: Root, sharing: Sharing) -> Outcome:
     return outcome
 
 
-def _examine(run: Run, root: Root, tree: StagedTree, sharing: Sharing) -> tuple[Arrangement, set[str]]:
+def _examine(run: Run, root: Target, tree: StagedTree, sharing: Sharing) -> tuple[Arrangement, set[str]]:
     """Also return the leftovers that would hide the model. The checks do not see those, as they will go."""
     view, dest = views.staged(run, root, tree), root.destination.workspace.dest
     view = replace(view, pairs=(*view.pairs, *sharing.directories))
@@ -130,7 +130,7 @@ def _examine(run: Run, root: Root, tree: StagedTree, sharing: Sharing) -> tuple[
     return (arrangement, hiding) if staying == harmless else beside(staying)
 
 
-def _staying(root: Root, delivered: Iterable[str], hiding: Collection[str]) -> list[str]:
+def _staying(root: Target, delivered: Iterable[str], hiding: Collection[str]) -> list[str]:
     """Return the names at the top of the destination that are still somebody else's after the update."""
     if not (foreign := root.destination.foreign):
         return []
@@ -143,21 +143,21 @@ def refusal_of(layout: Layout) -> BadLayout | None:
         return None
     fixes = dict.fromkeys(finding.fix for finding in errors[:_ERRORS_SHOWN] if finding.fix)
     causes = (finding.message.rstrip(".") for finding in errors)
-    return BadLayout(some_of(causes, _ERRORS_SHOWN, "; "), " ".join(fixes))
+    return BadLayout(abbreviate_list(causes, _ERRORS_SHOWN, "; "), " ".join(fixes))
 
 
-def _add_source(tree: StagedTree, selection: Selection, fetched: Fetched, settings: Settings) -> None:
+def _add_source(tree: StagedTree, selection: SourceMapping, fetched: Fetched, settings: Settings) -> None:
     objects, members = fetched.objects, fetched.members[selection.index]
-    tree.folders.update(selection.folders())
+    tree.directories.update(selection.directories())
     packed = [item for item in selection.items if item.packed]
     if packed and members is None:
         assert fetched.unpacker
-        unpacked = fetched.unpacker.unpack_all([(i, objects[i.name]) for i in packed], selection.folder)
-        tree.folders |= unpacked.folders
+        unpacked = fetched.unpacker.unpack_all([(i, objects[i.name]) for i in packed], selection.directory)
+        tree.directories |= unpacked.directories
         members = unpacked.files
         if not packed[0].archive_name:
             # To a user, an image's files are the source's files. A sole archive is itself the file.
-            passes, start = path_filter(settings), len(selection.folder)
+            passes, start = path_filter(settings), len(selection.directory)
             members = {path: file for path, file in members.items() if passes(path[start:].lstrip("/"))}
         if not members and len(packed) == len(selection.items):
             raise _no_members(selection, filtered=bool(unpacked.files))
@@ -167,10 +167,10 @@ def _add_source(tree: StagedTree, selection: Selection, fetched: Fetched, settin
     _merge(tree, ((item.path, objects[item.name]) for item in selection.needed if not item.packed))
     if len(tree.files) > settings.max_files:
         raise paths.too_many_files("the model", settings.max_files)
-    paths.refuse_file_folder_clash(tree.files)
+    paths.refuse_file_directory_clash(tree.files)
 
 
-def _no_members(selection: Selection, *, filtered: bool) -> NotFound:
+def _no_members(selection: SourceMapping, *, filtered: bool) -> NotFound:
     uri = selection.source.uri
     if filtered:
         return NotFound(f"the filters leave none of the files in {uri}", FIX_FILTERS)
@@ -185,8 +185,8 @@ def _merge(tree: StagedTree, files: Iterable[tuple[str, StagedFile]]) -> None:
             raise placement.clash(path, other.key, file.key)
 
 
-def _arrange(tree: StagedTree, arrangement: Arrangement, made: MadeFiles, settings: Settings) -> None:
-    """Afterwards `tree.folders` holds only the empty folders that the layout needs."""
+def _arrange(tree: StagedTree, arrangement: Arrangement, made: GeneratedFiles, settings: Settings) -> None:
+    """Afterwards `tree.directories` holds only the empty directories that the layout needs."""
     if arrangement.moves or arrangement.drops:
         kept, tree.files, drops = tree.files, {}, set(arrangement.drops)
         moved = (
@@ -199,14 +199,14 @@ def _arrange(tree: StagedTree, arrangement: Arrangement, made: MadeFiles, settin
         if original := tree.files.get(path):
             written = replace(written, source=original.source, key=original.key)
         tree.files[path] = written
-    tree.folders = set(arrangement.folders)
-    for path in (*arrangement.moves.values(), *arrangement.writes, *arrangement.folders):
+    tree.directories = set(arrangement.directories)
+    for path in (*arrangement.moves.values(), *arrangement.writes, *arrangement.directories):
         if not paths.is_plain(paths.clean_path(path, settings.max_depth)):
             raise BadLayout(f"the layout would put a file at {path}", "choose another model name.")
-    paths.refuse_file_folder_clash(tree.files)
+    paths.refuse_file_directory_clash(tree.files)
 
 
-def _describe(run: Run, root: Root, tree: StagedTree, layout: Layout, foreign: list[str]) -> Manifest:
+def _describe(run: Run, root: Target, tree: StagedTree, layout: Layout, foreign: list[str]) -> Manifest:
     sources = [fingerprints.source_record(run, selection) for selection in root.selections]
     return Manifest(
         schema_version=1,

@@ -8,11 +8,11 @@ from dataclasses import replace
 from initializer.core import paths
 from initializer.core.environment import Environment
 from initializer.core.errors import BadConfig, Mismatch
-from initializer.core.log import entered, log
+from initializer.core.log import log, parse_user_url
 from initializer.core.manifest import FileRecord, Manifest, model_digest
 from initializer.core.retry import Retry
 from initializer.core.settings import Settings
-from initializer.core.text import some_of
+from initializer.core.text import abbreviate_list
 from initializer.fs.files import remove_tree
 from initializer.fs.staging import StagedFile, StagedTree
 from initializer.pipeline.gate import Gate
@@ -44,7 +44,7 @@ class Audit:
         """The caller has compared the files with `manifest`, so its hashes are theirs."""
         for source in manifest.sources:
             for address in filter(None, (source.name, source.uri)):
-                self._gate.check_source(entered(address))
+                self._gate.check_source(parse_user_url(address))
         published = StagedTree({file.path: _staged(dest, file) for file in manifest.files})
         for path, file in published.files.items() if self._settings.require_checksum else ():
             if file.unchecked:
@@ -61,7 +61,9 @@ class Audit:
                 with contextlib.suppress(Mismatch):
                     self._check_pins(dest, part)
                     if not hiding_files(dest, part):
-                        log.info("the check covers the files from %s", some_of(s.uri for s in part.sources))
+                        log.info(
+                            "the check covers the files from %s", abbreviate_list(s.uri for s in part.sources)
+                        )
                         return
             raise
 
@@ -83,7 +85,7 @@ class Audit:
         tree = StagedTree({path: _staged(dest, file) for path, file in originals.items()})
         self._requirements.keep_signed(tree, _left_out(manifest))
         if unsigned := originals.keys() - tree.files.keys():
-            cause = f"the signature does not vouch for {some_of(sorted(unsigned))}"
+            cause = f"the signature does not vouch for {abbreviate_list(sorted(unsigned))}"
             raise Mismatch(cause, "fetch the model again with the same key, which leaves them out.")
 
 
@@ -118,7 +120,7 @@ def _check_lock(lock: Lockfile, manifest: Manifest) -> None:
             if (sha256 := found.pop(path, None)) != file.sha256 and (sha256 or path not in left_out):
                 differences.append(f"{path} ({'changed' if sha256 else 'missing'})")
     if differences := differences + [f"{path} (not in the lock)" for path in found]:
-        raise Mismatch(f"the model differs from the lock: {some_of(differences)}", fix)
+        raise Mismatch(f"the model differs from the lock: {abbreviate_list(differences)}", fix)
 
 
 def _destinations_of(lock: Lockfile, position: int, manifest: Manifest) -> list[str]:
@@ -157,6 +159,6 @@ def _staged(dest: str, file: FileRecord) -> StagedFile:
 
 def _cannot_check(subject: str, files: Iterable[str]) -> BadConfig:
     return BadConfig(
-        f"{subject} cannot be checked here, as it covers what the download made {some_of(files)} from",
+        f"{subject} cannot be checked here, as it covers what the download made {abbreviate_list(files)} from",
         "give the option to `inspect` with the model's URI, and its digest to `verify --expect-digest`.",
     )

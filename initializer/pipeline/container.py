@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from initializer.fs.directory import Folder
+from initializer.fs.directory import Directory
 
 _MOUNT_TABLE = "/proc/self/mountinfo"
 # The sources of /etc/hosts and of the termination log.
@@ -37,14 +37,14 @@ def identify(env: Mapping[str, str]) -> Container | None:
     return None
 
 
-def is_empty_dir(directory: Folder) -> bool:
+def is_empty_dir(directory: Directory) -> bool:
     """Whether a directory is on an emptyDir on the node's disk, which no earlier pod has written to."""
     location = location_of(directory)
     above = [(point, source) for source, point in _mounts() if f"{location}/".startswith(f"{point}/")]
     return bool(above) and "/volumes/kubernetes.io~empty-dir/" in max(above)[1]
 
 
-def location_of(directory: Folder) -> str:
+def location_of(directory: Directory) -> str:
     return os.path.realpath(f"/proc/self/fd/{directory.descriptor}")
 
 

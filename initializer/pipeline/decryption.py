@@ -7,16 +7,16 @@ from dataclasses import replace
 
 from initializer.core.errors import BadConfig, Corrupt
 from initializer.core.log import log
-from initializer.core.paths import refuse_file_folder_clash
+from initializer.core.paths import refuse_file_directory_clash
 from initializer.core.settings import Settings
-from initializer.fs.staging import MadeFiles, StagedFile, StagedTree
+from initializer.fs.staging import GeneratedFiles, StagedFile, StagedTree
 from initializer.pipeline.setup import Run
 from initializer.policy.encryption.envelope import looks_encrypted, read_envelope
 
 _SUFFIX = ".jwe"
 
 
-def decrypt(tree: StagedTree, made: MadeFiles, run: Run) -> None:
+def decrypt(tree: StagedTree, made: GeneratedFiles, run: Run) -> None:
     """Replace each encrypted file with its plaintext, under the same name less any `.jwe`."""
     if not run.requirements.encrypted:
         refuse_ciphertext(tree.files, run.settings)
@@ -53,7 +53,7 @@ def decrypt(tree: StagedTree, made: MadeFiles, run: Run) -> None:
             link=None,
         )
     if encrypted:
-        refuse_file_folder_clash(tree.files)
+        refuse_file_directory_clash(tree.files)
         log.info("decrypted %d of %d files", len(encrypted), len(tree.files))
 
 

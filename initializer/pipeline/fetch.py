@@ -19,16 +19,16 @@ from initializer.core.log import log
 from initializer.core.types import Checksum
 from initializer.fs.staging import StagedFile
 from initializer.pipeline import fingerprints, placement, references, settling
-from initializer.pipeline.mapping import Selection
-from initializer.pipeline.setup import Root, Run
+from initializer.pipeline.mapping import SourceMapping
+from initializer.pipeline.setup import Run, Target
 from initializer.sources.base import Item
-from initializer.transfer.downloader import Engine
-from initializer.transfer.resume import Ledger
+from initializer.transfer.downloader import Downloader
+from initializer.transfer.resume import ResumeLog
 
 if TYPE_CHECKING:
     from initializer.archives.unpacker import Unpacker
 
-_MOST_CHANGES = 4
+_MAX_CHANGES = 4
 # After fetching more files than this, the steps that follow need the memory that the connections hold.
 _CROWD = 10_000
 _PAUSE_AFTER_CHANGE = 0.2
@@ -44,12 +44,12 @@ class Fetched(NamedTuple):
 
 
 @contextlib.contextmanager
-def open_rounds(run: Run, root: Root) -> Iterator["Rounds"]:
+def open_fetcher(run: Run, root: Target) -> Iterator["ConsistentFetcher"]:
     area = root.destination.workspace.area
     with (
-        contextlib.closing(Ledger(area)) as ledger,
+        contextlib.closing(ResumeLog(area)) as ledger,
         contextlib.closing(
-            Rounds(run, root, Engine(run.settings, run.retry, area, ledger, run.cache))
+            ConsistentFetcher(run, root, Downloader(run.settings, run.retry, area, ledger, run.cache))
         ) as rounds,
     ):
         try:
@@ -59,8 +59,8 @@ def open_rounds(run: Run, root: Root) -> Iterator["Rounds"]:
             raise
 
 
-class Rounds:
-    def __init__(self, run: Run, root: Root, engine: Engine) -> None:
+class ConsistentFetcher:
+    def __init__(self, run: Run, root: Target, engine: Downloader) -> None:
         self._run = run
         self._root = root
         self._engine = engine
@@ -96,7 +96,7 @@ class Rounds:
                 self._run.retry.pause(_PAUSE_AFTER_CHANGE * changes)
                 self._list_again(selections)
             changes += 1
-            if changes > _MOST_CHANGES:
+            if changes > _MAX_CHANGES:
                 if pin := selections[0].pin:
                     raise pin.mismatch([change.cause])
                 raise SourceChanged(
@@ -165,13 +165,13 @@ class Rounds:
     def _offered(self, item: Item) -> Checksum | None:
         return self._run.retry(lambda: item.source.checksum(item.entry))
 
-    def _list_again(self, selections: Sequence[Selection]) -> bool:
+    def _list_again(self, selections: Sequence[SourceMapping]) -> bool:
         changed = [selection for selection in selections if selection.list_again(self._run.waiter)]
         for selection in changed:
             settling.settle(self._run, selection)
         return bool(changed)
 
-    def _published_members(self, selection: Selection) -> dict[str, StagedFile] | None:
+    def _published_members(self, selection: SourceMapping) -> dict[str, StagedFile] | None:
         old = self._root.destination.old
         archives = [(i.entry, functools.partial(self._offered, i)) for i in selection.items if i.packed]
         if self._run.requirements.encrypted or not (old.exists and archives):

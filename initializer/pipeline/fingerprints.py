@@ -10,12 +10,12 @@ from initializer.core.settings import values_affecting
 from initializer.core.version import __version__
 from initializer.layout.superseded import superseded
 from initializer.pipeline import leftovers, placement, sharing
-from initializer.pipeline.mapping import Selection
-from initializer.pipeline.setup import Root, Run
+from initializer.pipeline.mapping import SourceMapping
+from initializer.pipeline.setup import Run, Target
 from initializer.sources.base import Item
 
 
-def source_record(run: Run, selection: Selection) -> SourceRecord:
+def source_record(run: Run, selection: SourceMapping) -> SourceRecord:
     """Equal fingerprints mean the same files. Stored manifests hold them, so the recipe must stay."""
     key = run.requirements.encrypted and run.env.get("CONFIDENTIAL_RESOURCE_ID", True)
     options = (run.requirements.fingerprint, key, values_affecting("selection", run.settings))
@@ -24,9 +24,9 @@ def source_record(run: Run, selection: Selection) -> SourceRecord:
     return SourceRecord(
         uri=selection.uri,
         revision=selection.snapshot.revision,
-        destination=selection.folder or ".",
+        destination=selection.directory or ".",
         origin=selection.source.origin,
-        fingerprint=_hash((options, objects, *selection.folders())) if versioned else None,
+        fingerprint=_hash((options, objects, *selection.directories())) if versioned else None,
         name=selection.located.name,
         version=selection.located.version,
         companions=selection.companions,
@@ -34,7 +34,7 @@ def source_record(run: Run, selection: Selection) -> SourceRecord:
     )
 
 
-def of_sources(run: Run, root: Root) -> str | None:
+def of_sources(run: Run, root: Target) -> str | None:
     """Return None if an object has no version, so that a change to it would go unseen."""
     # What is skipped follows from the rest, and is not known yet when a rerun asks.
     records = [replace(source_record(run, selection), skipped=()) for selection in root.selections]
@@ -42,7 +42,7 @@ def of_sources(run: Run, root: Root) -> str | None:
     return _hash((*records, *dates)) if all(record.fingerprint for record in records) else None
 
 
-def of_model(run: Run, root: Root, foreign: Sequence[str]) -> str | None:
+def of_model(run: Run, root: Target, foreign: Sequence[str]) -> str | None:
     """`foreign` are the other people's names at the top of DEST, which a server's checks look at."""
     if not (sources := of_sources(run, root)):
         return None
@@ -53,7 +53,7 @@ def of_model(run: Run, root: Root, foreign: Sequence[str]) -> str | None:
     return _hash((__version__, sources, settings, policy, job.discovered, foreign, position))
 
 
-def current_manifest(run: Run, root: Root) -> Manifest | None:
+def current_manifest(run: Run, root: Target) -> Manifest | None:
     """Return the published manifest if a fresh run would give the same model."""
     destination, old = root.destination, root.destination.old
     fingerprint = of_model(run, root, destination.foreign) if old.exists else None

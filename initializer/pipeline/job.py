@@ -8,7 +8,7 @@ from initializer import layout
 from initializer.core.environment import Environment
 from initializer.core.errors import BadConfig
 from initializer.core.layout import Discovered
-from initializer.core.log import entered, log
+from initializer.core.log import log, parse_user_url
 from initializer.core.settings import Settings
 from initializer.core.urls import Url
 from initializer.fs.files import RoomFreed
@@ -33,7 +33,7 @@ class Job:
     def of(cls, pairs: Iterable[tuple[str, str]], settings: Settings, env: Environment) -> "Job":
         given, discovered = list(pairs), None
         for source, dest in given:
-            if (url := entered(dest)).scheme:
+            if (url := parse_user_url(dest)).scheme:
                 raise BadConfig(
                     f"the destination {url} is a URI", "give a local directory, such as /mnt/models."
                 )
@@ -49,7 +49,9 @@ class Job:
         if settings.only_needed and not settings.server:
             log.warning("--only-needed has no --server (STORAGE_SERVER) to go by, so nothing is skipped")
         sources, destinations = zip(*given, strict=True)
-        return cls(tuple(map(entered, sources)), destinations, settings, env, Gate(settings, env), discovered)
+        return cls(
+            tuple(map(parse_user_url, sources)), destinations, settings, env, Gate(settings, env), discovered
+        )
 
     def carry_out(self, attempt: Callable[["Job"], T]) -> T:
         """If the volume fills and the cache gives up its room, try once more without the cache."""

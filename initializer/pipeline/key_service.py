@@ -10,7 +10,7 @@ from jwcrypto.jwk import JWK
 
 from initializer.core.environment import Environment
 from initializer.core.errors import BadConfig, NotFound, Unavailable
-from initializer.http.client import Transport, origin_of
+from initializer.http.client import HttpClient, origin_of
 from initializer.http.response import failure
 from initializer.http.tls import Tls
 from initializer.pipeline.setup import Run
@@ -18,7 +18,7 @@ from initializer.policy.encryption.envelope import decode
 
 _PART = r"(?!\.+(?:/|$))[\w.-]+"
 _RESOURCE = re.compile(rf"kbs:///({_PART}/{_PART}/{_PART})", re.ASCII)
-_LARGEST_KEY = 2**16
+_MAX_KEY = 2**16
 
 
 def key_address(env: Environment) -> str:
@@ -40,14 +40,14 @@ def fetch_keys(address: str, run: Run) -> list[JWK]:
     def attempt() -> bytes:
         response = transport.request("GET", address, follow_redirects=False)
         if response.status == 200:
-            return response.read(_LARGEST_KEY)
+            return response.read(_MAX_KEY)
         error = failure(response, subject, denied_fix="let the key broker's policy release it to this pod.")
         if isinstance(error, NotFound):
             # Not NotFound, which says that the model is absent and may be waited for.
             raise BadConfig(f"the key service does not have {subject}", "check CONFIDENTIAL_RESOURCE_ID.")
         raise error
 
-    with contextlib.closing(Transport(proxies, run.settings, Tls.from_environment(run.env))) as transport:
+    with contextlib.closing(HttpClient(proxies, run.settings, Tls.from_environment(run.env))) as transport:
         try:
             return _readings(run.retry(attempt))
         except Unavailable as error:

@@ -12,9 +12,9 @@ from collections.abc import Collection, Iterable, Iterator
 from initializer.core import paths
 from initializer.core.layout import Layout
 from initializer.core.manifest import Manifest
-from initializer.fs.directory import Folder
+from initializer.fs.directory import Directory
 from initializer.fs.mounts import mount_points
-from initializer.layout.names import SAVED_MODEL, TRITON_FILES, folder_of, is_number, name_of
+from initializer.layout.names import SAVED_MODEL, TRITON_FILES, directory_of, is_number, name_of
 from initializer.layout.superseded import superseded
 from initializer.pipeline import container
 
@@ -35,17 +35,17 @@ _MODEL_SUFFIXES = {
 
 def hiding_files(dest: str | os.PathLike[str], manifest: Manifest) -> list[str]:
     """Return what hides the model that `manifest` describes. An empty directory's path ends in "/"."""
-    with Folder.open(os.fspath(dest)) as directory:
+    with Directory.open(os.fspath(dest)) as directory:
         return sorted(find(directory, {file.path for file in manifest.files}, manifest.layout))
 
 
-def find(dest: Folder, delivered: Collection[str], layout: Layout) -> set[str]:
+def find(dest: Directory, delivered: Collection[str], layout: Layout) -> set[str]:
     """Return the paths in `dest` that are not among `delivered` and would hide them."""
     names: dict[str, set[str]] = defaultdict(set)
     for path in delivered:
         name = name_of(path)
         if "model" in name or "token" in name or name.endswith("config.json") or VOCABULARY.fullmatch(name):
-            names[folder_of(path)].add(name)
+            names[directory_of(path)].add(name)
     found = set(_higher_versions(dest, names, layout))
     for directory in {"", *names}:
         ours = [paths.join(directory, name) for name in names.get(directory, ())]
@@ -54,7 +54,7 @@ def find(dest: Folder, delivered: Collection[str], layout: Layout) -> set[str]:
             pointer = paths.join(directory, "MLmodel")
             found |= superseded(extra, [*ours, pointer] if pointer in delivered else ours)
             found.update(_second_models(extra, ours, layout))
-            config = paths.join(folder_of(directory), "config.pbtxt")
+            config = paths.join(directory_of(directory), "config.pbtxt")
             is_configured = config in delivered or bool(dest.status(config))
             found.update(_preferred_graphs(directory, extra, ours, is_configured=is_configured))
             # What lies in an emptyDir is no leftover: another container of this pod has just added it.
@@ -73,7 +73,7 @@ def find(dest: Folder, delivered: Collection[str], layout: Layout) -> set[str]:
 def _second_models(extra: Iterable[str], ours: list[str], layout: Layout) -> Iterator[str]:
     """Yield the files that a named server picks up by their suffix alone."""
     if layout.kind == "file" and layout.server in _MODEL_SUFFIXES:
-        beside = (path for path in extra if folder_of(path) == folder_of(layout.path))
+        beside = (path for path in extra if directory_of(path) == directory_of(layout.path))
         yield from (path for path in beside if path.endswith(_MODEL_SUFFIXES[layout.server]))
     elif layout.server == "vllm" and any(path.startswith(("model", "pytorch_model")) for path in ours):
         # It prefers Mistral's format. Otherwise it loads every safetensors file, unless an index names some.
@@ -104,13 +104,13 @@ def _overrides(extra: Iterable[str], ours: set[str]) -> Iterator[str]:
             yield path
 
 
-def _higher_versions(dest: Folder, names: dict[str, set[str]], layout: Layout) -> Iterator[str]:
+def _higher_versions(dest: Directory, names: dict[str, set[str]], layout: Layout) -> Iterator[str]:
     """Triton and TensorFlow Serving serve the highest version, unless a policy names others."""
     highest: dict[str, int] = {}
     for directory in (directory for directory, ours in names.items() if ours & _VERSION_CONTENTS):
         version = directory.removesuffix("/model.savedmodel")
         if is_number(name_of(version)):
-            highest[folder_of(version)] = max(int(name_of(version)), highest.get(folder_of(version), 0))
+            highest[directory_of(version)] = max(int(name_of(version)), highest.get(directory_of(version), 0))
     for model in layout.models:
         base = "" if model.path == "." else model.path
         if not (model.version_policy or "").startswith("latest"):
@@ -127,7 +127,7 @@ def _higher_versions(dest: Folder, names: dict[str, set[str]], layout: Layout) -
                 yield from _everything_in(dest, directory)
 
 
-def _everything_in(dest: Folder, top: str) -> Iterator[str]:
+def _everything_in(dest: Directory, top: str) -> Iterator[str]:
     pending = [top]
     while pending:
         if not (found := _scan(dest, directory := pending.pop())):
@@ -136,7 +136,7 @@ def _everything_in(dest: Folder, top: str) -> Iterator[str]:
         yield from (f"{directory}/{name}" for name, is_dir in found if not is_dir)
 
 
-def _scan(dest: Folder, directory: str) -> list[tuple[str, bool]]:
+def _scan(dest: Directory, directory: str) -> list[tuple[str, bool]]:
     with contextlib.suppress(OSError):
         return list(dest.scan(directory))
     return []

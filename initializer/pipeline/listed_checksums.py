@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 
 from initializer.core.errors import Mismatch
 from initializer.core.log import log
-from initializer.core.text import some_of
+from initializer.core.text import abbreviate_list
 from initializer.fs.staging import StagedFile
 from initializer.pipeline.uploads import is_weights
 from initializer.policy.lockfile import is_checksum_list, parse_checksum_list
@@ -39,11 +39,13 @@ def check(items: list[Item], objects: Mapping[str, StagedFile]) -> None:
         ]
         if damaged := [item.path for item in differing if is_weights(item.path) and _no_newer(item, listing)]:
             raise Mismatch(
-                f"the model differs from {listing.path}, which was written with it: {some_of(damaged)}",
+                f"the model differs from {listing.path}, which was written with it: {abbreviate_list(damaged)}",
                 f"upload those files again or, if they are right, upload a new {listing.path}.",
             )
         if differing:
-            log.warning("%s is out of date for %s", listing.path, some_of(item.path for item in differing))
+            log.warning(
+                "%s is out of date for %s", listing.path, abbreviate_list(item.path for item in differing)
+            )
 
 
 def _read(file: StagedFile, name: str) -> dict[str, str]:

@@ -12,7 +12,7 @@ from initializer.sources.objectstore import ObjectStore
 
 # An empty listing from a bucket is asked for again after each of these, before it is believed.
 _PAUSES_WHEN_EMPTY = (0.1, 0.3, 0.6, 1.0)
-_MOST_PROBES = 8
+_MAX_PROBES = 8
 
 
 def list_source(source: Source, retry: Retry, known: Callable[[], Iterable[Entry]]) -> Snapshot:
@@ -46,7 +46,7 @@ def _holds(ordered: list[str], key: str) -> bool:
 
 
 def _refuse_omissions(source: Source, omitted: list[Entry]) -> None:
-    for entry in itertools.islice(omitted, 0, None, max(1, len(omitted) // _MOST_PROBES)):
+    for entry in itertools.islice(omitted, 0, None, max(1, len(omitted) // _MAX_PROBES)):
         try:
             source.probe(entry)
         except (SourceChanged, NotFound, Denied):

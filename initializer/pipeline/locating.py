@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from initializer.core.log import entered, printable
+from initializer.core.log import parse_user_url, printable
 from initializer.core.urls import Url
 from initializer.pipeline.gate import Gate
 from initializer.pipeline.mapping import Located
@@ -26,7 +26,7 @@ def locate(url: Url, locked: "LockedSource | None", context: Context, waiter: Wa
     name = printable(str(url))
     if locked and locked.name == name and locked.location:
         by_mlflow = url.scheme != "model-registry"
-        resolved = registries.Resolved(name, "", entered(locked.location), by_mlflow=by_mlflow)
+        resolved = registries.Resolved(name, "", parse_user_url(locked.location), by_mlflow=by_mlflow)
         version = locked.version
     else:
         resolved = waiter.until_found(lambda: registries.resolve(url, context))

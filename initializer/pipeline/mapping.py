@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, NamedTuple
 from initializer.core import paths
 from initializer.core.errors import BadConfig, Denied, NotFound, SourceChanged
 from initializer.core.log import log, printable
-from initializer.core.text import some_of
+from initializer.core.text import abbreviate_list
 from initializer.core.types import Entry, Snapshot
 from initializer.core.urls import Url
-from initializer.fs.previous import Published
+from initializer.fs.previous import PreviousModel
 from initializer.pipeline import placement, uploads
 from initializer.pipeline.listing import list_source
 from initializer.pipeline.wait import Waiter
@@ -36,18 +36,18 @@ class Located(NamedTuple):
     version: str | None = None
 
 
-class Selection:
+class SourceMapping:
     snapshot: Snapshot
     # All that the filters or the lock select, including what --only-needed then skips.
     items: list[Item]
 
     def __init__(
-        self, index: int, located: Located, folder: str, context: Context, admit: Callable[[Url], None]
+        self, index: int, located: Located, directory: str, context: Context, admit: Callable[[Url], None]
     ) -> None:
         """`admit` raises for an address that the run may not fetch from."""
         self.index = index
         self.located = located
-        self.folder = folder
+        self.directory = directory
         self.source = open_source(located.url, context)
         # The URI as a manifest or a lock stores it.
         self.uri = printable(self.source.uri)
@@ -74,7 +74,7 @@ class Selection:
         if locked.revision:
             self.source.pin(locked.revision)
 
-    def list_first(self, waiter: Waiter, old: Published | None) -> None:
+    def list_first(self, waiter: Waiter, old: PreviousModel | None) -> None:
         if old and not self.pin:
             records = (record for record in old.sources if record.uri == self.uri)
             self.companions = next((record.companions for record in records), ())
@@ -109,7 +109,7 @@ class Selection:
 
     def skip(self, unneeded: Iterable[str]) -> None:
         always = self.pin.locked.skipped if self.pin else self.leftovers
-        self.skipped = frozenset((*unneeded, *(paths.join(self.folder, path) for path in always)))
+        self.skipped = frozenset((*unneeded, *(paths.join(self.directory, path) for path in always)))
 
     def stored_files(self) -> Iterator[uploads.StoredFile]:
         """Yield each item of which the store tells when it was written."""
@@ -128,10 +128,10 @@ class Selection:
             return True
         return self.snapshot.single and self.snapshot.entries[0].version is None
 
-    def folders(self) -> Iterator[str]:
-        for name in self.snapshot.folders:
+    def directories(self) -> Iterator[str]:
+        for name in self.snapshot.directories:
             if paths.is_plain(name):
-                yield paths.join(self.folder, name)
+                yield paths.join(self.directory, name)
 
     def forget_listing(self) -> None:
         """Once nothing will be listed or fetched again. At 100,000 files, publishing needs the memory."""
@@ -204,8 +204,8 @@ class Selection:
         entries, settings = self._wanted(snapshot), self._context.settings
         earlier, self._unnamed = self._unnamed, self.pin.unnamed(snapshot) if self.pin else []
         if self._unnamed and self._unnamed != earlier:
-            log.info("leaving out what the lock does not name: %s", some_of(self._unnamed))
-        self.items = placement.place(self.index, self.source, snapshot, entries, self.folder, settings)
+            log.info("leaving out what the lock does not name: %s", abbreviate_list(self._unnamed))
+        self.items = placement.place(self.index, self.source, snapshot, entries, self.directory, settings)
         if snapshot.single and self._beside:
             self.items = [replace(i, source=self._beside.get(i.entry.path, i.source)) for i in self.items]
         self.snapshot = snapshot
@@ -215,7 +215,9 @@ class Selection:
     def _find_leftovers(self) -> frozenset[str]:
         found = uploads.leftovers(list(self.stored_files()), self._head)
         if found and found != self.leftovers:
-            log.info("leaving out older weights, which would hide newer ones: %s", some_of(sorted(found)))
+            log.info(
+                "leaving out older weights, which would hide newer ones: %s", abbreviate_list(sorted(found))
+            )
         return frozenset(found)
 
     def _head(self, path: str) -> bytes:

@@ -14,7 +14,7 @@ from initializer.core.log import log
 from initializer.core.manifest import FileRecord, Manifest, model_digest, read_manifest
 from initializer.core.settings import Settings
 from initializer.fs.diff import parent_of, with_parents
-from initializer.fs.previous import Published
+from initializer.fs.previous import PreviousModel
 from initializer.fs.workspace import Workspace
 
 
@@ -67,7 +67,7 @@ def amend_outer(root: str, inner: Manifest, settings: Settings) -> None:
         taken = {f"{root[len(outer) + 1 :]}/{path}" for path in ours}
         try:
             with Workspace(outer) as workspace:
-                old = Published(workspace, settings)
+                old = PreviousModel(workspace, settings)
                 if manifest := old.manifest:
                     old.rewrite(without(manifest, taken))
         except (OSError, InitializerError) as error:

@@ -46,7 +46,7 @@ def name_unmatched_patterns(snapshot: Snapshot, source: Source, settings: Settin
 
 
 def place(
-    index: int, source: Source, snapshot: Snapshot, entries: list[Entry], folder: str, settings: Settings
+    index: int, source: Source, snapshot: Snapshot, entries: list[Entry], directory: str, settings: Settings
 ) -> list[Item]:
     if len(entries) > settings.max_files:
         raise paths.too_many_files(source.uri, settings.max_files)
@@ -66,7 +66,7 @@ def place(
                 index,
                 source,
                 entry,
-                paths.join(folder, path),
+                paths.join(directory, path),
                 name_of(index, source, entry, entry.modified),
                 archive_name if unpacked else None,
             )
@@ -89,7 +89,7 @@ def refuse_clashes(items: Iterable[Item]) -> None:
             other = files.setdefault(item.path, item)
             if other.entry.size != item.entry.size and other.entry.encoding == item.entry.encoding:
                 raise clash(item.path, other.entry.key, item.entry.key)
-    paths.refuse_file_folder_clash(files)
+    paths.refuse_file_directory_clash(files)
 
 
 def clash(path: str, one: str | None, other: str | None) -> UnsafeContent:

@@ -12,18 +12,18 @@ from initializer.fs import publish
 from initializer.fs.staging import UNCHECKED, StagedTree
 from initializer.pipeline import nesting
 from initializer.pipeline.assembly import Outcome
-from initializer.pipeline.setup import Root
+from initializer.pipeline.setup import Target
 
 # MERGED: Logs what a run has done.
 
 _LINES_LOGGED = 50
 
 
-def log_sources(root: Root) -> None:
+def log_sources(root: Target) -> None:
     for selection in root.selections:
         if selection.located.name:
             log.info("%s is version %s", selection.located.name, selection.located.version)
-        log.info("fetching %s to %s", selection.uri, paths.join(root.mount, selection.folder))
+        log.info("fetching %s to %s", selection.uri, paths.join(root.mount, selection.directory))
 
 
 def log_outcome(root: str, manifest: Manifest, seconds: float, *, changed: bool) -> None:
@@ -58,7 +58,7 @@ def _log_layout(layout: Layout, *, with_changes: bool) -> None:
             log.log(level, "%s%s", finding.message.rstrip("."), fix, extra={"code": finding.code})
 
 
-def publish_all(prepared: Sequence[tuple[Root, Outcome]]) -> None:
+def publish_all(prepared: Sequence[tuple[Target, Outcome]]) -> None:
     """Whatever can still be refused is refused for every root before the first one changes."""
     updates = []
     for root, outcome in prepared:
@@ -74,7 +74,7 @@ def publish_all(prepared: Sequence[tuple[Root, Outcome]]) -> None:
     publish.commit_all(updates)
 
 
-def _take_over_outer_files(root: Root, tree: StagedTree) -> None:
+def _take_over_outer_files(root: Target, tree: StagedTree) -> None:
     """A file that a run into an outer directory wrote is ours too, and needs no copy when it is replaced."""
     place = root.destination
     for _, file in nesting.outer_files(root.mount):
@@ -83,7 +83,7 @@ def _take_over_outer_files(root: Root, tree: StagedTree) -> None:
             place.workspace.leftovers.add(file.path)
 
 
-def _note_container(root: Root, manifest: Manifest) -> None:
+def _note_container(root: Target, manifest: Manifest) -> None:
     """The model is up to date, so a full volume must not stop the pod."""
     try:
         root.destination.old.rewrite(manifest)

@@ -5,14 +5,14 @@ from typing import BinaryIO
 
 from initializer import layout
 from initializer.core.log import log
-from initializer.core.text import human_size, some_of
+from initializer.core.text import abbreviate_list, human_size
 from initializer.fs.staging import StagedTree
 from initializer.pipeline import views
-from initializer.pipeline.setup import Root, Run
+from initializer.pipeline.setup import Run, Target
 from initializer.sources.base import Item
 
 
-def skip_unneeded(run: Run, root: Root) -> None:
+def skip_unneeded(run: Run, root: Target) -> None:
     """Decide from the listing and from configuration files. What an archive holds is not known yet."""
     if not run.settings.only_needed or any(item.packed for item in root.items):
         return
@@ -23,7 +23,7 @@ def skip_unneeded(run: Run, root: Root) -> None:
         selection.skip(item.path for item in selection.items if item.path in unneeded)
 
 
-def log_saving(run: Run, root: Root, tree: StagedTree) -> None:
+def log_saving(run: Run, root: Target, tree: StagedTree) -> None:
     if run.settings.only_needed:
         sizes = {i.path: i.entry.size or 0 for s in root.selections for i in s.items if i.path in s.skipped}
         message = "skipped %s that %s will not open: %s"
@@ -34,10 +34,10 @@ def log_saving(run: Run, root: Root, tree: StagedTree) -> None:
     else:
         return
     if sizes:
-        log.info(message, human_size(sum(sizes.values())), run.settings.server, some_of(sizes, 5))
+        log.info(message, human_size(sum(sizes.values())), run.settings.server, abbreviate_list(sizes, 5))
 
 
-def follow_references(run: Run, root: Root, open_item: Callable[[Item], BinaryIO]) -> bool:
+def follow_references(run: Run, root: Target, open_item: Callable[[Item], BinaryIO]) -> bool:
     """Add the files that a single one refers to, such as ONNX external data. Return whether any changed."""
     changed = False
     for selection in root.selections:

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING
 
 from initializer.core.errors import BadConfig, Mismatch, NotFound
 from initializer.core.filters import path_filter
-from initializer.core.log import entered
+from initializer.core.log import parse_user_url
 from initializer.core.manifest import Manifest
 from initializer.core.settings import Settings
-from initializer.core.text import some_of
+from initializer.core.text import abbreviate_list
 from initializer.fs.staging import StagedTree
 from initializer.pipeline.wait import Waiter
 from initializer.sources import open_source
@@ -22,9 +22,9 @@ if TYPE_CHECKING:
     from initializer.policy.signature.signers import TrustedSigners
 
 # Each is read into memory, and takes about 250 bytes for each file of the model.
-_LARGEST_SIGNATURE = 32 * 2**20
-_LARGEST_LOCK = 256 * 2**20
-_LARGEST_PEM = 4 * 2**20
+_MAX_SIGNATURE = 32 * 2**20
+_MAX_LOCK = 256 * 2**20
+_MAX_PEM = 4 * 2**20
 
 
 @dataclass(frozen=True)
@@ -62,13 +62,13 @@ class Requirements:
             )
         if settings.signature:
             try:
-                signature = read(settings.signature, "the signature", _LARGEST_SIGNATURE)
+                signature = read(settings.signature, "the signature", _MAX_SIGNATURE)
             except NotFound as error:
                 raise Mismatch(error.cause, error.fix) from None
         if settings.lock:
             from initializer.policy.lockfile import parse_lock
 
-            lock = parse_lock(read(settings.lock, "the lock", _LARGEST_LOCK), str(entered(settings.lock)))
+            lock = parse_lock(read(settings.lock, "the lock", _MAX_LOCK), str(parse_user_url(settings.lock)))
         encrypted = bool(context.env.flag("CONFIDENTIAL_ENABLED"))
         return cls(settings, lock, signers, signature, encrypted, digest.hexdigest())
 
@@ -98,20 +98,22 @@ class Requirements:
         cause = f"the model's digest is {new.digest}, not {expected}"
         if old and old.digest == expected:
             before, after = ({(file.path, file.sha256) for file in one.files} for one in (old, new))
-            cause += "; these files differ: " + some_of(sorted({path for path, _ in before ^ after}))
+            cause += "; these files differ: " + abbreviate_list(sorted({path for path, _ in before ^ after}))
         else:
-            cause += "; it holds " + some_of(f"{file.path} ({file.sha256[:12]})" for file in new.files)
+            cause += "; it holds " + abbreviate_list(
+                f"{file.path} ({file.sha256[:12]})" for file in new.files
+            )
         raise Mismatch(
             cause, "restore the model or update the digest; with --lock, each changed file is named."
         )
 
 
 def _read(uri: str, what: str, limit: int, context: Context) -> bytes:
-    source = open_source(entered(uri), context)
+    source = open_source(parse_user_url(uri), context)
     try:
         snapshot = context.retry(source.snapshot)
         if not snapshot.single:
-            raise BadConfig(f"{what} {source.uri} is a folder", "name one file.")
+            raise BadConfig(f"{what} {source.uri} is a directory", "name one file.")
         return read_whole(source, snapshot.entries[0], context.retry, limit)
     except NotFound as error:
         raise NotFound(f"cannot read {what}: {error.cause}", error.fix) from None
@@ -124,7 +126,7 @@ def _read_pem(variable: str, value: str | None) -> bytes | None:
         return value.encode(errors="replace") if value else None
     try:
         with open(value, "rb") as file:
-            return file.read(_LARGEST_PEM)
+            return file.read(_MAX_PEM)
     except OSError as error:
         # The value is not shown: it may be a private key that lost its header.
         raise BadConfig(

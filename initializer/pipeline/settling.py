@@ -6,14 +6,14 @@ from collections.abc import Iterable, Iterator
 
 from initializer.core.errors import NotFound, UploadInProgress
 from initializer.core.filters import path_filter
-from initializer.pipeline.mapping import Selection
+from initializer.pipeline.mapping import SourceMapping
 from initializer.pipeline.setup import Run
 from initializer.pipeline.uploads import History, Unfinished, is_incidental
 
 _KEYS_ASKED_ABOUT = 8
 
 
-def settle(run: Run, selection: Selection) -> None:
+def settle(run: Run, selection: SourceMapping) -> None:
     """Return once nothing suggests that the selection's files are still being uploaded."""
     while history := _history(run, selection):
         if marker := run.settings.wait_marker:
@@ -30,7 +30,7 @@ def settle(run: Run, selection: Selection) -> None:
         selection.list_again(run.waiter)
 
 
-def wait_for_more_files(run: Run, selections: Iterable[Selection], seconds: float, reason: str) -> bool:
+def wait_for_more_files(run: Run, selections: Iterable[SourceMapping], seconds: float, reason: str) -> bool:
     """Return whether a model that was just written changes before it has been quiet for `seconds`.
 
     A first upload that lacks a file cannot be told from a broken model until the file comes.
@@ -46,7 +46,7 @@ def wait_for_more_files(run: Run, selections: Iterable[Selection], seconds: floa
     return False
 
 
-def _history(run: Run, selection: Selection) -> History | None:
+def _history(run: Run, selection: SourceMapping) -> History | None:
     """None if no upload can mix versions here, or the store has no clock."""
     now = selection.source.now()
     if now is None or selection.is_fixed or not run.settings.settle:
@@ -55,7 +55,7 @@ def _history(run: Run, selection: Selection) -> History | None:
     return History(files, now, run.settings.settle)
 
 
-def _signs(run: Run, selection: Selection, history: History) -> Iterator[Unfinished]:
+def _signs(run: Run, selection: SourceMapping, history: History) -> Iterator[Unfinished]:
     """Evidence comes before guesses, and what the listing shows comes before what costs a request."""
     yield from history.old_shards()
     if not _is_shared(run, selection):
@@ -67,7 +67,7 @@ def _signs(run: Run, selection: Selection, history: History) -> Iterator[Unfinis
     yield from history.old_files()
 
 
-def _multipart_uploads(run: Run, selection: Selection) -> Iterator[tuple[str, float]]:
+def _multipart_uploads(run: Run, selection: SourceMapping) -> Iterator[tuple[str, float]]:
     largest = heapq.nlargest(_KEYS_ASKED_ABOUT, selection.items, key=lambda item: item.entry.size or 0)
     passes = path_filter(run.settings)
     for path, date in selection.source.unfinished_uploads([item.entry.key for item in largest]):
@@ -75,7 +75,7 @@ def _multipart_uploads(run: Run, selection: Selection) -> Iterator[tuple[str, fl
             yield path, date
 
 
-def _is_shared(run: Run, selection: Selection) -> bool:
+def _is_shared(run: Run, selection: SourceMapping) -> bool:
     """A directory that is not on a claim is the user's own, who would not expect to wait after an edit."""
     claim = f"file://{os.path.abspath(run.settings.pvc_mount)}/"
     return not selection.uri.startswith("file://") or f"{selection.uri}/".startswith(claim)

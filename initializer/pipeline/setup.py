@@ -13,13 +13,13 @@ from initializer.core.retry import Retry
 from initializer.core.settings import DEFAULT_DESTINATION, Settings
 from initializer.fs import publish
 from initializer.fs.files import remove_tree, volume_error
-from initializer.fs.mounts import roots_of
-from initializer.fs.previous import Published
+from initializer.fs.mounts import group_by_target
+from initializer.fs.previous import PreviousModel
 from initializer.fs.workspace import Workspace
 from initializer.pipeline.adoption import Adopting
 from initializer.pipeline.job import Job
 from initializer.pipeline.locating import locate
-from initializer.pipeline.mapping import Selection
+from initializer.pipeline.mapping import SourceMapping
 from initializer.pipeline.requirements import Requirements
 from initializer.pipeline.wait import Waiter
 from initializer.sources.base import Context, Item
@@ -36,13 +36,13 @@ class Destination:
 
     def __init__(self, workspace: Workspace, settings: Settings) -> None:
         self.workspace = workspace
-        self.made = workspace.made_files
-        self.old: Published = Adopting(workspace, settings)
+        self.made = workspace.generated_files
+        self.old: PreviousModel = Adopting(workspace, settings)
         self.foreign = publish.foreign_names(workspace, self.old)
 
 
 @dataclass
-class Root:
+class Target:
     """A destination and those inside it, which are published together as one model."""
 
     # As the server sees it. A run in TMPDIR works somewhere else.
@@ -50,7 +50,7 @@ class Root:
     _workspace: Workspace
     _settings: Settings
     _stack: contextlib.ExitStack
-    selections: list[Selection] = field(default_factory=list)
+    selections: list[SourceMapping] = field(default_factory=list)
 
     @cached_property
     def destination(self) -> Destination:
@@ -73,7 +73,7 @@ class Run:
     waiter: Waiter
     requirements: Requirements
     # The server's own model comes first.
-    roots: list[Root]
+    roots: list[Target]
     cache: "NodeCache | None" = None
     # A server is already running, and reads DEST.
     live: bool = False
@@ -83,7 +83,7 @@ class Run:
 @contextlib.contextmanager
 def open_run(job: Job, place: Place = "destination") -> Iterator[Run]:
     settings, env, retry = job.settings, job.env, Retry(job.settings)
-    grouped = roots_of([("", dest) for dest in job.destinations])
+    grouped = group_by_target([("", dest) for dest in job.destinations])
     if len(grouped) > 1 and settings.expect_digest:
         raise BadConfig("one digest cannot describe several destinations", "use --lock, or one run for each.")
     scratch = scratch_path(env) if place == "scratch" else None
@@ -98,7 +98,7 @@ def open_run(job: Job, place: Place = "destination") -> Iterator[Run]:
         stack.callback(retry.cancel)
         for source in job.sources:
             job.gate.check_source(source)
-        roots = [Root(mount, workspace, settings, stack) for mount, workspace in workspaces.items()]
+        roots = [Target(mount, workspace, settings, stack) for mount, workspace in workspaces.items()]
         if scratch:
             stack.callback(remove_tree, scratch)
         for root in () if scratch else roots:
@@ -112,7 +112,7 @@ def open_run(job: Job, place: Place = "destination") -> Iterator[Run]:
                     job.sources[pair.position], lock.sources[pair.position] if lock else None, own, waiter
                 )
                 job.gate.check_source(located.url)
-                selection = Selection(index, located, pair.folder, own, job.gate.check_source)
+                selection = SourceMapping(index, located, pair.directory, own, job.gate.check_source)
                 stack.callback(selection.close)
                 root.selections.append(selection)
                 if lock:
@@ -133,11 +133,13 @@ def scratch_path(env: Environment) -> str:
 
 
 @contextlib.contextmanager
-def _naming_the_volume(folders: tuple[str, ...], is_temporary: bool) -> Iterator[None]:
+def _naming_the_volume(directories: tuple[str, ...], is_temporary: bool) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        folder = max((path for path in folders if str(error.filename).startswith(path)), default=folders[0])
-        fault = volume_error(error, folder)
+        directory = max(
+            (path for path in directories if str(error.filename).startswith(path)), default=directories[0]
+        )
+        fault = volume_error(error, directory)
         fault.fix += " Or set TMPDIR to another directory." * is_temporary
         raise fault from None

@@ -8,13 +8,13 @@ from initializer.core import paths
 from initializer.core.errors import Mismatch
 from initializer.core.log import log
 from initializer.core.manifest import FileRecord, Manifest, Part, SourceRecord, model_digest
-from initializer.core.text import some_of
+from initializer.core.text import abbreviate_list
 from initializer.fs.staging import StagedFile, StagedTree
 from initializer.layout import Arrangement
 from initializer.layout.superseded import superseded
 from initializer.pipeline import container, succession
 from initializer.pipeline.container import Container
-from initializer.pipeline.setup import Root, Run
+from initializer.pipeline.setup import Run, Target
 from initializer.pipeline.succession import Delivery
 
 # Replicas that share a claim start at once, and each has to find itself when its next container runs.
@@ -32,7 +32,7 @@ class _Other:
 
 
 class Sharing:
-    def __init__(self, run: Run, root: Root, tree: StagedTree) -> None:
+    def __init__(self, run: Run, root: Target, tree: StagedTree) -> None:
         self._run, self._root, self._tree, self._old = run, root, tree, root.destination.old
         self._container = container.identify(run.env)
         patterns = (run.settings.allow_patterns, run.settings.ignore_patterns)
@@ -41,7 +41,7 @@ class Sharing:
             signed=bool(run.requirements.signers),
             pinned=bool(run.requirements.signers or run.settings.lock or run.settings.expect_digest),
         )
-        sources = frozenset((s.located.name or s.uri, s.folder or ".") for s in root.selections)
+        sources = frozenset((s.located.name or s.uri, s.directory or ".") for s in root.selections)
         self.delivery = Delivery(sources, self._own.filters, tree.files, [*filter(None, [self._container])])
         self._others: list[_Other] = []
         # The paths that go with each of the others in the last union, and those that it lost there.
@@ -75,7 +75,7 @@ class Sharing:
             files = {file.path: file for file in old.files_of(part)}
             if damaged := {path for path, file in files.items() if not old.intact(file)}:
                 message = "%s must be fetched again, as these files are missing or changed: %s"
-                log.warning(message, self._name_of(part), some_of(sorted(damaged)))
+                log.warning(message, self._name_of(part), abbreviate_list(sorted(damaged)))
                 old.disown(damaged)
                 files = {path: file for path, file in files.items() if path not in damaged}
                 part = replace(part, fingerprint=None)
@@ -95,14 +95,16 @@ class Sharing:
         )
 
     def _name_of(self, part: Part) -> str:
-        return some_of([self._old.sources[index].uri for index in part.sources])
+        return abbreviate_list([self._old.sources[index].uri for index in part.sources])
 
     def drop_later(self) -> bool:
         """Leave out the parts whose containers have yet to run. Return whether there were any."""
         earlier = [other for other in self._others if not other.is_later or self._run.live]
         later = [self._name_of(other.part) for other in self._others if other not in earlier]
         if later:
-            log.warning("the checks fail with the files of %s, so they are made without", some_of(later))
+            log.warning(
+                "the checks fail with the files of %s, so they are made without", abbreviate_list(later)
+            )
         self._others = earlier
         return bool(later)
 
@@ -149,13 +151,13 @@ class Sharing:
             indexes = dict(zip(other.part.sources, self._indexes_of(other), strict=True))
             for path in held:
                 files[path].source = None if (source := files[path].source) is None else indexes[source]
-        paths.refuse_file_folder_clash(files)
-        return StagedTree(files, self._tree.folders | self._made_directories())
+        paths.refuse_file_directory_clash(files)
+        return StagedTree(files, self._tree.directories | self._made_directories())
 
     def _refuse_to_change_pinned(self, part: Part, lost: Collection[str]) -> None:
         if lost and part.pinned and not self._own.pinned:
             raise Mismatch(
-                f"this source would replace {some_of(sorted(lost))} of {self._name_of(part)}, "
+                f"this source would replace {abbreviate_list(sorted(lost))} of {self._name_of(part)}, "
                 "which is held to a signature, a lock or a digest",
                 "leave those files out with STORAGE_IGNORE_PATTERNS, or hold this source to one too.",
             )
@@ -176,7 +178,7 @@ class Sharing:
 
     def _made_directories(self) -> set[str]:
         above = {parent for held in self._held for path in held for parent in paths.parents(path)}
-        return {made for made in self._old.made_folders() if made.rpartition("/")[0] in above}
+        return {made for made in self._old.made_directories() if made.rpartition("/")[0] in above}
 
     def _indexes_of(self, other: _Other) -> range:
         before = self._others[: self._others.index(other)]
@@ -194,7 +196,9 @@ class Sharing:
         )
         if not self._others:
             return replace(alone, parts=() if own == alone.all_parts[0] else (own,))
-        log.info("keeping the files of %s", some_of([self._name_of(other.part) for other in self._others]))
+        log.info(
+            "keeping the files of %s", abbreviate_list([self._name_of(other.part) for other in self._others])
+        )
         moves, drops = arrangement.moves, set(arrangement.drops)
 
         def arranged(found: Iterable[str]) -> set[str]:
@@ -231,8 +235,8 @@ class Sharing:
         parts.insert(self.position, own)
         sources += (self._old.sources[index] for other in self._others for index in other.part.sources)
         sources[offset:offset] = alone.sources
-        made = self._made_directories() - tree.folders
-        tree.folders |= made
+        made = self._made_directories() - tree.directories
+        tree.directories |= made
         changes = (change for change in self._old.changes if change.path in theirs or change.path in made)
         layout = replace(alone.layout, changes=tuple(dict.fromkeys((*changes, *alone.layout.changes))))
         return replace(alone, fingerprint=None, sources=tuple(sources), parts=tuple(parts), layout=layout)

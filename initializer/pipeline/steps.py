@@ -24,8 +24,8 @@ from initializer.pipeline import (
     views,
 )
 from initializer.pipeline.assembly import Outcome
-from initializer.pipeline.fetch import open_rounds
-from initializer.pipeline.setup import Root, Run
+from initializer.pipeline.fetch import open_fetcher
+from initializer.pipeline.setup import Run, Target
 from initializer.sources.base import Item
 
 # For a command that only looks. Given the listed items, it returns a test for those that may be read
@@ -33,7 +33,7 @@ from initializer.sources.base import Item
 Peek = Callable[[list[Item]], Callable[[Item], bool] | None]
 
 
-def prepare(run: Run, root: Root, peek: Peek | None = None) -> Outcome:
+def prepare(run: Run, root: Target, peek: Peek | None = None) -> Outcome:
     """List, fetch, check and arrange one root's model. Nothing visible changes.
 
     With `peek`, a layout's errors are returned in the outcome. Otherwise they are raised.
@@ -48,7 +48,7 @@ def prepare(run: Run, root: Root, peek: Peek | None = None) -> Outcome:
             placement.name_unmatched_patterns(selection.snapshot, selection.source, run.settings)
     if peek and not _needs_every_byte(run, root) and (readable := peek(root.items)):
         return _examine_in_store(run, root, readable)
-    with open_rounds(run, root) as rounds:
+    with open_fetcher(run, root) as rounds:
         fault: InitializerError | None
         while True:
             patience = run.settings.settle / 10
@@ -68,7 +68,7 @@ def prepare(run: Run, root: Root, peek: Peek | None = None) -> Outcome:
             rounds.wait_for_change(fault, patience)
 
 
-def _needs_every_byte(run: Run, root: Root) -> bool:
+def _needs_every_byte(run: Run, root: Target) -> bool:
     """Whether a download would make a check that headers cannot answer."""
     settings, items = run.settings, root.items
     if (
@@ -83,7 +83,7 @@ def _needs_every_byte(run: Run, root: Root) -> bool:
     return any(item.source.written_at(item.entry) for item in listed_checksums.lists_among(items))
 
 
-def _examine_in_store(run: Run, root: Root, is_readable: Callable[[Item], bool]) -> Outcome:
+def _examine_in_store(run: Run, root: Target, is_readable: Callable[[Item], bool]) -> Outcome:
     references.follow_references(run, root, partial(views.open_in_store, run))
     references.skip_unneeded(run, root)
     placement.refuse_clashes(root.items)

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
 
-from initializer.layout.names import WEIGHT_SUFFIXES, folder_of, is_number, name_of
+from initializer.layout.names import WEIGHT_SUFFIXES, directory_of, is_number, name_of
 from initializer.pipeline.container import Container
 from initializer.pipeline.leftovers import VOCABULARY
 
@@ -118,7 +118,7 @@ def _conflicts(new: Delivery, old: Delivery) -> bool:
 
 
 def _model_directories(delivery: Delivery) -> set[str]:
-    directories = map(folder_of, delivery.weights or delivery.paths)
+    directories = map(directory_of, delivery.weights or delivery.paths)
     return {"" if is_number(top := directory.partition("/")[0]) else top for directory in directories}
 
 

@@ -7,8 +7,8 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import NamedTuple
 
 from initializer.core.paths import parents
-from initializer.core.text import some_of
-from initializer.layout.names import WEIGHT_SUFFIXES, folder_of, name_of
+from initializer.core.text import abbreviate_list
+from initializer.layout.names import WEIGHT_SUFFIXES, directory_of, name_of
 from initializer.layout.shards import series_of
 from initializer.layout.superseded import superseded
 
@@ -91,7 +91,7 @@ def leftovers(files: Collection[StoredFile], head_of: Callable[[str], bytes]) ->
     for number, upload in enumerate(group_by_upload(files)):
         for file in upload:
             if "model" in name_of(file.path):
-                by_directory[folder_of(file.path)][number].append(file)
+                by_directory[directory_of(file.path)][number].append(file)
     found = set()
     for by_upload in by_directory.values():
         groups = list(by_upload.values())
@@ -128,7 +128,9 @@ class History:
         sizes = {file.path: file.size for file in self._earlier}
         for series, old in series_of(sizes).items():
             if series in new and self._may_still_come(sum(map(sizes.__getitem__, old))):
-                yield Unfinished(f"{new[series][-1]} was just written, and {some_of(old, 3)} long before")
+                yield Unfinished(
+                    f"{new[series][-1]} was just written, and {abbreviate_list(old, 3)} long before"
+                )
 
     def missing_files(self, listed: Collection[str]) -> Iterator[Unfinished]:
         """Yield what the latest files announce and the store lacks. `listed` ignores the filters."""
@@ -138,7 +140,7 @@ class History:
             if missing > 0 and self._may_still_come(missing * max(map(sizes.__getitem__, shards))):
                 yield Unfinished(f"{missing} of the {series[1]} shards {series[0]}-* have not come yet")
         with_weights = {top for path in listed if is_weights(path) for top in (*parents(path), "")}
-        for path in (path for path in sizes if folder_of(path) not in with_weights):
+        for path in (path for path in sizes if directory_of(path) not in with_weights):
             if path.endswith(_INDEXES) and self.silence < _MAX_FILE_SILENCE * self._settle:
                 yield Unfinished(f"the shards of {path} have not come yet")
             elif path == "config.json" and self.silence < self._settle / 3:
@@ -157,7 +159,7 @@ class History:
         """Yield a guess if any file was just written beside older ones, which may be next."""
         if not self._earlier or self._latest[0].date - self._earlier[-1].date < _CLEAR_GAP_SECONDS:
             return
-        written = {folder_of(file.path) for file in self._latest}
+        written = {directory_of(file.path) for file in self._latest}
         nearby = (f.size for f in self._earlier if not written.isdisjoint((*parents(f.path), "")))
         sending = min(sum(nearby) / _MIN_BYTES_PER_SECOND, _MAX_FILE_SILENCE * self._settle)
         if self.silence < self._settle / 3 + sending:

@@ -20,7 +20,7 @@ from initializer.sources.base import Context
 T = TypeVar("T")
 
 _FIRST_PAUSE = 0.25
-_LONGEST_PAUSE = 5.0
+_MAX_PAUSE = 5.0
 _SECONDS_BETWEEN_LINES = 15.0
 # Where nothing else shows that an upload has ended, its listing must hold still for this long.
 _SETTLING_SECONDS = 3.0
@@ -77,7 +77,7 @@ class Waiter:
             self._next_line = now + _SECONDS_BETWEEN_LINES
             log.info("%s", line)
         self._context.retry.pause(min(self._pause, deadline - now))
-        self._pause = min(2 * self._pause, _LONGEST_PAUSE)
+        self._pause = min(2 * self._pause, _MAX_PAUSE)
 
     def until_found(self, attempt: Callable[[], T]) -> T:
         while True:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from urllib.parse import unquote
 
 from initializer.core.errors import UnsafeContent
-from initializer.core.text import some_of
+from initializer.core.text import abbreviate_list
 from initializer.core.urls import Url
 
 _DEFAULT_PORTS = {"http": ":80", "https": ":443"}
@@ -28,7 +28,7 @@ def require_allowed(url: Url, prefixes: Sequence[str], variable: str) -> None:
     """Raise UnsafeContent unless `url` is under a prefix. An empty list allows everything."""
     if prefixes and not any(is_under(url, Url.typed(prefix)) for prefix in prefixes):
         raise UnsafeContent(
-            f"{url} is not among the allowed sources ({some_of(map(Url.typed, prefixes))})",
+            f"{url} is not among the allowed sources ({abbreviate_list(map(Url.typed, prefixes))})",
             f"publish the model under one of those, or have its prefix added to {variable}.",
         )
 

@@ -11,7 +11,7 @@ from typing import Literal
 
 from initializer.core import documents
 from initializer.core.errors import BadConfig, Mismatch
-from initializer.core.text import some_of
+from initializer.core.text import abbreviate_list
 from initializer.core.types import Encoding, Entry, Snapshot
 
 # MERGED: Lists of SHA-256s, as `sha256sum` and `shasum` write them.
@@ -177,6 +177,6 @@ class Pin:
 
     def mismatch(self, differing: Iterable[str]) -> Mismatch:
         return Mismatch(
-            f"{self._uri} differs from the lock: {some_of(differing)}",
+            f"{self._uri} differs from the lock: {abbreviate_list(differing)}",
             "restore those files or write a new lock; a versioned bucket keeps locked files readable.",
         )

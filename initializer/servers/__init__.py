@@ -3,8 +3,8 @@
 import pkgutil
 from typing import Protocol, cast, runtime_checkable
 
-from initializer.layout.editor import Draft
-from initializer.layout.report import Verdict
+from initializer.layout.editor import LayoutEditor
+from initializer.layout.report import LoadReport
 
 # Each server's module in this package, or its object in one. They are imported on use.
 _SERVERS = {
@@ -32,24 +32,24 @@ _ALIASES = {
     "tensorflow-serving": "tfserving",
     "vllmserver": "vllm",
 }
-# It becomes a folder and a part of the model's URL.
+# It becomes a directory and a part of the model's URL.
 MODEL_NAME = r"[A-Za-z0-9][A-Za-z0-9._-]{0,199}"
 
 
 class Server(Protocol):
-    def check(self, draft: Draft, verdict: Verdict) -> None:
+    def check(self, editor: LayoutEditor, report: LoadReport) -> None:
         """Follow the loader over the files as they lie, and record what it opens or fails to find.
 
         The caller checks the bytes of what is opened. Bytes that cannot be read are no fault.
         """
 
-    def arrange(self, draft: Draft) -> None:
+    def arrange(self, editor: LayoutEditor) -> None:
         """Make the unambiguous changes to a model that does not load, or raise CannotArrange."""
 
 
 @runtime_checkable
 class Completing(Protocol):
-    def complete(self, draft: Draft) -> None:
+    def complete(self, editor: LayoutEditor) -> None:
         """Add what the settings ask for or a store cannot hold, even to a model that loads."""
 
 

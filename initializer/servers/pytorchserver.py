@@ -8,42 +8,42 @@ from collections.abc import Iterator
 from initializer.formats.python_source import is_too_long
 from initializer.layout import python_source
 from initializer.layout.arrange import lift_model_file, rename
-from initializer.layout.editor import Draft
+from initializer.layout.editor import LayoutEditor
 from initializer.layout.missing import open_first
 from initializer.layout.names import listed
-from initializer.layout.report import Verdict
+from initializer.layout.report import LoadReport
 
 _WEIGHTS = "model.pt"
 _DEFAULT_CLASS = "PyTorchModel"
-# The server puts the model's folder last on sys.path, so these would be imported in the file's place.
+# The server puts the model's directory last on sys.path, so these would be imported in the file's place.
 _TAKEN = {*sys.stdlib_module_names, "torch", "torchvision", "numpy", "kserve", "kfserving", "pytorchserver"}
 
 
-def arrange(draft: Draft) -> None:
-    if path := lift_model_file(draft, "pytorch", names=[_WEIGHTS]):
-        rename(draft, path, _WEIGHTS)
-    sources = [name for name in draft.files_in("") if name.endswith(".py")]
+def arrange(editor: LayoutEditor) -> None:
+    if path := lift_model_file(editor, "pytorch", names=[_WEIGHTS]):
+        rename(editor, path, _WEIGHTS)
+    sources = [name for name in editor.files_in("") if name.endswith(".py")]
     if len(sources) == 1 and (fault := _naming_fault(sources[0])):
-        draft.move({sources[0]: _importable(sources[0])}, fault)
+        editor.move({sources[0]: _importable(sources[0])}, fault)
 
 
-def check(draft: Draft, verdict: Verdict) -> None:
-    open_first(draft, verdict, "", [_WEIGHTS], "pytorch")
-    if _WEIGHTS in draft.files and draft.format_of(_WEIGHTS) == "torchscript":
+def check(editor: LayoutEditor, report: LoadReport) -> None:
+    open_first(editor, report, "", [_WEIGHTS], "pytorch")
+    if _WEIGHTS in editor.files and editor.format_of(_WEIGHTS) == "torchscript":
         message = f"{_WEIGHTS} is in the torchscript format, and the server needs a state dict"
-        verdict.error("wrong-format", message, "save it with torch.save(model.state_dict(), ...).", _WEIGHTS)
-    sources = [name for name in draft.seen_in("") if name.endswith(".py")]
+        report.error("wrong-format", message, "save it with torch.save(model.state_dict(), ...).", _WEIGHTS)
+    sources = [name for name in editor.seen_in("") if name.endswith(".py")]
     if not sources:
         fix = f"upload the file that defines the model's class beside {_WEIGHTS}."
-        verdict.error("no-class-file", "there is no .py file with the model's class", fix)
+        report.error("no-class-file", "there is no .py file with the model's class", fix)
     elif len(sources) > 1:
         fix = "keep only the one with the model's class; STORAGE_IGNORE_PATTERNS leaves the others out."
-        verdict.error("ambiguous", f"the server allows one .py file, and there are {listed(sources)}", fix)
+        report.error("ambiguous", f"the server allows one .py file, and there are {listed(sources)}", fix)
     elif fault := _naming_fault(sources[0]):
         fix = f"rename it to {_importable(sources[0])}."
-        verdict.error("bad-module-name", f"{sources[0]} cannot be imported: {fault}", fix, sources[0])
-    elif (source := draft.config(sources[0])) is not None:
-        _check_class(draft, verdict, sources[0], source)
+        report.error("bad-module-name", f"{sources[0]} cannot be imported: {fault}", fix, sources[0])
+    elif (source := editor.config(sources[0])) is not None:
+        _check_class(editor, report, sources[0], source)
 
 
 def _naming_fault(name: str) -> str | None:
@@ -60,19 +60,19 @@ def _importable(name: str) -> str:
     return f"{module}_model.py" if module in _TAKEN else f"{module}.py"
 
 
-def _check_class(draft: Draft, verdict: Verdict, path: str, source: bytes) -> None:
-    wanted = draft.settings.model_class
+def _check_class(editor: LayoutEditor, report: LoadReport, path: str, source: bytes) -> None:
+    wanted = editor.settings.model_class
     if source:
-        verdict.opens(path)
+        report.opens(path)
     if is_too_long(source):
-        verdict.unchecked(path, "it is too long to parse")
+        report.unchecked(path, "it is too long to parse")
         return
     try:
         statements = list(python_source.top_level(source))
     except SyntaxError as error:
         # This server's Python is older than ours, so no newer syntax can be the cause.
         line = f" (line {error.lineno})" if error.lineno else ""
-        verdict.error("invalid-class-file", f"{path} is not valid Python{line}", "correct it.", path)
+        report.error("invalid-class-file", f"{path} is not valid Python{line}", "correct it.", path)
         return
     classes = [node.name for node in statements if isinstance(node, ast.ClassDef)]
     # The server only calls the name, so a function, an import or an assignment serves as well.
@@ -82,13 +82,13 @@ def _check_class(draft: Draft, verdict: Verdict, path: str, source: bytes) -> No
         return
     if wanted or not classes:
         fix = "define the model's class at the top level of that file, and give its name as --model-class."
-        verdict.error("no-class", f"{defines}, and the server needs {wanted or _DEFAULT_CLASS}", fix, path)
+        report.error("no-class", f"{defines}, and the server needs {wanted or _DEFAULT_CLASS}", fix, path)
     else:
         fix = (
             "set modelClassName on the predictor, and --model-class (STORAGE_MODEL_CLASS) to have it checked."
         )
-        report = verdict.warn if draft.settings.server else verdict.note
-        report("class-name", f"{defines}, and the server's default is {_DEFAULT_CLASS}", fix, path)
+        add_finding = report.warn if editor.settings.server else report.note
+        add_finding("class-name", f"{defines}, and the server's default is {_DEFAULT_CLASS}", fix, path)
 
 
 def _bound_names(node: ast.AST) -> Iterator[str]:

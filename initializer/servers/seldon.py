@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 
 from initializer.layout.arrange import booster_name, lift_model_file, rename
-from initializer.layout.editor import Draft
+from initializer.layout.editor import LayoutEditor
 from initializer.layout.missing import open_first
-from initializer.layout.report import Verdict
+from initializer.layout.report import LoadReport
 
 
 @dataclass(frozen=True)
@@ -14,13 +14,13 @@ class SeldonServer:
     # In the order that the server tries them.
     names: tuple[str, ...]
 
-    def check(self, draft: Draft, verdict: Verdict) -> None:
-        verdict.file = open_first(draft, verdict, "", self.names, self.format)
+    def check(self, editor: LayoutEditor, report: LoadReport) -> None:
+        report.file = open_first(editor, report, "", self.names, self.format)
 
-    def arrange(self, draft: Draft) -> None:
-        path = lift_model_file(draft, self.format, names=self.names)
+    def arrange(self, editor: LayoutEditor) -> None:
+        path = lift_model_file(editor, self.format, names=self.names)
         if path and path not in self.names:
-            rename(draft, path, booster_name(draft, path) if self.format == "xgboost" else self.names[0])
+            rename(editor, path, booster_name(editor, path) if self.format == "xgboost" else self.names[0])
 
 
 SKLEARN = SeldonServer("pickle", ("model.joblib",))

@@ -13,7 +13,7 @@ from initializer.core.types import Checksum, Entry, Snapshot
 from initializer.core.urls import Url
 
 if TYPE_CHECKING:
-    from initializer.http.client import Transport
+    from initializer.http.client import HttpClient
     from initializer.http.tls import Tls
 
 
@@ -27,7 +27,7 @@ class Context:
     # The start of the path of any temporary file, which goes when the run ends. Create its directory on
     # first use. The root may be read-only, so a source writes nowhere else.
     scratch: str
-    # The folders that this run writes to.
+    # The directories that this run writes to.
     destinations: tuple[str, ...] = ()
     # Raises for an address that the run may not fetch from. A source calls it for those that it finds itself.
     admit: Callable[[Url], None] = lambda _: None
@@ -38,12 +38,12 @@ class Context:
     def profile(self) -> Profile:
         return PROFILES[self.settings.compat]
 
-    def transport(self, tls: "Tls | None" = None) -> "Transport":
+    def transport(self, tls: "Tls | None" = None) -> "HttpClient":
         """A connection pool that obeys the proxy and CA variables, and is closed with the run."""
-        from initializer.http.client import Transport
+        from initializer.http.client import HttpClient
         from initializer.http.tls import Tls
 
-        transport = Transport(self.env, self.settings, tls or Tls.from_environment(self.env))
+        transport = HttpClient(self.env, self.settings, tls or Tls.from_environment(self.env))
         self.retry.on_cancel(transport.close)
         return transport
 

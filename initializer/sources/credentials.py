@@ -8,13 +8,13 @@ from urllib.parse import unquote
 
 from initializer.core.environment import Environment
 from initializer.core.errors import BadConfig, InitializerError
-from initializer.core.log import hide, log
+from initializer.core.log import log, register_secret
 from initializer.core.settings import boolean
 from initializer.core.urls import Url
 from initializer.http.client import basic_auth
 from initializer.http.response import Response, failure
 
-_LONGEST_TOKEN = 2**16
+_MAX_TOKEN = 2**16
 _SECRET_HEADER = re.compile("auth|token|key|secret|cookie", re.I)
 
 
@@ -41,15 +41,15 @@ class Login:
         if not token:
             return cls.anonymous(fix)
         token = "".join(token.splitlines())  # `base64` wraps long lines.
-        hide(token)
+        register_secret(token)
         return cls(f"with the token from {place}", fix, {"Authorization": f"Bearer {token}"})
 
     def with_headers(self, headers: Mapping[str, str], place: str) -> "Login":
         """Add a gateway's headers, some of which may be credentials."""
         for name, value in headers.items():
             if _SECRET_HEADER.search(name):
-                hide(value)
-                hide(value.rpartition(" ")[2])
+                register_secret(value)
+                register_secret(value.rpartition(" ")[2])
         identity = f"{self.identity} and " if self.headers else ""
         return Login(f"{identity}with {place}", self.fix, {**self.headers, **headers})
 
@@ -114,7 +114,7 @@ def is_on(name: str, text: str) -> bool:
 def read_token(path: str, variable: str) -> str:
     try:
         with open(path, encoding="utf-8-sig", errors="replace") as file:
-            return file.read(_LONGEST_TOKEN).strip()
+            return file.read(_MAX_TOKEN).strip()
     except OSError as error:
         raise BadConfig(
             f"{variable} names {path}, which cannot be read ({error.strerror})",

@@ -6,9 +6,9 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from initializer.core.errors import Denied, InitializerError, Transient
-from initializer.core.log import hide, log
+from initializer.core.log import log, register_secret
 from initializer.core.urls import Url
-from initializer.http.client import Transport
+from initializer.http.client import HttpClient
 from initializer.http.response import Response
 
 _RENEW_SECONDS_EARLY = 120.0
@@ -75,7 +75,7 @@ class Bearer(Identity):
         with self._lock:
             if not self._token or time.monotonic() >= self._renew_at:
                 self._token = token = self._fetch()
-                hide(token.value)
+                register_secret(token.value)
                 self.name = token.holder or self.name
                 usable_for = max(token.lifetime - _RENEW_SECONDS_EARLY, token.lifetime / 2)
                 self._renew_at = time.monotonic() + usable_for
@@ -117,7 +117,7 @@ Judge = Callable[[Attempt], Denied | None]
 class Identities:
     """Sends each request as the identity that last worked, and after a refusal as the others in turn."""
 
-    def __init__(self, transport: Transport, identities: Sequence[Identity]) -> None:
+    def __init__(self, transport: HttpClient, identities: Sequence[Identity]) -> None:
         self._transport = transport
         self._identities = self._order = tuple(identities)
         self._worked: set[Identity] = set()

@@ -27,7 +27,7 @@ from initializer.sources.base import Body, Context, Source
 from initializer.sources.objectstore import nearest_names
 
 # Where NetApp, btrfs, CephFS and ZFS show past states of a volume.
-_SNAPSHOT_FOLDERS = (".snapshot", ".snapshots", ".snap", ".zfs")
+_SNAPSHOT_DIRECTORIES = (".snapshot", ".snapshots", ".snap", ".zfs")
 
 
 def create(url: Url, context: Context) -> Source:
@@ -80,19 +80,19 @@ class LocalSource(Source):
         if self._claim and self._is_forbidden(self._path, None):
             raise _outside_claim(self._path)
         entries: list[Entry] = []
-        folders: list[str] = []
+        directories: list[str] = []
         status = os.stat(self._path)
         if stat.S_ISREG(status.st_mode):
             return Snapshot((self._entry(os.path.basename(self._path), self._path, status),), single=True)
-        for entry in self._walk(folders, status):
+        for entry in self._walk(directories, status):
             entries.append(entry)
             if len(entries) > self._settings.max_files:
                 raise paths.too_many_files(self.uri, self._settings.max_files)
         if not entries:
             raise NotFound(
-                f"nothing matches {self.uri}: the folder holds no files", "check the path and its mount."
+                f"nothing matches {self.uri}: the directory holds no files", "check the path and its mount."
             )
-        return Snapshot(tuple(entries), folders=tuple(folders))
+        return Snapshot(tuple(entries), directories=tuple(directories))
 
     def _wait_for_dates(self, found: Snapshot) -> None:
         """Where a volume keeps whole seconds, let the one pass in which an overwrite would not show."""
@@ -114,7 +114,7 @@ class LocalSource(Source):
             return _is_secret(link) and os.stat(link).st_dev != device
         return self._leaves_claim(link) and (not self._linked or _is_secret(link))
 
-    def _walk(self, folders: list[str], top: os.stat_result) -> Iterator[Entry]:
+    def _walk(self, directories: list[str], top: os.stat_result) -> Iterator[Entry]:
         """Follow links, as Hugging Face caches and ConfigMap volumes hold nothing else."""
         # The directories that are being read, outermost first, each with the paths still to visit.
         above = {(top.st_dev, top.st_ino): self._children("")}
@@ -135,19 +135,19 @@ class LocalSource(Source):
                 yield self._entry(path, location, status)
             elif not stat.S_ISDIR(status.st_mode) or (status.st_dev, status.st_ino) in above:
                 log.warning(
-                    "leaving out %s, which is a special file or a link to a folder above it", location
+                    "leaving out %s, which is a special file or a link to a directory above it", location
                 )
-            elif os.path.basename(path) not in _SNAPSHOT_FOLDERS:
-                folders.append(path)
+            elif os.path.basename(path) not in _SNAPSHOT_DIRECTORIES:
+                directories.append(path)
                 above[status.st_dev, status.st_ino] = self._children(path)
-                if len(folders) > self._settings.max_files:
+                if len(directories) > self._settings.max_files:
                     raise paths.too_many_files(self.uri, self._settings.max_files)
 
-    def _children(self, folder: str) -> Iterator[str]:
-        names = sorted(os.listdir(os.path.join(self._path, folder)))
+    def _children(self, directory: str) -> Iterator[str]:
+        names = sorted(os.listdir(os.path.join(self._path, directory)))
         # The kubelet keeps a projected volume's real files in "..data" and "..<date>".
         projected = "..data" in names
-        found = (paths.join(folder, name) for name in names if not (projected and name.startswith("..")))
+        found = (paths.join(directory, name) for name in names if not (projected and name.startswith("..")))
         return (path for path in found if not paths.is_reserved(path))
 
     def _entry(self, path: str, location: str, status: os.stat_result) -> Entry:
@@ -247,16 +247,16 @@ def _version(status: os.stat_result) -> str:
     return f"{status.st_size}-{status.st_mtime_ns}-{status.st_ctime_ns}"
 
 
-def _is_inside(path: str, folder: str) -> bool:
-    return f"{path}/".startswith(f"{folder.rstrip('/')}/")
+def _is_inside(path: str, directory: str) -> bool:
+    return f"{path}/".startswith(f"{directory.rstrip('/')}/")
 
 
 def _neighbours(location: str) -> str:
-    for folder in paths.parents(location):
+    for directory in paths.parents(location):
         try:
-            if names := os.listdir(folder):
+            if names := os.listdir(directory):
                 return "; the nearest are " + ", ".join(
-                    nearest_names(location, (f"{folder}/{n}" for n in names[:1000]))
+                    nearest_names(location, (f"{directory}/{n}" for n in names[:1000]))
                 )
         except OSError:
             continue

@@ -1,4 +1,4 @@
-"""What a path means in a store of flat keys: one object, or a folder at a `/` boundary."""
+"""What a path means in a store of flat keys: one object, or a directory at a `/` boundary."""
 
 import bisect
 import itertools
@@ -24,7 +24,7 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 
-def in_parallel(function: Callable[[T], R], items: Sequence[T], at_once: int) -> Iterator[R]:
+def map_in_parallel(function: Callable[[T], R], items: Sequence[T], at_once: int) -> Iterator[R]:
     """Like `map`. If the process may start no more threads, it starts again and makes one call at a time."""
     with ThreadPoolExecutor(at_once) as pool:
         try:
@@ -38,10 +38,10 @@ def in_parallel(function: Callable[[T], R], items: Sequence[T], at_once: int) ->
 # MERGED: Follows a listing from page to page, and gives up on one that would never end.
 
 # A store sends empty pages while it skips deleted keys, so a long run of them is allowed.
-_MOST_EMPTY_PAGES = 1000
+_MAX_EMPTY_PAGES = 1000
 _EMPTY_PAGES_BEFORE_WARNING = 50
 # A page that holds only known names has no such reason.
-_MOST_REPEATED_PAGES = 5
+_MAX_REPEATED_PAGES = 5
 
 
 class Page(NamedTuple):
@@ -49,12 +49,12 @@ class Page(NamedTuple):
 
     entries: list[Entry]
     # Keys that end in `/`, from a listing of one level.
-    folders: list[str]
+    directories: list[str]
     # Asks for the next page; empty on the last.
     token: str
 
     def names(self) -> list[str]:
-        return [entry.key for entry in self.entries] + self.folders
+        return [entry.key for entry in self.entries] + self.directories
 
 
 def pages(retry: Retry, fetch: Callable[[str], Page], subject: str) -> Iterator[Page]:
@@ -73,18 +73,18 @@ def pages(retry: Retry, fetch: Callable[[str], Page], subject: str) -> Iterator[
         names.update(map(hash, page.names()))
         if len(names) > known:
             empty = repeated = 0
-        elif page.entries or page.folders:
+        elif page.entries or page.directories:
             repeated += 1
         else:
             empty += 1
             if empty == _EMPTY_PAGES_BEFORE_WARNING:
                 log.warning("the listing of %s has sent %d empty pages in a row; going on", subject, empty)
-        if hash(token) in tokens or repeated == _MOST_REPEATED_PAGES:
+        if hash(token) in tokens or repeated == _MAX_REPEATED_PAGES:
             raise Unavailable(
                 f"the listing of {subject} repeats a page",
                 "check the endpoint, and that no proxy or cache before it drops the query string.",
             )
-        if empty == _MOST_EMPTY_PAGES:
+        if empty == _MAX_EMPTY_PAGES:
             raise Unavailable(
                 f"the listing of {subject} sent {empty} empty pages in a row",
                 "check the endpoint, or remove the deleted versions below this path.",
@@ -100,15 +100,15 @@ _PATH = attrgetter("path")
 class ObjectStore(Source):
     """Subclasses supply three requests; `Entry.path` is filled in here."""
 
-    # Which wins when `a` is an object and `a/b` is too. A trailing slash always prefers the folder.
-    prefers_folder = False
+    # Which wins when `a` is an object and `a/b` is too. A trailing slash always prefers the directory.
+    prefers_directory = False
 
     def __init__(self, context: Context, path: str) -> None:
         self.context = context
         self.path = path
         # Subclasses update it from the response to each listing and `stat`.
         self.clock = StoreClock()
-        # The key that was last found, and whether as a folder.
+        # The key that was last found, and whether as a directory.
         self.last_reading: tuple[str, bool] | None = None
         # In the order of their paths.
         self._last_listed: tuple[Entry, ...] = ()
@@ -119,28 +119,28 @@ class ObjectStore(Source):
 
     @abstractmethod
     def walk(self, prefix: str) -> Iterable[Entry]:
-        """Every object whose key starts with `prefix`, through all pages. A folder's key ends in `/`."""
+        """Every object whose key starts with `prefix`, through all pages. A directory's key ends in `/`."""
 
     @abstractmethod
     def children(self, prefix: str) -> Iterable[str]:
-        """One page of the keys and folders just below `prefix`, for an error message."""
+        """One page of the keys and directories just below `prefix`, for an error message."""
 
     def snapshot(self) -> Snapshot:
         # A policy may allow only the object or only the prefix, so one refusal settles nothing.
         refusal: Denied | None = None
-        folder_is_empty = False
+        directory_is_empty = False
         # What the path meant last time goes first, which saves a second listing a round trip.
-        for key, as_folder in sorted(self._readings(), key=lambda reading: reading != self.last_reading):
+        for key, as_directory in sorted(self._readings(), key=lambda reading: reading != self.last_reading):
             try:
-                found = self._folder(key) if as_folder else self._object(key)
+                found = self._directory(key) if as_directory else self._object(key)
             except Denied as error:
-                refusal = error if as_folder else refusal or error
+                refusal = error if as_directory else refusal or error
                 continue
             if found:
-                self.last_reading = key, as_folder
+                self.last_reading = key, as_directory
                 return found
-            folder_is_empty |= as_folder
-        if refusal and not folder_is_empty:
+            directory_is_empty |= as_directory
+        if refusal and not directory_is_empty:
             raise refusal
         raise self._nothing_matched(refusal)
 
@@ -153,11 +153,11 @@ class ObjectStore(Source):
         yield from (self.path.rstrip("/"), clean, unquote(clean))
 
     def _readings(self) -> Iterator[tuple[str, bool]]:
-        folder_first = self.prefers_folder or self.path.endswith("/")
+        directory_first = self.prefers_directory or self.path.endswith("/")
         for key in dict.fromkeys(self.spellings()):
-            for as_folder in (folder_first, not folder_first):
-                if key or as_folder:
-                    yield key, as_folder
+            for as_directory in (directory_first, not directory_first):
+                if key or as_directory:
+                    yield key, as_directory
 
     def _object(self, key: str) -> Snapshot | None:
         entry = self.context.retry(lambda: self.stat(key))
@@ -165,18 +165,18 @@ class ObjectStore(Source):
             return None
         found = Snapshot((entry.at(key.rpartition("/")[2]),), single=True)
         if entry.size == 0:
-            # Some tools mark a folder with an empty object of the same name.
+            # Some tools mark a directory with an empty object of the same name.
             try:
-                return self._folder(key) or found
+                return self._directory(key) or found
             except Denied:
                 pass
         return found
 
-    def _folder(self, key: str) -> Snapshot | None:
+    def _directory(self, key: str) -> Snapshot | None:
         prefix = f"{key}/" if key else ""
         limit = self.context.settings.max_files
         entries: list[Entry] = []
-        folders: set[str] = set()
+        directories: set[str] = set()
         for count, entry in enumerate(self.walk(prefix), 1):
             if count > limit:
                 raise too_many_files(self.uri, limit)
@@ -184,7 +184,7 @@ class ObjectStore(Source):
                 continue
             path = entry.key[len(prefix) :]
             if not path or path.endswith(("/", _HADOOP_MARKER)):
-                folders.add(path.removesuffix(_HADOOP_MARKER).rstrip("/"))
+                directories.add(path.removesuffix(_HADOOP_MARKER).rstrip("/"))
             else:
                 entries.append(self._as_last_listed(entry.at(path)))
         entries.sort(key=_PATH)
@@ -196,10 +196,10 @@ class ObjectStore(Source):
         if not entries:
             return None
         self._last_listed = tuple(entries)
-        return Snapshot(self._last_listed, folders=tuple(sorted(folders - {""})))
+        return Snapshot(self._last_listed, directories=tuple(sorted(directories - {""})))
 
     def _as_last_listed(self, entry: Entry) -> Entry:
-        """The second listing of a long folder shares the first one's memory."""
+        """The second listing of a long directory shares the first one's memory."""
         last = self._last_listed
         place = bisect.bisect_left(last, entry.path, key=_PATH)
         return last[place] if place < len(last) and last[place] == entry else entry

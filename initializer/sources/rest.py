@@ -8,7 +8,7 @@ from pydantic import AliasChoices, AliasPath, BaseModel, ConfigDict, Field, Vali
 
 from initializer.core import documents
 from initializer.core.errors import BadConfig, Denied, InitializerError
-from initializer.core.log import scrub
+from initializer.core.log import redact
 from initializer.core.types import Algorithm, Checksum
 from initializer.core.urls import Url
 from initializer.http.client import origin_of
@@ -19,7 +19,7 @@ T = TypeVar("T")
 ByteCount = Annotated[int, Field(ge=0, lt=2**63)]
 
 _HEX_DIGITS = {"sha256": 64, "sha512": 128, "git-sha1": 40, "git-sha256": 64}
-_LONGEST_EXCERPT = 300
+_MAX_EXCERPT = 300
 
 
 class Document(BaseModel):
@@ -48,7 +48,7 @@ def parsed(kind: type[T], document: object, subject: str, fix: str) -> T:
         checked: T = documents.adapter_for(kind).validate_python(document)
     except ValidationError as error:
         raise BadConfig(
-            f"{subject} is not in the expected form ({documents.first_fault(error)})", fix
+            f"{subject} is not in the expected form ({documents.first_error(error)})", fix
         ) from None
     return checked
 
@@ -63,7 +63,7 @@ def optional(kind: type[T], text: str | bytes) -> T | None:
 
 def excerpt(text: str) -> str:
     """Shorten a server's text. Scrubbing comes first, because half of a secret would not be recognised."""
-    return scrub(text)[:_LONGEST_EXCERPT]
+    return redact(text)[:_MAX_EXCERPT]
 
 
 def error_message(response: Response) -> str:

@@ -16,10 +16,10 @@ from urllib3 import HTTPResponse
 
 from initializer.core.environment import Environment
 from initializer.core.errors import Denied, InitializerError, Transient
-from initializer.core.log import hide, scrub
+from initializer.core.log import redact, register_secret
 from initializer.core.retry import Cancelled
 from initializer.core.urls import Url
-from initializer.http.client import Transport
+from initializer.http.client import HttpClient
 from initializer.http.response import Response, failure
 from initializer.sources.base import Context
 from initializer.sources.sdk_environment import sdk_environment
@@ -36,8 +36,8 @@ _SECRET_FIELDS = (
     "refresh_token",
     "subject_token",
 )
-_LARGEST_TOKEN_REPLY = 2**20
-_LONGEST_REASON = 400
+_MAX_TOKEN_REPLY = 2**20
+_MAX_REASON = 400
 _METADATA_CONNECT_SECONDS = 3.0
 
 # Without a handler, their warnings would reach stderr unredacted.
@@ -65,14 +65,14 @@ class SdkSession(requests.Session):
         """Follow no redirect, because a token request's body holds a secret."""
 
 
-def metadata_transport(context: Context) -> Transport:
+def metadata_transport(context: Context) -> HttpClient:
     """Reach the node's metadata service, which knows a pod by its address and so is never behind a proxy."""
     settings = replace(context.settings, connect_timeout=_METADATA_CONNECT_SECONDS)
     return replace(context, env=Environment({}), settings=settings).transport()
 
 
 def ask_token_service(
-    transport: Transport, method: str, url: Url, headers: dict[str, str], body: bytes | None
+    transport: HttpClient, method: str, url: Url, headers: dict[str, str], body: bytes | None
 ) -> tuple[Response, bytes]:
     """Send a token request. An outage is raised, and a refusal is left for the SDK to explain."""
     if body and headers.get("content-type", "").startswith("application/x-www-form-urlencoded"):
@@ -80,10 +80,10 @@ def ask_token_service(
         form = [(name, value.strip()) for name, value in parse_qsl(body.decode(), keep_blank_values=True)]
         for name, value in form:
             if name in _SECRET_FIELDS:
-                hide(value)
+                register_secret(value)
         body = urlencode(form).encode()
     response = transport.request(method, url, headers, body, follow_redirects=False)
-    content = response.read(_LARGEST_TOKEN_REPLY)
+    content = response.read(_MAX_TOKEN_REPLY)
     if isinstance(error := failure(response, f"the token service {url}"), Transient):
         raise error
     return response, content
@@ -98,7 +98,7 @@ def signing_in(variables: Mapping[str, str], send: Send, who: str, fix: str) -> 
             yield session
     except Exception as error:  # Bad files and settings fail in the SDKs with almost any class.
         text = str(error.args[0] if error.args and not isinstance(error, OSError) else error)
-        reason = scrub(" ".join(text.split()))[:_LONGEST_REASON] or type(error).__name__
+        reason = redact(" ".join(text.split()))[:_MAX_REASON] or type(error).__name__
         raise session.failure or Denied(f"{who} got no token ({reason})", fix) from None
 
 

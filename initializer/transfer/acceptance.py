@@ -5,7 +5,7 @@ import threading
 
 from initializer.core.errors import Corrupt
 from initializer.core.log import log
-from initializer.core.text import some_of
+from initializer.core.text import abbreviate_list
 from initializer.core.types import Checksum
 from initializer.fs.files import read_file
 from initializer.fs.staging import StagedFile
@@ -18,12 +18,12 @@ DAMAGE_FIX = "upload it again, and check any proxy on the way."
 _MD5_FIX = f"{DAMAGE_FIX} If this store's ETags are not always MD5s, set STORAGE_MD5=false."
 
 # Each costs a pass over the file.
-_MOST_OTHER_CHECKSUMS = 8
+_MAX_OTHER_CHECKSUMS = 8
 # S3 allows no smaller part but the last, so a smaller object has only one.
 _MIN_PART_SIZE = 5 * 2**20
 
 
-class Doubtful(Corrupt):
+class WeakChecksumMismatch(Corrupt):
     """Only a hint disagrees, so the fault may lie with the hint. `file` is the download, as unverified."""
 
     def __init__(self, key: str, hint: Checksum, file: StagedFile) -> None:
@@ -55,7 +55,7 @@ def _matching(download: Download, digests: Digests, file: StagedFile, offered: C
         return offered
     source, entry = download.source, download.entry
     others = download.retry(
-        lambda: list(itertools.islice(source.other_checksums(entry, offered), _MOST_OTHER_CHECKSUMS))
+        lambda: list(itertools.islice(source.other_checksums(entry, offered), _MAX_OTHER_CHECKSUMS))
     )
     vouched = worth_checking([c for c in (offered, *others) if not c.hint], md5=download.settings.md5)
     for other in others:
@@ -65,7 +65,7 @@ def _matching(download: Download, digests: Digests, file: StagedFile, offered: C
     if vouched:
         fix = DAMAGE_FIX if vouched[0].algorithm != "md5" else _MD5_FIX
         raise Corrupt(f"{entry.key} does not match the store's {vouched[0].label} checksum", fix)
-    raise Doubtful(entry.key, offered, file)
+    raise WeakChecksumMismatch(entry.key, offered, file)
 
 
 def _matches(checksum: Checksum, digests: Digests, file: StagedFile) -> bool:
@@ -94,7 +94,7 @@ class Hints:
             with self._lock:
                 self._matched[origin] = max(size, self._matched.get(origin, 0))
 
-    def may_waive(self, item: Item, doubt: Doubtful) -> bool:
+    def may_waive(self, item: Item, doubt: WeakChecksumMismatch) -> bool:
         """Whether no other file shows that the hint should have matched."""
         if not self._waivable:
             return False
@@ -105,13 +105,13 @@ class Hints:
         return doubt.hint.label == "md5" and doubt.file.size > max(matched, _MIN_PART_SIZE)
 
     def settle(
-        self, doubtful: list[tuple[Item, Doubtful]]
+        self, doubtful: list[tuple[Item, WeakChecksumMismatch]]
     ) -> tuple[list[tuple[Item, StagedFile]], list[Item]]:
         """Return the files to publish as unverified, and the items that are damaged after all."""
         if waived := [(item, doubt.file) for item, doubt in doubtful if self.may_waive(item, doubt)]:
             log.warning(
                 "the store's ETag or Content-MD5 is not the MD5 of %s; two downloads agree, and no other "
                 "file shows that it should be, so only the size is verified",
-                some_of(sorted(item.entry.key for item, _ in waived), 3),
+                abbreviate_list(sorted(item.entry.key for item, _ in waived), 3),
             )
         return waived, [item for item, doubt in doubtful if not self.may_waive(item, doubt)]

@@ -18,17 +18,17 @@ _MEMORY_PER_CPU = 24 * MIB
 # For what is not counted below: threads, late imports and the records of files.
 _SLACK = 8 * MIB
 # Less than this would save no run, and slow every one.
-_LEAST_ROOM = 12 * MIB
+_MIN_ROOM = 12 * MIB
 _MEMORY_PER_CONNECTION = MIB // 5
-_SMALLEST_PART = 2 * MIB
+_MIN_PART = 2 * MIB
 _USUAL_PART = 8 * MIB
-LARGEST_PART = 32 * MIB
+MAX_PART = 32 * MIB
 # Longer parts save requests, but a model needs this many to keep every stream busy to its end.
 _PARTS_PER_MODEL = 48
 # A store gives one connection 50 to 100 MB/s, and one core handles about ten times that.
 _STREAMS_PER_CPU = 16
 _CONNECTIONS_PER_CPU = 64
-_MOST_CONNECTIONS = 128
+_MAX_CONNECTIONS = 128
 # libcurl's three, the file's two and the cache's three, and a share of the idle connections.
 _DESCRIPTORS_PER_CONNECTION = 10
 _OTHER_DESCRIPTORS = 24
@@ -60,12 +60,12 @@ class Budget:
         descriptors: int = 2**20,
     ) -> "Budget":
         """`connections` is the user's choice, which only the limits lower. `resident` is memory in use."""
-        spare = 2**40 if memory is None else max(_LEAST_ROOM, memory - resident - _SLACK)
+        spare = 2**40 if memory is None else max(_MIN_ROOM, memory - resident - _SLACK)
         aim = _MEMORY_AIM + _MEMORY_PER_CPU * max(0, cpus - 2)
-        room = spare if connections else min(spare, max(_LEAST_ROOM, aim - resident - _SLACK))
-        streams = connections or min(_STREAMS_PER_CPU * cpus, _MOST_CONNECTIONS // 2)
+        room = spare if connections else min(spare, max(_MIN_ROOM, aim - resident - _SLACK))
+        streams = connections or min(_STREAMS_PER_CPU * cpus, _MAX_CONNECTIONS // 2)
         connections = min(
-            connections or min(_CONNECTIONS_PER_CPU * cpus, _MOST_CONNECTIONS),
+            connections or min(_CONNECTIONS_PER_CPU * cpus, _MAX_CONNECTIONS),
             room // _MEMORY_PER_CONNECTION,
             max(1, (descriptors - _OTHER_DESCRIPTORS) // _DESCRIPTORS_PER_CONNECTION),
         )
@@ -74,7 +74,7 @@ class Budget:
         # Parts wait in the page cache or in our memory. Both count against the limit, beside the connections.
         overhead = min(streams * _memory_for(SMALL_CHUNK), room // 3)
         window = streams + max(2, streams // 2)
-        part_size = max(_SMALLEST_PART, min(_USUAL_PART, (spare - overhead) // window // MIB * MIB))
+        part_size = max(_MIN_PART, min(_USUAL_PART, (spare - overhead) // window // MIB * MIB))
         window = min(window, (spare - overhead) // part_size)
         streams = min(streams, window)
         if window * part_size + overhead <= room:
@@ -111,7 +111,7 @@ class Budget:
 
 def roomy_part_size(total: int) -> int:
     """For large files of this size in all. Their pages fit in memory, so the window needs no bound."""
-    return max(_USUAL_PART, min(LARGEST_PART, total // _PARTS_PER_MODEL // _USUAL_PART * _USUAL_PART))
+    return max(_USUAL_PART, min(MAX_PART, total // _PARTS_PER_MODEL // _USUAL_PART * _USUAL_PART))
 
 
 def _memory_for(chunk: int) -> int:

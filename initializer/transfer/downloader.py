@@ -17,14 +17,14 @@ from initializer.fs.files import remove_file, require_space
 from initializer.fs.staging import StagedFile
 from initializer.fs.work_area import WorkArea
 from initializer.sources.base import Item
-from initializer.transfer.acceptance import DAMAGE_FIX, Doubtful, Hints, verified
+from initializer.transfer.acceptance import DAMAGE_FIX, Hints, WeakChecksumMismatch, verified
 from initializer.transfer.budget import MIB, Budget
 from initializer.transfer.download import Download, Unverified
 from initializer.transfer.multipart import PartFetcher
 from initializer.transfer.pace import Pace
 from initializer.transfer.progress import Progress
 from initializer.transfer.reader import can_resume, chunk_size
-from initializer.transfer.resume import Ledger
+from initializer.transfer.resume import ResumeLog
 from initializer.transfer.stream import fetch_stream, hash_in_place
 from initializer.transfer.workers import Workers
 
@@ -34,17 +34,17 @@ if TYPE_CHECKING:
 Arrived = Callable[[Item, StagedFile], None]
 Grown = Callable[[Item, int], None]
 
-_LARGEST_SINGLE_STREAM = 8 * MIB
+_MAX_SINGLE_STREAM = 8 * MIB
 _TRIES_AT_A_DAMAGED_OBJECT = 3
 
 
-class Engine:
+class Downloader:
     def __init__(
         self,
         settings: Settings,
         retry: Retry,
         area: WorkArea,
-        ledger: Ledger,
+        ledger: ResumeLog,
         cache: "NodeCache | None",
     ) -> None:
         self._settings = settings
@@ -82,11 +82,11 @@ class Engine:
             if not item.entry.link_to:
                 held = os.lstat(self._area.location(item.name)).st_blocks * 512 if item.name in staged else 0
                 needed += max(0, -(-(item.entry.size or 0) // pagecache.BLOCK) * pagecache.BLOCK - held)
-        require_space(self._area.folder, needed, "the model")
+        require_space(self._area.directory, needed, "the model")
 
-    def _fetch_all(self, items: Sequence[Item], arrived: Arrived) -> list[tuple[Item, Doubtful]]:
+    def _fetch_all(self, items: Sequence[Item], arrived: Arrived) -> list[tuple[Item, WeakChecksumMismatch]]:
         """Return the files that have not arrived, as two downloads agree and a hint does not."""
-        doubtful: list[tuple[Item, Doubtful]] = []
+        doubtful: list[tuple[Item, WeakChecksumMismatch]] = []
         if not items:
             return doubtful
         large: list[Item] = []
@@ -114,7 +114,7 @@ class Engine:
                 try:
                     download = partial(self._download, item, progress, parts, connections)
                     arrived(item, self._obtain(item, download, progress))
-                except Doubtful as doubt:
+                except WeakChecksumMismatch as doubt:
                     # Without its traceback, which holds the download's buffers.
                     doubtful.append((item, doubt.with_traceback(None)))
                 except BaseException as error:
@@ -173,8 +173,12 @@ class Engine:
             except Unverified:
                 raise
             except Corrupt as error:
-                sha256 = error.file.sha256 if isinstance(error, Doubtful) else None
-                if isinstance(error, Doubtful) and sha256 in failed and self._hints.may_waive(item, error):
+                sha256 = error.file.sha256 if isinstance(error, WeakChecksumMismatch) else None
+                if (
+                    isinstance(error, WeakChecksumMismatch)
+                    and sha256 in failed
+                    and self._hints.may_waive(item, error)
+                ):
                     raise
                 failed.append(sha256)
                 if len(failed) == _TRIES_AT_A_DAMAGED_OBJECT:
@@ -189,7 +193,7 @@ class Engine:
 
 def _wants_parts(item: Item) -> bool:
     entry = item.entry
-    return can_resume(entry) and not entry.link_to and (entry.size or 0) > _LARGEST_SINGLE_STREAM
+    return can_resume(entry) and not entry.link_to and (entry.size or 0) > _MAX_SINGLE_STREAM
 
 
 def _described(file: StagedFile, item: Item) -> StagedFile:

@@ -12,18 +12,18 @@ from functools import partial
 from initializer.core.log import log
 from initializer.fs import pagecache
 from initializer.fs.staging import create_file
-from initializer.transfer.budget import LARGEST_PART, MIB, Budget, roomy_part_size
+from initializer.transfer.budget import MAX_PART, MIB, Budget, roomy_part_size
 from initializer.transfer.checksums import Digests
 from initializer.transfer.download import Download
 from initializer.transfer.pace import Pace
 from initializer.transfer.part_sink import OrderedHash, Part, PartSink
-from initializer.transfer.resume import Ledger
+from initializer.transfer.resume import ResumeLog
 from initializer.transfer.workers import Workers
 
 # Should the store slow down, the other streams get only a window ahead of such a part.
-_LONGEST_PART = 64 * MIB
+_MAX_PART = 64 * MIB
 # Long parts are read in larger chunks, which the budget has room for only a few times.
-_MOST_FILES_IN_LONG_PARTS = 4
+_MAX_FILES_IN_LONG_PARTS = 4
 
 
 class PartFetcher:
@@ -33,7 +33,7 @@ class PartFetcher:
         self,
         budget: Budget,
         connections: AbstractContextManager[object],
-        ledger: Ledger,
+        ledger: ResumeLog,
         pace: Pace | None,
         *,
         total: int,
@@ -131,10 +131,10 @@ class PartFetcher:
 
     def _longest_part(self, delivered: int) -> int:
         """How far a file's next parts may be joined, as each request costs time in Python."""
-        if self._pace and len(self._active) <= _MOST_FILES_IN_LONG_PARTS:
+        if self._pace and len(self._active) <= _MAX_FILES_IN_LONG_PARTS:
             # Few streams leave the core idle between parts, so theirs grow with what they have delivered.
-            return min(delivered, _LONGEST_PART)
-        return min(2 * self._part_size, LARGEST_PART) if self._left_for_double_parts > 0 else 0
+            return min(delivered, _MAX_PART)
+        return min(2 * self._part_size, MAX_PART) if self._left_for_double_parts > 0 else 0
 
     def _leave_window(self, memory: memoryview | None) -> None:
         if memory:

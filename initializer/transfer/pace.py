@@ -8,14 +8,14 @@ import threading
 import time
 from collections.abc import Callable
 
-_LEAST_SECONDS_BETWEEN_LOOKS = 0.04
+_MIN_SECONDS_BETWEEN_LOOKS = 0.04
 # Parallel ranges would gain nothing over this share of the core.
 _BUSY = 0.8
 # CPU time counts only as far as this rate explains it, since a program's other threads use some too.
-_LEAST_BYTES_PER_CPU_SECOND = 150e6
-_MOST_SECONDS_LOST = 0.05
+_MIN_BYTES_PER_CPU_SECOND = 150e6
+_MAX_SECONDS_LOST = 0.05
 # Time that was gained makes up for a later hiccup, up to this much.
-_MOST_SECONDS_GAINED = 0.2
+_MAX_SECONDS_GAINED = 0.2
 
 
 class Pace:
@@ -32,14 +32,14 @@ class Pace:
 
     @property
     def seconds_in_hand(self) -> float:
-        """How long the next look can wait, as even a stall would not change the verdict sooner."""
-        return max(_LEAST_SECONDS_BETWEEN_LOOKS, (_MOST_SECONDS_LOST - self._lost) / _BUSY)
+        """How long the next look can wait, as even a stall would not change the report sooner."""
+        return max(_MIN_SECONDS_BETWEEN_LOOKS, (_MAX_SECONDS_LOST - self._lost) / _BUSY)
 
     def keeps_up(self) -> bool:
         with self._lock:
-            if self._lost <= _MOST_SECONDS_LOST:
+            if self._lost <= _MAX_SECONDS_LOST:
                 before, self._last = self._last, self._reading()
                 elapsed, used, count = (now - then for now, then in zip(self._last, before, strict=True))
-                useful = min(used, count / _LEAST_BYTES_PER_CPU_SECOND)
-                self._lost = max(-_MOST_SECONDS_GAINED, self._lost + _BUSY * elapsed - useful)
-            return self._lost <= _MOST_SECONDS_LOST
+                useful = min(used, count / _MIN_BYTES_PER_CPU_SECOND)
+                self._lost = max(-_MAX_SECONDS_GAINED, self._lost + _BUSY * elapsed - useful)
+            return self._lost <= _MAX_SECONDS_LOST

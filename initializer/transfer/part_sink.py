@@ -21,7 +21,7 @@ from initializer.transfer import reader
 from initializer.transfer.budget import LARGE_CHUNK, MIB
 from initializer.transfer.checksums import Digests
 from initializer.transfer.download import Download
-from initializer.transfer.resume import Ledger, Span
+from initializer.transfer.resume import ResumeLog, Span
 from initializer.transfer.workers import Workers
 
 # At full speed, the ledger hears of this much at a time. A kill costs each stream no more.
@@ -89,7 +89,7 @@ class OrderedHash:
 class PartSink:
     download: Download
     part: Part
-    ledger: Ledger
+    ledger: ResumeLog
     # Its own, so that the file's thread can give up without waiting for a stalled part.
     descriptor: int
     hash: OrderedHash

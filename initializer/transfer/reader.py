@@ -8,11 +8,11 @@ from initializer.core.retry import Retry
 from initializer.core.types import Entry
 from initializer.http.response import Response
 from initializer.sources.base import Body, Source
-from initializer.transfer.budget import LARGE_CHUNK, LARGEST_PART, SMALL_CHUNK
+from initializer.transfer.budget import LARGE_CHUNK, MAX_PART, SMALL_CHUNK
 
 _LONG_READ = 2**20
 # Less than this does not renew the time for retries, or a server that trickles could renew it for ever.
-_LEAST_PROGRESS = 16 * 2**10
+_MIN_PROGRESS = 16 * 2**10
 
 
 class Sink(Protocol):
@@ -30,7 +30,7 @@ def can_resume(entry: Entry) -> bool:
 
 def chunk_size(length: int | None) -> int:
     """For a short read, one byte more than is due, so that a stream that runs over is seen."""
-    if length and length > LARGEST_PART:
+    if length and length > MAX_PART:
         return 2 * LARGE_CHUNK
     return LARGE_CHUNK if length is None or length > _LONG_READ else min(SMALL_CHUNK, length + 1)
 
@@ -101,5 +101,5 @@ def read(
         if limit is not None and offset < limit:
             raise Transient(f"{entry.key} ended after {offset} of {entry.size} bytes")
 
-    retry(attempt, lambda: (furthest - start) // _LEAST_PROGRESS)
+    retry(attempt, lambda: (furthest - start) // _MIN_PROGRESS)
     return offset

@@ -20,7 +20,7 @@ from initializer.transfer.checksums import CRCS, Crc, Data, crc_functions
 
 # An object's name, the start and end of one unbroken run of its bytes, their CRC, and its index in CRCS.
 _SPAN = struct.Struct("<32sQQQB")
-_LONGEST_RECORD = 4096
+_MAX_RECORD = 4096
 
 
 class Span:
@@ -44,7 +44,7 @@ class Span:
         write_at(self._descriptor, record, self._position)
 
 
-class Ledger:
+class ResumeLog:
     """Objects are known by their staged file, whose name is 32 characters long."""
 
     def __init__(self, area: WorkArea) -> None:
@@ -57,7 +57,7 @@ class Ledger:
         self._slots = itertools.count(sum(map(len, self._spans.values())))
         self._finished_file = create_file(area.location("finished"), keep=True, append=True)
         with open(self._finished_file, "rb", closefd=False) as file:
-            lines = iter(lambda: file.readline(_LONGEST_RECORD), b"")
+            lines = iter(lambda: file.readline(_MAX_RECORD), b"")
             self._finished = {line[:32].decode(errors="replace"): line[32:] for line in lines}
 
     def new_span(self, location: str, start: int, algorithm: Algorithm) -> Span:

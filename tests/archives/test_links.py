@@ -13,7 +13,7 @@ from initializer import Settings, UnsafeContent
 from initializer.archives.collector import Collector
 from initializer.archives.members import Extracted
 from initializer.archives.tally import Tally
-from initializer.fs.staging import MadeFiles, StagedFile
+from initializer.fs.staging import GeneratedFiles, StagedFile
 from tests.support.command import tree, write_tree
 
 FILES = {"a": b"a", "d/b": b"b", "d/e/c": b"c"}
@@ -27,7 +27,7 @@ LINKS = st.dictionaries(
 
 
 def collected(links, folder, files=FILES):
-    made, collector = MadeFiles(f"{folder}/"), Collector()
+    made, collector = GeneratedFiles(f"{folder}/"), Collector()
     members = [Extracted(name, "file", file=made.write([data])) for name, data in files.items()]
     members += [Extracted(name, "symlink", target) for name, target in links.items()]
     collector.add(members, StagedFile("", 0, "", "md5", key="m.tar"), "", layer=False)

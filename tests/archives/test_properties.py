@@ -19,7 +19,7 @@ from hypothesis import strategies as st
 from initializer import Corrupt, Settings, UnsafeContent
 from initializer.archives.unpacker import Unpacker
 from initializer.core.types import Entry
-from initializer.fs.staging import MadeFiles, StagedFile
+from initializer.fs.staging import GeneratedFiles, StagedFile
 from initializer.fs.work_area import WorkArea
 from initializer.sources.base import Item
 from tests.support.samples import noise, tar_member, tar_of, zip_of
@@ -30,7 +30,7 @@ seeded = settings(derandomize=True, max_examples=150, deadline=None, database=No
 def unpacked(*archives: bytes, name: str | None = "m.tar") -> dict[str, bytes]:
     """With no `name`, the archives are an image's layers."""
     with tempfile.TemporaryDirectory() as folder, WorkArea(folder) as area:
-        made, packed = MadeFiles(area.location("made-")), []
+        made, packed = GeneratedFiles(area.location("made-")), []
         for number, content in enumerate(archives):
             entry = Entry("", str(number), len(content), "1", encoding="plain" if name else "layer")
             file: StagedFile = made.write([content])

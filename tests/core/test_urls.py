@@ -70,14 +70,14 @@ def test_all_else_is_printed(text, expected):
 
 
 def test_what_a_server_echoes_of_a_typed_address_is_scrubbed():
-    log.entered("https://host/m?sig=it's a ZZECHOED one")
+    log.parse_user_url("https://host/m?sig=it's a ZZECHOED one")
 
-    assert log.scrub("bad request /m?sig=it's a ZZECHOED one") == "bad request /m?***"
+    assert log.redact("bad request /m?sig=it's a ZZECHOED one") == "bad request /m?***"
 
 
 def test_passing_tokens_do_not_displace_a_given_secret():
-    log.hide_environment({"MY_TOKEN": "ZZGIVEN", "TOKENIZER_NAME": "ZZbert"})
+    log.register_secret_variables({"MY_TOKEN": "ZZGIVEN", "TOKENIZER_NAME": "ZZbert"})
     for number in range(3000):
-        log.hide(f"ZZtoken-{number}-")
+        log.register_secret(f"ZZtoken-{number}-")
 
-    assert log.scrub("ZZGIVEN ZZbert ZZtoken-0- ZZtoken-2999-") == "*** ZZbert ZZtoken-0- ***"
+    assert log.redact("ZZGIVEN ZZbert ZZtoken-0- ZZtoken-2999-") == "*** ZZbert ZZtoken-0- ***"

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from initializer.fs import mounts, mutex
-from initializer.fs.directory import Folder
+from initializer.fs.directory import Directory
 from initializer.fs.mounts import FileSystem
 
 Patch = Callable[[object, str, object], object]
@@ -21,7 +21,7 @@ def refusal(number: int) -> OSError:
 
 def mount_as(name: str, *options: str, patch: Patch = setattr) -> None:
     patch(mounts, "_on_device", lambda _: FileSystem(name, frozenset(options)))
-    patch(Folder, "exchange", lambda *_: False)
+    patch(Directory, "exchange", lambda *_: False)
 
 
 def no_flock() -> None:

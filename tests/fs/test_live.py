@@ -12,7 +12,7 @@ import pytest
 import initializer
 from initializer.core.environment import Environment
 from initializer.fs import workspace
-from initializer.fs.directory import Folder
+from initializer.fs.directory import Directory
 from initializer.pipeline import steps
 from initializer.pipeline.job import Job
 from initializer.pipeline.publishing import publish_all
@@ -125,7 +125,7 @@ def test_a_volume_that_lacks_a_feature_is_still_updated(tmp_path, dest, monkeypa
         raise PermissionError(1, "Operation not permitted")
 
     if lacking == "exchange":
-        monkeypatch.setattr(Folder, "exchange", lambda *_: False)
+        monkeypatch.setattr(Directory, "exchange", lambda *_: False)
     elif lacking == "links":
         monkeypatch.setattr(os, "link", refuse)
     else:

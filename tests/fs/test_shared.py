@@ -12,7 +12,7 @@ import pytest
 
 import initializer
 from initializer.fs import journal
-from initializer.fs.directory import Folder
+from initializer.fs.directory import Directory
 from initializer.transfer.cache import download_lock
 from tests.fs import simulated
 from tests.fs.test_live import update
@@ -243,7 +243,7 @@ def test_a_run_that_has_published_exits_0_although_its_last_sync_fails(sources, 
         if (dest / MANIFEST).exists():
             raise simulated.refusal(errno.EPERM)
 
-    monkeypatch.setattr(Folder, "sync", sync)
+    monkeypatch.setattr(Directory, "sync", sync)
 
     quick(str(sources[0]), dest).ok("power cut")
 

@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 
 from initializer import BadConfig, Settings
-from initializer.fs.directory import Folder
+from initializer.fs.directory import Directory
 from initializer.fs.files import volume_error
-from initializer.fs.previous import Published
+from initializer.fs.previous import PreviousModel
 from initializer.fs.staging import create_file
 from initializer.fs.workspace import Workspace
 from tests.support.command import MANIFEST, Exit, published, write_tree
@@ -87,7 +87,7 @@ def test_a_link_that_takes_the_work_folders_place_during_a_run_is_not_followed(t
         (tmp_path / f".models{WORK}").symlink_to(outside)
 
         os.close(create_file(workspace.area.location("theirs")))
-        workspace.made_files.write([b"1"])
+        workspace.generated_files.write([b"1"])
 
         assert sorted(path.suffix for path in (tmp_path / "moved").iterdir()) == [".made-0", ".theirs"]
 
@@ -99,7 +99,7 @@ def test_a_manifest_dated_in_the_future_does_not_hide_an_edit(tmp_path, dest):
         (dest / "a").write_bytes(b"X")
 
     with Workspace(str(dest)) as workspace:
-        old = Published(workspace, Settings())
+        old = PreviousModel(workspace, Settings())
         assert {file.path: old.intact(file) for file in old.files()} == {"a": False, "sub/b": True}
 
 
@@ -107,7 +107,7 @@ def test_a_tree_is_removed_without_following_its_links(tmp_path, outside):
     write_tree(tmp_path / "tree", {"x/y/file": b"1"})
     (tmp_path / "tree/x/link").symlink_to(outside)
 
-    with Folder.open(str(tmp_path)) as folder:
+    with Directory.open(str(tmp_path)) as folder:
         assert folder.status("tree/x/link/theirs") is None
         folder.remove("tree")
 

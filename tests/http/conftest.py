@@ -5,7 +5,7 @@ import pytest
 from initializer import Settings
 from initializer.core.environment import Environment
 from initializer.http import gather
-from initializer.http.client import Transport
+from initializer.http.client import HttpClient
 from initializer.http.tls import Tls
 
 
@@ -18,15 +18,15 @@ def either_loop(request, monkeypatch) -> None:
 
 
 @pytest.fixture
-def connect() -> Iterator[Callable[..., Transport]]:
+def connect() -> Iterator[Callable[..., HttpClient]]:
     """Makes a transport that sees only the given variables."""
-    made: list[Transport] = []
+    made: list[HttpClient] = []
 
     def make(
         variables: dict[str, object] | None = None, tls: Tls | None = None, **settings: float
-    ) -> Transport:
+    ) -> HttpClient:
         env = Environment({name: str(value) for name, value in (variables or {}).items()})
-        made.append(Transport(env, Settings(**settings), tls or Tls.from_environment(env)))
+        made.append(HttpClient(env, Settings(**settings), tls or Tls.from_environment(env)))
         return made[-1]
 
     yield make

@@ -102,9 +102,9 @@ def test_of_several_pairs_only_the_model_folder_is_held_to_the_servers_rules(fil
 
 
 def test_arranging_leaves_another_pairs_files_where_they_were_asked_for():
-    files = under("export", s.TRANSFORMER) | under("draft", s.TRANSFORMER)
-    result = examined(files, "vllm", SEVERAL | {"pairs": ("", "draft")})
-    assert (result.problems, result.files) == ([], s.TRANSFORMER | under("draft", s.TRANSFORMER))
+    files = under("export", s.TRANSFORMER) | under("editor", s.TRANSFORMER)
+    result = examined(files, "vllm", SEVERAL | {"pairs": ("", "editor")})
+    assert (result.problems, result.files) == ([], s.TRANSFORMER | under("editor", s.TRANSFORMER))
 
 
 def test_the_companions_of_a_lone_file():

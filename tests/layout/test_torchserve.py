@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from initializer.core.settings import Settings
 from initializer.formats.model_archive import files_named_by
-from initializer.formats.reading import Fault
+from initializer.formats.reading import FormatError
 from initializer.servers.torchserve import _read_properties
 from tests.layout import samples as s
 from tests.layout.formats.models import examined
@@ -117,6 +117,6 @@ def test_properties_are_read_back_however_they_are_spelt(values, separator, line
     | json_values("model")
 )
 def test_any_manifest_names_files_or_is_a_fault(model):
-    with contextlib.suppress(Fault):
+    with contextlib.suppress(FormatError):
         names = files_named_by(json.dumps({"model": model}).encode(), {"model.pt"})
         assert all(isinstance(name, str) for name in names)

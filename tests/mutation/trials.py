@@ -77,7 +77,7 @@ def deliver(files: Files, settings: Settings) -> Delivery:
     errors, warnings = (
         [f.message for f in plan.layout.findings if f.severity == s] for s in ("error", "warning")
     )
-    return Delivery({**published, **plan.writes}, tuple(plan.folders), errors, warnings)
+    return Delivery({**published, **plan.writes}, tuple(plan.directories), errors, warnings)
 
 
 def _tree(files: Files) -> layout.Tree:

@@ -5,7 +5,7 @@ import threading
 
 import pytest
 
-from initializer.sources.objectstore import in_parallel
+from initializer.sources.objectstore import map_in_parallel
 
 
 @pytest.mark.parametrize("allowed", [0, 1, 8])
@@ -19,4 +19,4 @@ def test_results_keep_their_order(monkeypatch: pytest.MonkeyPatch, allowed: int)
 
     monkeypatch.setattr(threading.Thread, "start", limited)
 
-    assert list(in_parallel(str, range(50), 8)) == [str(number) for number in range(50)]
+    assert list(map_in_parallel(str, range(50), 8)) == [str(number) for number in range(50)]

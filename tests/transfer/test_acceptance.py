@@ -12,7 +12,7 @@ from initializer.core.errors import Corrupt
 from initializer.core.retry import Retry
 from initializer.core.types import Checksum, Entry
 from initializer.sources.base import Source
-from initializer.transfer.acceptance import Doubtful, verified
+from initializer.transfer.acceptance import WeakChecksumMismatch, verified
 from initializer.transfer.download import Download
 from initializer.transfer.progress import Progress
 from tests.support.command import Exit, manifest_files, tree
@@ -150,12 +150,12 @@ VERDICTS = {
     "a-hint-cannot-overrule": ([UNMARKED], [TRUE_HINT], Corrupt),
     "a-hint-beside-a-checksum-is-ignored": ([FALSE_HINT, CRC], [], "crc32"),
     "listing-and-reply-both-count": ([Checksum("sha256", bytes(32)), CRC], [], Corrupt),
-    "only-hints": ([FALSE_HINT], [], Doubtful),
+    "only-hints": ([FALSE_HINT], [], WeakChecksumMismatch),
 }
 
 
-@pytest.mark.parametrize(("offered", "others", "verdict"), VERDICTS.values(), ids=VERDICTS)
-def test_the_verdict(tmp_path: Path, offered: list[Checksum], others: list[Checksum], verdict) -> None:
+@pytest.mark.parametrize(("offered", "others", "expected"), VERDICTS.values(), ids=VERDICTS)
+def test_the_verdict(tmp_path: Path, offered: list[Checksum], others: list[Checksum], expected) -> None:
     class Store(Source):
         snapshot = open = None
 
@@ -174,4 +174,4 @@ def test_the_verdict(tmp_path: Path, offered: list[Checksum], others: list[Check
     except Corrupt as error:
         outcome = type(error)
 
-    assert outcome == verdict
+    assert outcome == expected

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from initializer.fs.staging import StagedFile
 from initializer.fs.work_area import WorkArea
-from initializer.transfer.resume import Ledger
+from initializer.transfer.resume import ResumeLog
 from tests.support.samples import noise
 
 CONTENT = noise(1000)
@@ -22,7 +22,7 @@ def staged(tmp_path: Path) -> Path:
     """A file of which a killed run had noted two ranges."""
     file = tmp_path / ("a" * 32)
     file.write_bytes(CONTENT)
-    with contextlib.closing(Ledger(WorkArea(str(tmp_path)))) as ledger:
+    with contextlib.closing(ResumeLog(WorkArea(str(tmp_path)))) as ledger:
         late, early = ledger.new_span(str(file), 600, "crc64nvme"), ledger.new_span(str(file), 0, "crc32")
         early.extend(CONTENT[:100])
         late.extend(CONTENT[600:])
@@ -38,7 +38,7 @@ def staged(tmp_path: Path) -> Path:
 
 
 def recovered(file: Path) -> tuple[list[tuple[int, int]], StagedFile | None]:
-    with contextlib.closing(Ledger(WorkArea(str(file.parent)))) as ledger, file.open("rb") as opened:
+    with contextlib.closing(ResumeLog(WorkArea(str(file.parent)))) as ledger, file.open("rb") as opened:
         return list(ledger.take_spans(str(file), opened.fileno())), ledger.take_finished(str(file), md5=True)
 
 
@@ -64,7 +64,7 @@ def test_bytes_that_never_reached_the_disk_are_not_counted(staged: Path) -> None
 def test_a_record_cut_short_does_not_spoil_later_ones(staged: Path) -> None:
     for name in ("spans", "finished"):
         os.truncate(staged.parent / name, (staged.parent / name).stat().st_size - 3)
-    with contextlib.closing(Ledger(WorkArea(str(staged.parent)))) as ledger:
+    with contextlib.closing(ResumeLog(WorkArea(str(staged.parent)))) as ledger:
         span = ledger.new_span(str(staged), 300, "crc32c")
         span.extend(CONTENT[300:400])
         span.save()

@@ -20,7 +20,7 @@ from tests.support.samples import MIB, digests, noise
 from tests.support.tools import wait_until
 
 ONE_CORE = ("taskset", "--cpu-list", str(min(os.sched_getaffinity(0))))
-# The verdict would otherwise depend on how fast this machine's proxy is.
+# The report would otherwise depend on how fast this machine's proxy is.
 NEVER_BEHIND = (
     *(*ONE_CORE, sys.executable, "-c"),
     "from initializer import cli; from initializer.transfer.pace import Pace;"
@@ -50,9 +50,9 @@ def test_the_pace_holds_only_while_bytes_keep_the_core_busy(monkeypatch, interva
         pace = Pace(lambda: now[2] * MIB)
         for interval in intervals:
             now = [total + more for total, more in zip(now, interval, strict=True)]
-            verdict = pace.keeps_up()
+            report = pace.keeps_up()
 
-    assert verdict == keeps_up
+    assert report == keeps_up
 
 
 @pytest.mark.parametrize("busy_seconds", [0, 0.5, 60])

@@ -13,9 +13,9 @@ from initializer.commands.watch.record import RECORD, write_document
 from initializer.core import documents, paths
 from initializer.core.manifest import FileRecord, Manifest, model_digest
 from initializer.fs import publish
-from initializer.fs.directory import Folder
+from initializer.fs.directory import Directory
 from initializer.fs.files import read_descriptor, sha256_of, sha256_of_chunks
-from initializer.fs.previous import Published
+from initializer.fs.previous import PreviousModel
 from initializer.fs.staging import StagedFile, StagedTree
 from initializer.fs.work_area import sync_all
 from initializer.fs.workspace import Workspace
@@ -46,7 +46,7 @@ def save(workspace: Workspace, accepted: str, current: Manifest, new: Manifest) 
     leaving, kept = _contents(current) - _contents(new), []
     for file in manifest.files:
         if (file.path, file.sha256) in leaving and not file.link and _is_there(dest, file):
-            second = area.name_of(workspace.made_files.second_name(dest, file.path))
+            second = area.name_of(workspace.generated_files.second_name(dest, file.path))
             assert second
             dest.remove(name := _name_of(file))
             area.rename(second, dest, name)
@@ -54,7 +54,7 @@ def save(workspace: Workspace, accepted: str, current: Manifest, new: Manifest) 
     sync_all(dest, [*kept, ""])
 
 
-def restore(workspace: Workspace, current: Published, manifest: Manifest) -> publish.Update:
+def restore(workspace: Workspace, current: PreviousModel, manifest: Manifest) -> publish.Update:
     """Prepare the update that puts the backup's `manifest` and its files back. It needs no network."""
     dest, tree, wanted = workspace.dest, StagedTree(), _contents(manifest)
     in_place = {
@@ -69,18 +69,18 @@ def restore(workspace: Workspace, current: Published, manifest: Manifest) -> pub
         tree.files[file.path] = StagedFile(
             location, file.size, file.sha256, file.verified_by, link=file.link, holder=dest
         )
-    tree.folders = set(_made_directories(manifest))
+    tree.directories = set(_made_directories(manifest))
     hiding = leftovers.find(dest, tree.files, manifest.layout) - {file.path for file in current.files()}
     return publish.prepare(workspace, tree, manifest, current, hiding)
 
 
-def remove(dest: Folder) -> None:
+def remove(dest: Directory) -> None:
     names = [name for name, _ in dest.scan() if name.startswith(_PREFIX)]
     for name in sorted(names, key=_MANIFEST.__eq__):
         dest.remove(name)
 
 
-def read_manifest(dest: Folder, digest: str) -> Manifest:
+def read_manifest(dest: Directory, digest: str) -> Manifest:
     """The backup's manifest. It is checked, as anybody on the volume may have written it."""
     try:
         with open(dest.open_file(_MANIFEST), "rb") as stream:
@@ -106,12 +106,12 @@ def _name_of(file: FileRecord) -> str:
     return _PREFIX + hashlib.sha256(f"{file.sha256}  {file.path}".encode()).hexdigest()[:32]
 
 
-def _is_there(dest: Folder, file: FileRecord) -> bool:
+def _is_there(dest: Directory, file: FileRecord) -> bool:
     status = dest.status(file.path)
     return status is not None and stat.S_ISREG(status.st_mode) and status.st_size == file.size
 
 
-def _sha256(dest: Folder, location: str, file: FileRecord) -> str | None:
+def _sha256(dest: Directory, location: str, file: FileRecord) -> str | None:
     try:
         return (
             sha256_of(location) if file.link else sha256_of_chunks(read_descriptor(dest.open_file(location)))

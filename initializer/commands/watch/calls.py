@@ -60,7 +60,7 @@ def _spelled_anew(directory: str) -> str:
 
 def models_in(server: str, manifest: Manifest, default_name: str) -> dict[str, Model]:
     """The models that this server finds in DEST, by name."""
-    directories = _folders(server, manifest, default_name)
+    directories = _directories(server, manifest, default_name)
     wanted, digests = set(directories.values()), defaultdict[str, "hashlib._Hash"](hashlib.sha256)
     for file in manifest.files:
         for directory in wanted.intersection((file.path, *paths.parents(file.path), "")):
@@ -68,18 +68,18 @@ def models_in(server: str, manifest: Manifest, default_name: str) -> dict[str, M
     return {name: Model(path, digests[path].hexdigest()) for name, path in directories.items()}
 
 
-def _folders(server: str, manifest: Manifest, default_name: str) -> dict[str, str]:
-    """Return each model's folder by its name. "" is DEST itself."""
+def _directories(server: str, manifest: Manifest, default_name: str) -> dict[str, str]:
+    """Return each model's directory by its name. "" is DEST itself."""
     if server == "vllm":
         configs = (file.path.rpartition("/") for file in manifest.files)
         return {
-            os.path.basename(folder) or default_name: folder
-            for folder, _, name in configs
+            os.path.basename(directory) or default_name: directory
+            for directory, _, name in configs
             if name == _ADAPTER_CONFIG
         }
-    folders: dict[str, str] = {}
+    directories: dict[str, str] = {}
     for model in manifest.layout.models:
-        # MLServer's versions of one name lie in several folders, and one call loads them all.
-        folder = "" if model.path == "." or model.name in folders else model.path
-        folders[model.name] = folder
-    return folders or {default_name: ""}
+        # MLServer's versions of one name lie in several directories, and one call loads them all.
+        directory = "" if model.path == "." or model.name in directories else model.path
+        directories[model.name] = directory
+    return directories or {default_name: ""}

@@ -16,17 +16,17 @@ from initializer.core import paths
 from initializer.core.errors import BadDestination, InitializerError
 from initializer.core.log import log
 from initializer.core.manifest import FileRecord, Manifest, read_manifest
-from initializer.core.text import some_of
-from initializer.fs.directory import Folder
+from initializer.core.text import abbreviate_list
+from initializer.fs.directory import Directory
 from initializer.fs.files import reporting_volume_errors
-from initializer.fs.mounts import roots_of
-from initializer.fs.previous import Published
+from initializer.fs.mounts import group_by_target
+from initializer.fs.previous import PreviousModel
 from initializer.fs.workspace import Workspace
 from initializer.pipeline.assembly import Outcome
 from initializer.pipeline.job import Job
 from initializer.pipeline.leftovers import hiding_files
 from initializer.pipeline.publishing import publish_all
-from initializer.pipeline.setup import Root
+from initializer.pipeline.setup import Target
 
 
 class _KeepDownloads(Exception):
@@ -39,7 +39,7 @@ class Destination:
     def __init__(self, job: Job) -> None:
         self._settings = job.settings
         self._expectations = Expectations(job)
-        (self.root,) = roots_of([("", job.destinations[0])])
+        (self.root,) = group_by_target([("", job.destinations[0])])
         self.manifest: Manifest | None = None
         self.record = Record()
         # Why a server must not be started on DEST. None if it may be.
@@ -75,13 +75,13 @@ class Destination:
     def refresh(self) -> None:
         """Finish or undo an interrupted update, and check the model. If nothing has changed, only stat it."""
         if (stamp := self._stamp([RECORD])) != self._record_stamp:
-            with contextlib.suppress(OSError), Folder.open(self.root) as dest:
+            with contextlib.suppress(OSError), Directory.open(self.root) as dest:
                 self.record, self._record_stamp = read_record(dest), stamp
         if self._stamp_model() == self._model_stamp:
             return
         try:
             with self._workspace() as workspace:
-                published = Published(workspace, self._settings)
+                published = PreviousModel(workspace, self._settings)
                 self.manifest = published.manifest
                 stamp = self._stamp_model()
                 damaged = [file.path for file in published.files() if not self._is_intact(published, file)]
@@ -100,7 +100,7 @@ class Destination:
             self._model_stamp = stamp
             self._judge([*found.missing, *found.changed])
 
-    def _is_intact(self, published: Published, file: FileRecord) -> bool:
+    def _is_intact(self, published: PreviousModel, file: FileRecord) -> bool:
         if file.link:  # What it leads to is the source, which may change.
             return os.path.islink(f"{self.root}/{file.path}")
         # A server that imports the model's code rewrites these.
@@ -114,11 +114,13 @@ class Destination:
             log.info("the model in %s does not count as ready: %s", self.root, objection)
         elif damaged:
             self.fault = "damaged"
-            log.info("files in %s are missing or have changed: %s", self.root, some_of(damaged))
+            log.info("files in %s are missing or have changed: %s", self.root, abbreviate_list(damaged))
         elif hiding := self._hiding_files():
             self.fault = "damaged"
             log.info(
-                "other files in %s would be loaded in place of the model: %s", self.root, some_of(hiding)
+                "other files in %s would be loaded in place of the model: %s",
+                self.root,
+                abbreviate_list(hiding),
             )
         else:
             self.fault = None
@@ -133,7 +135,7 @@ class Destination:
             return None
         return self._expectations.objection_to(manifest, self.record)
 
-    def publish(self, root: Root, outcome: Outcome, models: tuple[str, ...]) -> None:
+    def publish(self, root: Target, outcome: Outcome, models: tuple[str, ...]) -> None:
         """Publish a prepared model. All that a restart needs is on the disk before the model changes."""
         workspace, old, new = root.destination.workspace, root.destination.old, outcome.manifest
         assert new
@@ -199,7 +201,7 @@ class Destination:
                 manifest = backup.read_manifest(workspace.dest, accepted)
                 if objection := self._objection_to(manifest):
                     raise backup.Lost(objection)
-                update = backup.restore(workspace, Published(workspace, self._settings), manifest)
+                update = backup.restore(workspace, PreviousModel(workspace, self._settings), manifest)
             except backup.Lost as lost:
                 self._write(workspace, replace(self.record, accepted=None, refused=None))
                 backup.remove(workspace.dest)

@@ -13,9 +13,9 @@ from urllib.parse import unquote, urlsplit
 from initializer.commands.watch.calls import Call
 from initializer.core.environment import Environment
 from initializer.core.errors import BadConfig, InitializerError
-from initializer.core.log import entered, hide, scrub
+from initializer.core.log import parse_user_url, redact, register_secret
 from initializer.core.urls import Url
-from initializer.http.client import Transport, basic_auth, origin_of
+from initializer.http.client import HttpClient, basic_auth, origin_of
 from initializer.http.tls import Tls
 from initializer.pipeline.job import Job
 
@@ -42,7 +42,7 @@ class Answer(NamedTuple):
 class Endpoint:
     def __init__(self, job: Job, address: str) -> None:
         self._job = job
-        self._url = entered(address)
+        self._url = parse_user_url(address)
         try:
             self.origin = origin_of(self._url)
         except BadConfig as error:
@@ -50,14 +50,16 @@ class Endpoint:
         parts = urlsplit(self._url.reveal())
         self.is_bare = not parts.path.strip("/") and not parts.query
         if parts.path.strip("/") or parts.fragment:
-            hide(str(self._url), lasting=True)  # The transport's own messages name the whole address.
+            register_secret(
+                str(self._url), lasting=True
+            )  # The transport's own messages name the whole address.
         pieces = (parts.path, *re.split("[/&=]", f"{parts.path}/{parts.query}"))
         spellings = {text for piece in pieces for text in (piece, unquote(piece)) if len(text) >= _MIN_SECRET}
         self._secrets = sorted(spellings, key=len, reverse=True)
         self._headers = {"content-type": "application/json"}
         if parts.password:
             user, password = unquote(parts.username or ""), unquote(parts.password)
-            hide(password, lasting=True)
+            register_secret(password, lasting=True)
             self._headers["authorization"] = basic_auth(user, password) if user else f"Bearer {password}"
 
     def post(self, call: Call) -> Answer:
@@ -68,7 +70,7 @@ class Endpoint:
                 response = transport.request(
                     "POST", self._url_of(call.path), self._headers, body, follow_redirects=False
                 )
-                detail = scrub(_summary(response.error_text()))
+                detail = redact(_summary(response.error_text()))
         except InitializerError as error:
             if not was_closed and self._is_port_closed(after=_SECONDS_TO_CLOSE):
                 return Answer(None, f"{self.origin} stopped running before it answered", crashed=True)
@@ -104,12 +106,12 @@ class Endpoint:
         return Url(self._url.reveal().rstrip("/") + path) if path else self._url
 
     @contextlib.contextmanager
-    def _transport(self, read_timeout: float) -> Iterator[Transport]:
+    def _transport(self, read_timeout: float) -> Iterator[HttpClient]:
         # The server is usually in this pod, which the store's proxy cannot reach.
         proxies = Environment({}) if self.origin.host in _LOOPBACK else self._job.env
         settings = replace(self._job.settings, read_timeout=read_timeout)
         with contextlib.closing(
-            Transport(proxies, settings, Tls.from_environment(self._job.env))
+            HttpClient(proxies, settings, Tls.from_environment(self._job.env))
         ) as transport:
             yield transport
 

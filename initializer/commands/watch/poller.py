@@ -11,7 +11,7 @@ from initializer.pipeline.setup import Run, open_run
 from initializer.pipeline.uploads import is_incidental
 
 
-class Sighting(NamedTuple):
+class PollResult(NamedTuple):
     # Equal ones mean the same files. None if the store gives no versions.
     fingerprint: str | None
     # The part of it that a manifest stores for the source.
@@ -22,7 +22,7 @@ class Sighting(NamedTuple):
     may_be_uploading: bool
 
 
-class Lookout:
+class Poller:
     """Keeps its connections and credentials between rounds, so that an idle one costs only the listing."""
 
     def __init__(self, job: Job) -> None:
@@ -32,7 +32,7 @@ class Lookout:
         # The files that a single one refers to. Only a download can find them, as it has to read that file.
         self.companions: tuple[str, ...] = ()
 
-    def look(self) -> Sighting:
+    def look(self) -> PollResult:
         settings = self._job.settings
         run = self._run = self._run or self._stack.enter_context(open_run(self._job, "scratch"))
         (root,), (selection,) = run.roots, run.roots[0].selections
@@ -51,7 +51,7 @@ class Lookout:
         for item in selection.items:
             if not is_incidental(item.path):
                 essentials.update(ascii((item.name, item.path)).encode())
-        sighting = Sighting(fingerprints.of_sources(run, root), files, essentials.hexdigest(), not is_whole)
+        sighting = PollResult(fingerprints.of_sources(run, root), files, essentials.hexdigest(), not is_whole)
         # An alias, a lock, a signature or a key can move too, and each is read when a run opens.
         if selection.located.name or run.requirements.lock or run.requirements.signers:
             self.start_afresh()

@@ -9,7 +9,7 @@ from typing import Literal
 from initializer.core import documents, paths
 from initializer.core.log import log
 from initializer.core.manifest import Manifest
-from initializer.fs.directory import Folder
+from initializer.fs.directory import Directory
 from initializer.fs.workspace import Workspace
 
 RECORD = paths.WATCH
@@ -44,7 +44,7 @@ class Record:
     checked: tuple[str, ...] = ()
 
 
-def read_record(dest: Folder) -> Record:
+def read_record(dest: Directory) -> Record:
     """A record that cannot be read counts as empty, so that it never stops updates."""
     try:
         with open(dest.open_file(RECORD), "rb") as file:
@@ -68,7 +68,7 @@ def write_document(workspace: Workspace, name: str, document: object) -> None:
     area, dest = workspace.area, workspace.dest
     area.write_text(_TEMPORARY, documents.encode(document))
     area.sync(_TEMPORARY)
-    if dest.is_folder(name):
+    if dest.is_directory(name):
         dest.remove(name)
     area.rename(_TEMPORARY, dest, name)
     dest.sync()

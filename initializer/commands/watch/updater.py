@@ -9,7 +9,7 @@ from initializer.commands.watch.backoff import Backoff
 from initializer.commands.watch.destination import Destination
 from initializer.commands.watch.failures import Failures
 from initializer.commands.watch.notifier import Notifier
-from initializer.commands.watch.poller import Lookout, Sighting
+from initializer.commands.watch.poller import Poller, PollResult
 from initializer.commands.watch.record import Version
 from initializer.commands.watch.status import Reason, Status
 from initializer.core.errors import (
@@ -62,12 +62,12 @@ class Updater:
         self._job = replace(job, settings=replace(job.settings, wait=0.0), waits_for_uploads=False)
         self._dest, self._notifier, self._status = dest, notifier, status
         self._on_published = on_published
-        self._lookout = Lookout(self._job)
+        self._lookout = Poller(self._job)
         self._failures = Failures(status)
         self._is_first_round = True
         # Why DEST does not hold what the source does, as of the last round.
         self.behind: Reason | None = None
-        self._last_sighting: Sighting | None = None
+        self._last_sighting: PollResult | None = None
         # Fingerprints of the source: at the last try, and when it gave a refused version.
         self._tried: str | None = None
         self._refused: str | None = None
@@ -106,7 +106,7 @@ class Updater:
         max_pause = _MAX_PAUSE_AFTER_CRASH if crashed else _MAX_PAUSE_FOR_BAD_VERSION
         self._refusal_backoff.add_failure(first_pause, max_pause)
 
-    def _follow(self, sighting: Sighting) -> Reason | None:
+    def _follow(self, sighting: PollResult) -> Reason | None:
         """Return why DEST stays behind the source, if it does."""
         seen, published = sighting.fingerprint, self._published
         held_still, self._last_sighting = self._has_held_still(sighting), sighting
@@ -136,7 +136,7 @@ class Updater:
         self._failure_backoff = Backoff()
         return None
 
-    def _has_held_still(self, sighting: Sighting) -> bool:
+    def _has_held_still(self, sighting: PollResult) -> bool:
         """A log that grows holds back no new model, but is no reason for an update either."""
         if not (last := self._last_sighting):
             return False
@@ -157,7 +157,7 @@ class Updater:
             return interval, _MAX_PAUSE_FOR_BAD_VERSION
         return interval, _MAX_PAUSE
 
-    def _update(self, sighting: Sighting) -> None:
+    def _update(self, sighting: PollResult) -> None:
         started, before = time.monotonic(), self._dest.model
         self._lookout.start_afresh()
         fingerprint, manifest = self._job.carry_out(lambda job: self._download(job, sighting))
@@ -170,7 +170,7 @@ class Updater:
             self._refusal_backoff = Backoff()
         self._published = _Published(fingerprint, sighting.essentials, manifest.digest)
 
-    def _download(self, job: Job, sighting: Sighting) -> tuple[str | None, Manifest]:
+    def _download(self, job: Job, sighting: PollResult) -> tuple[str | None, Manifest]:
         """An ordinary run. Return the source's fingerprint as the run saw it, and the manifest."""
         with open_run(job, "live") as run:
             (root,) = run.roots
@@ -190,7 +190,7 @@ class Updater:
             self._dest.publish(root, outcome, self._notifier.models)
         return fingerprint, outcome.manifest
 
-    def _require_same_listing(self, sighting: Sighting) -> None:
+    def _require_same_listing(self, sighting: PollResult) -> None:
         """A run can take files that no listing shows, so only a second listing proves a change."""
         if self._lookout.look().essentials != sighting.essentials:
             raise UploadInProgress("the source changed during the download")

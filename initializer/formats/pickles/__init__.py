@@ -5,9 +5,9 @@ import re
 from typing import BinaryIO
 
 from initializer.core.layout import Serialiser
-from initializer.core.text import some_of
+from initializer.core.text import abbreviate_list
 from initializer.formats.pickles.machine import Scan, walk
-from initializer.formats.reading import Budget, Fault, Open, OtherKind, Reader, Severity, Unchecked
+from initializer.formats.reading import FormatError, Open, OtherKind, ReadBudget, Reader, Severity, Unchecked
 from initializer.formats.streams import compression_of, inflated
 
 _SCRIPTS = ("__main__", "__mp_main__")
@@ -22,9 +22,9 @@ _LIBRARIES = (
     "cloudpickle",
     "__main__",
 )
-_MOST_MODULES = 64
+_MAX_MODULES = 64
 # An opcode takes 2 or 3 microseconds.
-_USUAL_STEPS, _MOST_STEPS = 200_000, 1_500_000
+_USUAL_STEPS, _MAX_STEPS = 200_000, 1_500_000
 _TAIL = 64 * 1024
 _VERSION = r"\d{1,4}\.\d{1,4}(?:\.\d{1,4}|\.?(?:dev|rc|post|a|b)\d{1,4}){0,4}"
 _VERSION_IN_BYTES = re.compile(rb"_sklearn_version.{1,20}?(%b)" % _VERSION.encode(), re.DOTALL)
@@ -35,23 +35,23 @@ def read(reader: Reader) -> None:
     # The last opcode is STOP. Loaders ignore what follows it, so another end only calls for a longer look.
     ends_well = compression or reader.tail(256).rstrip(b"\0 \r\n").endswith(b".")
     reader.seek(0)
-    reader.budget.steps = _USUAL_STEPS if ends_well else _MOST_STEPS
+    reader.budget.steps = _USUAL_STEPS if ends_well else _MAX_STEPS
     content = _content(reader, compression)
     try:
         walk(content, scan, reader.budget)
-    except Fault:
+    except FormatError:
         if scan.protocol is None and not scan.calls_something and not compression:
             raise OtherKind from None
         raise
     except Unchecked:
         refuse_script_imports(scan)
         if not ends_well:
-            raise Fault("truncated", "does not end as a pickle does", severity="warning") from None
+            raise FormatError("truncated", "does not end as a pickle does", severity="warning") from None
         raise
     refuse_script_imports(scan)
     try:
         content.read(1)
-    except Fault as fault:
+    except FormatError as fault:
         # joblib does not miss a checksum that was cut off.
         if fault.code == "too-long":
             raise
@@ -62,23 +62,23 @@ def refuse_script_imports(scan: Scan, severity: Severity = "error") -> None:
     if any(imported.module.partition(".")[0] == "dill" for imported in scan.imports):
         return
     if names := sorted(str(imported) for imported in scan.imports if imported.module in _SCRIPTS):
-        detail = f"refers to a class or function of the script that saved it ({some_of(names, 3)})"
+        detail = f"refers to a class or function of the script that saved it ({abbreviate_list(names, 3)})"
         fix = "move that code into a module that the server can import, or save the model with cloudpickle."
-        raise Fault("needs-training-script", detail, fix, severity)
+        raise FormatError("needs-training-script", detail, fix, severity)
 
 
 def describe(path: str, size: int, open: Open, budget_bytes: int) -> Serialiser:
     """What wrote a pickle, as far as about `budget_bytes` of its opcodes show."""
     scan, compression = Scan(), None
-    with contextlib.suppress(OSError, Fault), open(path) as file:
+    with contextlib.suppress(OSError, FormatError), open(path) as file:
         reader = Reader(path, size, file)
-        reader.budget = Budget(min(budget_bytes // 8, _MOST_STEPS), budget_bytes)
+        reader.budget = ReadBudget(min(budget_bytes // 8, _MAX_STEPS), budget_bytes)
         compression = compression_of(reader.head)
         try:
             walk(_content(reader, compression), scan, reader.budget)
         except Unchecked:
             # An estimator's version follows its other attributes, and so ends the file.
-            reader.budget = Budget()
+            reader.budget = ReadBudget()
             if not compression and (match := _VERSION_IN_BYTES.search(reader.tail(_TAIL))):
                 scan.scikit_learn = scan.scikit_learn or match[1].decode()
     modules = {i.module for i in scan.imports if i.module.partition(".")[0] in _LIBRARIES}
@@ -90,7 +90,7 @@ def describe(path: str, size: int, open: Open, budget_bytes: int) -> Serialiser:
         joblib="<0.10" if compression == "zfile" else _joblib_release(scan),
         scikit_learn=version[0] if version else None,
         numpy=_numpy_generation(modules),
-        modules=tuple(sorted(modules)[:_MOST_MODULES]),
+        modules=tuple(sorted(modules)[:_MAX_MODULES]),
     )
 
 

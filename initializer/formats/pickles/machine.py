@@ -10,7 +10,7 @@ from pickletools import OpcodeInfo, markobject
 from typing import BinaryIO
 
 from initializer.formats.pickles.memory import Memo, Stack
-from initializer.formats.pickles.opcodes import LONGEST_KEPT, Opcodes, invalid, memo_index
+from initializer.formats.pickles.opcodes import MAX_KEPT, Opcodes, invalid, memo_index
 from initializer.formats.pickles.values import (
     WRAPPER_KEYS,
     ArrayWrapper,
@@ -22,14 +22,14 @@ from initializer.formats.pickles.values import (
     storage_of,
     tuple_item,
 )
-from initializer.formats.reading import Budget, Unchecked
+from initializer.formats.reading import ReadBudget, Unchecked
 
 # Stands for a name that the pickle computes.
 UNREADABLE = "?"
 _VERSION_KEY = "_sklearn_version"
-_MOST_IMPORTS = 2000
-_MOST_STORAGES = 100_000
-_LONGEST_TUPLE = 16
+_MAX_IMPORTS = 2000
+_MAX_STORAGES = 100_000
+_MAX_TUPLE = 16
 _CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False}
 _DTYPE = Import("numpy", "dtype")
 
@@ -48,7 +48,7 @@ class Scan:
     storages: dict[str, int] = field(default_factory=dict)
 
 
-def walk(file: BinaryIO, scan: Scan, budget: Budget, *, as_joblib: bool = True) -> None:
+def walk(file: BinaryIO, scan: Scan, budget: ReadBudget, *, as_joblib: bool = True) -> None:
     """Read one pickle from the file's position. Only joblib's loader knows to step over raw arrays."""
     _Machine(file, scan, budget, as_joblib).run()
 
@@ -56,7 +56,7 @@ def walk(file: BinaryIO, scan: Scan, budget: Budget, *, as_joblib: bool = True) 
 class _Machine:
     """An opcode with no entry in _HANDLERS only moves opaque values."""
 
-    def __init__(self, file: BinaryIO, scan: Scan, budget: Budget, as_joblib: bool) -> None:
+    def __init__(self, file: BinaryIO, scan: Scan, budget: ReadBudget, as_joblib: bool) -> None:
         self._file, self._scan, self._budget, self._as_joblib = file, scan, budget, as_joblib
         self._opcodes = Opcodes(file, budget)
         self._stack, self._memo = Stack(), Memo({*WRAPPER_KEYS, _VERSION_KEY, "storage"})
@@ -103,14 +103,14 @@ class _Machine:
 
     def _text(self, opcode: OpcodeInfo, argument: bytes) -> None:
         # Protocol 0 has escapes, and Python 2's strings have no set encoding. ASCII is the same in all.
-        if len(argument) == LONGEST_KEPT or not argument.isascii() or b"\\" in argument:
+        if len(argument) == MAX_KEPT or not argument.isascii() or b"\\" in argument:
             self._stack.push(Opaque.ANYTHING)
         else:
             self._stack.push((argument[1:-1] if opcode.name == "STRING" else argument).decode())
 
     def _tuple(self, opcode: OpcodeInfo, _: object) -> None:
         items = self._operands(opcode)
-        self._stack.push(tuple(map(tuple_item, items)) if len(items) <= _LONGEST_TUPLE else Opaque.OBJECT)
+        self._stack.push(tuple(map(tuple_item, items)) if len(items) <= _MAX_TUPLE else Opaque.OBJECT)
 
     def _dict(self, *_: object) -> None:
         self._stack.push({})
@@ -172,7 +172,7 @@ class _Machine:
         if module.split() != [module]:
             raise invalid("it imports something that is not a name")
         self._scan.imports.add(imported := Import(module, name))
-        if len(self._scan.imports) > _MOST_IMPORTS:
+        if len(self._scan.imports) > _MAX_IMPORTS:
             raise Unchecked("it imports too many names")
         self._push(imported)
 
@@ -221,7 +221,7 @@ class _Machine:
 
     def _persistent_id(self, *_: object) -> None:
         (identity,) = self._stack.pop(1)
-        if len(self._scan.storages) < _MOST_STORAGES:
+        if len(self._scan.storages) < _MAX_STORAGES:
             self._scan.storages |= storage_of(identity)
         self._stack.push(Opaque.ANYTHING)
 

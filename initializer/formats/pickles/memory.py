@@ -9,7 +9,7 @@ from initializer.formats.reading import Unchecked
 # Picklers work in batches of 1,000 items, so only a very long tuple goes deeper than this.
 _DEEPEST_FOLLOWED = 16_000
 _DEEPEST = 1_000_000
-_MOST_STORED = 24_000
+_MAX_STORED = 24_000
 _LATEST_KEPT = 2000
 
 
@@ -77,7 +77,7 @@ class Memo:
         else:
             index, self._next_index = self._next_index, self._next_index + 1
         self._values[index] = value
-        if len(self._values) > _MOST_STORED:
+        if len(self._values) > _MAX_STORED:
             self._forget()
 
     def get(self, index: int) -> object:
@@ -87,12 +87,12 @@ class Memo:
 
     def _forget(self) -> None:
         self._has_forgotten = True
-        for index, value in list(islice(self._values.items(), _MOST_STORED - _LATEST_KEPT)):
+        for index, value in list(islice(self._values.items(), _MAX_STORED - _LATEST_KEPT)):
             if isinstance(value, dict):
                 value[Opaque.ANYTHING] = None
             if not (
                 value in self._kept_strings if isinstance(value, str) else isinstance(value, Import | Dtype)
             ):
                 del self._values[index]
-        if len(self._values) > _MOST_STORED * 3 // 4:
+        if len(self._values) > _MAX_STORED * 3 // 4:
             raise Unchecked("it holds too many types")

@@ -6,18 +6,18 @@ import re
 from collections.abc import Iterator
 from typing import BinaryIO
 
-from initializer.formats.reading import Budget, Fault, Unchecked
+from initializer.formats.reading import FormatError, ReadBudget, Unchecked
 
 # An argument is cut to this many bytes. No name that a pickle imports is this long.
-LONGEST_KEPT = 256
-_LARGEST_FILE = 2**42
+MAX_KEPT = 256
+_MAX_FILE = 2**42
 _BY_BYTE = {opcode.code.encode("latin-1"): opcode for opcode in pickletools.opcodes}
 # How many bytes give an argument's length, by pickletools' constants for them.
 _LENGTH_WIDTHS = {-2: 1, -3: 4, -4: 4, -5: 8}
 _HIGHEST_PROTOCOL = 5
 
 
-class NoPickle(Fault):
+class NoPickle(FormatError):
     """The opcodes stop making sense. Any other Fault comes from the archive or stream that holds them."""
 
 
@@ -26,14 +26,14 @@ def invalid(reason: str) -> NoPickle:
 
 
 class Opcodes:
-    def __init__(self, file: BinaryIO, budget: Budget) -> None:
+    def __init__(self, file: BinaryIO, budget: ReadBudget) -> None:
         self._file, self._budget = file, budget
         self._position = self._frame_end = 0
         # GLOBAL and INST have two arguments. This is the second of the latest such opcode.
         self.second_line = b""
 
     def __iter__(self) -> Iterator[tuple[pickletools.OpcodeInfo, bytes]]:
-        """Each opcode with its argument. One of LONGEST_KEPT bytes may have been longer."""
+        """Each opcode with its argument. One of MAX_KEPT bytes may have been longer."""
         while True:
             self._budget.step()
             start = self._position
@@ -55,7 +55,7 @@ class Opcodes:
 
     def leave_frame(self) -> None:
         """For bytes that are read from the file itself, which an unpickler reads a whole frame ahead."""
-        if self._frame_end > _LARGEST_FILE:
+        if self._frame_end > _MAX_FILE:
             raise _no_end()
         if self._position < self._frame_end:
             raise Unchecked("a frame holds what must come after it")
@@ -68,7 +68,7 @@ class Opcodes:
         return data
 
     def skip(self, count: int) -> None:
-        if count > _LARGEST_FILE:
+        if count > _MAX_FILE:
             raise _no_end()
         if count:
             self._budget.jump(count)
@@ -77,7 +77,7 @@ class Opcodes:
             self.take(1)
 
     def _line(self) -> bytes:
-        first = piece = self._file.readline(LONGEST_KEPT)
+        first = piece = self._file.readline(MAX_KEPT)
         self._position += len(piece)
         while not piece.endswith(b"\n"):
             self._budget.step(16)
@@ -91,7 +91,7 @@ class Opcodes:
             return self._line()
         if width < 0:
             width = int.from_bytes(self.take(_LENGTH_WIDTHS[width]), "little")
-        kept = self.take(min(width, LONGEST_KEPT))
+        kept = self.take(min(width, MAX_KEPT))
         self.skip(width - len(kept))
         return kept
 
@@ -99,7 +99,7 @@ class Opcodes:
 def memo_index(opcode: pickletools.OpcodeInfo, argument: bytes) -> int:
     if opcode.proto:
         return int.from_bytes(argument, "little")
-    if len(argument) == LONGEST_KEPT and re.fullmatch(rb"[\s\d_+-]*", argument):
+    if len(argument) == MAX_KEPT and re.fullmatch(rb"[\s\d_+-]*", argument):
         raise Unchecked("a memo index is too long")
     try:
         return int(argument.partition(b"\0")[0])
@@ -107,5 +107,5 @@ def memo_index(opcode: pickletools.OpcodeInfo, argument: bytes) -> int:
         raise invalid("a memo index is not a number") from None
 
 
-def _no_end() -> Fault:
+def _no_end() -> FormatError:
     return NoPickle("truncated", "does not end as a pickle does")

@@ -12,7 +12,7 @@ from initializer.formats.reading import Unchecked
 WRAPPER_KEYS = ("subclass", "shape", "order", "dtype", "allow_mmap", "numpy_array_alignment_bytes")
 # Bytes for each element, by the start of a PyTorch storage's name.
 _STORAGE_WIDTHS = {"Double": 8, "Long": 8, "Float": 4, "Int": 4, "Half": 2, "BFloat16": 2, "Short": 2}
-_LONGEST_TEXT_IN_A_TUPLE = 24
+_MAX_TEXT_IN_A_TUPLE = 24
 
 
 class Opaque(enum.Enum):
@@ -57,7 +57,7 @@ class RawArray(NamedTuple):
 
 def tuple_item(item: object) -> object:
     """What a tuple keeps of an item, so that no stand-in grows with the pickle."""
-    too_long = isinstance(item, str) and len(item) > _LONGEST_TEXT_IN_A_TUPLE
+    too_long = isinstance(item, str) and len(item) > _MAX_TEXT_IN_A_TUPLE
     return Opaque.ANYTHING if too_long or isinstance(item, tuple | dict | Dtype) else item
 
 

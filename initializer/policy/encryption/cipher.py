@@ -23,7 +23,7 @@ _KEY_BITS = {
     "A192CBC-HS384": 384,
     "A256CBC-HS512": 512,
 }
-_MOST_RECIPIENTS = 10
+_MAX_RECIPIENTS = 10
 _INFLATED_BLOCK = 2**20
 
 
@@ -43,7 +43,7 @@ def plaintext(envelope: Envelope, keys: Sequence[JWK], limit: int) -> Iterator[b
 
 
 def _content_key(envelope: Envelope, keys: Sequence[JWK]) -> tuple[dict[str, Any], bytes]:
-    recipients = [pair for pair in envelope.recipients[:_MOST_RECIPIENTS] if _is_supported(pair[0])]
+    recipients = [pair for pair in envelope.recipients[:_MAX_RECIPIENTS] if _is_supported(pair[0])]
     if not recipients:
         header = envelope.recipients[0][0] if envelope.recipients else {}
         uses = ", ".join(f"{name}={header[name]}" for name in ("alg", "enc", "zip", "crit") if name in header)

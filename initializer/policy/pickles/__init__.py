@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping
 
 from initializer.core.errors import UnsafeContent
-from initializer.core.text import some_of
+from initializer.core.text import abbreviate_list
 from initializer.formats import Open
 from initializer.policy.pickles.known import is_known
 from initializer.policy.pickles.search import Found, pickles_in
@@ -32,7 +32,7 @@ def _judge(found: Found, mode: str, extra_imports: frozenset[str]) -> None:
     refused = sorted(str(i) for i in found.imports if not is_known(i) and str(i) not in extra_imports)
     if mode == "known" and refused:
         raise UnsafeContent(
-            f"{place} holds a pickle that imports {some_of(refused)}, which --pickles known does not admit",
+            f"{place} holds a pickle that imports {abbreviate_list(refused)}, which --pickles known does not admit",
             f"add the names that you trust to --pickle-imports (STORAGE_PICKLE_IMPORTS); or {_SAFER}.",
         )
     if found.problem:

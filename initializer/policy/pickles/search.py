@@ -11,7 +11,7 @@ from initializer.formats.kinds import ZIP_SIGNATURE
 from initializer.formats.pickles.machine import Scan, walk
 from initializer.formats.pickles.opcodes import NoPickle
 from initializer.formats.pickles.values import Import
-from initializer.formats.reading import HEAD_SIZE, Budget, Fault, Unchecked
+from initializer.formats.reading import HEAD_SIZE, FormatError, ReadBudget, Unchecked
 
 _PICKLE_NAME = re.compile(
     r"(?!\._).*\.(?:pkl|pickle|joblib|dill)(?:\.(?:z|gz|bz2|xz|lzma|lz4|zst))?", re.IGNORECASE
@@ -34,11 +34,11 @@ class Found(NamedTuple):
 
 
 def pickles_in(path: str, size: int, file: BinaryIO) -> Iterator[Found]:
-    budget = Budget(_STEPS + _STEPS_PER_BYTE * size, _INFLATED + _INFLATED_PER_BYTE * size)
+    budget = ReadBudget(_STEPS + _STEPS_PER_BYTE * size, _INFLATED + _INFLATED_PER_BYTE * size)
     return _search(path, file, budget, 0)
 
 
-def _search(place: str, file: BinaryIO, budget: Budget, depth: int) -> Iterator[Found]:
+def _search(place: str, file: BinaryIO, budget: ReadBudget, depth: int) -> Iterator[Found]:
     """Loaders go by different signs, so a file is read in every way that one of them might read it."""
     is_named = bool(_PICKLE_NAME.fullmatch(posixpath.basename(place)))
     try:
@@ -61,11 +61,11 @@ def _search(place: str, file: BinaryIO, budget: Budget, depth: int) -> Iterator[
         if is_tar:
             for name, member in containers.tar_files(file, budget):
                 yield from _search(f"{place}/{name}", member, budget, depth + 1)
-    except (Fault, Unchecked) as error:
+    except (FormatError, Unchecked) as error:
         yield Found(place, problem=_problem(error))
 
 
-def _zip_files(file: BinaryIO, budget: Budget) -> Iterator[tuple[str, BinaryIO]]:
+def _zip_files(file: BinaryIO, budget: ReadBudget) -> Iterator[tuple[str, BinaryIO]]:
     archive = containers.open_zip(file)
     # In the order of the file, which may itself be a stream that is slow to rewind.
     for member in sorted(archive.infolist(), key=lambda member: member.header_offset):
@@ -81,7 +81,9 @@ def _after_numpy_header(head: bytes) -> int:
     return end + int.from_bytes(head[8:end], "little")
 
 
-def _pickles(place: str, file: BinaryIO, start: int, budget: Budget, *, is_expected: bool) -> Iterator[Found]:
+def _pickles(
+    place: str, file: BinaryIO, start: int, budget: ReadBudget, *, is_expected: bool
+) -> Iterator[Found]:
     """Those that follow one another from `start`, as in a legacy PyTorch file."""
     while True:
         budget.step(_STEPS_FOR_A_PICKLE)
@@ -89,7 +91,7 @@ def _pickles(place: str, file: BinaryIO, start: int, budget: Budget, *, is_expec
         scan = Scan()
         try:
             walk(file, scan, budget)
-        except (Fault, Unchecked) as error:
+        except (FormatError, Unchecked) as error:
             # Any bytes may begin like a pickle, as the line "cat" begins an import. Few go on to make a call.
             is_pickle = is_expected or scan.calls_something or (scan.protocol and scan.imports)
             if is_pickle or not isinstance(error, NoPickle):
@@ -105,7 +107,7 @@ def _pickles(place: str, file: BinaryIO, start: int, budget: Budget, *, is_expec
         start, is_expected = end, False
 
 
-def _without_joblib(place: str, file: BinaryIO, first: Scan, budget: Budget) -> Found:
+def _without_joblib(place: str, file: BinaryIO, first: Scan, budget: ReadBudget) -> Found:
     """`pickle.load` takes joblib's raw arrays for opcodes, so an array could hide a second pickle."""
     scan = Scan()
     with contextlib.suppress(NoPickle):
@@ -116,4 +118,4 @@ def _without_joblib(place: str, file: BinaryIO, first: Scan, budget: Budget) -> 
 
 
 def _problem(error: Exception) -> str:
-    return error.detail if isinstance(error, Fault) else f"cannot be read to its end ({error})"
+    return error.detail if isinstance(error, FormatError) else f"cannot be read to its end ({error})"

@@ -11,9 +11,9 @@ from initializer.core.errors import Mismatch
 _MEDIA_TYPE = "application/vnd.dev.sigstore.bundle"
 _PAYLOAD_TYPE = "application/vnd.in-toto+json"
 # A real bundle is a few dozen values around one long string. Millions of `[]` would exhaust memory.
-_MOST_VALUES = 2000
-_MOST_SIGNATURES = 16
-_MOST_CERTIFICATES = 16
+_MAX_VALUES = 2000
+_MAX_SIGNATURES = 16
+_MAX_CERTIFICATES = 16
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class SignedPayload:
 
 
 def read_bundle(data: bytes) -> SignedPayload:
-    if sum(data.count(mark) for mark in b",[{") > _MOST_VALUES:
+    if sum(data.count(mark) for mark in b",[{") > _MAX_VALUES:
         raise _not_a_bundle()
     try:
         return _signed_payload(json.loads(data), hashlib.sha256(data).hexdigest())
@@ -55,9 +55,9 @@ def _signed_payload(bundle: Any, bundle_sha256: str) -> SignedPayload:
     return SignedPayload(
         payload=binascii.a2b_base64(envelope["payload"]),
         signatures=tuple(
-            binascii.a2b_base64(item["sig"]) for item in envelope["signatures"][:_MOST_SIGNATURES]
+            binascii.a2b_base64(item["sig"]) for item in envelope["signatures"][:_MAX_SIGNATURES]
         ),
-        certificates=tuple(binascii.a2b_base64(item["rawBytes"]) for item in chain[:_MOST_CERTIFICATES]),
+        certificates=tuple(binascii.a2b_base64(item["rawBytes"]) for item in chain[:_MAX_CERTIFICATES]),
         bundle_sha256=bundle_sha256,
     )
 

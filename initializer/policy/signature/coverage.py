@@ -7,7 +7,7 @@ from typing import BinaryIO, Protocol
 from initializer.core.errors import Mismatch
 from initializer.core.log import log
 from initializer.core.paths import parents
-from initializer.core.text import some_of
+from initializer.core.text import abbreviate_list
 from initializer.policy.signature.statement import WHOLE_MODEL, Piece, Statement
 
 _CHUNK = 2**20
@@ -48,7 +48,7 @@ def check_files(
         "missing": [path for path in signed if path not in present and wanted(path)],
         "not signed": list(unlisted - uncovered),
     }
-    if found := [f"{kind}: {some_of(sorted(paths))}" for kind, paths in differences.items() if paths]:
+    if found := [f"{kind}: {abbreviate_list(sorted(paths))}" for kind, paths in differences.items() if paths]:
         raise Mismatch(
             f"the model differs from its signature ({'; '.join(found)})",
             "restore the signed files at the source, or sign the model again.",
@@ -56,15 +56,17 @@ def check_files(
     if present == unlisted:
         raise Mismatch("none of the fetched files is signed", "widen the allow and ignore patterns.")
     if uncovered:
-        log.warning("not publishing what the signature does not vouch for: %s", some_of(sorted(uncovered)))
+        log.warning(
+            "not publishing what the signature does not vouch for: %s", abbreviate_list(sorted(uncovered))
+        )
     return uncovered
 
 
 def _sole_file(present: set[str]) -> str:
     if len(present) != 1:
         raise Mismatch(
-            f"the signature is for one file, but the model has {len(present)} ({some_of(sorted(present))})",
-            "sign the folder; for an archive, sign its unpacked content or set STORAGE_UNPACK=false.",
+            f"the signature is for one file, but the model has {len(present)} ({abbreviate_list(sorted(present))})",
+            "sign the directory; for an archive, sign its unpacked content or set STORAGE_UNPACK=false.",
         )
     return next(iter(present))
 

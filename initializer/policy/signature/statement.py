@@ -35,7 +35,7 @@ class Statement:
     hash_name: str
     sharded: bool
     pieces: dict[str, list[Piece]]
-    # Files and folders that the signer left out on purpose.
+    # Files and directories that the signer left out on purpose.
     ignored: frozenset[str]
 
     @classmethod

@@ -36,7 +36,7 @@ def _signature_bytes(tree: Files, given: bytes | None) -> bytes:
         if SIGNATURE not in tree.files:
             raise Mismatch(
                 f"a signature is required, but the model has no {SIGNATURE}",
-                f"upload {SIGNATURE} into the model's folder, or name it with STORAGE_SIGNATURE.",
+                f"upload {SIGNATURE} into the model's directory, or name it with STORAGE_SIGNATURE.",
             )
         with tree.open(SIGNATURE) as file:
             given = file.read(min(tree.files[SIGNATURE].size, limit) + 1)

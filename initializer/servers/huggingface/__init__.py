@@ -1,1 +1,1 @@
-"""Loaders of Hugging Face folders: transformers, vLLM, and KServe's server, which runs either."""
+"""Loaders of Hugging Face directories: transformers, vLLM, and KServe's server, which runs either."""

@@ -1,10 +1,10 @@
 """PEFT adapters, which a server loads on top of a base model."""
 
 from initializer.core.paths import join
-from initializer.layout.editor import Draft
+from initializer.layout.editor import LayoutEditor
 from initializer.layout.missing import report_dangling
-from initializer.layout.names import folder_of, outermost
-from initializer.layout.report import Verdict
+from initializer.layout.names import directory_of, outermost
+from initializer.layout.report import LoadReport
 from initializer.servers.huggingface.config import ADAPTER_CONFIG, open_json
 from initializer.servers.huggingface.weights import open_weights
 
@@ -12,29 +12,29 @@ from initializer.servers.huggingface.weights import open_weights
 _WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin", "adapter_model.pt")
 
 
-def check(draft: Draft, verdict: Verdict) -> None:
+def check(editor: LayoutEditor, report: LoadReport) -> None:
     """A tree that holds one adapter or several, and no base model."""
-    for folder in outermost(map(folder_of, draft.named(ADAPTER_CONFIG))):
-        check_folder(draft, verdict, folder)
+    for directory in outermost(map(directory_of, editor.named(ADAPTER_CONFIG))):
+        check_directory(editor, report, directory)
 
 
-def check_other_pairs(draft: Draft, verdict: Verdict) -> None:
-    """The adapters that further pairs put inside the server's model folder."""
-    folders = (folder_of(path) for path in draft.named(ADAPTER_CONFIG) if not draft.may_move(path))
-    for folder in outermost(folders):
-        check_folder(draft, verdict, folder)
+def check_other_pairs(editor: LayoutEditor, report: LoadReport) -> None:
+    """The adapters that further pairs put inside the server's model directory."""
+    directories = (directory_of(path) for path in editor.named(ADAPTER_CONFIG) if not editor.may_move(path))
+    for directory in outermost(directories):
+        check_directory(editor, report, directory)
 
 
-def check_folder(draft: Draft, verdict: Verdict, folder: str) -> str | None:
+def check_directory(editor: LayoutEditor, report: LoadReport, directory: str) -> str | None:
     """Returns the name or path of the base model, if the adapter gives one."""
-    path = join(folder, ADAPTER_CONFIG)
-    if path not in draft.files:
-        report_dangling(verdict, folder, path)
-    config = open_json(draft, verdict, path)
-    if weights := next((w for name in _WEIGHTS if (w := join(folder, name)) in draft.files), None):
-        open_weights(draft, verdict, weights)
+    path = join(directory, ADAPTER_CONFIG)
+    if path not in editor.files:
+        report_dangling(report, directory, path)
+    config = open_json(editor, report, path)
+    if weights := next((w for name in _WEIGHTS if (w := join(directory, name)) in editor.files), None):
+        open_weights(editor, report, weights)
     else:
         message = f"{path} has no {_WEIGHTS[0]} or {_WEIGHTS[1]} beside it"
-        verdict.error("missing-file", message, "upload all that the adapter's save_pretrained wrote.", path)
+        report.error("missing-file", message, "upload all that the adapter's save_pretrained wrote.", path)
     base = (config or {}).get("base_model_name_or_path")
     return base if isinstance(base, str) else None

@@ -4,9 +4,9 @@ import re
 from typing import Any
 
 from initializer.core.paths import join
-from initializer.layout.editor import Draft
+from initializer.layout.editor import LayoutEditor
 from initializer.layout.names import place
-from initializer.layout.report import Verdict
+from initializer.layout.report import LoadReport
 from initializer.servers.huggingface import own_code
 from initializer.servers.huggingface.config import open_json
 
@@ -18,27 +18,32 @@ _NOT_ONLY_TEXT = ("vision_config", "audio_config", "image_size", "num_channels",
 
 
 def check(
-    draft: Draft, verdict: Verdict, folder: str, config: dict[str, Any], *, text_only: bool = False
+    editor: LayoutEditor,
+    report: LoadReport,
+    directory: str,
+    config: dict[str, Any],
+    *,
+    text_only: bool = False,
 ) -> None:
     """`config` is the model's configuration, which shows what it needs. It is empty if that is unknown."""
     # A further pair may bring what is not here. With no server named, so may whoever wrote the patterns.
-    may_be_elsewhere = draft.tree.one_of_several or (draft.is_filtered and not draft.settings.server)
-    report = verdict.warn if may_be_elsewhere else verdict.error
-    present = [join(folder, name) for name in _PROCESSOR_CONFIGS if name in draft.seen_in(folder)]
+    may_be_elsewhere = editor.tree.one_of_several or (editor.is_filtered and not editor.settings.server)
+    add_finding = report.warn if may_be_elsewhere else report.error
+    present = [join(directory, name) for name in _PROCESSOR_CONFIGS if name in editor.seen_in(directory)]
     needs_tokenizer = _takes_text(config, has_processor=bool(present))
-    if not _open_tokenizer(draft, verdict, folder, str(config.get("model_type"))) and needs_tokenizer:
-        fix = "call the tokenizer's save_pretrained on the same folder, and let no pattern leave it out."
-        if not (draft.tree.one_of_several and draft.settings.server):
-            report("no-tokenizer", f"{place(folder)} has no tokenizer.json or other vocabulary", fix)
+    if not _open_tokenizer(editor, report, directory, str(config.get("model_type"))) and needs_tokenizer:
+        fix = "call the tokenizer's save_pretrained on the same directory, and let no pattern leave it out."
+        if not (editor.tree.one_of_several and editor.settings.server):
+            add_finding("no-tokenizer", f"{place(directory)} has no tokenizer.json or other vocabulary", fix)
     needs_processor = any(config.get(key) for key in _NOT_ONLY_TEXT)
     # A model with code of its own may prepare images in that code.
     if needs_processor and not present and "auto_map" not in config and not text_only:
-        fix = "call the processor's save_pretrained on the same folder."
-        report(
+        fix = "call the processor's save_pretrained on the same directory."
+        add_finding(
             "no-processor", f"the model takes images or sound, and there is no {_PROCESSOR_CONFIGS[0]}", fix
         )
     for path in present if needs_processor or not needs_tokenizer else ():
-        _follow_own_code(draft, verdict, folder, path, open_json(draft, verdict, path))
+        _follow_own_code(editor, report, directory, path, open_json(editor, report, path))
 
 
 def _takes_text(config: dict[str, Any], *, has_processor: bool) -> bool:
@@ -48,23 +53,23 @@ def _takes_text(config: dict[str, Any], *, has_processor: bool) -> bool:
     return "vocab_size" in config and not has_processor and "chronos_config" not in config
 
 
-def _open_tokenizer(draft: Draft, verdict: Verdict, folder: str, model_type: str) -> bool:
+def _open_tokenizer(editor: LayoutEditor, report: LoadReport, directory: str, model_type: str) -> bool:
     """Returns whether there is enough to build a tokenizer from."""
-    path = join(folder, "tokenizer_config.json")
+    path = join(directory, "tokenizer_config.json")
     # Some list thousands of added tokens. Their syntax is checked even then.
-    settings = open_json(draft, verdict, path)
-    _follow_own_code(draft, verdict, folder, path, settings)
-    if (settings is not None or path not in draft.files) and "added_tokens_decoder" not in (settings or {}):
+    settings = open_json(editor, report, path)
+    _follow_own_code(editor, report, directory, path, settings)
+    if (settings is not None or path not in editor.files) and "added_tokens_decoder" not in (settings or {}):
         for name in ("special_tokens_map.json", "added_tokens.json"):
-            open_json(draft, verdict, join(folder, name))
-    names = draft.seen_in(folder)
+            open_json(editor, report, join(directory, name))
+    names = editor.seen_in(directory)
     if "tokenizer.json" in names:
-        verdict.opens(join(folder, "tokenizer.json"), "json")
+        report.opens(join(directory, "tokenizer.json"), "json")
         return True
     vocabularies = [name for name in names if _VOCABULARY.search(name)]
     for name in {"vocab.txt", "vocab.json", "tokenizer.model", "spiece.model"}.intersection(vocabularies):
-        verdict.opens(join(folder, name), *(("json",) if name.endswith(".json") else ()))
-    if settings is None and path in draft.files:
+        report.opens(join(directory, name), *(("json",) if name.endswith(".json") else ()))
+    if settings is None and path in editor.files:
         return True
     kinds = (model_type, str((settings or {}).get("tokenizer_class")).lower().removesuffix("tokenizer"))
     return (
@@ -73,9 +78,9 @@ def _open_tokenizer(draft: Draft, verdict: Verdict, folder: str, model_type: str
 
 
 def _follow_own_code(
-    draft: Draft, verdict: Verdict, folder: str, path: str, settings: dict[str, Any] | None
+    editor: LayoutEditor, report: LoadReport, directory: str, path: str, settings: dict[str, Any] | None
 ) -> None:
     code = (settings or {}).get("auto_map")
     targets = list(code.values()) if isinstance(code, dict) else [code]
     flat = [target for group in targets for target in (group if isinstance(group, list) else [group])]
-    own_code.follow(draft, verdict, folder, path, flat, is_needed=False)
+    own_code.follow(editor, report, directory, path, flat, is_needed=False)

@@ -1,13 +1,13 @@
-"""What the loaders of Hugging Face folders have in common: weight files, and what lies beside them."""
+"""What the loaders of Hugging Face directories have in common: weight files, and what lies beside them."""
 
 import re
 
 from initializer.core.paths import join
 from initializer.layout.arrange import lift
-from initializer.layout.editor import Draft
+from initializer.layout.editor import LayoutEditor
 from initializer.layout.missing import report_missing
-from initializer.layout.names import folder_of
-from initializer.layout.report import Verdict
+from initializer.layout.names import directory_of
+from initializer.layout.report import LoadReport
 from initializer.layout.shards import KEEP_THE_WEIGHTS, incomplete_series, needs_weights, report_unused_index
 from initializer.servers.huggingface.config import ADAPTER_CONFIG, CONFIG
 
@@ -21,58 +21,58 @@ _OTHER_WEIGHTS = re.compile(
     r"(?:[-._][\w.-]*)?\.(?:safetensors|bin|h5|msgpack|ot|onnx|onnx_data|pth|index\.json)"
     r"|.*\.(?:gguf|tflite|nemo)|(?:optimizer|scheduler|scaler|rng_state)[\w.-]*\.(?:pt|pth|bin)"
 )
-_OTHER_FOLDERS = re.compile(
+_OTHER_DIRECTORIES = re.compile(
     r"original|(?:tmp-)?checkpoint-\d+|global_step\d+|runs|onnx|openvino|coreml|metal"
 )
 
 
-def open_weights(draft: Draft, verdict: Verdict, path: str) -> None:
+def open_weights(editor: LayoutEditor, report: LoadReport, path: str) -> None:
     if not path.endswith(".index.json"):
-        verdict.opens(path, "safetensors" if path.endswith(".safetensors") else "pytorch")
-    elif not report_unused_index(draft, verdict, path, is_opened=True):
-        verdict.opens(path, "shard-index")
+        report.opens(path, "safetensors" if path.endswith(".safetensors") else "pytorch")
+    elif not report_unused_index(editor, report, path, is_opened=True):
+        report.opens(path, "shard-index")
 
 
-def report_incomplete(verdict: Verdict, paths: list[str]) -> bool:
+def report_incomplete(report: LoadReport, paths: list[str]) -> bool:
     """Report shards with no index whose names show that some are missing, and return whether any are."""
     errors = list(incomplete_series(paths))
-    verdict.findings += errors
+    report.findings += errors
     return bool(errors)
 
 
-def report_no_weights(draft: Draft, verdict: Verdict, folder: str, wanted: str) -> None:
-    names = draft.files_in(folder)
-    if draft.is_filtered and not any(name.endswith((".safetensors", "model.bin")) for name in names):
-        if needs_weights(draft):
-            verdict.error("no-model", f"the patterns leave no {wanted}", KEEP_THE_WEIGHTS)
+def report_no_weights(editor: LayoutEditor, report: LoadReport, directory: str, wanted: str) -> None:
+    names = editor.files_in(directory)
+    if editor.is_filtered and not any(name.endswith((".safetensors", "model.bin")) for name in names):
+        if needs_weights(editor):
+            report.error("no-model", f"the patterns leave no {wanted}", KEEP_THE_WEIGHTS)
         else:
             fix = "check the allow and ignore patterns, unless only the tokenizer is wanted."
-            verdict.warn("no-model", "the patterns leave no weights", fix)
+            report.warn("no-model", "the patterns leave no weights", fix)
     elif "training_args.bin" in names and not any(name.endswith(".safetensors") for name in names):
         fix = "wait for the training to end and call save_model, or point the URI at a checkpoint."
-        verdict.error("no-model", f"there is no {wanted} beside Trainer's own files", fix)
+        report.error("no-model", f"there is no {wanted} beside Trainer's own files", fix)
     else:
-        report_missing(draft, verdict, folder, wanted)
+        report_missing(editor, report, directory, wanted)
 
 
-def pass_over_the_rest(draft: Draft, verdict: Verdict, folder: str) -> None:
-    for name in draft.files_in(folder):
+def pass_over_the_rest(editor: LayoutEditor, report: LoadReport, directory: str) -> None:
+    for name in editor.files_in(directory):
         if _OTHER_WEIGHTS.fullmatch(name):
-            verdict.passes_over(join(folder, name))
-    for name in draft.folders_in(folder):
-        if _OTHER_FOLDERS.fullmatch(name):
-            verdict.passes_over(join(folder, name))
+            report.passes_over(join(directory, name))
+    for name in editor.directories_in(directory):
+        if _OTHER_DIRECTORIES.fullmatch(name):
+            report.passes_over(join(directory, name))
 
 
-def lift_model(draft: Draft) -> None:
-    """Bring a model out of its wrapper folder. Of several folders, one with weights is preferred."""
-    if {CONFIG, ADAPTER_CONFIG, "model_index.json", "modules.json"}.isdisjoint(draft.files_in("")):
-        configured = set(map(folder_of, draft.named(CONFIG, "params.json")))
+def lift_model(editor: LayoutEditor) -> None:
+    """Bring a model out of its wrapper directory. Of several directories, one with weights is preferred."""
+    if {CONFIG, ADAPTER_CONFIG, "model_index.json", "modules.json"}.isdisjoint(editor.files_in("")):
+        configured = set(map(directory_of, editor.named(CONFIG, "params.json")))
         weighted = {
-            folder_of(p) for p in draft.notable if p.endswith((".safetensors", ".bin", ".index.json"))
+            directory_of(p) for p in editor.notable if p.endswith((".safetensors", ".bin", ".index.json"))
         }
         lift(
-            draft,
-            configured & weighted or configured or map(folder_of, draft.named(ADAPTER_CONFIG)),
+            editor,
+            configured & weighted or configured or map(directory_of, editor.named(ADAPTER_CONFIG)),
             "models",
         )

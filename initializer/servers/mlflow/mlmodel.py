@@ -8,33 +8,35 @@ from typing import Any
 import yaml
 
 from initializer.core.paths import join
-from initializer.layout.editor import Draft
+from initializer.layout.editor import LayoutEditor
 
 # A name and its versions, and nothing else: an option or a URL in a requirements file may hold a token.
 _REQUIREMENT = re.compile(
     r"\s*([A-Za-z0-9][\w.-]*)(?:\[[\w,. -]*\])?\s*([=<>!~][=<>!~\w.*+, -]*?)?\s*(?:$|[;#@\\]|--)"
 )
-_MOST_REQUIREMENTS = 500
+_MAX_REQUIREMENTS = 500
 _MAX_BRACKETS = 32
 _MAX_TOKENS = 10_000
 
 
-def flavors(draft: Draft, folder: str) -> dict[str, dict[str, Any]] | None:
+def flavors(editor: LayoutEditor, directory: str) -> dict[str, dict[str, Any]] | None:
     """None if MLmodel cannot be read. Raises ValueError if MLflow could not parse it."""
-    if (document := _mapping(draft, join(folder, "MLmodel"))) is None:
+    if (document := _mapping(editor, join(directory, "MLmodel"))) is None:
         return None
     found = document.get("flavors")
     return {k: v for k, v in found.items() if isinstance(v, dict)} if isinstance(found, dict) else {}
 
 
-def requirements(draft: Draft, folder: str) -> tuple[str, ...]:
+def requirements(editor: LayoutEditor, directory: str) -> tuple[str, ...]:
     lines = (
-        (draft.config(join(folder, "requirements.txt")) or b"").decode("utf-8-sig", "replace").splitlines()
+        (editor.config(join(directory, "requirements.txt")) or b"")
+        .decode("utf-8-sig", "replace")
+        .splitlines()
     )
     with contextlib.suppress(ValueError):
-        lines = lines or _conda_requirements(draft, folder)
+        lines = lines or _conda_requirements(editor, directory)
     with contextlib.suppress(ValueError):
-        declared = flavors(draft, folder) or {}
+        declared = flavors(editor, directory) or {}
         for name, flavor, key in (
             ("python", "python_function", "python_version"),
             ("scikit-learn", "sklearn", "sklearn_version"),
@@ -42,7 +44,7 @@ def requirements(draft: Draft, folder: str) -> tuple[str, ...]:
             if isinstance(version := declared.get(flavor, {}).get(key), str):
                 lines.insert(0, f"{name}=={version}")
     by_name: dict[str, str] = {}
-    for line in lines[:_MOST_REQUIREMENTS]:
+    for line in lines[:_MAX_REQUIREMENTS]:
         if match := _REQUIREMENT.match(line[:200]):
             name = re.sub(r"[-_.]+", "-", match[1]).lower()
             versions = re.sub(r"^=(?!=)", "==", (match[2] or "").replace(" ", ""))
@@ -50,13 +52,13 @@ def requirements(draft: Draft, folder: str) -> tuple[str, ...]:
     return tuple(sorted(by_name.values()))
 
 
-def _conda_requirements(draft: Draft, folder: str) -> list[str]:
-    dependencies = (_mapping(draft, join(folder, "conda.yaml")) or {}).get("dependencies")
+def _conda_requirements(editor: LayoutEditor, directory: str) -> list[str]:
+    dependencies = (_mapping(editor, join(directory, "conda.yaml")) or {}).get("dependencies")
     lines = []
-    for item in dependencies[:_MOST_REQUIREMENTS] if isinstance(dependencies, list) else ():
+    for item in dependencies[:_MAX_REQUIREMENTS] if isinstance(dependencies, list) else ():
         group = item.get("pip") if isinstance(item, dict) else [item]
         if isinstance(group, list):
-            lines += [line for line in group[:_MOST_REQUIREMENTS] if isinstance(line, str)]
+            lines += [line for line in group[:_MAX_REQUIREMENTS] if isinstance(line, str)]
     return lines
 
 
@@ -82,13 +84,13 @@ class _Loader(yaml.SafeLoader):
 _Loader.add_constructor("tag:yaml.org,2002:int", lambda _loader, _node: 0)
 
 
-def is_too_long(draft: Draft, path: str) -> bool:
-    content = draft.config(path)
+def is_too_long(editor: LayoutEditor, path: str) -> bool:
+    content = editor.config(path)
     return content is not None and _parse(content) is None
 
 
-def _mapping(draft: Draft, path: str) -> dict[str, Any] | None:
-    document = None if (content := draft.config(path)) is None else _parse(content)
+def _mapping(editor: LayoutEditor, path: str) -> dict[str, Any] | None:
+    document = None if (content := editor.config(path)) is None else _parse(content)
     if isinstance(document, str):
         raise ValueError(document)
     return document

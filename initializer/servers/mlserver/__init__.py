@@ -1,4 +1,4 @@
-"""MLServer loads every model-settings.json below its folder, or else one model that its variables describe.
+"""MLServer loads every model-settings.json below its directory, or else one model that its variables describe.
 
 KServe and Seldon choose the runtime with MLSERVER_MODEL_IMPLEMENTATION, and an `implementation` in a
 settings file would override it. So one is written only when the user asks, with the runtime "auto".
@@ -10,189 +10,191 @@ from functools import partial
 from initializer.core.layout import Model
 from initializer.core.paths import join
 from initializer.layout import arrange as arranging
-from initializer.layout.editor import Draft
+from initializer.layout.editor import LayoutEditor
 from initializer.layout.missing import report_dangling
-from initializer.layout.names import folder_of, listed, name_of
-from initializer.layout.report import Verdict, judge
+from initializer.layout.names import directory_of, listed, name_of
+from initializer.layout.report import LoadReport, check_server
 from initializer.servers.mlserver import default_model, runtimes, settings
 from initializer.servers.mlserver.default_model import AUTO, configured_runtime
 from initializer.servers.mlserver.runtimes import FILE_RUNTIMES, HUGGING_FACE, MLFLOW
 from initializer.servers.mlserver.settings import ModelSettings
 
-_MOST_OPENED = 64
+_MAX_OPENED = 64
 
 
-def check(draft: Draft, verdict: Verdict) -> None:
-    paths = settings.find_all(draft)
-    verdict.brings_libraries = "environment.tar.gz" in draft.files
-    if "settings.json" in draft.files:
-        verdict.opens("settings.json", "json")
+def check(editor: LayoutEditor, report: LoadReport) -> None:
+    paths = settings.find_all(editor)
+    report.brings_libraries = "environment.tar.gz" in editor.files
+    if "settings.json" in editor.files:
+        report.opens("settings.json", "json")
     if not paths:
-        if settings.NAME not in draft.tree.foreign:
-            default_model.check(draft, verdict)
+        if settings.NAME not in editor.tree.foreign:
+            default_model.check(editor, report)
         return
-    parsed = judge(draft, partial(_parse_settings, paths=paths))
-    if len({error.path for error in parsed.errors}) == len(paths) and _falls_back(draft, parsed):
+    parsed = check_server(editor, partial(_parse_settings, paths=paths))
+    if len({error.path for error in parsed.errors}) == len(paths) and _falls_back(editor, parsed):
         fix = "correct the file. Until then MLServer ignores it, and goes by its variables."
-        verdict.findings += (replace(error, severity="warning", fix=fix) for error in parsed.errors)
-        default_model.check(draft, verdict)
+        report.findings += (replace(error, severity="warning", fix=fix) for error in parsed.errors)
+        default_model.check(editor, report)
         return
-    verdict.findings += parsed.findings
-    verdict.opened |= parsed.opened
-    for model in settings.read_valid(draft):
-        _check_model(draft, verdict, model)
+    report.findings += parsed.findings
+    report.opened |= parsed.opened
+    for model in settings.read_valid(editor):
+        _check_model(editor, report, model)
     if len(paths) > 1:
-        verdict.file = None
-    _warn_of_unserved(draft, verdict, paths)
+        report.file = None
+    _warn_of_unserved(editor, report, paths)
 
 
-def arrange(draft: Draft) -> None:
-    if not settings.find_all(draft):
-        default_model.arrange(draft)
+def arrange(editor: LayoutEditor) -> None:
+    if not settings.find_all(editor):
+        default_model.arrange(editor)
         return
     # It finds models at any depth, but its own settings.json only at the top.
-    top = draft.folders_in("")
-    if len(top) == 1 and not draft.files_in("") and f"{top[0]}/settings.json" in draft.files:
-        arranging.lift(draft, top, "folders")
+    top = editor.directories_in("")
+    if len(top) == 1 and not editor.files_in("") and f"{top[0]}/settings.json" in editor.files:
+        arranging.lift(editor, top, "directories")
     moves: dict[str, str] = {}
     edits, logged = {}, []
-    for model in settings.read_valid(draft):
-        moves |= _rename_for(draft, model)
-        if changes := _corrected_parameters(draft, model):
+    for model in settings.read_valid(editor):
+        moves |= _rename_for(editor, model)
+        if changes := _corrected_parameters(editor, model):
             edits[model.path] = model.with_parameters(**changes)
-        if _runtime_of(draft, model) == MLFLOW and (folder := _target(model)) is not None:
-            logged.append(folder)
-    runtimes.mend_mlflow(draft, logged)
-    draft.move(moves, "the runtime opens this name")
-    draft.write(edits, "MLServer needs a quoted version, and / between folders")
+        if _runtime_of(editor, model) == MLFLOW and (directory := _target(model)) is not None:
+            logged.append(directory)
+    runtimes.mend_mlflow(editor, logged)
+    editor.move(moves, "the runtime opens this name")
+    editor.write(edits, "MLServer needs a quoted version, and / between directories")
 
 
-def complete(draft: Draft) -> None:
-    if settings.find_all(draft):
+def complete(editor: LayoutEditor) -> None:
+    if settings.find_all(editor):
         edits = {
-            m.path: m.with_parameters(uri=".") for m in settings.read_valid(draft) if _needs_uri(draft, m)
+            m.path: m.with_parameters(uri=".") for m in settings.read_valid(editor) if _needs_uri(editor, m)
         }
-        draft.write(edits, "with no uri, MLSERVER_MODEL_URI would point this model at the top folder")
+        editor.write(edits, "with no uri, MLSERVER_MODEL_URI would point this model at the top directory")
         return
-    configured, name = draft.settings.mlserver_runtime, draft.settings.model_name
-    if settings.NAME in draft.tree.foreign or configured not in (None, AUTO):
+    configured, name = editor.settings.mlserver_runtime, editor.settings.model_name
+    if settings.NAME in editor.tree.foreign or configured not in (None, AUTO):
         return
     # With no name here, the one that KServe or Seldon puts in MLSERVER_MODEL_NAME holds.
     document: dict[str, object] = {"name": name} if name else {}
-    runtime, answer = default_model.guess(draft)
+    runtime, answer = default_model.guess(editor)
     if configured == AUTO and runtime and not answer.errors:
         document |= {
             "implementation": runtime,
             "parameters": {"uri": f"./{answer.file}" if answer.file else "."},
         }
     if document:
-        draft.write({settings.NAME: settings.encoded(document)}, "describes the model to MLServer")
+        editor.write({settings.NAME: settings.encoded(document)}, "describes the model to MLServer")
 
 
-def _runtime_of(draft: Draft, model: ModelSettings) -> str | None:
-    return runtimes.canonical(model.document.get("implementation", "")) or configured_runtime(draft)
+def _runtime_of(editor: LayoutEditor, model: ModelSettings) -> str | None:
+    return runtimes.canonical(model.document.get("implementation", "")) or configured_runtime(editor)
 
 
 def _target(model: ModelSettings) -> str | None:
     return model.resolve(model.parameters.get("uri"))
 
 
-def _parse_settings(draft: Draft, verdict: Verdict, paths: list[str]) -> None:
+def _parse_settings(editor: LayoutEditor, report: LoadReport, paths: list[str]) -> None:
     for path in paths:
-        verdict.opens(path, "json")
+        report.opens(path, "json")
         try:
-            model = ModelSettings.read(draft, path)
+            model = ModelSettings.read(editor, path)
         except ValueError as error:
             fix = "correct it, and save it as UTF-8 with no byte order mark."
-            verdict.error("invalid-config", f"{path} is not valid: {error}", fix, path)
+            report.error("invalid-config", f"{path} is not valid: {error}", fix, path)
             continue
         if model and model.has_unquoted_version:
             message = f"{path} is not valid: parameters.version must be a string"
-            verdict.error("unquoted-version", message, "put the version in quotes.", path)
+            report.error("unquoted-version", message, "put the version in quotes.", path)
 
 
-def _falls_back(draft: Draft, parsed: Verdict) -> bool:
+def _falls_back(editor: LayoutEditor, parsed: LoadReport) -> bool:
     """Whether a model still loads when MLServer passes over every settings file as invalid."""
     can_be_mended = all(error.code in ("byte-order-mark", "unquoted-version") for error in parsed.errors)
-    if draft.settings.mlserver_runtime == AUTO or (can_be_mended and not configured_runtime(draft)):
+    if editor.settings.mlserver_runtime == AUTO or (can_be_mended and not configured_runtime(editor)):
         return False
-    default = judge(draft, default_model.check)
+    default = check_server(editor, default_model.check)
     if not default.opened or default.errors:
         return False
     # What loads in their place must be the model that the settings mean, and not an older one beside it.
-    meant = (settings.stated_target(draft, error.path) for error in parsed.errors if error.path)
+    meant = (settings.stated_target(editor, error.path) for error in parsed.errors if error.path)
     return all(target in (None, "", *default.opened) for target in meant)
 
 
-def _check_model(draft: Draft, verdict: Verdict, model: ModelSettings) -> None:
-    runtime, folder, target = _runtime_of(draft, model), folder_of(model.path), _target(model)
-    if name := model.document.get("name") or name_of(folder):
-        verdict.models.append(Model(name=name, path=folder or ".", backend=runtime))
+def _check_model(editor: LayoutEditor, report: LoadReport, model: ModelSettings) -> None:
+    runtime, directory, target = _runtime_of(editor, model), directory_of(model.path), _target(model)
+    if name := model.document.get("name") or name_of(directory):
+        report.models.append(Model(name=name, path=directory or ".", backend=runtime))
     for key in ("environment_tarball", "environment_path"):
         path = model.resolve(model.parameters[key]) if model.parameters.get(key) else None
-        verdict.brings_libraries |= bool(model.parameters.get(key))
-        if path and not draft.exists(path):
-            report_dangling(verdict, model.path, path)
+        report.brings_libraries |= bool(model.parameters.get(key))
+        if path and not editor.exists(path):
+            report_dangling(report, model.path, path)
     extra = model.parameters.get("extra")
     if target is None or (
         runtime == HUGGING_FACE and isinstance(extra, dict) and extra.get("pretrained_model")
     ):
         return
-    if not draft.exists(target):
+    if not editor.exists(target):
         # A runtime of the user's own may mean anything by its uri.
-        report = verdict.error if runtime in (*FILE_RUNTIMES, MLFLOW) else verdict.warn
+        add_finding = report.error if runtime in (*FILE_RUNTIMES, MLFLOW) else report.warn
         fix = "correct parameters.uri, which is relative to that file, or upload the model."
         code = (
-            "windows-path" if draft.exists(target.replace("\\", "/").removeprefix("./")) else "missing-file"
+            "windows-path" if editor.exists(target.replace("\\", "/").removeprefix("./")) else "missing-file"
         )
-        report(code, f"{model.path} points at {target}, which is not there", fix, model.path)
+        add_finding(code, f"{model.path} points at {target}, which is not there", fix, model.path)
     elif runtime:
-        runtimes.follow(draft, verdict, runtime, target)
+        runtimes.follow(editor, report, runtime, target)
     elif not target:
-        default_model.check(draft, verdict)
+        default_model.check(editor, report)
     else:
         fix = "add it, unless the server has MLSERVER_MODEL_IMPLEMENTATION."
-        verdict.note("missing-setting", f"{model.path} names no implementation", fix, model.path)
+        report.note("missing-setting", f"{model.path} names no implementation", fix, model.path)
 
 
-def _warn_of_unserved(draft: Draft, verdict: Verdict, paths: list[str]) -> None:
-    """In a repository of models, a folder that has lost its settings is passed over in silence."""
+def _warn_of_unserved(editor: LayoutEditor, report: LoadReport, paths: list[str]) -> None:
+    """In a repository of models, a directory that has lost its settings is passed over in silence."""
     if settings.NAME in paths:
         return
-    described = {path.partition("/")[0] for path in (*paths, *verdict.opened)}
-    found = draft.named("MLmodel", *runtimes.TELLING_NAMES)
-    if folders := sorted({path.partition("/")[0] for path in found if "/" in path} - described):
-        message = f"MLServer will not serve the models in {listed(folders)}, which have no {settings.NAME}"
-        verdict.warn("missing-setting", message, "add one to each that should be served.")
+    described = {path.partition("/")[0] for path in (*paths, *report.opened)}
+    found = editor.named("MLmodel", *runtimes.TELLING_NAMES)
+    if directories := sorted({path.partition("/")[0] for path in found if "/" in path} - described):
+        message = (
+            f"MLServer will not serve the models in {listed(directories)}, which have no {settings.NAME}"
+        )
+        report.warn("missing-setting", message, "add one to each that should be served.")
 
 
-def _needs_uri(draft: Draft, model: ModelSettings) -> bool:
-    """Whether a nested model's stock runtime finds its file only in the model's own folder."""
-    runtime, folder = _runtime_of(draft, model), folder_of(model.path)
-    if not folder or model.parameters.get("uri") or runtime not in (*FILE_RUNTIMES, MLFLOW):
+def _needs_uri(editor: LayoutEditor, model: ModelSettings) -> bool:
+    """Whether a nested model's stock runtime finds its file only in the model's own directory."""
+    runtime, directory = _runtime_of(editor, model), directory_of(model.path)
+    if not directory or model.parameters.get("uri") or runtime not in (*FILE_RUNTIMES, MLFLOW):
         return False
     names = FILE_RUNTIMES[runtime].names if runtime in FILE_RUNTIMES else ("MLmodel",)
-    return any(join(folder, name) in draft.files for name in names)
+    return any(join(directory, name) in editor.files for name in names)
 
 
-def _corrected_parameters(draft: Draft, model: ModelSettings) -> dict[str, str]:
+def _corrected_parameters(editor: LayoutEditor, model: ModelSettings) -> dict[str, str]:
     changes = {}
     if type(version := model.parameters.get("version")) is int:
         changes["version"] = str(version)
     uri = str(model.parameters.get("uri"))
     mended = uri.replace("\\", "/")
-    if mended != uri and (target := model.resolve(mended)) is not None and draft.exists(target):
+    if mended != uri and (target := model.resolve(mended)) is not None and editor.exists(target):
         changes["uri"] = mended
     return changes
 
 
-def _rename_for(draft: Draft, model: ModelSettings) -> dict[str, str]:
-    """Where settings name only a folder, the one model file in it gets a name that the runtime tries."""
-    runtime, folder = FILE_RUNTIMES.get(_runtime_of(draft, model) or ""), _target(model)
-    if not runtime or folder is None or set(runtime.names) & set(names := draft.files_in(folder)):
+def _rename_for(editor: LayoutEditor, model: ModelSettings) -> dict[str, str]:
+    """Where settings name only a directory, the one model file in it gets a name that the runtime tries."""
+    runtime, directory = FILE_RUNTIMES.get(_runtime_of(editor, model) or ""), _target(model)
+    if not runtime or directory is None or set(runtime.names) & set(names := editor.files_in(directory)):
         return {}
-    files = [join(folder, name) for name in names[:_MOST_OPENED]]
-    file = arranging.only([file for file in files if draft.format_of(file) == runtime.format], "model files")
-    if not file or arranging.likelier_model(draft, file):
+    files = [join(directory, name) for name in names[:_MAX_OPENED]]
+    file = arranging.only([file for file in files if editor.format_of(file) == runtime.format], "model files")
+    if not file or arranging.likelier_model(editor, file):
         return {}
-    return {file: join(folder, runtime.name_for(draft, file))}
+    return {file: join(directory, runtime.name_for(editor, file))}

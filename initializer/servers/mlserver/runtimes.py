@@ -4,10 +4,10 @@ from typing import NamedTuple
 
 from initializer.core.paths import join
 from initializer.layout.arrange import booster_name, likelier_model
-from initializer.layout.editor import Draft
+from initializer.layout.editor import LayoutEditor
 from initializer.layout.missing import open_first
 from initializer.layout.names import name_of
-from initializer.layout.report import Verdict
+from initializer.layout.report import LoadReport
 
 MLFLOW = "mlserver_mlflow.MLflowRuntime"
 HUGGING_FACE = "mlserver_huggingface.HuggingFaceRuntime"
@@ -15,13 +15,13 @@ HUGGING_FACE = "mlserver_huggingface.HuggingFaceRuntime"
 
 class FileRuntime(NamedTuple):
     format: str
-    # The names that it tries in a folder, in order.
+    # The names that it tries in a directory, in order.
     names: tuple[str, ...]
 
-    def name_for(self, draft: Draft, path: str) -> str:
+    def name_for(self, editor: LayoutEditor, path: str) -> str:
         if name_of(path) in self.names:
             return name_of(path)
-        return booster_name(draft, path) if self.format == "xgboost" else self.names[0]
+        return booster_name(editor, path) if self.format == "xgboost" else self.names[0]
 
 
 FILE_RUNTIMES = {
@@ -47,45 +47,45 @@ def canonical(implementation: str) -> str:
     return short if short in (*FILE_RUNTIMES, MLFLOW, HUGGING_FACE) else implementation
 
 
-def follow(draft: Draft, verdict: Verdict, runtime: str, target: str) -> None:
-    """Record what a runtime opens when its uri is the file or folder `target`."""
+def follow(editor: LayoutEditor, report: LoadReport, runtime: str, target: str) -> None:
+    """Record what a runtime opens when its uri is the file or directory `target`."""
     if runtime in FILE_RUNTIMES:
         format, names = FILE_RUNTIMES[runtime]
-        if target in draft.files:
-            verdict.opens(target, format)
-            verdict.file = target
+        if target in editor.files:
+            report.opens(target, format)
+            report.file = target
         else:
-            verdict.file = open_first(draft, verdict, target, names, format)
+            report.file = open_first(editor, report, target, names, format)
     elif runtime == MLFLOW:
         from initializer.servers import mlflow
 
-        mlflow.check(draft, verdict, target)
-    elif runtime == HUGGING_FACE and join(target, "config.json") in draft.files:
+        mlflow.check(editor, report, target)
+    elif runtime == HUGGING_FACE and join(target, "config.json") in editor.files:
         from initializer.servers.huggingface import transformers
 
         # With Optimum, which a variable can switch on, it reads ONNX instead.
-        if not any(name.endswith(".onnx") for name in draft.files_in(target)):
-            transformers.check_with_preprocessors(draft, verdict, target)
+        if not any(name.endswith(".onnx") for name in editor.files_in(target)):
+            transformers.check_with_preprocessors(editor, report, target)
 
 
-def likely(draft: Draft) -> list[str]:
+def likely(editor: LayoutEditor) -> list[str]:
     """The runtimes that the files could be meant for, the likeliest first."""
-    runtimes = [MLFLOW] if draft.named("MLmodel") else []
-    if "config.json" in draft.files and any(
-        p.endswith((".safetensors", "_model.bin")) for p in draft.files_in("")
+    runtimes = [MLFLOW] if editor.named("MLmodel") else []
+    if "config.json" in editor.files and any(
+        p.endswith((".safetensors", "_model.bin")) for p in editor.files_in("")
     ):
         runtimes.append(HUGGING_FACE)
-    for path in draft.model_files(*_BY_FORMAT):
-        if not likelier_model(draft, path):
+    for path in editor.model_files(*_BY_FORMAT):
+        if not likelier_model(editor, path):
             # During a plan, a file may be in any format that its name allows.
-            runtimes += (_BY_FORMAT[format] for format in _BY_FORMAT if draft.may_be(path, format))
-    runtimes += (_BY_FORMAT[TELLING_NAMES[name_of(path)]] for path in draft.named(*TELLING_NAMES))
+            runtimes += (_BY_FORMAT[format] for format in _BY_FORMAT if editor.may_be(path, format))
+    runtimes += (_BY_FORMAT[TELLING_NAMES[name_of(path)]] for path in editor.named(*TELLING_NAMES))
     return list(dict.fromkeys(runtimes))
 
 
-def mend_mlflow(draft: Draft, folders: list[str]) -> None:
+def mend_mlflow(editor: LayoutEditor, directories: list[str]) -> None:
     """MLflow's rules, and the YAML parser with them, are imported only for an MLflow model."""
-    if folders:
+    if directories:
         from initializer.servers import mlflow
 
-        mlflow.mend_paths(draft, folders)
+        mlflow.mend_paths(editor, directories)

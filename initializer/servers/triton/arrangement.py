@@ -4,8 +4,8 @@ import re
 
 from initializer.core.paths import join
 from initializer.layout.arrange import lift, model_name, only
-from initializer.layout.editor import CannotArrange, Draft
-from initializer.layout.names import SAVED_MODEL, TRITON_FILES, folder_of, is_number, name_of, suffix_of
+from initializer.layout.editor import CannotArrange, LayoutEditor
+from initializer.layout.names import SAVED_MODEL, TRITON_FILES, directory_of, is_number, name_of, suffix_of
 from initializer.layout.recognition import saved_model_bases, triton_models
 from initializer.servers import MODEL_NAME
 from initializer.servers.triton.config import with_policy
@@ -26,36 +26,36 @@ _BACKENDS_PATH = "the backend opens this path"
 _NEEDS_A_REPOSITORY = "Triton needs NAME/VERSION/ around a model"
 
 
-def arrange(draft: Draft) -> None:
-    if not triton_models(draft):
-        _name_numbered_files(draft)
-    if not (found := triton_models(draft)):
-        _wrap_bare_model(draft)
+def arrange(editor: LayoutEditor) -> None:
+    if not triton_models(editor):
+        _name_numbered_files(editor)
+    if not (found := triton_models(editor)):
+        _wrap_bare_model(editor)
     elif found != [""]:
-        if not is_repository(draft):
-            lift(draft, map(folder_of, found), "model repositories")
-        _name_wrapper_as_configured(draft)
-    elif not is_mounted_model(draft):
-        draft.move_folder("", _name_of_sole_model(draft), "Triton needs a repository around a model")
+        if not is_repository(editor):
+            lift(editor, map(directory_of, found), "model repositories")
+        _name_wrapper_as_configured(editor)
+    elif not is_mounted_model(editor):
+        editor.move_directory("", _name_of_sole_model(editor), "Triton needs a repository around a model")
     moves: dict[str, str] = {}
-    for model in models_of(draft):
-        moves |= _name_model_files(draft, model) if model.versions else _give_a_version(draft, model)
-    draft.move(moves, _BACKENDS_PATH)
+    for model in models_of(editor):
+        moves |= _name_model_files(editor, model) if model.versions else _give_a_version(editor, model)
+    editor.move(moves, _BACKENDS_PATH)
 
 
-def complete(draft: Draft) -> None:
+def complete(editor: LayoutEditor) -> None:
     """Add the empty version directories that an object store cannot hold, and set --version-policy."""
-    if is_repository(draft):
-        _make_version_folders(draft, for_every_ensemble=True)
-        _set_policy(draft)
+    if is_repository(editor):
+        _make_version_directories(editor, for_every_ensemble=True)
+        _set_policy(editor)
 
 
-def complete_in_place(draft: Draft) -> None:
+def complete_in_place(editor: LayoutEditor) -> None:
     """With no server named: keep the source's empty version directories, and set a policy if asked."""
-    if is_repository(draft):
-        _make_version_folders(draft, for_every_ensemble=False)
-        _set_policy(draft)
-    elif draft.settings.version_policy:
+    if is_repository(editor):
+        _make_version_directories(editor, for_every_ensemble=False)
+        _set_policy(editor)
+    elif editor.settings.version_policy:
         raise CannotArrange(
             "no-model",
             "--version-policy is set, and the files are not a Triton repository",
@@ -63,125 +63,139 @@ def complete_in_place(draft: Draft) -> None:
         )
 
 
-def _configured_name(draft: Draft, folder: str) -> str | None:
-    config = TritonModel(draft, folder).config
+def _configured_name(editor: LayoutEditor, directory: str) -> str | None:
+    config = TritonModel(editor, directory).config
     return config.name if config and re.fullmatch(MODEL_NAME, config.name) else None
 
 
-def _name_of_sole_model(draft: Draft) -> str:
+def _name_of_sole_model(editor: LayoutEditor) -> str:
     """Triton refuses a directory that is not named as its config says, so that name beats --model-name."""
-    return _configured_name(draft, "") or model_name(draft, draft.tree.name_hint)
+    return _configured_name(editor, "") or model_name(editor, editor.tree.name_hint)
 
 
-def _name_wrapper_as_configured(draft: Draft) -> None:
+def _name_wrapper_as_configured(editor: LayoutEditor) -> None:
     """An archive's top directory is often named for the archive, not for the model in it."""
-    folders = draft.folders_in("")
-    if draft.tree.unpacked and len(folders) == 1 and (name := _configured_name(draft, folders[0])):
-        draft.move_folder(folders[0], name, f"{CONFIG} gives the model this name")
+    directories = editor.directories_in("")
+    if editor.tree.unpacked and len(directories) == 1 and (name := _configured_name(editor, directories[0])):
+        editor.move_directory(directories[0], name, f"{CONFIG} gives the model this name")
 
 
-def _name_numbered_files(draft: Draft) -> None:
+def _name_numbered_files(editor: LayoutEditor) -> None:
     """Version directories with one model file each lack only the name by which Triton knows the backend."""
-    files = draft.model_files(*_FILES_BY_FORMAT)
-    folders = {folder_of(path) for path in files}
-    if len(folders) == len(files) and all(is_number(name_of(folder)) for folder in folders):
-        draft.move({path: join(folder_of(path), _usual_name(draft, path)) for path in files}, _BACKENDS_PATH)
+    files = editor.model_files(*_FILES_BY_FORMAT)
+    directories = {directory_of(path) for path in files}
+    if len(directories) == len(files) and all(is_number(name_of(directory)) for directory in directories):
+        editor.move(
+            {path: join(directory_of(path), _usual_name(editor, path)) for path in files}, _BACKENDS_PATH
+        )
 
 
-def _usual_name(draft: Draft, path: str) -> str:
+def _usual_name(editor: LayoutEditor, path: str) -> str:
     # A .pt that could not be read is "pytorch".
-    return _FILES_BY_FORMAT.get(draft.format_of(path), "model" + suffix_of(path))
+    return _FILES_BY_FORMAT.get(editor.format_of(path), "model" + suffix_of(path))
 
 
-def _model_folder(draft: Draft, guess: str) -> str:
+def _model_directory(editor: LayoutEditor, guess: str) -> str:
     """Where a bare model goes. A mount inside the repository is the model's directory already."""
-    return "" if is_mount_in_repository(draft) else model_name(draft, guess, draft.tree.name_hint)
+    return "" if is_mount_in_repository(editor) else model_name(editor, guess, editor.tree.name_hint)
 
 
-def _wrap_bare_model(draft: Draft) -> None:
-    files = draft.model_files(*_FILES_BY_FORMAT) + saved_model_bases(draft)
-    if (path := only(files or draft.named(*TRITON_FILES), "models")) is None:
+def _wrap_bare_model(editor: LayoutEditor) -> None:
+    files = editor.model_files(*_FILES_BY_FORMAT) + saved_model_bases(editor)
+    if (path := only(files or editor.named(*TRITON_FILES), "models")) is None:
         return
-    if path not in draft.files:
-        _wrap_saved_model(draft, path)
+    if path not in editor.files:
+        _wrap_saved_model(editor, path)
         return
-    folder, file = folder_of(path), name_of(path)
-    version = join(_model_folder(draft, "" if file.startswith("model.") else file), "1")
-    usual = _usual_name(draft, path)
+    directory, file = directory_of(path), name_of(path)
+    version = join(_model_directory(editor, "" if file.startswith("model.") else file), "1")
+    usual = _usual_name(editor, path)
     # Its neighbours go with it, since a large ONNX model names its weights by relative path.
-    draft.move_folder(folder, version, _NEEDS_A_REPOSITORY)
-    draft.move({f"{version}/{file}": f"{version}/{usual}"}, _NEEDS_A_REPOSITORY)
+    editor.move_directory(directory, version, _NEEDS_A_REPOSITORY)
+    editor.move({f"{version}/{file}": f"{version}/{usual}"}, _NEEDS_A_REPOSITORY)
 
 
-def _wrap_saved_model(draft: Draft, base: str) -> None:
-    model = _model_folder(draft, name_of(base))
-    if set(SAVED_MODEL).isdisjoint(draft.files_in(base)):
-        versions = {join(base, folder): int(folder) for folder in draft.folders_in(base) if is_number(folder)}
+def _wrap_saved_model(editor: LayoutEditor, base: str) -> None:
+    model = _model_directory(editor, name_of(base))
+    if set(SAVED_MODEL).isdisjoint(editor.files_in(base)):
+        versions = {
+            join(base, directory): int(directory)
+            for directory in editor.directories_in(base)
+            if is_number(directory)
+        }
     else:
         versions = {base: 1}
     moves = {
-        path: join(model, f"{version}/model.savedmodel/{path.removeprefix(f'{folder}/' if folder else '')}")
-        for folder, version in versions.items()
-        for path in draft.below(folder)
+        path: join(
+            model, f"{version}/model.savedmodel/{path.removeprefix(f'{directory}/' if directory else '')}"
+        )
+        for directory, version in versions.items()
+        for path in editor.below(directory)
     }
-    draft.move(moves, _NEEDS_A_REPOSITORY)
+    editor.move(moves, _NEEDS_A_REPOSITORY)
 
 
-def _fits(draft: Draft, model: TritonModel, path: str, name: str) -> bool:
+def _fits(editor: LayoutEditor, model: TritonModel, path: str, name: str) -> bool:
     """Whether the file at `path` could be the one that the backend opens as `name`."""
     if model.backend == "fil":
-        return draft.format_of(path) == ("lightgbm" if name == "model.txt" else "xgboost")
+        return editor.format_of(path) == ("lightgbm" if name == "model.txt" else "xgboost")
     return suffix_of(path) == suffix_of(name)
 
 
-def _give_a_version(draft: Draft, model: TritonModel) -> dict[str, str]:
+def _give_a_version(editor: LayoutEditor, model: TritonModel) -> dict[str, str]:
     """A model file that lies beside config.pbtxt moves to version 1, with the files that it names."""
-    beside = [join(model.folder, name) for name in draft.files_in(model.folder)] if model.has_config else []
+    beside = (
+        [join(model.directory, name) for name in editor.files_in(model.directory)] if model.has_config else []
+    )
     names = model.file_names or tuple(TRITON_FILES)
-    found = [(path, name) for path in beside for name in names if _fits(draft, model, path, name)]
+    found = [(path, name) for path in beside for name in names if _fits(editor, model, path, name)]
     if len(found) != 1:
         return {}
     ((path, name),) = found
-    companions = draft.check(path, ("onnx",)).opened[1:] if name.endswith(".onnx") else ()
+    companions = editor.check(path, ("onnx",)).opened[1:] if name.endswith(".onnx") else ()
     # Label files stay beside config.pbtxt. Of anything else we could not say where it belongs.
-    others = set(draft.below(model.folder)) - {path, *companions}
+    others = set(editor.below(model.directory)) - {path, *companions}
     if not all(other.endswith((".txt", ".pbtxt", ".md")) for other in others):
         return {}
-    moves = {other: join(model.folder, "1/" + other.removeprefix(f"{model.folder}/")) for other in companions}
-    return moves | {path: join(model.folder, f"1/{name}")}
+    moves = {
+        other: join(model.directory, "1/" + other.removeprefix(f"{model.directory}/")) for other in companions
+    }
+    return moves | {path: join(model.directory, f"1/{name}")}
 
 
-def _name_model_files(draft: Draft, model: TritonModel) -> dict[str, str]:
+def _name_model_files(editor: LayoutEditor, model: TritonModel) -> dict[str, str]:
     """A model file that is alone of its kind in a version gets its backend's name."""
     moves = {}
-    for folder in filter(model.lacks_file, model.versions.values()):
+    for directory in filter(model.lacks_file, model.versions.values()):
         name = model.file_names[0]
-        paths = (join(folder, file) for file in draft.files_in(folder))
-        alike = [path for path in paths if _fits(draft, model, path, name)]
+        paths = (join(directory, file) for file in editor.files_in(directory))
+        alike = [path for path in paths if _fits(editor, model, path, name)]
         if len(alike) == 1 and re.fullmatch(
             r"[\w.-]*\w" if model.backend == "fil" else _MAY_BE_RENAMED, name
         ):
-            moves[alike[0]] = join(folder, name)
+            moves[alike[0]] = join(directory, name)
     return moves
 
 
-def _make_version_folders(draft: Draft, *, for_every_ensemble: bool) -> None:
+def _make_version_directories(editor: LayoutEditor, *, for_every_ensemble: bool) -> None:
     """For the models whose backend opens no file there, such as ensembles."""
-    models = {model.folder: model for model in models_of(draft) if model.has_config and not model.file_names}
-    wanted = {f for f in draft.declared_folders if folder_of(f) in models and is_number(name_of(f))}
+    models = {
+        model.directory: model for model in models_of(editor) if model.has_config and not model.file_names
+    }
+    wanted = {f for f in editor.declared_directories if directory_of(f) in models and is_number(name_of(f))}
     if for_every_ensemble:
-        declared = set(map(folder_of, wanted))
+        declared = set(map(directory_of, wanted))
         lacking = (f for f, model in models.items() if model.backend == "ensemble" and not model.versions)
-        wanted |= {join(folder, "1") for folder in lacking if folder not in declared}
-    if missing := sorted(folder for folder in wanted if not draft.is_folder(folder)):
-        draft.make_folders(missing, "Triton needs a version folder, even an empty one")
+        wanted |= {join(directory, "1") for directory in lacking if directory not in declared}
+    if missing := sorted(directory for directory in wanted if not editor.is_directory(directory)):
+        editor.make_directories(missing, "Triton needs a version directory, even an empty one")
 
 
-def _set_policy(draft: Draft) -> None:
-    if not draft.settings.version_policy:
+def _set_policy(editor: LayoutEditor) -> None:
+    if not editor.settings.version_policy:
         return
-    policy, edits = VersionPolicy.parse(draft.settings.version_policy), {}
-    for model in models_of(draft):
+    policy, edits = VersionPolicy.parse(editor.settings.version_policy), {}
+    for model in models_of(editor):
         if model.config is None:
             reason = model.fault or "it is too large, or could not be read"
             message = f"the version policy cannot be set in {model.config_path}: {reason}"
@@ -190,4 +204,4 @@ def _set_policy(draft: Draft) -> None:
             )
         if model.config.policy != policy and (model.has_config or model.versions):
             edits[model.config_path] = with_policy(model.config_content() or b"", policy)
-    draft.write(edits, f"--version-policy is {policy}")
+    editor.write(edits, f"--version-policy is {policy}")

@@ -10,7 +10,7 @@ from initializer.servers.triton import rules, text_format
 from initializer.servers.triton.text_format import Message, Unknown
 from initializer.servers.triton.version_policy import VersionPolicy
 
-_MOST_FAULTS = 5
+_MAX_FAULTS = 5
 
 
 class Tensor(NamedTuple):
@@ -77,7 +77,7 @@ def parse(content: bytes) -> Config:
         data_files=tuple(dict.fromkeys(_data_files(config))),
         files_by_gpu=tuple(_map(config["cc_model_filenames"]).values()),
         has_agents=bool(config["model_repository_agents"]["agents"]),
-        faults=tuple(islice(rules.faults(config), _MOST_FAULTS)),
+        faults=tuple(islice(rules.faults(config), _MAX_FAULTS)),
         misspelt=tuple((name, other) for name, other in meant.items() if other),
         unknown=tuple(sorted(name for name, other in meant.items() if not other)),
     )

@@ -6,10 +6,10 @@ from dataclasses import replace
 
 from initializer.core.paths import join
 from initializer.formats import onnx
-from initializer.layout.editor import Draft
+from initializer.layout.editor import LayoutEditor
 from initializer.layout.missing import report_dangling
 from initializer.layout.names import SAVED_MODEL, listed, name_of, suffix_of
-from initializer.layout.report import Verdict
+from initializer.layout.report import LoadReport
 from initializer.servers.triton.config import Config
 from initializer.servers.triton.model import TritonModel
 
@@ -19,7 +19,7 @@ _OPENVINO_KINDS = {".xml": "openvino", ".onnx": "onnx", ".tflite": "tflite"}
 _IN_A_DIRECTORY = {"onnxruntime": ("model.onnx",), "tensorflow": SAVED_MODEL}
 
 
-def open_named_files(draft: Draft, verdict: Verdict, model: TritonModel, config: Config) -> None:
+def open_named_files(editor: LayoutEditor, report: LoadReport, model: TritonModel, config: Config) -> None:
     """The labels, sample data and Python environment that the config names."""
     if config.has_agents:
         return
@@ -28,38 +28,38 @@ def open_named_files(draft: Draft, verdict: Verdict, model: TritonModel, config:
     if environment.startswith(_MODEL_DIRECTORY + "/") and model.backend == "python":
         names.append(environment.removeprefix(_MODEL_DIRECTORY))
     for name in names:
-        path = posixpath.normpath(join(model.folder, name.lstrip("/")))
-        if path not in draft.files:
-            if not draft.is_folder(path) and not path.startswith(".."):
-                report_dangling(verdict, model.config_path, path[:300])
+        path = posixpath.normpath(join(model.directory, name.lstrip("/")))
+        if path not in editor.files:
+            if not editor.is_directory(path) and not path.startswith(".."):
+                report_dangling(report, model.config_path, path[:300])
         elif name not in config.label_files:
-            verdict.opens(path)
-        elif draft.files[path]:
+            report.opens(path)
+        elif editor.files[path]:
             # Triton takes any text for labels, even a pointer.
-            verdict.findings += (replace(f, severity="warning") for f in draft.check(path, ()).findings)
+            report.findings += (replace(f, severity="warning") for f in editor.check(path, ()).findings)
 
 
-def open_version(draft: Draft, verdict: Verdict, model: TritonModel, folder: str) -> None:
-    if model.lacks_file(folder):
-        _report_no_file(draft, verdict, model, folder, model.file_names[0])
-    if not (path := model.model_path(folder)):
+def open_version(editor: LayoutEditor, report: LoadReport, model: TritonModel, directory: str) -> None:
+    if model.lacks_file(directory):
+        _report_no_file(editor, report, model, directory, model.file_names[0])
+    if not (path := model.model_path(directory)):
         return
-    if draft.is_folder(path):
+    if editor.is_directory(path):
         if not (names := _IN_A_DIRECTORY.get(model.backend or "")):
             return
-        inner = next((join(path, name) for name in names if join(path, name) in draft.files), None)
+        inner = next((join(path, name) for name in names if join(path, name) in editor.files), None)
         if inner is None:
-            _report_no_file(draft, verdict, model, path, names[0])
+            _report_no_file(editor, report, model, path, names[0])
             return
         path = inner
-    verdict.opens(path, *_kinds(draft, model, path))
+    report.opens(path, *_kinds(editor, model, path))
     if model.backend == "python":
-        _check_class(draft, verdict, path)
+        _check_class(editor, report, path)
     elif model.backend == "onnxruntime" and model.config and (model.config.inputs or model.config.outputs):
-        _check_tensor_names(draft, verdict, model.config_path, model.config, path)
+        _check_tensor_names(editor, report, model.config_path, model.config, path)
 
 
-def _kinds(draft: Draft, model: TritonModel, path: str) -> tuple[str, ...]:
+def _kinds(editor: LayoutEditor, model: TritonModel, path: str) -> tuple[str, ...]:
     name, suffix = name_of(path), suffix_of(path)
     match model.backend:
         case "onnxruntime":
@@ -73,7 +73,7 @@ def _kinds(draft: Draft, model: TritonModel, path: str) -> tuple[str, ...]:
         case "openvino" if suffix in _OPENVINO_KINDS:
             return (_OPENVINO_KINDS[suffix],)
         # Beside a model.py, the file is that program's to load.
-        case "pytorch" if suffix == ".pt" and not draft.exists(path.removesuffix(name) + "model.py"):
+        case "pytorch" if suffix == ".pt" and not editor.exists(path.removesuffix(name) + "model.py"):
             return ("torchscript",)
         # FIL parses LightGBM's text itself, and does not mind the line ends.
         case "fil" if name.startswith("xgboost."):
@@ -83,15 +83,19 @@ def _kinds(draft: Draft, model: TritonModel, path: str) -> tuple[str, ...]:
     return ()
 
 
-def _report_no_file(draft: Draft, verdict: Verdict, model: TritonModel, folder: str, name: str) -> None:
-    holds = listed([*draft.files_in(folder), *draft.folders_in(folder)]) or "nothing"
-    message = f"{folder}/ has no {name[:200]} for the {model.backend} backend; it holds {holds}"
-    verdict.error("no-model-file", message, "upload or rename it, or set default_model_filename.", folder)
+def _report_no_file(
+    editor: LayoutEditor, report: LoadReport, model: TritonModel, directory: str, name: str
+) -> None:
+    holds = listed([*editor.files_in(directory), *editor.directories_in(directory)]) or "nothing"
+    message = f"{directory}/ has no {name[:200]} for the {model.backend} backend; it holds {holds}"
+    report.error("no-model-file", message, "upload or rename it, or set default_model_filename.", directory)
 
 
-def _check_tensor_names(draft: Draft, verdict: Verdict, config_path: str, config: Config, path: str) -> None:
+def _check_tensor_names(
+    editor: LayoutEditor, report: LoadReport, config_path: str, config: Config, path: str
+) -> None:
     """The ONNX Runtime backend refuses a config with a tensor that the graph lacks."""
-    if not (names := onnx.tensor_names(path, draft.files[path], draft.open)):
+    if not (names := onnx.tensor_names(path, editor.files[path], editor.open)):
         return
     for role, declared, present in zip(
         ("input", "output"), (config.inputs, config.outputs), names, strict=True
@@ -99,19 +103,19 @@ def _check_tensor_names(draft: Draft, verdict: Verdict, config_path: str, config
         if unknown := [name[:100] for name in sorted(declared.keys() - set(present))]:
             actual = listed([name[:100] for name in present])
             message = f"{config_path} has the {role} {listed(unknown)}, and {path} has only {actual}"
-            verdict.error("invalid-config", message, "use the graph's own names.", config_path)
+            report.error("invalid-config", message, "use the graph's own names.", config_path)
 
 
-def _check_class(draft: Draft, verdict: Verdict, path: str) -> None:
-    source = draft.config(path)
+def _check_class(editor: LayoutEditor, report: LoadReport, path: str) -> None:
+    source = editor.config(path)
     if source and b"TritonPythonModel" not in source and not re.search(rb"import\s*\*", source):
         fix = "name the model's class TritonPythonModel."
-        verdict.error("no-class", f"{path} neither defines nor imports TritonPythonModel", fix, path)
+        report.error("no-class", f"{path} neither defines nor imports TritonPythonModel", fix, path)
 
 
-def pass_over_unserved(draft: Draft, verdict: Verdict, model: TritonModel, config: Config) -> None:
+def pass_over_unserved(editor: LayoutEditor, report: LoadReport, model: TritonModel, config: Config) -> None:
     """Unless the server may be told to use another config, or the config points into the version."""
-    if config.has_agents or not model.served or draft.is_folder(join(model.folder, "configs")):
+    if config.has_agents or not model.served or editor.is_directory(join(model.directory, "configs")):
         return
     is_guessed = not (config.backend or config.platform or config.default_model_filename)
     # The directory that comes first decides a guessed backend, so each that might must lead to the same.
@@ -120,6 +124,6 @@ def pass_over_unserved(draft: Draft, verdict: Verdict, model: TritonModel, confi
     paths = (value for value in (*config.parameters.values(), *config.label_files) if "/" in value)
     mentioned = {part for path in paths for part in path.split("/")}
     served = set(model.served)
-    for version, folder in model.versions.items():
+    for version, directory in model.versions.items():
         if version not in served and str(version) not in mentioned:
-            verdict.passes_over(folder)
+            report.passes_over(directory)

@@ -5,7 +5,7 @@ from functools import cached_property
 
 from initializer.core.paths import join
 from initializer.formats.reading import BYTE_ORDER_MARKS
-from initializer.layout.editor import Draft
+from initializer.layout.editor import LayoutEditor
 from initializer.layout.names import TRITON_FILES
 from initializer.layout.recognition import triton_models
 from initializer.layout.view import CONFIG_LIMIT
@@ -13,7 +13,7 @@ from initializer.servers.triton.config import Config, parse
 from initializer.servers.triton.text_format import InvalidConfig
 
 CONFIG = "config.pbtxt"
-LONGEST_CONFIG = 2**20
+MAX_CONFIG = 2**20
 ALL_CONFIGS_LIMIT = 8 * 2**20
 # By platform: its backend and its file.
 _PLATFORMS = {
@@ -36,14 +36,14 @@ _FIL_FILES = {
 
 
 class TritonModel:
-    def __init__(self, draft: Draft, folder: str, read_limit: int = LONGEST_CONFIG) -> None:
-        self._draft = draft
-        self.folder = folder
+    def __init__(self, editor: LayoutEditor, directory: str, read_limit: int = MAX_CONFIG) -> None:
+        self._draft = editor
+        self.directory = directory
         # The top of the tree is a model only where the tree is one mount inside a repository.
-        self.name = folder or draft.tree.mount_name
-        self.config_path = join(folder, CONFIG)
-        self.has_config = self.config_path in draft.files
-        self.is_oversized = draft.files.get(self.config_path, 0) > read_limit
+        self.name = directory or editor.tree.mount_name
+        self.config_path = join(directory, CONFIG)
+        self.has_config = self.config_path in editor.files
+        self.is_oversized = editor.files.get(self.config_path, 0) > read_limit
         # Why config.pbtxt cannot be parsed.
         self.fault: str | None = None
         # None if there is a config.pbtxt and we do not know what it says.
@@ -63,14 +63,16 @@ class TritonModel:
             return b""
         if self._draft.files[self.config_path] <= CONFIG_LIMIT:
             return self._draft.config(self.config_path)
-        return self._draft.read(self.config_path, 0, LONGEST_CONFIG)
+        return self._draft.read(self.config_path, 0, MAX_CONFIG)
 
     @cached_property
     def versions(self) -> dict[int, str]:
         """Directories by version. Triton passes over 01, and takes 1_old for version 1."""
-        names = self._draft.folders_in(self.folder)
+        names = self._draft.directories_in(self.directory)
         matches = (re.match(r"0$|[1-9][0-9]{0,17}(?![0-9])", name) for name in names)
-        return {number: join(self.folder, str(number)) for number in sorted(int(m[0]) for m in matches if m)}
+        return {
+            number: join(self.directory, str(number)) for number in sorted(int(m[0]) for m in matches if m)
+        }
 
     @cached_property
     def served(self) -> tuple[int, ...] | None:
@@ -84,13 +86,13 @@ class TritonModel:
         if config.default_model_filename:
             return TRITON_FILES.get(config.default_model_filename)
         # Triton guesses from the first directory by name alone, whether or not it is a version.
-        for first in self._draft.folders_in(self.folder)[:1]:
-            if backend := self.backend_implied_by(join(self.folder, first)):
+        for first in self._draft.directories_in(self.directory)[:1]:
+            if backend := self.backend_implied_by(join(self.directory, first)):
                 return backend
         return self.name.partition(".")[2] or None
 
-    def backend_implied_by(self, folder: str) -> str | None:
-        present = (name for name in TRITON_FILES if self._draft.exists(join(folder, name)))
+    def backend_implied_by(self, directory: str) -> str | None:
+        present = (name for name in TRITON_FILES if self._draft.exists(join(directory, name)))
         return TRITON_FILES.get(next(present, ""))
 
     @property
@@ -120,29 +122,29 @@ class TritonModel:
             return (_PLATFORMS[config.platform][1],)
         return tuple(name for name, implied in TRITON_FILES.items() if implied == backend)
 
-    def model_path(self, version_folder: str) -> str | None:
+    def model_path(self, version_directory: str) -> str | None:
         """The file or directory that the backend opens for a version."""
-        paths = (join(version_folder, name) for name in self.file_names)
+        paths = (join(version_directory, name) for name in self.file_names)
         return next(filter(self._draft.exists, paths), None)
 
-    def lacks_file(self, version_folder: str) -> bool:
-        return bool(self.file_names) and not self.model_path(version_folder)
+    def lacks_file(self, version_directory: str) -> bool:
+        return bool(self.file_names) and not self.model_path(version_directory)
 
 
-def is_mount_in_repository(draft: Draft) -> bool:
+def is_mount_in_repository(editor: LayoutEditor) -> bool:
     """Whether the tree is one of several mounts, and not /mnt/models itself."""
-    return draft.tree.one_of_several and draft.tree.mount_name != "models"
+    return editor.tree.one_of_several and editor.tree.mount_name != "models"
 
 
-def is_mounted_model(draft: Draft) -> bool:
+def is_mounted_model(editor: LayoutEditor) -> bool:
     """Whether the tree is one model's directory, mounted beside others inside the repository."""
-    return is_mount_in_repository(draft) and triton_models(draft) == [""]
+    return is_mount_in_repository(editor) and triton_models(editor) == [""]
 
 
-def models_of(draft: Draft) -> list[TritonModel]:
+def models_of(editor: LayoutEditor) -> list[TritonModel]:
     """Triton takes every directory at the top of a repository for a model."""
     models, left = [], ALL_CONFIGS_LIMIT
-    for folder in [""] if is_mounted_model(draft) else draft.folders_in(""):
-        models.append(model := TritonModel(draft, folder, min(left, LONGEST_CONFIG)))
-        left -= 0 if model.is_oversized else draft.files.get(model.config_path, 0)
+    for directory in [""] if is_mounted_model(editor) else editor.directories_in(""):
+        models.append(model := TritonModel(editor, directory, min(left, MAX_CONFIG)))
+        left -= 0 if model.is_oversized else editor.files.get(model.config_path, 0)
     return models

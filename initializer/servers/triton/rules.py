@@ -11,7 +11,7 @@ from itertools import groupby
 from initializer.servers.triton.text_format import Message
 
 _FLAG_VALUES = ("int32_false_true", "fp32_false_true", "bool_false_true")
-_MOST_DIMENSIONS = 64
+_MAX_DIMENSIONS = 64
 
 
 def faults(config: Message) -> Iterator[str]:
@@ -39,7 +39,7 @@ def faults(config: Message) -> Iterator[str]:
 
 def _tensor_faults(tensor: Message) -> Iterator[str]:
     dims, shape = tensor["dims"], tensor["reshape"]["shape"]
-    is_reshaped = dims and "reshape" in tensor and len(dims) + len(shape) < _MOST_DIMENSIONS
+    is_reshaped = dims and "reshape" in tensor and len(dims) + len(shape) < _MAX_DIMENSIONS
     if any(length < 1 and length != -1 for length in (*dims, *shape)):
         yield "has a dimension that is neither positive nor -1"
     elif is_reshaped and _fixed_sizes(dims) != _fixed_sizes(shape):

@@ -32,8 +32,8 @@ _BOOLEANS = dict.fromkeys(("true", "True", "t", "1"), True) | dict.fromkeys(
 _CLOSERS = {"{": "}", "<": ">"}
 _UNKNOWN_FIELD = Field("", is_repeated=True, is_alternative=False)
 _DEEPEST = 50
-_LONGEST_NAME = 100
-_MOST_UNKNOWN = 20
+_MAX_NAME = 100
+_MAX_UNKNOWN = 20
 
 
 class InvalidConfig(Exception):
@@ -105,8 +105,8 @@ class _Parser:
         return InvalidConfig(f"line {line} cannot be parsed: {reason}")
 
     def _note_unknown(self, name: str, known: tuple[str, ...], *, is_field: bool) -> None:
-        unknown = Unknown(name[:_LONGEST_NAME], known, is_field)
-        if len(self.unknown) < _MOST_UNKNOWN and unknown not in self.unknown:
+        unknown = Unknown(name[:_MAX_NAME], known, is_field)
+        if len(self.unknown) < _MAX_UNKNOWN and unknown not in self.unknown:
             self.unknown.append(unknown)
 
     def message(self, type: str, closer: str, depth: int) -> Message:
@@ -123,7 +123,7 @@ class _Parser:
             elif type:
                 self._note_unknown(name, tuple(fields), is_field=True)
             self._take()
-            values = self._values(name[:_LONGEST_NAME], field or _UNKNOWN_FIELD, depth)
+            values = self._values(name[:_MAX_NAME], field or _UNKNOWN_FIELD, depth)
             if field and field.is_repeated:
                 message.setdefault(name, []).extend(values)
             elif field:
@@ -190,7 +190,7 @@ class _Parser:
         if type in ENUMS and self._kind == "word" and not negative:
             if token not in ENUMS[type]:
                 self._note_unknown(token, ENUMS[type], is_field=False)
-            return token[:_LONGEST_NAME]
+            return token[:_MAX_NAME]
         if (type in ENUMS or type in _RANGES) and _INTEGER.fullmatch(token):
             number = sign * int(token, 16 if token[1:2] in ("x", "X") else 8 if token[0] == "0" else 10)
             if type in ENUMS:

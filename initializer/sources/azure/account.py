@@ -11,9 +11,9 @@ from azure.core.utils import parse_connection_string
 
 from initializer.core.environment import Environment
 from initializer.core.errors import BadConfig
-from initializer.core.log import hide, log
+from initializer.core.log import log, register_secret
 from initializer.core.urls import Url
-from initializer.http.client import Transport, origin_of
+from initializer.http.client import HttpClient, origin_of
 from initializer.sources.azure import sdk
 from initializer.sources.azure.auth import Sas, SharedKey, key_or_sas
 from initializer.sources.azure.principal import Principal
@@ -38,7 +38,7 @@ _OPERATION = ("restype", "comp")
 class Account:
     # With no query and no trailing slash.
     endpoint: str
-    transport: Transport
+    transport: HttpClient
     identities: Sequence[Identity]
     # The fix when there are none that work.
     how_to_sign_in: str = (
@@ -76,7 +76,7 @@ class Connection:
 
     @classmethod
     def from_string(cls, text: str, service: Service, source: str) -> "Connection":
-        hide(text, lasting=True)
+        register_secret(text, lasting=True)
         text = ";".join(filter(None, map(str.strip, text.strip("'\"").split(";"))))
         try:
             terms = parse_connection_string(text)
@@ -173,7 +173,7 @@ def _if_for(account: str, connection: Connection) -> Connection:
     return Connection()
 
 
-def _tokens(context: Context, transport: Transport, endpoint: str) -> list[Identity]:
+def _tokens(context: Context, transport: HttpClient, endpoint: str) -> list[Identity]:
     tokens: list[Identity] = []
     if (principal := Principal.from_environment(context.env)).client_id:
         tokens.append(principal.identity(context, transport))

@@ -11,7 +11,7 @@ from azure.core.pipeline import PipelineContext, PipelineRequest
 from azure.core.rest import HttpRequest
 
 from initializer.core.errors import BadConfig
-from initializer.core.log import hide
+from initializer.core.log import register_secret
 from initializer.core.urls import Url
 from initializer.sources.azure import sdk
 from initializer.sources.identity import Identity
@@ -19,7 +19,7 @@ from initializer.sources.identity import Identity
 
 def key_or_sas(service: sdk.Service, account: str, secret: str, source: str) -> Identity:
     """Let the SDK tell which of the two a secret is, as KServe takes both in one variable."""
-    hide(secret, lasting=True)
+    register_secret(secret, lasting=True)
     if sdk.client(service, credential=secret).credential is None:
         return Sas(secret, source)
     return SharedKey(service, account, secret, source)
@@ -31,7 +31,7 @@ class SharedKey(Identity):
     name = "the account key"
 
     def __init__(self, service: sdk.Service, account: str, key: str, source: str) -> None:
-        hide(key, lasting=True)
+        register_secret(key, lasting=True)
         self.source = source
         self._policy: Any = sdk.client(service, credential=AzureNamedKeyCredential(account, key)).credential
 
@@ -61,7 +61,7 @@ class Sas(Identity):
         self._query = "&".join(p.replace("+", "%2B") if p.startswith("sig=") else p for p in pairs)
         # What it allows, and for how long.
         self.terms = dict(parse_qsl(self._query))
-        hide(self.terms.pop("sig", None), lasting=True)
+        register_secret(self.terms.pop("sig", None), lasting=True)
 
     def authorize(self, method: str, url: str, headers: dict[str, str]) -> Url:
         return Url(f"{url}{'&' if '?' in url else '?'}{self._query}")

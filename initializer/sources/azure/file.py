@@ -13,7 +13,7 @@ from initializer.sources.azure.account import Account, Location, locate
 from initializer.sources.azure.listing import md5_property
 from initializer.sources.azure.service import REQUESTS_AT_ONCE, AzureStore
 from initializer.sources.base import Context, Source
-from initializer.sources.objectstore import Page, in_parallel, pages
+from initializer.sources.objectstore import Page, map_in_parallel, pages
 
 
 def create(url: Url, context: Context) -> Source:
@@ -30,7 +30,7 @@ class FileSource(AzureStore):
     )
 
     def __init__(self, context: Context, account: Account, location: Location, keep_prefix: bool) -> None:
-        """With `keep_prefix`, a folder's files land at their paths in the share, as KServe puts them."""
+        """With `keep_prefix`, a directory's files land at their paths in the share, as KServe puts them."""
         super().__init__(context, account, location)
         self._keep_prefix = keep_prefix
         self._lists_etags = True
@@ -41,20 +41,22 @@ class FileSource(AzureStore):
             return found
         prefix = found.entries[0].key.removesuffix(found.entries[0].path)
         entries = tuple(entry.at(entry.key) for entry in found.entries)
-        return replace(found, entries=entries, folders=tuple(prefix + folder for folder in found.folders))
+        return replace(
+            found, entries=entries, directories=tuple(prefix + directory for directory in found.directories)
+        )
 
     def stat(self, key: str) -> Entry | None:
         return None if "" in key.split("/") else super().stat(key)
 
     def walk(self, prefix: str) -> Iterator[Entry]:
-        # The service lists one folder at a time, and has no empty names.
+        # The service lists one directory at a time, and has no empty names.
         level = [] if "//" in f"/{prefix}" else [prefix]
         while level:
             below: list[str] = []
-            for files, folders in in_parallel(self._contents, level, REQUESTS_AT_ONCE):
+            for files, directories in map_in_parallel(self._contents, level, REQUESTS_AT_ONCE):
                 yield from self.versioned(files)
-                yield from (Entry(key, key, 0, None) for key in folders)
-                below += folders
+                yield from (Entry(key, key, 0, None) for key in directories)
+                below += directories
             level = below
 
     def children(self, prefix: str) -> list[str]:
@@ -67,26 +69,26 @@ class FileSource(AzureStore):
         with self.read_version("HEAD", entry, {}) as response:
             return md5_property(response.headers.get("content-md5")) or self.checksum_on_demand(entry)
 
-    def _contents(self, folder: str) -> tuple[list[Entry], list[str]]:
+    def _contents(self, directory: str) -> tuple[list[Entry], list[str]]:
         settings = self.context.settings
         # Refuses `..` before it is put in a URL, and ends a descent that has no bottom.
-        clean_path(folder, settings.max_depth)
+        clean_path(directory, settings.max_depth)
         files: list[Entry] = []
-        folders: list[str] = []
-        for page in pages(self.context.retry, partial(self._page, folder), self.uri):
+        directories: list[str] = []
+        for page in pages(self.context.retry, partial(self._page, directory), self.uri):
             files += page.entries
-            folders += page.folders
-            if len(files) + len(folders) > settings.max_files:
+            directories += page.directories
+            if len(files) + len(directories) > settings.max_files:
                 raise too_many_files(self.uri, settings.max_files)
-        return files, folders
+        return files, directories
 
-    def _page(self, folder: str, marker: str) -> Page:
+    def _page(self, directory: str, marker: str) -> Page:
         query = {"restype": "directory", "marker": marker}
         if self._lists_etags:
             try:
-                return self.list_page(folder, query | {"include": "Timestamps,Etag"})
+                return self.list_page(directory, query | {"include": "Timestamps,Etag"})
             except BadConfig:
                 pass  # An NFS share refuses to include them.
-        page = self.list_page(folder, query)
+        page = self.list_page(directory, query)
         self._lists_etags = False
         return page

@@ -14,9 +14,9 @@ from initializer.sources.dates import http_date
 from initializer.sources.objectstore import Page
 
 # Azure sends at most 5,000 items, five levels deep, and no value near this length.
-_MOST_ITEMS = 50_000
+_MAX_ITEMS = 50_000
 _DEEPEST = 16
-_LONGEST_VALUE = 2**16
+_MAX_VALUE = 2**16
 _PROPERTIES = ("Content-Length", "Etag", "Last-Modified", "Content-MD5", "Content-Encoding", "ResourceType")
 
 
@@ -24,9 +24,9 @@ class Garbled(Exception):
     """The document is not a listing."""
 
 
-def read_page(chunks: Iterable[bytes], folder: str = "", inflate: bool = False) -> Page:
-    """`folder` goes before each name. An entry has no version if the listing gives no ETag."""
-    reader = _Reader(folder, inflate)
+def read_page(chunks: Iterable[bytes], directory: str = "", inflate: bool = False) -> Page:
+    """`directory` goes before each name. An entry has no version if the listing gives no ETag."""
+    reader = _Reader(directory, inflate)
     parser = ElementTree.XMLParser(target=reader)
     try:
         # As text, so that a declared encoding is ignored, as it is by the SDK.
@@ -35,7 +35,7 @@ def read_page(chunks: Iterable[bytes], folder: str = "", inflate: bool = False) 
         parser.close()
     except (ElementTree.ParseError, UnicodeError):
         raise Garbled from None
-    return Page(reader.entries, reader.folders, reader.marker)
+    return Page(reader.entries, reader.directories, reader.marker)
 
 
 def described(key: str, fields: Mapping[str, str], inflate: bool) -> Entry:
@@ -44,7 +44,7 @@ def described(key: str, fields: Mapping[str, str], inflate: bool) -> Entry:
     if not (size.isascii() and size.isdecimal() and len(size) < 19):
         raise Garbled
     etag = fields.get("etag", "").strip('"') or None
-    # An account with a hierarchical namespace marks its folders so, and Hadoop and blobfuse do too.
+    # An account with a hierarchical namespace marks its directories so, and Hadoop and blobfuse do too.
     marked = fields.get("x-ms-meta-hdi_isfolder", "").lower() == "true"
     if not int(size) and (marked or fields.get("resourcetype") == "directory"):
         return Entry(key, key.rstrip("/") + "/", 0, etag)
@@ -72,11 +72,11 @@ def md5_property(text: str | None) -> Checksum | None:
 class _Reader:
     """A target for XMLParser that keeps one item's fields at a time."""
 
-    def __init__(self, folder: str, inflate: bool) -> None:
+    def __init__(self, directory: str, inflate: bool) -> None:
         self.entries: list[Entry] = []
-        self.folders: list[str] = []
+        self.directories: list[str] = []
         self.marker = ""
-        self._folder, self._inflate = folder, inflate
+        self._directory, self._inflate = directory, inflate
         self._path: list[str] = []
         self._text = ""
         self._encoded = False
@@ -94,7 +94,7 @@ class _Reader:
 
     def data(self, text: str) -> None:
         self._text += text
-        if len(self._text) > _LONGEST_VALUE:
+        if len(self._text) > _MAX_VALUE:
             raise Garbled
 
     def end(self, _: str) -> None:
@@ -116,10 +116,10 @@ class _Reader:
         fields, self._fields = self._fields, {}
         if tag not in ("Blob", "File", "BlobPrefix", "Directory"):
             return
-        if not fields.get("name") or len(self.entries) + len(self.folders) >= _MOST_ITEMS:
+        if not fields.get("name") or len(self.entries) + len(self.directories) >= _MAX_ITEMS:
             raise Garbled
-        key = self._folder + fields["name"]
+        key = self._directory + fields["name"]
         if tag in ("Blob", "File"):
             self.entries.append(described(key, fields, self._inflate))
         else:
-            self.folders.append(f"{key}/" if tag == "Directory" else key)
+            self.directories.append(f"{key}/" if tag == "Directory" else key)

@@ -8,9 +8,9 @@ from azure.core.exceptions import ClientAuthenticationError
 
 from initializer.core.environment import Environment
 from initializer.core.errors import BadConfig, Denied, Transient
-from initializer.core.log import hide
+from initializer.core.log import register_secret
 from initializer.core.urls import Url
-from initializer.http.client import Transport
+from initializer.http.client import HttpClient
 from initializer.http.response import Response
 from initializer.sources.base import Context
 from initializer.sources.endpoints import checked_endpoint
@@ -57,8 +57,8 @@ class Principal:
     def client_id(self) -> str:
         return self.variables.get("AZURE_CLIENT_ID", "")
 
-    def identity(self, context: Context, transport: Transport, scope: str = _STORAGE) -> Bearer:
-        hide(self.variables.get("AZURE_CLIENT_SECRET"), lasting=True)
+    def identity(self, context: Context, transport: HttpClient, scope: str = _STORAGE) -> Bearer:
+        register_secret(self.variables.get("AZURE_CLIENT_SECRET"), lasting=True)
         kind = next((kind for name, kind in _KINDS.items() if name in self.variables), "")
         name = f"the {kind or 'managed identity'} {self.client_id}".rstrip()
         who = f"{name} (from {self.source})"

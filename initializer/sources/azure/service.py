@@ -10,7 +10,7 @@ from urllib.parse import quote, urlencode
 from azure.core.exceptions import ClientAuthenticationError, ResourceNotFoundError
 
 from initializer.core.errors import BadConfig, Denied, NotFound, RangeIgnored, Transient, changed
-from initializer.core.log import log, scrub
+from initializer.core.log import log, redact
 from initializer.core.types import Checksum, Entry
 from initializer.http.response import Response, failure, pinned_body, range_header
 from initializer.sources.azure import sdk
@@ -19,14 +19,14 @@ from initializer.sources.azure.errors import fix_for, unreadable
 from initializer.sources.azure.listing import Garbled, described, md5_property, read_page
 from initializer.sources.base import Context
 from initializer.sources.identity import ANONYMOUS, Attempt, Identities
-from initializer.sources.objectstore import Page, in_parallel
+from initializer.sources.objectstore import Page, map_in_parallel
 from initializer.sources.pins import VersionedStore
 
 # For an emulator or an appliance that is older than the SDK.
 _OLDER_API_VERSION = "2023-11-03"
 _CONTAINER = re.compile(r"\$?[a-z0-9][a-z0-9-]*")
-_LARGEST_PAGE = 64 * 2**20
-_LARGEST_HASHED_RANGE = 4 * 2**20
+_MAX_PAGE = 64 * 2**20
+_MAX_HASHED_RANGE = 4 * 2**20
 REQUESTS_AT_ONCE = 8
 
 
@@ -123,16 +123,16 @@ class AzureStore(VersionedStore):
             raise changed(entry.key)
         return response
 
-    def list_page(self, folder: str, query: Mapping[str, str]) -> Page:
-        """List a share's folder, or with "" the container. One that is absent gives an empty page."""
-        if not (response := self._request("GET", folder.rstrip("/"), {"comp": "list", **query}, {})):
+    def list_page(self, directory: str, query: Mapping[str, str]) -> Page:
+        """List a share's directory, or with "" the container. One that is absent gives an empty page."""
+        if not (response := self._request("GET", directory.rstrip("/"), {"comp": "list", **query}, {})):
             if query.get("marker"):
                 raise changed(self.uri)
             return Page([], [], "")
         self.clock.update(response.headers)
         try:
             with response:
-                return read_page(self._chunks(response, _LARGEST_PAGE), folder, self.inflate)
+                return read_page(self._chunks(response, _MAX_PAGE), directory, self.inflate)
         except Garbled:
             raise self._garbled() from None
 
@@ -140,7 +140,9 @@ class AzureStore(VersionedStore):
         """Ask about each entry that was listed with no ETag, as on an NFS share."""
         yield from (entry for entry in entries if entry.version or entry.key.endswith("/"))
         keys = [entry.key for entry in entries if not (entry.version or entry.key.endswith("/"))]
-        found = in_parallel(lambda key: self.context.retry(partial(self.stat, key)), keys, REQUESTS_AT_ONCE)
+        found = map_in_parallel(
+            lambda key: self.context.retry(partial(self.stat, key)), keys, REQUESTS_AT_ONCE
+        )
         yield from filter(None, found)
 
     def _computed_md5(self, entry: Entry, stored: Checksum | None) -> Checksum | None:
@@ -148,10 +150,10 @@ class AzureStore(VersionedStore):
         if not (size := entry.size):
             return Checksum("md5", _md5(b""))
         # Two ranges at least, so that a server that merely repeats the property is seen to do so.
-        step = min(_LARGEST_HASHED_RANGE, (size + 1) // 2)
+        step = min(_MAX_HASHED_RANGE, (size + 1) // 2)
         spans = [(start, min(size, start + step)) for start in range(0, size, step)]
         joined = b""
-        for md5 in in_parallel(partial(self._range_md5, entry), spans, REQUESTS_AT_ONCE):
+        for md5 in map_in_parallel(partial(self._range_md5, entry), spans, REQUESTS_AT_ONCE):
             if not md5 or md5 == stored:
                 return None
             joined += md5.value
@@ -160,7 +162,7 @@ class AzureStore(VersionedStore):
     def _range_md5(self, entry: Entry, span: tuple[int, int]) -> Checksum | None:
         def ask() -> Checksum | None:
             with self._read(entry, *span, {"x-ms-range-get-content-md5": "true"}) as response:
-                for _ in self._chunks(response, _LARGEST_HASHED_RANGE):
+                for _ in self._chunks(response, _MAX_HASHED_RANGE):
                     pass  # Reading to the end keeps the connection.
                 return md5_property(response.headers.get("content-md5"))
 
@@ -202,7 +204,7 @@ class AzureStore(VersionedStore):
     def _judge(self, subject: str, listing: bool, attempt: Attempt) -> Denied | None:
         response, identity = attempt.response, attempt.identity
         fault = sdk.fault_of(self.service, response)
-        code = scrub(fault.code)[:80]
+        code = redact(fault.code)[:80]
         # To strangers, a private container is "not found" and a private account is a conflict.
         hidden = identity is ANONYMOUS and code in ("ResourceNotFound", "PublicAccessNotPermitted")
         if hidden or fault.kind is ClientAuthenticationError or response.status in (401, 403):
@@ -213,7 +215,7 @@ class AzureStore(VersionedStore):
             return Denied(f"access to {subject} is denied to {identity}: {status}", fix)
         if code in ("ContainerNotFound", "ShareNotFound"):
             raise NotFound(f"the {self.noun} of {self.uri} does not exist", f"check the {self.noun}'s name.")
-        # A gateway's 404 has no code, and must not pass for an empty folder.
+        # A gateway's 404 has no code, and must not pass for an empty directory.
         absent = fault.kind is ResourceNotFoundError if code else response.status == 404 and not listing
         if absent or code == "ResourceTypeMismatch":
             return None

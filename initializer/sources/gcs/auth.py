@@ -18,9 +18,9 @@ from google.auth.credentials import with_scopes_if_required
 from google.auth.transport.requests import Request
 
 from initializer.core.errors import Denied, Transient
-from initializer.core.log import hide
+from initializer.core.log import register_secret
 from initializer.core.urls import Url
-from initializer.http.client import Transport
+from initializer.http.client import HttpClient
 from initializer.http.response import Response
 from initializer.sources.base import Context
 from initializer.sources.endpoints import checked_endpoint
@@ -32,11 +32,11 @@ GIVE_CREDENTIALS = (
     "mount a service account key and name it in GOOGLE_APPLICATION_CREDENTIALS, or use Workload Identity."
 )
 _READ_OBJECTS = ("https://www.googleapis.com/auth/devstorage.read_only",)
-_LARGEST_FILE = 2**20
+_MAX_FILE = 2**20
 _UNSTATED_LIFETIME = 3600.0
 
 
-def default_identities(context: Context, transport: Transport) -> list[Identity]:
+def default_identities(context: Context, transport: HttpClient) -> list[Identity]:
     """The pod's identity, and anonymous access for public buckets."""
     identity = pod_identity(context, transport)
     if not identity:
@@ -45,7 +45,7 @@ def default_identities(context: Context, transport: Transport) -> list[Identity]
 
 
 def pod_identity(
-    context: Context, transport: Transport, scopes: Sequence[str] = _READ_OBJECTS
+    context: Context, transport: HttpClient, scopes: Sequence[str] = _READ_OBJECTS
 ) -> Bearer | None:
     """Find the first credentials that exist, in the SDK's order."""
     env = context.env
@@ -67,17 +67,17 @@ def pod_identity(
 
 
 def from_file(
-    path: str, setting: str, context: Context, transport: Transport, scopes: Sequence[str] = _READ_OBJECTS
+    path: str, setting: str, context: Context, transport: HttpClient, scopes: Sequence[str] = _READ_OBJECTS
 ) -> Bearer:
     if path.startswith("{"):
-        hide(path)
+        register_secret(path)
         path = "<JSON, where the name of a file is expected>"
     source = f"{path}, by {setting}"
 
     def fetch() -> Token:
         try:
             with open(path, "rb") as file:
-                text = file.read(_LARGEST_FILE)
+                text = file.read(_MAX_FILE)
         except OSError as error:
             cause = f"the Google credentials in {source} cannot be read ({error.strerror})"
             raise Denied(cause, GIVE_CREDENTIALS) from None
@@ -86,13 +86,13 @@ def from_file(
     return Bearer("the Google credentials", source, fetch)
 
 
-def from_json(text: str, source: str, context: Context, transport: Transport) -> Bearer:
+def from_json(text: str, source: str, context: Context, transport: HttpClient) -> Bearer:
     fetch = partial(_json_token, text, source, context, transport, _READ_OBJECTS)
     return Bearer("the Google credentials", source, fetch)
 
 
 def _json_token(
-    text: str | bytes, source: str, context: Context, transport: Transport, scopes: Sequence[str]
+    text: str | bytes, source: str, context: Context, transport: HttpClient, scopes: Sequence[str]
 ) -> Token:
     who = f"the Google credentials in {source}"
     try:
@@ -111,7 +111,7 @@ def _json_token(
 
 def _hiding_secrets(info: dict[str, Any]) -> dict[str, Any]:
     for field in ("private_key", "client_secret", "refresh_token"):
-        hide(str(info.get(field) or ""), lasting=True)
+        register_secret(str(info.get(field) or ""), lasting=True)
     return info
 
 

@@ -13,7 +13,7 @@ from initializer.core.environment import Environment
 from initializer.core.errors import BadConfig, Denied, NotFound, Transient, changed
 from initializer.core.types import Entry, Snapshot
 from initializer.core.urls import Url
-from initializer.http.client import Transport
+from initializer.http.client import HttpClient
 from initializer.http.response import Response, pinned_body, range_header
 from initializer.sources.base import Context, Source
 from initializer.sources.endpoints import checked_endpoint
@@ -39,14 +39,14 @@ _ENDPOINT_VARIABLES = ("STORAGE_EMULATOR_HOST", "API_ENDPOINT_OVERRIDE", "GOOGLE
 @dataclass(frozen=True, kw_only=True)
 class GcsConfig:
     endpoint: Url
-    transport: Transport
+    transport: HttpClient
     identities: Sequence[Identity]
     # Billed for reading a requester-pays bucket.
     user_project: str | None = None
     # Whether an object stored with `Content-Encoding: gzip` lands inflated.
     inflate: bool = True
     # Which wins when `a` is an object and `a/b` is too.
-    prefers_folder: bool = True
+    prefers_directory: bool = True
     # The fix when no credentials work.
     how_to_sign_in: str = GIVE_CREDENTIALS
 
@@ -65,7 +65,7 @@ def create(url: Url, context: Context) -> Source:
         identities=identities,
         user_project=context.env.get("GOOGLE_CLOUD_QUOTA_PROJECT"),
         inflate=context.profile.inflates_gcs,
-        prefers_folder=context.profile.prefers_gcs_folder,
+        prefers_directory=context.profile.prefers_gcs_directory,
         how_to_sign_in=how_to_sign_in,
     )
     return GcsSource(context, config, bucket, path)
@@ -94,7 +94,7 @@ class GcsSource(VersionedStore):
         self._api = str(config.endpoint).rstrip("/").removesuffix(_API) + _API
         self.uri = f"gs://{bucket}/{path}"
         self.origin = self._api + self._bucket.path
-        self.prefers_folder = config.prefers_folder
+        self.prefers_directory = config.prefers_directory
         self._config = config
         self._identities = Identities(config.transport, config.identities)
 

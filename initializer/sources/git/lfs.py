@@ -19,7 +19,7 @@ from initializer.sources.credentials import Login, login_in
 from initializer.sources.git.config import parse_config
 from initializer.sources.git.remote import GitRemote
 
-LARGEST_POINTER = 1024
+MAX_POINTER = 1024
 
 _VERSION = re.compile(rb"version https?://(git-lfs\.github\.com/spec/v1|hawser\.github\.com/spec/v1)\r?\n")
 _MEDIA_TYPE = "application/vnd.git-lfs+json"

@@ -35,7 +35,7 @@ _CODE_DIRECTORY = re.compile(
     r"(^|/)(docs?|vendor|third[-_]?party|extern(al)?|deps|libs?|tools|scripts|tests?|examples|ci|\.[^/]+)(/|$)",
     re.I,
 )
-_LARGEST_CONFIG = 2**20
+_MAX_CONFIG = 2**20
 
 
 def is_weights(path: str) -> bool:
@@ -94,4 +94,4 @@ def _names(config: str, node: Node, relative: str) -> bool:
     # Only diffusers has directories for keys. Elsewhere a key such as "parameters" is no path.
     no_key = "" if config.endswith("model_index.json") else r"""(?!["']?\s*:)"""
     pattern = rf"""(["']|: +)(\./)?{re.escape(relative)}(/|{no_key}["'\r\n])"""
-    return bool(re.search(pattern, node.content(_LARGEST_CONFIG).decode(errors="replace")))
+    return bool(re.search(pattern, node.content(_MAX_CONFIG).decode(errors="replace")))

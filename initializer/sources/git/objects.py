@@ -1,4 +1,4 @@
-"""A commit's objects, inflated into one nameless file in the run's scratch folder."""
+"""A commit's objects, inflated into one nameless file in the run's scratch directory."""
 
 import contextlib
 import errno
@@ -47,7 +47,7 @@ class Objects:
             yield os.pread(self._file.fileno(), min(BLOCK, end - offset), stored.start + offset)
 
     def load(self, pack: PackReader) -> None:
-        # Each file may have a folder of its own; then there are the root, the commit and a tag.
+        # Each file may have a directory of its own; then there are the root, the commit and a tag.
         if pack.count > 2 * self._settings.max_files + 3:
             raise too_many_files("the repository", self._settings.max_files)
         ready: list[tuple[int, bytes]] = []
@@ -100,15 +100,15 @@ class Objects:
 
 
 def _scratch_file(prefix: str) -> BinaryIO:
-    folder, name = os.path.split(prefix)
+    directory, name = os.path.split(prefix)
     try:
-        os.makedirs(folder, exist_ok=True)
-        return tempfile.TemporaryFile(dir=folder, prefix=name)
+        os.makedirs(directory, exist_ok=True)
+        return tempfile.TemporaryFile(dir=directory, prefix=name)
     except OSError as error:
         if error.errno not in (errno.EROFS, errno.EACCES, errno.ENOENT, errno.ENOTDIR):
             raise
-        # A download's scratch folder is in its destination, so this is a command that has none.
+        # A download's scratch directory is in its destination, so this is a command that has none.
         raise BadDestination(
-            f"a git listing needs scratch space, but {folder} cannot be written ({error.strerror})",
-            "set TMPDIR to a writable folder.",
+            f"a git listing needs scratch space, but {directory} cannot be written ({error.strerror})",
+            "set TMPDIR to a writable directory.",
         ) from None

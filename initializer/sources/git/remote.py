@@ -18,7 +18,7 @@ from dulwich.refs import Ref
 from initializer.core.errors import BadConfig, NotFound, Transient, UnsafeContent
 from initializer.core.urls import Url
 from initializer.core.version import __version__
-from initializer.http.client import Transport, origin_of
+from initializer.http.client import HttpClient, origin_of
 from initializer.http.response import Response
 from initializer.sources import rest
 from initializer.sources.base import Context
@@ -30,7 +30,7 @@ _OBJECT_ID = re.compile("[0-9a-f]{40}|[0-9a-f]{64}")
 # GitHub serves the protocol only to agents whose name starts with "git/".
 _AGENT = {"User-Agent": f"git/storage-initializer/{__version__}"}
 # References and progress messages, which dulwich would read without limit.
-_MOST_BYTES_BESIDE_PACK = 16 * 2**20
+_MAX_BYTES_BESIDE_PACK = 16 * 2**20
 _DATA, _FATAL = 1, 3
 
 # It warns of servers that cannot filter, which we handle.
@@ -44,7 +44,7 @@ class GitRemote:
         self.url = str(url).partition("#")[0].rstrip("/")
         # With a password in it, the address that is contacted may not be the one that was admitted.
         context.admit(Url(self.url))
-        self.transport: Transport = parent.transport if parent else context.transport()
+        self.transport: HttpClient = parent.transport if parent else context.transport()
         self._trusted, self._parent = origin_of(self.url), parent
         self._netrc: Netrc = parent._netrc if parent else Netrc(context.env)
         # GIT_PASSWORD names no host, so it is only for one that the pod's owner named.
@@ -117,7 +117,7 @@ class GitRemote:
                 if packet[0] == _FATAL:
                     raise GitProtocolError(packet[1:].decode(errors="replace"))
                 if packet[0] == _DATA and len(packet) > 1:
-                    client.allowance = _MOST_BYTES_BESIDE_PACK
+                    client.allowance = _MAX_BYTES_BESIDE_PACK
                     yield packet[1:]
 
     @contextlib.contextmanager
@@ -158,7 +158,7 @@ class _Client(AbstractHttpGitClient):
     def __init__(self, remote: GitRemote) -> None:
         super().__init__(remote.url, thin_packs=False)
         self.responses = contextlib.ExitStack()
-        self.allowance = _MOST_BYTES_BESIDE_PACK
+        self.allowance = _MAX_BYTES_BESIDE_PACK
         self._remote = remote
         self._at_pack = False
 

@@ -20,7 +20,7 @@ from initializer.sources.git.remote import GitRemote
 from initializer.sources.git.repository import Repository
 from initializer.sources.git.tree import Checkout, Node
 
-_LARGEST_LFSCONFIG = 2**16
+_MAX_LFSCONFIG = 2**16
 # As go-getter, Kustomize, Nix and Cargo write a revision.
 _REVISION_PARAMETERS = ("ref", "rev", "revision", "branch", "tag", "commit")
 # These name a revision in some host's own syntax.
@@ -72,7 +72,7 @@ class GitSource(Source):
                 files[node.owner].append(_entry(path, node))
         self._holders = {e.key: held for held in self._repositories[1:] for e in files[held.checkout]}
         for repository in self._repositories:
-            server = git_lfs.configured_server(repository.read(".lfsconfig", _LARGEST_LFSCONFIG))
+            server = git_lfs.configured_server(repository.read(".lfsconfig", _MAX_LFSCONFIG))
             sizes = dict(filter(None, map(_pointer_of, files[repository.checkout])))
             repository.lfs = LfsStore(repository.remote, server, sizes)
         if not (entries := sorted((e for held in files.values() for e in held), key=lambda e: e.path)):
@@ -125,7 +125,7 @@ def _revision_in(url: Url) -> str | None:
 
 def _entry(path: str, node: Node) -> Entry:
     executable = bool(node.mode & 0o100)
-    if pointer := git_lfs.parse_pointer(node.content(git_lfs.LARGEST_POINTER), path):
+    if pointer := git_lfs.parse_pointer(node.content(git_lfs.MAX_POINTER), path):
         checksum = Checksum("sha256", bytes.fromhex(pointer.sha256))
         return Entry(path, path, pointer.size, pointer.sha256, checksum, executable=executable)
     stored = node.owner.objects.get(node.object_id)

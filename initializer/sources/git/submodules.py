@@ -13,7 +13,7 @@ from urllib.parse import urlsplit
 
 from initializer.core.errors import BadConfig, InitializerError, NotFound, Unavailable, UnsafeContent
 from initializer.core.filters import path_filter
-from initializer.core.log import entered, log
+from initializer.core.log import log, parse_user_url
 from initializer.core.retry import Retry
 from initializer.core.settings import Settings
 from initializer.core.urls import Url
@@ -197,7 +197,7 @@ def _address(submodule: _Submodule) -> Url:
     if given.startswith(("./", "../")):
         return Url(f"{parts.scheme}://{parts.netloc}{posixpath.normpath(f'{parts.path}/{given}')}")
     if given.lower().startswith(("http://", "https://")):
-        return entered(given)
+        return parse_user_url(given)
     if ssh := _SSH.fullmatch(given):
         host, path = filter(None, ssh.groups())
         root = f"{parts.scheme}://{parts.netloc}" if host.lower() == parts.hostname else f"https://{host}"

@@ -14,10 +14,10 @@ from initializer.core.settings import Settings
 from initializer.sources.git.objects import Objects
 from initializer.sources.git.pack import BLOB, COMMIT, TAG, TREE
 
-_LARGEST_TREE = 16 * 2**20
-_LONGEST_LINK = 4096
+_MAX_TREE = 16 * 2**20
+_MAX_LINK = 4096
 # Linux gives up at the same number.
-_MOST_LINKS = 40
+_MAX_LINKS = 40
 _SUBMODULE = 0o160000
 
 
@@ -48,7 +48,7 @@ class Checkout:
         # The submodules whose files count as this commit's, by the id of their commit.
         self.submodules: dict[bytes, Checkout] = {}
         self._settings = settings
-        self._folders: dict[bytes, dict[str, Node]] = {}
+        self._directories: dict[bytes, dict[str, Node]] = {}
         while (stored := objects.get(tip)) and stored.kind == TAG:
             tip = self._target(tip, TAG)
         if stored and stored.kind != COMMIT:
@@ -68,24 +68,24 @@ class Checkout:
         return {path: node for path, node in self._walk(follows=False) if node}
 
     def _walk(self, *, follows: bool) -> Iterator[tuple[str, Node | None]]:
-        # A few trees that name each other many times make a vast checkout, so folders count too.
+        # A few trees that name each other many times make a vast checkout, so directories count too.
         budget = 2 * self._settings.max_files
         pending = [("", [self._root])]
         while pending:
-            folder, ancestors = pending.pop()
+            directory, ancestors = pending.pop()
             for name, node in _children(ancestors[-1]).items():
-                path = clean_path(join(folder, name), self._settings.max_depth)
+                path = clean_path(join(directory, name), self._settings.max_depth)
                 if (budget := budget - 1) < 0:
                     raise too_many_files("the repository", self._settings.max_files)
                 if name.lower() in (".git", ".", "") or "/" in name:
-                    raise UnsafeContent(f"the repository holds a {name} entry in /{folder}", "remove it.")
+                    raise UnsafeContent(f"the repository holds a {name} entry in /{directory}", "remove it.")
                 if not (chain := self._follow(ancestors, name, path) if follows else [*ancestors, node]):
                     yield path, None
                 elif not stat.S_ISDIR(chain[-1].mode):
                     yield path, chain[-1]
                 elif chain[-1] in ancestors:
                     raise UnsafeContent(
-                        f"the link {path} points to a folder that holds it", "remove the link."
+                        f"the link {path} points to a directory that holds it", "remove the link."
                     )
                 else:
                     pending.append((path, chain))
@@ -105,8 +105,8 @@ class Checkout:
                 if node.is_submodule and node.object_id in node.owner.submodules:
                     chain.append(node.owner.submodules[node.object_id]._root)
                 elif node.is_link:
-                    target = _decode(node.owner._read(node.object_id, BLOB, _LONGEST_LINK))
-                    if (links := links + 1) > _MOST_LINKS:
+                    target = _decode(node.owner._read(node.object_id, BLOB, _MAX_LINK))
+                    if (links := links + 1) > _MAX_LINKS:
                         raise UnsafeContent(f"the link {path} goes in a circle", "remove the link.")
                     parts += reversed(target.split("/"))
                     chain = [] if target.startswith("/") else chain
@@ -118,20 +118,20 @@ class Checkout:
                 )
         return chain
 
-    def children(self, folder: Node) -> dict[str, Node]:
-        if folder.object_id not in self._folders:
-            data = self._read(folder.object_id, TREE, _LARGEST_TREE)
-            with _parsing(folder.object_id):
-                self._folders[folder.object_id] = {
+    def children(self, directory: Node) -> dict[str, Node]:
+        if directory.object_id not in self._directories:
+            data = self._read(directory.object_id, TREE, _MAX_TREE)
+            with _parsing(directory.object_id):
+                self._directories[directory.object_id] = {
                     _decode(name): Node(mode, bytes.fromhex(child.decode()), self)
-                    for name, mode, child in parse_tree(data, len(folder.object_id))
+                    for name, mode, child in parse_tree(data, len(directory.object_id))
                 }
-        return self._folders[folder.object_id]
+        return self._directories[directory.object_id]
 
     def _target(self, object_id: bytes, kind: int) -> bytes:
         """A tag's target, or a commit's tree."""
         with _parsing(object_id):
-            parsed = ShaFile.from_raw_string(kind, self._read(object_id, kind, _LARGEST_TREE))
+            parsed = ShaFile.from_raw_string(kind, self._read(object_id, kind, _MAX_TREE))
             assert isinstance(parsed, Tag | Commit)
             return bytes.fromhex((parsed.object[1] if isinstance(parsed, Tag) else parsed.tree).decode())
 
@@ -141,13 +141,13 @@ class Checkout:
             raise _broken(object_id)
         if stored.size > limit:
             raise UnsafeContent(
-                f"the git object {object_id.hex()} is over {limit} bytes", "split that folder."
+                f"the git object {object_id.hex()} is over {limit} bytes", "split that directory."
             )
         return b"".join(self.objects.blocks(stored))
 
 
-def _children(folder: Node) -> dict[str, Node]:
-    return folder.owner.children(folder)
+def _children(directory: Node) -> dict[str, Node]:
+    return directory.owner.children(directory)
 
 
 def _decode(name: bytes) -> str:

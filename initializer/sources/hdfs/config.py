@@ -13,15 +13,15 @@ from initializer.sources import rest
 from initializer.sources.credentials import Login, is_on, login_in
 from initializer.sources.endpoints import checked_endpoint
 
-_SECRET_FOLDER = "/var/secrets/kserve-hdfscreds"
+_SECRET_DIRECTORY = "/var/secrets/kserve-hdfscreds"
 _ACCESS_FIX = "let this user read it, or set KERBEROS_PRINCIPAL and KERBEROS_KEYTAB, or USER_PROXY."
 
 
 class HdfsConfig:
     def __init__(self, env: Environment) -> None:
         self._inline = env.storage_config_values("hdfs", "webhdfs")
-        self._folder = env.get("HDFS_SECRET_DIR", _SECRET_FOLDER)
-        self._place = "STORAGE_CONFIG" if self._inline else self._folder
+        self._directory = env.get("HDFS_SECRET_DIR", _SECRET_DIRECTORY)
+        self._place = "STORAGE_CONFIG" if self._inline else self._directory
         self._descriptors: list[int] = []
         addresses = [address.strip() for address in self._text("HDFS_NAMENODE").split(";") if address.strip()]
         if not addresses or not all(
@@ -65,19 +65,19 @@ class HdfsConfig:
         if self._inline:
             return str(self._inline.get(name, "")).strip()
         try:
-            with open(os.path.join(self._folder, name), encoding="utf-8-sig", errors="replace") as file:
+            with open(os.path.join(self._directory, name), encoding="utf-8-sig", errors="replace") as file:
                 return file.read(2**20).strip()
         except FileNotFoundError:
             return ""
         except OSError as error:
             raise BadConfig(
-                f"{name} in {self._folder} cannot be read ({error.strerror})",
-                "mount the secret as a folder that this UID can read.",
+                f"{name} in {self._directory} cannot be read ({error.strerror})",
+                "mount the secret as a directory that this UID can read.",
             ) from None
 
     def _file(self, name: str) -> str | None:
         if not self._inline:
-            path = os.path.join(self._folder, name)
+            path = os.path.join(self._directory, name)
             return path if os.path.exists(path) and os.path.getsize(path) else None
         if name not in self._inline:
             return None

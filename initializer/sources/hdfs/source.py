@@ -1,4 +1,4 @@
-"""`hdfs://path` and `webhdfs://path`: a file or a folder, over WebHDFS."""
+"""`hdfs://path` and `webhdfs://path`: a file or a directory, over WebHDFS."""
 
 import contextlib
 import posixpath
@@ -18,7 +18,7 @@ from initializer.sources.hdfs.client import Unsupported, WebHdfs
 from initializer.sources.hdfs.config import HdfsConfig
 from initializer.sources.objectstore import ObjectStore, Page, pages
 
-# The client that KServe uses reads this as the newest entry of a folder, N levels down.
+# The client that KServe uses reads this as the newest entry of a directory, N levels down.
 _LATEST = re.compile(r"#LATEST(?:\{(\d{1,2})\})?")
 
 
@@ -89,7 +89,7 @@ class HdfsSource(ObjectStore):
 
     def _newest(self, key: str) -> str:
         newest = min(
-            self._folder_entries(key), key=lambda entry: (-(entry.modified or 0), entry.key), default=None
+            self._directory_entries(key), key=lambda entry: (-(entry.modified or 0), entry.key), default=None
         )
         if not newest:
             raise NotFound(f"/{key} holds nothing for #LATEST to name", "check the path.")
@@ -105,37 +105,37 @@ class HdfsSource(ObjectStore):
     def walk(self, prefix: str) -> Iterator[Entry]:
         pending = [prefix]
         while pending:
-            for entry in self._folder_entries(pending.pop().rstrip("/")):
+            for entry in self._directory_entries(pending.pop().rstrip("/")):
                 if entry.key.endswith("/"):
                     clean_path(entry.key[len(prefix) :], self.context.settings.max_depth)
                     pending.append(entry.key)
                 yield _unless_link(entry)
 
     def children(self, prefix: str) -> Iterator[str]:
-        return (entry.key.rstrip("/") for entry in self._folder_entries(prefix.rstrip("/")))
+        return (entry.key.rstrip("/") for entry in self._directory_entries(prefix.rstrip("/")))
 
-    def _folder_entries(self, folder: str) -> Iterator[Entry]:
+    def _directory_entries(self, directory: str) -> Iterator[Entry]:
         count, limit = 0, self.context.settings.max_files
         with contextlib.suppress(NotFound):
-            for page in pages(self.context.retry, partial(self._page, folder), self.uri):
+            for page in pages(self.context.retry, partial(self._page, directory), self.uri):
                 if (count := count + len(page.entries)) > limit:
-                    raise too_many_files(f"/{folder}", limit)
+                    raise too_many_files(f"/{directory}", limit)
                 yield from page.entries
 
-    def _page(self, folder: str, after: str) -> Page:
+    def _page(self, directory: str, after: str) -> Page:
         operation = "LISTSTATUS_BATCH" if self._has_pages else "LISTSTATUS"
         try:
             listing = self._client.document(
-                _Listing, operation, f"/{folder}", **({"startAfter": after} if after else {})
+                _Listing, operation, f"/{directory}", **({"startAfter": after} if after else {})
             )
         except Unsupported:
             if after or not self._has_pages:
                 raise
             self._has_pages = False  # Before Hadoop 2.8.
-            return self._page(folder, after)
+            return self._page(directory, after)
         # A file lists as itself, with no name.
         named = [status for status in listing.statuses if status.name]
-        entries = [_entry(join(folder, status.name), status) for status in named]
+        entries = [_entry(join(directory, status.name), status) for status in named]
         return Page(entries, [], named[-1].name if named and listing.remaining else "")
 
     def open(self, entry: Entry, start: int, end: int | None) -> Body:
@@ -168,7 +168,7 @@ class HdfsSource(ObjectStore):
 
 
 def _entry(key: str, status: _FileStatus) -> Entry:
-    """A folder's key ends in `/`, and a link has no version."""
+    """A directory's key ends in `/`, and a link has no version."""
     # An overwrite makes a new inode, and an append changes the length.
     version = None if status.type == "SYMLINK" else f"{status.inode}-{status.milliseconds}-{status.length}"
     key += "/" if status.type == "DIRECTORY" else ""

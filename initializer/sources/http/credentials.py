@@ -6,7 +6,7 @@ from urllib.parse import parse_qsl, unquote, urlsplit
 
 from initializer.core.environment import Environment
 from initializer.core.errors import Denied, InitializerError
-from initializer.core.log import hide
+from initializer.core.log import register_secret
 from initializer.core.urls import Url
 from initializer.http.client import basic_auth, origin_of
 from initializer.http.response import Response, failure
@@ -74,8 +74,8 @@ def _hidden(headers: Mapping[str, str]) -> dict[str, str]:
     lowered = {name.lower(): value for name, value in headers.items()}
     for name, value in lowered.items():
         if name not in ("accept", "content-type", "user-agent", "host"):
-            hide(value)
-            hide(value.rpartition(" ")[2])
+            register_secret(value)
+            register_secret(value.rpartition(" ")[2])
     return lowered
 
 

@@ -64,7 +64,9 @@ class HuggingFaceSource(HubRepository):
             )
         self._commit = quote(commit, safe="")
         listing = pages(self._context.retry, self._page, self.uri)
-        return commit, (entry for page in listing for entry in (*page.entries, *[None] * len(page.folders)))
+        return commit, (
+            entry for page in listing for entry in (*page.entries, *[None] * len(page.directories))
+        )
 
     def _page(self, query: str) -> Page:
         response = self._get(f"{self._api}/tree/{self._commit}?{query or 'recursive=true&expand=false'}")
@@ -72,8 +74,8 @@ class HuggingFaceSource(HubRepository):
         # Only the link's query is taken, because a mirror may pass on a link to the Hub itself.
         following = _NEXT_PAGE.search(response.headers.get("link", ""))
         files = [_entry(node) for node in nodes if node.type == "file"]
-        folders = [f"{node.path}/" for node in nodes if node.type != "file"]
-        return Page(files, folders, following[1] if following else "")
+        directories = [f"{node.path}/" for node in nodes if node.type != "file"]
+        return Page(files, directories, following[1] if following else "")
 
     def _file_url(self, entry: Entry) -> str:
         return f"{self._files}/{self._commit}/{quote(entry.key)}"

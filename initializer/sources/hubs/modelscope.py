@@ -20,7 +20,7 @@ from initializer.sources.hubs.repository import IF_PRIVATE, HubRepository
 
 _SITES = ("https://modelscope.cn", "https://www.modelscope.ai")
 # A listing has no pages, and is cut off at this length with no warning.
-_LONGEST_LISTING = 3000
+_MAX_LISTING = 3000
 _TOKEN_FIX = "set MODELSCOPE_API_TOKEN to a token that may read it."
 
 
@@ -85,30 +85,32 @@ class ModelScopeSource(HubRepository):
                 return commit, (None if node.type == "tree" else _entry(node) for node in nodes)
         raise absent
 
-    def _complete(self, nodes: list[_Node], revision: str, folder: str) -> Iterator[_Node]:
-        """All that is below `folder`, given a recursive listing of it that may have been cut off."""
-        if len(nodes) < _LONGEST_LISTING:
+    def _complete(self, nodes: list[_Node], revision: str, directory: str) -> Iterator[_Node]:
+        """All that is below `directory`, given a recursive listing of it that may have been cut off."""
+        if len(nodes) < _MAX_LISTING:
             yield from nodes
             return
-        children = self._listing(revision, folder, recursive=False).nodes or []
-        if len(children) == _LONGEST_LISTING:
+        children = self._listing(revision, directory, recursive=False).nodes or []
+        if len(children) == _MAX_LISTING:
             raise UnsafeContent(
-                f"ModelScope lists only {_LONGEST_LISTING} of the entries in /{folder} of {self.uri}",
-                "spread them over subfolders, or use the repository's https://....git address.",
+                f"ModelScope lists only {_MAX_LISTING} of the entries in /{directory} of {self.uri}",
+                "spread them over subdirectories, or use the repository's https://....git address.",
             )
         for child in children:
             yield child
             if child.type == "tree":
-                # Only a folder that is really below this one is entered, so the recursion ends.
+                # Only a directory that is really below this one is entered, so the recursion ends.
                 if clean_path(child.path, self._context.settings.max_depth).rpartition("/")[
                     0
-                ] != folder.strip("/"):
-                    raise UnsafeContent(f"ModelScope lists {child.path} in /{folder}", "check the endpoint.")
+                ] != directory.strip("/"):
+                    raise UnsafeContent(
+                        f"ModelScope lists {child.path} in /{directory}", "check the endpoint."
+                    )
                 below = self._listing(revision, child.path, recursive=True).nodes or []
                 yield from self._complete(below, revision, child.path)
 
-    def _listing(self, revision: str, folder: str, *, recursive: bool) -> _Listing:
-        query = {"Revision": revision, "Recursive": recursive} | ({"Root": folder} if folder else {})
+    def _listing(self, revision: str, directory: str, *, recursive: bool) -> _Listing:
+        query = {"Revision": revision, "Recursive": recursive} | ({"Root": directory} if directory else {})
         document = self._context.retry(
             lambda: self._get(f"{self._api}/files?{urlencode(query, errors='replace')}").json()
         )

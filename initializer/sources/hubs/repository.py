@@ -47,7 +47,7 @@ class HubRepository(Source):
 
     @abstractmethod
     def _list(self) -> tuple[str | None, Iterable[Entry | None]]:
-        """The commit that the revision names, if the hub tells, and its files. None stands for a folder."""
+        """The commit that the revision names, if the hub tells, and its files. None stands for a directory."""
 
     @abstractmethod
     def _file_url(self, entry: Entry) -> str: ...

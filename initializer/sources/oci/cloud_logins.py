@@ -10,7 +10,7 @@ from urllib.parse import urlencode
 from typing_extensions import TypedDict
 
 from initializer.core.errors import BadConfig, Denied, NotFound
-from initializer.core.log import hide, log
+from initializer.core.log import log, register_secret
 from initializer.http.response import failure
 from initializer.sources import rest
 from initializer.sources.base import Context
@@ -72,7 +72,7 @@ def _ecr(context: Context, region: str) -> Credentials:
         user, password = base64.b64decode(logins[0]["authorizationToken"]).decode().split(":", 1)
     except (IndexError, ValueError):
         raise BadConfig("ECR's login holds no user and password", fix) from None
-    hide(password)
+    register_secret(password)
     actions = "ecr:BatchGetImage and ecr:GetDownloadUrlForLayer"
     return Credentials(f"check the name, and allow the pod's AWS identity {actions} on it.", user, password)
 
@@ -103,5 +103,5 @@ def _acr(context: Context, host: str) -> Credentials:
     if response.status != 200:
         raise failure(response, subject, detail=rest.error_message(response), denied_fix=fix)
     answer = rest.parsed(_AcrAnswer, response.json(), subject, "check any proxy on the way.")
-    hide(answer["refresh_token"])
+    register_secret(answer["refresh_token"])
     return Credentials(fix, _ACR_USER, answer["refresh_token"])

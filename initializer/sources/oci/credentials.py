@@ -8,13 +8,13 @@ from dataclasses import dataclass, field
 from pydantic import AliasChoices, ConfigDict, Field
 
 from initializer.core.environment import Environment
-from initializer.core.log import hide, log
+from initializer.core.log import log, register_secret
 from initializer.sources import rest
 from initializer.sources.credentials import Login
 from initializer.sources.oci.reference import Reference, canonical_host
 
 _KSERVE_CONFIG = "/mnt/oci-fetch-auth/config.json"
-_LARGEST_CONFIG = 2**22
+_MAX_CONFIG = 2**22
 
 
 @dataclass(frozen=True)
@@ -63,13 +63,13 @@ class _DockerConfig(rest.Document):
 
 def find_credentials(env: Environment, reference: Reference) -> Credentials:
     """A config that is of no use means an anonymous pull, as in KServe, since the image may be public."""
-    folder = env.get("DOCKER_CONFIG") or f"{env.get('HOME', '')}/.docker"
+    directory = env.get("DOCKER_CONFIG") or f"{env.get('HOME', '')}/.docker"
     named = env.get("KSERVE_OCI_DOCKER_CONFIG")
-    for path in [named] if named else [_KSERVE_CONFIG, f"{folder}/config.json"]:
+    for path in [named] if named else [_KSERVE_CONFIG, f"{directory}/config.json"]:
         try:
             with open(path, "rb") as file:
                 return _from_config(
-                    _DockerConfig.model_validate(json.loads(file.read(_LARGEST_CONFIG))), path, reference
+                    _DockerConfig.model_validate(json.loads(file.read(_MAX_CONFIG))), path, reference
                 )
         except OSError as error:
             if not named and isinstance(error, FileNotFoundError | NotADirectoryError):
@@ -94,7 +94,7 @@ def _from_config(config: _DockerConfig, path: str, reference: Reference) -> Cred
         user, password = base64.b64decode(login.auth + "==").decode().rstrip("\r\n").split(":", 1)
     tokens = login.identitytoken, login.registrytoken
     for secret in (login.auth, password, *tokens):
-        hide(secret)
+        register_secret(secret)
     fix = f"check the name, and that the login for {reference.host} in {path} is current and may pull it."
     return Credentials(fix, user, password, *tokens, place=path)
 

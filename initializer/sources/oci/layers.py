@@ -8,7 +8,7 @@ from pydantic import Field
 
 from initializer.core.errors import BadConfig, NotFound
 from initializer.core.log import log
-from initializer.core.text import some_of
+from initializer.core.text import abbreviate_list
 from initializer.core.types import Entry
 from initializer.sources import rest
 from initializer.sources.oci.reference import parse_digest
@@ -32,7 +32,7 @@ _MODEL_TAR = re.compile(
 _WEIGHTS = re.compile(r"\.weight\.|\.modelkit\.model(part)?\.|\.image\.model$|gguf|safetensors")
 _NAMES = ("org.cncf.model.filepath", "org.cnai.model.filepath", "org.opencontainers.image.title")
 _METADATA = ("org.cncf.model.file.metadata+json", "org.cnai.model.file.metadata+json")
-_FOLDER_FLAGS = ("io.deis.oras.content.unpack", "land.oras.content.unpack")
+_DIRECTORY_FLAGS = ("io.deis.oras.content.unpack", "land.oras.content.unpack")
 
 
 class _Platform(rest.Document):
@@ -78,7 +78,7 @@ def choose_platform(manifests: list[_Descriptor], uri: str) -> str:
         return digests[0]
     names = [f"{name} ({digests[0]})" for name, digests in offered.items() if name != "unknown/unknown"]
     raise NotFound(
-        f"{uri} has no single manifest for {wanted}; it has {some_of(names, 5) or 'none'}",
+        f"{uri} has no single manifest for {wanted}; it has {abbreviate_list(names, 5) or 'none'}",
         f"push one for {wanted}, or name a manifest with @digest.",
     )
 
@@ -118,7 +118,7 @@ def _entry(layer: _Layer, number: int, is_image: bool, uri: str) -> Entry | None
     if _IMAGE_LAYER.match(kind) and (is_image or not name):
         return replace(blob, encoding="layer")
     # In both kinds of tar, members carry their whole path.
-    if _MODEL_TAR.match(kind) or any(notes.get(flag) == "true" for flag in _FOLDER_FLAGS):
+    if _MODEL_TAR.match(kind) or any(notes.get(flag) == "true" for flag in _DIRECTORY_FLAGS):
         return replace(blob, encoding="tar")
     if name:
         return replace(blob, path=name, key=f"{blob.key}/{name}", executable=_is_executable(notes))

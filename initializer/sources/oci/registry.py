@@ -9,7 +9,7 @@ from functools import partial
 from urllib.parse import urlencode
 
 from initializer.core.errors import BadConfig, Denied, InitializerError, NotFound, Transient
-from initializer.core.log import hide, log
+from initializer.core.log import log, register_secret
 from initializer.core.urls import Url
 from initializer.http.client import REDIRECTS, origin_of
 from initializer.http.redirects import RedirectCache
@@ -169,14 +169,14 @@ class RegistryClient:
         answer = rest.parsed(_Token, response.json(), f"the answer of {subject}", fix)
         if not (token := answer.token or answer.access_token):
             raise BadConfig(f"the answer of {subject} holds no token", fix)
-        hide(token)
+        register_secret(token)
         return token
 
 
 def _tls(context: Context) -> Tls:
     tls = Tls.from_environment(context.env)
     # For images, KServe trusts the mounted bundle even when no ConfigMap is named.
-    folder = context.env.get("CA_BUNDLE_VOLUME_MOUNT_POINT")
-    if folder and os.path.exists(bundle := os.path.join(folder, "cabundle.crt")):
+    directory = context.env.get("CA_BUNDLE_VOLUME_MOUNT_POINT")
+    if directory and os.path.exists(bundle := os.path.join(directory, "cabundle.crt")):
         return replace(tls, extra_ca_files=tuple(dict.fromkeys((*tls.extra_ca_files, bundle))))
     return tls

@@ -14,8 +14,8 @@ from initializer.sources.oci.reference import parse_digest, parse_reference
 from initializer.sources.oci.registry import RegistryClient
 
 # The size up to which the distribution specification has registries accept a manifest.
-_LARGEST_MANIFEST = 4 * 2**20
-_MOST_NESTED_INDEXES = 4
+_MAX_MANIFEST = 4 * 2**20
+_MAX_NESTED_INDEXES = 4
 
 
 def create(url: Url, context: Context) -> Source:
@@ -39,7 +39,7 @@ class OciSource(Source):
 
     def snapshot(self) -> Snapshot:
         target = self._target
-        for _ in range(_MOST_NESTED_INDEXES + 1):
+        for _ in range(_MAX_NESTED_INDEXES + 1):
             digest, manifest = self._manifest(target)
             if manifest.manifests is None:
                 # This digest, unlike an index's, names the same files on every architecture.
@@ -60,7 +60,7 @@ class OciSource(Source):
 
     def _read_manifest(self, target: str) -> tuple[str, bytes]:
         response = self._registry.manifest(target, layers.MEDIA_TYPES, self.uri)
-        content = response.read(_LARGEST_MANIFEST)
+        content = response.read(_MAX_MANIFEST)
         if not content.lstrip().startswith(b"{"):
             raise Transient(
                 f"{response.address} did not answer in JSON", "check that the host is a registry."

@@ -5,7 +5,7 @@ import os
 
 from initializer.core.environment import Environment
 from initializer.core.errors import BadConfig
-from initializer.core.log import hide, log
+from initializer.core.log import log, register_secret
 from initializer.http.tls import Tls
 from initializer.sources.base import Context, Source
 from initializer.sources.endpoints import checked_endpoint
@@ -74,7 +74,7 @@ def http(remote: Remote, context: Context, tls: Tls) -> Source:
     if len(words) % 2:
         raise BadConfig(f"{remote.describe('headers')} is not in pairs", "write it as Name,value,Name,value.")
     for value in words[1::2]:
-        hide(value)
+        register_secret(value)
     headers = dict(zip(words[::2], words[1::2], strict=True))
     base = checked_endpoint(url, remote.describe("url"))
     return IndexSource(context, base, remote.target.path, headers, tls, no_slash=remote.flag("no_slash"))

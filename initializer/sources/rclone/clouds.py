@@ -66,7 +66,7 @@ def gcs(remote: Remote, context: Context, tls: Tls) -> Source:
         identities=identities,
         user_project=remote.get("user_project"),
         inflate=remote.flag("decompress"),
-        prefers_folder=False,
+        prefers_directory=False,
         how_to_sign_in=remote.how_to_sign_in("service_account_credentials", "env_auth"),
     )
     return GcsSource(context, config, *remote.bucket_and_path())

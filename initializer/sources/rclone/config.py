@@ -53,8 +53,8 @@ def parse_target(uri: str) -> Target | None:
 def read_config_file(env: Environment) -> Sections:
     home = env.get("HOME", "/")
     usual = [f"{home}/.config/rclone/rclone.conf", f"{home}/.rclone.conf"]
-    if folder := env.get("XDG_CONFIG_HOME"):
-        usual.insert(0, f"{folder}/rclone/rclone.conf")
+    if directory := env.get("XDG_CONFIG_HOME"):
+        usual.insert(0, f"{directory}/rclone/rclone.conf")
     path = env.get("RCLONE_CONFIG") or next(filter(os.path.exists, usual), None)
     if path is None:
         return {}
@@ -92,9 +92,9 @@ def _parse_sections(text: str, path: str) -> Sections:
 
 
 def _hide_secrets(options: Mapping[str, str]) -> None:
-    log.hide_environment({f"_{name}": value for name, value in options.items()})
+    log.register_secret_variables({f"_{name}": value for name, value in options.items()})
     for name in ("service_account_credentials", "headers"):
-        log.hide(options.get(name))
+        log.register_secret(options.get(name))
 
 
 def defined_remotes(env: Environment, sections: Sections) -> list[str]:

@@ -1,4 +1,4 @@
-"""rclone's http remote: one file, or a folder found by following a web server's index pages."""
+"""rclone's http remote: one file, or a directory found by following a web server's index pages."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, fields, replace
@@ -10,13 +10,13 @@ from initializer.core.errors import BadConfig, NotFound
 from initializer.core.paths import clean_path, too_many_files
 from initializer.core.types import Entry, Snapshot
 from initializer.core.urls import Url
-from initializer.http.client import REDIRECTS, Transport, basic_auth
+from initializer.http.client import REDIRECTS, HttpClient, basic_auth
 from initializer.http.response import failure
 from initializer.http.tls import Tls
 from initializer.sources.base import Body, Context, Source
 from initializer.sources.dates import StoreClock
 from initializer.sources.http.source import HttpSource
-from initializer.sources.objectstore import in_parallel
+from initializer.sources.objectstore import map_in_parallel
 
 _FILES_AT_ONCE = 8
 
@@ -25,9 +25,9 @@ _FILES_AT_ONCE = 8
 class _SharedPool(Context):
     """Gives every file's source the same connections."""
 
-    pool: Transport
+    pool: HttpClient
 
-    def transport(self, tls: Tls | None = None) -> Transport:
+    def transport(self, tls: Tls | None = None) -> HttpClient:
         return self.pool
 
 
@@ -49,7 +49,7 @@ class IndexSource(Source):
     def __init__(
         self, context: Context, url: Url, path: str, headers: Mapping[str, str], tls: Tls, *, no_slash: bool
     ) -> None:
-        """`no_slash` is for servers whose links to folders do not end in `/`."""
+        """`no_slash` is for servers whose links to directories do not end in `/`."""
         self._pool = context.transport(tls)
         lent = {field.name: getattr(context, field.name) for field in fields(Context)}
         self._context = _SharedPool(**lent, pool=self._pool)
@@ -64,13 +64,13 @@ class IndexSource(Source):
         self.origin, self.uri = self._base, self._base + self._path
 
     def snapshot(self) -> Snapshot:
-        if not self._context.retry(partial(self._is_folder, self._path)):
+        if not self._context.retry(partial(self._is_directory, self._path)):
             return Snapshot((self._describe(self._path.rpartition("/")[0], self._path),), single=True)
         root = f"{self._path.rstrip('/')}/".lstrip("/")
         keys = sorted(self._crawl(root))
         if not keys:
             raise NotFound(f"the index of {self.uri} links to no files", "check the path.")
-        return Snapshot(tuple(in_parallel(partial(self._describe, root), keys, _FILES_AT_ONCE)))
+        return Snapshot(tuple(map_in_parallel(partial(self._describe, root), keys, _FILES_AT_ONCE)))
 
     def open(self, entry: Entry, start: int, end: int | None) -> Body:
         source, own_key = self._files[entry.key]
@@ -90,7 +90,7 @@ class IndexSource(Source):
     def _url(self, key: str) -> str:
         return self._base + quote(key, errors="replace")
 
-    def _is_folder(self, key: str) -> bool:
+    def _is_directory(self, key: str) -> bool:
         if not key or key.endswith("/"):
             return True
         with self._pool.request("HEAD", self._url(key), self._headers, follow_redirects=False) as response:
@@ -102,24 +102,24 @@ class IndexSource(Source):
             return response.status == 404 or (self._no_slash and is_page and response.status == 200)
 
     def _crawl(self, root: str) -> Iterator[str]:
-        settings, folders, count = self._context.settings, [root], 0
-        while folders:
-            folder = folders.pop()
-            for name in self._context.retry(partial(self._index, folder)):
-                key, count = folder + name, count + 1
+        settings, directories, count = self._context.settings, [root], 0
+        while directories:
+            directory = directories.pop()
+            for name in self._context.retry(partial(self._index, directory)):
+                key, count = directory + name, count + 1
                 clean_path(key, settings.max_depth)
                 if count > settings.max_files:
                     raise too_many_files(self.uri, settings.max_files)
                 if name.endswith("/") or (
-                    self._no_slash and self._context.retry(partial(self._is_folder, key))
+                    self._no_slash and self._context.retry(partial(self._is_directory, key))
                 ):
-                    folders.append(key.rstrip("/") + "/")
+                    directories.append(key.rstrip("/") + "/")
                 else:
                     yield key
 
-    def _index(self, folder: str) -> set[str]:
-        """The names that a folder's page links to, just below itself."""
-        url = self._url(folder)
+    def _index(self, directory: str) -> set[str]:
+        """The names that a directory's page links to, just below itself."""
+        url = self._url(directory)
         response = self._pool.request("GET", url, self._headers)
         if response.status != 200:
             raise failure(response, url)
@@ -134,14 +134,14 @@ class IndexSource(Source):
         return {name for link in links.found if (name := child_name(url, link))}
 
 
-def child_name(folder_url: str, link: str) -> str | None:
+def child_name(directory_url: str, link: str) -> str | None:
     try:
-        folder, target = urlsplit(folder_url), urlsplit(urljoin(folder_url, link))
+        directory, target = urlsplit(directory_url), urlsplit(urljoin(directory_url, link))
     except ValueError:
         return None
-    parent, path = unquote(folder.path), unquote(target.path)
-    # Links with a query sort the page, and links elsewhere are not the folder's.
-    if target.query or target[:2] != folder[:2] or not path.startswith(parent):
+    parent, path = unquote(directory.path), unquote(target.path)
+    # Links with a query sort the page, and links elsewhere are not the directory's.
+    if target.query or target[:2] != directory[:2] or not path.startswith(parent):
         return None
     name = path[len(parent) :]
     return None if "/" in name.removesuffix("/") or name.strip("/") in ("", ".", "..") else name

@@ -8,7 +8,7 @@ from initializer.core.urls import Url
 from initializer.sources.base import Context
 from initializer.sources.registries import Resolved, is_registry_name, kubeflow, mlflow
 
-_MOST_NAMES = 4
+_MAX_NAMES = 4
 _STORES = ("s3", "gs", "http", "https", "hf", "modelscope", "oci", "hdfs", "webhdfs")
 _REMOTE = re.compile(rf"({'|'.join(_STORES)})://|mlflow-artifacts:/", re.I)
 _LOCAL = re.compile(r"(file|pvc):|[a-z]:[\\/]|[^:]*(/|$)", re.I)
@@ -20,7 +20,7 @@ def follow(url: Url, context: Context) -> Resolved:
     steps: list[Resolved] = []
     target = url
     while is_registry_name(target):
-        if len(steps) == _MOST_NAMES:
+        if len(steps) == _MAX_NAMES:
             raise BadConfig(f"{url} only leads to other registry names", "register the files' own location.")
         registry = kubeflow if target.scheme == "model-registry" else mlflow
         steps.append(registry.resolve(target, context))

@@ -25,7 +25,7 @@ from initializer.sources.registries.service import Service, unknown
 
 _PREFIX = re.compile(r"(?:mlflow:/+)?(models|runs|mlflow-artifacts):?/|mlflow:/", re.I)
 _LOGGED_MODEL = re.compile("m-[0-9a-f]{32}")
-_MOST_SUGGESTED = 1000
+_MAX_SUGGESTED = 1000
 # A client that is killed leaves its upload pending for ever, so only a recent one is waited for.
 _MAX_PENDING_SECONDS = 15 * 60
 
@@ -36,7 +36,7 @@ class Name(NamedTuple):
     subject: str
     # A number, an alias, a stage or "latest".
     selector: str
-    # A file or a folder within it.
+    # A file or a directory within it.
     path: str
 
 
@@ -228,7 +228,7 @@ def _explained(server: Service, name: Name) -> NotFound | None:
             model = server.ask_once(_Registered, "mlflow/registered-models/get", {"name": name.subject})
         except NotFound:
             found = server.ask_once(
-                _Search, "mlflow/registered-models/search", {"max_results": _MOST_SUGGESTED}
+                _Search, "mlflow/registered-models/search", {"max_results": _MAX_SUGGESTED}
             )
             return unknown(
                 "the registry", "model", name.subject, (model.name for model in found.registered_models)
@@ -238,7 +238,7 @@ def _explained(server: Service, name: Name) -> NotFound | None:
             fix = f"write it as models:/{name.subject}@{name.selector}."
             return NotFound(f"{name.selector} is an alias of {name.subject}, not a stage", fix)
         if name.kind != "alias":
-            query = {"filter": f"name = {name.subject!r}", "max_results": _MOST_SUGGESTED}
+            query = {"filter": f"name = {name.subject!r}", "max_results": _MAX_SUGGESTED}
             versions = server.ask_once(_Versions, "mlflow/model-versions/search", query).model_versions
             existing = [str(one.version) if name.kind == "version" else one.current_stage for one in versions]
         if name.selector not in existing and name.selector.lower() != "latest":

@@ -79,7 +79,7 @@ def create(url: Url, context: Context) -> Source:
 
 
 def _at_http_address(url: Url, context: Context) -> Source:
-    """The proxy answers a GET for a folder with an empty 200, so only a listing can tell it from a file."""
+    """The proxy answers a GET for a directory with an empty 200, so only a listing can tell it from a file."""
     server, _, path = url.reveal().partition(f"/api/2.0/{_ARTIFACTS}")
     # With a password in it, the address that is contacted may not be the one that was admitted.
     context.admit(Url(f"{Url(server)}/api/2.0/{_ARTIFACTS}{path}"))
@@ -107,17 +107,17 @@ class ArtifactProxy(ObjectStore):
         self._store = context.transport()
         self._links: dict[str, _Link] = {}
 
-    def _nodes(self, folder: str) -> list[_Node]:
-        nodes = self._service.ask_once(_Listing, _ARTIFACTS, {"path": folder} if folder else {}).files
+    def _nodes(self, directory: str) -> list[_Node]:
+        nodes = self._service.ask_once(_Listing, _ARTIFACTS, {"path": directory} if directory else {}).files
         for node in nodes:
             if node.path in ("", ".", "..") or "/" in node.path:
                 raise UnsafeContent(f"{self.uri} lists the name {node.path!r}", "rename it at the source.")
         return nodes
 
     def find(self, key: str) -> _Node | None:
-        """The file with this key, in its folder's listing."""
-        folder, _, name = key.rpartition("/")
-        return next((node for node in self._nodes(folder) if node.path == name and not node.is_dir), None)
+        """The file with this key, in its directory's listing."""
+        directory, _, name = key.rpartition("/")
+        return next((node for node in self._nodes(directory) if node.path == name and not node.is_dir), None)
 
     def stat(self, key: str) -> Entry | None:
         node = self.find(key)
@@ -126,11 +126,11 @@ class ArtifactProxy(ObjectStore):
     def walk(self, prefix: str) -> Iterator[Entry]:
         pending = [prefix.rstrip("/")]
         while pending:
-            folder = pending.pop()
-            nodes = self.context.retry(partial(self._nodes, folder))
+            directory = pending.pop()
+            nodes = self.context.retry(partial(self._nodes, directory))
             # The first file settles the route, which is cheapest with a small one.
             for node in sorted(nodes, key=lambda node: (not node.file_size, node.file_size)):
-                key = join(folder, node.path)
+                key = join(directory, node.path)
                 if node.is_dir:
                     clean_path(key[len(prefix) :], self.context.settings.max_depth)
                     pending.append(key)
@@ -216,7 +216,7 @@ class ArtifactProxy(ObjectStore):
         return pinned_body(response, entry, start, end)
 
     def probe(self, entry: Entry) -> None:
-        """A read cannot tell an empty file from a folder."""
+        """A read cannot tell an empty file from a directory."""
         if entry.size != 0:
             super().probe(entry)
         elif not (node := self.find(entry.key)) or node.file_size:

@@ -71,9 +71,9 @@ class MergedSource(Source):
             for label, snapshot in merged.items()
             for entry in snapshot.entries
         }
-        folders = {folder for snapshot in merged.values() for folder in snapshot.folders}
+        directories = {directory for snapshot in merged.values() for directory in snapshot.directories}
         listed = tuple(entries[path] for path in sorted(entries))
-        return replace(last, entries=listed, revision=None, folders=tuple(sorted(folders)))
+        return replace(last, entries=listed, revision=None, directories=tuple(sorted(directories)))
 
     def _in_part(self, entry: Entry) -> tuple[Source, Entry]:
         label, _, key = entry.key.partition("/")

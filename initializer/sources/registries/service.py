@@ -7,8 +7,8 @@ from urllib.parse import urlencode
 
 from initializer.core.documents import to_json
 from initializer.core.errors import NotFound
-from initializer.core.text import some_of
-from initializer.http.client import Transport
+from initializer.core.text import abbreviate_list
+from initializer.http.client import HttpClient
 from initializer.http.response import Response
 from initializer.sources import rest
 from initializer.sources.base import Context
@@ -20,7 +20,7 @@ T = TypeVar("T")
 @dataclass
 class Service:
     context: Context
-    transport: Transport
+    transport: HttpClient
     # The API's root, without credentials.
     root: str
     login: Login
@@ -61,6 +61,6 @@ def unknown(owner: str, kind: str, wanted: str, existing: Iterable[str]) -> NotF
         set(existing), key=lambda name: (-SequenceMatcher(None, wanted, name[:200]).ratio(), name)
     )
     return NotFound(
-        f"{owner} has no {kind} {wanted}; it has {some_of(ranked) or 'none'}",
+        f"{owner} has no {kind} {wanted}; it has {abbreviate_list(ranked) or 'none'}",
         f"name one that exists, or create that {kind} in the registry.",
     )

@@ -11,11 +11,11 @@ from botocore.config import Config
 from botocore.handlers import validate_bucket_name
 
 from initializer.core.errors import BadConfig, Denied, InitializerError, Transient
-from initializer.core.log import hide, log
+from initializer.core.log import log, register_secret
 from initializer.http.response import Response, range_header
 from initializer.sources.base import Context
 from initializer.sources.s3.config import S3Config
-from initializer.sources.s3.errors import Action, Circumstances, Refusal, error_for
+from initializer.sources.s3.errors import Action, ErrorContext, S3ErrorResponse, error_for
 from initializer.sources.s3.route import Route, stop_before_signing
 from initializer.sources.s3.session import AwsSession
 
@@ -28,7 +28,7 @@ _REDIRECTS = (301, 302, 307, 400)
 _EXPIRED = ("ExpiredToken", "TokenRefreshRequired")
 _TOKEN_HEADERS = ("x-amz-security-token", "x-amz-s3session-token")
 # Enough for the SDK's redirect, ours, and the request that succeeds.
-_MOST_SENDS = 3
+_MAX_SENDS = 3
 
 
 class S3Client:
@@ -47,14 +47,14 @@ class S3Client:
 
     def request(
         self, method: str, key: str | None, query: Mapping[str, str], headers: dict[str, str]
-    ) -> Response | Refusal:
+    ) -> Response | S3ErrorResponse:
         """With no key, the request is for the bucket."""
         encoded = "&".join(f"{name}={quote(query[name], safe='')}" for name in sorted(query))
         if self._config.requester_pays:
             headers = headers | {"x-amz-request-payer": "requester"}
         action: Action = "s3:GetObjectVersion" if "versionId" in query else "s3:GetObject"
         action = "s3:ListBucket" if key is None else action
-        for sends in range(1, _MOST_SENDS + 1):
+        for sends in range(1, _MAX_SENDS + 1):
             route, session = self.route(), self._session
             with session.translated():
                 url, sent = route.signed(method, key, encoded, headers)
@@ -64,17 +64,17 @@ class S3Client:
             if response.status in (200, 206):
                 return response
             for name in _TOKEN_HEADERS:
-                hide(sent.get(name))  # Errors quote it.
-            refusal = Refusal.read(response, action)
+                register_secret(sent.get(name))  # Errors quote it.
+            refusal = S3ErrorResponse.read(response, action)
             # A request that waited too long on its way looks like a wrong clock, so it is signed anew.
             again = refusal.code == "RequestTimeTooSkewed" or self._follow(route, method, refusal)
-            if not again or sends == _MOST_SENDS:
+            if not again or sends == _MAX_SENDS:
                 break
         if refusal.code in _EXPIRED and self._renew(route):
             raise Transient("the AWS credentials have expired", "check the provider that should renew them.")
         return refusal
 
-    def head(self, key: str, query: Mapping[str, str], headers: dict[str, str]) -> Response | Refusal:
+    def head(self, key: str, query: Mapping[str, str], headers: dict[str, str]) -> Response | S3ErrorResponse:
         """An object's headers, in a closed reply.
 
         A refused HEAD is asked again as a GET. Only a body says what was wrong, and a cache that turns
@@ -93,9 +93,9 @@ class S3Client:
             reply.close()
         return reply
 
-    def error(self, refusal: Refusal, subject: str) -> InitializerError:
+    def error(self, refusal: S3ErrorResponse, subject: str) -> InitializerError:
         host, identity = self.route().host, self._session.identity()
-        known = Circumstances(self._config, self._bucket, host, self.is_on_amazon, identity, self._allowed)
+        known = ErrorContext(self._config, self._bucket, host, self.is_on_amazon, identity, self._allowed)
         return error_for(refusal, subject, known)
 
     @property
@@ -202,7 +202,7 @@ class S3Client:
         with self._session.translated():
             return Route(self._sdk, self._session.credentials, self._bucket)
 
-    def _follow(self, route: Route, method: str, refusal: Refusal) -> bool:
+    def _follow(self, route: Route, method: str, refusal: S3ErrorResponse) -> bool:
         """Return whether the bucket turns out to be elsewhere."""
         # Given no region, the SDK would ask for the bucket's, which a policy on a prefix forbids.
         is_mute = method == "HEAD" and "x-amz-bucket-region" not in refusal.response.headers

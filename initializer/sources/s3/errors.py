@@ -8,7 +8,7 @@ from botocore.parsers import RestXMLParser
 from botocore.retries.standard import RetryContext, ThrottledRetryableChecker, TransientRetryableChecker
 
 from initializer.core.errors import Denied, InitializerError, NotFound, Transient
-from initializer.core.log import scrub
+from initializer.core.log import redact
 from initializer.http.response import Response, failure
 from initializer.sources.s3.config import S3Config
 
@@ -32,7 +32,7 @@ class Identity(NamedTuple):
     signed: bool = True
 
 
-class Refusal(NamedTuple):
+class S3ErrorResponse(NamedTuple):
     """A reply that is no success, already read and closed."""
 
     response: Response
@@ -41,7 +41,7 @@ class Refusal(NamedTuple):
     parsed: dict[str, Any]
 
     @classmethod
-    def read(cls, response: Response, action: Action) -> "Refusal":
+    def read(cls, response: Response, action: Action) -> "S3ErrorResponse":
         reply = {"status_code": response.status, "headers": response.headers}
         try:
             parsed = RestXMLParser().parse(reply | {"body": response.error_text().encode()}, None)
@@ -68,7 +68,7 @@ class Refusal(NamedTuple):
         message = (
             self.parsed["Error"].get("Message", "") if self.code == self.parsed["Error"].get("Code") else ""
         )
-        return scrub(": ".join(filter(None, (self.code, message))))[:400]
+        return redact(": ".join(filter(None, (self.code, message))))[:400]
 
 
 def is_retryable(parsed: dict[str, Any]) -> bool:
@@ -82,7 +82,7 @@ def is_retryable(parsed: dict[str, Any]) -> bool:
     )
 
 
-class Circumstances(NamedTuple):
+class ErrorContext(NamedTuple):
     """What is known when a request is refused."""
 
     config: S3Config
@@ -94,7 +94,7 @@ class Circumstances(NamedTuple):
     allowed: Set[Action]
 
 
-def error_for(refusal: Refusal, subject: str, known: Circumstances) -> InitializerError:
+def error_for(refusal: S3ErrorResponse, subject: str, known: ErrorContext) -> InitializerError:
     code, detail = refusal.code, refusal.detail
     if code == "NoSuchBucket":
         return NotFound(
@@ -117,7 +117,7 @@ def error_for(refusal: Refusal, subject: str, known: Circumstances) -> Initializ
     return error
 
 
-def _permission_fix(refusal: Refusal, known: Circumstances) -> str:
+def _permission_fix(refusal: S3ErrorResponse, known: ErrorContext) -> str:
     if not known.identity.signed:
         return f"make the objects public, or {known.config.how_to_sign_in}"
     if "kms" in refusal.detail.lower():

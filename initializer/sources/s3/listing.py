@@ -36,7 +36,7 @@ def parse_page(document: bytes) -> Page:
     if tag_of(root) != "ListBucketResult" and not _LISTING_FIELDS & fields.keys():
         raise NotAListing
     decode = unquote_plus if fields.get("EncodingType") == "url" else str
-    entries, folders = [], []
+    entries, directories = [], []
     for element in root:
         if (name := tag_of(element)) == "Contents":
             item = fields_of(element)
@@ -45,14 +45,14 @@ def parse_page(document: bytes) -> Page:
             modified = seconds_of(item.get("LastModified", ""))
             entries.append(Entry("", key, int(size[1]) if size else None, version, modified=modified))
         elif name == "CommonPrefixes":
-            folders.append(decode(fields_of(element).get("Prefix", "")))
+            directories.append(decode(fields_of(element).get("Prefix", "")))
     if fields.get("IsTruncated", "").strip().lower() != "true":
-        return Page(entries, folders, "")
+        return Page(entries, directories, "")
     if token := fields.get("NextContinuationToken"):
-        return Page(entries, folders, urlencode({"continuation-token": token}))
+        return Page(entries, directories, urlencode({"continuation-token": token}))
     # A store that knows only the first listing API takes a marker, and a later one start-after.
     last = decode(fields.get("NextMarker", "")) or (entries[-1].key if entries else "")
-    return Page(entries, folders, urlencode({"marker": last, "start-after": last}))
+    return Page(entries, directories, urlencode({"marker": last, "start-after": last}))
 
 
 def seconds_of(date: str) -> float | None:

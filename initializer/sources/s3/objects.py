@@ -10,14 +10,14 @@ from initializer.core.types import Checksum, Entry
 from initializer.http.response import Response, pinned_body, range_header
 from initializer.sources.s3.checksums import Offered, are_md5s, bare_etag, is_minio, readings, uploaders_md5
 from initializer.sources.s3.client import S3Client
-from initializer.sources.s3.errors import Refusal
+from initializer.sources.s3.errors import S3ErrorResponse
 from initializer.sources.s3.listing import parse_page
 
 _WITH_CHECKSUM = {"x-amz-checksum-mode": "ENABLED"}
 _AS_STORED = {"accept-encoding": "gzip"}
 # An ETag begins with this when a CDN may have changed the bytes, and so does the entry's version then.
 _WEAK = "W/"
-_LARGEST_ATTRIBUTES = 2**20
+_MAX_ATTRIBUTES = 2**20
 # Those of the AWS CLI and boto3, of the Go SDK and rclone, and of mc.
 _USUAL_PART_SIZES = (8 * 2**20, 5 * 2**20, 16 * 2**20)
 
@@ -48,10 +48,10 @@ class Objects:
             entry, self._client.head(entry.key, _version(entry), {**_pin(entry), **(headers or {})})
         )
 
-    def _same(self, entry: Entry, reply: Response | Refusal) -> Response:
+    def _same(self, entry: Entry, reply: Response | S3ErrorResponse) -> Response:
         """Some stores ignore If-Match, so the ETag is compared here too."""
         subject = f"s3://{self._bucket}/{entry.key}"
-        if isinstance(reply, Refusal):
+        if isinstance(reply, S3ErrorResponse):
             if reply.status in (404, 405):
                 raise SourceChanged(f"{subject} is listed, but was not found (HTTP {reply.status})")
             if reply.status == 412 and _is_weak(self._client.head(entry.key, _version(entry), {})):
@@ -113,7 +113,7 @@ class Objects:
         for prefix in dict.fromkeys((directory, "")):
             query = {"list-type": "2", "encoding-type": "url", "prefix": prefix}
             response = self._client.request("GET", None, query, {})
-            if isinstance(response, Refusal):
+            if isinstance(response, S3ErrorResponse):
                 if response.status >= 429:
                     raise self._client.error(response, f"s3://{self._bucket}/{prefix}")
                 return False
@@ -121,8 +121,8 @@ class Objects:
                 listed = parse_page(response.read()).entries
             except ValueError:
                 return False
-            if (verdict := are_md5s(other.version or "" for other in listed if other.size)) is not None:
-                return verdict
+            if (report := are_md5s(other.version or "" for other in listed if other.size)) is not None:
+                return report
         return False
 
     def _as_multipart(self, entry: Entry, etag: Checksum) -> list[Checksum]:
@@ -188,12 +188,12 @@ class Objects:
         """GetObjectAttributes has the checksum even where a cache or a gateway drops its header."""
         query, asked = _version(entry) | {"attributes": ""}, {"x-amz-object-attributes": "ETag,Checksum"}
         reply = self._client.request("GET", entry.key, query, asked)
-        if isinstance(reply, Refusal):
+        if isinstance(reply, S3ErrorResponse):
             if reply.status in (429, 502, 503, 504):
                 raise self._client.error(reply, f"s3://{self._bucket}/{entry.key}")
             return []
         try:
-            document = {"status_code": 200, "headers": {}, "body": reply.read(_LARGEST_ATTRIBUTES)}
+            document = {"status_code": 200, "headers": {}, "body": reply.read(_MAX_ATTRIBUTES)}
             attributes = RestXMLParser().parse(document, self._client.reply_shape("GetObjectAttributes"))
         except (ResponseParserError, UnsafeContent, ValueError):
             return []  # A store that does not know the request sends the object.
@@ -209,7 +209,7 @@ def size_of(reply: Response) -> int | None:
     return reply.content_range[2] if reply.content_range else reply.length
 
 
-def _is_weak(reply: Response | Refusal) -> bool:
+def _is_weak(reply: Response | S3ErrorResponse) -> bool:
     return isinstance(reply, Response) and reply.headers.get("etag", "").startswith(_WEAK)
 
 

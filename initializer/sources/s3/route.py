@@ -14,7 +14,7 @@ from botocore import UNSIGNED
 from botocore.awsrequest import AWSRequest, AWSResponse
 from botocore.exceptions import InvalidRegionError
 
-from initializer.sources.s3.errors import Refusal
+from initializer.sources.s3.errors import S3ErrorResponse
 
 _ANY_KEY = "key"
 _OPERATION = "GetObject"
@@ -82,7 +82,7 @@ class Route:
             covered = dict(request.headers.items())
         return url, headers | {header.lower(): value for header, value in covered.items()}
 
-    def is_redirect(self, refusal: Refusal) -> bool:
+    def is_redirect(self, refusal: S3ErrorResponse) -> bool:
         """Show the SDK a refusal. If it is a redirect, the client's next Route has the new region."""
         context = self._context | {
             "s3_redirect": dict(self._context["s3_redirect"]),

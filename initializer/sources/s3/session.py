@@ -17,7 +17,7 @@ from botocore.configprovider import ConfiguredEndpointProvider
 from botocore.parsers import ResponseParserError
 
 from initializer.core.errors import BadConfig, Denied, InitializerError, Transient
-from initializer.core.log import hide, log
+from initializer.core.log import log, register_secret
 from initializer.core.retry import Cancelled
 from initializer.core.urls import Url
 from initializer.http.proxy import as_botocore_reads
@@ -30,7 +30,7 @@ from initializer.sources.sdk_environment import sdk_environment
 
 _PROFILE_VARIABLES = ("AWS_PROFILE", "AWS_DEFAULT_PROFILE")
 _TRANSPORTS_OWN = ("content-length", "user-agent")
-_LARGEST_REPLY = 2**20
+_MAX_REPLY = 2**20
 
 
 class AwsSession:
@@ -130,13 +130,13 @@ class AwsSession:
         }
         body = request.body.encode() if isinstance(request.body, str) else request.body
         for token in parse_qs((body or b"").decode()).get("WebIdentityToken", ()):
-            hide(token)
+            register_secret(token)
         transport = self.transport
         if not self._tls.verify and service != "s3" and is_amazon(url):
             # S3_VERIFY_SSL is about the store, and a pod's token must not go to an impostor.
             transport = self._context.transport(replace(self._tls, verify=True))
         response = transport.request(request.method, url, headers, body, follow_redirects=False)
-        raw = urllib3.HTTPResponse(io.BytesIO(response.read(_LARGEST_REPLY)), preload_content=False)
+        raw = urllib3.HTTPResponse(io.BytesIO(response.read(_MAX_REPLY)), preload_content=False)
         return AWSResponse(request.url, response.status, response.headers, raw)
 
     @contextlib.contextmanager

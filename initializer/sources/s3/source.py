@@ -17,7 +17,7 @@ from initializer.sources.pins import VersionedStore
 from initializer.sources.s3.checksums import bare_etag, is_hash
 from initializer.sources.s3.client import S3Client
 from initializer.sources.s3.config import S3Config
-from initializer.sources.s3.errors import Refusal
+from initializer.sources.s3.errors import S3ErrorResponse
 from initializer.sources.s3.listing import NotAListing, parse_page, seconds_of
 from initializer.sources.s3.objects import Objects, size_of
 from initializer.sources.s3.uploads import Uploads
@@ -114,7 +114,7 @@ class S3Source(VersionedStore):
 
     def stat_version(self, key: str, version: str) -> Entry | None:
         reply = self._client.head(key, {"versionId": version} if version else {}, {})
-        if isinstance(reply, Refusal):
+        if isinstance(reply, S3ErrorResponse):
             no_such_version = version and reply.status in (400, 405)
             if reply.code != "NoSuchBucket" and (
                 reply.status == 404 or reply.code in _IMPOSSIBLE_NAME or no_such_version
@@ -141,14 +141,14 @@ class S3Source(VersionedStore):
     def _page(self, query: dict[str, str], position: str) -> Page:
         query = query | dict(parse_qsl(position)) | {"encoding-type": "url"}
         reply = self._client.request("GET", None, query | self._list_type, {})
-        if isinstance(reply, Refusal) and reply.code in _IMPOSSIBLE_NAME:
+        if isinstance(reply, S3ErrorResponse) and reply.code in _IMPOSSIBLE_NAME:
             return Page([], [], "")
         if reply.status in (400, 405, 501) and self._list_type and not position:
             # KServe uses the first listing API, which is all that some older stores have.
             older = self._client.request("GET", None, query, {})
-            if not isinstance(older, Refusal):
+            if not isinstance(older, S3ErrorResponse):
                 reply, self._list_type = older, {}
-        if isinstance(reply, Refusal):
+        if isinstance(reply, S3ErrorResponse):
             raise self._client.error(reply, self.uri)
         self.clock.update(reply.headers)
         try:

@@ -14,7 +14,7 @@ from initializer.core.log import log
 from initializer.core.retry import Cancelled
 from initializer.sources.dates import iso_date
 from initializer.sources.s3.client import S3Client
-from initializer.sources.s3.errors import Refusal
+from initializer.sources.s3.errors import S3ErrorResponse
 from initializer.sources.s3.listing import fields_of, tag_of
 
 T = TypeVar("T")
@@ -62,7 +62,7 @@ class Uploads:
     def _list(self, prefix: str) -> list[_Upload]:
         query = {"uploads": "", "encoding-type": "url"} | ({"prefix": prefix} if prefix else {})
         response = self._client.request("GET", None, query, {})
-        if isinstance(response, Refusal):
+        if isinstance(response, S3ErrorResponse):
             if response.status in (400, 403, 405, 501):
                 self._refused.add(prefix)
             return []
@@ -79,7 +79,7 @@ class Uploads:
         latest, query = upload.started, {"uploadId": upload.id}
         for _ in range(_MAX_PAGES):
             response = self._client.request("GET", upload.key, query, {})
-            if isinstance(response, Refusal):
+            if isinstance(response, S3ErrorResponse):
                 if response.status == 404:
                     return None
                 raise self._client.error(response, upload.key)

@@ -1,1 +1,1 @@
-"""One download per node: objects shared between pods through a folder."""
+"""One download per node: objects shared between pods through a directory."""

@@ -22,7 +22,7 @@ _SLOWEST_BYTES_PER_SECOND = 256 * 2**10
 _GRACE_SECONDS = 60.0
 
 
-class Turns:
+class DownloadLock:
     def __init__(self, retry: Retry, moved: Callable[[], int]) -> None:
         """`moved` counts the bytes that this run has fetched or copied."""
         self._retry = retry

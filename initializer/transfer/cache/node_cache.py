@@ -14,7 +14,7 @@ from initializer.fs import limits
 from initializer.fs.files import RoomFreed, is_out_of_space, read_file, remove_file
 from initializer.fs.staging import StagedFile
 from initializer.sources.base import Item
-from initializer.transfer.cache.download_lock import Turns
+from initializer.transfer.cache.download_lock import DownloadLock
 from initializer.transfer.cache.store import Record, Store, identity_of
 from initializer.transfer.checksums import Digests
 from initializer.transfer.progress import Progress
@@ -31,13 +31,13 @@ _WORKING_MEMORY = 48 * 2**20
 @contextlib.contextmanager
 def open_cache(settings: Settings, retry: Retry, destinations: Sequence[str]) -> Iterator["NodeCache | None"]:
     """If the run fails for want of space that the cache holds, empties the cache and raises RoomFreed."""
-    folder = os.path.realpath(settings.cache or "")
-    if any(f"{folder}/".startswith(f"{destination}/") for destination in destinations):
-        raise BadConfig(f"the cache {folder} is inside the destination", "mount it somewhere else.")
+    directory = os.path.realpath(settings.cache or "")
+    if any(f"{directory}/".startswith(f"{destination}/") for destination in destinations):
+        raise BadConfig(f"the cache {directory} is inside the destination", "mount it somewhere else.")
     try:
-        store = Store(folder, settings.cache_size)
+        store = Store(directory, settings.cache_size)
     except OSError as error:
-        log.warning("going on without the cache %s: %s", folder, error.strerror)
+        log.warning("going on without the cache %s: %s", directory, error.strerror)
         yield None
         return
     shared = [path for path in destinations if os.stat(path).st_dev == store.device]
@@ -75,7 +75,9 @@ class NodeCache:
         self._progress: Progress | None = None
         self._copied = 0
         self._warned = False
-        self._turns = Turns(retry, lambda: self._copied + (self._progress.done if self._progress else 0))
+        self._turns = DownloadLock(
+            retry, lambda: self._copied + (self._progress.done if self._progress else 0)
+        )
 
     def prepare(self, items: Sequence[Item]) -> None:
         """Choose what to add, and make room for it. On a shared volume, the model's own room comes first."""

@@ -1,4 +1,4 @@
-"""The cache's folder, a stored format. Anything in it may be damaged, forged or gone at any time.
+"""The cache's directory, a stored format. Anything in it may be damaged, forged or gone at any time.
 
 v1/objects/SHA256    the bytes; the time of last use is the file's mtime
 v1/index/IDENTITY    JSON that says which bytes one version of one key holds
@@ -21,15 +21,15 @@ from typing import NamedTuple
 from initializer.core.log import log
 from initializer.core.types import Entry
 from initializer.fs import limits
-from initializer.fs.directory import FILE_MODE, FOLDER_MODE, Folder, current_umask
-from initializer.fs.files import free_on_volume, make_folder, read_descriptor
+from initializer.fs.directory import DIRECTORY_MODE, FILE_MODE, Directory, current_umask
+from initializer.fs.files import free_on_volume, make_directory, read_descriptor
 from initializer.fs.mutex import Mutex
 from initializer.fs.pagecache import PageFlusher
 from initializer.fs.staging import create_file, write_at
 
 _FICLONE = 0x40049409
 _ABANDONED_AFTER_SECONDS = 600
-_LARGEST_RECORD = 4096
+_MAX_RECORD = 4096
 _SHA256 = re.compile("[0-9a-f]{64}")
 
 Observer = Callable[[memoryview], None]
@@ -39,7 +39,7 @@ class Record(NamedTuple):
     identity: str
     sha256: str
     size: int
-    # For earlier releases that share the folder. Anybody may have written it, so this one checks for itself.
+    # For earlier releases that share the directory. Anybody may have written it, so this one checks for itself.
     verified_by: str
     version_id: str | None
 
@@ -51,14 +51,18 @@ def identity_of(origin: str, entry: Entry) -> str:
 
 
 class Store:
-    def __init__(self, folder: str, limit: int) -> None:
+    def __init__(self, directory: str, limit: int) -> None:
         self.limit = limit
         self._damage_reported = False
         self._file_mode = _shared(FILE_MODE)
-        make_folder(folder, _shared(FOLDER_MODE))
-        with contextlib.ExitStack() as stack, Folder.open(folder) as top, _subfolder(top, "v1") as version:
+        make_directory(directory, _shared(DIRECTORY_MODE))
+        with (
+            contextlib.ExitStack() as stack,
+            Directory.open(directory) as top,
+            _subdirectory(top, "v1") as version,
+        ):
             self._objects, self._index, self._mutexes, self._incoming = (
-                stack.enter_context(_subfolder(version, name))
+                stack.enter_context(_subdirectory(version, name))
                 for name in ("objects", "index", "locks", "incoming")
             )
             self.device = os.fstat(self._objects.descriptor).st_dev
@@ -80,7 +84,7 @@ class Store:
     def find(self, identity: str) -> Record | None:
         try:
             with open(self._index.open_file(identity), "rb") as file:
-                record = Record(**json.loads(file.read(_LARGEST_RECORD)))
+                record = Record(**json.loads(file.read(_MAX_RECORD)))
             named = record.identity == identity and _SHA256.fullmatch(record.sha256)
             if named and isinstance(record.version_id, str | None):
                 status = self._objects.status(record.sha256)
@@ -134,13 +138,13 @@ class Store:
             write_at(descriptor, json.dumps(record._asdict()).encode(), 0)
 
     @contextlib.contextmanager
-    def _arriving(self, folder: Folder, name: str) -> Iterator[int]:
+    def _arriving(self, directory: Directory, name: str) -> Iterator[int]:
         descriptor = self._incoming.create_file(temporary := os.urandom(16).hex(), self._file_mode)
         try:
             # Closed first, as other nodes see a file on a network volume whole only from then on.
             with open(descriptor, "wb", 0):
                 yield descriptor
-            self._incoming.rename(temporary, folder, name)
+            self._incoming.rename(temporary, directory, name)
         except BaseException:
             self._incoming.remove(temporary)
             raise
@@ -182,17 +186,17 @@ def _shared(mode: int) -> int:
     return allowed | (allowed & 0o444) >> 1
 
 
-def _subfolder(parent: Folder, name: str) -> Folder:
+def _subdirectory(parent: Directory, name: str) -> Directory:
     if (status := parent.status(name)) and not stat.S_ISDIR(status.st_mode):
-        log.warning("the cache's %s is a link or a file, so a new folder takes its place", name)
+        log.warning("the cache's %s is a link or a file, so a new directory takes its place", name)
         os.unlink(name, dir_fd=parent.descriptor)
-    parent.make(name, _shared(FOLDER_MODE))
+    parent.make(name, _shared(DIRECTORY_MODE))
     return parent.child(name)
 
 
-def _files(folder: Folder) -> Iterator[tuple[os.stat_result, str]]:
-    for name, is_folder in folder.scan():
-        if not is_folder and (status := folder.status(name)):
+def _files(directory: Directory) -> Iterator[tuple[os.stat_result, str]]:
+    for name, is_directory in directory.scan():
+        if not is_directory and (status := directory.status(name)):
             yield status, name
 
 

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 import initializer
-from initializer.fs.directory import Folder
+from initializer.fs.directory import Directory
 from tests.commands.watch.sidecar import (
     NEW,
     OLD,
@@ -196,7 +196,7 @@ def test_every_model_of_a_repository_returns(server, tmp_path, dest, monkeypatch
     if volume != "directory":
         monkeypatch.setattr(os.path, "ismount", lambda path: path == str(dest))
     if volume in ("nfs", "smb"):
-        monkeypatch.setattr(Folder, "exchange", lambda *_: False)
+        monkeypatch.setattr(Directory, "exchange", lambda *_: False)
     if volume == "smb":
         monkeypatch.setattr(os, "link", refuse)
     source = write_tree(tmp_path / "m", first := triton_repository(kept=b"1", changed=b"1", gone=b"1"))

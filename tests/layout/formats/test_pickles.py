@@ -17,7 +17,7 @@ from hypothesis.extra import numpy as arrays
 
 from initializer.formats import pickles
 from initializer.formats.pickles.machine import UNREADABLE, Scan, walk
-from initializer.formats.reading import Budget, Fault, Unchecked
+from initializer.formats.reading import FormatError, ReadBudget, Unchecked
 from tests.layout.formats.models import opener, outcome
 from tests.layout.samples import dumped
 
@@ -54,7 +54,7 @@ def really_imported(data, unpickler):
 
 def scanned(data):
     file, scan = io.BytesIO(data), Scan()
-    walk(file, scan, Budget(steps=10**7))
+    walk(file, scan, ReadBudget(steps=10**7))
     return scan, file.tell()
 
 
@@ -104,10 +104,10 @@ def test_no_sequence_of_opcodes_hides_an_import_or_is_wrongly_called_damaged(fra
     data = b"\x8c\x01x\x94\x8c\x01y\x94" + b"".join(fragments) + b"."
     scan, is_damaged = Scan(), False
     try:
-        walk(io.BytesIO(data), scan, Budget())
+        walk(io.BytesIO(data), scan, ReadBudget())
     except Unchecked:
         return
-    except Fault:
+    except FormatError:
         is_damaged = True
     seen = set(map(str, scan.imports))
     for unpickler in (pickle.Unpickler, pickle._Unpickler):

@@ -70,11 +70,11 @@ def test_arranges(tmp_path, files, options, expected):
     [
         ({"a.onnx": s.ONNX, "b.onnx": s.ONNX}, [], ["a.onnx, b.onnx"]),
         (under("a/resnet", RESNET) | under("b/resnet", RESNET), [], ["2 model repositories", "a, b"]),
-        (under("other", RESNET), [], ["names the model resnet, and its folder is other"]),
+        (under("other", RESNET), [], ["names the model resnet, and its directory is other"]),
         (
             {"a/config.pbtxt": b"", "b/config.pbtxt": b'backend: "python"', "b/1/notes.md": b"#"},
             [],
-            ["the model a has no version folder", "b/1/ has no model.py for the python backend"],
+            ["the model a has no version directory", "b/1/ has no model.py for the python backend"],
         ),
         ({"m/config.pbtxt": b"", "m/01/model.onnx": s.ONNX}, [], ["no leading zero"]),
         (model(CONFIG) | {"docs/a.md": b"#"}, [], ["docs/ has no config.pbtxt"]),

@@ -144,7 +144,7 @@ def test_a_mount_inside_the_repository_is_one_models_directory(files, expected):
 
 def test_a_mount_must_have_its_models_name():
     result = examined(PYTHON | {"config.pbtxt": b'name: "b"'}, TRITON, one_of_several=True, mount_name="a")
-    assert "names the model b, and its folder is a" in result.errors
+    assert "names the model b, and its directory is a" in result.errors
 
 
 VERSIONS = {f"m/{number}/model.onnx": s.ONNX for number in (1, 2, 3)}

@@ -66,7 +66,7 @@ def ours(document: bytes, piece: int = 2**16) -> object:
         (e.key, e.size, e.version, e.modified, e.checksum and e.checksum.value, e.encoding == "gzip")
         for e in page.entries
     ]
-    return entries, page.folders, page.token
+    return entries, page.directories, page.token
 
 
 @pytest.fixture(scope="module")

@@ -107,7 +107,7 @@ def test_a_listing_reads_as_it_does_in_the_sdk(sdk: Sdk, document: object) -> No
         (e.key, e.size, e.version, e.checksum and e.checksum.value, e.encoding == "gzip", e.modified)
         for e in page.entries
     ]
-    assert (entries, page.folders, page.token) == sdk.read(document)
+    assert (entries, page.directories, page.token) == sdk.read(document)
 
 
 @settings(QUICK, max_examples=150)

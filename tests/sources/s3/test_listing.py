@@ -88,7 +88,7 @@ def test_a_page_is_read_as_the_sdk_reads_it(document: bytes) -> None:
         )
         for item in theirs.get("Contents", [])
     ]
-    assert page.folders == [item["Prefix"] for item in theirs.get("CommonPrefixes", [])]
+    assert page.directories == [item["Prefix"] for item in theirs.get("CommonPrefixes", [])]
     assert dict(parse_qsl(page.token)).get("continuation-token") == theirs.get("NextContinuationToken")
 
 
