@@ -67,7 +67,7 @@ $(BIN)/uv:
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet --require-hashes --requirement requirements/installer.txt
 
-$(READY): requirements/dev.txt pyproject.toml initializer/http/gather.c | $(BIN)/uv
+$(READY): requirements/dev.txt pyproject.toml | $(BIN)/uv
 	$(BIN)/uv pip install --quiet --python $(VENV) --require-hashes --requirements requirements/dev.txt
 	$(BIN)/uv pip install --quiet --python $(VENV) --no-deps --no-build-isolation --no-cache --reinstall --editable .
 	touch $@

@@ -28,7 +28,6 @@ _HOST_PACKAGES = {
     "debootstrap": "debootstrap",
     "buildah": "buildah",
     "mkfs.ext4": "e2fsprogs",
-    "gcc": "gcc",
 }
 _GUEST_PACKAGES = (
     *("linux-image-cloud-amd64", "kmod", "iproute2", "procps", "e2fsprogs", "tini", "busybox-static"),
@@ -127,12 +126,10 @@ def _install_dependencies(root: Path) -> None:
 
 def copy_checkout(directory: Path) -> Path:
     """Our package as the Dockerfile installs it, its entrypoint, and the test code that runs in the guest."""
-    ignore = shutil.ignore_patterns("__pycache__", "*.so")
+    ignore = shutil.ignore_patterns("__pycache__")
     for path in ("initializer", "tests/support", "tests/node/inside"):
         shutil.copytree(tools.ROOT / path, directory / path, ignore=ignore)
     shutil.copy(tools.ROOT / "scripts/initializer-entrypoint", directory)
-    net = directory / "initializer/http"
-    tools.call("gcc", "-O2", "-shared", "-fPIC", "-s", "-o", net / "libgather.so", net / "gather.c")
     compile_all = ("-m", "compileall", "-q", "--invalidation-mode", "unchecked-hash")
     tools.call(tools.interpreter("3.11"), *compile_all, directory)
     tools.call("chmod", "-R", "a+rX", directory)
