@@ -77,6 +77,8 @@ class Source(ABC):
     # The layout profile that this URI's form implies, in place of the default one.
     compat: str | None = None
     kind: SourceKind = "store"
+    # The absolute path that it reads, if the files are on this machine.
+    local_path: str | None = None
 
     @abstractmethod
     def snapshot(self) -> Snapshot:

@@ -49,7 +49,7 @@ class LocalSource(Source):
 
     def __init__(self, context: Context, path: str) -> None:
         self.uri = f"file://{path}"
-        self._path = path
+        self.local_path = self._path = path
         self._settings = settings = context.settings
         self._retry = context.retry
         is_on_claim = _is_inside(path, os.path.abspath(settings.pvc_mount))
@@ -205,6 +205,11 @@ class _FileBody:
         self._descriptor = os.open(entry.key, os.O_RDONLY | os.O_NONBLOCK)
         # A link to the very file that is open.
         self.opened = f"/proc/self/fd/{self._descriptor}"
+
+    def chunks(self, size: int) -> Iterator[memoryview]:
+        buffer = memoryview(bytearray(size))
+        while count := self.readinto(buffer):
+            yield buffer[:count]
 
     def readinto(self, buffer: memoryview, /) -> int:
         try:

@@ -4,8 +4,7 @@ from typing import NamedTuple
 
 from initializer.core.urls import Url
 from initializer.sources.base import Context
-
-SCHEMES = ("models", "runs", "mlflow", "model-registry")
+from initializer.sources.registry import resolver_for
 
 
 class Resolved(NamedTuple):
@@ -19,8 +18,13 @@ class Resolved(NamedTuple):
     by_mlflow: bool = False
 
 
-def is_registry_name(url: Url) -> bool:
-    return url.scheme in SCHEMES
+def is_mlflow_name(url: Url) -> bool:
+    return resolver_for(url) == f"{__name__}.mlflow"
+
+
+def from_lock_file(url: Url, name: str, location: Url) -> Resolved:
+    """Return what `resolve` gave for `url` when a lock file recorded this name and location."""
+    return Resolved(name, "", location, by_mlflow=is_mlflow_name(url))
 
 
 def resolve(url: Url, context: Context) -> Resolved:

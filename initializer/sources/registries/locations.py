@@ -1,16 +1,16 @@
 """Follows a name to a location, and decides which locations a registry may give."""
 
+import importlib
 import re
 from urllib.parse import quote
 
 from initializer.core.errors import BadConfig, UnsafeContent
 from initializer.core.urls import Url
 from initializer.sources.base import Context
-from initializer.sources.registries import Resolved, is_registry_name, kubeflow, mlflow
+from initializer.sources.registries import Resolved, is_mlflow_name
+from initializer.sources.registry import remote_schemes, resolver_for
 
 _MAX_NAMES = 4
-_STORES = ("s3", "gs", "http", "https", "hf", "modelscope", "oci", "hdfs", "webhdfs")
-_REMOTE = re.compile(rf"({'|'.join(_STORES)})://|mlflow-artifacts:/", re.I)
 _LOCAL = re.compile(r"(file|pvc):|[a-z]:[\\/]|[^:]*(/|$)", re.I)
 _HADOOP_AZURE = re.compile(r"(?:wasbs|abfss)://([\w$-]+)@(\w+)\.(?:blob|dfs)\.([\w.-]+)(/.*)?", re.I)
 
@@ -19,17 +19,17 @@ def follow(url: Url, context: Context) -> Resolved:
     """An entry may point at another name. The first one's name and version are the ones recorded."""
     steps: list[Resolved] = []
     target = url
-    while is_registry_name(target):
+    while resolver := resolver_for(target):
         if len(steps) == _MAX_NAMES:
             raise BadConfig(f"{url} only leads to other registry names", "register the files' own location.")
-        registry = kubeflow if target.scheme == "model-registry" else mlflow
-        steps.append(registry.resolve(target, context))
+        by_mlflow = is_mlflow_name(target)
+        steps.append(importlib.import_module(resolver).resolve(target, context))
         target = steps[-1].location
         if steps[-1].merged:
             break
     last = steps[-1]
     location = target if last.merged else checked_location(target, url)
-    return steps[0]._replace(location=location, merged=last.merged, by_mlflow=registry is mlflow)
+    return steps[0]._replace(location=location, merged=last.merged, by_mlflow=by_mlflow)
 
 
 def checked_location(location: Url, name: Url) -> Url:
@@ -37,7 +37,7 @@ def checked_location(location: Url, name: Url) -> Url:
     text = location.reveal()
     if azure := _HADOOP_AZURE.fullmatch(text):
         return Url(f"https://{azure[2]}.blob.{azure[3]}/{azure[1]}{quote(azure[4] or '', errors='replace')}")
-    if _REMOTE.match(text):
+    if text.lower().startswith((*(f"{scheme}://" for scheme in remote_schemes()), "mlflow-artifacts:/")):
         return location
     if _LOCAL.match(text):
         raise UnsafeContent(
@@ -48,5 +48,5 @@ def checked_location(location: Url, name: Url) -> Url:
     kind = re.split("[:,]", text.lstrip(":"), maxsplit=1)[0][:40]
     raise UnsafeContent(
         f"the registry puts {name} in a store of the kind {kind}, which a registry may not name",
-        f"register a location with one of the schemes {', '.join(_STORES)}.",
+        f"register a location with one of the schemes {', '.join(remote_schemes())}.",
     )
