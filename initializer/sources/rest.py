@@ -12,7 +12,8 @@ from initializer.core.log import redact
 from initializer.core.types import Algorithm, Checksum
 from initializer.core.urls import Url
 from initializer.http.client import origin_of
-from initializer.http.response import Response, failure
+from initializer.http.response import Response
+from initializer.http.status import error_for_response
 
 T = TypeVar("T")
 
@@ -74,7 +75,7 @@ def error_message(response: Response) -> str:
 
 def link_failure(response: Response, subject: str) -> InitializerError:
     """A refusal by the host that a download was redirected to, where our credentials play no part."""
-    error = failure(response, subject)
+    error = error_for_response(response, subject)
     if isinstance(error, Denied):
         host = origin_of(response.address).host
         return Denied(

@@ -15,7 +15,7 @@ from initializer.core.urls import Url
 from initializer.http.redirects import RedirectCache
 from initializer.http.response import Response, pinned_body, range_header
 from initializer.sources import rest
-from initializer.sources.credentials import Login, login_in
+from initializer.sources.credentials import Credential, credential_in
 from initializer.sources.git.config import parse_config
 from initializer.sources.git.remote import GitRemote
 
@@ -128,10 +128,10 @@ class LfsStore:
             self._answers[pointer.sha256] = answer
             return link
 
-    def _login(self) -> Login:
+    def _credential(self) -> Credential:
         """As in git-lfs, a password in the address that .lfsconfig gives is used."""
-        own = login_in(self._server, ".lfsconfig", "correct the password in .lfsconfig.")
-        return own or replace(self._remote.login_for(self._batch_url), fix=_ACCESS_FIX)
+        own = credential_in(self._server, ".lfsconfig", "correct the password in .lfsconfig.")
+        return own or replace(self._remote.credential_for(self._batch_url), fix=_ACCESS_FIX)
 
     def _ask(self, pointer: Pointer) -> None:
         wanted = {pointer.sha256: pointer.size}
@@ -142,7 +142,7 @@ class LfsStore:
                 wanted[digest] = size
         objects = [{"oid": digest, "size": size} for digest, size in wanted.items()]
         body = json.dumps({"operation": "download", "transfers": ["basic"], "objects": objects}).encode()
-        headers = {"Accept": _MEDIA_TYPE, "Content-Type": _MEDIA_TYPE, **self._login().headers}
+        headers = {"Accept": _MEDIA_TYPE, "Content-Type": _MEDIA_TYPE, **self._credential().headers}
         response = self._remote.transport.request("POST", self._batch_url, headers, body)
         if response.status != 200:
             raise self._failure(response)
@@ -158,14 +158,14 @@ class LfsStore:
             if code == 429 or code >= 500:
                 raise Transient(cause)
             if code in (401, 403):
-                raise Denied(f"{cause}; we asked {self._login().identity}", self._login().fix)
+                raise Denied(f"{cause}; {self._credential().how_we_asked}", self._credential().fix)
             raise NotFound(cause, _PUSH_FIX)
         url = rest.link(self._batch_url, answer.download.href)
         headers = {name.lower(): value for name, value in answer.download.header.items()}
         # Some servers name this for uploads and downloads alike, but a GET has no body to chunk.
         headers.pop("transfer-encoding", None)
         if "authorization" not in headers and not answer.authenticated:
-            headers |= self._remote.login_for(url).headers
+            headers |= self._remote.credential_for(url).headers
         return _Link(url, headers)
 
     def _failure(self, response: Response) -> InitializerError:
@@ -175,4 +175,4 @@ class LfsStore:
                 f"the repository holds LFS pointers, but {self._batch_url} answers HTTP {response.status}",
                 "enable LFS on the server, and check that these credentials may read it.",
             )
-        return self._login().failure(response, str(self._batch_url), detail)
+        return self._credential().error_for(response, str(self._batch_url), detail)

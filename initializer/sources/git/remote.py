@@ -22,7 +22,7 @@ from initializer.http.client import HttpClient, origin_of
 from initializer.http.response import Response
 from initializer.sources import rest
 from initializer.sources.base import Context
-from initializer.sources.credentials import Login, Netrc, user_and_password
+from initializer.sources.credentials import Credential, Netrc, user_and_password
 
 _FIX = "check the address; if it is private, set GIT_USERNAME and GIT_PASSWORD (or a token there)."
 _DISCOVERY = "/info/refs?service=git-upload-pack"
@@ -52,16 +52,18 @@ class GitRemote:
         env, (user, password) = {} if self._withheld else context.env, user_and_password(url)
         place = "GIT_PASSWORD" if "GIT_PASSWORD" in env else "the URL" if user or password else "GIT_USERNAME"
         user, password = user or env.get("GIT_USERNAME", ""), env.get("GIT_PASSWORD", password)
-        self._login = Login.basic(user or "git", password, place, _FIX) if user or password else None
+        self._credential = (
+            Credential.basic(user or "git", password, place, _FIX) if user or password else None
+        )
 
-    def login_for(self, url: Url | str) -> Login:
+    def credential_for(self, url: Url | str) -> Credential:
         """Credentials go to the host that the user named, and to none that a server or a repository names."""
         origin = origin_of(url)
         is_own = self._trusted.shares_credentials_with(origin)
-        if is_own and self._login:
-            return self._login
+        if is_own and self._credential:
+            return self._credential
         if self._parent:
-            return self._parent.login_for(url)
+            return self._parent.credential_for(url)
         in_netrc = f"give a login for {origin.host} in the file that NETRC names"
         if not is_own:
             fix = (
@@ -75,8 +77,12 @@ class GitRemote:
         else:
             fix = _FIX
         downgraded = (self._trusted.scheme, origin.scheme) == ("https", "http")
-        login = None if downgraded else self._netrc.login(origin.host, "check that the login may read it.")
-        return login or Login.anonymous(fix)
+        credential = (
+            None
+            if downgraded
+            else self._netrc.credential_for(origin.host, "check that the login may read it.")
+        )
+        return credential or Credential.anonymous(fix)
 
     def resolve(self, revision: str | None) -> str:
         """The id of the commit or tag that `revision` names. None means the default branch."""
@@ -132,7 +138,7 @@ class GitRemote:
 
     def request(self, url: str, headers: dict[str, str], body: bytes | None) -> Response:
         def send(url: str) -> Response:
-            sent = {**headers, **_AGENT, **self.login_for(url).headers}
+            sent = {**headers, **_AGENT, **self.credential_for(url).headers}
             return self.transport.request("POST" if body else "GET", url, sent, body)
 
         response = send(url)
@@ -142,7 +148,7 @@ class GitRemote:
             self.url = str(response.address).removesuffix("/info/refs")
             response = send(self.url + _DISCOVERY)
         if response.status != 200:
-            raise self.login_for(self.url).failure(response, self.url)
+            raise self.credential_for(self.url).error_for(response, self.url)
         if not response.headers.get("content-type", "").startswith("application/x-git-upload-pack-"):
             response.close()
             raise BadConfig(

@@ -160,6 +160,9 @@ class _Blocks:
         self._blocks = blocks
         self._rest = memoryview(b"")
 
+    def chunks(self, size: int) -> Iterator[memoryview]:
+        return map(memoryview, self._blocks)
+
     def readinto(self, buffer: memoryview, /) -> int:
         self._rest = self._rest or memoryview(next(self._blocks, b""))
         count = min(len(buffer), len(self._rest))

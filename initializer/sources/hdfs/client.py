@@ -11,7 +11,7 @@ from initializer.http.client import origin_of
 from initializer.http.response import Response
 from initializer.sources import rest
 from initializer.sources.base import Context
-from initializer.sources.credentials import Login
+from initializer.sources.credentials import Credential
 from initializer.sources.dates import StoreClock
 from initializer.sources.hdfs.config import HdfsConfig
 from initializer.sources.hdfs.kerberos import Kerberos
@@ -66,22 +66,22 @@ class WebHdfs:
         raise Transient(causes, errors[0].fix, retry_after=errors[0].retry_after)
 
     def _get(self, namenode: Url, path: str, query: dict[str, object]) -> Response:
-        login = self._config.login_for(namenode)
+        credential = self._config.credential_for(namenode)
         ticket = self._kerberos.header(origin_of(namenode).host) if self._kerberos else {}
         target = (
             f"{quote(path, '/=', errors='replace')}?{urlencode(query, quote_via=quote, errors='replace')}"
         )
         response = self._transport.request(
-            "GET", f"{namenode}/webhdfs/v1{target}", {**login.headers, **ticket}
+            "GET", f"{namenode}/webhdfs/v1{target}", {**credential.headers, **ticket}
         )
         if response.status != 200:
-            raise _failure(response, path, login)
+            raise _failure(response, path, credential)
         return response
 
 
-def _failure(response: Response, path: str, login: Login) -> InitializerError:
+def _failure(response: Response, path: str, credential: Credential) -> InitializerError:
     if not (remote := rest.optional(_RemoteException, response.error_text())):
-        return login.failure(response, f"HDFS path {path}")
+        return credential.error_for(response, f"HDFS path {path}")
     name, message = rest.excerpt(remote.name), rest.excerpt((remote.message or "").partition("\n")[0])
     cause = f"HDFS path {path}: {name} ({message})"
     # In a cluster with Kerberos, a standby node wraps its answer in a SecurityException.
@@ -90,7 +90,7 @@ def _failure(response: Response, path: str, login: Login) -> InitializerError:
     if name == "FileNotFoundException" or "is not a directory" in message:
         return NotFound(cause, "check the path and HDFS_ROOTPATH.")
     if name in _REFUSALS:
-        return Denied(f"access denied to {cause}; we asked {login.identity}", login.fix)
+        return Denied(f"access denied to {cause}; {credential.how_we_asked}", credential.fix)
     if response.status == 400:
         return Unsupported(cause, "check the path; HDFS forbids `:` in names.")
     return Transient(cause)

@@ -10,7 +10,7 @@ from initializer.core.memory_file import memory_file
 from initializer.core.urls import Url
 from initializer.http.tls import Tls
 from initializer.sources import rest
-from initializer.sources.credentials import Login, is_on, login_in
+from initializer.sources.credentials import Credential, credential_in, is_on
 from initializer.sources.endpoints import checked_endpoint
 
 _SECRET_DIRECTORY = "/var/secrets/kserve-hdfscreds"
@@ -49,17 +49,18 @@ class HdfsConfig:
             client_key=self._file("TLS_KEY"),
         )
 
-    def login_for(self, namenode: Url) -> Login:
-        """Who we are to this name node. A gateway such as Knox takes a password in the address."""
-        login = login_in(namenode, "HDFS_NAMENODE", _ACCESS_FIX) or Login(
-            "as the cluster's default user", _ACCESS_FIX
-        )
+    def credential_for(self, namenode: Url) -> Credential:
+        """Return who we are to this name node. A gateway such as Knox takes a password in the address."""
+        default = Credential("the cluster's default user", fix=_ACCESS_FIX, is_user=True)
+        credential = credential_in(namenode, "HDFS_NAMENODE", _ACCESS_FIX) or default
         if self.headers:
-            login = login.with_headers(self.headers, "HEADERS")
-        identity = f"as {self.principal} from KERBEROS_PRINCIPAL" if self.principal else login.identity
+            credential = credential.with_headers(self.headers, "HEADERS")
+        if self.principal:
+            credential = replace(credential, name=self.principal, source="KERBEROS_PRINCIPAL", is_user=True)
+        name = credential.name + (credential.source and f" from {credential.source}")
         if self.proxy_user:
-            identity += f", for {self.proxy_user} from USER_PROXY"
-        return replace(login, identity=f"{identity}; the settings are in {self._place}")
+            name += f", for {self.proxy_user} from USER_PROXY"
+        return replace(credential, name=f"{name}; the settings are in {self._place}", source="")
 
     def _text(self, name: str) -> str:
         if self._inline:

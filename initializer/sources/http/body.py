@@ -1,7 +1,7 @@
 """Checks on an HTTP reply that the shared ones, on the whole file, cannot make."""
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from initializer.core.errors import Corrupt, Transient
 from initializer.http.response import Response
@@ -28,6 +28,11 @@ class CheckedBody:
         self._reply, self._uri, self._least, self._probe = reply, uri, least, probe
         self._expected = digest_of_range(reply)
         self._digest, self._received = hashlib.sha256(), 0
+
+    def chunks(self, size: int) -> Iterator[memoryview]:
+        buffer = memoryview(bytearray(size))
+        while count := self.readinto(buffer):
+            yield buffer[:count]
 
     def readinto(self, buffer: memoryview, /) -> int:
         count = self._reply.readinto(buffer)

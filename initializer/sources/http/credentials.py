@@ -4,14 +4,14 @@ import re
 from collections.abc import Mapping
 from urllib.parse import parse_qsl, unquote, urlsplit
 
-from initializer.core.environment import Environment
 from initializer.core.errors import Denied, InitializerError
 from initializer.core.log import register_secret
 from initializer.core.urls import Url
 from initializer.http.client import basic_auth, origin_of
-from initializer.http.response import Response, failure
+from initializer.http.response import Response
+from initializer.http.status import error_for_response
 from initializer.sources.base import Context
-from initializer.sources.credentials import Netrc
+from initializer.sources.credentials import Netrc, host_headers
 
 # These differ between two signatures of one URL. Any other parameter may choose the file.
 SIGNING_PARAMETER = re.compile(
@@ -22,7 +22,7 @@ SIGNING_PARAMETER = re.compile(
 _SIGNATURES = ("x-amz-signature", "x-goog-signature", "signature", "sig")
 
 
-class Credentials:
+class HostCredentials:
     """Each is sent only to a host that its owner named: in the URL, in `HOST-headers` or in a netrc file."""
 
     def __init__(self, context: Context, url: Url, headers: Mapping[str, str]) -> None:
@@ -30,8 +30,8 @@ class Credentials:
         self.headers = _hidden(headers)
         self._place = f"the URL's signature, or the credentials in {self._origin.host}-headers or NETRC"
         if (parts := urlsplit(url.reveal())).username:
-            login = basic_auth(unquote(parts.username), unquote(parts.password or ""))
-            self.headers.setdefault("authorization", login)
+            credential = basic_auth(unquote(parts.username), unquote(parts.password or ""))
+            self.headers.setdefault("authorization", credential)
         if not _is_signed(url):
             self.headers = self._from_netrc(url, or_default=not context.from_registry) | self.headers
 
@@ -49,8 +49,8 @@ class Credentials:
             headers.pop("authorization", None)  # A store refuses a request that is signed in two ways.
         return headers
 
-    def failure(self, response: Response, subject: str) -> InitializerError:
-        error = failure(response, subject, denied_fix=f"check {self._place}.")
+    def error_for(self, response: Response, subject: str) -> InitializerError:
+        error = error_for_response(response, subject, denied_fix=f"check {self._place}.")
         if not (isinstance(error, Denied) and response.dropped_headers):
             return error
         origin = origin_of(response.address)
@@ -61,12 +61,8 @@ class Credentials:
         return Denied(error.cause, f"give the final address, or credentials for it in {origin.host}-headers.")
 
     def _from_netrc(self, url: Url, *, or_default: bool = False) -> dict[str, str]:
-        login = self._netrc.login(origin_of(url).host, "", or_default=or_default)
-        return {"authorization": login.headers["Authorization"]} if login else {}
-
-
-def host_headers(env: Environment, host: str) -> dict[str, str]:
-    return {name: str(value).strip() for name, value in env.json_object(f"{host}-headers").items()}
+        credential = self._netrc.credential_for(origin_of(url).host, "", or_default=or_default)
+        return {"authorization": credential.headers["Authorization"]} if credential else {}
 
 
 def _hidden(headers: Mapping[str, str]) -> dict[str, str]:

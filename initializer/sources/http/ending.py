@@ -7,7 +7,8 @@ proxy sends it after a cut one.
 from collections.abc import Callable
 
 from initializer.core.errors import Transient
-from initializer.http.response import Response, failure, range_header
+from initializer.http.response import Response, range_header
+from initializer.http.status import error_for_response
 
 # How many of a body's first bytes are compared, to tell a cut from a file that is generated anew.
 START = 4096
@@ -40,7 +41,7 @@ class EndCheck:
             response.close()
             response = self._get({})
         if response.status not in (200, 206):
-            raise failure(response, self._uri)
+            raise error_for_response(response, self._uri)
         with response:
             if response.status == 206:
                 _, end, total = response.content_range or (0, 0, None)

@@ -16,10 +16,11 @@ from initializer.http.client import origin_of
 from initializer.http.response import Response, pinned_body, range_header
 from initializer.http.tls import Tls
 from initializer.sources.base import Body, Context, Source
+from initializer.sources.credentials import host_headers
 from initializer.sources.dates import http_date
 from initializer.sources.http.body import CheckedBody
 from initializer.sources.http.checksums import checksum_in, digest_in_fragment, digest_of_range
-from initializer.sources.http.credentials import SIGNING_PARAMETER, Credentials, host_headers
+from initializer.sources.http.credentials import SIGNING_PARAMETER, HostCredentials
 from initializer.sources.http.ending import EndCheck
 
 _UNSTEADY_AFTER = 2
@@ -38,7 +39,7 @@ class HttpSource(Source):
         parts = urlsplit(self._url.reveal())
         self._allow_page = context.settings.allow_broken
         self._transport = context.transport(tls)
-        self._credentials = Credentials(context, self._url, headers)
+        self._credentials = HostCredentials(context, self._url, headers)
         self._pinned = digest_in_fragment(parts.fragment)
         self._name = unquote(parts.path).rpartition("/")[2]
         self._parameters = parse_qsl(parts.query, keep_blank_values=True)
@@ -120,7 +121,7 @@ class HttpSource(Source):
             reply.close()
             reply = self._get({})
         if reply.status not in (200, 206):
-            raise self._credentials.failure(reply, self.uri)
+            raise self._credentials.error_for(reply, self.uri)
         if reply.status == 206:
             reply.error_text()
         reply.close()
@@ -151,7 +152,7 @@ class HttpSource(Source):
             reply.close()
             raise changed(self.uri)
         if reply.status not in (200, 206) and not (entry.version and reply.status in (404, 410)):
-            raise self._credentials.failure(reply, self.uri)
+            raise self._credentials.error_for(reply, self.uri)
         pinned_body(reply, entry, start, end).checksum = self._checksum(reply)
         if entry.size is None:
             # An empty body of no stated length is how a streaming server fails after its headers.

@@ -14,7 +14,7 @@ from initializer.core.urls import Url
 from initializer.http.response import Response
 from initializer.sources import rest
 from initializer.sources.base import Context, Source
-from initializer.sources.credentials import Login, is_on, login_in, read_token
+from initializer.sources.credentials import Credential, credential_in, is_on, read_token
 from initializer.sources.endpoints import checked_endpoint
 from initializer.sources.hubs.repository import IF_PRIVATE, HubRepository
 from initializer.sources.objectstore import Page, pages
@@ -46,8 +46,10 @@ class HuggingFaceSource(HubRepository):
         self._endpoint = checked_endpoint(
             context.env.get("HF_ENDPOINT", "https://huggingface.co"), "HF_ENDPOINT"
         )
-        login = login_in(self._endpoint, "HF_ENDPOINT", _ENDPOINT_FIX) or _token_login(context.env)
-        super().__init__(context, url, "main", login)
+        credential = credential_in(self._endpoint, "HF_ENDPOINT", _ENDPOINT_FIX) or _token_credential(
+            context.env
+        )
+        super().__init__(context, url, "main", credential)
         self._commit = self._revision
         self._api = f"{self._endpoint}/api/models/{quote(self._repository)}"
         self._files = f"{self._endpoint}/{quote(self._repository)}/resolve"
@@ -83,8 +85,8 @@ class HuggingFaceSource(HubRepository):
     def _failure(self, response: Response, subject: str) -> InitializerError:
         code = response.headers.get("x-error-code")
         detail = rest.excerpt(response.headers.get("x-error-message", ""))
-        error = self._login.failure(response, subject, detail)
-        asked = f"we asked {self._login.identity}"
+        error = self._credential.error_for(response, subject, detail)
+        asked = self._credential.how_we_asked
         if code == "GatedRepo":
             return Denied(
                 f"{self.uri} is gated, and {asked}", f"accept its terms at {self.origin}, and {_TOKEN_FIX}"
@@ -94,7 +96,7 @@ class HuggingFaceSource(HubRepository):
                 f"{self.uri} has no revision {self._revision}", "name a branch, a tag or a commit."
             )
         if code == "RepoNotFound":
-            return NotFound(f"{self.uri} does not exist, or is private ({asked})", self._login.fix)
+            return NotFound(f"{self.uri} does not exist, or is private ({asked})", self._credential.fix)
         if response.status == 429 and isinstance(error, Transient):
             return Transient(
                 error.cause,
@@ -114,18 +116,18 @@ def _entry(file: _Node) -> Entry:
     return Entry(file.path, file.path, file.size, version, checksum)
 
 
-def _token_login(env: Environment) -> Login:
+def _token_credential(env: Environment) -> Credential:
     fix = IF_PRIVATE + _TOKEN_FIX
     if is_on(_NO_TOKEN, env.get(_NO_TOKEN, "")):
-        return Login.anonymous(f"{IF_PRIVATE}unset {_NO_TOKEN}.")
+        return Credential.anonymous(f"{IF_PRIVATE}unset {_NO_TOKEN}.")
     for variable in ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"):
         if variable in env:
-            return Login.bearer(env[variable], variable, fix)
+            return Credential.bearer(env[variable], variable, fix)
     cache = env.get("XDG_CACHE_HOME") or os.path.join(env.get("HOME", "/"), ".cache")
     path = env.get("HF_TOKEN_PATH") or os.path.join(env.get("HF_HOME", f"{cache}/huggingface"), "token")
     try:
-        return Login.bearer(read_token(path, "HF_TOKEN_PATH"), path, fix)
+        return Credential.bearer(read_token(path, "HF_TOKEN_PATH"), path, fix)
     except BadConfig:
         if "HF_TOKEN_PATH" in env:
             raise
-        return Login.anonymous(fix)
+        return Credential.anonymous(fix)

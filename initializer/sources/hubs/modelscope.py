@@ -14,7 +14,7 @@ from initializer.core.urls import Url
 from initializer.http.response import Response
 from initializer.sources import rest
 from initializer.sources.base import Context, Source
-from initializer.sources.credentials import Login
+from initializer.sources.credentials import Credential
 from initializer.sources.endpoints import checked_endpoint
 from initializer.sources.hubs.repository import IF_PRIVATE, HubRepository
 
@@ -63,11 +63,13 @@ class ModelScopeSource(HubRepository):
     def __init__(self, context: Context, url: Url, sites: Sequence[str]) -> None:
         """The first of `sites` that has the repository serves it."""
         token = context.env.get("MODELSCOPE_API_TOKEN")
-        login = Login.bearer(token, "MODELSCOPE_API_TOKEN", IF_PRIVATE + _TOKEN_FIX)
+        credential = Credential.bearer(token, "MODELSCOPE_API_TOKEN", IF_PRIVATE + _TOKEN_FIX)
         if token:
             # Older endpoints read the cookie, and newer ones the header.
-            login = replace(login, headers={**login.headers, "Cookie": f"m_session_id={token}"})
-        super().__init__(context, url, "master", login)
+            credential = replace(
+                credential, headers={**credential.headers, "Cookie": f"m_session_id={token}"}
+            )
+        super().__init__(context, url, "master", credential)
         self._sites = sites
         self._api = ""
         self.origin = f"{sites[0]}/{self._repository}"
@@ -127,11 +129,11 @@ class ModelScopeSource(HubRepository):
         detail = rest.error_message(response)
         if response.status == 404:
             return self._not_found(subject, detail or "HTTP 404")
-        return self._login.failure(response, subject, detail)
+        return self._credential.error_for(response, subject, detail)
 
     def _not_found(self, subject: str, detail: str) -> NotFound:
         return NotFound(
-            f"nothing found at {subject} ({detail}; we asked {self._login.identity})",
+            f"nothing found at {subject} ({detail}; {self._credential.how_we_asked})",
             f"check the name and the revision; if it is private, {_TOKEN_FIX}",
         )
 

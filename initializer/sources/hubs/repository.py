@@ -16,7 +16,7 @@ from initializer.http.redirects import RedirectCache
 from initializer.http.response import Response, pinned_body, range_header
 from initializer.sources import rest
 from initializer.sources.base import Body, Context, Source
-from initializer.sources.credentials import Login
+from initializer.sources.credentials import Credential
 
 # To a stranger, a hub answers alike for a private repository and for a missing one.
 IF_PRIVATE = "check the name; if it is private, "
@@ -30,7 +30,7 @@ class HubRepository(Source):
 
     kind = "repository"
 
-    def __init__(self, context: Context, url: Url, default_revision: str, login: Login) -> None:
+    def __init__(self, context: Context, url: Url, default_revision: str, credential: Credential) -> None:
         if not (match := _URI.fullmatch(url.reveal())):
             raise BadConfig(
                 f"{url} does not name a repository",
@@ -41,13 +41,13 @@ class HubRepository(Source):
         self._context = context
         self._repository = match[1]
         self._revision = unquote(match[2] or "").strip("/") or default_revision
-        self._login = login
+        self._credential = credential
         self._transport = context.transport()
         self._redirects = RedirectCache(self._transport)
 
     @abstractmethod
     def _list(self) -> tuple[str | None, Iterable[Entry | None]]:
-        """The commit that the revision names, if the hub tells, and its files. None stands for a directory."""
+        """Return the revision's commit, if the hub tells it, and its files, with None for a directory."""
 
     @abstractmethod
     def _file_url(self, entry: Entry) -> str: ...
@@ -72,18 +72,18 @@ class HubRepository(Source):
                 f"{self.uri} holds no files", "check the revision, and that the upload has finished."
             )
         # A later refusal is no longer a matter of a mistyped name.
-        self._login = replace(self._login, fix=self._login.fix.removeprefix(IF_PRIVATE))
+        self._credential = replace(self._credential, fix=self._credential.fix.removeprefix(IF_PRIVATE))
         return Snapshot(tuple(entries[path] for path in sorted(entries)), revision=commit)
 
     def _get(self, url: str) -> Response:
-        response = self._transport.request("GET", url, self._login.headers)
+        response = self._transport.request("GET", url, self._credential.headers)
         if response.status != 200:
             raise self._failure(response, self.uri)
         return response
 
     def open(self, entry: Entry, start: int, end: int | None) -> Body:
         url, ranged = self._file_url(entry), range_header(start, end)
-        ask = partial(self._transport.request, "GET", url, {**self._login.headers, **ranged})
+        ask = partial(self._transport.request, "GET", url, {**self._credential.headers, **ranged})
         response = self._redirects.get(url, ranged, ask)
         if response.status in (401, 403, 429):
             at_hub = origin_of(url).shares_credentials_with(origin_of(response.address))

@@ -10,42 +10,24 @@ from pydantic import AliasChoices, ConfigDict, Field
 from initializer.core.environment import Environment
 from initializer.core.log import log, register_secret
 from initializer.sources import rest
-from initializer.sources.credentials import Login
+from initializer.sources.credentials import Credential
 from initializer.sources.oci.reference import Reference, canonical_host
 
 _KSERVE_CONFIG = "/mnt/oci-fetch-auth/config.json"
 _MAX_CONFIG = 2**22
 
 
-@dataclass(frozen=True)
-class Credentials:
-    # What to do if the registry refuses them.
-    fix: str
-    user: str = ""
-    password: str = field(default="", repr=False)
+@dataclass(eq=False)
+class DockerToken(Credential):
+    """An entry of a Docker config that has a token, and perhaps a password too."""
+
     # An OAuth refresh token, to be exchanged at the token service.
     identity_token: str = field(default="", repr=False)
     # A bearer token for the registry itself.
     registry_token: str = field(default="", repr=False)
-    # Where they came from.
-    place: str = "the pod's cloud identity"
-
-    @property
-    def anonymous(self) -> bool:
-        return not (self.password or self.identity_token or self.registry_token)
-
-    @property
-    def login(self) -> Login:
-        if self.password:
-            return Login.basic(self.user, self.password, self.place, self.fix)
-        return (
-            Login.anonymous(self.fix)
-            if self.anonymous
-            else Login(f"with the token from {self.place}", self.fix)
-        )
 
 
-class _Login(rest.Document):
+class _AuthEntry(rest.Document):
     username: str = ""
     password: str = ""
     auth: str = ""
@@ -61,7 +43,7 @@ class _DockerConfig(rest.Document):
     helper: object = Field(None, validation_alias=AliasChoices("credsStore", "credHelpers"))
 
 
-def find_credentials(env: Environment, reference: Reference) -> Credentials:
+def find_credential(env: Environment, reference: Reference) -> Credential:
     """A config that is of no use means an anonymous pull, as in KServe, since the image may be public."""
     directory = env.get("DOCKER_CONFIG") or f"{env.get('HOME', '')}/.docker"
     named = env.get("KSERVE_OCI_DOCKER_CONFIG")
@@ -78,25 +60,32 @@ def find_credentials(env: Environment, reference: Reference) -> Credentials:
         except (ValueError, RecursionError):
             problem = "is not a valid Docker config"
         log.warning("%s %s; pulling anonymously", path, problem)
-        return Credentials(f"repair {path}, which {problem}.")
-    return Credentials("check the name; if it is private, give a pull secret in KSERVE_OCI_DOCKER_CONFIG.")
+        return Credential.anonymous(f"repair {path}, which {problem}.")
+    return Credential.anonymous(
+        "check the name; if it is private, give a pull secret in KSERVE_OCI_DOCKER_CONFIG."
+    )
 
 
-def _from_config(config: _DockerConfig, path: str, reference: Reference) -> Credentials:
-    logins = config.auths or config.model_extra or {}
-    ranked = [(rank, key) for key in logins if (rank := _closeness(key, reference)) and logins[key]]
+def _from_config(config: _DockerConfig, path: str, reference: Reference) -> Credential:
+    entries = config.auths or config.model_extra or {}
+    ranked = [(rank, key) for key in entries if (rank := _closeness(key, reference)) and entries[key]]
     if not ranked:
         note = " Credential helpers are not run." if config.helper else ""
-        return Credentials(f"check the name; if it is private, add {reference.host} to {path}.{note}")
-    login = _Login.model_validate(logins[max(ranked)[1]])
-    user, password = login.username, login.password
-    if login.auth:
-        user, password = base64.b64decode(login.auth + "==").decode().rstrip("\r\n").split(":", 1)
-    tokens = login.identitytoken, login.registrytoken
-    for secret in (login.auth, password, *tokens):
+        return Credential.anonymous(
+            f"check the name; if it is private, add {reference.host} to {path}.{note}"
+        )
+    entry = _AuthEntry.model_validate(entries[max(ranked)[1]])
+    user, password = entry.username, entry.password
+    if entry.auth:
+        user, password = base64.b64decode(entry.auth + "==").decode().rstrip("\r\n").split(":", 1)
+    for secret in (entry.auth, password, entry.identitytoken, entry.registrytoken):
         register_secret(secret)
     fix = f"check the name, and that the login for {reference.host} in {path} is current and may pull it."
-    return Credentials(fix, user, password, *tokens, place=path)
+    basic = Credential.basic(user, password, path, fix) if password else None
+    if not (entry.identitytoken or entry.registrytoken):
+        return basic or Credential.anonymous(fix)
+    fields = vars(basic or Credential("the token", path, fix))
+    return DockerToken(**fields, identity_token=entry.identitytoken, registry_token=entry.registrytoken)
 
 
 def _closeness(key: str, reference: Reference) -> tuple[int, int] | None:

@@ -18,8 +18,8 @@ from initializer.http.tls import NotTls, Tls
 from initializer.sources import rest
 from initializer.sources.base import Context
 from initializer.sources.credentials import is_on
-from initializer.sources.oci.cloud_logins import cloud_login
-from initializer.sources.oci.credentials import find_credentials
+from initializer.sources.oci.cloud_logins import cloud_credential
+from initializer.sources.oci.credentials import DockerToken, find_credential
 from initializer.sources.oci.reference import Reference
 
 _PARAMETER = re.compile(r'\b(\w+)\s*=\s*(?:"([^"]*)"|([^\s,]+))')
@@ -34,11 +34,11 @@ class _Token(rest.Document):
 class RegistryClient:
     def __init__(self, context: Context, reference: Reference) -> None:
         self._reference = reference
-        self._credentials = find_credentials(context.env, reference)
+        self._credential = find_credential(context.env, reference)
         self._insecure = is_on(_INSECURE, context.env.get(_INSECURE, ""))
         self._context = context
         # A pull secret comes first, and a cloud's token never goes over an unverified connection.
-        self._may_use_cloud = self._credentials.anonymous and not self._insecure
+        self._may_use_cloud = self._credential.is_anonymous and not self._insecure
         self._uses_cloud = False
         self._scheme = "https"
         self._reached = False
@@ -51,12 +51,14 @@ class RegistryClient:
         """A successful reply. The pod's cloud identity is tried last, so a public image never needs it."""
         try:
             return self._manifest(target, media_types, subject)
-        except Denied as refusal:
-            if not (login := self._may_use_cloud and cloud_login(self._context, self._reference.host)):
+        except Denied as denied:
+            if not (
+                credential := self._may_use_cloud and cloud_credential(self._context, self._reference.host)
+            ):
                 raise
-            if login.anonymous:
-                raise Denied(refusal.cause, login.fix) from None
-        self._credentials, self._authorization, self._uses_cloud = login, {}, True
+            if credential.is_anonymous:
+                raise Denied(denied.cause, credential.fix) from None
+        self._credential, self._authorization, self._uses_cloud = credential, {}, True
         return self._manifest(target, media_types, subject)
 
     def _manifest(self, target: str, media_types: Sequence[str], subject: str) -> Response:
@@ -98,12 +100,12 @@ class RegistryClient:
                 f"the registry has no {subject} ({detail or 'HTTP 404'})",
                 "check the repository and the tag, and that the push has finished.",
             )
-        login = self._credentials.login
+        credential = self._credential
         if self._reached and "/blobs/" in str(response.address):
-            login = replace(
-                login, fix="the manifest was readable, so check the registry's policy for this layer."
+            credential = replace(
+                credential, fix="the manifest was readable, so check the registry's policy for this layer."
             )
-        return login.failure(response, subject, detail)
+        return credential.error_for(response, subject, detail)
 
     def _url(self, path: str) -> str:
         return f"{self._scheme}://{self._reference.host}/v2/{self._reference.repository}/{path}"
@@ -124,20 +126,20 @@ class RegistryClient:
 
     def _answer(self, challenge: str) -> dict[str, str]:
         if self._uses_cloud and self._authorization:  # The cloud's token may have expired too.
-            self._credentials = cloud_login(self._context, self._reference.host) or self._credentials
-        login = self._credentials
-        basic = dict(login.login.headers)
+            self._credential = cloud_credential(self._context, self._reference.host) or self._credential
+        basic = dict(self._credential.headers)
         bearer = re.search(r"(?:^|,)\s*bearer\s(.*)", challenge, re.I)
         if not bearer:
             return basic
         # Reversed, so that a second challenge's realm does not replace this one's.
         found = reversed(_PARAMETER.findall(bearer[1]))
         parameters = {name.lower(): quoted or bare for name, quoted, bare in found}
-        return {"Authorization": f"Bearer {login.registry_token or self._token(parameters, basic)}"}
+        token = self._credential.registry_token if isinstance(self._credential, DockerToken) else ""
+        return {"Authorization": f"Bearer {token or self._token(parameters, basic)}"}
 
     def _token(self, parameters: Mapping[str, str], basic: Mapping[str, str]) -> str:
         realm = rest.link(Url(self._url("")), parameters.get("realm", ""))
-        refresh = self._credentials.identity_token
+        refresh = self._credential.identity_token if isinstance(self._credential, DockerToken) else ""
         if self._uses_cloud and origin_of(realm) != origin_of(self._url("")):
             basic = {}  # A cloud's token opens more than this registry, so no other host gets it.
         if origin_of(realm).scheme != "https" and (basic or refresh) and not self._insecure:
@@ -164,7 +166,7 @@ class RegistryClient:
             )
         subject = f"the token service of {self._reference.host}"
         if response.status != 200:
-            raise self._credentials.login.failure(response, subject, rest.error_message(response))
+            raise self._credential.error_for(response, subject, rest.error_message(response))
         fix = "check the registry's authentication settings."
         answer = rest.parsed(_Token, response.json(), f"the answer of {subject}", fix)
         if not (token := answer.token or answer.access_token):

@@ -12,7 +12,7 @@ from initializer.core.urls import Url
 from initializer.http.client import origin_of
 from initializer.sources import rest
 from initializer.sources.base import Context
-from initializer.sources.credentials import Login, read_token
+from initializer.sources.credentials import Credential, read_token
 from initializer.sources.endpoints import checked_endpoint
 from initializer.sources.registries import Resolved
 from initializer.sources.registries.service import Service, unknown
@@ -59,8 +59,8 @@ def resolve(url: Url, context: Context) -> Resolved:
             f"{_BASE} is not set", "set it to the registry's host and port, or put them in the URI."
         )
     trusted = base is not None and origin_of(base) == origin_of(server)
-    login = _login(context) if trusted else Login.anonymous(_FIX)
-    service = Service(context, context.transport(), f"{server}/api/model_registry", login, setting)
+    credential = _credential(context) if trusted else Credential.anonymous(_FIX)
+    service = Service(context, context.transport(), f"{server}/api/model_registry", credential, setting)
     with contextlib.closing(service.transport):
         return _look_up(_with_api_version(service), *parts)
 
@@ -94,11 +94,11 @@ def _address(context: Context, text: str, setting: str) -> Url:
     return checked_endpoint(text, setting, scheme)
 
 
-def _login(context: Context) -> Login:
+def _credential(context: Context) -> Credential:
     env = context.env
     if _TOKEN not in env and _TOKEN_PATH in env:
-        return Login.bearer(read_token(env[_TOKEN_PATH], _TOKEN_PATH), env[_TOKEN_PATH], _FIX)
-    return Login.bearer(env.get(_TOKEN), _TOKEN, _FIX)
+        return Credential.bearer(read_token(env[_TOKEN_PATH], _TOKEN_PATH), env[_TOKEN_PATH], _FIX)
+    return Credential.bearer(env.get(_TOKEN), _TOKEN, _FIX)
 
 
 def _with_api_version(service: Service) -> Service:

@@ -26,9 +26,11 @@ from initializer.core.paths import clean_path, join
 from initializer.core.types import Entry
 from initializer.core.urls import Url
 from initializer.http.client import origin_of
-from initializer.http.response import Response, failure, pinned_body, range_header
+from initializer.http.response import Response, pinned_body, range_header
+from initializer.http.status import error_for_response
 from initializer.sources import rest as replies
 from initializer.sources.base import Body, Context, Source
+from initializer.sources.credentials import host_headers
 from initializer.sources.endpoints import checked_endpoint
 from initializer.sources.http import source as http
 from initializer.sources.http.checksums import checksum_in
@@ -79,21 +81,21 @@ def create(url: Url, context: Context) -> Source:
 
 
 def _at_http_address(url: Url, context: Context) -> Source:
-    """The proxy answers a GET for a directory with an empty 200, so only a listing can tell it from a file."""
+    """The proxy sends an empty 200 for a directory, so only a listing can tell it from a file."""
     server, _, path = url.reveal().partition(f"/api/2.0/{_ARTIFACTS}")
     # With a password in it, the address that is contacted may not be the one that was admitted.
     context.admit(Url(f"{Url(server)}/api/2.0/{_ARTIFACTS}{path}"))
     service = mlflow_connection.connect_at(context, Url(server))
-    variable, has_login = f"{origin_of(service.root).host}-headers", bool(service.login.headers)
-    if extra := {name: str(value).strip() for name, value in context.env.json_object(variable).items()}:
-        service.login = service.login.with_headers(extra, variable)
+    host, has_credential = origin_of(service.root).host, bool(service.credential.headers)
+    if extra := host_headers(context.env, host):
+        service.credential = service.credential.with_headers(extra, f"{host}-headers")
     proxy = ArtifactProxy(context, service, url, unquote(path.partition("?")[0]))
     try:
         is_file = context.retry(partial(proxy.find, proxy.path.strip("/")))
     except (Denied, NotFound, BadConfig):
         return http.create(url, context)  # A gateway may let only this address through.
     # The HTTP source reads a file as it always has, but knows nothing of MLflow's variables.
-    return http.create(url, context) if is_file and (url.secrets or not has_login) else proxy
+    return http.create(url, context) if is_file and (url.secrets or not has_credential) else proxy
 
 
 class ArtifactProxy(ObjectStore):
@@ -177,7 +179,7 @@ class ArtifactProxy(ObjectStore):
             if response.status in (404, 410, 416):
                 raise changed(key)
             if response.status not in (200, 206):
-                raise failure(response, key)
+                raise error_for_response(response, key)
             if response.status == 206:
                 response.error_text()
         return response
@@ -194,7 +196,7 @@ class ArtifactProxy(ObjectStore):
         if route is not _Route.SIGNED:
             response = self._service.send(f"{_ARTIFACTS}/{quote(key)}", ranged)
             if response.status in (400, 401, 403):
-                raise self._service.login.failure(response, subject, replies.error_message(response))
+                raise self._service.credential.error_for(response, subject, replies.error_message(response))
             return response
         for renew in (False, True):
             try:

@@ -7,7 +7,7 @@ from initializer.core.urls import Url
 from initializer.http.client import origin_of
 from initializer.http.tls import Tls
 from initializer.sources.base import Context
-from initializer.sources.credentials import Login, Netrc, login_in
+from initializer.sources.credentials import Credential, Netrc, credential_in
 from initializer.sources.endpoints import checked_endpoint
 from initializer.sources.registries.service import Service
 
@@ -30,11 +30,11 @@ def address(context: Context, variable: str) -> Url:
 def connect(context: Context, variable: str = TRACKING) -> Service:
     env, server = context.env, address(context, variable)
     if _USER in env and _PASSWORD in env:
-        login = Login.basic(env[_USER], env[_PASSWORD], _USER, _FIX)
+        credential = Credential.basic(env[_USER], env[_PASSWORD], _USER, _FIX)
     else:
-        login = login_in(server, variable, _FIX) or Login.bearer(env.get(_TOKEN), _TOKEN, _FIX)
-    if not login.headers:
-        login = Netrc(env).login(origin_of(server).host, _FIX, or_default=True) or login
+        credential = credential_in(server, variable, _FIX) or Credential.bearer(env.get(_TOKEN), _TOKEN, _FIX)
+    if not credential.headers:
+        credential = Netrc(env).credential_for(origin_of(server).host, _FIX, or_default=True) or credential
     tls = Tls.from_environment(env)
     tls = replace(
         tls,
@@ -43,7 +43,7 @@ def connect(context: Context, variable: str = TRACKING) -> Service:
         client_cert=env.get("MLFLOW_TRACKING_CLIENT_CERT_PATH"),
     )
     workspace = {"X-MLFLOW-WORKSPACE": env["MLFLOW_WORKSPACE"]} if "MLFLOW_WORKSPACE" in env else {}
-    return Service(context, context.transport(tls), f"{server}/api/2.0", login, variable, workspace)
+    return Service(context, context.transport(tls), f"{server}/api/2.0", credential, variable, workspace)
 
 
 def connect_at(context: Context, server: Url) -> Service:
@@ -55,9 +55,9 @@ def connect_at(context: Context, server: Url) -> Service:
     ):
         return replace(connect(context), root=root)
     fix = f"set {TRACKING} to {server}; MLflow's credentials are sent to no other server."
-    login = (
-        login_in(server, "the URI", fix)
-        or Netrc(context.env).login(origin_of(root).host, fix, or_default=not context.from_registry)
-        or Login.anonymous(fix)
+    credential = (
+        credential_in(server, "the URI", fix)
+        or Netrc(context.env).credential_for(origin_of(root).host, fix, or_default=not context.from_registry)
+        or Credential.anonymous(fix)
     )
-    return Service(context, context.transport(), root, login, "the server's address")
+    return Service(context, context.transport(), root, credential, "the server's address")

@@ -12,7 +12,7 @@ from initializer.http.client import HttpClient
 from initializer.http.response import Response
 from initializer.sources import rest
 from initializer.sources.base import Context
-from initializer.sources.credentials import Login
+from initializer.sources.credentials import Credential
 
 T = TypeVar("T")
 
@@ -23,7 +23,7 @@ class Service:
     transport: HttpClient
     # The API's root, without credentials.
     root: str
-    login: Login
+    credential: Credential
     # What to check if the address does not behave as a registry.
     setting: str
     headers: Mapping[str, str] = field(default_factory=dict, repr=False)
@@ -31,7 +31,7 @@ class Service:
     def send(
         self, path: str, headers: Mapping[str, str] | None = None, body: bytes | None = None
     ) -> Response:
-        sent = {**self.login.headers, **self.headers, **(headers or {})}
+        sent = {**self.credential.headers, **self.headers, **(headers or {})}
         return self.transport.request("POST" if body else "GET", f"{self.root}/{path}", sent, body)
 
     def ask_once(self, kind: type[T], path: str, query: Mapping[str, object], *, post: bool = False) -> T:
@@ -47,7 +47,7 @@ class Service:
             raise NotFound(
                 f"nothing found at {subject} ({detail or 'HTTP 404'})", f"check the URI and {self.setting}."
             )
-        raise self.login.failure(response, subject, detail)
+        raise self.credential.error_for(response, subject, detail)
 
     def ask(self, kind: type[T], path: str, query: Mapping[str, object], *, post: bool = False) -> T:
         return self.context.retry(lambda: self.ask_once(kind, path, query, post=post))

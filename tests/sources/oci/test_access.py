@@ -10,7 +10,8 @@ import pytest
 from initializer.core.environment import Environment
 from initializer.core.errors import BadConfig
 from initializer.core.urls import Url
-from initializer.sources.oci.credentials import find_credentials
+from initializer.http.client import basic_auth
+from initializer.sources.oci.credentials import find_credential
 from initializer.sources.oci.reference import Reference, parse_reference
 from tests.support import certificates
 from tests.support.command import Exit, run, tree, write_tree
@@ -204,4 +205,6 @@ def test_the_closest_login_is_chosen(host: str, keys: list[str], chosen: str, tm
     for document in ({"auths": logins}, logins):
         (tmp_path / "config").write_text(json.dumps(document))
 
-        assert find_credentials(env, Reference(host, "team/model", "v1")).password == chosen
+        found = find_credential(env, Reference(host, "team/model", "v1"))
+
+        assert found.headers == ({"Authorization": basic_auth("user", chosen)} if chosen else {})
