@@ -7,17 +7,40 @@ leaves first and the new one comes last, so a manifest never names a missing fil
 
 import contextlib
 import errno
+import itertools
 import os
-from collections.abc import Iterable, Iterator
+import stat
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Literal, NamedTuple, cast, get_args
 
 from initializer.core import paths
 from initializer.core.errors import BadDestination
 from initializer.core.log import log
-from initializer.fs import rescue
 from initializer.fs.directory import Directory
 from initializer.fs.files import read_descriptor, sha256_of_chunks
 from initializer.fs.work_area import WorkArea, sync_all
+
+# MERGED: Names for the files that an update moves aside, because we did not write their bytes.
+#
+# They are hidden files at the top of DEST with a suffix of their own. Loaders go by suffix, and Triton takes
+# every directory for a model, so no server opens them.
+
+_SUFFIX = ".kept"
+# Leaves room for the prefix, the number and the suffix in a name of 255 bytes.
+_MAX_PATH_BYTES = 200
+
+
+def free_names(dest: Directory, files: Iterable[str]) -> dict[str, str]:
+    """Return a name for each path that neither an earlier copy nor another of these has."""
+    names, taken = {}, set[str]()
+    for path in sorted(files):
+        escaped = path.replace("%", "%25").replace("/", "%2F").encode(errors="replace")
+        end = escaped[-_MAX_PATH_BYTES:].decode(errors="ignore")
+        candidates = (f"{paths.KEPT}{number}-{end}{_SUFFIX}" for number in itertools.count(1))
+        names[path] = next(n for n in candidates if n.casefold() not in taken and not dest.status(n))
+        taken.add(names[path].casefold())
+    return names
+
 
 JOURNAL = "journal"
 NEW_MANIFEST = "manifest"
@@ -106,7 +129,7 @@ def _rescue(dest: Directory, area: WorkArea) -> None:
     if not (steps and (written := area.status(JOURNAL))):
         return
     # Only what is not ours is withdrawn into a new directory.
-    rescue.all_in(dest, area, {s.name: s.path for s in steps if s.action == "withdraw" and "/" in s.name})
+    all_in(dest, area, {s.name: s.path for s in steps if s.action == "withdraw" and "/" in s.name})
     directories = {step.name: step.path for step in steps if step.action in ("add", "exchange")}
     places = {}
     for action, name, path, _inode in steps:
@@ -114,7 +137,7 @@ def _rescue(dest: Directory, area: WorkArea) -> None:
         if action in ("add", "replace", "exchange", "gather"):
             places[name] = paths.join(directories.get(top, top), below) if action == "gather" else path
     ours = {str(line.get("sha256")) for line in area.read_lines(NEW_MANIFEST) if isinstance(line, dict)}
-    rescue.written_after(dest, area, places, written.st_mtime_ns, ours)
+    written_after(dest, area, places, written.st_mtime_ns, ours)
 
 
 def complete(dest: Directory, area: WorkArea) -> None:
@@ -257,3 +280,47 @@ def _parsed(line: object) -> Step:
             if is_path(name) and is_path(path):
                 return Step(cast(Action, action), name, path, inode)
     raise ValueError("its journal is damaged, or is an earlier release's")
+
+
+# MERGED: Saves other people's files that an interrupted update, or undoing it, has left in the work area.
+#
+# The area is about to be deleted. It may hold a file that the update was carrying over to a new directory, or
+# one that somebody saved over a file of the new model after the interruption.
+
+
+def all_in(dest: Directory, area: WorkArea, places: Mapping[str, str]) -> None:
+    """`places` maps names in the work area to the paths that they had in the destination."""
+    for name, path, _ in _files(area, places):
+        _keep(dest, area, name, path)
+
+
+def written_after(
+    dest: Directory, area: WorkArea, places: Mapping[str, str], time: int, ours: set[str]
+) -> None:
+    """The files that are newer than `time`, by the volume's clock, unless their SHA-256 is one of `ours`."""
+    for name, path, modified in _files(area, places):
+        if modified > time and _sha256(area, name) not in ours:
+            _keep(dest, area, name, path)
+
+
+def _sha256(area: WorkArea, name: str) -> str | None:
+    with contextlib.suppress(OSError):
+        return sha256_of_chunks(read_descriptor(area.open_file(name)))
+    return None
+
+
+def _files(area: WorkArea, places: Mapping[str, str]) -> Iterator[tuple[str, str, int]]:
+    pending = list(places.items())
+    while pending:
+        name, path = pending.pop()
+        with contextlib.suppress(OSError, ValueError):
+            if (status := area.status(name)) and stat.S_ISREG(status.st_mode):
+                yield name, path, status.st_mtime_ns
+            elif status and stat.S_ISDIR(status.st_mode):
+                with area.child(name) as directory:
+                    pending += [(f"{name}/{inner}", f"{path}/{inner}") for inner, _ in directory.scan()]
+
+
+def _keep(dest: Directory, area: WorkArea, name: str, path: str) -> None:
+    area.rename(name, dest, free := free_names(dest, [path])[path])
+    log.warning("moved %s to %s: we did not write it, and an interrupted update had displaced it", path, free)

@@ -15,7 +15,7 @@ from initializer.core import documents, paths
 from initializer.core.errors import BadDestination
 from initializer.core.log import log
 from initializer.core.manifest import Manifest
-from initializer.fs import journal, kept, swap
+from initializer.fs import journal, swap
 from initializer.fs.diff import (
     diff_destination,
     in_the_way,
@@ -27,8 +27,7 @@ from initializer.fs.diff import (
 from initializer.fs.directory import Directory
 from initializer.fs.journal import Step
 from initializer.fs.mounts import mount_points
-from initializer.fs.previous import PreviousModel
-from initializer.fs.seal import seal
+from initializer.fs.previous import PreviousModel, seal
 from initializer.fs.staging import StagedFile, StagedTree
 from initializer.fs.work_area import sync_all
 from initializer.fs.workspace import Workspace
@@ -94,7 +93,7 @@ class Update:
             workspace, tree.files, self._arriving, needed, owned, displaced, old_directories
         )
         # The name that each file gets whose bytes must outlast the update.
-        self._kept = kept.free_names(self._dest, self._sort_out_unowned(old))
+        self._kept = journal.free_names(self._dest, self._sort_out_unowned(old))
         self._directories = needed | with_parents(map(parent_of, found.foreign))
         self._obsolete = found.directories - self._directories
         # The directories that are made anew, each with its place in the work area.

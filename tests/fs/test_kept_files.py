@@ -10,8 +10,7 @@ from pathlib import Path
 import pytest
 
 import initializer
-from initializer.fs import previous as published_module
-from initializer.fs import seal
+from initializer.fs import previous
 from tests.fs.mounting import with_mounts
 from tests.support.command import MANIFEST, Exit, manifest, published, run, tree, write_tree
 from tests.support.quick import quick
@@ -120,8 +119,8 @@ COPIES = {
 def hashed(monkeypatch) -> list[object]:
     """Gains a member for each published file that is hashed again."""
     calls: list[object] = []
-    original = published_module.sha256_of_chunks
-    monkeypatch.setattr(published_module, "sha256_of_chunks", lambda c: calls.append(c) or original(c))
+    original = previous.sha256_of_chunks
+    monkeypatch.setattr(previous, "sha256_of_chunks", lambda c: calls.append(c) or original(c))
     return calls
 
 
@@ -162,7 +161,7 @@ def test_a_volume_that_refuses_to_set_times_still_shows_an_edit_in_a_copy(
     def refuse(*_: object) -> None:
         raise PermissionError
 
-    monkeypatch.setattr(seal, "_set_mtime", refuse)
+    monkeypatch.setattr(previous, "_set_mtime", refuse)
     quick(source, dest).ok()
     write_tree(dest, {"sub/w.bin": b"WEIGHTS"})
     twin = shutil.copytree(dest, tmp_path / "twin", copy_function=shutil.copyfile)
