@@ -1,4 +1,4 @@
-"""Compares a destination with the model that is to replace it, and refuses what stands in the way."""
+"""Compares what is in DEST with the model that is to be published, and rejects paths that conflict."""
 
 import os
 from collections.abc import Collection, Iterable
@@ -11,14 +11,15 @@ from initializer.fs.workspace import Workspace
 
 @dataclass
 class DestinationDiff:
-    """What lies in the directories of the old model and of the new one."""
+    """What the directories of the old and the new model hold now."""
 
+    # The directories of either model that exist.
     directories: set[str] = field(default_factory=set)
     # Files and links to remove or replace.
     stale: set[str] = field(default_factory=set)
-    # Those of them that we did not write, or that somebody has changed since.
+    # The stale paths that we did not write, or that were edited after we wrote them.
     unowned: set[str] = field(default_factory=set)
-    # What others have put there, and whether each is a directory.
+    # Other people's entries that stay in place, and whether each is a directory.
     foreign: dict[str, bool] = field(default_factory=dict)
 
 
@@ -31,9 +32,11 @@ def diff_destination(
     displaced: set[str],
     old_directories: set[str],
 ) -> DestinationDiff:
-    """Of `files`, those not `arriving` are in place.
+    """Walk DEST and classify its entries. Raise BadDestination if a file and a directory conflict.
 
-    `owned` are the old model's other files. `displaced` have to leave too, but are not ours to delete.
+    `files` and `directories` are the new model's. Of its files, those that are not `arriving` are already in
+    place. `owned` are the old model's files to delete. `displaced` must leave too, but are not ours to
+    delete.
     """
     dest, found, pending = workspace.dest, DestinationDiff(), [""]
     folded = {path.casefold() for path in arriving} if _ignores_case(workspace) else ()
@@ -51,8 +54,8 @@ def diff_destination(
                 if path not in owned:
                     found.unowned.add(path)
             elif path in directories:
-                kind = "a link" if os.path.islink(f"{workspace.root}/{path}") else "a file"
-                raise in_the_way(workspace, path, f"is {kind}, and the model needs a directory there")
+                kind = "a link" if os.path.islink(f"{workspace.path}/{path}") else "a file"
+                raise conflict_error(workspace, path, f"is {kind}, and the model needs a directory there")
             elif not is_directory and path not in files and path.casefold() in folded:
                 found.stale.add(path)
                 found.unowned.add(path)
@@ -60,22 +63,23 @@ def diff_destination(
                 found.foreign[path] = is_directory
     for path in with_parents(found.foreign):
         if path in files:
-            raise in_the_way(workspace, path, "is a directory, and the model has a file of that name")
+            raise conflict_error(workspace, path, "is a directory, and the model has a file of that name")
     return found
 
 
-def refuse_names_that_fold_together(workspace: Workspace, files: Collection[str]) -> None:
-    """On SMB and macOS volumes, the second of `a` and `A` would replace the first."""
+def reject_case_collisions(workspace: Workspace, files: Collection[str]) -> None:
+    """Reject paths that differ only in case if the volume ignores case, as one would replace the other."""
     if _ignores_case(workspace):
         seen: dict[str, str] = {}
         for path in files:
             if (other := seen.setdefault(path.casefold(), path)) != path:
-                raise in_the_way(
+                raise conflict_error(
                     workspace, path, f"and {other} are one file on this volume, which ignores case"
                 )
 
 
 def _ignores_case(workspace: Workspace) -> bool:
+    """Probe with the mutex file, which exists for as long as the workspace is open."""
     return bool(workspace.dest.status(paths.MUTEX.upper()))
 
 
@@ -84,19 +88,20 @@ def parent_of(path: str) -> str:
 
 
 def with_parents(found: Iterable[str]) -> set[str]:
-    """These paths and every directory above them, without the root."""
-    every: set[str] = set()
-    for deepest in found:
-        path = deepest
-        while path and path not in every:
-            every.add(path)
+    """Return these paths and every directory above them, except ""."""
+    result: set[str] = set()
+    for start in found:
+        path = start
+        while path and path not in result:
+            result.add(path)
             path = parent_of(path)
-    return every
+    return result
 
 
-def in_the_way(workspace: Workspace, path: str, problem: str) -> BadDestination:
-    return BadDestination(f"{workspace.root}/{path} {problem}", "move it away, or use another destination.")
+def conflict_error(workspace: Workspace, path: str, problem: str) -> BadDestination:
+    return BadDestination(f"{workspace.path}/{path} {problem}", "move it away, or use another destination.")
 
 
 def is_bookkeeping(path: str) -> bool:
+    """Whether `path` is the manifest, the mutex, or a file of a work area or of `watch`."""
     return path in (paths.MANIFEST, paths.MUTEX) or path.startswith((paths.WORK, paths.WATCH))

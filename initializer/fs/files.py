@@ -1,4 +1,4 @@
-"""Small file-system operations that several parts share."""
+"""Reads, hashes and removes files by path, measures free space, and explains a volume's errors."""
 
 import contextlib
 import errno
@@ -18,16 +18,16 @@ from initializer.fs.pagecache import PageFlusher
 
 CHUNK = 256 * 2**10
 
-# A lack of permission is EACCES. These come from mounts of object stores that only stream whole files.
+# The errors of object store mounts that can only stream whole files. A lack of permission is EACCES instead.
 _UNSUPPORTED_BY_FUSE = (errno.EPERM, errno.ESPIPE, errno.EBADF, errno.ENOTSUP, errno.ENOSYS)
 
 
 class RoomFreed(NoSpace):
-    """The volume was full, and the cache on it has been emptied. A run without the cache may succeed."""
+    """The volume was full and the cache on it has been emptied, so a retry without the cache may succeed."""
 
 
 def read_range(descriptor: int, start: int, end: int, buffer: memoryview) -> Iterator[memoryview]:
-    """Each chunk is valid until the next. Stops early if the file does."""
+    """Yield the bytes from `start` to `end`, or to the end of the file. Each chunk overwrites the last."""
     while start < end and (count := os.preadv(descriptor, [buffer[: end - start]], start)):
         yield buffer[:count]
         start += count
@@ -37,10 +37,10 @@ def read_file(location: str) -> Iterator[memoryview]:
     yield from read_descriptor(os.open(location, os.O_RDONLY | os.O_NONBLOCK))
 
 
-def read_descriptor(descriptor: int, most: int = sys.maxsize) -> Iterator[memoryview]:
-    """A whole file, without filling the page cache. Closes the descriptor."""
+def read_descriptor(descriptor: int, max_bytes: int = sys.maxsize) -> Iterator[memoryview]:
+    """Yield a file's bytes without filling the page cache, and then close the descriptor."""
     try:
-        size, offset = min(most, os.fstat(descriptor).st_size), 0
+        size, offset = min(max_bytes, os.fstat(descriptor).st_size), 0
         pages = PageFlusher(descriptor, writing=False)
         for chunk in read_range(descriptor, 0, size, memoryview(bytearray(min(size, CHUNK)))):
             yield chunk
@@ -62,7 +62,7 @@ def sha256_of_chunks(chunks: Iterable[memoryview]) -> str:
 
 
 def make_directory(location: str, mode: int | None = None) -> None:
-    """With its parents, and the mode that the umask leaves unless one is given. Those that exist stay."""
+    """Create a directory and its missing parents. A `mode` overrides the umask for those that are new."""
     for directory in reversed(list(itertools.takewhile(_is_missing, (location, *paths.parents(location))))):
         with contextlib.suppress(FileExistsError):
             os.mkdir(directory)
@@ -80,36 +80,38 @@ def remove_file(location: str) -> None:
 
 
 def remove_tree(location: str) -> None:
-    """Follows no link at or below `location`."""
+    """Remove a file or a tree if it exists, following no link at or below `location`."""
     if os.path.lexists(location):
-        with Directory.open(os.path.dirname(location)) as above:
-            above.remove(os.path.basename(location))
+        with Directory.open(os.path.dirname(location)) as parent:
+            parent.remove(os.path.basename(location))
 
 
 def free_space(directory: str | int) -> int | None:
-    """How much this container can still write to a volume. On a tmpfs, its memory limit counts too."""
+    """Return how many bytes this container can still write. On a tmpfs, its memory limit counts too."""
     free, memory = free_on_volume(directory), limits.memory_room(directory)
     return memory.size if memory and (free is None or memory.size < free) else free
 
 
 def free_on_volume(directory: str | int) -> int | None:
-    """None where the file system does not say, as some FUSE ones do not."""
+    """Return the volume's free bytes, or None if it reports no size, as with some FUSE mounts."""
     volume = os.statvfs(directory)
     return volume.f_bavail * volume.f_frsize if volume.f_blocks else None
 
 
 def require_space(directory: str, needed: int, subject: str) -> None:
+    """Raise NoSpace unless `needed` bytes fit in `directory`. `subject` names them in the message."""
     limits.require_memory(directory, needed, subject)
     free = free_on_volume(directory)
     if free is not None and needed > free:
         raise NoSpace(
             f"{subject} needs {human_size(needed)} of space, and its volume has {human_size(free)} free",
-            "give it a larger volume; an update needs room for the old and the new files.",
+            "give it a larger volume; an update needs space for the old and the new files.",
         )
 
 
 @contextlib.contextmanager
 def reporting_volume_errors(directory: str) -> Iterator[None]:
+    """Turn an OSError in the block into the error that `volume_error` gives."""
     try:
         yield
     except OSError as error:
@@ -121,6 +123,7 @@ def is_out_of_space(error: BaseException) -> bool:
 
 
 def volume_error(error: OSError, directory: str) -> InitializerError:
+    """Translate an OSError from the volume of `directory` into an error with a cause and a fix."""
     if error.errno in (errno.EMFILE, errno.ENFILE):
         return BadConfig(
             f"no more files can be opened ({error.strerror})",
@@ -131,20 +134,21 @@ def volume_error(error: OSError, directory: str) -> InitializerError:
     if is_out_of_space(error) or error.errno == errno.EFBIG:
         return NoSpace(
             f"the volume of {directory} is full ({error.strerror})",
-            "give it more space or inodes; an archive or an update needs room for two copies.",
+            "give it more space or inodes; an archive or an update needs space for two copies.",
         )
     name = str(error.filename or "")
     if error.errno in _UNSUPPORTED_BY_FUSE and _file_system_at(directory).is_fuse:
         return BadDestination(
-            f"{directory} is on a FUSE volume that cannot rewrite, reread or rename a file ({error.strerror})",
+            f"{directory} is on a FUSE volume that cannot rewrite, reread or rename a file"
+            f" ({error.strerror})",
             "give the mount a write cache, as with rclone's --vfs-cache-mode writes, or use another volume.",
         )
-    refused = error.errno in (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.ENOENT)
+    is_denied = error.errno in (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.ENOENT)
     return BadDestination(
         f"cannot write to {directory}: {error.strerror or error}"
         + (f" ({name[:200]})" if name and not name.startswith("/proc/") else ""),
         f"mount a directory there that UID {os.getuid()} may write, with fsGroup if need be."
-        if refused
+        if is_denied
         else "check the volume, and that nothing else is changing the destination.",
     )
 

@@ -1,4 +1,7 @@
-"""The kind of file system that a descriptor is on, as locks and open files behave differently on each."""
+"""Reads the kernel's mount table: each volume's file system, and which destinations share a mount.
+
+Locks, renames and open files behave differently on local disks, NFS, SMB and FUSE.
+"""
 
 import functools
 import os
@@ -18,13 +21,15 @@ _SMB = ("cifs", "smb3")
 
 
 class FileSystem(NamedTuple):
-    # As in the mount table. Empty if the table does not list the device, as for a Btrfs subvolume.
+    """A mounted file system's type and options."""
+
+    # The type in the mount table. Empty if the table does not list the device, as for a Btrfs subvolume.
     name: str = ""
     options: frozenset[str] = frozenset()
 
     @property
     def is_local(self) -> bool:
-        """Whether only this kernel can be using it."""
+        """Whether no other node can be using this file system."""
         return not self.name or self.name in _LOCAL
 
     @property
@@ -37,7 +42,7 @@ class FileSystem(NamedTuple):
 
     @property
     def lock_service(self) -> str | None:
-        """The server's protocol if flock is known to go to it. Elsewhere flock may stay on this node."""
+        """The protocol, if flock is known to reach the file server. None if it may stay on this node."""
         if self.name in _NFS and self.options & {"local_lock=none", "local_lock=posix"}:
             return "nfs"
         if self.is_smb and "nobrl" not in self.options and _kernel_version() >= (5, 5):
@@ -48,7 +53,7 @@ class FileSystem(NamedTuple):
 
 
 def file_system_of(target: int | str) -> FileSystem:
-    """`target` is a descriptor or a path."""
+    """Return the file system that a descriptor or a path is on."""
     return _on_device(os.stat(target).st_dev)
 
 
@@ -64,7 +69,7 @@ def _on_device(device: int) -> FileSystem:
 
 
 def mount_table() -> list[str]:
-    """The lines of /proc/self/mountinfo, or none where there is no /proc."""
+    """Return the lines of /proc/self/mountinfo, or none where there is no /proc."""
     try:
         with open("/proc/self/mountinfo", errors="surrogateescape", newline="\n") as table:
             return [line.rstrip("\n") for line in table]
@@ -76,26 +81,29 @@ def _kernel_version() -> tuple[int, ...]:
     return tuple(int(part) for part in os.uname().release.split(".")[:2] if part.isdecimal())
 
 
-# MERGED: Groups destinations into roots, each of which is published as one model.
-
-
-class Pair(NamedTuple):
-    # Among the run's pairs.
-    position: int
-    uri: str
-    # Relative to the root; "" is the root itself.
-    directory: str
-
-
 def mount_points() -> set[str]:
-    """From the kernel's table, as a bind mount has its parent's device number and still refuses renames."""
+    """Return every mount point. `os.path.ismount` misses bind mounts, which renames cannot cross either."""
     return {
         re.sub(r"\\([0-7]{3})", lambda m: chr(int(m[1], 8)), line.split(" ")[4]) for line in mount_table()
     }
 
 
+class Pair(NamedTuple):
+    """One SRC DEST mapping, placed within its target."""
+
+    # Its index among the run's mappings.
+    position: int
+    uri: str
+    # Its DEST relative to the target. "" is the target itself.
+    directory: str
+
+
 def group_by_target(pairs: Sequence[tuple[str, str]]) -> dict[str, list[Pair]]:
-    """A destination inside another, on the same mount, belongs to it. Sorted, against deadlocks."""
+    """Group SRC DEST mappings by target: a DEST together with the destinations inside it on the same mount.
+
+    Each target is published as one model. They are sorted, so that runs take their mutexes in one order and
+    cannot deadlock.
+    """
     if not all(dest.strip() for _, dest in pairs):
         raise BadConfig("a destination is empty", "give a directory, such as /mnt/models.")
     resolved = [(uri, os.path.realpath(dest.strip())) for uri, dest in pairs]
@@ -103,14 +111,14 @@ def group_by_target(pairs: Sequence[tuple[str, str]]) -> dict[str, list[Pair]]:
     if "/" in destinations:
         raise BadConfig("the destination is /", "give a directory, such as /mnt/models.")
     mounts = mount_points() if len(destinations) > 1 else set()
-    roots: dict[str, list[Pair]] = {}
+    targets: dict[str, list[Pair]] = {}
     for position, (uri, dest) in enumerate(resolved):
-        root = dest
+        target = dest
         for directory in (dest, *paths.parents(dest)):
-            root = directory if directory in destinations else root
+            target = directory if directory in destinations else target
             if directory in mounts:
                 break
-        if paths.is_reserved(inside := dest[len(root) + 1 :]):
+        if paths.is_reserved(inside := dest[len(target) + 1 :]):
             raise BadConfig(f"{dest} has a name that is reserved", "choose another destination.")
-        roots.setdefault(root, []).append(Pair(position, uri, inside))
-    return dict(sorted(roots.items()))
+        targets.setdefault(target, []).append(Pair(position, uri, inside))
+    return dict(sorted(targets.items()))

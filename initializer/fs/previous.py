@@ -1,4 +1,4 @@
-"""The model that an earlier run left in a destination, and how much of it can be used again."""
+"""Reads the model that an earlier run published in DEST, and decides which of its files can be reused."""
 
 import contextlib
 import os
@@ -23,90 +23,34 @@ from initializer.fs.files import read_descriptor, sha256_of_chunks
 from initializer.fs.staging import UNCHECKED, StagedFile
 from initializer.fs.workspace import Workspace
 
-# MERGED: The seal on a manifest, which tells a rerun which files it need not hash again.
-#
-# A write moves a file's ctime past the manifest's date. That alone fails after a copy, which dates every
-# file anew, and after the clock has been set back. So the last digits of the manifest's mtime are a checksum
-# of the files' mtimes. They are not in its text, which is the same for every pod that fetches one model.
-
-# In nanoseconds. SMB stores times in steps of 100.
-_STEP = 100
-_PERIOD = 10_000_000
+# A stamp's checksum is a multiple of the step below the period. SMB stores times in steps of 100 ns.
+_STAMP_STEP_NS = 100
+_STAMP_PERIOD_NS = 10_000_000
+# Names in the work area.
 _PROBE = "made-probe"
-
-
-class Seal:
-    def __init__(self, workspace: Workspace, files: Iterable[str]) -> None:
-        """`files` are the paths that the manifest names."""
-        self._date = 0
-        self._has_checksum = False
-        if status := workspace.dest.status(paths.MANIFEST):
-            self._has_checksum = status.st_mtime_ns % _PERIOD == _checksum(workspace.dest, files)
-            if self._has_checksum or not _stores_exact_times(workspace):
-                self._date = min(status.st_mtime_ns, status.st_ctime_ns)
-
-    def covers(self, status: os.stat_result) -> bool:
-        """Whether a file is as it was when the manifest was sealed."""
-        # A published file was renamed after its last write, which a copied or edited one was not.
-        was_renamed = status.st_mtime_ns < status.st_ctime_ns
-        return status.st_ctime_ns < self._date and (self._has_checksum or was_renamed)
-
-
-def seal(dest: Directory, files: Iterable[str]) -> None:
-    """Seal the manifest over files that are known to be right. If this fails, the next run hashes them."""
-    with contextlib.suppress(OSError):
-        checksum = _checksum(dest, files)
-        dest.touch(paths.MANIFEST)
-        now = os.lstat(paths.MANIFEST, dir_fd=dest.descriptor).st_mtime_ns
-        _set_mtime(dest, paths.MANIFEST, now - now % _PERIOD + _PERIOD + checksum)
-
-
-def _checksum(dest: Directory, files: Iterable[str]) -> int:
-    total = 0
-    for path in files:
-        with contextlib.suppress(OSError, ValueError):
-            total += status.st_mtime_ns if (status := dest.status(path)) else 0
-    return zlib.crc32(b"%d" % total) % (_PERIOD // _STEP) * _STEP
-
-
-def _stores_exact_times(workspace: Workspace) -> bool:
-    """Some volumes round times, and some let only the mount's owner set them."""
-    area, wanted = workspace.area, 10**18 + _STEP
-    try:
-        os.close(area.create_file(_PROBE))
-    except OSError:
-        return True  # Unknown, so everything is hashed.
-    try:
-        _set_mtime(area, _PROBE, wanted)
-        return (status := area.status(_PROBE)) is not None and status.st_mtime_ns == wanted
-    except OSError:
-        return False
-    finally:
-        area.remove(_PROBE)
-
-
-def _set_mtime(directory: Directory, path: str, nanoseconds: int) -> None:
-    above, name = directory.at(path)
-    os.utime(name, ns=(nanoseconds, nanoseconds), dir_fd=above, follow_symlinks=False)
+_REWRITTEN = "made-manifest"
 
 
 if TYPE_CHECKING:
     from initializer.fs.records import Records
-
-_REWRITTEN = "made-manifest"
 
 # Asks the store which checksum it has for an object.
 Offered = Callable[[], Checksum | None]
 
 
 class PreviousModel:
+    """The manifest that is in DEST when a run starts, and the state of the files that it lists.
+
+    If the manifest is damaged, `exists` is False, but its readable records still show which files are ours.
+    """
+
     def __init__(self, workspace: Workspace, settings: Settings) -> None:
         self._workspace, self._dest = workspace, workspace.dest
         self._settings = settings
         # The manifest without its files, which are in `_records`.
         self._header: Manifest | None = None
         self._records: Records | None = None
-        # The files that were read, with their ctime then and their SHA-256.
+        # The files that this run has hashed, each with its ctime at that moment and its SHA-256.
         self._hashed: dict[str, tuple[int, str]] = {}
         self._disowned: set[str] = set()
         if status := self._dest.status(paths.MANIFEST):
@@ -114,15 +58,15 @@ class PreviousModel:
 
             try:
                 if not stat.S_ISREG(status.st_mode):
-                    raise Corrupt(f"{workspace.root}/{paths.MANIFEST} is not a file")
-                manifest = read_manifest(workspace.root)
+                    raise Corrupt(f"{workspace.path}/{paths.MANIFEST} is not a file")
+                manifest = read_manifest(workspace.path)
             except Corrupt as error:
                 log.warning("%s; only files that match one of its records count as ours", error.cause)
                 with contextlib.suppress(OSError), open(self._dest.open_file(paths.MANIFEST), "rb") as file:
                     self._records = records.Records(salvage_files(file))
             else:
                 self._header, self._records = replace(manifest, files=()), records.Records(manifest.files)
-        self._seal = Seal(workspace, self.paths()) if self._header else None
+        self._stamp = _ManifestStamp(workspace, self.paths()) if self._header else None
 
     @property
     def exists(self) -> bool:
@@ -130,7 +74,7 @@ class PreviousModel:
 
     @property
     def manifest(self) -> Manifest | None:
-        """Built at each use, as it is large."""
+        """The whole manifest. It is large, so it is built at each use and not kept."""
         return self._header and replace(
             self._header, files=tuple(sorted(self.files(), key=attrgetter("path")))
         )
@@ -158,39 +102,40 @@ class PreviousModel:
         return (file for file in self.files() if self._header and self._header.is_of(part, file))
 
     def disown(self, files: Iterable[str]) -> None:
-        """Have an update treat these paths as somebody else's, and so leave them where they are."""
+        """Make an update treat these paths as somebody else's, and so leave them in place."""
         self._disowned.update(files)
 
     def paths(self) -> Iterator[str]:
         return (file.path for file in self.files())
 
     def made_directories(self) -> list[str]:
+        """Return the empty directories that were created for the server's layout."""
         return [one.path for one in self.changes if one.action == "mkdir" and paths.is_plain(one.path)]
 
     def intact(self, file: FileRecord) -> bool:
-        """Whether a file is as we published it. It is read only if the manifest's seal does not cover it."""
+        """Whether a file is as we published it. It is hashed unless the manifest's stamp covers it."""
         try:
             if not (status := self._dest.status(file.path)):
                 return False
             if file.link:
-                above, name = self._dest.at(file.path)
+                parent, name = self._dest.at(file.path)
                 return (
-                    os.readlink(name, dir_fd=above) == file.link and os.stat(file.link).st_size == file.size
+                    os.readlink(name, dir_fd=parent) == file.link and os.stat(file.link).st_size == file.size
                 )
             if not stat.S_ISREG(status.st_mode) or status.st_size != file.size:
                 return False
         except (OSError, ValueError):
             return False
-        return bool(self._seal and self._seal.covers(status)) or self.holds(file.path, file.sha256)
+        return bool(self._stamp and self._stamp.covers(status)) or self.holds(file.path, file.sha256)
 
     def holds(self, path: str, sha256: str) -> bool:
-        """Whether any file in the destination has these bytes. It is read once, unless it changes."""
+        """Whether the file at `path`, ours or not, has this SHA-256. It is hashed once, unless it changes."""
         try:
             if not (status := self._dest.status(path)):
                 return False
             if self._hashed.get(path, (None,))[0] != status.st_ctime_ns:
                 found = sha256_of_chunks(read_descriptor(self._dest.open_file(path)))
-                # The record's own string, as there may be 100,000.
+                # Share the caller's string, to save memory with 100,000 files.
                 self._hashed[path] = (status.st_ctime_ns, sha256 if found == sha256 else found)
         except (OSError, ValueError):
             return False
@@ -207,45 +152,45 @@ class PreviousModel:
                 return False
         if not all(map(self._dest.is_directory, self.made_directories())):
             return False
-        self.reseal()
+        self._restamp()
         return True
 
-    def reseal(self) -> None:
-        """Once every file has been found intact, spare the next run the hashing that this took."""
+    def _restamp(self) -> None:
+        """Stamp the manifest again after every file was found intact, so that the next run hashes none."""
         if self._hashed:
-            seal(self._dest, self.paths())
+            stamp_manifest(self._dest, self.paths())
 
     def rewrite(self, manifest: Manifest) -> None:
         """Replace the manifest with one that names the same files or fewer, and change nothing else."""
         area, intact = self._workspace.area, all(map(self.intact, manifest.files))
         area.write_text(_REWRITTEN, documents.encode(manifest))
         area.sync(_REWRITTEN)
-        area.require_turn(ask=True)
+        area.require_lease(confirm=True)
         if self._dest.file_system.is_smb:  # There, a rename onto an open file fails and deletes it.
             self._dest.rename(paths.MANIFEST, area, f"old-{_REWRITTEN}")
         area.rename(_REWRITTEN, self._dest, paths.MANIFEST)
         self._dest.sync()
         if intact:
-            seal(self._dest, (file.path for file in manifest.files))
+            stamp_manifest(self._dest, (file.path for file in manifest.files))
 
     def in_place(self, file: FileRecord) -> StagedFile:
-        """Return a published file as one of the next model."""
+        """Stage a published file for the next model, without moving it."""
         entry = Entry(file.path, file.key or "", file.size, file.version, modified=file.modified)
         return replace(self._staged(file, entry), key=file.key)
 
     def copy_of(self, origin: str, entry: Entry, offered: Offered) -> StagedFile | None:
-        """The file that this object became, if fetching it again would give the same."""
+        """Return the published copy of an object, if downloading it again would give the same file."""
         if not (self._header and self._records) or entry.version is None:
             return None
         for file in self._records.with_key(entry.key):
             if file.source is None or self.sources[file.source].origin != origin or file.member is not None:
                 continue
-            sized = entry.encoding != "plain" or entry.size in (None, file.size)
+            size_matches = entry.encoding != "plain" or entry.size in (None, file.size)
             if (
-                sized
+                size_matches
                 and file.link == entry.link_to
                 and self.intact(file)
-                and self._stands(file, entry, offered)
+                and self._is_same_version(file, entry, offered)
             ):
                 return self._staged(file, entry)
         return None
@@ -253,7 +198,7 @@ class PreviousModel:
     def members_of(
         self, fingerprint: str | None, archives: Sequence[tuple[Entry, Offered]]
     ) -> dict[str, StagedFile] | None:
-        """What a source's archives unpacked to, if they are unchanged and every member is still here."""
+        """Return the files that a source's archives unpacked to, if neither has changed."""
         if not (self._header and fingerprint):
             return None
         if any(change.action in ("drop", "edit") for change in self._header.layout.changes):
@@ -264,17 +209,17 @@ class PreviousModel:
             return None
         entries = {entry.key: (entry, offered) for entry, offered in archives}
         for key, file in {file.key: file for file in members}.items():
-            if key is None or key not in entries or not self._stands(file, *entries[key]):
+            if key is None or key not in entries or not self._is_same_version(file, *entries[key]):
                 return None
         return {file.member or "": self._staged(file, entries[file.key or ""][0]) for file in members}
 
-    def _stands(self, file: FileRecord, entry: Entry, offered: Offered) -> bool:
+    def _is_same_version(self, file: FileRecord, entry: Entry, offered: Offered) -> bool:
         """Whether the file is of this version of the object, and was checked as this run would check it."""
         assert self._header
         if file.version != entry.version:
             return False
         if entry.modified is not None and entry.modified != file.modified:
-            # The first release kept no dates. An object older than our copy was not overwritten since.
+            # Release 0.1 stored no dates. An object older than our copy has not been overwritten since.
             status = self._dest.status(file.path)
             if file.modified is not None or not status or entry.modified > status.st_mtime:
                 return False
@@ -282,12 +227,15 @@ class PreviousModel:
             return True
         if self._settings.require_checksum:
             return False
-        # Another release may have waived a checksum, and left no sign of it.
-        had_none = bool(self._header.md5) and self._header.generator == GENERATOR
-        return had_none or not self._settings.md5 or offered() is None
+        # Another release may have skipped a checksum that the store has, without recording that.
+        had_no_checksum = bool(self._header.md5) and self._header.generator == GENERATOR
+        return had_no_checksum or not self._settings.md5 or offered() is None
 
     def _sources_may_overlap(self) -> bool:
-        """A file that two sources both hold is recorded for one, so the other's members look incomplete."""
+        """Whether two sources may have had a file in common.
+
+        It is recorded for only one of them, so the other's list of members would be incomplete.
+        """
         directories = [source.destination for source in self.sources]
         return len(directories) > 1 and any(
             directory == "." or file.path.startswith(f"{directory}/")
@@ -297,14 +245,14 @@ class PreviousModel:
         )
 
     def entries_from(self, uri: str, origin: str) -> Iterator[Entry]:
-        """The objects that this URI named last time."""
+        """Yield the objects that this URI listed last time."""
         same = {i for i, source in enumerate(self.sources) if (source.uri, source.origin) == (uri, origin)}
         for file in self.files() if same else ():
             if file.source in same and file.key and file.version:
                 yield Entry(file.path, file.key, None if file.member else file.size, file.version)
 
     def _staged(self, file: FileRecord, entry: Entry) -> StagedFile:
-        """Shares the entry's strings where it can, which counts at 100,000 files."""
+        """Stage a published file. It shares the entry's strings, to save memory with 100,000 files."""
         return StagedFile(
             file.link or (entry.path if entry.path == file.path else file.path),
             file.size,
@@ -319,3 +267,68 @@ class PreviousModel:
             entry.modified,
             self._dest,
         )
+
+
+class _ManifestStamp:
+    """The manifest's mtime, which tells a rerun which files it need not hash again.
+
+    A write moves a file's ctime past the manifest's date. That test alone fails after a copy, which gives
+    every file a new date, and after the clock has been set back. So the last digits of the manifest's mtime
+    are a checksum of the files' mtimes. The checksum is not in the manifest's text, which must be the same
+    for every pod that fetches one model.
+    """
+
+    def __init__(self, workspace: Workspace, files: Iterable[str]) -> None:
+        """`files` are the paths that the manifest names."""
+        self._date = 0
+        self._has_checksum = False
+        if status := workspace.dest.status(paths.MANIFEST):
+            self._has_checksum = status.st_mtime_ns % _STAMP_PERIOD_NS == _mtime_checksum(
+                workspace.dest, files
+            )
+            if self._has_checksum or not _stores_exact_times(workspace):
+                self._date = min(status.st_mtime_ns, status.st_ctime_ns)
+
+    def covers(self, status: os.stat_result) -> bool:
+        """Whether a file is unchanged since the manifest was stamped."""
+        # A published file was renamed after its last write, which a copied or edited one was not.
+        was_renamed = status.st_mtime_ns < status.st_ctime_ns
+        return status.st_ctime_ns < self._date and (self._has_checksum or was_renamed)
+
+
+def stamp_manifest(dest: Directory, files: Iterable[str]) -> None:
+    """Stamp the manifest over files that are known to be intact. If this fails, the next run hashes them."""
+    with contextlib.suppress(OSError):
+        checksum = _mtime_checksum(dest, files)
+        dest.touch(paths.MANIFEST)
+        now = os.lstat(paths.MANIFEST, dir_fd=dest.descriptor).st_mtime_ns
+        _set_mtime(dest, paths.MANIFEST, now - now % _STAMP_PERIOD_NS + _STAMP_PERIOD_NS + checksum)
+
+
+def _mtime_checksum(dest: Directory, files: Iterable[str]) -> int:
+    total = 0
+    for path in files:
+        with contextlib.suppress(OSError, ValueError):
+            total += status.st_mtime_ns if (status := dest.status(path)) else 0
+    return zlib.crc32(b"%d" % total) % (_STAMP_PERIOD_NS // _STAMP_STEP_NS) * _STAMP_STEP_NS
+
+
+def _stores_exact_times(workspace: Workspace) -> bool:
+    """Whether we can set an exact mtime. Some volumes round it, and some let only their owner set it."""
+    area, wanted = workspace.area, 10**18 + _STAMP_STEP_NS
+    try:
+        os.close(area.create_file(_PROBE))
+    except OSError:
+        return True  # Unknown, so everything is hashed.
+    try:
+        _set_mtime(area, _PROBE, wanted)
+        return (status := area.status(_PROBE)) is not None and status.st_mtime_ns == wanted
+    except OSError:
+        return False
+    finally:
+        area.remove(_PROBE)
+
+
+def _set_mtime(directory: Directory, path: str, nanoseconds: int) -> None:
+    parent, name = directory.at(path)
+    os.utime(name, ns=(nanoseconds, nanoseconds), dir_fd=parent, follow_symlinks=False)

@@ -1,4 +1,4 @@
-"""An old manifest's file records, compressed: 100,000 of them take 8 MiB in place of 55."""
+"""The file records of the previous manifest, compressed in memory."""
 
 import bisect
 import marshal
@@ -9,22 +9,28 @@ from operator import attrgetter
 
 from initializer.core.manifest import FileRecord
 
-_BLOCK = 32
-_FIELDS = tuple(field.name for field in fields(FileRecord))
-_values = attrgetter(*_FIELDS)
+_RECORDS_PER_BLOCK = 32
+_RECORD_FIELDS = tuple(field.name for field in fields(FileRecord))
+_record_values = attrgetter(*_RECORD_FIELDS)
 
 
 class Records:
-    """In the order of their keys, which is also the order of a listing."""
+    """A manifest's file records, compressed in blocks: 100,000 of them take 8 MiB in place of 55.
+
+    They are sorted by key, as a listing is, so consecutive lookups mostly hit the block that is already open.
+    """
 
     def __init__(self, files: Iterable[FileRecord]) -> None:
-        ordered = sorted(files, key=_key)
-        blocks = (ordered[start : start + _BLOCK] for start in range(0, len(ordered), _BLOCK))
+        ordered = sorted(files, key=_record_key)
+        blocks = (
+            ordered[start : start + _RECORDS_PER_BLOCK]
+            for start in range(0, len(ordered), _RECORDS_PER_BLOCK)
+        )
         self._last_keys: list[str] = []
         self._blocks: list[bytes] = []
         for block in blocks:
-            self._last_keys.append(_key(block[-1]))
-            self._blocks.append(zlib.compress(marshal.dumps(list(map(_values, block))), 1))
+            self._last_keys.append(_record_key(block[-1]))
+            self._blocks.append(zlib.compress(marshal.dumps(list(map(_record_values, block))), 1))
         self._opened: tuple[int, list[FileRecord]] = (-1, [])
 
     def __iter__(self) -> Iterator[FileRecord]:
@@ -40,9 +46,12 @@ class Records:
     def _block(self, number: int) -> list[FileRecord]:
         if self._opened[0] != number:
             rows = marshal.loads(zlib.decompress(self._blocks[number]))
-            self._opened = (number, [FileRecord(**dict(zip(_FIELDS, row, strict=True))) for row in rows])
+            self._opened = (
+                number,
+                [FileRecord(**dict(zip(_RECORD_FIELDS, row, strict=True))) for row in rows],
+            )
         return self._opened[1]
 
 
-def _key(file: FileRecord) -> str:
+def _record_key(file: FileRecord) -> str:
     return file.key or ""

@@ -1,7 +1,7 @@
-"""Files that are whole but not yet visible.
+"""Holds files that are complete but not yet visible in DEST.
 
-Staging is flat, with names of our own: a model's paths exist only as keys of a `StagedTree`
-until they are published. So no name or link from a source is ever followed while writing.
+Staging is flat, and uses names of our own. A model's paths exist only as the keys of a `StagedTree` until
+they are published, so no name or link from a source is ever followed while writing.
 """
 
 import contextlib
@@ -21,30 +21,34 @@ from initializer.fs.work_area import WorkArea
 
 T = TypeVar("T")
 
-# Before the umask.
+# Before the umask is applied.
 EXECUTABLE_MODE = 0o777
+# The values of `verified_by` that mean that no checksum was compared.
 UNCHECKED = ("size-only", "none")
 
 
 @dataclass(slots=True)
 class StagedFile:
-    # Where the bytes are now: an absolute path, or one in `holder`, which is the work area or DEST.
+    """A complete file of the next model: where its bytes are, and where they came from."""
+
+    # An absolute path, or a path relative to `holder`.
     location: str
     size: int
     sha256: str
     # The store's checksum that matched, "size-only", "none", or "generated".
     verified_by: str
-    # Index of the SRC that it came from, and the object there. None for a generated file.
+    # The index of its SRC, and the object there. None for a generated file.
     source: int | None = None
     key: str | None = None
     version: str | None = None
     version_id: str | None = None
-    # Its path before it was arranged, if it was unpacked or decrypted out of its object.
+    # Its path before the layout was arranged, if it was unpacked or decrypted from its object.
     member: str | None = None
-    # What it links to, if it stays on a volume that the server shares.
+    # The target of its link, if the file stays on a volume that the server also mounts.
     link: str | None = None
     # The object's date, from `Entry.modified`.
     modified: float | None = None
+    # The directory that `location` is relative to: the work area, or DEST for a file that is reused.
     holder: Directory | None = None
 
     def open(self) -> BinaryIO:
@@ -57,7 +61,7 @@ class StagedFile:
             return open(dest.open_file(self.location), "rb")
 
     def name_in(self, area: WorkArea) -> str | None:
-        """None if it lies elsewhere."""
+        """Return the file's name in `area`, or None if it is elsewhere."""
         is_name = self.holder is area and not self.location.startswith("/")
         return self.location if is_name else area.name_of(self.location)
 
@@ -68,24 +72,24 @@ class StagedFile:
 
 @dataclass
 class StagedTree:
-    """A model by its paths relative to DEST."""
+    """A model's staged files, by their paths relative to DEST."""
 
     files: dict[str, StagedFile] = field(default_factory=dict)
-    # Directories that the sources declare. Only a layout that needs an empty one creates it.
+    # Directories that the sources list. An empty one is created only if the server's layout needs it.
     directories: set[str] = field(default_factory=set)
 
     def sizes(self) -> Mapping[str, int]:
-        return _View(self.files, attrgetter("size"))
+        return _FieldView(self.files, attrgetter("size"))
 
     def hashes(self) -> Mapping[str, str]:
-        return _View(self.files, attrgetter("sha256"))
+        return _FieldView(self.files, attrgetter("sha256"))
 
     def open(self, path: str) -> BinaryIO:
         return self.files[path].open()
 
 
-class _View(Mapping[str, T]):
-    """One field of each file. A copy for 100,000 files would add to the run's peak memory."""
+class _FieldView(Mapping[str, T]):
+    """A read-only mapping to one field of each file. A copy for 100,000 files would raise peak memory."""
 
     def __init__(self, files: dict[str, StagedFile], field_of: Callable[[StagedFile], T]) -> None:
         self._files = files
@@ -102,7 +106,7 @@ class _View(Mapping[str, T]):
 
 
 def create_file(location: str, *, executable: bool = False, keep: bool = False, append: bool = False) -> int:
-    """Open for writing. The umask decides who else may use the file."""
+    """Open a file for writing, with the mode that the umask allows. It is truncated unless `keep` is set."""
     mode = EXECUTABLE_MODE if executable else FILE_MODE
     flags = (
         os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW | (0 if keep else os.O_TRUNC) | (os.O_APPEND if append else 0)
@@ -116,13 +120,14 @@ def create_file(location: str, *, executable: bool = False, keep: bool = False, 
 
 
 def write_at(descriptor: int, data: bytes | memoryview, offset: int) -> None:
+    """Write all of `data` at `offset`, continuing after a short write."""
     done = os.pwrite(descriptor, data, offset)
     while done < len(data):
         done += os.pwrite(descriptor, memoryview(data)[done:], offset + done)
 
 
 class GeneratedFiles:
-    """Holds files made here: unpacked, decrypted or generated. Emptied at the start of each run."""
+    """Creates the files that a run unpacks, decrypts or generates. A later run never resumes them."""
 
     def __init__(self, prefix: str) -> None:
         """Each file's location is `prefix` and a number."""
@@ -133,18 +138,21 @@ class GeneratedFiles:
     def new_location(self) -> str:
         return f"{self._prefix}{next(self._numbers)}"
 
-    def second_name(self, directory: Directory, path: str) -> str:
-        """A hard link, or a copy on a volume that has none."""
-        (above, name), second = directory.at(path), self.new_location()
+    def link_or_copy(self, directory: Directory, path: str) -> str:
+        """Return the location of a new hard link to `path`, or of a copy on a volume without hard links."""
+        (parent, name), location = directory.at(path), self.new_location()
         try:
-            os.link(name, second, src_dir_fd=above, follow_symlinks=False)
+            os.link(name, location, src_dir_fd=parent, follow_symlinks=False)
         except OSError:
             original = directory.open_file(path)
             executable = bool(os.fstat(original).st_mode & stat.S_IXUSR)
             return self.write(read_descriptor(original), executable=executable).location
-        return second
+        return location
+
+    second_name = link_or_copy  # OLD NAME
 
     def write(self, chunks: Iterable[bytes | memoryview], *, executable: bool = False) -> StagedFile:
+        """Write and hash a new file. It is removed if anything fails."""
         location, digest, size = self.new_location(), hashlib.sha256(), 0
         descriptor = create_file(location, executable=executable)
         try:

@@ -106,9 +106,9 @@ def test_a_killed_holder_is_outlived_and_resumed_if_it_is_known_to_be_dead(bucke
 
 @pytest.mark.parametrize(
     ("volume", "step"),
-    [(simulated.no_flock, "apply"), (simulated.flock_local_to_the_node, "_do"), (simulated.nfs_locks, "_do")],
+    [(simulated.no_flock, "apply"), (simulated.flock_local_to_the_node, "_perform"), (simulated.nfs_locks, "_perform")],
 )
-def test_a_holder_that_lost_its_turn_changes_nothing(sources, dest, volume, step) -> None:
+def test_a_holder_that_lost_its_lease_changes_nothing(sources, dest, volume, step) -> None:
     quick(str(sources[0]), dest).ok()
 
     with Background(sources[1], dest, before=[volume, SHORT_EXPIRY, partial(stop_before, step)]) as frozen:
@@ -117,7 +117,7 @@ def test_a_holder_that_lost_its_turn_changes_nothing(sources, dest, volume, step
             second.wait().ok("has been silent")
         frozen.send(signal.SIGCONT)
 
-        frozen.wait().fails(Exit.BAD_DESTINATION, "lost its turn", "Fix:")
+        frozen.wait().fails(Exit.BAD_DESTINATION, "lost its lease", "Fix:")
 
     assert (tree(dest), initializer.verify(dest).ok) == (VERSIONS[2], True)
 
@@ -127,7 +127,7 @@ def test_a_run_whose_mutex_was_deleted_does_not_publish(bucket, proxy, dest) -> 
         (dest / LOCK).unlink()
         proxy.release()
 
-        running.wait().fails(Exit.BAD_DESTINATION, "lost its turn")
+        running.wait().fails(Exit.BAD_DESTINATION, "lost its lease")
 
     assert os.listdir(dest) == []
 
@@ -303,7 +303,7 @@ def test_a_model_on_a_full_network_volume_is_still_up_to_date(sources, dest, mon
 
 def test_what_a_user_saves_after_an_interrupted_update_is_not_undone_with_it(sources, dest) -> None:
     quick(str(sources[0]), dest).ok()
-    with Background(sources[2], dest, before=[partial(stop_before, "_do", "prune")]) as interrupted:
+    with Background(sources[2], dest, before=[partial(stop_before, "_perform", "prune")]) as interrupted:
         interrupted.wait_for("freezing")
     saved = {"top": b"replaced", "added/1/w": b"trained", "added/notes": b"new"}
     for path in (write_tree(dest, saved) / name for name in saved):
@@ -318,7 +318,7 @@ def test_what_a_user_saves_after_an_interrupted_update_is_not_undone_with_it(sou
 def test_a_strangers_file_that_cannot_be_moved_back_is_kept(sources, dest) -> None:
     update(sources[0], dest)
     write_tree(dest, {"sub/theirs/notes": b"first"})
-    stop = partial(stop_before, "_do", "exchange")
+    stop = partial(stop_before, "_perform", "exchange")
     with Background(sources[1], dest, live=True, before=[stop]) as interrupted:
         interrupted.wait_for("freezing")
     write_tree(dest, {"sub/theirs/other": b"second"})

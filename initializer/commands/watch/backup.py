@@ -46,7 +46,7 @@ def save(workspace: Workspace, accepted: str, current: Manifest, new: Manifest) 
     leaving, kept = _contents(current) - _contents(new), []
     for file in manifest.files:
         if (file.path, file.sha256) in leaving and not file.link and _is_there(dest, file):
-            second = area.name_of(workspace.generated_files.second_name(dest, file.path))
+            second = area.name_of(workspace.generated_files.link_or_copy(dest, file.path))
             assert second
             dest.remove(name := _name_of(file))
             area.rename(second, dest, name)
