@@ -6,16 +6,17 @@ import os
 import signal
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import cached_property
 
 from initializer.commands.verify import verify
-from initializer.commands.watch import backup
-from initializer.commands.watch.expectations import Expectations
-from initializer.commands.watch.record import RECORD, Record, Version, read_record, write_record
+from initializer.commands.watch import state as backup
+from initializer.commands.watch.state import RECORD, Record, Version, read_record, write_record
 from initializer.commands.watch.status import Reason
 from initializer.core import paths
 from initializer.core.errors import BadDestination, InitializerError
-from initializer.core.log import log
+from initializer.core.log import log, printable
 from initializer.core.manifest import FileRecord, Manifest, read_manifest
+from initializer.core.retry import Retry
 from initializer.core.text import abbreviate_list
 from initializer.fs.directory import Directory
 from initializer.fs.files import reporting_volume_errors
@@ -27,6 +28,51 @@ from initializer.pipeline.job import Job
 from initializer.pipeline.leftovers import hiding_files
 from initializer.pipeline.publishing import publish_all
 from initializer.pipeline.setup import Target
+from initializer.sources import is_model_name, open_source
+from initializer.sources.base import Context
+
+# MERGED: Tells, without asking the store, whether a model that is found in DEST is one that the options ask for.
+
+
+class Expectations:
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        settings = job.settings
+        pickles = [
+            (rules.pickles, rules.pickle_imports) for rules in job.gate.rules if rules.pickles != "allow"
+        ]
+        options = (
+            settings.lock,
+            settings.signature_key,
+            settings.signature_ca,
+            settings.require_checksum,
+            pickles,
+        )
+        # A hash of the trust options that a manifest does not show. None if there are none.
+        self.checks = hashlib.sha256(ascii(options).encode()).hexdigest()[:32] if any(options) else None
+
+    def objection_to(self, manifest: Manifest, record: Record) -> str | None:
+        if not manifest.has_digest(expected := self._job.settings.expect_digest):
+            return f"its digest is not {expected}"
+        names = {(source.name or source.uri).rstrip("/") for source in manifest.sources}
+        if printable(str(self._job.sources[0])).rstrip("/") not in names and self._source_name not in names:
+            return f"it came from {' and '.join(sorted(names))}"
+        if self.checks and not (record.checks == self.checks and manifest.digest in record.checked):
+            return "it has not been checked against the trust options"
+        return None
+
+    @cached_property
+    def _source_name(self) -> str:
+        """SRC as its source spells it for the manifest. Nothing is listed or read."""
+        job, retry = self._job, Retry(self._job.settings)
+        url, context = job.sources[0], Context(job.env, job.settings, retry, scratch="/nonexistent")
+        name = str(url)
+        with contextlib.suppress(InitializerError), contextlib.ExitStack() as stack:
+            stack.callback(retry.cancel)
+            job.gate.check_source(url)
+            if not is_model_name(url, context):
+                name = stack.enter_context(contextlib.closing(open_source(url, context))).uri
+        return printable(name).rstrip("/")
 
 
 class _KeepDownloads(Exception):

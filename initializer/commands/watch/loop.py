@@ -10,9 +10,8 @@ from collections.abc import Callable
 from typing import NoReturn
 
 from initializer.commands.watch.destination import Destination
-from initializer.commands.watch.failures import Failures
 from initializer.commands.watch.notifier import Notifier
-from initializer.commands.watch.status import Reason, Status
+from initializer.commands.watch.status import Failures, Reason, Status
 from initializer.commands.watch.updater import Updater
 from initializer.core.errors import BadLayout
 from initializer.core.log import log

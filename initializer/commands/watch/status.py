@@ -1,16 +1,18 @@
 """`--listen`: readiness and Prometheus metrics."""
 
+import contextlib
 import socket
 import socketserver
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Literal
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, ProcessCollector
 from prometheus_client.exposition import choose_encoder
 
-from initializer.core.errors import BadConfig
+from initializer.core.errors import BadConfig, InitializerError
+from initializer.core.log import log
 from initializer.core.manifest import Manifest
 
 _PREFIX = "storage_initializer"
@@ -135,3 +137,32 @@ def _serve(listen: str, status: Status) -> None:
         raise BadConfig(
             f"cannot listen on {listen}: {error}", "set --listen to a free [HOST]:PORT."
         ) from None
+
+
+# MERGED: Counts every failure, and logs each once for as long as it lasts.
+
+
+class Failures:
+    def __init__(self, status: Status) -> None:
+        self._status = status
+        # By step, the exit code and the version of the failure that was logged last.
+        self._logged: dict[str, tuple[int, str | None]] = {}
+
+    def add(self, step: str, error: InitializerError, version: str | None = None, prefix: str = "") -> None:
+        self._status.failed(error.exit_code)
+        if self._logged.get(step) != (error.exit_code, version):
+            self._logged[step] = (error.exit_code, version)
+            details = {"exit_code": error.exit_code, "cause": error.cause, "fix": error.fix}
+            log.error("%s%s", prefix, error, extra=details)
+
+    def clear(self, step: str) -> None:
+        self._logged.pop(step, None)
+
+    @contextlib.contextmanager
+    def catching(self, step: str) -> Iterator[None]:
+        try:
+            yield
+        except InitializerError as error:
+            self.add(step, error)
+        else:
+            self.clear(step)
