@@ -1,4 +1,4 @@
-"""What DEST holds, and every change that `watch` makes to it."""
+"""Tracks what DEST holds, and makes every change that `watch` makes to it."""
 
 import contextlib
 import hashlib
@@ -9,8 +9,8 @@ from dataclasses import replace
 from functools import cached_property
 
 from initializer.commands.verify import verify
-from initializer.commands.watch import state as backup
-from initializer.commands.watch.state import RECORD, Record, Version, read_record, write_record
+from initializer.commands.watch import state
+from initializer.commands.watch.state import RECORD, ModelVersion, WatchRecord, read_record, write_record
 from initializer.commands.watch.status import Reason
 from initializer.core import paths
 from initializer.core.errors import BadDestination, InitializerError
@@ -31,10 +31,10 @@ from initializer.pipeline.setup import Target
 from initializer.sources import is_model_name, open_source
 from initializer.sources.base import Context
 
-# MERGED: Tells, without asking the store, whether a model that is found in DEST is one that the options ask for.
 
+class _ModelExpectations:
+    """Decides, without asking the store, whether a model found in DEST satisfies the options."""
 
-class Expectations:
     def __init__(self, job: Job) -> None:
         self._job = job
         settings = job.settings
@@ -48,10 +48,12 @@ class Expectations:
             settings.require_checksum,
             pickles,
         )
-        # A hash of the trust options that a manifest does not show. None if there are none.
+        # A hash of the trust options, which a manifest does not show, or None if none is set. It is stored in
+        # the record, so its input must keep this exact form.
         self.checks = hashlib.sha256(ascii(options).encode()).hexdigest()[:32] if any(options) else None
 
-    def objection_to(self, manifest: Manifest, record: Record) -> str | None:
+    def mismatch_of(self, manifest: Manifest, record: WatchRecord) -> str | None:
+        """Return why this model does not satisfy the options, or None if it does."""
         if not manifest.has_digest(expected := self._job.settings.expect_digest):
             return f"its digest is not {expected}"
         names = {(source.name or source.uri).rstrip("/") for source in manifest.sources}
@@ -63,7 +65,7 @@ class Expectations:
 
     @cached_property
     def _source_name(self) -> str:
-        """SRC as its source spells it for the manifest. Nothing is listed or read."""
+        """SRC in the form that a manifest stores. Nothing is listed or read."""
         job, retry = self._job, Retry(self._job.settings)
         url, context = job.sources[0], Context(job.env, job.settings, retry, scratch="/nonexistent")
         name = str(url)
@@ -76,141 +78,141 @@ class Expectations:
 
 
 class _KeepDownloads(Exception):
-    """Leaves a workspace as a failed run does, since a clean exit discards partial downloads."""
+    """Raised to leave a workspace as a failed run does, since a clean exit discards partial downloads."""
 
 
-class Destination:
-    """Other processes may change DEST too, so the disk decides, and `refresh` reads it."""
+class WatchedDestination:
+    """The model and the record in DEST, as of the last `refresh`. Other processes may change both."""
 
     def __init__(self, job: Job) -> None:
         self._settings = job.settings
-        self._expectations = Expectations(job)
-        (self.root,) = group_by_target([("", job.destinations[0])])
+        self._expectations = _ModelExpectations(job)
+        (self.path,) = group_by_target([("", job.destinations[0])])
         self.manifest: Manifest | None = None
-        self.record = Record()
-        # Why a server must not be started on DEST. None if it may be.
-        self.fault: Reason | None = "no_model"
-        # The digests that this process has delivered and that still matter. They have passed every check.
-        self._delivered: set[str] = set()
-        # What `_stamp` gave for the model and for the record when each was last read.
-        self._model_stamp: bytes | None = None
-        self._record_stamp: bytes | None = None
+        self.record = WatchRecord()
+        # Why a server must not be started on DEST, or None if it may be.
+        self.not_ready: Reason | None = "no_model"
+        # The digests that this process has published, and so has checked: the newest and the accepted one.
+        self._published: set[str] = set()
+        # What `_hash_stats` returned for the model and for the record when each was last read.
+        self._model_stats: bytes | None = None
+        self._record_stats: bytes | None = None
 
     @property
     def model(self) -> Manifest | None:
         """The manifest, if a server may be started on DEST."""
-        return None if self.fault else self.manifest
+        return None if self.not_ready else self.manifest
 
     @property
     def is_stale(self) -> bool:
         """Whether DEST may have been changed since the last `refresh`."""
-        return self._model_stamp is None
+        return self._model_stats is None
 
     @property
     def holds_refused(self) -> bool:
-        """Whether DEST holds a version that the server has refused, and there is one to return to."""
+        """Whether DEST holds a version that the server has refused, and there is one to roll back to."""
         record = self.record
-        return bool(self.manifest and record.accepted and Version.of(self.manifest) == record.refused)
+        return bool(self.manifest and record.accepted and ModelVersion.of(self.manifest) == record.refused)
 
     @property
     def holds_two_versions(self) -> bool:
         """Whether DEST holds a version that is not accepted yet, beside the backup of one that is."""
         digest = self.manifest and self.manifest.digest
-        return self.record.accepted not in (None, digest) and backup.exists(self.root)
+        return self.record.accepted not in (None, digest) and state.has_backup(self.path)
 
     def refresh(self) -> None:
-        """Finish or undo an interrupted update, and check the model. If nothing has changed, only stat it."""
-        if (stamp := self._stamp([RECORD])) != self._record_stamp:
-            with contextlib.suppress(OSError), Directory.open(self.root) as dest:
-                self.record, self._record_stamp = read_record(dest), stamp
-        if self._stamp_model() == self._model_stamp:
+        """Recover any interrupted update and check the model. If nothing has changed, only stat files."""
+        if (stats := self._hash_stats([RECORD])) != self._record_stats:
+            with contextlib.suppress(OSError), Directory.open(self.path) as dest:
+                self.record, self._record_stats = read_record(dest), stats
+        if self._hash_model_stats() == self._model_stats:
             return
         try:
             with self._workspace() as workspace:
-                published = PreviousModel(workspace, self._settings)
-                self.manifest = published.manifest
-                stamp = self._stamp_model()
-                damaged = [file.path for file in published.files() if not self._is_intact(published, file)]
+                previous = PreviousModel(workspace, self._settings)
+                self.manifest = previous.manifest
+                stats = self._hash_model_stats()
+                damaged = [file.path for file in previous.files() if not self._is_intact(previous, file)]
         except InitializerError:
             self._refresh_without_writing()
             raise
-        self._model_stamp = stamp
-        self._judge(damaged)
+        self._model_stats = stats
+        self._update_readiness(damaged)
 
     def _refresh_without_writing(self) -> None:
-        """A volume that is full or read-only may still hold a good model."""
-        self.manifest, self.fault = None, "no_model"
+        """Check the model with no workspace, as a full or read-only volume may still hold a good one."""
+        self.manifest, self.not_ready = None, "no_model"
         with contextlib.suppress(InitializerError):
-            self.manifest = read_manifest(self.root)
-            stamp, found = self._stamp_model(), verify(self.root)
-            self._model_stamp = stamp
-            self._judge([*found.missing, *found.changed])
+            self.manifest = read_manifest(self.path)
+            stats, found = self._hash_model_stats(), verify(self.path)
+            self._model_stats = stats
+            self._update_readiness([*found.missing, *found.changed])
 
-    def _is_intact(self, published: PreviousModel, file: FileRecord) -> bool:
-        if file.link:  # What it leads to is the source, which may change.
-            return os.path.islink(f"{self.root}/{file.path}")
+    def _is_intact(self, previous: PreviousModel, file: FileRecord) -> bool:
+        if file.link:  # Its target is in the source, which may change.
+            return os.path.islink(f"{self.path}/{file.path}")
         # A server that imports the model's code rewrites these.
-        return "__pycache__/" in file.path or published.intact(file)
+        return "__pycache__/" in file.path or previous.intact(file)
 
-    def _judge(self, damaged: list[str]) -> None:
+    def _update_readiness(self, damaged: list[str]) -> None:
         if not self.manifest:
-            self.fault = "no_model"
-        elif objection := self._objection_to(self.manifest):
-            self.fault = "wrong_model"
-            log.info("the model in %s does not count as ready: %s", self.root, objection)
+            self.not_ready = "no_model"
+        elif mismatch := self._mismatch_of(self.manifest):
+            self.not_ready = "wrong_model"
+            log.info("the model in %s does not count as ready: %s", self.path, mismatch)
         elif damaged:
-            self.fault = "damaged"
-            log.info("files in %s are missing or have changed: %s", self.root, abbreviate_list(damaged))
+            self.not_ready = "damaged"
+            log.info("files in %s are missing or have changed: %s", self.path, abbreviate_list(damaged))
         elif hiding := self._hiding_files():
-            self.fault = "damaged"
+            self.not_ready = "damaged"
             log.info(
                 "other files in %s would be loaded in place of the model: %s",
-                self.root,
+                self.path,
                 abbreviate_list(hiding),
             )
         else:
-            self.fault = None
+            self.not_ready = None
 
     def _hiding_files(self) -> list[str]:
         with contextlib.suppress(OSError):
-            return hiding_files(self.root, self.manifest) if self.manifest else []
+            return hiding_files(self.path, self.manifest) if self.manifest else []
         return []
 
-    def _objection_to(self, manifest: Manifest) -> str | None:
-        if manifest.digest in self._delivered:
+    def _mismatch_of(self, manifest: Manifest) -> str | None:
+        if manifest.digest in self._published:
             return None
-        return self._expectations.objection_to(manifest, self.record)
+        return self._expectations.mismatch_of(manifest, self.record)
 
-    def publish(self, root: Target, outcome: Outcome, models: tuple[str, ...]) -> None:
-        """Publish a prepared model. All that a restart needs is on the disk before the model changes."""
-        workspace, old, new = root.destination.workspace, root.destination.old, outcome.manifest
+    def publish(self, target: Target, built: Outcome, models: tuple[str, ...]) -> None:
+        """Publish a built model. The record and the backup are written first, in case this is killed."""
+        workspace, old, new = target.destination.workspace, target.destination.old, built.manifest
         assert new
         record, checks = read_record(workspace.dest), self._expectations.checks
         accepted = record.accepted if self._settings.notify else None
         current = old.manifest if accepted or checks else None
-        if current and current.digest == accepted and self._objection_to(current):
+        if current and current.digest == accepted and self._mismatch_of(current):
             accepted = None  # It was accepted under other options, and must not come back.
         # Until the renames are done, either the current model or the new one may be found in DEST.
         relevant = {accepted, current and current.digest} if record.checks == checks else set()
         checked = {new.digest, *(digest for digest in record.checked if digest in relevant)}
-        wanted = Record(
+        wanted = WatchRecord(
             accepted=accepted,
-            refused=record.refused if accepted and record.refused == Version.of(new) else None,
+            refused=record.refused if accepted and record.refused == ModelVersion.of(new) else None,
             models=models,
             checks=checks,
             checked=tuple(sorted(checked)) if checks else (),
         )
-        self._model_stamp = None
+        self._model_stats = None
         if wanted != record:
             write_record(workspace, wanted)
         if accepted and current and current.digest != new.digest:
-            backup.save(workspace, accepted, current, new)
-        self._delivered = {new.digest, *self._delivered.intersection([accepted])}
-        with _signals_held():
-            publish_all([(root, outcome)])
+            state.save_backup(workspace, accepted, current, new)
+        self._published = {new.digest, *self._published.intersection([accepted])}
+        with _signals_deferred():
+            publish_all([(target, built)])
 
-    def note_accepted(self, models: tuple[str, ...]) -> None:
-        """The server has loaded what DEST holds, so the backup can go."""
+    def record_accepted(self, models: tuple[str, ...]) -> None:
+        """Record that the server has loaded what DEST holds, and delete the backup."""
         assert self.manifest
         wanted = replace(
             self.record,
@@ -218,80 +220,80 @@ class Destination:
             refused=None if self.holds_refused else self.record.refused,
             models=models,
         )
-        if wanted == self.record and not backup.exists(self.root):
+        if wanted == self.record and not state.has_backup(self.path):
             return
         with self._workspace() as workspace:
-            if self._stamp_model() == self._model_stamp:
+            if self._hash_model_stats() == self._model_stats:
                 self._write(workspace, wanted)
-                backup.remove(workspace.dest)
+                state.remove_backup(workspace.dest)
 
-    def note_refused(self, models: tuple[str, ...]) -> None:
-        """The server has refused what DEST holds. With no other version to return to, nothing is noted."""
+    def record_refused(self, models: tuple[str, ...]) -> None:
+        """Record that the server has refused what DEST holds, if there is a version to roll back to."""
         assert self.manifest
         if self.holds_refused or self.record.accepted in (None, self.manifest.digest):
             return
-        # If it cannot be written, this process still knows it.
-        self.record = replace(self.record, refused=Version.of(self.manifest), models=models)
+        # Update memory first, so that the rollback happens even if the record cannot be written.
+        self.record = replace(self.record, refused=ModelVersion.of(self.manifest), models=models)
         with self._workspace() as workspace:
-            if self._stamp_model() == self._model_stamp:
+            if self._hash_model_stats() == self._model_stats:
                 self._write(workspace, self.record)
 
-    def put_back(self) -> None:
-        """Replace the version in DEST with the accepted one. If that is lost, forget both and say so."""
+    def roll_back(self) -> None:
+        """Replace the version in DEST with the accepted one. If its backup is lost, forget it and raise."""
         accepted = self.record.accepted
         assert accepted
         with self._workspace() as workspace:
-            if self._stamp_model() != self._model_stamp:
-                return  # Another process has been quicker.
+            if self._hash_model_stats() != self._model_stats:
+                return  # Another process has changed DEST since the last refresh.
             try:
-                manifest = backup.read_manifest(workspace.dest, accepted)
-                if objection := self._objection_to(manifest):
-                    raise backup.Lost(objection)
-                update = backup.restore(workspace, PreviousModel(workspace, self._settings), manifest)
-            except backup.Lost as lost:
+                manifest = state.read_backup_manifest(workspace.dest, accepted)
+                if mismatch := self._mismatch_of(manifest):
+                    raise state.BackupLost(mismatch)
+                update = state.prepare_rollback(workspace, PreviousModel(workspace, self._settings), manifest)
+            except state.BackupLost as lost:
                 self._write(workspace, replace(self.record, accepted=None, refused=None))
-                backup.remove(workspace.dest)
+                state.remove_backup(workspace.dest)
                 raise BadDestination(
                     f"{accepted}, which the server accepted last, cannot be put back: {lost}",
                     "upload a version that the server can load, before it restarts.",
                 ) from None
-            self._model_stamp = None
-            with _signals_held():
+            self._model_stats = None
+            with _signals_deferred():
                 update.commit()
 
-    def _write(self, workspace: Workspace, record: Record) -> None:
+    def _write(self, workspace: Workspace, record: WatchRecord) -> None:
         write_record(workspace, record)
-        self.record, self._record_stamp = record, self._stamp([RECORD])
+        self.record, self._record_stats = record, self._hash_stats([RECORD])
 
     @contextlib.contextmanager
     def _workspace(self) -> Iterator[Workspace]:
         with (
-            reporting_volume_errors(self.root),
+            reporting_volume_errors(self.path),
             contextlib.suppress(_KeepDownloads),
-            Workspace(self.root, live=True) as workspace,
+            Workspace(self.path, live=True) as workspace,
         ):
             yield workspace
             raise _KeepDownloads
 
-    def _stamp_model(self) -> bytes:
+    def _hash_model_stats(self) -> bytes:
         files = self.manifest.files if self.manifest else ()
-        return self._stamp([paths.MANIFEST, *(file.path for file in files), *self._hiding_files()])
+        return self._hash_stats([paths.MANIFEST, *(file.path for file in files), *self._hiding_files()])
 
-    def _stamp(self, names: list[str]) -> bytes:
-        """A hash that changes when any of these files is written, replaced or removed."""
-        stamp = hashlib.sha256()
+    def _hash_stats(self, names: list[str]) -> bytes:
+        """Return a hash that changes when any of these files is written, replaced or removed."""
+        stats = hashlib.sha256()
         for name in names:
             try:
-                status = os.lstat(f"{self.root}/{name}")
-                stamp.update(b"%d %d %d\n" % (status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+                status = os.lstat(f"{self.path}/{name}")
+                stats.update(b"%d %d %d\n" % (status.st_size, status.st_mtime_ns, status.st_ctime_ns))
             except OSError:
-                stamp.update(b"\n")
-        return stamp.digest()
+                stats.update(b"\n")
+        return stats.digest()
 
 
 @contextlib.contextmanager
-def _signals_held() -> Iterator[None]:
-    """A stop in the middle of the renames would leave a running server with half an update."""
+def _signals_deferred() -> Iterator[None]:
+    """Defer SIGTERM and SIGINT, as stopping between renames would show a running server half an update."""
     received: list[int] = []
     stops = (signal.SIGTERM, signal.SIGINT)
     handlers = {stop: signal.signal(stop, lambda number, _: received.append(number)) for stop in stops}

@@ -1,4 +1,4 @@
-"""`--listen`: readiness and Prometheus metrics."""
+"""Reports the state of `watch`: readiness and Prometheus metrics on `--listen`, and failures in the log."""
 
 import contextlib
 import socket
@@ -16,7 +16,7 @@ from initializer.core.log import log
 from initializer.core.manifest import Manifest
 
 _PREFIX = "storage_initializer"
-_CLIENT_TIMEOUT = 10
+_CLIENT_TIMEOUT_SECONDS = 10
 
 # Why the source, DEST and the server do not agree.
 Reason = Literal["no_model", "wrong_model", "damaged", "uploading", "failing", "refused", "unanswered"]
@@ -33,34 +33,43 @@ _EXPLANATIONS: dict[Reason, str] = {
 }
 
 
-class Status:
+class WatchStatus:
+    """The metrics and the readiness that the listener serves. It is started if `listen` is given."""
+
     def __init__(self, listen: str | None, waiting: Callable[[], int]) -> None:
-        self.registry = kept = CollectorRegistry()
-        ProcessCollector(registry=kept)
+        self.registry = registry = CollectorRegistry()
+        ProcessCollector(registry=registry)
         self._model = Gauge(
-            f"{_PREFIX}_model_info", "The model in DEST.", ("digest", "revision"), registry=kept
+            f"{_PREFIX}_model_info", "The model in DEST.", ("digest", "revision"), registry=registry
         )
         self._accepted = Gauge(
-            f"{_PREFIX}_accepted_info", "The last model that the server accepted.", ("digest",), registry=kept
+            f"{_PREFIX}_accepted_info",
+            "The last model that the server accepted.",
+            ("digest",),
+            registry=registry,
         )
         self._reasons = Gauge(
             f"{_PREFIX}_out_of_sync",
             "Why the source, DEST and the server differ.",
             ("reason",),
-            registry=kept,
+            registry=registry,
         )
         self._last_success = Gauge(
             f"{_PREFIX}_last_success_timestamp_seconds",
             "When DEST was last seen to be current.",
-            registry=kept,
+            registry=registry,
         )
-        self._failures = Counter(f"{_PREFIX}_failures", "Rounds that failed.", ("exit_code",), registry=kept)
-        self.updates = Counter(f"{_PREFIX}_updates", "Changes of the model in DEST.", registry=kept)
-        self.rollbacks = Counter(f"{_PREFIX}_rollbacks", "Refused versions taken out of DEST.", registry=kept)
+        self._failures = Counter(
+            f"{_PREFIX}_failures", "Rounds that failed.", ("exit_code",), registry=registry
+        )
+        self.updates = Counter(f"{_PREFIX}_updates", "Changes of the model in DEST.", registry=registry)
+        self.rollbacks = Counter(
+            f"{_PREFIX}_rollbacks", "Refused versions taken out of DEST.", registry=registry
+        )
         self.fetched = Counter(
-            f"{_PREFIX}_fetched_bytes", "Bytes from the store or the cache.", registry=kept
+            f"{_PREFIX}_fetched_bytes", "Bytes from the store or the cache.", registry=registry
         )
-        Gauge(f"{_PREFIX}_notifications_waiting", "Calls not yet accepted.", registry=kept).set_function(
+        Gauge(f"{_PREFIX}_notifications_waiting", "Calls not yet accepted.", registry=registry).set_function(
             waiting
         )
         self._shown: dict[Gauge, tuple[str, ...] | None] = {}
@@ -73,14 +82,16 @@ class Status:
     def show(
         self, manifest: Manifest | None, accepted: str | None, reasons: set[Reason], *, is_ready: bool
     ) -> None:
-        self._label(self._model, (manifest.digest, manifest.revision or "") if manifest else None)
-        self._label(self._accepted, (accepted,) if accepted else None)
+        """Update the readiness and the gauges."""
+        self._set_info(self._model, (manifest.digest, manifest.revision or "") if manifest else None)
+        self._set_info(self._accepted, (accepted,) if accepted else None)
         for reason in _EXPLANATIONS:
             self._reasons.labels(reason).set(reason in reasons)
         lines = "".join(f"{text}\n" for reason, text in _EXPLANATIONS.items() if reason in reasons)
         self.readiness = (200, f"ready\n{lines}") if is_ready else (503, lines)
 
-    def _label(self, gauge: Gauge, labels: tuple[str, ...] | None) -> None:
+    def _set_info(self, gauge: Gauge, labels: tuple[str, ...] | None) -> None:
+        """Make an info gauge show only these labels. Leave it alone if they are unchanged."""
         if labels != self._shown.get(gauge):
             self._shown[gauge] = labels
             gauge.clear()
@@ -94,9 +105,9 @@ class Status:
         self._failures.labels(exit_code).inc()
 
 
-def _serve(listen: str, status: Status) -> None:
-    class Handler(BaseHTTPRequestHandler):
-        timeout = _CLIENT_TIMEOUT
+def _serve(listen: str, status: WatchStatus) -> None:
+    class StatusHandler(BaseHTTPRequestHandler):
+        timeout = _CLIENT_TIMEOUT_SECONDS
 
         def do_GET(self) -> None:
             code, kind, body = 404, "text/plain", b"try /ready or /metrics\n"
@@ -118,7 +129,7 @@ def _serve(listen: str, status: Status) -> None:
     host, _, port = listen.rpartition(":")
     every_address = not host and socket.has_dualstack_ipv6()
 
-    class Server(ThreadingHTTPServer):
+    class StatusServer(ThreadingHTTPServer):
         address_family = socket.AF_INET6 if every_address or host.startswith("[") else socket.AF_INET
 
         def server_bind(self) -> None:
@@ -128,10 +139,10 @@ def _serve(listen: str, status: Status) -> None:
             socketserver.TCPServer.server_bind(self)
 
         def handle_error(self, *_: object) -> None:
-            """A probe that hangs up early is no fault of ours, and the default prints a traceback."""
+            """Print no traceback when a probe hangs up early."""
 
     try:
-        server = Server((host.strip("[]"), int(port)), Handler)
+        server = StatusServer((host.strip("[]"), int(port)), StatusHandler)
         threading.Thread(target=server.serve_forever, daemon=True).start()
     except (OSError, ValueError, OverflowError, RuntimeError) as error:
         raise BadConfig(
@@ -139,11 +150,10 @@ def _serve(listen: str, status: Status) -> None:
         ) from None
 
 
-# MERGED: Counts every failure, and logs each once for as long as it lasts.
+class FailureLog:
+    """Counts every failure, and logs each only once for as long as it lasts."""
 
-
-class Failures:
-    def __init__(self, status: Status) -> None:
+    def __init__(self, status: WatchStatus) -> None:
         self._status = status
         # By step, the exit code and the version of the failure that was logged last.
         self._logged: dict[str, tuple[int, str | None]] = {}
@@ -160,6 +170,7 @@ class Failures:
 
     @contextlib.contextmanager
     def catching(self, step: str) -> Iterator[None]:
+        """Report an error in the block as a failure of `step`, and do not raise it."""
         try:
             yield
         except InitializerError as error:
