@@ -8,8 +8,8 @@ import pytest
 
 @pytest.fixture
 def disk() -> Iterator[Path]:
-    """/tmp may be in memory."""
-    with tempfile.TemporaryDirectory(dir="/var/tmp") as folder:
-        if not os.major(os.stat(folder).st_dev):
+    """A temporary directory on a disk, as /tmp may be in memory."""
+    with tempfile.TemporaryDirectory(dir="/var/tmp") as directory:
+        if not os.major(os.stat(directory).st_dev):
             pytest.skip("/var/tmp is not on a block device")
-        yield Path(folder)
+        yield Path(directory)

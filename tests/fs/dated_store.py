@@ -24,15 +24,17 @@ class DatedStore:
         request.target = request.target.removeprefix(ENDPOINT)
         if self.etag:
             request.headers.pop("if-match", None)
-        reply = AnyKeyS3(self.objects)(request)
-        if "etag" in reply.headers:
-            reply.headers["last-modified"] = format_datetime(self.date, usegmt=True)
-            reply.headers["etag"] = f'"{self.etag}"' if self.etag else reply.headers["etag"]
-        elif reply.status == 200:
-            text = re.sub("(?<=<LastModified>)[^<]+", f"{self.date:%FT%T}.000Z", reply.body.decode())
-            reply.body = (re.sub("(?<=<ETag>)[^<]+", f'"{self.etag}"', text) if self.etag else text).encode()
-        reply.headers["content-length"] = str(len(reply.body))
-        return reply
+        response = AnyKeyS3(self.objects)(request)
+        if "etag" in response.headers:
+            response.headers["last-modified"] = format_datetime(self.date, usegmt=True)
+            response.headers["etag"] = f'"{self.etag}"' if self.etag else response.headers["etag"]
+        elif response.status == 200:
+            text = re.sub("(?<=<LastModified>)[^<]+", f"{self.date:%FT%T}.000Z", response.body.decode())
+            response.body = (
+                re.sub("(?<=<ETag>)[^<]+", f'"{self.etag}"', text) if self.etag else text
+            ).encode()
+        response.headers["content-length"] = str(len(response.body))
+        return response
 
 
 def env_for(proxy_url: str) -> dict[str, str]:

@@ -1,4 +1,4 @@
-"""Commands that run with volumes or an identity of their own."""
+"""Commands that run with volumes or a UID of their own."""
 
 import os
 import shlex

@@ -15,7 +15,7 @@ Patch = Callable[[object, str, object], object]
 _flock, _rename, _unlink = fcntl.flock, os.rename, os.unlink
 
 
-def refusal(number: int) -> OSError:
+def os_error(number: int) -> OSError:
     return OSError(number, os.strerror(number))
 
 
@@ -26,7 +26,7 @@ def mount_as(name: str, *options: str, patch: Patch = setattr) -> None:
 
 def no_flock() -> None:
     def flock(*_: int) -> None:
-        raise refusal(errno.ENOLCK)
+        raise os_error(errno.ENOLCK)
 
     fcntl.flock = flock
 
@@ -42,7 +42,7 @@ def flock_local_to_the_node() -> None:
     def flock(descriptor: int, _: int) -> None:
         if holders.setdefault(inode := os.fstat(descriptor).st_ino, descriptor) != descriptor:
             del holders[inode]
-            raise refusal(errno.EAGAIN)
+            raise os_error(errno.EAGAIN)
 
     mount_as("nfs", "nolock", "local_lock=all")
     fcntl.flock, mutex._boot_id = flock, lambda: f"node-{os.getpid()}"
@@ -57,7 +57,7 @@ def smb_locks() -> None:
         try:
             _flock(descriptor, operation)
         except BlockingIOError:
-            raise refusal(errno.EACCES) from None
+            raise os_error(errno.EACCES) from None
 
     mount_as("cifs")
     fcntl.flock = flock
@@ -74,8 +74,8 @@ class OpenFiles:
         patch(os, "unlink", self._unlink)
         patch(os, "rename", self._rename)
 
-    def _open_at(self, name: str, folder: int | None, *, below: bool = False) -> int | None:
-        path = name if folder is None else os.path.join(os.readlink(f"/proc/self/fd/{folder}"), name)
+    def _open_at(self, name: str, directory: int | None, *, below: bool = False) -> int | None:
+        path = name if directory is None else os.path.join(os.readlink(f"/proc/self/fd/{directory}"), name)
         for descriptor in self._descriptors:
             opened = os.readlink(f"/proc/self/fd/{descriptor}")
             if opened.startswith(f"{path}/") if below else opened == path:
@@ -87,19 +87,19 @@ class OpenFiles:
             return _unlink(name, dir_fd=dir_fd)
         if not self._is_smb:
             if descriptor in self._deleted:
-                raise refusal(errno.EBUSY)
+                raise os_error(errno.EBUSY)
             _rename(name, f".nfs{descriptor:024x}", src_dir_fd=dir_fd, dst_dir_fd=dir_fd)
         return self._deleted.add(descriptor)
 
     def _rename(self, old: str, new: str, *, src_dir_fd: int, dst_dir_fd: int) -> None:
         if self._open_at(old, src_dir_fd) in self._deleted:
-            raise refusal(errno.ENOENT if self._is_smb else errno.EBUSY)
+            raise os_error(errno.ENOENT if self._is_smb else errno.EBUSY)
         if self._is_smb and self._open_at(old, src_dir_fd, below=True) is not None:
-            raise refusal(errno.EACCES)
+            raise os_error(errno.EACCES)
         if self._open_at(new, dst_dir_fd) is not None:
             self._unlink(new, dir_fd=dst_dir_fd)
             if self._is_smb:
-                raise refusal(errno.EACCES)
+                raise os_error(errno.EACCES)
         _rename(old, new, src_dir_fd=src_dir_fd, dst_dir_fd=dst_dir_fd)
 
     def close(self) -> None:

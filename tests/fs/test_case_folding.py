@@ -1,4 +1,4 @@
-"""A volume that ignores case, played by a second name for the mutex, which is how one is recognised."""
+"""A volume that ignores case. A second name for the mutex simulates one, as that is how it is detected."""
 
 from tests.support.command import MANIFEST, Exit, run, tree, write_tree
 

@@ -1,4 +1,4 @@
-"""SIGKILL before each change to the volume, the order of syncs, and runs that meet."""
+"""SIGKILL before each change to the volume, the order of syncs, and concurrent runs."""
 
 import itertools
 import os
@@ -25,8 +25,8 @@ NEW = {"kept": b"same", "changed": b"newer", "added/deep": b"new", "was-file/a":
 LATER = {"changed": b"later still", "other": b"later"}
 
 
-def everything_in(folder: Path) -> set[str]:
-    return {str(path.relative_to(folder)) for path in folder.rglob("*")}
+def everything_in(directory: Path) -> set[str]:
+    return {str(path.relative_to(directory)) for path in directory.rglob("*")}
 
 
 def assert_holds_exactly(dest: Path, model: Mapping[str, bytes]) -> None:
@@ -74,7 +74,7 @@ def test_a_kill_at_any_point_is_recovered_from(tmp_path: Path, situation: str) -
 
 @pytest.mark.parametrize("live", [False, True], ids=["once", "live"])
 def test_a_failure_at_any_point_leaves_one_whole_model(tmp_path: Path, live: bool) -> None:
-    """The old one unless the run exits 0, and a rerun can go back to it."""
+    """DEST holds the old model unless the run exits 0, and a rerun can go back to it."""
     old, new = write_tree(tmp_path / "old", OLD), write_tree(tmp_path / "new", NEW)
     codes = set()
 

@@ -114,7 +114,7 @@ def test_an_adapter_that_another_container_put_in_an_empty_dir_stays(tmp_path, d
     assert tree(dest) == WHOLE | {"adapter_config.json": b"{}"}
 
 
-def test_a_claim_that_the_stock_initializer_filled_needs_no_room_for_a_second_copy(tmp_path, bucket, dest):
+def test_a_claim_that_the_stock_initializer_filled_needs_no_space_for_a_second_copy(tmp_path, bucket, dest):
     bucket.put(files := {"w.npy": noise(3 * MIB), "labels.txt": b"cat"}, "m")
     fill = f"mount -t tmpfs -o size=4m volume {dest} && cp {write_tree(tmp_path / 'stock', files)}/* {dest}"
 

@@ -117,7 +117,7 @@ COPIES = {
 
 @pytest.fixture
 def hashed(monkeypatch) -> list[object]:
-    """Gains a member for each published file that is hashed again."""
+    """A list that gains an item for each published file that is hashed again."""
     calls: list[object] = []
     original = previous.sha256_of_chunks
     monkeypatch.setattr(previous, "sha256_of_chunks", lambda c: calls.append(c) or original(c))
@@ -143,12 +143,12 @@ def test_a_copied_destination_is_hashed_once(tmp_path, source, dest, hashed, cop
 
 
 def test_an_edit_is_seen_although_the_clock_was_set_back(source, dest):
-    """The manifest then has a later date than the edit. It is moved by whole seconds, to keep its seal."""
+    """The manifest then has a later date than the edit. It is moved by whole seconds, to keep its stamp."""
     quick(source, dest).ok()
-    sealed = (dest / MANIFEST).stat().st_mtime_ns
+    stamped = (dest / MANIFEST).stat().st_mtime_ns
     write_tree(dest, {"sub/w.bin": b"WEIGHTS"})
     while (dest / MANIFEST).stat().st_ctime_ns <= (dest / "sub/w.bin").stat().st_ctime_ns:
-        os.utime(dest / MANIFEST, ns=(sealed, sealed + 3600 * 10**9))
+        os.utime(dest / MANIFEST, ns=(stamped, stamped + 3600 * 10**9))
 
     quick(source, dest).ok()
 

@@ -78,7 +78,7 @@ def test_a_subdirectory_changes_in_one_step_and_keeps_its_inode(tmp_path: Path) 
     assert [state for state, _ in itertools.groupby(seen)] == [OLD | foreign, NEW | foreign]
 
 
-def test_beside_a_foreign_folder_each_top_level_name_changes_in_one_step(tmp_path: Path) -> None:
+def test_beside_a_foreign_directory_each_top_level_name_changes_in_one_step(tmp_path: Path) -> None:
     for dest in killed_updates(tmp_path, {"one/__pycache__/x": b"not ours", "theirs/y": b"not ours"}):
         files = {path: content for path, content in published(dest).items() if "__pycache__" not in path}
         for top in ("top", "one", "two", "gone", "added"):
@@ -103,15 +103,15 @@ print(json.dumps(states))
 """
 
 
-def test_in_a_mount_point_no_folder_of_ours_exists_during_the_download(tmp_path: Path, dest: Path) -> None:
+def test_in_a_mount_point_no_directory_of_ours_exists_during_the_download(tmp_path: Path, dest: Path) -> None:
     old, new = write_tree(tmp_path / "old", OLD), write_tree(tmp_path / "new", NEW)
     command = [*in_namespace(f'mount -t tmpfs volume {dest} && "$@"'), sys.executable, "-c", OBSERVED_UPDATE]
 
     states = json.loads(run(old, new, dest, command=command).ok().stdout)
 
-    downloading = [folders for folders, _, subject in states if subject.startswith(str(new))]
+    downloading = [directories for directories, _, subject in states if subject.startswith(str(new))]
     assert downloading
-    assert all(folders == ["gone", "one", "two"] for folders in downloading)
+    assert all(directories == ["gone", "one", "two"] for directories in downloading)
     for _, texts, _ in states:
         files = {path: text.encode() for path, text in texts.items()}
         for top in ("top", "one", "two", "gone", "added"):
@@ -140,7 +140,7 @@ def test_a_volume_that_lacks_a_feature_is_still_updated(tmp_path, dest, monkeypa
 
 
 def test_a_model_that_has_not_changed_is_not_touched(tmp_path: Path, dest: Path) -> None:
-    """Triton reloads a model when any time in its folder moves."""
+    """Triton reloads a model when any time in its directory moves."""
     source = write_tree(tmp_path / "m", OLD)
     update(source, dest)
     before = [(dest / name).stat().st_ctime_ns for name in ("two", "two/w")]

@@ -22,7 +22,7 @@ FILES = {"a.txt": b"first\n", "sub/b.txt": b"second\n"}
 OBJECTS = {f"m/{path}": data for path, data in FILES.items()} | {
     "m.tar.gz": (SAMPLES / "m.tar.gz").read_bytes()
 }
-FOLDER, ARCHIVE = "s3://odd/m/", "s3://odd/m.tar.gz"
+DIRECTORY, ARCHIVE = "s3://odd/m/", "s3://odd/m.tar.gz"
 
 
 class Site:
@@ -64,7 +64,11 @@ def test_an_overwrite_that_keeps_its_etag_is_seen_by_its_date(site, tmp_path, de
         site.store.date += timedelta(seconds=1)
 
     upload(b"old")
-    assert [site.reads(uri, folder, cache=cache) for folder in (dest, dest, tmp_path / "warm")] == [1, 0, 0]
+    assert [site.reads(uri, directory, cache=cache) for directory in (dest, dest, tmp_path / "warm")] == [
+        1,
+        0,
+        0,
+    ]
     upload(b"new")
 
     assert site.reads(uri, tmp_path / "other", cache=cache) == site.reads(uri, dest) == 1
@@ -85,24 +89,24 @@ def test_bytes_taken_with_no_md5_are_checked_by_a_run_with_it(site, dest, uri):
 
 def test_files_with_no_checksum_are_kept_across_an_update_unless_one_is_required(site, tmp_path, dest):
     site.store.etag, cache = "constant", tmp_path / "cache"
-    site.reads(FOLDER, dest, cache=cache)
+    site.reads(DIRECTORY, dest, cache=cache)
     site.store.objects["m/added"] = b"1"
 
-    assert site.reads(FOLDER, dest, cache=cache) == 1
+    assert site.reads(DIRECTORY, dest, cache=cache) == 1
     assert not site.proxy.seen(lambda request: request.path.endswith("a.txt"))
-    for folder in (dest, tmp_path / "warm"):
-        site.run(FOLDER, folder, cache=cache, require_checksum=True).fails(Exit.CORRUPT, "checksum")
+    for directory in (dest, tmp_path / "warm"):
+        site.run(DIRECTORY, directory, cache=cache, require_checksum=True).fails(Exit.CORRUPT, "checksum")
     assert published(dest) == FILES | {"added": b"1"}
 
 
 def test_a_damaged_file_with_no_checksum_does_not_fail_a_digest_that_a_fresh_run_meets(site, tmp_path, dest):
     site.store.etag = "constant"
-    site.reads(FOLDER, tmp_path / "fresh")
+    site.reads(DIRECTORY, tmp_path / "fresh")
     digest = initializer.read_manifest(tmp_path / "fresh").digest
     site.proxy.add(Flip(at=1), is_read)
-    site.reads(FOLDER, dest)
+    site.reads(DIRECTORY, dest)
 
-    site.reads(FOLDER, dest, expect_digest=digest)
+    site.reads(DIRECTORY, dest, expect_digest=digest)
 
     assert tree(dest) == FILES
 
@@ -110,10 +114,10 @@ def test_a_damaged_file_with_no_checksum_does_not_fail_a_digest_that_a_fresh_run
 @pytest.mark.parametrize(
     ("name", "uri", "etag", "reads", "label"),
     [
-        ("files", FOLDER, None, 0, "md5"),
+        ("files", DIRECTORY, None, 0, "md5"),
         ("archive", ARCHIVE, None, 0, "md5"),
-        ("unchecked", FOLDER, "constant", 0, "size-only"),
-        ("no-md5", FOLDER, None, 2, "md5"),
+        ("unchecked", DIRECTORY, "constant", 0, "size-only"),
+        ("no-md5", DIRECTORY, None, 2, "md5"),
     ],
 )
 def test_a_destination_of_the_first_release_saves_the_download(site, tmp_path, name, uri, etag, reads, label):
@@ -129,7 +133,7 @@ def test_a_destination_of_the_first_release_saves_the_download(site, tmp_path, n
 def test_a_cache_of_the_first_release_saves_the_download(site, tmp_path, dest, etag, label):
     site.store.etag = etag
 
-    assert site.reads(FOLDER, dest, cache=sample("cache", tmp_path)) == 0
+    assert site.reads(DIRECTORY, dest, cache=sample("cache", tmp_path)) == 0
 
     assert (tree(dest), verification(dest)) == (FILES, {label})
 
@@ -139,7 +143,7 @@ def test_what_the_first_release_stored_is_not_used_for_an_object_written_since(s
     site.store.etag, site.store.date = "constant", datetime.now(UTC) + timedelta(seconds=5)
     site.store.objects["m/a.txt"] = b"FIRST\n"
 
-    site.reads(FOLDER, dest, cache=cache)
+    site.reads(DIRECTORY, dest, cache=cache)
 
     assert tree(dest) == FILES | {"a.txt": b"FIRST\n"}
 
@@ -158,7 +162,7 @@ def test_files_are_found_among_many_records(site, dest):
 @pytest.mark.parametrize("writer", ["this release", "an earlier release"])
 def test_a_file_whose_checksum_was_waived_is_fetched_again(site, dest, writer):
     site.proxy.add(Flip(at=1), is_read)
-    site.reads(FOLDER, dest, md5=False)
+    site.reads(DIRECTORY, dest, md5=False)
     waived = manifest(dest) | {"md5": True}
     if writer == "this release":
         waived["files"] = [file | {"version": None} for file in waived["files"]]
@@ -166,6 +170,6 @@ def test_a_file_whose_checksum_was_waived_is_fetched_again(site, dest, writer):
         waived["generator"] = "storage-initializer 0.1.9"
     (dest / MANIFEST).write_text(json.dumps(waived))
 
-    assert site.reads(FOLDER, dest) == 2
+    assert site.reads(DIRECTORY, dest) == 2
 
     assert (tree(dest), verification(dest)) == (FILES, {"md5"})

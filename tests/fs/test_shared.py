@@ -41,8 +41,8 @@ def sources(tmp_path_factory) -> list[Path]:
     return [write_tree(tmp_path_factory.mktemp("source"), version) for version in VERSIONS]
 
 
-def directories(folder: Path) -> list[str]:
-    return sorted(path.name for path in folder.iterdir() if path.is_dir())
+def directories(directory: Path) -> list[str]:
+    return sorted(path.name for path in directory.iterdir() if path.is_dir())
 
 
 def stop_before(step: str, action: str = "replace") -> None:
@@ -106,7 +106,11 @@ def test_a_killed_holder_is_outlived_and_resumed_if_it_is_known_to_be_dead(bucke
 
 @pytest.mark.parametrize(
     ("volume", "step"),
-    [(simulated.no_flock, "apply"), (simulated.flock_local_to_the_node, "_perform"), (simulated.nfs_locks, "_perform")],
+    [
+        (simulated.no_flock, "apply"),
+        (simulated.flock_local_to_the_node, "_perform"),
+        (simulated.nfs_locks, "_perform"),
+    ],
 )
 def test_a_holder_that_lost_its_lease_changes_nothing(sources, dest, volume, step) -> None:
     quick(str(sources[0]), dest).ok()
@@ -206,7 +210,7 @@ def test_an_update_that_is_undone_never_takes_a_file_away(sources, dest, monkeyp
 
     def failing(old: str, new: str, **options: int) -> None:
         if old.endswith(".manifest"):
-            raise simulated.refusal(errno.EIO)
+            raise simulated.os_error(errno.EIO)
         rename(old, new, **options)
         missed.update(path for path in VERSIONS[0] if not (dest / path).exists())
 
@@ -228,7 +232,7 @@ def test_watch_works_where_the_volume_chooses_the_owner(sources, tmp_path, dest,
 
 def test_a_fuse_mount_with_no_write_cache_is_named(sources, dest, monkeypatch) -> None:
     def refuse(*_: object) -> None:
-        raise simulated.refusal(errno.EPERM)
+        raise simulated.os_error(errno.EPERM)
 
     simulated.mount_as("fuse.rclone", patch=monkeypatch.setattr)
     monkeypatch.setattr(os, "pwrite", refuse)
@@ -241,7 +245,7 @@ def test_a_fuse_mount_with_no_write_cache_is_named(sources, dest, monkeypatch) -
 def test_a_run_that_has_published_exits_0_although_its_last_sync_fails(sources, dest, monkeypatch) -> None:
     def sync(*_: object) -> None:
         if (dest / MANIFEST).exists():
-            raise simulated.refusal(errno.EPERM)
+            raise simulated.os_error(errno.EPERM)
 
     monkeypatch.setattr(Directory, "sync", sync)
 
@@ -290,7 +294,7 @@ def test_a_journal_that_cannot_be_undone_gives_no_right_to_a_strangers_file(sour
 
 def test_a_model_on_a_full_network_volume_is_still_up_to_date(sources, dest, monkeypatch) -> None:
     def refuse(*_: object) -> None:
-        raise simulated.refusal(errno.EDQUOT)
+        raise simulated.os_error(errno.EDQUOT)
 
     quick(str(sources[0]), dest).ok()
     simulated.mount_as("nfs4", "local_lock=none", patch=monkeypatch.setattr)

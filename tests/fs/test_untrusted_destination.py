@@ -22,14 +22,14 @@ MODEL = {"a": b"1", "sub/b": b"2"}
 
 @pytest.fixture
 def outside(tmp_path: Path) -> Iterator[Path]:
-    folder = write_tree(tmp_path / "outside", {"b": b"2", "theirs": b"untouched"})
+    directory = write_tree(tmp_path / "outside", {"b": b"2", "theirs": b"untouched"})
 
     def state() -> dict[Path, object]:
-        found = (folder, *folder.rglob("*"))
+        found = (directory, *directory.rglob("*"))
         return {p: (p.stat().st_mode, p.stat().st_mtime_ns, p.is_file() and p.read_bytes()) for p in found}
 
     before = state()
-    yield folder
+    yield directory
     assert state() == before
 
 
@@ -68,7 +68,7 @@ def test_anything_at_a_name_that_we_use_is_replaced(tmp_path, dest, outside, nam
     assert sorted(os.listdir(dest)) == [*kept, MANIFEST, "a", "sub"]
 
 
-def test_a_published_folder_that_became_a_link_is_neither_reused_nor_emptied(tmp_path, dest, outside):
+def test_a_published_directory_that_became_a_link_is_neither_reused_nor_emptied(tmp_path, dest, outside):
     source = write_tree(tmp_path / "m", MODEL)
     quick(str(source), dest).ok()
     (dest / "sub/b").unlink()
@@ -81,7 +81,7 @@ def test_a_published_folder_that_became_a_link_is_neither_reused_nor_emptied(tmp
     assert (dest / "sub").is_symlink()
 
 
-def test_a_link_that_takes_the_work_folders_place_during_a_run_is_not_followed(tmp_path, dest, outside):
+def test_a_link_that_replaces_the_work_directory_during_a_run_is_not_followed(tmp_path, dest, outside):
     with Workspace(str(dest), live=True) as workspace:
         (tmp_path / f".models{WORK}").rename(tmp_path / "moved")
         (tmp_path / f".models{WORK}").symlink_to(outside)
@@ -107,9 +107,9 @@ def test_a_tree_is_removed_without_following_its_links(tmp_path, outside):
     write_tree(tmp_path / "tree", {"x/y/file": b"1"})
     (tmp_path / "tree/x/link").symlink_to(outside)
 
-    with Directory.open(str(tmp_path)) as folder:
-        assert folder.status("tree/x/link/theirs") is None
-        folder.remove("tree")
+    with Directory.open(str(tmp_path)) as directory:
+        assert directory.status("tree/x/link/theirs") is None
+        directory.remove("tree")
 
     assert os.listdir(tmp_path) == ["outside"]
 

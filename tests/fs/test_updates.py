@@ -22,7 +22,7 @@ WORK = ".initializer-work"
 
 
 @pytest.mark.parametrize("shortage", ["nr_inodes=30", "size=104k"])
-def test_a_volume_too_small_for_the_new_folders_keeps_the_old_model(
+def test_a_volume_too_small_for_the_new_directories_keeps_the_old_model(
     tmp_path: Path, dest: Path, shortage: str
 ) -> None:
     old = write_tree(tmp_path / "old", {"s/a": b"old"})
@@ -58,10 +58,10 @@ def test_a_uid_that_cannot_remove_an_old_file_is_refused_before_any_change(
     run(old, dest, command=unprivileged()).ok("is up to date")
 
 
-def test_a_work_folder_that_another_uid_left_does_not_block(tmp_path: Path, dest: Path) -> None:
+def test_a_work_directory_that_another_uid_left_does_not_block(tmp_path: Path, dest: Path) -> None:
     write_tree(dest / WORK, {"objects/a": b"theirs", "spans": b"", "journal": b"{", "manifest": b""})
-    for folder in (dest / WORK / "objects", dest / WORK):
-        folder.chmod(0o555)
+    for directory in (dest / WORK / "objects", dest / WORK):
+        directory.chmod(0o555)
     dest.chmod(0o777)
 
     run(write_tree(tmp_path / "m", {"a": b"1"}), dest, command=unprivileged()).ok("remove it by hand")

@@ -109,7 +109,7 @@ def test_a_foreign_file_in_our_way_is_replaced_with_a_warning(tmp_path: Path, de
     assert published(dest) == {"sub/in-the-way": b"ours", "sub/beside": b"theirs"}
 
 
-def test_a_foreign_folder_in_our_way_fails_before_anything_changes(tmp_path: Path, dest: Path) -> None:
+def test_a_foreign_directory_in_our_way_fails_before_anything_changes(tmp_path: Path, dest: Path) -> None:
     write_tree(dest, {"clash/theirs": b"theirs"})
 
     run(write_tree(tmp_path / "source", {"a": b"1", "clash": b"2"}), dest).fails(
@@ -180,10 +180,10 @@ def cached_bytes(file: Path) -> int:
     return sum(byte & 1 for byte in resident.raw) * mmap.PAGESIZE
 
 
-def pages_can_be_dropped(folder: Path) -> bool:
+def pages_can_be_dropped(directory: Path) -> bool:
     """On tmpfs the pages are the file."""
-    with (folder / "probe").open("wb", buffering=0) as probe:
+    with (directory / "probe").open("wb", buffering=0) as probe:
         probe.write(bytes(MIB))
         os.fsync(probe.fileno())
         os.posix_fadvise(probe.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-    return cached_bytes(folder / "probe") == 0
+    return cached_bytes(directory / "probe") == 0

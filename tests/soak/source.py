@@ -1,4 +1,4 @@
-"""A model that changes, kept in a bucket both as a folder and as an archive."""
+"""A model that changes, kept in a bucket both as a directory and as an archive."""
 
 import gzip
 import pickle
@@ -30,8 +30,10 @@ Change = tuple[str, int | None]
 
 
 class Source:
-    def __init__(self, bucket: Bucket, folder: Path, signer: Signer, author: Identity, *, crc: bool) -> None:
-        self.bucket, self._folder, self._signer, self._author = bucket, folder, signer, author
+    def __init__(
+        self, bucket: Bucket, directory: Path, signer: Signer, author: Identity, *, crc: bool
+    ) -> None:
+        self.bucket, self._directory, self._signer, self._author = bucket, directory, signer, author
         self._client = bucket.minio.client if crc else bucket.minio.plain_client
         self._files: dict[str, bytes] = {}
         # Grows with each upload.
@@ -50,10 +52,10 @@ class Source:
         if not any(path[0] != "." and path != "model.sig" for path in files):
             return
         if sign:
-            shutil.rmtree(self._folder, ignore_errors=True)
+            shutil.rmtree(self._directory, ignore_errors=True)
             unsigned = {path: content for path, content in files.items() if path != "model.sig"}
             files["model.sig"] = self._signer.with_key(
-                write_tree(self._folder, unsigned), self._author
+                write_tree(self._directory, unsigned), self._author
             ).read_bytes()
         self.bucket.delete(*(f"m/{path}" for path in self._files.keys() - files.keys()))
         for path, content in files.items() - self._files.items():

@@ -1,4 +1,4 @@
-"""Crosses the features at random. Whatever came before, a run must end as one into an empty folder does."""
+"""Crosses the features at random. Every run must end as one into an empty directory does."""
 
 import itertools
 import shutil
@@ -47,7 +47,7 @@ damages = st.sampled_from([None, None, "new-pod", "edit", "delete", "cache-objec
 class Ending(NamedTuple):
     code: int
     files: dict[str, str]
-    folders: set[str]
+    directories: set[str]
     checked: set[str]
 
 
@@ -55,28 +55,28 @@ def ending_of(result: Result, dest: Path) -> Ending:
     if result.code:
         return Ending(result.code, {}, set(), set())
     assert initializer.verify(dest).ok
-    folders = {str(path.relative_to(dest)) for path in dest.rglob("*") if path.is_dir()}
+    directories = {str(path.relative_to(dest)) for path in dest.rglob("*") if path.is_dir()}
     checked = {path for path, file in manifest_files(dest).items() if file["verified_by"] != "size-only"}
     assert not [path for path in dest.parent.rglob("*.initializer-*") if not path.name.startswith(KEPT)]
-    return Ending(0, digests(published(dest)), folders, checked)
+    return Ending(0, digests(published(dest)), directories, checked)
 
 
 class Node(RuleBasedStateMachine):
     def __init__(self, minio, signer, tmp_path: Path, endings: list[int]) -> None:
         super().__init__()
-        self.folder = Path(tempfile.mkdtemp(dir=tmp_path))
+        self.directory = Path(tempfile.mkdtemp(dir=tmp_path))
         self.bucket, self.signer, self.endings = minio.bucket(), signer, endings
         self.proxy, self.faults = FaultProxy(minio.url), []
-        self.author = make_identity(self.folder)
-        self.pods = (write_tree(self.folder / f"pod-{n}/models", FOREIGN) for n in itertools.count())
-        self.dest, self.lock = next(self.pods), self.folder / "lock"
+        self.author = make_identity(self.directory)
+        self.pods = (write_tree(self.directory / f"pod-{n}/models", FOREIGN) for n in itertools.count())
+        self.dest, self.lock = next(self.pods), self.directory / "lock"
         self.clean_runs: dict[object, Ending] = {}
 
     @initialize(options=options, crc=st.booleans(), versioned=st.booleans())
     def upload(self, options, crc, versioned):
         if versioned:
             self.bucket.enable_versioning()
-        self.source = Source(self.bucket, self.folder / "signing", self.signer, self.author, crc=crc)
+        self.source = Source(self.bucket, self.directory / "signing", self.signer, self.author, crc=crc)
         self.options = options
 
     @rule(
@@ -112,13 +112,13 @@ class Node(RuleBasedStateMachine):
             path = self.dest / paths[at % len(paths)]
             path.unlink(missing_ok=True) if kind == "delete" else spoil(path)
         elif kind and kind.startswith("cache-"):
-            for path in sorted(self.folder.glob(f"cache/v1/{kind.removeprefix('cache-')}/*"))[at % 2 :: 2]:
+            for path in sorted(self.directory.glob(f"cache/v1/{kind.removeprefix('cache-')}/*"))[at % 2 :: 2]:
                 spoil(path)
 
     def words(self, *, waits: bool) -> list[object]:
         chosen = self.options
         return [
-            # Every upload here has ended before a run looks. test_watching.py has those that have not.
+            # Every upload here has ended before a run lists. test_watching.py has those that have not.
             "--settle=0",
             *([f"--server={chosen['server']}", "--model-name=echo"] if chosen["server"] else []),
             *([chosen["filter"]] if chosen["filter"] and not chosen["locked"] else []),
@@ -142,7 +142,7 @@ class Node(RuleBasedStateMachine):
         proxy, waits = self.proxy, mishap == "late"
         while self.faults:
             proxy.remove(self.faults.pop())
-        words = self.words(waits=waits) + [f"--cache={self.folder / 'cache'}"] * self.options["cache"]
+        words = self.words(waits=waits) + [f"--cache={self.directory / 'cache'}"] * self.options["cache"]
         self.source.mark(complete=waits)
         allowed = [self.clean_run(waits=waits)]
         if waits and not allowed[0].code:
@@ -194,7 +194,7 @@ class Node(RuleBasedStateMachine):
 
     def teardown(self):
         self.proxy.close()
-        shutil.rmtree(self.folder)
+        shutil.rmtree(self.directory)
 
 
 def spoil(path: Path) -> None:

@@ -44,8 +44,8 @@ def is_good(files: dict[str, bytes]) -> bool:
 class Pod(RuleBasedStateMachine):
     def __init__(self, minio, tmp_path: Path, tally: Counter) -> None:
         super().__init__()
-        self.folder, self.tally = Path(tempfile.mkdtemp(dir=tmp_path)), tally
-        self.dest, self.bucket = write_tree(self.folder / "models", {}), minio.bucket()
+        self.directory, self.tally = Path(tempfile.mkdtemp(dir=tmp_path)), tally
+        self.dest, self.bucket = write_tree(self.directory / "models", {}), minio.bucket()
         self.uploader, self.store = Uploader(self.bucket), FaultProxy(minio.url)
         self.store.add(Rewrite(self.uploader.set_date), times=ALWAYS)
         self.server, self.read_by_server = ModelServer(self.dest), []
@@ -177,7 +177,7 @@ class Pod(RuleBasedStateMachine):
         finally:
             self.store.close()
             self.server.close()
-            shutil.rmtree(self.folder)
+            shutil.rmtree(self.directory)
 
 
 @pytest.mark.timeout(0 if EXAMPLES else 600)

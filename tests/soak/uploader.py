@@ -51,6 +51,6 @@ class Uploader:
     def is_in_flight(self) -> bool:
         return bool(self._steps)
 
-    def set_date(self, _: Request, reply: Reply) -> None:
+    def set_date(self, _: Request, response: Reply) -> None:
         """For a proxy's Rewrite."""
-        reply.headers["date"] = formatdate(self._now, usegmt=True)
+        response.headers["date"] = formatdate(self._now, usegmt=True)

@@ -87,18 +87,18 @@ def test_an_outage_is_reported_once_and_outlasted(watching, bucket, proxy, dest,
 
 
 def test_a_version_waits_for_its_signature(watching, bucket, dest, tmp_path, model_signer):
-    author, folder = make_identity(tmp_path), write_tree(tmp_path / "signed", OLD)
-    model_signer.with_key(folder, author)
-    watcher, first = watching(tree(folder), signature_key=author.public), tree(folder)
+    author, directory = make_identity(tmp_path), write_tree(tmp_path / "signed", OLD)
+    model_signer.with_key(directory, author)
+    watcher, first = watching(tree(directory), signature_key=author.public), tree(directory)
     bucket.put(NEW, "m")
 
     watcher.rounds(3)
     assert model_in(dest) == first
-    model_signer.with_key(write_tree(folder, NEW), author)
-    bucket.put({"model.sig": tree(folder)["model.sig"]}, "m")
+    model_signer.with_key(write_tree(directory, NEW), author)
+    bucket.put({"model.sig": tree(directory)["model.sig"]}, "m")
     watcher.rounds(2)
 
-    assert model_in(dest) == tree(folder)
+    assert model_in(dest) == tree(directory)
 
 
 def test_it_follows_a_lock_that_is_replaced(watching, bucket, dest, tmp_path):
