@@ -1,18 +1,26 @@
 # Any Debian-based image with Python 3.11 or later as `python3`.
 ARG BASE_IMAGE=docker.io/library/python:3.11-slim-bookworm
+# "bundled" uses the libcurl and OpenSSL in pycurl's wheel. "system" builds pycurl against the base's.
+ARG LIBCURL=bundled
 
 FROM ${BASE_IMAGE} AS build
 # What the base lacks for building: "python3-dev python3-venv" where its Python is Debian's own.
 ARG BUILD_PACKAGES=""
-# gssapi, for Kerberised HDFS, is the one dependency with no wheel.
-RUN apt-get update \
+ARG LIBCURL
+# The compiler is for gssapi (Kerberised HDFS), the one dependency with no wheel, and for LIBCURL=system.
+RUN case "$LIBCURL" in \
+        bundled) headers="" ;; \
+        system) headers="libcurl4-openssl-dev libssl-dev" ;; \
+        *) echo "LIBCURL must be bundled or system" >&2; exit 1 ;; \
+    esac \
+    && apt-get update \
     && DEBIAN_FRONTEND=noninteractive apt-get install --yes --no-install-recommends \
-        gcc libc6-dev libkrb5-dev ${BUILD_PACKAGES}
+        gcc libc6-dev libkrb5-dev $headers ${BUILD_PACKAGES}
 
 COPY requirements/runtime.txt /tmp/runtime.txt
 RUN python3 -m venv /opt/venv \
     && CFLAGS="-O1 -g0 -s" /opt/venv/bin/pip install --no-cache-dir --no-compile --require-hashes \
-        --requirement /tmp/runtime.txt \
+        $(test "$LIBCURL" = bundled || echo --no-binary=pycurl) --requirement /tmp/runtime.txt \
     && /opt/venv/bin/pip uninstall --yes pip setuptools
 
 COPY LICENSE /storage-initializer/
@@ -21,7 +29,6 @@ COPY initializer /tmp/initializer
 # botocore describes some 400 services; S3, ECR and those that hand out credentials are enough.
 # The root is read-only at run time, so bytecode is compiled now, in a form that ignores timestamps.
 RUN packages="$(/opt/venv/bin/python -c 'import sysconfig; print(sysconfig.get_path("purelib"))')" \
-    && gcc -O2 -shared -fPIC -s -o /tmp/initializer/http/libgather.so /tmp/initializer/http/gather.c \
     && mv /tmp/initializer "$packages" \
     && find "$packages/botocore/data" -mindepth 1 -maxdepth 1 -type d \
         ! -name s3 ! -name "ecr*" ! -name sts ! -name sso ! -name sso-oidc ! -name signin -exec rm -r {} + \
@@ -31,10 +38,11 @@ RUN packages="$(/opt/venv/bin/python -c 'import sysconfig; print(sysconfig.get_p
 
 
 FROM ${BASE_IMAGE}
+ARG LIBCURL
 # The official Python images ship the standard library without bytecode.
 RUN apt-get update \
     && DEBIAN_FRONTEND=noninteractive apt-get install --yes --no-install-recommends \
-        ca-certificates libgssapi-krb5-2 \
+        ca-certificates libgssapi-krb5-2 $(test "$LIBCURL" = bundled || echo libcurl4) \
     && rm -rf /var/lib/apt/lists/* /var/cache/apt/*.bin \
     && python3 -m compileall -q -f -j 0 --invalidation-mode unchecked-hash \
         -x '/(site-packages|test|tests|idlelib|lib2to3|tkinter|turtledemo|pydoc_data)/' \

@@ -1,1 +1,1 @@
-"""HTTP for every source, through libcurl."""
+"""The HTTP client that the sources share, on pycurl."""

@@ -1,4 +1,4 @@
-"""Pooled HTTP connections, with proxies and redirects."""
+"""The HTTP client: it pools connections, chooses proxies and follows redirects."""
 
 import base64
 import resource
@@ -21,25 +21,26 @@ from initializer.http.response import Response
 from initializer.http.tls import Tls
 
 if TYPE_CHECKING:
-    from initializer.http.connection import Connection
-    from initializer.http.route import Route
+    from initializer.http.connection import HttpConnection
+    from initializer.http.route import HttpRoute
 
 REDIRECTS = (301, 302, 303, 307, 308)
 
 _MAX_REDIRECTS = 10
-_MAX_IDLE = 80
+_MAX_IDLE_CONNECTIONS = 80
 # Idle connections may hold a fifth of the process's file descriptors, at three each.
-_DESCRIPTORS_PER_IDLE = 15
+_DESCRIPTORS_PER_IDLE_CONNECTION = 15
 _DEFAULT_HEADERS = {"user-agent": f"storage-initializer/{__version__}", "accept-encoding": "identity"}
 # Any other header may be a credential, so only these follow a redirect to another origin.
 _HARMLESS_HEADERS = frozenset(
     {"range", "if-range", "if-match", "if-unmodified-since", "accept", "accept-encoding"}
 )
-# These are dropped as well, but a refusal is not blamed on their absence.
+# A redirect drops these as well, but they are no credentials, so error messages do not name them.
 _PROTOCOL_HEADERS = frozenset({"user-agent", "content-type", "pragma", "git-protocol"})
 
 
 def basic_auth(user: str, password: str) -> str:
+    """The value of an Authorization header. The password is kept out of the log from then on."""
     token = base64.b64encode(f"{user}:{password}".encode(errors="surrogateescape")).decode()
     register_secret(password)
     register_secret(token)
@@ -51,23 +52,27 @@ class _IdleConnections:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._connections: list[Connection] = []
+        self._connections: list[HttpConnection] = []
 
-    def take(self, route: "Route") -> "Connection | None":
+    def take(self, route: "HttpRoute") -> "HttpConnection | None":
         with self._lock:
             for index in reversed(range(len(self._connections))):
                 if self._connections[index].route is route:
                     return self._connections.pop(index)
         return None
 
-    def give(self, connection: "Connection") -> None:
-        most = min(_MAX_IDLE, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // _DESCRIPTORS_PER_IDLE)
-        surplus: Connection | None = connection
+    def release(self, connection: "HttpConnection") -> None:
+        """Keep the connection if it can be reused, and close the oldest if the pool is then too large."""
+        max_idle = min(
+            _MAX_IDLE_CONNECTIONS,
+            resource.getrlimit(resource.RLIMIT_NOFILE)[0] // _DESCRIPTORS_PER_IDLE_CONNECTION,
+        )
+        surplus: HttpConnection | None = connection
         if connection.finish():
             with self._lock:
                 if not connection.route.closed.is_set():
                     self._connections.append(connection)
-                    surplus = self._connections.pop(0) if len(self._connections) > most else None
+                    surplus = self._connections.pop(0) if len(self._connections) > max_idle else None
         if surplus:
             surplus.close()
 
@@ -82,22 +87,21 @@ _idle = _IdleConnections()
 
 
 def release_idle_connections() -> None:
-    """Close them, and give their memory back to the system, which glibc would keep for each thread."""
-    import ctypes
-
+    """Close every client's idle connections, to free their buffers."""
     _idle.close()
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)
 
 
 class HttpClient:
-    """Thread-safe. Makes one attempt: a network failure is Transient, and any status but 407 is returned."""
+    """Sends requests, from any thread, and never retries one.
+
+    A network failure raises Transient, and a proxy's 407 raises Denied. Any other status is returned.
+    """
 
     def __init__(self, env: Environment, settings: Settings, tls: Tls) -> None:
         self._env = env
         self._settings = settings
         self._tls = tls
-        self._routes: dict[Origin, Route] = {}
+        self._routes: dict[Origin, HttpRoute] = {}
         self._closed = threading.Event()
 
     def request(
@@ -110,9 +114,10 @@ class HttpClient:
         follow_redirects: bool = True,
         credentials_for: Callable[[Url], Mapping[str, str]] | None = None,
     ) -> Response:
-        """The caller closes the response. `url` is already percent-encoded.
+        """Send a request, and return the response once its headers have arrived. The caller closes it.
 
-        `credentials_for` gives the headers, in lower case, for another server that a redirect leads to.
+        `url` is already percent-encoded. `credentials_for` gives the headers, in lower case, for another
+        server that a redirect leads to.
         """
         url, cookies = Url(url), None
         dropped: set[str] = set()
@@ -123,7 +128,7 @@ class HttpClient:
                 if dropped:
                     response.dropped_headers = sorted(dropped - sent.keys() - _PROTOCOL_HEADERS)
                 return response
-            response.error_text()
+            response.error_text()  # Drains the body, so that the connection can be reused.
             if response.set_cookies:
                 from initializer.http.cookies import Cookies
 
@@ -147,19 +152,19 @@ class HttpClient:
         route = self._routes.get(origin) or self._new_route(origin)
         connection = _idle.take(route) or _new_connection(route)
         try:
-            response = Response(url, connection.send(method, url, headers, body), connection, _idle.give)
+            response = Response(url, connection.send(method, url, headers, body), connection, _idle.release)
             if response.length is None and "content-length" in response.headers:
-                raise Transient(f"the reply from {url} has a Content-Length that is no size")
+                raise Transient(f"the response from {url} has a Content-Length that is no size")
         except BaseException:
             connection.close()
             raise
         log.debug("%s %s: %d", method, url, response.status)
         return response
 
-    def _new_route(self, origin: Origin) -> "Route":
-        from initializer.http.route import Route
+    def _new_route(self, origin: Origin) -> "HttpRoute":
+        from initializer.http.route import HttpRoute
 
-        route = Route(origin, proxy_for(self._env, origin), self._tls, self._settings, self._closed)
+        route = HttpRoute(origin, proxy_for(self._env, origin), self._tls, self._settings, self._closed)
         if (
             self._routes.setdefault(origin, route) is route
             and origin.scheme == "https"
@@ -176,15 +181,15 @@ class HttpClient:
                 connection.close()
 
 
-def _new_connection(route: "Route") -> "Connection":
-    """libcurl takes 9 MiB, so it is loaded only by a run that sends a request."""
-    from initializer.http.connection import Connection
+def _new_connection(route: "HttpRoute") -> "HttpConnection":
+    # libcurl takes 9 MiB, so only a run that sends a request imports it.
+    from initializer.http.connection import HttpConnection
 
-    return Connection(route)
+    return HttpConnection(route)
 
 
 def redirect_target(response: Response) -> Url:
-    """Where a reply's Location header leads. A malformed one is not quoted, as it may hold a signature."""
+    """Where a response's Location header leads. A malformed one is not quoted, as it may hold a signature."""
     try:
         location = quote(response.headers.get("location", ""), URL_PUNCTUATION + "#", "latin-1")
         target = Url(urljoin(response.address.reveal(), location))

@@ -1,195 +1,261 @@
-"""One HTTP/1.1 connection through libcurl, which carries one request at a time."""
+"""One HTTP/1.1 connection through pycurl, which carries one request at a time.
 
+Each connection has a `CurlMulti` of its own, so libcurl runs only while the caller reads, and a slow
+reader slows the server down. libcurl hands its data to the `write` methods of two buffers, so no Python
+frame runs for each TLS record or header line.
+"""
+
+import contextlib
+import io
+import mmap
 import re
+import select
 import time
-from collections.abc import Iterator, Mapping
-from typing import NamedTuple
+from collections.abc import Mapping
+from functools import partial
 
 import pycurl
 
 from initializer.core.errors import BadConfig, InitializerError, Transient
 from initializer.core.retry import Cancelled
 from initializer.core.urls import Url
-from initializer.http.gather import FULL_BURST, MAX_MILLISECONDS, gatherer
-from initializer.http.libcurl import E_PROXY, REQUEST_TARGET
 from initializer.http.origin import target_of
-from initializer.http.route import Route, explain, new_handle, proxy_refusal
+from initializer.http.response import Head
+from initializer.http.route import HttpRoute
 
 # Averaged over the read timeout. A server that trickles would otherwise hold a run for ever.
 _MIN_BYTES_PER_SECOND = 1024
-_SECONDS_BETWEEN_CHECKS = MAX_MILLISECONDS / 1000
-_LONG = 2 * FULL_BURST
-_MAX_CHUNK = 2 * 2**20
-_MAX_IN_PLACE = 8 * 2**20
-# After a body this long, its buffer is given back at once: that costs little, and it may be twice the usual.
-_VERY_LONG = 32 * 2**20
+# How often a waiting connection checks its timeouts, and whether its client was closed.
+_POLL_SECONDS = 0.2
+# libcurl accepts 300 KiB of headers. This bounds trailers too.
+_MAX_HEADER_BYTES = 2**19
+_MAX_CHUNK_BYTES = 2**20
+# One call of libcurl delivers about this much, so a buffer that `readinto` copies from stays small.
+_BURST_BYTES = 160 * 2**10
+# Holds a chunk and one more call's data, which older versions of libcurl bound at about 3 MiB.
+_BODY_BUFFER_BYTES = 6 * 2**20
 
 _STATUS = re.compile(r"\s*HTTP/[\d.]+ +(\d{3})", re.IGNORECASE)
-_FORBIDDEN = re.compile("[\r\n\0\u0100-\U0010ffff]")
-# An empty value stops libcurl from adding its own.
-_NOT_ADDED = ("accept", "content-type", "expect")
+_FORBIDDEN_IN_HEADERS = re.compile("[\r\n\0\u0100-\U0010ffff]")
+# libcurl adds these headers unless it is given them with no value.
+_SUPPRESSED_HEADERS = ("accept", "content-type", "expect")
+# libcurl has no result code for a socket that closed without TLS's close_notify. Its versions word it so.
+_TLS_NOT_CLOSED = re.compile("unexpected (TLS )?EOF|SSL_ERROR_SYSCALL, errno 0", re.IGNORECASE)
+_POLL_EVENTS = {
+    pycurl.POLL_IN: select.POLLIN,
+    pycurl.POLL_OUT: select.POLLOUT,
+    pycurl.POLL_INOUT: select.POLLIN | select.POLLOUT,
+}
 
 
-class Head(NamedTuple):
-    status: int
-    # Names are in lower case.
-    fields: list[tuple[str, str]]
+class _HeaderBuffer(io.BytesIO):
+    """Collects the header lines of one request's responses."""
+
+    # When the request went out. It is None while libcurl connects.
+    sent_at: float | None = None
+
+    def clear(self) -> None:
+        self.seek(0)
+        self.truncate()
+        self.sent_at = None
+
+    def on_request(self, *_addresses: object) -> int:
+        """Called by libcurl just before it sends the request. Earlier lines were a proxy's, to CONNECT."""
+        self.clear()
+        self.sent_at = time.monotonic()
+        return pycurl.PREREQFUNC_OK
+
+    def final_head(self) -> Head | None:
+        """The final response's head, once it is whole. Interim responses come first, and trailers last."""
+        if self.sent_at is None:
+            return None
+        text = (
+            self.getvalue().decode("latin-1").replace("\r\n", "\n").replace("\n ", " ").replace("\n\t", " ")
+        )
+        for block in text.split("\n\n")[:-1]:
+            if (match := _STATUS.match(block)) and (status := int(match[1])) >= 200:
+                pairs = (line.partition(":") for line in block.split("\n")[1:])
+                return Head(status, [(name.rstrip().lower(), value.strip(" \t")) for name, _, value in pairs])
+        return None
 
 
-class Connection:
-    def __init__(self, route: Route) -> None:
+class HttpConnection:
+    """Sends a request and reads its response, as often as the server allows. Not thread-safe."""
+
+    def __init__(self, route: HttpRoute) -> None:
         self.route = route
-        self._prefix = route.target_prefix
-        self._handle = new_handle(route)
-        self._gather = gatherer(self._handle)
-        self._url = Url(str(route.origin))
-        # libcurl's result, once the transfer has ended.
-        self._result: int | None = None
-        self._received = 0
-        self._long = False
+        self._headers = _HeaderBuffer()
+        # Unlike a BytesIO, a mapping can be rewritten while a view of it exists, and can free its pages.
+        self._body = mmap.mmap(-1, _BODY_BUFFER_BYTES, flags=mmap.MAP_PRIVATE)
+        with contextlib.suppress(OSError):
+            self._body.madvise(mmap.MADV_NOHUGEPAGE)  # Only the pages that are written take up memory.
+        # `CurlMulti.select` cannot wait for a descriptor above 1023, so we poll the sockets ourselves.
+        self._sockets = select.poll()
+        self._curl, self._multi = route.new_handles()
+        self._multi.setopt(pycurl.M_SOCKETFUNCTION, partial(_watch_socket, self._sockets))
+        self._curl.setopt(pycurl.PREREQFUNCTION, self._headers.on_request)
+        self._curl.setopt(pycurl.HEADERFUNCTION, self._headers.write)
+        self._curl.setopt(pycurl.WRITEFUNCTION, self._body.write)
         # The method that libcurl is set to, if it was set with no body.
         self._method = "GET"
-        # What had arrived when the rate was last found to be enough, and the time spent waiting since.
-        self._credited, self._waited = 0, 0.0
+        self._last_body_was_long = False
+        self._reset(Url(str(route.origin)))
+
+    def _reset(self, url: Url) -> None:
+        self._url = url
+        self._headers.clear()
+        self._body.seek(0)
+        # Whether only the end of the connection marks the end of the body. `Response` sets it.
+        self.body_ends_at_close = False
+        # libcurl's result code and error text, once the transfer has ended.
+        self._result: int | None = None
+        self._error_text = ""
+        # The bytes in the body buffer that the caller has taken, and those of the whole body so far.
+        self._taken = self._received = 0
+        # `_received` when the rate was last found to be enough, and the time spent reading since.
+        self._rate_checked_at, self._seconds_reading = 0, 0.0
 
     def send(self, method: str, url: Url, headers: Mapping[str, str], body: bytes | None) -> Head:
-        """Send a request, and wait for the final reply's headers."""
-        handle, timeout = self._handle, self.route.settings.read_timeout
-        self._url, self._result, self._received, self._credited, self._waited = url, None, 0, 0, 0.0
-        # As part of the URL, libcurl would respell its escapes, which a signature may cover.
-        handle.set(REQUEST_TARGET, (self._prefix + target_of(url)).encode())
-        handle.set_list(pycurl.HTTPHEADER, _header_lines(url, headers))
+        """Send a request, and wait for the final response's headers."""
+        self._reset(url)
+        # As part of the URL, libcurl would respell the target's escapes, which a signature may cover.
+        self._curl.setopt(pycurl.REQUEST_TARGET, self.route.target_prefix + target_of(url))
+        self._curl.setopt(pycurl.HTTPHEADER, _header_lines(url, headers))
         if method != self._method or body is not None:
             self._set_method(method, body)
-        handle.start()
-        started, deadline = time.monotonic(), None
-        while True:
-            self._result = handle.advance()
-            if handle.head.count() and (head := _final_head(handle.head.peek())):
-                if head.status == 407:
-                    raise proxy_refusal(self.route, "HTTP 407")
-                self._received = self._credited = handle.body.count()
-                return head
+        self._multi.add_handle(self._curl)
+        self._advance(0)
+        while not (self._headers.tell() and (head := self._headers.final_head())):
             if self._result is not None:
-                raise self._failure()
-            # libcurl times the connecting. Interim replies do not put this deadline off.
-            now = time.monotonic()
-            if (
-                not deadline
-                and now - started > _SECONDS_BETWEEN_CHECKS
-                and handle.number(pycurl.REQUEST_SIZE)
-            ):
-                deadline = now + timeout
-            if deadline and now > deadline:
+                raise self._error()
+            # libcurl times the connecting. Interim responses do not extend this deadline.
+            sent_at = self._headers.sent_at
+            if sent_at is not None and time.monotonic() - sent_at > self.route.settings.read_timeout:
                 raise Transient(f"the connection to {url} timed out")
             if self.route.closed.is_set():
                 raise Cancelled
-            handle.wait(MAX_MILLISECONDS)
+            self._advance(_POLL_SECONDS)
+        if head.status == 407:
+            raise self.route.proxy_error("HTTP 407")
+        self._received = self._rate_checked_at = self._body.tell()
+        return head
 
     def _set_method(self, method: str, body: bytes | None) -> None:
-        handle, self._method = self._handle, method if body is None else ""
+        self._method = method if body is None else ""
         if body is None and method not in ("POST", "PUT"):
-            handle.set(pycurl.NOBODY if method == "HEAD" else pycurl.HTTPGET, 1)
+            self._curl.setopt(pycurl.NOBODY if method == "HEAD" else pycurl.HTTPGET, 1)
         else:
-            handle.set(pycurl.NOBODY, 0)
-            handle.set(pycurl.POSTFIELDSIZE, len(body or b""))
-            handle.set(pycurl.COPYPOSTFIELDS, body or b"")
-        handle.set(pycurl.CUSTOMREQUEST, method.encode())
+            self._curl.setopt(pycurl.NOBODY, 0)
+            self._curl.setopt(pycurl.POSTFIELDS, body or b"")
+        self._curl.setopt(pycurl.CUSTOMREQUEST, method)
+
+    def _advance(self, seconds: float) -> None:
+        """Wait up to this long for a socket or one of libcurl's timers, and let libcurl do what it can."""
+        timer = self._multi.timeout()
+        ready = self._sockets.poll(min(timer, seconds * 1000) if timer >= 0 else seconds * 1000)
+        for socket, _ in ready or [(pycurl.SOCKET_TIMEOUT, 0)]:
+            _, running = self._multi.socket_action(socket, 0)
+        if not running:
+            _, _, failed = self._multi.info_read()
+            self._result, self._error_text = failed[0][1:] if failed else (pycurl.E_OK, "")
+            self._multi.remove_handle(self._curl)
+        elif self._headers.tell() > _MAX_HEADER_BYTES:
+            self._result, self._error_text = pycurl.E_WRITE_ERROR, "the headers are too long"
+
+    def read_chunk(self, size: int) -> memoryview:
+        """About `size` bytes of the body, or none at its end. They are valid until the next read."""
+        return self._take(self._fill(min(size, _MAX_CHUNK_BYTES)))
 
     def readinto(self, buffer: memoryview) -> int:
-        handle = self._handle
-        if (
-            not handle.body.waiting
-            and len(buffer) > _LONG
-            and _LONG < handle.body_length - self._received < len(buffer)
-        ):
-            # The rest of the body fits, so libcurl can put it there, and no copy is needed.
-            with handle.body_in(buffer):
-                return self._collect(min(len(buffer), _MAX_IN_PLACE))
-        self._collect(min(len(buffer), _LONG))
-        return handle.body.take_into(buffer)
+        count = min(len(buffer), self._fill(min(len(buffer), _BURST_BYTES)))
+        buffer[:count] = self._take(count)
+        return count
 
-    def chunks(self, size: int) -> Iterator[memoryview]:
-        body, size = self._handle.body, min(size, _MAX_CHUNK)
-        while self._collect(size):
-            yield body.take()
+    def _take(self, count: int) -> memoryview:
+        start, self._taken = self._taken, self._taken + count
+        return memoryview(self._body)[start : self._taken]
 
-    def _collect(self, wanted: int) -> int:
-        """Wait for about this much of the body, or less if that takes long, and return how much waits.
+    def _fill(self, wanted: int) -> int:
+        """Receive about `wanted` bytes, or fewer if they come slowly, and return how many the buffer holds.
 
-        What did arrive is handed out before a failure is raised.
+        A failed transfer raises only after the caller has taken all that did arrive.
         """
-        body = self._handle.body
-        while wanted and not body.waiting and self._result is None:
-            # A long chunk is either full, and so came fast enough, or it took all the time allowed.
-            started = time.monotonic() if wanted < _LONG else None
-            naps_after = 0 if self._received > _LONG else _LONG - self._received
-            body.start, body.waiting = 0, self._gather(body.file, wanted, naps_after)
-            if body.waiting < wanted:
-                self._result = self._handle.advance()
-                body.count()
-                if self._result is None and self.route.closed.is_set():
-                    raise Cancelled
-            self._received += body.waiting
-            if body.waiting < _LONG:
-                self._keep_pace(time.monotonic() - started if started else _SECONDS_BETWEEN_CHECKS)
-        if self._result and wanted and not body.waiting:
-            raise self._failure(in_body=True)
-        return body.waiting
+        body = self._body
+        while wanted and body.tell() == self._taken and self._result is None:
+            body.seek(0)
+            self._taken = 0
+            started, seconds = time.monotonic(), 0.0
+            while self._result is None and body.tell() < wanted and seconds < _POLL_SECONDS:
+                self._advance(_POLL_SECONDS - seconds)
+                seconds = time.monotonic() - started
+            if self._result is None and self.route.closed.is_set():
+                raise Cancelled
+            self._received += body.tell()
+            self._check_rate(seconds)
+        waiting = body.tell() - self._taken
+        # Many servers end such a body without closing TLS, and Python's clients accept that. A cut looks
+        # the same with or without TLS's closing message, so the caller has to confirm the length anyway.
+        if wanted and not waiting and self._result and not (self.body_ends_at_close and self._tls_was_cut()):
+            raise self._error(in_body=True)
+        return waiting
 
-    def _keep_pace(self, seconds: float) -> None:
+    def _check_rate(self, seconds: float) -> None:
         """Time the transfer out if it is too slow. Only time spent reading counts."""
         timeout = self.route.settings.read_timeout
-        self._waited += seconds
-        if self._received - self._credited >= timeout * _MIN_BYTES_PER_SECOND:
-            self._credited, self._waited = self._received, 0.0
-        elif self._waited > timeout and self._result is None:
+        self._seconds_reading += seconds
+        if self._received - self._rate_checked_at >= timeout * _MIN_BYTES_PER_SECOND:
+            self._rate_checked_at, self._seconds_reading = self._received, 0.0
+        elif self._seconds_reading > timeout and self._result is None:
             self._result = pycurl.E_OPERATION_TIMEDOUT
 
     def finish(self) -> bool:
-        """End the request, and say whether the connection can carry another."""
+        """End the request, and return whether the connection can carry another."""
         if self._result is None:
-            self._result = self._handle.advance()
+            self._body.seek(0)
+            self._advance(0)
         if self._result != pycurl.E_OK:
             return False
-        # A connection keeps a large buffer only while it carries long bodies.
-        was_long, self._long = self._long, self._received > FULL_BURST
-        if (was_long and not self._long) or self._received > _VERY_LONG:
-            self._handle.shrink()
+        # A connection keeps the pages of its buffer only while it carries long bodies.
+        was_long, self._last_body_was_long = self._last_body_was_long, self._received > _BURST_BYTES
+        if was_long and not self._last_body_was_long:
+            self._body.madvise(mmap.MADV_DONTNEED)
         return True
 
     def close(self) -> None:
-        self._handle.close()
+        self._multi.close()
+        self._curl.close()
 
-    def _failure(self, *, in_body: bool = False) -> InitializerError:
-        code, text, route = self._result or 0, self._handle.error, self.route
+    def _tls_was_cut(self) -> bool:
+        return self._result == pycurl.E_RECV_ERROR and bool(_TLS_NOT_CLOSED.search(self._error_text))
+
+    def _error(self, *, in_body: bool = False) -> InitializerError:
+        code, route = self._result or pycurl.E_OK, self.route
         if code == pycurl.E_OPERATION_TIMEDOUT and in_body:
-            slow = f" (under {_MIN_BYTES_PER_SECOND} bytes a second for {route.settings.read_timeout:g} s)"
-            return Transient(f"the connection to {self._url} timed out{slow}")
-        if code in (pycurl.E_OK, pycurl.E_PARTIAL_FILE, pycurl.E_GOT_NOTHING):
+            slow = f"under {_MIN_BYTES_PER_SECOND} bytes a second for {route.settings.read_timeout:g} s"
+            return Transient(f"the connection to {self._url} timed out ({slow})")
+        if code in (pycurl.E_OK, pycurl.E_PARTIAL_FILE, pycurl.E_GOT_NOTHING) or self._tls_was_cut():
             return Transient(f"the connection to {self._url} closed early")
-        status = self._handle.number(pycurl.HTTP_CONNECTCODE)
-        if status in (403, 407) or (code == E_PROXY and re.search("reject|authenticat", text)):
-            return proxy_refusal(route, f"HTTP {status}" if status else text)
-        return explain(route, self._url, code, text)
+        if (status := self._curl.getinfo(pycurl.HTTP_CONNECTCODE)) in (403, 407):
+            return route.proxy_error(f"HTTP {status}")
+        return route.error_for(self._url, code, self._error_text.strip())
+
+
+def _watch_socket(sockets: "select.poll", event: int, socket: int, *_: object) -> None:
+    """Called by libcurl to say which events it awaits on a socket."""
+    if event in _POLL_EVENTS:
+        sockets.register(socket, _POLL_EVENTS[event])
+    else:
+        with contextlib.suppress(KeyError):
+            sockets.unregister(socket)
 
 
 def _header_lines(url: Url, headers: Mapping[str, str]) -> list[bytes]:
+    """Headers as libcurl takes them: `name;` sends an empty value, and `name:` sends no such header."""
     lines = [f"{name}: {value}" if value else f"{name};" for name, value in headers.items()]
-    if _FORBIDDEN.search("".join(lines)):
+    if _FORBIDDEN_IN_HEADERS.search("".join(lines)):
         raise BadConfig(
             f"a header for {url} holds characters that HTTP forbids",
             "remove line breaks and non-ASCII text from its credentials and headers.",
         )
-    lines += [f"{name}:" for name in _NOT_ADDED if name not in headers]
+    lines += [f"{name}:" for name in _SUPPRESSED_HEADERS if name not in headers]
     return [line.encode("latin-1") for line in lines]
-
-
-def _final_head(received: memoryview) -> Head | None:
-    """libcurl has checked the syntax and bounded the size. Interim replies come first, and trailers last."""
-    text = str(received, "latin-1").replace("\r\n", "\n").replace("\n ", " ").replace("\n\t", " ")
-    for block in text.split("\n\n")[:-1]:
-        if (match := _STATUS.match(block)) and (status := int(match[1])) >= 200:
-            pairs = (line.partition(":") for line in block.split("\n")[1:])
-            return Head(status, [(name.rstrip().lower(), value.strip(" \t")) for name, _, value in pairs])
-    return None

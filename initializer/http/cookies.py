@@ -11,6 +11,8 @@ from initializer.http.origin import origin_of, target_of
 
 
 class Cookies:
+    """The cookies that the responses so far have set, each sent only to the hosts that it is for."""
+
     def __init__(self) -> None:
         self._jar = CookieJar()
 

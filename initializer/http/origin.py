@@ -1,4 +1,4 @@
-"""Takes an HTTP address apart."""
+"""Splits an HTTP address into its origin and its request target."""
 
 import re
 from functools import lru_cache
@@ -11,11 +11,13 @@ from initializer.core.urls import Url
 URL_PUNCTUATION = "/?%:@!$&'()*+,;=[]~"
 
 _NEEDS_QUOTING = re.compile(f"[^A-Za-z0-9_.{re.escape(URL_PUNCTUATION)}-]")
-_ROOT_AND_TARGET = re.compile(r"((?:\w+://[^/?#]*)?)([^#]*)")
+_BASE_AND_TARGET = re.compile(r"((?:\w+://[^/?#]*)?)([^#]*)")
 _HOST = re.compile(r"[\w.-]+|[0-9a-f.]*:[0-9a-f:.]+(%\w+)?", re.ASCII)
 
 
 class Origin(NamedTuple):
+    """One server: a scheme, a host in ASCII, and a port."""
+
     scheme: str
     host: str
     port: int
@@ -31,14 +33,15 @@ class Origin(NamedTuple):
 
 
 def origin_of(url: Url | str) -> Origin:
-    if origin := _origin_of_root(_root_and_target(url)[0]):
+    """The origin of an http:// or https:// address. Any other raises BadConfig."""
+    if origin := _parse_origin(_base_and_target(url)[0]):
         return origin
     raise BadConfig(f"{Url(url)} is not a valid HTTP address", "write it as https://host[:port]/path.")
 
 
 def target_of(url: Url) -> str:
     """The path and query, which may hold secrets. Only what HTTP cannot carry is escaped."""
-    target = _root_and_target(url)[1]
+    target = _base_and_target(url)[1]
     if _NEEDS_QUOTING.search(target):
         try:
             target = quote(target, URL_PUNCTUATION, errors="surrogateescape")
@@ -47,15 +50,15 @@ def target_of(url: Url) -> str:
     return target if target.startswith("/") else f"/{target}"
 
 
-def _root_and_target(url: Url | str) -> tuple[str, ...]:
-    """urlsplit is too slow to run for every request."""
-    return _ROOT_AND_TARGET.match(Url(url).reveal()).groups()  # type: ignore[union-attr]
+def _base_and_target(url: Url | str) -> tuple[str, ...]:
+    """Split the address before its path. `urlsplit` is too slow to run for every request."""
+    return _BASE_AND_TARGET.match(Url(url).reveal()).groups()  # type: ignore[union-attr]
 
 
 @lru_cache(maxsize=64)
-def _origin_of_root(root: str) -> Origin | None:
+def _parse_origin(base: str) -> Origin | None:
     try:
-        parts = urlsplit(root)
+        parts = urlsplit(base)
         host = parts.hostname or ""
         host = host if host.isascii() else host.encode("idna").decode()
         if parts.scheme in ("http", "https") and _HOST.fullmatch(host):

@@ -9,12 +9,14 @@ from initializer.core.errors import BadConfig
 from initializer.core.log import register_secret
 from initializer.http.origin import Origin
 
-_FOR_ALL = ("all_proxy", "ALL_PROXY")
+_ALL_PROXY_VARIABLES = ("all_proxy", "ALL_PROXY")
 _DEFAULT_PORTS = {"http": 80, "https": 443} | dict.fromkeys(("socks4", "socks4a", "socks5", "socks5h"), 1080)
 
 
 @dataclass(frozen=True)
 class Proxy:
+    """A proxy, with the variable that names it, for error messages."""
+
     variable: str
     origin: Origin
     user: str = field(repr=False)
@@ -25,7 +27,8 @@ class Proxy:
 
 
 def proxy_for(env: Environment, origin: Origin) -> Proxy | None:
-    names = (f"{origin.scheme}_proxy", f"{origin.scheme.upper()}_PROXY", *_FOR_ALL)
+    """The proxy for this origin, or None if there is none or NO_PROXY covers the origin."""
+    names = (f"{origin.scheme}_proxy", f"{origin.scheme.upper()}_PROXY", *_ALL_PROXY_VARIABLES)
     variable = next((name for name in names if name in env), None)
     exceptions = (env.first("no_proxy", "NO_PROXY") or "").lower().replace(",", " ").split()
     if not variable or any(_covers(rule, origin) for rule in exceptions):
@@ -35,15 +38,15 @@ def proxy_for(env: Environment, origin: Origin) -> Proxy | None:
 
 def as_botocore_reads(env: Environment) -> Environment:
     """Drop a SOCKS ALL_PROXY. botocore ignores that variable, so a pod may reach S3 only without it."""
-    ignored = [name for name in _FOR_ALL if env.get(name, "").lower().startswith("socks")]
+    ignored = [name for name in _ALL_PROXY_VARIABLES if env.get(name, "").lower().startswith("socks")]
     return Environment({name: value for name, value in env.items() if name not in ignored})
 
 
 def _parse(variable: str, text: str) -> Proxy:
     scheme, _, rest = (text if "://" in text else f"http://{text}").partition("://")
-    # The login is cut off first, as people leave `/`, `?` and `#` in passwords unescaped.
-    login, _, address = rest.rpartition("@")
-    user, _, password = login.partition(":")
+    # The credential is cut off first, as people leave `/`, `?` and `#` in passwords unescaped.
+    credential, _, address = rest.rpartition("@")
+    user, _, password = credential.partition(":")
     register_secret(unquote(password))
     try:
         parts, scheme = urlsplit(f"//{address}"), scheme.lower()
@@ -59,6 +62,7 @@ def _parse(variable: str, text: str) -> Proxy:
 
 
 def _covers(rule: str, origin: Origin) -> bool:
+    """Whether one entry of NO_PROXY matches: `*`, a host, a domain or a CIDR range."""
     name = rule.removesuffix(f":{origin.port}").lstrip("*.").strip("[]")
     if rule == "*" or origin.host == name or origin.host.endswith(f".{name}"):
         return True

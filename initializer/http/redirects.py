@@ -1,4 +1,4 @@
-"""Reads a file's ranges from where its first one was redirected to."""
+"""Sends a file's later range requests straight to where its first one was redirected."""
 
 import threading
 from collections.abc import Callable, Mapping
@@ -8,14 +8,17 @@ from initializer.core.urls import Url
 from initializer.http.client import HttpClient, origin_of
 from initializer.http.response import Response
 
-_REMEMBERED = 256
+_MAX_LINKS = 256
 
 
 class RedirectCache:
-    """Hubs and registries limit requests to themselves, but not to the signed links that they hand out."""
+    """Remembers the signed link that each file redirects to.
 
-    def __init__(self, transport: HttpClient) -> None:
-        self._transport = transport
+    Hubs and registries limit the rate of requests to themselves, but not to the links that they hand out.
+    """
+
+    def __init__(self, client: HttpClient) -> None:
+        self._client = client
         self._lock = threading.Lock()
         self._links: dict[Url, Url] = {}
         # Files whose link has served a second request, and those whose link would not.
@@ -23,7 +26,10 @@ class RedirectCache:
         self._single_use: set[Url] = set()
 
     def get(self, url: Url | str, ranged: Mapping[str, str], ask: Callable[[], Response]) -> Response:
-        """`ask` requests the same range of `url`, with credentials, which the link never receives."""
+        """Get the range that the headers `ranged` name, from the remembered link or else by calling `ask`.
+
+        `ask` requests that range of `url` with credentials, which the link never receives.
+        """
         if not ranged:
             return ask()
         url = Url(url)
@@ -38,7 +44,7 @@ class RedirectCache:
             with self._lock:
                 if url not in self._single_use:
                     self._links[url] = response.address
-                if len(self._links) > _REMEMBERED:
+                if len(self._links) > _MAX_LINKS:
                     del self._links[next(iter(self._links))]
         return response
 
@@ -46,7 +52,7 @@ class RedirectCache:
         if not (link := self._links.get(url)):
             return None
         try:
-            response = self._transport.request("GET", link, ranged)
+            response = self._client.request("GET", link, ranged)
         except Transient:
             self._links.pop(url, None)
             raise

@@ -1,10 +1,10 @@
-"""A reply that is being read, and the checks that every source makes on one."""
+"""A response that is being read, and the checks that every source makes on one."""
 
 import json
 import re
 import time
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from initializer.core.errors import (
     BadConfig,
@@ -21,10 +21,10 @@ from initializer.core.urls import Url
 from initializer.http.origin import origin_of
 
 if TYPE_CHECKING:
-    from initializer.http.connection import Connection, Head
+    from initializer.http.connection import HttpConnection
 
-_MAX_DOCUMENT = 32 * 2**20
-_MAX_ERROR = 16 * 2**10
+_MAX_DOCUMENT_BYTES = 32 * 2**20
+_MAX_ERROR_BYTES = 16 * 2**10
 # A number with more digits is no size and no delay.
 _NUMBER = r"(\d{1,18})"
 _CONTENT_RANGE = re.compile(rf"bytes[ =]{_NUMBER}-{_NUMBER}/(?:{_NUMBER}|\*)", re.ASCII)
@@ -32,22 +32,37 @@ _CONTENT_LENGTH = re.compile(rf"{_NUMBER}(?:, *\1)*", re.ASCII)
 _DELAY = re.compile(rf"{_NUMBER}(?:\.\d{{1,9}})?", re.ASCII)
 # Seconds until the reset, in the two drafts of the RateLimit header.
 _RATE_LIMIT_RESET = re.compile(rf"\b(?:t|reset)={_NUMBER}\b", re.ASCII)
-# A reset above this is a date, and not a delay.
-_EARLIEST_TIMESTAMP = 10**9
+# A reset above this is a Unix time, and not a delay.
+_MIN_TIMESTAMP_SECONDS = 10**9
+
+
+class Head(NamedTuple):
+    """A response's status and headers, as they arrived."""
+
+    status: int
+    # Names are in lower case.
+    fields: list[tuple[str, str]]
 
 
 class Response:
-    """Satisfies `sources.base.Body`. Closing it returns a fully read connection to its pool."""
+    """A response whose body is read on demand. It satisfies `sources.base.Body`.
+
+    Closing it returns the connection to the pool, if the body was read to its end.
+    """
 
     checksum: Checksum | None = None
     version_id: str | None = None
-    # The credentials that a redirect to another server left behind, by name.
+    # The names of the headers that were dropped on a redirect to another server.
     dropped_headers: Sequence[str] = ()
 
     def __init__(
-        self, address: Url, head: "Head", connection: "Connection", release: Callable[["Connection"], None]
+        self,
+        address: Url,
+        head: Head,
+        connection: "HttpConnection | None",
+        release: Callable[["HttpConnection"], None],
     ) -> None:
-        # After redirects.
+        # The address that responded, after any redirects.
         self.address = address
         self.status = head.status
         # Names are in lower case, and a repeated header's values are joined by commas.
@@ -55,15 +70,18 @@ class Response:
         for name, value in head.fields:
             self.headers[name] = f"{self.headers[name]}, {value}" if name in self.headers else value
         self.set_cookies = [value for name, value in head.fields if name == "set-cookie"]
-        self._connection: Connection | None = connection
+        self._connection: HttpConnection | None = connection
         self._release = release
+        if connection:
+            connection.body_ends_at_close = self.ends_at_close
 
     def readinto(self, buffer: memoryview, /) -> int:
         return self._connection.readinto(buffer) if self._connection else 0
 
     def chunks(self, size: int) -> Iterator[memoryview]:
-        """About `size` bytes at a time, without a copy. Each is valid until the next, or the close."""
-        return self._connection.chunks(size) if self._connection else iter(())
+        """Yield the body, about `size` bytes at a time. A chunk is valid until the next, or until `close`."""
+        while self._connection and (chunk := self._connection.read_chunk(size)):
+            yield chunk
 
     def _read_up_to(self, limit: int) -> bytes:
         data = bytearray()
@@ -74,7 +92,7 @@ class Response:
                     break
         return bytes(data)
 
-    def read(self, limit: int = _MAX_DOCUMENT) -> bytes:
+    def read(self, limit: int = _MAX_DOCUMENT_BYTES) -> bytes:
         """The whole of a small body, such as a listing. Closes the response."""
         data = self._read_up_to(limit + 1)
         if len(data) > limit:
@@ -92,12 +110,13 @@ class Response:
     def error_text(self) -> str:
         """The start of an error's body, or nothing if it cannot be read. Closes the response."""
         try:
-            return self._read_up_to(_MAX_ERROR).decode(errors="replace")
+            return self._read_up_to(_MAX_ERROR_BYTES).decode(errors="replace")
         except Transient:
             return ""
 
     @property
     def length(self) -> int | None:
+        """The Content-Length, if there is a valid one."""
         match = _CONTENT_LENGTH.fullmatch(self.headers.get("content-length", ""))
         return int(match[1]) if match else None
 
@@ -108,7 +127,7 @@ class Response:
 
     @property
     def redirect_note(self) -> str:
-        """For a message about a refusal: the headers that the server which refused was never sent."""
+        """A clause for an error message that names the headers which a redirect dropped, if it did."""
         if not self.dropped_headers:
             return ""
         names = ", ".join(name.title() for name in self.dropped_headers)
@@ -116,7 +135,7 @@ class Response:
 
     @property
     def content_range(self) -> tuple[int, int, int | None] | None:
-        """Start, exclusive end and total size."""
+        """The start, exclusive end and total size that Content-Range states."""
         match = _CONTENT_RANGE.fullmatch(self.headers.get("content-range", ""))
         if not match:
             return None
@@ -135,7 +154,7 @@ class Response:
         if match := _RATE_LIMIT_RESET.search(headers.get("ratelimit", "")):
             return float(match[1])
         if _DELAY.fullmatch(text := headers.get("ratelimit-reset") or headers.get("x-ratelimit-reset", "")):
-            return float(text) - (time.time() if float(text) > _EARLIEST_TIMESTAMP else 0)
+            return float(text) - (time.time() if float(text) > _MIN_TIMESTAMP_SECONDS else 0)
         return None
 
     def close(self) -> None:
@@ -151,14 +170,14 @@ class Response:
 
 
 def failure(response: Response, subject: str, *, detail: str = "", denied_fix: str = "") -> InitializerError:
-    """The error that a reply's status stands for. Closes the response."""
+    """The error that a response's status stands for. Closes the response."""
     response.error_text()
     status = response.status
     if status in (401, 403, 404) and response.dropped_headers:
         detail = f"{detail}; {response.redirect_note}".lstrip("; ")
         denied_fix = f"give the final address, on {origin_of(response.address)}, with credentials for it."
     cause = f"{subject}: HTTP {status}" + (f" ({detail})" if detail else "")
-    # GitHub and others answer 403 when a rate limit is spent.
+    # GitHub and others send 403 when a rate limit is spent.
     limited = status == 403 and response.headers.get("x-ratelimit-remaining") == "0"
     if limited or status in (408, 425, 429) or (status >= 500 and status != 501):
         return Transient(cause, retry_after=response.retry_after)
@@ -172,13 +191,14 @@ def failure(response: Response, subject: str, *, detail: str = "", denied_fix: s
 
 
 def range_header(start: int, end: int | None) -> dict[str, str]:
+    """The header that asks for [start, end), or no header for a whole object."""
     if start == 0 and end is None:
         return {}
     return {"range": f"bytes={start}-{'' if end is None else end - 1}"}
 
 
 def pinned_body(response: Response, entry: Entry, start: int, end: int | None) -> Response:
-    """`response`, if it holds exactly the bytes that `Source.open` was asked for."""
+    """Return `response` if it holds the range that `Source.open` was asked for. Else close it and raise."""
     error: InitializerError | None = None
     if response.status in (404, 410):
         error = changed(entry.key)

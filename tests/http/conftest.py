@@ -4,22 +4,13 @@ import pytest
 
 from initializer import Settings
 from initializer.core.environment import Environment
-from initializer.http import gather
 from initializer.http.client import HttpClient
 from initializer.http.tls import Tls
 
 
-@pytest.fixture(params=["compiled", "interpreted"])
-def either_loop(request, monkeypatch) -> None:
-    if request.param == "compiled":
-        assert gather.compiled(), "gather.c was not compiled: install a C compiler, and run `make -B install`"
-    else:
-        monkeypatch.setattr(gather, "compiled", lambda: None)
-
-
 @pytest.fixture
 def connect() -> Iterator[Callable[..., HttpClient]]:
-    """Makes a transport that sees only the given variables."""
+    """Makes an HTTP client that sees only the given variables."""
     made: list[HttpClient] = []
 
     def make(
@@ -30,5 +21,5 @@ def connect() -> Iterator[Callable[..., HttpClient]]:
         return made[-1]
 
     yield make
-    for transport in made:
-        transport.close()
+    for client in made:
+        client.close()

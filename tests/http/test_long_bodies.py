@@ -1,4 +1,4 @@
-"""A long body arrives whole, through either loop and however it is read."""
+"""A long body arrives whole, however it is read."""
 
 import itertools
 import threading
@@ -7,17 +7,14 @@ import pytest
 
 from initializer.core.errors import Transient
 from initializer.core.retry import Cancelled
-from initializer.http.libcurl import Spool
 from tests.support.certificates import loopback
 from tests.support.samples import MIB, noise
 from tests.support.wire import Scripted, chunk, head
 
-pytestmark = pytest.mark.usefixtures("either_loop")
-
 BODY = noise(5 * MIB) + b"an end"
 SIZED = head(200, {"content-length": len(BODY)})
 CHUNKS = chunk(BODY) + chunk(b"")
-REPLIES = {
+RESPONSES = {
     "sized": [SIZED + BODY],
     "in-pieces": [SIZED, BODY[:300_000], BODY[300_000:-1], BODY[-1:]],
     "more-than-stated": [SIZED + BODY + bytes(MIB)],
@@ -42,34 +39,28 @@ READERS = {
     "small-buffer": lambda response: read_through(response, 100_000),
     "large-buffer": lambda response: read_through(response, 2 * MIB),
     "exact-buffer": lambda response: read_through(response, len(BODY)),
-    "roomy-buffer": lambda response: read_through(response, len(BODY) + 1),
+    "longer-buffer": lambda response: read_through(response, len(BODY) + 1),
 }
 
 
 @pytest.mark.parametrize("read", READERS.values(), ids=READERS)
-@pytest.mark.parametrize("reply", REPLIES.values(), ids=REPLIES)
-def test_every_byte_arrives(connect, reply, read) -> None:
-    with Scripted(lambda _: reply, pause=0.01) as web:
-        transport = connect({"SSL_CERT_FILE": loopback().ca})
+@pytest.mark.parametrize("sent", RESPONSES.values(), ids=RESPONSES)
+def test_every_byte_arrives(connect, sent, read) -> None:
+    with Scripted(lambda _: sent, pause=0.01) as web:
+        client = connect({"SSL_CERT_FILE": loopback().ca})
         for url in (web.url, web.tls_url):
-            with transport.request("GET", url) as response:
+            with client.request("GET", url) as response:
                 assert read(response) == BODY
 
 
-def test_a_body_that_fits_is_not_copied(connect, monkeypatch) -> None:
-    monkeypatch.delattr(Spool, "take_into")
-    headers_seen, memory = threading.Event(), memoryview(bytearray(len(BODY) + 1))
+def test_a_closed_response_yields_nothing_more(connect) -> None:
+    with Scripted(lambda _: [SIZED + BODY]) as web:
+        response = connect().request("GET", web.url)
+        chunks = response.chunks(1000)
+        next(chunks)
+        response.close()
 
-    def reply(_):
-        yield SIZED
-        headers_seen.wait(30)
-        yield BODY
-
-    with Scripted(reply) as web, connect().request("GET", web.url) as response:
-        headers_seen.set()
-        count = response.readinto(memory)
-
-    assert count and memory[:count] == BODY[:count]
+        assert list(chunks) == []
 
 
 def test_what_came_before_a_cut_is_handed_out(connect) -> None:
@@ -82,7 +73,7 @@ def test_what_came_before_a_cut_is_handed_out(connect) -> None:
     assert memory[:filled] == BODY[: 3 * MIB]
 
 
-@pytest.mark.parametrize("read", [READERS["chunks"], READERS["roomy-buffer"]], ids=["chunks", "buffer"])
+@pytest.mark.parametrize("read", [READERS["chunks"], READERS["longer-buffer"]], ids=["chunks", "buffer"])
 @pytest.mark.parametrize("again", [b"", b"x"], ids=["silence", "trickle"])
 def test_a_stall_after_a_fast_start_times_out(connect, again: bytes, read) -> None:
     pieces = itertools.chain([SIZED + BODY[:MIB]], itertools.repeat(again))
@@ -91,9 +82,9 @@ def test_a_stall_after_a_fast_start_times_out(connect, again: bytes, read) -> No
 
 
 @pytest.mark.parametrize("again", [b"", b"x"], ids=["silence", "trickle"])
-def test_closing_the_transport_breaks_a_read(connect, again: bytes) -> None:
-    transport, pieces = connect(read_timeout=3600), itertools.chain([SIZED], itertools.repeat(again))
-    with Scripted(lambda _: pieces, pause=0.03) as web, transport.request("GET", web.url) as response:
-        threading.Timer(0.1, transport.close).start()
+def test_closing_the_client_breaks_a_read(connect, again: bytes) -> None:
+    client, pieces = connect(read_timeout=3600), itertools.chain([SIZED], itertools.repeat(again))
+    with Scripted(lambda _: pieces, pause=0.03) as web, client.request("GET", web.url) as response:
+        threading.Timer(0.1, client.close).start()
         with pytest.raises(Cancelled):
             response.read()

@@ -1,9 +1,12 @@
 """What is sent, and where: targets, methods, redirects, names, proxies and certificates."""
 
+import contextlib
 import logging
 import os
+import resource
 import socket
 import ssl
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -13,6 +16,7 @@ import trustme
 from initializer.core.environment import Environment
 from initializer.core.errors import BadConfig, Denied, Transient
 from initializer.core.retry import Cancelled
+from initializer.http import tls as tls_module
 from initializer.http.proxy import as_botocore_reads
 from initializer.http.tls import NotTls, Tls
 from tests.support.certificates import loopback
@@ -36,10 +40,10 @@ def test_a_signed_target_goes_out_as_given(connect, web, target: str) -> None:
 
 
 def test_one_connection_carries_each_method_with_only_our_headers(connect, web) -> None:
-    transport, form = connect(), b"a\0b" * 500_000
+    client, form = connect(), b"a\0b" * 500_000
     calls = [("POST", form), ("HEAD", None), ("POST", None), ("GET", None), ("PUT", b"x"), ("GET", None)]
 
-    bodies = [transport.request(method, web.url, {"X-Empty": ""}, body).read() for method, body in calls]
+    bodies = [client.request(method, web.url, {"X-Empty": ""}, body).read() for method, body in calls]
 
     assert bodies == [b"body", b"", b"body", b"body", b"body", b"body"]
     assert [(request.method, request.body) for request in web.requests] == [(m, b or b"") for m, b in calls]
@@ -58,10 +62,10 @@ def test_a_redirects_cookie_goes_only_to_its_host_and_only_along_that_chain(conn
     cookie = {"set-cookie": "ticket=1; Path=/; Expires=Fri, 01 Jan 2100 00:00:00 GMT", "location": "/2"}
     web.add(Status(302, cookie), lambda request: request.path == "/1")
     web.add(Status(302, {"location": f"http://other.localhost:{web.port}/3"}), lambda r: r.path == "/2")
-    transport = connect()
+    client = connect()
 
-    transport.request("GET", f"{web.url}/1", {"Cookie": "mine=0"}).read()
-    transport.request("GET", f"{web.url}/4").read()
+    client.request("GET", f"{web.url}/1", {"Cookie": "mine=0"}).read()
+    client.request("GET", f"{web.url}/4").read()
 
     assert [r.headers.get("cookie") for r in web.requests] == ["mine=0", "mine=0; ticket=1", None, None]
 
@@ -72,15 +76,15 @@ def test_a_name_is_looked_up_once_and_again_after_a_failure(connect, web, monkey
         socket, "getaddrinfo", lambda host, *a, **k: asked.append(host) or real("127.0.0.1", *a, **k)
     )
     web.add(Status(200, {"connection": "close"}), times=ALWAYS)
-    transport = connect()
+    client = connect()
 
     with ThreadPoolExecutor(8) as pool:
-        list(pool.map(lambda _: transport.request("GET", f"http://störe.test:{web.port}").read(), range(40)))
+        list(pool.map(lambda _: client.request("GET", f"http://störe.test:{web.port}").read(), range(40)))
     assert asked == ["xn--stre-6qa.test"]
 
     for _ in range(2):
         with pytest.raises(Transient, match="cannot connect"):
-            transport.request("GET", f"http://störe.test:{free_port()}")
+            client.request("GET", f"http://störe.test:{free_port()}")
     assert len(asked) == 2
 
 
@@ -88,24 +92,40 @@ def test_closing_breaks_a_wait_and_leaves_no_descriptor(connect, web) -> None:
     def eventfds() -> int:
         return sum("eventfd" in os.path.realpath(path) for path in Path("/proc/self/fd").iterdir())
 
-    before, transport = eventfds(), connect()
-    transport.request("GET", f"http://localhost:{web.port}").read()
-    web.add(Call(lambda _: transport.close()))
+    before, client = eventfds(), connect()
+    client.request("GET", f"http://localhost:{web.port}").read()
+    web.add(Call(lambda _: client.close()))
     web.add(Stall())
 
     with pytest.raises(Cancelled):
-        transport.request("GET", web.url)
+        client.request("GET", web.url)
     assert eventfds() <= before
+
+
+def test_a_socket_above_the_limit_of_select_is_waited_for(connect, web) -> None:
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.ExitStack() as stack:
+        stack.callback(resource.setrlimit, resource.RLIMIT_NOFILE, limits)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(limits[0], 2048), limits[1]))
+        for _ in range(1024):
+            stack.callback(os.close, os.open(os.devnull, os.O_RDONLY))
+
+        assert connect().request("GET", web.url).read() == b"body"
 
 
 @pytest.mark.parametrize("secure", [False, True], ids=["http", "https"])
 @pytest.mark.parametrize("scheme", ["http", "https"])
-def test_a_proxy_gets_its_login_and_is_named_when_it_refuses(connect, web, scheme: str, secure: bool) -> None:
+def test_a_proxy_gets_its_credential_and_is_named_when_it_refuses(
+    connect, web, scheme: str, secure: bool
+) -> None:
     url, variable = (web.tls_url, "HTTPS_PROXY") if secure else (web.url, "HTTP_PROXY")
     with ForwardProxy("me:can/ary#pw") as gateway:
 
-        def through(login: str) -> bytes:
-            variables = {variable: f"{scheme}://{login}@{gateway.address}", "SSL_CERT_FILE": loopback().ca}
+        def through(credential: str) -> bytes:
+            variables = {
+                variable: f"{scheme}://{credential}@{gateway.address}",
+                "SSL_CERT_FILE": loopback().ca,
+            }
             return connect(variables).request("GET", url).read()
 
         assert through("me:can/ary#pw") == b"body"
@@ -193,6 +213,70 @@ def test_a_client_certificate_is_presented(connect, web, tmp_path: Path) -> None
         send(None)
     with pytest.raises(BadConfig, match="client certificate"):
         send(str(loopback().ca))
+
+
+def serve_with(web: FaultProxy, authority: trustme.CA) -> None:
+    web._tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    authority.issue_cert("localhost").configure_cert(web._tls)
+
+
+def test_an_intermediate_ca_is_trusted_without_its_root(connect, web, tmp_path: Path) -> None:
+    root = trustme.CA()
+    intermediate, sibling = root.create_child_ca(), root.create_child_ca()
+    intermediate.cert_pem.write_to_path(str(tmp_path / "ca.pem"))
+
+    serve_with(web, intermediate)
+    assert connect({"SSL_CERT_FILE": tmp_path / "ca.pem"}).request("GET", web.tls_url).read() == b"body"
+    serve_with(web, sibling)
+    with pytest.raises(Denied, match="certificate"):
+        connect({"SSL_CERT_FILE": tmp_path / "ca.pem"}).request("GET", web.tls_url)
+
+
+@pytest.fixture
+def system_roots(tmp_path: Path, monkeypatch):
+    """Replaces the system's bundle and its hashed directory with ones that hold the given CAs."""
+
+    def forget() -> None:
+        for name in ("_public_roots", "_load_added", "_trust_store", "_bundle"):
+            getattr(tls_module, name).cache_clear()
+
+    def install(in_bundle: list[trustme.CA], in_directory: list[trustme.CA]) -> None:
+        bundle, directory = tmp_path / "cert.pem", tmp_path / "certs"
+        bundle.write_bytes(b"".join(authority.cert_pem.bytes() for authority in in_bundle))
+        directory.mkdir()
+        for number, authority in enumerate(in_directory):
+            authority.cert_pem.write_to_path(str(directory / f"{number}.pem"))
+        subprocess.run(["openssl", "rehash", directory], check=True)
+        paths = ssl.get_default_verify_paths()._replace(
+            openssl_cafile=str(bundle), openssl_capath=str(directory)
+        )
+        monkeypatch.setattr(ssl, "get_default_verify_paths", lambda: paths)
+        forget()
+
+    yield install
+    forget()
+
+
+@pytest.mark.parametrize(
+    ("in_bundle", "in_directory", "in_each_connection"),
+    [("abc", "abc", 1), ("abc", "ab", 1), ("abc", "", 3), ("ab", "abc", 2)],
+    ids=["usual", "longer-bundle-mounted", "no-hashed-directory", "shorter-bundle-mounted"],
+)
+def test_the_systems_bundle_decides_which_roots_are_trusted(
+    connect, web, system_roots, in_bundle: str, in_directory: str, in_each_connection: int
+) -> None:
+    authorities = {name: trustme.CA() for name in "abc"}
+    system_roots([authorities[name] for name in in_bundle], [authorities[name] for name in in_directory])
+    trusted = ""
+
+    for name, authority in authorities.items():
+        serve_with(web, authority)
+        with contextlib.suppress(Denied):
+            connect().request("GET", web.tls_url).read()
+            trusted += name
+
+    assert trusted == in_bundle
+    assert Tls().trust_store().pem.count(b"BEGIN") == in_each_connection
 
 
 def roots_in(tls: Tls) -> set[bytes]:

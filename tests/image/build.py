@@ -1,6 +1,7 @@
 """Builds the Dockerfile with buildah, which needs no daemon, on a base that needs no image registry.
 
 TEST_BASE_IMAGE names a base to pull instead of the debootstrap stand-in; `default` is the Dockerfile's.
+TEST_LIBCURL=system builds pycurl against the base's libcurl.
 """
 
 import json
@@ -55,6 +56,8 @@ class Buildah:
 
     def build(self) -> None:
         options = [f"--build-arg={name}={value}" for name, value in self._base_arguments().items()]
+        if libcurl := os.environ.get("TEST_LIBCURL"):
+            options.append(f"--build-arg=LIBCURL={libcurl}")
         self("build", "--layers=false", "--tag", NAME, *options, tools.ROOT)
 
     def _base_arguments(self) -> dict[str, str]:

@@ -100,9 +100,11 @@ def test_every_data_file_of_the_package_is_there(image):
     assert {"discovery/images.toml"} <= data <= tree(installed).keys()
 
 
-def test_the_compiled_loop_loads(image):
-    program = "from initializer.http.gather import compiled; print(bool(compiled()))"
-    assert image.python(program, user="8888").ok().stdout == "True\n"
+def test_pycurl_uses_the_libcurl_that_the_build_asked_for(image):
+    program = "import pycurl; print(*(line for line in open('/proc/self/maps') if '/libcurl' in line))"
+    mapped = image.python(program, user="8888").ok().stdout
+    assert "/libcurl" in mapped
+    assert ("/opt/venv/" in mapped) == (os.environ.get("TEST_LIBCURL", "bundled") == "bundled")
 
 
 def test_a_pods_python_variables_are_ignored(image, tmp_path):

@@ -46,13 +46,11 @@ def git_url_of(checkout: Path, git: str) -> str:
     return f"git+file://{checkout}"
 
 
-@pytest.mark.parametrize(
-    ("package", "compiler"), [(wheel_of, "cc"), (git_url_of, "cc"), (wheel_of, "no-such-compiler")]
-)
-def test_it_runs_once_installed(
-    bucket: Bucket, checkout: Path, tmp_path: Path, dest: Path, monkeypatch, package, compiler: str
+@pytest.mark.parametrize("package", [wheel_of, git_url_of])
+def test_it_runs_once_installed_with_no_compiler(
+    bucket: Bucket, checkout: Path, tmp_path: Path, dest: Path, monkeypatch, package
 ) -> None:
-    monkeypatch.setenv("CC", compiler)
+    monkeypatch.setenv("CC", "no-such-compiler")
     git = tools.git_program()
     monkeypatch.setenv("PATH", os.path.dirname(git), prepend=os.pathsep)
     venv, pins = tmp_path / "venv", ROOT / "requirements/runtime.txt"
@@ -66,7 +64,7 @@ def test_it_runs_once_installed(
     run("verify", dest, env=env, command=[venv / "bin/python", "-m", "initializer"]).ok()
 
     assert tree(dest) == MODEL
-    assert bool(list(venv.glob("lib/*/site-packages/initializer/http/libgather.so"))) == (compiler == "cc")
+    assert not list(venv.glob("lib/*/site-packages/initializer/**/*.so"))
     assert list(venv.glob("lib/*/site-packages/initializer/py.typed"))
     sources = "; ".join(
         f"import initializer.sources.{name}" for name in ("gcs.source", "azure.blob", "http.source")

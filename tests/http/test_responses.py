@@ -1,7 +1,8 @@
-"""Odd, slow and malformed replies give the body or one clear error."""
+"""Odd, slow and malformed responses give the body or one clear error."""
 
 import contextlib
 import itertools
+import threading
 import time
 
 import pytest
@@ -11,12 +12,12 @@ from hypothesis import strategies as st
 from initializer.core.errors import BadConfig, Transient
 from initializer.core.urls import Url
 from initializer.http.client import redirect_target
-from initializer.http.connection import Head
-from initializer.http.response import Response, failure
+from initializer.http.response import Head, Response, failure
 from tests.support.certificates import loopback
+from tests.support.forward_proxy import ForwardProxy
 from tests.support.proxy import FaultProxy, Reply
 from tests.support.samples import MIB, noise
-from tests.support.wire import Scripted, chunk, head
+from tests.support.wire import Listener, Scripted, chunk, head, reset
 
 OK = b"HTTP/1.1 200 OK\r\n"
 CHUNKED = b"Transfer-Encoding: chunked\r\n"
@@ -27,7 +28,7 @@ WHOLE = {
     "chunked-twice": OK + CHUNKED + CHUNKED + CHUNKS,
     "chunked-twice-on-one-line": OK + b"Transfer-Encoding: chunked, chunked\r\n" + CHUNKS,
     "trailers": OK + CHUNKED + b"\r\n" + chunk(b"body") + b"0\r\nx-late: 1\r\n\r\n",
-    "interim-replies": head(100, {}) + head(102, {}) + head(103, {"content-length": 9}) + SIZED,
+    "interim-responses": head(100, {}) + head(102, {}) + head(103, {"content-length": 9}) + SIZED,
     "length-twice": OK + b"Content-Length: 4\r\nContent-Length: 4\r\n\r\nbody",
     "ends-with-the-connection": b"HTTP/1.0 200 OK\r\n\r\nbody",
     "bare-line-feeds": b"HTTP/1.1 200\nContent-Length: 4\n\nbody",
@@ -42,9 +43,10 @@ BROKEN = {
     "huge-length": head(200, {"content-length": "9" * 5000}) + b"body",
     "negative-length": head(200, {"content-length": -4}) + b"body",
     "endless-headers": OK + b"x-a: b\r\n" * 100_000,
+    "endless-trailers": OK + CHUNKED + b"\r\n" + chunk(b"body") + b"0\r\n" + b"x-a: b\r\n" * 200_000,
 }
 ENDLESS = {
-    "interim-replies": (b"", head(102, {})),
+    "interim-responses": (b"", head(102, {})),
     "headers": (OK, b"x-a: b\r\n"),
     "sized-body": (head(200, {"content-length": 10**6}), b"x"),
     "body-after-a-fast-start": (head(200, {"content-length": 10**6}) + bytes(5000), b"x"),
@@ -54,10 +56,9 @@ ENDLESS = {
 
 
 @pytest.mark.parametrize("secure", [False, True], ids=["http", "https"])
-@pytest.mark.parametrize("reply", WHOLE.values(), ids=WHOLE)
-@pytest.mark.usefixtures("either_loop")
-def test_an_unusual_reply_gives_its_body(connect, reply: bytes, secure: bool) -> None:
-    with Scripted(lambda _: [reply]) as web:
+@pytest.mark.parametrize("sent", WHOLE.values(), ids=WHOLE)
+def test_an_unusual_response_gives_its_body(connect, sent: bytes, secure: bool) -> None:
+    with Scripted(lambda _: [sent]) as web:
         response = connect({"SSL_CERT_FILE": loopback().ca}).request(
             "GET", web.tls_url if secure else web.url
         )
@@ -65,19 +66,53 @@ def test_an_unusual_reply_gives_its_body(connect, reply: bytes, secure: bool) ->
         assert (response.status, response.read()) == (200, b"body")
 
 
-@pytest.mark.parametrize("reply", BROKEN.values(), ids=BROKEN)
-@pytest.mark.usefixtures("either_loop")
-def test_a_broken_reply_is_a_failed_attempt(connect, reply: bytes) -> None:
-    with Scripted(lambda _: [reply]) as web, pytest.raises(Transient) as caught:
+@pytest.mark.parametrize("sent", BROKEN.values(), ids=BROKEN)
+def test_a_broken_response_is_a_failed_attempt(connect, sent: bytes) -> None:
+    with Scripted(lambda _: [sent]) as web, pytest.raises(Transient) as caught:
         connect().request("GET", f"{web.url}/m?sig=it's canary").read()
 
     assert web.address in str(caught.value)
     assert "canary" not in str(caught.value)
 
 
+@pytest.mark.parametrize("proxy_scheme", [None, "http", "https"])
+def test_a_long_unsized_body_may_end_without_closing_tls(connect, proxy_scheme: str | None) -> None:
+    content = noise(2 * MIB + 1)
+    with Scripted(lambda _: [head(200, {}) + content]) as web, ForwardProxy() as gateway:
+        variables = {"HTTPS_PROXY": f"{proxy_scheme}://{gateway.address}"} if proxy_scheme else {}
+        response = connect(variables | {"SSL_CERT_FILE": loopback().ca}).request("GET", web.tls_url)
+
+        assert response.ends_at_close
+        assert response.read() == content
+
+
+@pytest.mark.parametrize("name", ["nothing", "cut-in-the-headers", "cut-in-the-body", "no-last-chunk"])
+def test_any_other_response_that_ends_without_closing_tls_is_cut(connect, name: str) -> None:
+    with Scripted(lambda _: [BROKEN[name]]) as web, pytest.raises(Transient, match="closed early"):
+        connect({"SSL_CERT_FILE": loopback().ca}).request("GET", web.tls_url).read()
+
+
+@pytest.mark.parametrize("secure", [False, True], ids=["http", "https"])
+def test_a_reset_does_not_end_an_unsized_body(connect, secure: bool) -> None:
+    headers_seen = threading.Event()
+
+    class Resetting(Listener):
+        def handle(self, request, client) -> bool:
+            client.sendall(head(200, {}) + b"body")
+            headers_seen.wait(30)
+            reset(client)
+            return False
+
+    with Resetting() as web:
+        url = web.tls_url if secure else web.url
+        response = connect({"SSL_CERT_FILE": loopback().ca}).request("GET", url)
+        headers_seen.set()
+        with pytest.raises(Transient):
+            response.read()
+
+
 @pytest.mark.parametrize(("first", "again"), ENDLESS.values(), ids=ENDLESS)
-@pytest.mark.usefixtures("either_loop")
-def test_a_reply_that_trickles_times_out(connect, first: bytes, again: bytes) -> None:
+def test_a_response_that_trickles_times_out(connect, first: bytes, again: bytes) -> None:
     with (
         Scripted(lambda _: itertools.chain([first], itertools.repeat(again)), pause=0.03) as web,
         pytest.raises(Transient, match="timed out"),
@@ -85,14 +120,12 @@ def test_a_reply_that_trickles_times_out(connect, first: bytes, again: bytes) ->
         connect(read_timeout=0.3).request("GET", web.url).read()
 
 
-@pytest.mark.usefixtures("either_loop")
 def test_an_error_whose_body_trickles_is_still_reported(connect) -> None:
     pieces = itertools.chain([head(503, {"content-length": 10**6})], itertools.repeat(b"x"))
     with Scripted(lambda _: pieces, pause=0.03) as web:
         assert "HTTP 503" in str(failure(connect(read_timeout=0.3).request("GET", web.url), "m"))
 
 
-@pytest.mark.usefixtures("either_loop")
 def test_time_that_the_reader_spends_elsewhere_is_no_stall(connect) -> None:
     content = noise(4 * MIB)
     with FaultProxy(lambda _: Reply(body=content)) as web:
