@@ -1,18 +1,44 @@
 """Builds a tree from extracted members. Links become copies, so none reaches the disk."""
 
 import os
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from itertools import pairwise
 
-from initializer.archives import layers, stale
+from initializer.archives import layers
+from initializer.archives.limits import Tally
 from initializer.archives.links import Link, Links, bad_link
 from initializer.archives.members import Extracted
-from initializer.archives.tally import Tally
 from initializer.core import paths
 from initializer.core.errors import UnsafeContent
 from initializer.core.log import log
 from initializer.fs.directory import Directory
 from initializer.fs.staging import GeneratedFiles, StagedFile, StagedTree
+from initializer.layout.names import directory_of
+from initializer.layout.superseded import superseded
+
+# MERGED: Finds the weights in an archive that an earlier save left behind, and that would hide the later ones.
+
+WEIGHTS = (".safetensors", ".bin", ".safetensors.index.json", ".bin.index.json")
+# Copying or downloading one version, in two forms, can spread its dates over many minutes.
+_MIN_GAP_SECONDS = 6 * 3600
+_MAX_SAVES = 16
+
+
+def stale_weights(dates: Mapping[str, float]) -> set[str]:
+    """`dates` gives each member's time of modification. A date of 0 or less is a tool's placeholder."""
+    by_directory = defaultdict(list)
+    for path in sorted(dates, key=dates.__getitem__):
+        if dates[path] > 0:
+            by_directory[directory_of(path)].append(path)
+    stale: set[str] = set()
+    for paths in by_directory.values():
+        gaps = (dates[later] - dates[earlier] for earlier, later in pairwise(paths))
+        starts = [start for start, gap in enumerate(gaps, 1) if gap >= _MIN_GAP_SECONDS]
+        for start in starts[-_MAX_SAVES:]:
+            stale |= superseded(paths[:start], paths[start:])
+    return stale
 
 
 class Collector:
@@ -40,7 +66,7 @@ class Collector:
                 continue
             if layer:
                 self._directories.update(paths.parents(path))
-            elif path.endswith(stale.WEIGHTS):
+            elif path.endswith(WEIGHTS):
                 self._dates[path] = member.modified
             if file := member.file:
                 self._nodes[path] = replace(
@@ -79,7 +105,7 @@ class Collector:
                 tree.files[final] = replace(file, location=location, member=final)
         # A signature vouches for all of its files as one version.
         if not (tally.settings.signature_key or tally.settings.signature_ca):
-            for path in sorted(stale.stale_weights(self._dates)):
+            for path in sorted(stale_weights(self._dates)):
                 if tree.files.pop(paths.join(directory, path), None):
                     log.warning(
                         "leaving out %s, which would hide the newer weights in %s", path, tally.subject

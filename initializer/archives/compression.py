@@ -9,7 +9,7 @@ import zlib
 from collections.abc import Iterator
 from typing import IO, Protocol, cast
 
-from initializer.archives.archive_file import ArchiveFile
+from initializer.archives.extract import ArchiveFile
 from initializer.fs.files import CHUNK
 from initializer.fs.limits import memory_limit, resident_memory
 

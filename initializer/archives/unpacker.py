@@ -9,11 +9,10 @@ from collections.abc import Collection, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 
-from initializer.archives.archive_file import ArchiveFile, Growth
 from initializer.archives.collector import Collector
-from initializer.archives.extract import TAR_HEADER, discard, extract, is_sequential
+from initializer.archives.extract import TAR_HEADER, ArchiveFile, Growth, discard, extract, is_sequential
+from initializer.archives.limits import Tally
 from initializer.archives.members import Extracted
-from initializer.archives.tally import Tally
 from initializer.core.retry import Cancelled
 from initializer.core.settings import Settings
 from initializer.fs.files import free_space

@@ -15,8 +15,8 @@ from collections.abc import Iterator
 
 from initializer.archives import compression as streams
 from initializer.archives.compression import Damaged, Readable, Stream, WindowTooLarge
+from initializer.archives.limits import Tally
 from initializer.archives.members import MAX_LINK, Member
-from initializer.archives.tally import Tally
 from initializer.fs.files import CHUNK
 
 _UTF8_NAMES = 0x800

@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 
 from initializer import Settings, UnsafeContent
 from initializer.archives.collector import Collector
+from initializer.archives.limits import Tally
 from initializer.archives.members import Extracted
-from initializer.archives.tally import Tally
 from initializer.fs.staging import GeneratedFiles, StagedFile
 from tests.support.command import tree, write_tree
 

@@ -9,14 +9,15 @@ from dataclasses import dataclass, field
 from pickletools import OpcodeInfo, markobject
 from typing import BinaryIO
 
-from initializer.formats.pickles.memory import Memo, Stack
 from initializer.formats.pickles.opcodes import MAX_KEPT, Opcodes, invalid, memo_index
 from initializer.formats.pickles.values import (
     WRAPPER_KEYS,
     ArrayWrapper,
     Dtype,
     Import,
+    Memo,
     Opaque,
+    Stack,
     is_array_wrapper,
     raw_array,
     storage_of,

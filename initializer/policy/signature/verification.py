@@ -1,14 +1,189 @@
 """Checks an OpenSSF Model Signing signature against a staged model."""
 
-from collections.abc import Callable
+import hashlib
+import json
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, BinaryIO, NamedTuple, Protocol
 
 from initializer.core.errors import Mismatch
 from initializer.core.log import log
-from initializer.core.paths import SIGNATURE
-from initializer.policy.signature.bundle import read_bundle
-from initializer.policy.signature.coverage import Files, check_files
-from initializer.policy.signature.signers import TrustedSigners
-from initializer.policy.signature.statement import Statement
+from initializer.core.paths import SIGNATURE, parents
+from initializer.core.text import abbreviate_list
+from initializer.policy.signature.signers import TrustedSigners, read_bundle
+
+# MERGED: What a signer vouches for: the in-toto statement inside a verified envelope.
+
+# The name under which a model that is one file is signed.
+WHOLE_MODEL = "."
+
+_STATEMENT_TYPE = "https://in-toto.io/Statement/v1"
+_PREDICATE_TYPE = "https://model_signing/signature/v1.0"
+_HASHES = ("sha256", "blake2b", "blake3")
+# model-signing 1.0 skips these by default, and does not record that it did.
+_GIT_PATHS = (".git", ".gitattributes", ".github", ".gitignore")
+
+
+class Piece(NamedTuple):
+    """The digest of a file's bytes from `start` to `end`; with no `end`, of the whole file."""
+
+    start: int
+    end: int | None
+    digest: bytes
+
+
+class _Resource(NamedTuple):
+    name: str
+    digest: bytes
+
+
+@dataclass(frozen=True)
+class Statement:
+    hash_name: str
+    sharded: bool
+    pieces: dict[str, list[Piece]]
+    # Files and directories that the signer left out on purpose.
+    ignored: frozenset[str]
+
+    @classmethod
+    def parse(cls, payload: bytes) -> "Statement":
+        try:
+            return cls._from_json(json.loads(payload, object_hook=_compact))
+        except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+            raise _unsupported("its list of files cannot be read") from None
+
+    @classmethod
+    def _from_json(cls, statement: Any) -> "Statement":
+        if (statement["_type"], statement["predicateType"]) != (_STATEMENT_TYPE, _PREDICATE_TYPE):
+            raise _unsupported(f"it is a statement of type {str(statement['predicateType'])[:100]}")
+        serialization, resources = (statement["predicate"][key] for key in ("serialization", "resources"))
+        method, hash_name = serialization["method"], serialization["hash_type"]
+        if method not in ("files", "shards") or hash_name not in _HASHES:
+            raise _unsupported(f"it hashes {method} with {hash_name}")
+        if not resources:
+            raise _unsupported("it lists no files")
+
+        root = hashlib.sha256()
+        pieces: dict[str, list[Piece]] = {}
+        for name, digest in resources:
+            root.update(digest)
+            if method == "shards":
+                path, start, end = name.rsplit(":", 2)
+                pieces.setdefault(path, []).append(Piece(int(start), int(end), digest))
+            else:
+                pieces[name] = [Piece(0, None, digest)]
+        (subject,) = statement["subject"]
+        if subject["digest"]["sha256"] != root.hexdigest():
+            raise _unsupported("its model digest disagrees with its list of files")
+        ignored = frozenset(path.rstrip("/") for path in serialization.get("ignore_paths", _GIT_PATHS))
+        return cls(hash_name, method == "shards", pieces, ignored)
+
+
+def _compact(item: dict[str, Any]) -> object:
+    """Shrinks each resource as it is parsed, since there may be 100,000."""
+    if isinstance(item.get("digest"), str) and isinstance(item.get("name"), str):
+        return _Resource(item["name"], bytes.fromhex(item["digest"]))
+    return item
+
+
+def _unsupported(reason: str) -> Mismatch:
+    return Mismatch(
+        f"the signature is genuine but cannot vouch for a model: {reason}",
+        "sign the model with model-signing 1.x.",
+    )
+
+
+# MERGED: Compares staged files with those that a signature lists.
+
+_CHUNK = 2**20
+
+
+class _File(Protocol):
+    size: int
+    sha256: str
+
+
+class Files(Protocol):
+    """A fetched model. The caller supplies the bytes, which only a sharded or BLAKE signature needs."""
+
+    @property
+    def files(self) -> Mapping[str, _File]: ...
+    def open(self, path: str) -> BinaryIO: ...
+
+
+def check_files(
+    tree: Files, statement: Statement, bundle_sha256: str, wanted: Callable[[str], bool]
+) -> set[str]:
+    """Raise Mismatch, naming each file that is changed, missing or not signed. Return those left out."""
+    present = {
+        path
+        for path, file in tree.files.items()
+        if path in statement.pieces or not (path.endswith(".sig") and file.sha256 == bundle_sha256)
+    }
+    signed = statement.pieces
+    if WHOLE_MODEL in signed:
+        signed = {_sole_file(present): signed[WHOLE_MODEL]}
+
+    unlisted = present - signed.keys()
+    uncovered = {path for path in unlisted if _left_out_by_signer(path, tree, statement)}
+    differences = {
+        "changed": [
+            path for path in signed if path in present and not _matches(tree, path, signed[path], statement)
+        ],
+        "missing": [path for path in signed if path not in present and wanted(path)],
+        "not signed": list(unlisted - uncovered),
+    }
+    if found := [f"{kind}: {abbreviate_list(sorted(paths))}" for kind, paths in differences.items() if paths]:
+        raise Mismatch(
+            f"the model differs from its signature ({'; '.join(found)})",
+            "restore the signed files at the source, or sign the model again.",
+        )
+    if present == unlisted:
+        raise Mismatch("none of the fetched files is signed", "widen the allow and ignore patterns.")
+    if uncovered:
+        log.warning(
+            "not publishing what the signature does not vouch for: %s", abbreviate_list(sorted(uncovered))
+        )
+    return uncovered
+
+
+def _sole_file(present: set[str]) -> str:
+    if len(present) != 1:
+        raise Mismatch(
+            f"the signature is for one file, but the model has {len(present)} ({abbreviate_list(sorted(present))})",
+            "sign the directory; for an archive, sign its unpacked content or set STORAGE_UNPACK=false.",
+        )
+    return next(iter(present))
+
+
+def _left_out_by_signer(path: str, tree: Files, statement: Statement) -> bool:
+    # An empty file has no shards, so a sharded signature cannot list it.
+    if statement.sharded and tree.files[path].size == 0:
+        return True
+    return not statement.ignored.isdisjoint((path, *parents(path)))
+
+
+def _matches(tree: Files, path: str, pieces: list[Piece], statement: Statement) -> bool:
+    staged = tree.files[path]
+    spans = sorted((start, staged.size if end is None else end, digest) for start, end, digest in pieces)
+    # Shards must tile the file, or bytes could be added between or after them.
+    if [start for start, _, _ in spans] + [staged.size] != [0] + [end for _, end, _ in spans]:
+        return False
+    if statement.hash_name == "sha256" and len(spans) == 1:
+        return spans[0][2].hex() == staged.sha256
+    with tree.open(path) as file:
+        return all(_hash(file, end - start, statement.hash_name) == digest for start, end, digest in spans)
+
+
+def _hash(file: BinaryIO, length: int, hash_name: str) -> bytes:
+    if hash_name == "blake3":
+        from blake3 import blake3
+    digest = blake3() if hash_name == "blake3" else hashlib.new(hash_name)
+    while length > 0 and (chunk := file.read(min(length, _CHUNK))):
+        digest.update(chunk)
+        length -= len(chunk)
+    return digest.digest()
+
 
 # A signature is read whole before it is trusted. An entry for one file or shard takes about 250 bytes.
 _BASE_LIMIT = 8 * 2**20

@@ -18,8 +18,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from initializer.core.errors import UnsafeContent
-from initializer.policy.pickles import refuse_pickles
-from initializer.policy.pickles.known import known_imports
+from initializer.policy.pickles import known_imports, refuse_pickles
 from tests.layout.formats.models import SAMPLES, content, opener, sizes
 from tests.layout.samples import dumped, fitted_tree
 from tests.support.samples import noise, tar_of, zip_of

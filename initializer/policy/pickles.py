@@ -1,17 +1,23 @@
-"""Finds the pickles in a file by its content, through compression and inside archives."""
+"""The gate behind --pickles. It reads each pickle's opcodes, and never loads one."""
 
 import contextlib
+import functools
 import posixpath
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping
+from importlib import resources
 from typing import BinaryIO, NamedTuple
 
-from initializer.formats import containers, streams
+from initializer.core.errors import UnsafeContent
+from initializer.core.text import abbreviate_list
+from initializer.formats import Open, containers, streams
 from initializer.formats.kinds import ZIP_SIGNATURE
 from initializer.formats.pickles.machine import Scan, walk
 from initializer.formats.pickles.opcodes import NoPickle
 from initializer.formats.pickles.values import Import
 from initializer.formats.reading import HEAD_SIZE, FormatError, ReadBudget, Unchecked
+
+# MERGED: Finds the pickles in a file by its content, through compression and inside archives.
 
 _PICKLE_NAME = re.compile(
     r"(?!\._).*\.(?:pkl|pickle|joblib|dill)(?:\.(?:z|gz|bz2|xz|lzma|lz4|zst))?", re.IGNORECASE
@@ -119,3 +125,68 @@ def _without_joblib(place: str, file: BinaryIO, first: Scan, budget: ReadBudget)
 
 def _problem(error: Exception) -> str:
     return error.detail if isinstance(error, FormatError) else f"cannot be read to its end ({error})"
+
+
+# MERGED: The names that `--pickles known` admits. known_imports.txt lists each one, since whole modules hold gadgets.
+
+# The same code under the names that older releases, and pickle protocols before 3, give it.
+_RENAMED = {
+    "__builtin__": "builtins",
+    "copy_reg": "copyreg",
+    "numpy.core.multiarray": "numpy._core.multiarray",
+    "numpy.core.numeric": "numpy._core.numeric",
+    "numpy.core._multiarray_umath": "numpy._core._multiarray_umath",
+    "numpy.matrixlib.defmatrix": "numpy",
+    "sklearn.externals.joblib.numpy_pickle": "joblib.numpy_pickle",
+}
+
+
+def is_known(imported: Import) -> bool:
+    # TorchScript's name for the classes that an archive defines. It is not a Python module.
+    if imported.module.partition(".")[0] == "__torch__":
+        return True
+    return Import(_RENAMED.get(imported.module, imported.module), imported.name) in known_imports()
+
+
+@functools.cache
+def known_imports() -> frozenset[Import]:
+    names, module = set(), ""
+    for line in resources.files(__package__).joinpath("known_imports.txt").read_text().splitlines():
+        for word in line.partition("#")[0].split():
+            if word.endswith(":"):
+                module = word.removesuffix(":")
+            else:
+                names.add(Import(module, word))
+    return frozenset(names)
+
+
+_LEAVE_OUT = "leave the file out with STORAGE_IGNORE_PATTERNS if the server does not open it."
+_SAFER = "save the model in a format that holds no code, such as safetensors, ONNX or XGBoost's JSON"
+
+
+def refuse_pickles(
+    sizes: Mapping[str, int], open: Open, mode: str, extra_imports: Collection[str] = ()
+) -> None:
+    """Raise UnsafeContent for the first pickle that `mode` does not admit: "allow", "known" or "none"."""
+    if mode == "allow":
+        return
+    extra = frozenset(extra_imports)
+    for path in sorted(sizes):
+        with open(path) as file:
+            for found in pickles_in(path, sizes[path], file):
+                _judge(found, mode, extra)
+
+
+def _judge(found: Found, mode: str, extra_imports: frozenset[str]) -> None:
+    place = found.place[:400]
+    if mode == "none" and not found.problem:
+        raise UnsafeContent(f"{place} holds a pickle, and --pickles is none", f"{_SAFER}, or {_LEAVE_OUT}")
+    refused = sorted(str(i) for i in found.imports if not is_known(i) and str(i) not in extra_imports)
+    if mode == "known" and refused:
+        raise UnsafeContent(
+            f"{place} holds a pickle that imports {abbreviate_list(refused)}, which --pickles known does not admit",
+            f"add the names that you trust to --pickle-imports (STORAGE_PICKLE_IMPORTS); or {_SAFER}.",
+        )
+    if found.problem:
+        message = f"{place} {found.problem}, so --pickles {mode} cannot tell what loading it would run"
+        raise UnsafeContent(message, f"save it again with its own library, or {_LEAVE_OUT}")
