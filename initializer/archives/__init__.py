@@ -1,1 +1,1 @@
-"""Turns staged archives and layers into staged files."""
+"""Unpacks downloaded archives and image layers into staged files. `formats` has the readers that it uses."""

@@ -1,4 +1,4 @@
-"""Builds a tree from extracted members. Links become copies, so none reaches the disk."""
+"""Builds a tree from extracted members. LinkResolver become copies, so none reaches the disk."""
 
 import os
 from collections import defaultdict
@@ -7,9 +7,9 @@ from dataclasses import replace
 from itertools import pairwise
 
 from initializer.archives import layers
-from initializer.archives.limits import Tally
-from initializer.archives.links import Link, Links, bad_link
-from initializer.archives.members import Extracted
+from initializer.archives.extract import ExtractedMember
+from initializer.archives.limits import UnpackCounter
+from initializer.archives.links import ArchiveLink, LinkResolver, bad_link
 from initializer.core import paths
 from initializer.core.errors import UnsafeContent
 from initializer.core.log import log
@@ -17,8 +17,6 @@ from initializer.fs.directory import Directory
 from initializer.fs.staging import GeneratedFiles, StagedFile, StagedTree
 from initializer.layout.names import directory_of
 from initializer.layout.superseded import superseded
-
-# MERGED: Finds the weights in an archive that an earlier save left behind, and that would hide the later ones.
 
 WEIGHTS = (".safetensors", ".bin", ".safetensors.index.json", ".bin.index.json")
 # Copying or downloading one version, in two forms, can spread its dates over many minutes.
@@ -45,19 +43,21 @@ class Collector:
     """Paths are relative to the source's own destination. A later member replaces an earlier one."""
 
     def __init__(self) -> None:
-        self._nodes: dict[str, StagedFile | Link] = {}
+        self._nodes: dict[str, StagedFile | ArchiveLink] = {}
         self._directories: set[str] = set()
         # Of the weights among the members. An image's layers are often built with no real dates.
         self._dates: dict[str, float] = {}
 
-    def add(self, members: Sequence[Extracted], archive: StagedFile, directory: str, *, layer: bool) -> None:
+    def add(
+        self, members: Sequence[ExtractedMember], archive: StagedFile, directory: str, *, layer: bool
+    ) -> None:
         if layer:
-            is_hidden = layers.hidden_by(members, directory)
+            is_hidden = layers.hidden_by(((m.path, m.kind == "directory") for m in members), directory)
             self._nodes = {path: node for path, node in self._nodes.items() if not is_hidden(path, False)}
             self._directories = {path for path in self._directories if not is_hidden(path, True)}
 
         def placed(name: str) -> str:
-            inside = layers.in_model(name) if layer else name
+            inside = layers.path_in_model(name) if layer else name
             return paths.join(directory, inside) if inside else ""
 
         for member in members:
@@ -83,42 +83,42 @@ class Collector:
             else:
                 log.warning("leaving out %s, which is a device or a pipe", path)
 
-    def finish(self, directory: str, made: GeneratedFiles, tally: Tally) -> StagedTree:
+    def finish(self, directory: str, generated: GeneratedFiles, counter: UnpackCounter) -> StagedTree:
         """The tree, with `directory` before each path."""
         for path in {path.rpartition("/")[0]: path for path in self._nodes}.values():
             if any(parent in self._nodes for parent in paths.parents(path)):
                 raise UnsafeContent(
                     f"{path} lies below a link or a file", "pack the archive again without it."
                 )
-        links = Links(self._nodes, self._directories)
+        links = LinkResolver(self._nodes, self._directories)
         for path in self._nodes:
-            tally.add(links.count(path) - 1, 0)
+            counter.add(members=links.count(path) - 1)
         tree = StagedTree(directories={paths.join(directory, path) for path in self._directories})
         used: set[str] = set()
-        with Directory.open(made.directory) as holder:
+        with Directory.open(generated.directory) as holder:
             for name, file in (found for path in self._nodes for found in links.expand(path)):
                 if (location := file.location) in used:
-                    tally.add(0, file.size)
-                    location = made.second_name(holder, os.path.basename(location))
+                    counter.add(size=file.size)
+                    location = generated.second_name(holder, os.path.basename(location))
                 used.add(location)
-                final = paths.join(directory, paths.clean_path(name, tally.settings.max_depth))
+                final = paths.join(directory, paths.clean_path(name, counter.settings.max_depth))
                 tree.files[final] = replace(file, location=location, member=final)
         # A signature vouches for all of its files as one version.
-        if not (tally.settings.signature_key or tally.settings.signature_ca):
+        if not (counter.settings.signature_key or counter.settings.signature_ca):
             for path in sorted(stale_weights(self._dates)):
                 if tree.files.pop(paths.join(directory, path), None):
                     log.warning(
-                        "leaving out %s, which would hide the newer weights in %s", path, tally.subject
+                        "leaving out %s, which would hide the newer weights in %s", path, counter.subject
                     )
         # Links to directories repeat them, and layers add up.
-        tally.admit_directories([*tree.files, *tree.directories])
+        counter.check_directories([*tree.files, *tree.directories])
         return tree
 
 
-def _link(path: str, target: str, archive: StagedFile, *, layer: bool) -> Link:
-    top = f"/{layers.MODELCAR}"
+def _link(path: str, target: str, archive: StagedFile, *, layer: bool) -> ArchiveLink:
+    top = f"/{layers.MODEL_DIRECTORY}"
     if layer and f"{target}/".startswith(f"{top}/"):
         target = "../" * path.count("/") + "." + target.removeprefix(top)
     if target.startswith("/"):
         raise bad_link(path, archive.key, "points outside the model")
-    return Link(target, archive.key)
+    return ArchiveLink(target, archive.key)

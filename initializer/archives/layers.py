@@ -1,43 +1,54 @@
-"""What an image layer means for the model under /models, and for the layers below it."""
+"""The rules of OCI image layers: which paths belong to the model, and what a layer hides of those below it.
+
+A modelcar image keeps its model in /models. A layer deletes a lower path with a whiteout, an empty file named
+`.wh.NAME`, and empties a lower directory with an opaque whiteout.
+"""
 
 from collections.abc import Callable, Iterable
 
-from initializer.archives.members import Extracted
 from initializer.core import paths
 
-MODELCAR = "models"
-_WHITEOUT = ".wh."
-_OPAQUE = ".wh..wh..opq"
+MODEL_DIRECTORY = "models"
+_WHITEOUT_PREFIX = ".wh."
+_OPAQUE_WHITEOUT = ".wh..wh..opq"
 
 
-def is_about_the_model(path: str) -> bool:
-    return path.partition("/")[0] == MODELCAR or path in (_WHITEOUT + MODELCAR, _OPAQUE)
+def affects_model(path: str) -> bool:
+    """Whether a layer's path lies in /models, or is a whiteout that deletes all of it."""
+    whiteouts = (_WHITEOUT_PREFIX + MODEL_DIRECTORY, _OPAQUE_WHITEOUT)
+    return path.partition("/")[0] == MODEL_DIRECTORY or path in whiteouts
 
 
-def in_model(path: str) -> str | None:
-    """Relative to /models, or None if it lies elsewhere."""
+def path_in_model(path: str) -> str | None:
+    """Return a layer's path relative to /models, or None if it lies elsewhere."""
     top, _, rest = path.partition("/")
-    return rest if top == MODELCAR else None
+    return rest if top == MODEL_DIRECTORY else None
 
 
 def is_whiteout(path: str) -> bool:
-    return path.rpartition("/")[2].startswith(_WHITEOUT)
+    return path.rpartition("/")[2].startswith(_WHITEOUT_PREFIX)
 
 
-def hidden_by(members: Iterable[Extracted], directory: str) -> Callable[[str, bool], bool]:
-    """A test for a lower layer's path, and whether that is a directory. The layer lands under `directory`."""
+def hidden_by(members: Iterable[tuple[str, bool]], directory: str) -> Callable[[str, bool], bool]:
+    """Return a function that tells whether this layer hides a path of the layers below it.
+
+    Each member, like the function's arguments, is a path and whether it is a directory. The layer's /models
+    lands in `directory`.
+    """
     trees, files = set[str](), set[str]()
-    for member in members:
-        path = paths.join(directory, inside := in_model(member.path) or "")
+    for member, is_directory in members:
+        path = paths.join(directory, inside := path_in_model(member) or "")
         parent, _, name = path.rpartition("/")
-        if not is_whiteout(member.path):
+        if not is_whiteout(member):
             # A file replaces a lower directory of its name, and a directory a lower file.
-            (files if member.kind == "directory" or not inside else trees).add(path)
+            (files if is_directory or not inside else trees).add(path)
             files.update(paths.parents(path))
-        elif inside:
-            trees.add(parent if name == _OPAQUE else paths.join(parent, name[len(_WHITEOUT) :]))
-        else:
+        elif not inside:
             trees.add("")
+        elif name == _OPAQUE_WHITEOUT:
+            trees.add(parent)
+        else:
+            trees.add(paths.join(parent, name.removeprefix(_WHITEOUT_PREFIX)))
 
     def is_hidden(path: str, is_directory: bool) -> bool:
         return (path in files and not is_directory) or not trees.isdisjoint(("", path, *paths.parents(path)))

@@ -12,14 +12,14 @@ from initializer.fs.staging import StagedFile
 _MAX_LINK_STEPS = 40
 
 
-class Link(NamedTuple):
+class ArchiveLink(NamedTuple):
     target: str
     # The key of the archive that holds it.
     archive: str | None
 
 
-class Links:
-    def __init__(self, nodes: Mapping[str, StagedFile | Link], directories: set[str]) -> None:
+class LinkResolver:
+    def __init__(self, nodes: Mapping[str, StagedFile | ArchiveLink], directories: set[str]) -> None:
         self._nodes = nodes
         self._directories = directories
         self._ordered = sorted(nodes)
@@ -28,7 +28,7 @@ class Links:
 
     def count(self, path: str, depth: int = 0) -> int:
         """How many names `expand` would visit. Links to directories of links multiply, so this comes first."""
-        if not isinstance(link := self._nodes[path], Link):
+        if not isinstance(link := self._nodes[path], ArchiveLink):
             return 1
         target = self._resolve(path, link, 0)
         if depth > _MAX_LINK_STEPS or not target or f"{path}/".startswith(f"{target}/"):
@@ -44,7 +44,7 @@ class Links:
         pending = [(path, path)]
         while pending:
             name, path = pending.pop()
-            if isinstance(node := self._nodes[path], Link):
+            if isinstance(node := self._nodes[path], ArchiveLink):
                 target = self._targets[path]
                 pending += ((name + inner[len(target) :], inner) for inner in self._below(target))
             else:
@@ -57,7 +57,7 @@ class Links:
         start, end = (bisect.bisect_left(self._ordered, target + mark) for mark in "/0")
         return self._ordered[start:end]
 
-    def _resolve(self, path: str, link: Link, depth: int) -> str:
+    def _resolve(self, path: str, link: ArchiveLink, depth: int) -> str:
         """As the kernel would, one name at a time, so that `a/..` through a link cannot mislead."""
         if path in self._targets:
             return self._targets[path]
@@ -70,7 +70,7 @@ class Links:
                     raise bad_link(path, link.archive, "points outside the model")
                 here = here.rpartition("/")[0]
             elif part not in ("", ".") and isinstance(
-                node := self._nodes.get(here := paths.join(here, part)), Link
+                node := self._nodes.get(here := paths.join(here, part)), ArchiveLink
             ):
                 here = self._resolve(here, node, depth + 1)
         self._targets[path] = here

@@ -10,9 +10,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 from initializer.archives.collector import Collector
-from initializer.archives.extract import TAR_HEADER, ArchiveFile, Growth, discard, extract, is_sequential
-from initializer.archives.limits import Tally
-from initializer.archives.members import Extracted
+from initializer.archives.extract import ArchiveFile, ArchiveProgress, ExtractedMember, discard, extract
+from initializer.archives.limits import UnpackCounter
 from initializer.core.retry import Cancelled
 from initializer.core.settings import Settings
 from initializer.fs.files import free_space
@@ -26,26 +25,26 @@ _ROOM_TO_KEEP_ARCHIVES = 2
 
 
 @dataclass
-class _Job:
+class _UnpackJob:
     item: Item
-    growth: Growth
+    progress: ArchiveProgress
     consume: bool
     # Counts from what the source's earlier jobs have unpacked.
-    tally: Tally | None = None
+    counter: UnpackCounter | None = None
     # Gives None if the archive cannot be read in one pass.
-    outcome: Future[list[Extracted] | None] = field(default_factory=Future)
+    outcome: Future[list[ExtractedMember] | None] = field(default_factory=Future)
 
 
 class Unpacker:
-    def __init__(self, area: WorkArea, made: GeneratedFiles, settings: Settings) -> None:
+    def __init__(self, area: WorkArea, generated: GeneratedFiles, settings: Settings) -> None:
         self._area = area
-        self._made = made
+        self._generated = generated
         self._settings = settings
         # One thread, so that one decoder's memory is in use at a time.
         self._worker = ThreadPoolExecutor(1)
         self._guard = threading.Lock()
         # By item name.
-        self._jobs: dict[str, _Job] = {}
+        self._jobs: dict[str, _UnpackJob] = {}
         self._to_follow: set[str] = set()
         self._tight = False
         # The items whose downloads were freed as they were read, and so cannot be unpacked again.
@@ -69,54 +68,54 @@ class Unpacker:
         with self._guard:
             if job := self._jobs.get(item.name):
                 if size:
-                    job.growth.reach(size)
+                    job.progress.advance_to(size)
                 else:
                     self._abandon(item.name)
             elif size and item.name in self._to_follow:
                 self._to_follow.remove(item.name)
-                self._start(_Job(item, Growth(item.entry.size or 0, size), self._tight))
+                self._start(_UnpackJob(item, ArchiveProgress(item.entry.size or 0, size), self._tight))
 
-    def _start(self, job: _Job) -> None:
+    def _start(self, job: _UnpackJob) -> None:
         self._jobs[job.item.name] = job
         try:
             job.outcome = self._worker.submit(self._follow, job)
         except RuntimeError:  # There is no thread to spare.
             self._abandon(job.item.name)
 
-    def _follow(self, job: _Job) -> list[Extracted] | None:
-        with ArchiveFile(self._area.location(job.item.name), job.growth, consume=job.consume) as raw:
-            return self._extract(job, raw, "") if is_sequential(raw.head(TAR_HEADER)) else None
+    def _follow(self, job: _UnpackJob) -> list[ExtractedMember] | None:
+        with ArchiveFile(self._area.location(job.item.name), job.progress, consume=job.consume) as raw:
+            return self._extract(job, raw, "") if raw.is_sequential() else None
 
-    def _extract(self, job: _Job, raw: ArchiveFile, inside: str) -> list[Extracted]:
-        job.tally = self._tally(job.item, None if job.consume else self._made.directory)
+    def _extract(self, job: _UnpackJob, raw: ArchiveFile, inside: str) -> list[ExtractedMember]:
+        job.counter = self._tally(job.item, None if job.consume else self._generated.directory)
         if job.consume:
             self.consumed.add(job.item.name)
-        if job.growth.abandoned:
+        if job.progress.abandoned:
             raise Cancelled
-        return extract(job.item, raw, inside, self._made, job.tally)
+        return extract(job.item, raw, inside, self._generated, job.counter)
 
-    def _tally(self, item: Item, directory: str | None) -> Tally:
+    def _tally(self, item: Item, directory: str | None) -> UnpackCounter:
         """The limits are on a source's archives together."""
         earlier = [
-            job.tally for job in list(self._jobs.values()) if job.tally and job.item.index == item.index
+            job.counter for job in list(self._jobs.values()) if job.counter and job.item.index == item.index
         ]
         members, size = (
             max((t.members for t in earlier), default=0),
             max((t.size for t in earlier), default=0),
         )
-        return Tally(self._settings, item.entry.key, directory, members, size)
+        return UnpackCounter(self._settings, item.entry.key, directory, members, size)
 
     def _abandon(self, name: str) -> None:
         job = self._jobs.pop(name)
-        job.growth.abandon()
-        if job.tally:
-            job.tally.cancelled = True
+        job.progress.abandon()
+        if job.counter:
+            job.counter.cancelled = True
         job.outcome.add_done_callback(lambda done: discard(() if done.exception() else done.result() or ()))
 
     def unpack_all(self, packed: Sequence[tuple[Item, StagedFile]], directory: str) -> StagedTree:
         """Every download is over and verified. `directory` is the source's destination, relative to the root."""
         for job in self._jobs.values():
-            job.growth.reach(job.growth.size)
+            job.progress.advance_to(job.progress.size)
         for job in self._jobs.values():
             job.outcome.exception()
         collector, tight = Collector(), self._is_tight(sum(file.size for _, file in packed), 0)
@@ -125,25 +124,25 @@ class Unpacker:
             members = self._members(item, file, inside, tight)
             layer = item.entry.encoding == "layer"
             collector.add(members, file, "" if item.archive_name else inside, layer=layer)
-        tally = self._tally(packed[-1][0], None)
+        counter = self._tally(packed[-1][0], None)
         for item, _ in packed:
             self._jobs.pop(item.name, None)
-        return collector.finish(directory, self._made, tally)
+        return collector.finish(directory, self._generated, counter)
 
-    def _members(self, item: Item, file: StagedFile, inside: str, tight: bool) -> list[Extracted]:
+    def _members(self, item: Item, file: StagedFile, inside: str, tight: bool) -> list[ExtractedMember]:
         if (job := self._jobs.get(item.name)) and (members := job.outcome.result()) is not None:
             return members
-        growth = Growth(file.size, file.size)
-        with ArchiveFile(file.location, growth) as raw:
-            consume = tight and not file.link and is_sequential(raw.head(TAR_HEADER))
-        job = _Job(item, growth, consume)
-        with ArchiveFile(file.location, growth, consume=consume) as raw:
+        progress = ArchiveProgress(file.size, file.size)
+        with ArchiveFile(file.location, progress) as raw:
+            consume = tight and not file.link and raw.is_sequential()
+        job = _UnpackJob(item, progress, consume)
+        with ArchiveFile(file.location, progress, consume=consume) as raw:
             job.outcome.set_result(members := self._extract(job, raw, inside))
         self._jobs[item.name] = job
         return members
 
     def _is_tight(self, archives: int, to_come: int) -> bool:
-        free = free_space(self._made.directory)
+        free = free_space(self._generated.directory)
         return free is not None and free - to_come < _ROOM_TO_KEEP_ARCHIVES * archives
 
     def close(self) -> None:

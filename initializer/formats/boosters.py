@@ -7,19 +7,26 @@ from initializer.formats import json_text
 from initializer.formats.kinds import LEGACY_XGBOOST
 from initializer.formats.reading import (
     FormatError,
-    OtherKind,
     Reader,
     Unchecked,
+    WrongFormat,
     cut_short,
     damaged,
     refuse_byte_order_mark,
 )
 
-# MERGED: LightGBM's text model. Its header gives each tree's size in bytes, so a change of line ends breaks it.
-
 _MAX_HEADER = 8 * 2**20
 _TAIL = 64 * 1024
 _FIRST_TREE = re.compile(rb"^(?:Tree=|end of trees)", re.MULTILINE)
+
+# The width in bytes of each of UBJSON's fixed types.
+_INTEGERS = {b"i": 1, b"U": 1, b"I": 2, b"l": 4, b"L": 8}
+_WIDTHS = _INTEGERS | {b"d": 4, b"D": 8, b"C": 1, b"Z": 0, b"T": 0, b"F": 0, b"N": 0}
+_DEEPEST = 64
+# The sizes of the binary form's records.
+_LEARNER, _FOREST, _TREE, _NODE = 136, 160, 148, 36
+# Where the learner's record says whether attributes follow the trees.
+_ATTRIBUTES_FLAG = 12
 
 
 def with_unix_line_ends(content: bytes) -> bytes:
@@ -29,7 +36,7 @@ def with_unix_line_ends(content: bytes) -> bytes:
 def read_lightgbm(reader: Reader) -> None:
     refuse_byte_order_mark(reader.head)
     if not re.search(rb"^(?:tree\s*$|num_class=)", reader.head, re.MULTILINE):
-        raise OtherKind
+        raise WrongFormat
     header = _header(reader)
     # Without tree_sizes, LightGBM reads line by line and takes either line end.
     if sizes := re.search(rb"^tree_sizes=([\d ]+)", header, re.MULTILINE):
@@ -68,7 +75,7 @@ def _check_trees(reader: Reader, header: bytes, sizes: list[int]) -> None:
     if not sizes:
         return
     # Each tree ends with blank lines, which LightGBM does not need.
-    reader.need(len(header) + sum(sizes) - 3)
+    reader.require_size(len(header) + sum(sizes) - 3)
     reader.seek(len(header) + sum(sizes[:-1]))
     if reader.take(min(5, reader.size - reader.position)) == b"Tree=":
         return
@@ -80,29 +87,19 @@ def _check_trees(reader: Reader, header: bytes, sizes: list[int]) -> None:
     raise damaged("its trees are not where tree_sizes says")
 
 
-# The width in bytes of each of UBJSON's fixed types.
-_INTEGERS = {b"i": 1, b"U": 1, b"I": 2, b"l": 4, b"L": 8}
-_WIDTHS = _INTEGERS | {b"d": 4, b"D": 8, b"C": 1, b"Z": 0, b"T": 0, b"F": 0, b"N": 0}
-_DEEPEST = 64
-# The sizes of the binary form's records.
-_LEARNER, _FOREST, _TREE, _NODE = 136, 160, 148, 36
-# Where the learner's record says whether attributes follow the trees.
-_ATTRIBUTES_FLAG = 12
-
-
 def read_xgboost(reader: Reader) -> None:
     """XGBoost ignores whatever follows a booster, in each form."""
     if re.match(rb'\s*\{\s*(?:["}]|$)', reader.head):
         booster = json_text.value_of(reader, may_continue=True)
         if booster is not None and "learner" not in booster and "Model" not in booster:
-            raise OtherKind
+            raise WrongFormat
     elif re.match(rb"\{[iUIlL]", reader.head):
         _skip_value(reader, reader.take(1), 0)
     elif re.match(LEGACY_XGBOOST, reader.head, re.DOTALL):
         _skip_binary_form(reader)
     else:
         refuse_byte_order_mark(reader.head)
-        raise OtherKind
+        raise WrongFormat
 
 
 def _length(reader: Reader, marker: bytes) -> int:
@@ -166,3 +163,12 @@ def _skip_binary_form(reader: Reader) -> None:
         for _ in range(2 * reader.number(8)):
             reader.budget.step()
             reader.skip(reader.number(8))
+
+
+def read_catboost(reader: Reader) -> None:
+    """The length covers the trees. Tables for categorical features follow them, and state none."""
+    if not reader.head.startswith(b"CBM1"):
+        raise WrongFormat
+    reader.skip(4)
+    length = reader.number(4)
+    reader.skip(reader.number(8) if length == 0xFFFFFFFF else length)

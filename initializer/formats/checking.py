@@ -11,14 +11,14 @@ from initializer.core.text import abbreviate_list
 from initializer.formats.kinds import UNKNOWN, kind_by_content, stand_in
 from initializer.formats.reading import (
     UPLOAD_AGAIN,
+    FileReference,
     FormatError,
     Missing,
     Open,
-    OtherKind,
     Reader,
-    Reference,
     Severity,
     Unchecked,
+    WrongFormat,
 )
 
 
@@ -39,8 +39,8 @@ _FORMATS = {
     "tflite": _Format("tensorflow.read_tflite", "the TFLite converter"),
     "pytorch": _Format("torch.read", "torch.save(model.state_dict(), ...)"),
     "torchscript": _Format("torch.read_torchscript", "torch.jit.save"),
-    "keras": _Format("containers.read_keras", "Keras's model.save"),
-    "skops": _Format("containers.read_skops", "skops.io.dump"),
+    "keras": _Format("keras.read_keras", "Keras's model.save"),
+    "skops": _Format("zip.read_skops", "skops.io.dump"),
     "torchserve": _Format("model_archive.read", "torch-model-archiver"),
     "hdf5": _Format("keras.read_hdf5", "Keras's model.save"),
     "catboost": _Format("keras.read_catboost", "CatBoost's save_model"),
@@ -81,8 +81,8 @@ def check(path: str, sizes: Mapping[str, int], open: Open, *kinds: str) -> Check
             if target not in sizes or target in opened:
                 continue
             opened[target] = None
-            if sizes[target] < reference.least_size:
-                findings.append(_too_short(target, sizes[target], open, current, reference.least_size))
+            if sizes[target] < reference.min_size:
+                findings.append(_too_short(target, sizes[target], open, current, reference.min_size))
             elif reference.severity == "error":
                 queue.append((target, [reference.kind] if reference.kind else []))
     if queue:
@@ -98,8 +98,8 @@ def references(path: str, size: int, open: Open, kind: str) -> tuple[str, ...]:
 
 def _read(
     path: str, size: int, open: Open, kinds: Sequence[str], *, may_be_empty: bool = False
-) -> tuple[list[Reference], Finding | None]:
-    named: list[Reference] = []
+) -> tuple[list[FileReference], Finding | None]:
+    named: list[FileReference] = []
     try:
         with open(path) as file:
             # Only now, since a plan gives the size 0 to a file whose size the store does not tell.
@@ -121,7 +121,7 @@ def _read(
     return named, None
 
 
-def _read_as(reader: Reader, kinds: Sequence[str]) -> Iterator[Reference]:
+def _read_as(reader: Reader, kinds: Sequence[str]) -> Iterator[FileReference]:
     _refuse_stand_in(reader)
     if not kinds:
         return
@@ -135,10 +135,10 @@ def _read_as(reader: Reader, kinds: Sequence[str]) -> Iterator[Reference]:
             reader.seek(0)
             yield from getattr(importlib.import_module(f"{__package__}.{module}"), name)(reader) or ()
         elif foreign:
-            raise OtherKind
+            raise WrongFormat
     except FormatError as fault:
         related = kind in ("json", "shard-index") or {kind, actual} == {"pytorch", "torchscript"}
-        if not isinstance(fault, OtherKind) and (related or not foreign):
+        if not isinstance(fault, WrongFormat) and (related or not foreign):
             raise
         state = f"is in the {actual} format" if foreign else fault.detail
         fix = f"save the model with {writer}, or choose the server for its format."
@@ -154,7 +154,7 @@ def _refuse_stand_in(reader: Reader) -> None:
         raise FormatError(code, "is an HTML or XML page, not a model", fix)
 
 
-def _resolve(path: str, reference: Reference) -> str:
+def _resolve(path: str, reference: FileReference) -> str:
     name = reference.name
     return (
         ".." + name
@@ -164,7 +164,7 @@ def _resolve(path: str, reference: Reference) -> str:
 
 
 def _missing(
-    path: str, targets: Sequence[tuple[str, Reference]], sizes: Mapping[str, int]
+    path: str, targets: Sequence[tuple[str, FileReference]], sizes: Mapping[str, int]
 ) -> Iterator[Finding]:
     groups: dict[tuple[str, Severity], dict[str, str]] = {}
     for target, reference in targets:

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from typing import Literal
 
-from initializer.formats.reading import OtherKind, Reader, Reference, Unchecked, damaged
+from initializer.formats.reading import FileReference, Reader, Unchecked, WrongFormat, damaged
 
 _STRING, _ARRAY = 8, 9
 # The width in bytes of each other type of metadata value.
@@ -51,9 +51,9 @@ _MAX_PARTS = 1000
 _DEEPEST = 16
 
 
-def read(reader: Reader) -> Iterator[Reference]:
+def read(reader: Reader) -> Iterator[FileReference]:
     if not b"GGUF".startswith(reader.head[:4]):
-        raise OtherKind
+        raise WrongFormat
     reader.skip(4)
     header = _Header(reader, "big" if reader.head[4:6] == b"\0\0" else "little")
     if (version := header.number(4)) not in (2, 3):
@@ -65,15 +65,15 @@ def read(reader: Reader) -> Iterator[Reference]:
         raise damaged("its alignment is zero")
     length = max((header.tensor_end() for _ in range(tensors)), default=0)
     if length:
-        reader.need(reader.position + -reader.position % alignment + length)
+        reader.require_size(reader.position + -reader.position % alignment + length)
 
 
-def _parts(path: str, count: int) -> Iterator[Reference]:
+def _parts(path: str, count: int) -> Iterator[FileReference]:
     """llama.cpp finds the other parts by name."""
     match = re.fullmatch(r"(.*)-\d{5}-of-\d{5}\.gguf", posixpath.basename(path))
     if match and 1 < count <= _MAX_PARTS:
         for number in range(1, count + 1):
-            yield Reference(
+            yield FileReference(
                 f"{match[1]}-{number:05}-of-{count:05}.gguf", "gguf", code_if_missing="missing-shard"
             )
 
@@ -117,7 +117,7 @@ class _Header:
         reader, order = self._reader, self._order
         while count:
             start, before = reader.position, count
-            reader.need(start + 8 * count)
+            reader.require_size(start + 8 * count)
             block, offset = reader.take(min(8 * count, 2**16)), 0
             while count and offset + 8 <= len(block):
                 offset += 8 + int.from_bytes(block[offset : offset + 8], order)

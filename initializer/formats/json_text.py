@@ -8,11 +8,11 @@ from typing import Any
 
 from initializer.formats.kinds import kind_by_name
 from initializer.formats.reading import (
+    FileReference,
     FormatError,
-    OtherKind,
     Reader,
-    Reference,
     Unchecked,
+    WrongFormat,
     cut_short,
     damaged,
     refuse_byte_order_mark,
@@ -23,6 +23,9 @@ MAX_PARSED = 2**20
 _MAX_SCANNED = 128 * 2**20
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
 _DEPTH_CHANGE = {ord("["): 1, ord("{"): 1, ord("]"): -1, ord("}"): -1}
+
+_STRING_VALUE = re.compile(rb'"\s*:\s*("[^"\\]{0,500}+(?:\\.[^"\\]{0,500}+){0,50}+")')
+_MAX_SHARDS = 50_000
 
 
 def read(reader: Reader) -> None:
@@ -35,7 +38,7 @@ def value_of(reader: Reader, *, may_continue: bool = False) -> Any:
     """None if the text is too long to parse. `may_continue` allows other bytes after the value."""
     refuse_byte_order_mark(reader.head)
     if not re.match(rb'\s*(?:[-\d"\[{]|true|false|null|$)', reader.head) or _is_binary(reader.head):
-        raise OtherKind
+        raise WrongFormat
     if reader.size > MAX_PARSED:
         _follow_brackets(reader, may_continue=may_continue)
         return None
@@ -90,13 +93,7 @@ def _too_long() -> FormatError:
     return FormatError("too-long", "has more text after the end of its JSON")
 
 
-# MERGED: The JSON index of a sharded checkpoint, whose weight_map gives each tensor's file.
-
-_STRING_VALUE = re.compile(rb'"\s*:\s*("[^"\\]{0,500}+(?:\\.[^"\\]{0,500}+){0,50}+")')
-_MAX_SHARDS = 50_000
-
-
-def read_shard_index(reader: Reader) -> Iterator[Reference]:
+def read_shard_index(reader: Reader) -> Iterator[FileReference]:
     index = value_of(reader)
     if reader.size > MAX_PARSED:
         names = _search(reader)
@@ -106,7 +103,7 @@ def read_shard_index(reader: Reader) -> Iterator[Reference]:
         raise damaged("it has no weight_map")
     for name in sorted(names):
         kind = "pytorch" if name.endswith(".bin") else kind_by_name(name)
-        yield Reference(name, kind, code_if_missing="missing-shard")
+        yield FileReference(name, kind, code_if_missing="missing-shard")
 
 
 def _search(reader: Reader) -> Collection[str]:

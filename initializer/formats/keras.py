@@ -1,10 +1,17 @@
 """Formats whose header states their length: HDF5 and CatBoost."""
 
-from initializer.formats.reading import OtherKind, Reader, Unchecked
+from initializer.formats.reading import Reader, Unchecked, WrongFormat
+from initializer.formats.zip import open_model_zip
 
 _HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
 # By the superblock's version: where it gives the width of an address, and where its addresses start.
 _SUPERBLOCKS = {0: (13, 24), 1: (13, 28), 2: (9, 12), 3: (9, 12)}
+
+
+def read_keras(reader: Reader) -> None:
+    names = open_model_zip(reader).names
+    if "config.json" not in names or not any(name.startswith("model.weights.") for name in names):
+        raise WrongFormat
 
 
 def read_hdf5(reader: Reader) -> None:
@@ -12,7 +19,7 @@ def read_hdf5(reader: Reader) -> None:
     start = 0
     while reader.take(min(8, reader.size - start)) != _HDF5_SIGNATURE:
         if (start := max(512, 2 * start)) >= reader.size:
-            raise OtherKind
+            raise WrongFormat
         reader.seek(start)
     if not (superblock := _SUPERBLOCKS.get(reader.number(1))):
         raise Unchecked("its HDF5 superblock is of a newer version")
@@ -20,13 +27,4 @@ def read_hdf5(reader: Reader) -> None:
     width = reader.number(1)
     # The third address is the end of the file.
     reader.seek(start + superblock[1] + 2 * width)
-    reader.need(reader.number(min(width, 8)))
-
-
-def read_catboost(reader: Reader) -> None:
-    """The length covers the trees. Tables for categorical features follow them, and state none."""
-    if not reader.head.startswith(b"CBM1"):
-        raise OtherKind
-    reader.skip(4)
-    length = reader.number(4)
-    reader.skip(reader.number(8) if length == 0xFFFFFFFF else length)
+    reader.require_size(reader.number(min(width, 8)))

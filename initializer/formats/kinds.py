@@ -3,13 +3,13 @@
 import posixpath
 import re
 
+from initializer.formats.compression import compression_of, decompressed_head
 from initializer.formats.reading import Open, Reader, Unchecked
-from initializer.formats.streams import compression_of, inflated_head
 
 UNKNOWN = "unknown"
 ZIP_SIGNATURE = b"PK\x03\x04"
 # A zip ends with a record of 22 bytes and a comment of up to 64 KiB.
-ZIP_TAIL = 22 + 2**16
+ZIP_TAIL_BYTES = 22 + 2**16
 LEGACY_TORCH = rb"\x80[\x02-\x05](?:\x95.{8})?\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19"
 # A header of 136 bytes, then the objective's name and the booster's.
 LEGACY_XGBOOST = rb"binf|.{136,200}\x00{7}(?:gbtree|gblinear|dart)"
@@ -78,17 +78,21 @@ def kind_by_content(reader: Reader) -> str:
         return UNKNOWN
     if head.startswith(ZIP_SIGNATURE):
         # The first and last members' names are enough, and a whole directory can be of any size.
-        names = head + reader.tail(ZIP_TAIL)
+        names = head + reader.tail(ZIP_TAIL_BYTES)
         found = (kind for kind, member in _ZIP_MEMBERS if member in names)
         return named if named == "torchserve" else next(found, named if named in _ZIPPED else UNKNOWN)
     if kind := next((kind for kind, pattern in _SIGNATURES if re.match(pattern, head, re.DOTALL)), None):
         return kind
     if compression := compression_of(head):
         # joblib is the only loader that reads through compression.
-        inside = inflated_head(reader.file, compression, reader.budget)
+        inside = decompressed_head(reader.file, compression, reader.budget)
         holds_pickle = named == "pickle" if inside is None else re.match(_PICKLE, inside)
         return "pickle" if holds_pickle else UNKNOWN
     return named if named in _WITHOUT_SIGNATURE else UNKNOWN
+
+
+def has_tar_magic(head: bytes) -> bool:
+    return head[257:262] == b"ustar"
 
 
 def stand_in(head: bytes) -> str | None:

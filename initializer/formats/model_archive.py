@@ -4,9 +4,11 @@ import json
 from collections.abc import Container
 
 from initializer.core.text import abbreviate_list
-from initializer.formats import containers, streams
-from initializer.formats.kinds import ZIP_TAIL
-from initializer.formats.reading import FormatError, OtherKind, Reader
+from initializer.formats import tar
+from initializer.formats.compression import compression_of, open_decompressed
+from initializer.formats.kinds import ZIP_TAIL_BYTES
+from initializer.formats.reading import FormatError, Reader, WrongFormat
+from initializer.formats.zip import DIRECTORY_ENTRY_SIGNATURE, open_model_zip
 
 MANIFEST = "MAR-INF/MANIFEST.json"
 _MAX_MANIFEST = 2**20
@@ -18,7 +20,7 @@ _MAKE_AGAIN = (
 
 def read(reader: Reader) -> None:
     """TorchServe goes by the name: whatever is not a .mar is a .tar.gz."""
-    is_tar = streams.compression_of(reader.head) == "gzip" and not reader.path.endswith(".mar")
+    is_tar = compression_of(reader.head) == "gzip" and not reader.path.endswith(".mar")
     manifest, members = _read_tar(reader) if is_tar else _read_zip(reader)
     files_named_by(manifest, members)
 
@@ -53,25 +55,25 @@ def files_named_by(manifest: bytes | None, members: Container[str]) -> list[str]
 
 def _read_zip(reader: Reader) -> tuple[bytes | None, set[str]]:
     try:
-        archive = containers.whole_zip(reader)
+        archive = open_model_zip(reader)
     except FormatError as fault:
         # Java reads the members in order, and never needs the directory that follows them.
-        if fault.code == "truncated" and b"PK\x01\x02" in reader.tail(ZIP_TAIL):
+        if fault.code == "truncated" and DIRECTORY_ENTRY_SIGNATURE in reader.tail(ZIP_TAIL_BYTES):
             fault.severity = "warning"
         raise
-    names = {name.removeprefix("./").rstrip("/"): name for name in archive.namelist()}
-    if MANIFEST not in names:
-        return None, set(names)
-    with containers.open_member(archive, archive.getinfo(names[MANIFEST]), reader.budget) as file:
-        return file.read(_MAX_MANIFEST), set(names)
+    infos = {info.filename.removeprefix("./").rstrip("/"): info for info in archive.infos}
+    if MANIFEST not in infos:
+        return None, set(infos)
+    with archive.open(infos[MANIFEST], reader.budget) as file:
+        return file.read(_MAX_MANIFEST), set(infos)
 
 
 def _read_tar(reader: Reader) -> tuple[bytes | None, set[str]]:
-    content = streams.inflated(reader.file, "gzip", reader.budget)
-    if not containers.is_tar(content.read(512)):
-        raise OtherKind
+    content = open_decompressed(reader.file, "gzip", reader.budget)
+    if not tar.is_tar(content.read(tar.BLOCK_BYTES)):
+        raise WrongFormat
     manifest, names = None, set()
-    for path, file in containers.tar_files(content, reader.budget):
+    for path, file in tar.tar_files(content, reader.budget):
         # TorchServe drops the first part of each path.
         names.add(name := path.split("/", 1)[-1])
         if name == MANIFEST:

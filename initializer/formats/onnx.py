@@ -6,12 +6,12 @@ from collections.abc import Iterator
 
 from initializer.formats import protobuf
 from initializer.formats.reading import (
+    FileReference,
     FormatError,
     Open,
-    OtherKind,
     Reader,
-    Reference,
     Unchecked,
+    WrongFormat,
     cut_short,
 )
 
@@ -34,7 +34,7 @@ _DEEPEST = 100
 _STEPS_FOR_A_NAME = 100
 
 
-def read(reader: Reader) -> Iterator[Reference]:
+def read(reader: Reader) -> Iterator[FileReference]:
     if reader.head[4:8] == b"ORTM":
         raise Unchecked("it is in ONNX Runtime's own format")
     try:
@@ -42,7 +42,7 @@ def read(reader: Reader) -> Iterator[Reference]:
     except FormatError:
         # Any bytes make a few fields of protobuf, as those of an encrypted model would.
         if not _USUAL_START.match(reader.head):
-            raise OtherKind from None
+            raise WrongFormat from None
         raise
     reader.seek(0)
     sizes: dict[str, int] = {}
@@ -51,7 +51,7 @@ def read(reader: Reader) -> Iterator[Reference]:
             sizes[name] = max(end, sizes.get(name, 0))
     finally:
         # The files found before a limit was reached are needed all the same.
-        yield from (Reference(name, least_size=size) for name, size in sizes.items())
+        yield from (FileReference(name, min_size=size) for name, size in sizes.items())
 
 
 def tensor_names(path: str, size: int, open: Open) -> tuple[list[str], list[str]] | None:

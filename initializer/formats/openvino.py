@@ -4,16 +4,16 @@ import posixpath
 import re
 from collections.abc import Iterator
 
-from initializer.formats.reading import OtherKind, Reader, Reference, Unchecked, cut_short
+from initializer.formats.reading import FileReference, Reader, Unchecked, WrongFormat, cut_short
 
 _LONGEST = 128 * 2**20
 # A search, since OpenVINO's own XML parser accepts much that a strict one refuses.
 _CONSTANT = re.compile(rb'\soffset="(\d{1,19})"\s+size="(\d{1,19})"')
 
 
-def read(reader: Reader) -> Iterator[Reference]:
+def read(reader: Reader) -> Iterator[FileReference]:
     if not re.search(rb"<net[\s>]", reader.head, re.IGNORECASE):
-        raise Unchecked("its root element is not near its start") if b"<!--" in reader.head else OtherKind
+        raise Unchecked("its root element is not near its start") if b"<!--" in reader.head else WrongFormat
     if reader.size > _LONGEST:
         raise Unchecked("it is too long")
     needed, closed = 0, False
@@ -22,6 +22,6 @@ def read(reader: Reader) -> Iterator[Reference]:
         closed = closed or bool(re.search(rb"</[Nn]et\s*>", window))
     if needed:
         stem, _ = posixpath.splitext(posixpath.basename(reader.path))
-        yield Reference(f"{stem}.bin", least_size=needed)
+        yield FileReference(f"{stem}.bin", min_size=needed)
     if not closed:
         raise cut_short("its XML has no end")

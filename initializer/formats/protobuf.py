@@ -39,7 +39,7 @@ def fields(reader: Reader, end: int) -> Iterator[Field]:
             raise damaged(f"it is not valid protobuf at byte {reader.position - 1}")
         value = varint(reader) if wire_type in (_VARINT, _BYTES) else _FIXED_WIDTHS.get(wire_type, 0)
         after = reader.position + (0 if wire_type == _VARINT else value)
-        reader.need(after)
+        reader.require_size(after)
         if after > end:
             raise damaged(f"a field overruns its message at byte {reader.position}")
         if wire_type in (_VARINT, _BYTES) and not groups:

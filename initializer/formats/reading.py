@@ -1,33 +1,27 @@
-"""What every format's reader shares: a bounded cursor, and the ways in which a reading can end."""
+"""What the readers of all formats share: a bounded cursor, a work budget, and the errors that end a check."""
 
 import codecs
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import BinaryIO, Literal, NamedTuple
 
 from initializer.core.layout import Finding
 
-# MERGED: A finding that says which files are missing, so that they can be compared with the user's patterns.
-
-
-@dataclass(frozen=True, kw_only=True)
-class Missing(Finding):
-    # Relative to the directory of `path`, the file that names them, so they hold wherever it is moved.
-    names: tuple[str, ...]
-
-
-# Gives a seekable reader for a path. Raises OSError if the bytes are not available, as during `plan`.
+# Returns a seekable file for a path. Raises OSError if the bytes are not available, as during `plan`.
 Open = Callable[[str], BinaryIO]
 Severity = Literal["error", "warning"]
+MemberKind = Literal["file", "directory", "symlink", "hardlink", "special"]
 
-HEAD_SIZE = 512
-BLOCK_SIZE = 256 * 1024
+# How much of a file's start is used to identify it.
+HEAD_BYTES = 512
+MAX_LINK_BYTES = 4096
 UPLOAD_AGAIN = "upload the file again, or wait for the upload to end."
 BYTE_ORDER_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-_OVERLAP = 2048
-# A remote file costs one request for each jump that is longer than its read-ahead.
-_READ_AHEAD = 64 * 1024
-_STEPS_FOR_A_JUMP = 100
+_BLOCK_BYTES = 256 * 1024
+_OVERLAP_BYTES = 2048
+# A remote file costs one request for each seek that is longer than its read-ahead.
+_READ_AHEAD_BYTES = 64 * 1024
+_STEPS_PER_LONG_SEEK = 100
 
 
 class FormatError(Exception):
@@ -38,33 +32,59 @@ class FormatError(Exception):
         self.code, self.detail, self.fix, self.severity = code, detail, fix, severity
 
 
-class OtherKind(FormatError):
-    """The file does not start as its format does."""
+class WrongFormat(FormatError):
+    """The file is not of the format that its reader is for."""
 
     def __init__(self) -> None:
         super().__init__("wrong-format", "is in no format that we know")
 
 
 class Unchecked(Exception):
-    """The reading stopped at a limit of ours, so the rest of the file may be good or bad. Says why."""
+    """A reader stopped at one of its limits, so the rest of the file may be good or bad. Says which limit."""
 
 
-class Reference(NamedTuple):
+@dataclass(frozen=True, kw_only=True)
+class Missing(Finding):
+    """A finding that lists the missing files, so that they can be compared with the user's patterns."""
+
+    # Relative to the directory of `path`, the file that names them, so they stay right when that is moved.
+    names: tuple[str, ...]
+
+
+class FileReference(NamedTuple):
     """Another file that a loader opens because this one names it."""
 
     # Relative to the directory of the file that names it.
     name: str
     kind: str | None = None
-    least_size: int = 0
+    min_size: int = 0
     # None if the loader opens the file only when it is there.
     code_if_missing: str | None = "missing-file"
     # A warning if some loaders manage without the file.
     severity: Severity = "error"
 
 
+class ArchiveMember(NamedTuple):
+    """One member of a tar or a zip, as it is read."""
+
+    name: str
+    kind: MemberKind
+    size: int = 0
+    executable: bool = False
+    # What a link points to.
+    target: str = ""
+    # The content. It can be read only until the next member is asked for.
+    chunks: Iterable[bytes] = ()
+    # In seconds since 1970, or 0 if it is not known.
+    modified: float = 0
+
+
 @dataclass
 class ReadBudget:
-    """The work that one file may cost. The defaults take under a second."""
+    """The work that checking one file may still cost. Each method raises Unchecked once that is spent.
+
+    A step is about the work of parsing one field. The defaults take under a second.
+    """
 
     steps: int = 600_000
     inflated_bytes: int = 32 * 2**20
@@ -74,9 +94,9 @@ class ReadBudget:
         if self.steps < 0:
             raise Unchecked("it has too many parts")
 
-    def jump(self, distance: int) -> None:
-        if abs(distance) > _READ_AHEAD:
-            self.step(_STEPS_FOR_A_JUMP)
+    def seek(self, distance: int) -> None:
+        if abs(distance) > _READ_AHEAD_BYTES:
+            self.step(_STEPS_PER_LONG_SEEK)
 
     def inflate(self, count: int) -> None:
         self.inflated_bytes -= count
@@ -85,26 +105,25 @@ class ReadBudget:
 
 
 class Reader:
-    """A cursor that raises a Fault rather than pass the end of its file."""
+    """A cursor in a file of known size. Moving past the end raises a FormatError."""
 
     def __init__(self, path: str, size: int, file: BinaryIO) -> None:
         self.path, self.size, self.file = path, size, file
         self.budget = ReadBudget()
         self.position = 0
-        self.head = file.read(HEAD_SIZE)
+        self.head = file.read(HEAD_BYTES)
         file.seek(0)
 
-    def need(self, end: int) -> None:
-        if end > self.size:
-            raise FormatError(
-                "truncated", f"has {self.size} bytes, and its own structure needs at least {end}"
-            )
+    def require_size(self, size: int) -> None:
+        if size > self.size:
+            detail = f"has {self.size} bytes, and its own structure needs at least {size}"
+            raise FormatError("truncated", detail)
 
     def seek(self, position: int) -> None:
         if position < 0:
             raise damaged("it holds a negative offset")
-        self.need(position)
-        self.budget.jump(position - self.position)
+        self.require_size(position)
+        self.budget.seek(position - self.position)
         self.position = self.file.seek(position)
 
     def skip(self, count: int) -> None:
@@ -113,8 +132,8 @@ class Reader:
         self.seek(self.position + count)
 
     def take(self, count: int) -> bytes:
-        """The caller bounds `count`."""
-        self.need(self.position + count)
+        """Return exactly `count` bytes. The caller must bound `count`, as they are held in memory."""
+        self.require_size(self.position + count)
         data = self.file.read(count)
         if len(data) < count:
             raise OSError(f"{self.path} is shorter than it was listed")
@@ -122,21 +141,23 @@ class Reader:
         return data
 
     def number(self, width: int, order: Literal["little", "big"] = "little", *, signed: bool = False) -> int:
+        """Read an integer of `width` bytes."""
         return int.from_bytes(self.take(width), order, signed=signed)
 
     def tail(self, count: int) -> bytes:
+        """Return the last `count` bytes, or the whole of a shorter file."""
         self.seek(max(0, self.size - count))
         return self.take(self.size - self.position)
 
     def blocks(self, end: int) -> Iterator[bytes]:
         while self.position < end:
-            yield self.take(min(BLOCK_SIZE, end - self.position))
+            yield self.take(min(_BLOCK_BYTES, end - self.position))
 
     def windows(self, end: int) -> Iterator[bytes]:
-        """Blocks that overlap, so that a search finds any short text whole in one of them."""
+        """Yield blocks that overlap, so that a search finds any short text whole in one of them."""
         window = b""
         for block in self.blocks(end):
-            window = window[-_OVERLAP:] + block
+            window = window[-_OVERLAP_BYTES:] + block
             yield window
 
 

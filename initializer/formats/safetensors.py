@@ -9,7 +9,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from initializer.formats.json_text import MAX_PARSED
-from initializer.formats.reading import FormatError, Open, OtherKind, Reader, damaged
+from initializer.formats.reading import FormatError, Open, Reader, WrongFormat, damaged
 
 # The limit that the safetensors library sets.
 _MAX_HEADER = 100_000_000
@@ -23,16 +23,16 @@ _TENSOR_END = re.compile(rb'(?<!\\)"data_offsets"\s*:\s*\[\s*\d+\s*,\s*(\d{1,20}
 def read(reader: Reader) -> None:
     length = int.from_bytes(reader.head[:8], "little")
     if length > _MAX_HEADER or reader.head[8:].lstrip()[:1] not in (b"{", b""):
-        raise OtherKind
+        raise WrongFormat
     start = 8 + length
-    reader.need(start)
+    reader.require_size(start)
     reader.seek(8)
     if length <= MAX_PARSED:
         end = start + _data_length(reader.take(length))
     else:
         ends = (int(number) for window in reader.windows(start) for number in _TENSOR_END.findall(window))
         end = start + max(ends, default=0)
-    reader.need(end)
+    reader.require_size(end)
     if reader.size > end:
         raise FormatError(
             "too-long", f"has {reader.size} bytes, and its safetensors header accounts for {end}"
@@ -85,7 +85,7 @@ def _tensors(path: str, size: int, open: Open) -> dict[str, _Tensor]:
     with contextlib.suppress(FormatError, ValueError, TypeError), open(path) as file:
         reader = Reader(path, size, file)
         if (length := reader.number(8)) <= MAX_PARSED:
-            reader.need(8 + length + _data_length(header := reader.take(length)))
+            reader.require_size(8 + length + _data_length(header := reader.take(length)))
             for name, tensor in json.loads(header).items():
                 if name != "__metadata__":
                     first, last = map(int, tensor["data_offsets"])

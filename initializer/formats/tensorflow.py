@@ -7,16 +7,14 @@ from typing import Any
 
 from initializer.formats import protobuf
 from initializer.formats.reading import (
+    FileReference,
     FormatError,
-    OtherKind,
     Reader,
-    Reference,
     Unchecked,
+    WrongFormat,
     cut_short,
     damaged,
 )
-
-# MERGED: TFLite: a FlatBuffer, in which everything that an offset points to must lie inside the file.
 
 # By a table's field number: the width of a vector's items, or the fields of the tables in a vector.
 _Fields = Mapping[int, Any]
@@ -27,42 +25,6 @@ _BUFFER: _Fields = {0: 1}
 _MODEL: _Fields = {1: {1: 1}, 2: _SUBGRAPH, 3: 1, 4: _BUFFER}
 # A model of over 2 GiB keeps its buffers after the FlatBuffer.
 _BUFFER_OFFSET, _BUFFER_SIZE = 1, 2
-
-
-def read_tflite(reader: Reader) -> None:
-    if reader.head[4:8] != b"TFL3":
-        raise OtherKind
-    _check_table(reader, reader.number(4), _MODEL)
-
-
-def _check_table(reader: Reader, start: int, wanted: _Fields) -> None:
-    reader.budget.step(10)
-    reader.seek(start)
-    reader.seek(start - reader.number(4, signed=True))
-    count, size = reader.number(2) // 2 - 2, reader.number(2)
-    reader.need(start + size)
-    offsets = [reader.number(2) for _ in range(min(count, 5))]
-    positions = {number: start + offset for number, offset in enumerate(offsets) if offset}
-    for number in wanted.keys() & positions.keys():
-        _check_vector(reader, positions[number] + _number_at(reader, positions[number], 4), wanted[number])
-    if wanted is _BUFFER and {_BUFFER_OFFSET, _BUFFER_SIZE} <= positions.keys():
-        reader.need(
-            sum(_number_at(reader, positions[number], 8) for number in (_BUFFER_OFFSET, _BUFFER_SIZE))
-        )
-
-
-def _check_vector(reader: Reader, start: int, items: int | _Fields) -> None:
-    end = start + 4 + _number_at(reader, start, 4) * (items if isinstance(items, int) else 4)
-    reader.need(end)
-    if not isinstance(items, int):
-        for position in range(start + 4, end, 4):
-            _check_table(reader, position + _number_at(reader, position, 4), items)
-
-
-def _number_at(reader: Reader, position: int, width: int) -> int:
-    reader.seek(position)
-    return reader.number(width)
-
 
 # The schema's version, or else the first graph and its first field.
 _START = re.compile(rb"\x08\x01|\x12[\x80-\xff]{0,4}[\x00-\x7f]\x0a")
@@ -79,9 +41,44 @@ _MAX_SHARDS = 10_000
 _MAX_KEY = 2**16
 
 
-def read_savedmodel(reader: Reader) -> Iterator[Reference]:
+def read_tflite(reader: Reader) -> None:
+    if reader.head[4:8] != b"TFL3":
+        raise WrongFormat
+    _check_table(reader, reader.number(4), _MODEL)
+
+
+def _check_table(reader: Reader, start: int, wanted: _Fields) -> None:
+    reader.budget.step(10)
+    reader.seek(start)
+    reader.seek(start - reader.number(4, signed=True))
+    count, size = reader.number(2) // 2 - 2, reader.number(2)
+    reader.require_size(start + size)
+    offsets = [reader.number(2) for _ in range(min(count, 5))]
+    positions = {number: start + offset for number, offset in enumerate(offsets) if offset}
+    for number in wanted.keys() & positions.keys():
+        _check_vector(reader, positions[number] + _number_at(reader, positions[number], 4), wanted[number])
+    if wanted is _BUFFER and {_BUFFER_OFFSET, _BUFFER_SIZE} <= positions.keys():
+        reader.require_size(
+            sum(_number_at(reader, positions[number], 8) for number in (_BUFFER_OFFSET, _BUFFER_SIZE))
+        )
+
+
+def _check_vector(reader: Reader, start: int, items: int | _Fields) -> None:
+    end = start + 4 + _number_at(reader, start, 4) * (items if isinstance(items, int) else 4)
+    reader.require_size(end)
+    if not isinstance(items, int):
+        for position in range(start + 4, end, 4):
+            _check_table(reader, position + _number_at(reader, position, 4), items)
+
+
+def _number_at(reader: Reader, position: int, width: int) -> int:
+    reader.seek(position)
+    return reader.number(width)
+
+
+def read_savedmodel(reader: Reader) -> Iterator[FileReference]:
     if not _START.match(reader.head):
-        raise OtherKind
+        raise WrongFormat
     graphs = [(reader.position, end) for n, end in protobuf.messages(reader, reader.size) if n == _META_GRAPH]
     if not graphs:
         raise cut_short("it has no graph")
@@ -94,11 +91,11 @@ def read_savedmodel(reader: Reader) -> Iterator[Reference]:
             has_variables = _has_variables(reader, field_end)
         elif number == _ASSET:
             names = protobuf.texts(reader, field_end, _FILE_NAME)
-            yield from (Reference(f"assets/{name}", severity="warning") for name in names)
+            yield from (FileReference(f"assets/{name}", severity="warning") for name in names)
     # With no index TensorFlow Serving restores nothing, and then fails each request that needs a variable.
     if has_saver:
         code = "missing-file" if has_variables else None
-        yield Reference("variables/variables.index", "variables-index", code_if_missing=code)
+        yield FileReference("variables/variables.index", "variables-index", code_if_missing=code)
 
 
 def _has_variables(reader: Reader, end: int) -> bool:
@@ -110,7 +107,7 @@ def _has_variables(reader: Reader, end: int) -> bool:
     return False
 
 
-def read_variables_index(reader: Reader) -> Iterator[Reference]:
+def read_variables_index(reader: Reader) -> Iterator[FileReference]:
     if reader.size < _FOOTER_SIZE or reader.tail(8) != _TABLE_SIGNATURE:
         raise FormatError("truncated", "does not end as an index of variables does")
     count = 0
@@ -126,7 +123,7 @@ def read_variables_index(reader: Reader) -> Iterator[Reference]:
                 raise Unchecked("it names too many files")
     stem = posixpath.basename(reader.path).removesuffix(".index")
     for number, size in sorted(ends.items()):
-        yield Reference(f"{stem}.data-{number:05}-of-{count:05}", None, size, "missing-shard")
+        yield FileReference(f"{stem}.data-{number:05}-of-{count:05}", None, size, "missing-shard")
 
 
 def _table(reader: Reader) -> Iterator[tuple[bytes, int]]:

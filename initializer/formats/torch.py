@@ -3,11 +3,11 @@
 import re
 import zipfile
 
-from initializer.formats import containers
-from initializer.formats.kinds import LEGACY_TORCH
+from initializer.formats.kinds import LEGACY_TORCH, has_tar_magic
 from initializer.formats.pickles import refuse_script_imports
 from initializer.formats.pickles.machine import Scan, walk
-from initializer.formats.reading import OtherKind, Reader, Unchecked
+from initializer.formats.reading import Reader, Unchecked, WrongFormat
+from initializer.formats.zip import ZipReader, open_model_zip
 
 # The signature, the format's version, the machine's byte order, the object, and its storages' keys.
 _LEGACY_PICKLES = 5
@@ -19,14 +19,12 @@ def read(reader: Reader) -> None:
         for _ in range(_LEGACY_PICKLES):
             walk(reader.file, scan, reader.budget)
         # Each storage starts with its number of elements.
-        reader.need(reader.file.tell() + sum(8 + size for size in scan.storages.values()))
-    elif reader.head[257:262] == b"ustar":
+        reader.require_size(reader.file.tell() + sum(8 + size for size in scan.storages.values()))
+    elif has_tar_magic(reader.head):
         raise Unchecked("it is in PyTorch's first format, a tar archive")
     else:
-        archive = containers.whole_zip(reader)
-        walk(
-            containers.open_member(archive, _record(archive, "data.pkl"), reader.budget), scan, reader.budget
-        )
+        archive = open_model_zip(reader)
+        walk(archive.open(_record(archive, "data.pkl"), reader.budget), scan, reader.budget)
     # The code that loads a whole module often defines its class first.
     refuse_script_imports(scan, "warning")
 
@@ -34,14 +32,14 @@ def read(reader: Reader) -> None:
 def read_torchscript(reader: Reader) -> None:
     if reader.head[4:8] == b"PTMF":
         raise Unchecked("it is in TorchScript's format for mobile devices")
-    _record(containers.whole_zip(reader), "constants.pkl")
+    _record(open_model_zip(reader), "constants.pkl")
 
 
-def _record(archive: zipfile.ZipFile, name: str) -> zipfile.ZipInfo:
+def _record(archive: ZipReader, name: str) -> zipfile.ZipInfo:
     """PyTorch looks in the directory of the archive's first member."""
-    members = archive.infolist()
+    members = archive.infos
     wanted = members[0].filename.partition("/")[0] + "/" + name if members else None
     for member in members:
         if member.filename == wanted:
             return member
-    raise OtherKind
+    raise WrongFormat

@@ -14,8 +14,6 @@ from initializer.core.errors import BadConfig, Mismatch
 from initializer.core.text import abbreviate_list
 from initializer.core.types import Encoding, Entry, Snapshot
 
-# MERGED: Lists of SHA-256s, as `sha256sum` and `shasum` write them.
-
 _NAME = re.compile(r"(?:^|/)(?:sha256sums?(?:\.txt)?|checksums?\.txt|[^/]*\.sha256(?:sum)?)$", re.IGNORECASE)
 _PLAIN = re.compile(r"\\?(?P<hash>[0-9a-f]{64})[ \t]+\*?(?P<path>.+)", re.IGNORECASE)
 _TAGGED = re.compile(r"SHA2?-?256 ?\((?P<path>.+)\) ?= (?P<hash>[0-9a-f]{64})", re.IGNORECASE)

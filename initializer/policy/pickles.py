@@ -10,14 +10,14 @@ from typing import BinaryIO, NamedTuple
 
 from initializer.core.errors import UnsafeContent
 from initializer.core.text import abbreviate_list
-from initializer.formats import Open, containers, streams
+from initializer.formats import Open, tar
+from initializer.formats.compression import compression_of, decompressed_head, open_decompressed
 from initializer.formats.kinds import ZIP_SIGNATURE
 from initializer.formats.pickles.machine import Scan, walk
 from initializer.formats.pickles.opcodes import NoPickle
 from initializer.formats.pickles.values import Import
-from initializer.formats.reading import HEAD_SIZE, FormatError, ReadBudget, Unchecked
-
-# MERGED: Finds the pickles in a file by its content, through compression and inside archives.
+from initializer.formats.reading import HEAD_BYTES, FormatError, ReadBudget, Unchecked
+from initializer.formats.zip import ZipReader
 
 _PICKLE_NAME = re.compile(
     r"(?!\._).*\.(?:pkl|pickle|joblib|dill)(?:\.(?:z|gz|bz2|xz|lzma|lz4|zst))?", re.IGNORECASE
@@ -29,6 +29,20 @@ _DEEPEST = 6
 _STEPS, _STEPS_PER_BYTE = 10_000_000, 2
 _INFLATED, _INFLATED_PER_BYTE = 2**30, 100
 _STEPS_FOR_A_PICKLE = 20
+
+# The same code under the names that older releases, and pickle protocols before 3, give it.
+_RENAMED = {
+    "__builtin__": "builtins",
+    "copy_reg": "copyreg",
+    "numpy.core.multiarray": "numpy._core.multiarray",
+    "numpy.core.numeric": "numpy._core.numeric",
+    "numpy.core._multiarray_umath": "numpy._core._multiarray_umath",
+    "numpy.matrixlib.defmatrix": "numpy",
+    "sklearn.externals.joblib.numpy_pickle": "joblib.numpy_pickle",
+}
+
+_LEAVE_OUT = "leave the file out with STORAGE_IGNORE_PATTERNS if the server does not open it."
+_SAFER = "save the model in a format that holds no code, such as safetensors, ONNX or XGBoost's JSON"
 
 
 class Found(NamedTuple):
@@ -48,10 +62,10 @@ def _search(place: str, file: BinaryIO, budget: ReadBudget, depth: int) -> Itera
     """Loaders go by different signs, so a file is read in every way that one of them might read it."""
     is_named = bool(_PICKLE_NAME.fullmatch(posixpath.basename(place)))
     try:
-        head = file.read(HEAD_SIZE)
-        compression = streams.compression_of(head)
-        inside = compression and streams.inflated_head(file, compression, budget)
-        is_zip, is_tar = head.startswith(ZIP_SIGNATURE), containers.is_tar(head)
+        head = file.read(HEAD_BYTES)
+        compression = compression_of(head)
+        inside = compression and decompressed_head(file, compression, budget)
+        is_zip, is_tar = head.startswith(ZIP_SIGNATURE), tar.is_tar(head)
         is_container = bool(inside) or is_zip or is_tar
         if is_container and depth == _DEEPEST:
             raise Unchecked("its archives are nested too deeply")
@@ -60,23 +74,23 @@ def _search(place: str, file: BinaryIO, budget: ReadBudget, depth: int) -> Itera
             place, file, start, budget, is_expected=is_named and not is_container and not start
         )
         if compression and inside:
-            yield from _search(place, streams.inflated(file, compression, budget), budget, depth + 1)
+            yield from _search(place, open_decompressed(file, compression, budget), budget, depth + 1)
         if is_zip:
             for name, member in _zip_files(file, budget):
                 yield from _search(f"{place}/{name}", member, budget, depth + 1)
         if is_tar:
-            for name, member in containers.tar_files(file, budget):
+            for name, member in tar.tar_files(file, budget):
                 yield from _search(f"{place}/{name}", member, budget, depth + 1)
     except (FormatError, Unchecked) as error:
         yield Found(place, problem=_problem(error))
 
 
 def _zip_files(file: BinaryIO, budget: ReadBudget) -> Iterator[tuple[str, BinaryIO]]:
-    archive = containers.open_zip(file)
+    archive = ZipReader(file)
     # In the order of the file, which may itself be a stream that is slow to rewind.
-    for member in sorted(archive.infolist(), key=lambda member: member.header_offset):
+    for member in sorted(archive.infos, key=lambda member: member.header_offset):
         budget.step(_STEPS_FOR_A_PICKLE)
-        yield member.filename, containers.open_member(archive, member, budget)
+        yield member.filename, archive.open(member, budget)
 
 
 def _after_numpy_header(head: bytes) -> int:
@@ -127,20 +141,6 @@ def _problem(error: Exception) -> str:
     return error.detail if isinstance(error, FormatError) else f"cannot be read to its end ({error})"
 
 
-# MERGED: The names that `--pickles known` admits. known_imports.txt lists each one, since whole modules hold gadgets.
-
-# The same code under the names that older releases, and pickle protocols before 3, give it.
-_RENAMED = {
-    "__builtin__": "builtins",
-    "copy_reg": "copyreg",
-    "numpy.core.multiarray": "numpy._core.multiarray",
-    "numpy.core.numeric": "numpy._core.numeric",
-    "numpy.core._multiarray_umath": "numpy._core._multiarray_umath",
-    "numpy.matrixlib.defmatrix": "numpy",
-    "sklearn.externals.joblib.numpy_pickle": "joblib.numpy_pickle",
-}
-
-
 def is_known(imported: Import) -> bool:
     # TorchScript's name for the classes that an archive defines. It is not a Python module.
     if imported.module.partition(".")[0] == "__torch__":
@@ -158,10 +158,6 @@ def known_imports() -> frozenset[Import]:
             else:
                 names.add(Import(module, word))
     return frozenset(names)
-
-
-_LEAVE_OUT = "leave the file out with STORAGE_IGNORE_PATTERNS if the server does not open it."
-_SAFER = "save the model in a format that holds no code, such as safetensors, ONNX or XGBoost's JSON"
 
 
 def refuse_pickles(

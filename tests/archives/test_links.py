@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 
 from initializer import Settings, UnsafeContent
 from initializer.archives.collector import Collector
-from initializer.archives.limits import Tally
-from initializer.archives.members import Extracted
+from initializer.archives.extract import ExtractedMember
+from initializer.archives.limits import UnpackCounter
 from initializer.fs.staging import GeneratedFiles, StagedFile
 from tests.support.command import tree, write_tree
 
@@ -28,10 +28,10 @@ LINKS = st.dictionaries(
 
 def collected(links, folder, files=FILES):
     made, collector = GeneratedFiles(f"{folder}/"), Collector()
-    members = [Extracted(name, "file", file=made.write([data])) for name, data in files.items()]
-    members += [Extracted(name, "symlink", target) for name, target in links.items()]
+    members = [ExtractedMember(name, "file", file=made.write([data])) for name, data in files.items()]
+    members += [ExtractedMember(name, "symlink", target) for name, target in links.items()]
     collector.add(members, StagedFile("", 0, "", "md5", key="m.tar"), "", layer=False)
-    staged = collector.finish("", made, Tally(Settings(), "m.tar", None))
+    staged = collector.finish("", made, UnpackCounter(Settings(), "m.tar", None))
     return {path: Path(file.location).read_bytes() for path, file in staged.files.items()}
 
 

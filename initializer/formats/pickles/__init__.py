@@ -6,9 +6,17 @@ from typing import BinaryIO
 
 from initializer.core.layout import Serialiser
 from initializer.core.text import abbreviate_list
+from initializer.formats.compression import compression_of, open_decompressed
 from initializer.formats.pickles.machine import Scan, walk
-from initializer.formats.reading import FormatError, Open, OtherKind, ReadBudget, Reader, Severity, Unchecked
-from initializer.formats.streams import compression_of, inflated
+from initializer.formats.reading import (
+    FormatError,
+    Open,
+    ReadBudget,
+    Reader,
+    Severity,
+    Unchecked,
+    WrongFormat,
+)
 
 _SCRIPTS = ("__main__", "__mp_main__")
 _LIBRARIES = (
@@ -41,7 +49,7 @@ def read(reader: Reader) -> None:
         walk(content, scan, reader.budget)
     except FormatError:
         if scan.protocol is None and not scan.calls_something and not compression:
-            raise OtherKind from None
+            raise WrongFormat from None
         raise
     except Unchecked:
         refuse_script_imports(scan)
@@ -98,7 +106,9 @@ def _content(reader: Reader, compression: str | None) -> BinaryIO:
     if not compression:
         return reader.file
     # joblib's reader for these two never returns from a file with bytes after the stream.
-    return inflated(reader.file, compression, reader.budget, one_stream=compression in ("zlib", "gzip"))
+    return open_decompressed(
+        reader.file, compression, reader.budget, one_stream=compression in ("zlib", "gzip")
+    )
 
 
 def _joblib_release(scan: Scan) -> str | None:

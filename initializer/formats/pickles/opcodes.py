@@ -71,7 +71,7 @@ class Opcodes:
         if count > _MAX_FILE:
             raise _no_end()
         if count:
-            self._budget.jump(count)
+            self._budget.seek(count)
             self._file.seek(count - 1, io.SEEK_CUR)
             self._position += count - 1
             self.take(1)

@@ -16,6 +16,12 @@ WRAPPER_KEYS = ("subclass", "shape", "order", "dtype", "allow_mmap", "numpy_arra
 _STORAGE_WIDTHS = {"Double": 8, "Long": 8, "Float": 4, "Int": 4, "Half": 2, "BFloat16": 2, "Short": 2}
 _MAX_TEXT_IN_A_TUPLE = 24
 
+# Picklers work in batches of 1,000 items, so only a very long tuple goes deeper than this.
+_DEEPEST_FOLLOWED = 16_000
+_DEEPEST = 1_000_000
+_MAX_STORED = 24_000
+_LATEST_KEPT = 2000
+
 
 class Opaque(enum.Enum):
     # It may be anything, a string included.
@@ -93,15 +99,6 @@ def storage_of(persistent_id: object) -> dict[str, int]:
         case ("storage", Import(name=name), str(key), _, int(count), *_):
             return {key: count * _STORAGE_WIDTHS.get(name.removesuffix("Storage"), 1)}
     return {}
-
-
-# MERGED: An unpickler's stack and memo, in bounded memory. What they drop becomes Opaque.FORGOTTEN.
-
-# Picklers work in batches of 1,000 items, so only a very long tuple goes deeper than this.
-_DEEPEST_FOLLOWED = 16_000
-_DEEPEST = 1_000_000
-_MAX_STORED = 24_000
-_LATEST_KEPT = 2000
 
 
 class Stack:

@@ -18,14 +18,17 @@ from cryptography.x509.oid import ExtendedKeyUsageOID
 from initializer.core.errors import BadConfig, Mismatch
 from initializer.core.log import log
 
-# MERGED: Reads the Sigstore bundle that carries a model signature. Nothing here is trusted yet.
-
 _MEDIA_TYPE = "application/vnd.dev.sigstore.bundle"
 _PAYLOAD_TYPE = "application/vnd.in-toto+json"
 # A real bundle is a few dozen values around one long string. Millions of `[]` would exhaust memory.
 _MAX_VALUES = 2000
 _MAX_SIGNATURES = 16
 _MAX_CERTIFICATES = 16
+
+_HASH_FOR_CURVE = {"secp256r1": hashes.SHA256(), "secp384r1": hashes.SHA384(), "secp521r1": hashes.SHA512()}
+_PUBLIC_KEY_BLOCK = re.compile(rb"-----BEGIN PUBLIC KEY-----[^-]*-----END PUBLIC KEY-----")
+# cryptography parses a certificate's parts on first use, and these do not share a base class.
+_UNREADABLE = (ValueError, UnsupportedAlgorithm, x509.InvalidVersion, x509.DuplicateExtension)
 
 
 @dataclass(frozen=True)
@@ -79,12 +82,6 @@ def _not_a_bundle() -> Mismatch:
         "the signature is not an OpenSSF Model Signing bundle",
         "use the file that `model_signing sign` wrote, unchanged.",
     )
-
-
-_HASH_FOR_CURVE = {"secp256r1": hashes.SHA256(), "secp384r1": hashes.SHA384(), "secp521r1": hashes.SHA512()}
-_PUBLIC_KEY_BLOCK = re.compile(rb"-----BEGIN PUBLIC KEY-----[^-]*-----END PUBLIC KEY-----")
-# cryptography parses a certificate's parts on first use, and these do not share a base class.
-_UNREADABLE = (ValueError, UnsupportedAlgorithm, x509.InvalidVersion, x509.DuplicateExtension)
 
 
 @dataclass(frozen=True)

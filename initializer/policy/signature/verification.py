@@ -12,8 +12,6 @@ from initializer.core.paths import SIGNATURE, parents
 from initializer.core.text import abbreviate_list
 from initializer.policy.signature.signers import TrustedSigners, read_bundle
 
-# MERGED: What a signer vouches for: the in-toto statement inside a verified envelope.
-
 # The name under which a model that is one file is signed.
 WHOLE_MODEL = "."
 
@@ -22,6 +20,12 @@ _PREDICATE_TYPE = "https://model_signing/signature/v1.0"
 _HASHES = ("sha256", "blake2b", "blake3")
 # model-signing 1.0 skips these by default, and does not record that it did.
 _GIT_PATHS = (".git", ".gitattributes", ".github", ".gitignore")
+
+_CHUNK = 2**20
+
+# A signature is read whole before it is trusted. An entry for one file or shard takes about 250 bytes.
+_BASE_LIMIT = 8 * 2**20
+_LIMIT_PER_FILE = 1024
 
 
 class Piece(NamedTuple):
@@ -91,11 +95,6 @@ def _unsupported(reason: str) -> Mismatch:
         f"the signature is genuine but cannot vouch for a model: {reason}",
         "sign the model with model-signing 1.x.",
     )
-
-
-# MERGED: Compares staged files with those that a signature lists.
-
-_CHUNK = 2**20
 
 
 class _File(Protocol):
@@ -183,11 +182,6 @@ def _hash(file: BinaryIO, length: int, hash_name: str) -> bytes:
         digest.update(chunk)
         length -= len(chunk)
     return digest.digest()
-
-
-# A signature is read whole before it is trusted. An entry for one file or shard takes about 250 bytes.
-_BASE_LIMIT = 8 * 2**20
-_LIMIT_PER_FILE = 1024
 
 
 def verify_signature(
