@@ -59,7 +59,7 @@ class ExtractedMember(NamedTuple):
 
 
 class ArchiveProgress:
-    """How much of an archive has been downloaded. The download's threads set it, and one reader waits on it."""
+    """How much of an archive has been downloaded. The download sets it, and one reader waits on it."""
 
     def __init__(self, size: int, available: int) -> None:
         self.size = size

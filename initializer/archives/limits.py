@@ -34,7 +34,7 @@ _RESERVED_MEMORY_BYTES = 8 * 2**20
 
 
 def max_window() -> int:
-    """Return the largest window to decode with. In a small container, an error is better than being killed."""
+    """Return the largest window to decode with. It is less in a small container, to avoid being killed."""
     if (limit := memory_limit()) is None:
         return _MAX_WINDOW_BYTES
     return max(_MIN_WINDOW_BYTES, min(_MAX_WINDOW_BYTES, limit - resident_memory() - _RESERVED_MEMORY_BYTES))
@@ -83,7 +83,7 @@ class UnpackCounter:
                     )
 
     def check_zip_list(self, file: BinaryIO, size: int) -> None:
-        """Count the entries in the central directory at the file's position, before zipfile loads it whole."""
+        """Count the entries in the central directory at the file's position, before zipfile loads it."""
         start, entries = file.tell(), 0
         for offset in range(0, size, CHUNK_BYTES):
             piece = os.pread(file.fileno(), CHUNK_BYTES + len(DIRECTORY_ENTRY_SIGNATURE) - 1, start + offset)

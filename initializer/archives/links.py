@@ -1,4 +1,4 @@
-"""Works out which files an archive's links stand for, in time that is linear in the archive."""
+"""Resolves an archive's symbolic links to the files that they stand for, in linear time."""
 
 import bisect
 from collections.abc import Iterator, Mapping
@@ -8,8 +8,8 @@ from initializer.core import paths
 from initializer.core.errors import UnsafeContent
 from initializer.fs.staging import StagedFile
 
-# As the kernel allows.
-_MAX_LINK_STEPS = 40
+# The kernel's limit on links that lead to links.
+_MAX_LINK_DEPTH = 40
 
 
 class ArchiveLink(NamedTuple):
@@ -19,6 +19,8 @@ class ArchiveLink(NamedTuple):
 
 
 class LinkResolver:
+    """Resolves the links among `nodes` without touching the disk. Raises UnsafeContent for a bad link."""
+
     def __init__(self, nodes: Mapping[str, StagedFile | ArchiveLink], directories: set[str]) -> None:
         self._nodes = nodes
         self._directories = directories
@@ -27,11 +29,14 @@ class LinkResolver:
         self._counts: dict[str, int] = {}
 
     def count(self, path: str, depth: int = 0) -> int:
-        """How many names `expand` would visit. Links to directories of links multiply, so this comes first."""
+        """Return how many names `expand` would visit.
+
+        Links to directories of links multiply, so the caller checks this against its limit first.
+        """
         if not isinstance(link := self._nodes[path], ArchiveLink):
             return 1
         target = self._resolve(path, link, 0)
-        if depth > _MAX_LINK_STEPS or not target or f"{path}/".startswith(f"{target}/"):
+        if depth > _MAX_LINK_DEPTH or not target or f"{path}/".startswith(f"{target}/"):
             raise bad_link(path, link.archive, "is part of a loop")
         if target not in self._counts:
             if not (below := self._below(target)) and target not in self._directories:
@@ -40,7 +45,7 @@ class LinkResolver:
         return 1 + self._counts[target]
 
     def expand(self, path: str) -> Iterator[tuple[str, StagedFile]]:
-        """The files that `path` stands for, each with its name. `count` has been called for it."""
+        """Yield each file that `path` stands for, with its new name. Call `count` for `path` first."""
         pending = [(path, path)]
         while pending:
             name, path = pending.pop()
@@ -51,6 +56,7 @@ class LinkResolver:
                 yield name, node
 
     def _below(self, target: str) -> list[str]:
+        """Return the node at `target`, or all the nodes under that directory."""
         if target in self._nodes:
             return [target]
         # "0" is the character after "/".
@@ -58,10 +64,10 @@ class LinkResolver:
         return self._ordered[start:end]
 
     def _resolve(self, path: str, link: ArchiveLink, depth: int) -> str:
-        """As the kernel would, one name at a time, so that `a/..` through a link cannot mislead."""
+        """Resolve one name at a time, as the kernel does, so that `a/..` through a link cannot mislead."""
         if path in self._targets:
             return self._targets[path]
-        if depth > _MAX_LINK_STEPS:
+        if depth > _MAX_LINK_DEPTH:
             raise bad_link(path, link.archive, "is part of a loop")
         here = path.rpartition("/")[0]
         for part in link.target.split("/"):

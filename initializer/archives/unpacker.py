@@ -1,7 +1,7 @@
 """Unpacks a sole archive, an artifact's tars or an image's layers, starting while they are downloaded.
 
-What is extracted early has only names of our own in the work area. It joins a tree once its archive has
-passed its checksum, and is thrown away, with any error that it gave, if the download starts again.
+Files that are extracted early stay in the work area, under generated names. They join a tree once their
+archive has passed its checksum. If the download starts again, they are thrown away, with any error.
 """
 
 import threading
@@ -19,90 +19,99 @@ from initializer.fs.staging import GeneratedFiles, StagedFile, StagedTree
 from initializer.fs.work_area import WorkArea
 from initializer.sources.base import Item
 
-_MIN_FOLLOWED = 2**20
-# Archives are kept for a rerun unless the volume has less room than this many times their size.
-_ROOM_TO_KEEP_ARCHIVES = 2
+# A smaller archive is unpacked after its download.
+_MIN_EARLY_BYTES = 2**20
+# Archives are kept for a rerun unless the volume has less free space than this many times their size.
+_MIN_FREE_SPACE_RATIO = 2
 
 
 @dataclass
 class _UnpackJob:
+    """The extraction of one archive."""
+
     item: Item
     progress: ArchiveProgress
+    # Whether the archive's disk space is freed as it is read.
     consume: bool
-    # Counts from what the source's earlier jobs have unpacked.
+    # Starts from what the source's earlier jobs have unpacked.
     counter: UnpackCounter | None = None
-    # Gives None if the archive cannot be read in one pass.
-    outcome: Future[list[ExtractedMember] | None] = field(default_factory=Future)
+    # Its result is None if the archive cannot be read in one pass.
+    future: Future[list[ExtractedMember] | None] = field(default_factory=Future)
 
 
 class Unpacker:
+    """Unpacks the archives of one target.
+
+    Call `expect` before each set of downloads, `grown` as they progress, and then `unpack_all`.
+    """
+
     def __init__(self, area: WorkArea, generated: GeneratedFiles, settings: Settings) -> None:
         self._area = area
         self._generated = generated
         self._settings = settings
         # One thread, so that one decoder's memory is in use at a time.
         self._worker = ThreadPoolExecutor(1)
-        self._guard = threading.Lock()
+        self._jobs_mutex = threading.Lock()
         # By item name.
         self._jobs: dict[str, _UnpackJob] = {}
-        self._to_follow: set[str] = set()
-        self._tight = False
+        self._to_extract_early: set[str] = set()
+        self._low_on_space = False
         # The items whose downloads were freed as they were read, and so cannot be unpacked again.
         self.consumed: set[str] = set()
 
     def expect(self, missing: Sequence[Item], fetched: Collection[str]) -> None:
-        """Call before each round of downloads. `fetched` names the items kept from earlier rounds."""
+        """Choose which of the `missing` items to extract early. `fetched` names the items that are kept."""
         for name in self._jobs.keys() - fetched:
             self._abandon(name)
         coming = [item for item in missing if not item.entry.link_to]
         sizes = {item.name: item.entry.size or 0 for item in coming if item.packed}
-        self._tight = self._is_tight(sum(sizes.values()), sum(item.entry.size or 0 for item in coming))
-        self._to_follow.clear()
+        self._low_on_space = self._is_low_on_space(
+            sum(sizes.values()), sum(item.entry.size or 0 for item in coming)
+        )
+        self._to_extract_early.clear()
         # The cache copies an archive once it is whole, so until then none of it may be freed.
-        if not (self._tight and self._settings.cache):
-            large = (item for item in coming if sizes.get(item.name, 0) >= _MIN_FOLLOWED)
-            self._to_follow = {item.name for item in large if item.entry.encoding != "gzip"}
+        if not (self._low_on_space and self._settings.cache):
+            large = (item for item in coming if sizes.get(item.name, 0) >= _MIN_EARLY_BYTES)
+            self._to_extract_early = {item.name for item in large if item.entry.encoding != "gzip"}
 
     def grown(self, item: Item, size: int) -> None:
-        """The first `size` bytes of the item's download are hashed and final. 0 means that it starts anew."""
-        with self._guard:
+        """Report that the first `size` bytes of a download are hashed and final. 0 means that it restarts."""
+        with self._jobs_mutex:
             if job := self._jobs.get(item.name):
                 if size:
                     job.progress.advance_to(size)
                 else:
                     self._abandon(item.name)
-            elif size and item.name in self._to_follow:
-                self._to_follow.remove(item.name)
-                self._start(_UnpackJob(item, ArchiveProgress(item.entry.size or 0, size), self._tight))
+            elif size and item.name in self._to_extract_early:
+                self._to_extract_early.remove(item.name)
+                self._start(_UnpackJob(item, ArchiveProgress(item.entry.size or 0, size), self._low_on_space))
 
     def _start(self, job: _UnpackJob) -> None:
         self._jobs[job.item.name] = job
         try:
-            job.outcome = self._worker.submit(self._follow, job)
-        except RuntimeError:  # There is no thread to spare.
+            job.future = self._worker.submit(self._extract_early, job)
+        except RuntimeError:  # No thread can be started, so it is unpacked after the download.
             self._abandon(job.item.name)
 
-    def _follow(self, job: _UnpackJob) -> list[ExtractedMember] | None:
-        with ArchiveFile(self._area.location(job.item.name), job.progress, consume=job.consume) as raw:
-            return self._extract(job, raw, "") if raw.is_sequential() else None
+    def _extract_early(self, job: _UnpackJob) -> list[ExtractedMember] | None:
+        with ArchiveFile(self._area.location(job.item.name), job.progress, consume=job.consume) as archive:
+            return self._extract(job, archive, "") if archive.is_sequential() else None
 
-    def _extract(self, job: _UnpackJob, raw: ArchiveFile, inside: str) -> list[ExtractedMember]:
-        job.counter = self._tally(job.item, None if job.consume else self._generated.directory)
+    def _extract(self, job: _UnpackJob, archive: ArchiveFile, own_path: str) -> list[ExtractedMember]:
+        job.counter = self._new_counter(job.item, None if job.consume else self._generated.directory)
         if job.consume:
             self.consumed.add(job.item.name)
         if job.progress.abandoned:
             raise Cancelled
-        return extract(job.item, raw, inside, self._generated, job.counter)
+        return extract(job.item, archive, own_path, self._generated, job.counter)
 
-    def _tally(self, item: Item, directory: str | None) -> UnpackCounter:
-        """The limits are on a source's archives together."""
+    def _new_counter(self, item: Item, directory: str | None) -> UnpackCounter:
+        """Return a counter that starts where the source's other archives ended, as they share the limits."""
         earlier = [
             job.counter for job in list(self._jobs.values()) if job.counter and job.item.index == item.index
         ]
-        members, size = (
-            max((t.members for t in earlier), default=0),
-            max((t.size for t in earlier), default=0),
-        )
+        members = max((counter.members for counter in earlier), default=0)
+        size = max((counter.size for counter in earlier), default=0)
         return UnpackCounter(self._settings, item.entry.key, directory, members, size)
 
     def _abandon(self, name: str) -> None:
@@ -110,44 +119,50 @@ class Unpacker:
         job.progress.abandon()
         if job.counter:
             job.counter.cancelled = True
-        job.outcome.add_done_callback(lambda done: discard(() if done.exception() else done.result() or ()))
+        job.future.add_done_callback(lambda done: discard(() if done.exception() else done.result() or ()))
 
     def unpack_all(self, packed: Sequence[tuple[Item, StagedFile]], directory: str) -> StagedTree:
-        """Every download is over and verified. `directory` is the source's destination, relative to the root."""
+        """Return the tree that one source's archives unpack to. Every download must be over and verified.
+
+        `directory` is the source's destination, relative to the target.
+        """
         for job in self._jobs.values():
             job.progress.advance_to(job.progress.size)
         for job in self._jobs.values():
-            job.outcome.exception()
-        collector, tight = Collector(), self._is_tight(sum(file.size for _, file in packed), 0)
+            job.future.exception()
+        collector, low_on_space = Collector(), self._is_low_on_space(sum(file.size for _, file in packed), 0)
         for item, file in packed:
-            inside = item.path.removeprefix(directory).lstrip("/")
-            members = self._members(item, file, inside, tight)
+            own_path = item.path.removeprefix(directory).lstrip("/")
+            members = self._members(item, file, own_path, low_on_space)
             layer = item.entry.encoding == "layer"
-            collector.add(members, file, "" if item.archive_name else inside, layer=layer)
-        counter = self._tally(packed[-1][0], None)
+            collector.add(members, file, "" if item.archive_name else own_path, layer=layer)
+        counter = self._new_counter(packed[-1][0], None)
         for item, _ in packed:
             self._jobs.pop(item.name, None)
         return collector.finish(directory, self._generated, counter)
 
-    def _members(self, item: Item, file: StagedFile, inside: str, tight: bool) -> list[ExtractedMember]:
-        if (job := self._jobs.get(item.name)) and (members := job.outcome.result()) is not None:
+    def _members(
+        self, item: Item, file: StagedFile, own_path: str, low_on_space: bool
+    ) -> list[ExtractedMember]:
+        """Return what was extracted early, or else extract the archive now."""
+        if (job := self._jobs.get(item.name)) and (members := job.future.result()) is not None:
             return members
         progress = ArchiveProgress(file.size, file.size)
-        with ArchiveFile(file.location, progress) as raw:
-            consume = tight and not file.link and raw.is_sequential()
+        with ArchiveFile(file.location, progress) as archive:
+            consume = low_on_space and not file.link and archive.is_sequential()
         job = _UnpackJob(item, progress, consume)
-        with ArchiveFile(file.location, progress, consume=consume) as raw:
-            job.outcome.set_result(members := self._extract(job, raw, inside))
+        with ArchiveFile(file.location, progress, consume=consume) as archive:
+            job.future.set_result(members := self._extract(job, archive, own_path))
         self._jobs[item.name] = job
         return members
 
-    def _is_tight(self, archives: int, to_come: int) -> bool:
+    def _is_low_on_space(self, archives: int, to_come: int) -> bool:
         free = free_space(self._generated.directory)
-        return free is not None and free - to_come < _ROOM_TO_KEEP_ARCHIVES * archives
+        return free is not None and free - to_come < _MIN_FREE_SPACE_RATIO * archives
 
     def close(self) -> None:
-        with self._guard:
-            self._to_follow.clear()
+        with self._jobs_mutex:
+            self._to_extract_early.clear()
             for name in list(self._jobs):
                 self._abandon(name)
         self._worker.shutdown()

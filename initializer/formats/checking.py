@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from initializer.core.layout import Finding
 from initializer.core.text import abbreviate_list
-from initializer.formats.kinds import UNKNOWN, kind_by_content, stand_in
+from initializer.formats.kinds import UNKNOWN, kind_by_content, placeholder_code
 from initializer.formats.reading import (
     UPLOAD_AGAIN,
     FileReference,
@@ -22,53 +22,60 @@ from initializer.formats.reading import (
 )
 
 
-class _Format(NamedTuple):
-    # "module.function". The function takes a Reader, raises what it finds, and may give References.
+class _FormatSpec(NamedTuple):
+    # "module.function", imported on use. The function takes a Reader, raises FormatError or Unchecked, and
+    # may yield FileReferences.
     reader: str | None
     # What writes such a file, for the advice when a file is of another kind.
     writer: str
 
 
 _FORMATS = {
-    "safetensors": _Format("safetensors.read", "save_pretrained or safetensors' save_file"),
-    "gguf": _Format("gguf.read", "llama.cpp's converter"),
-    "onnx": _Format("onnx.read", "an ONNX exporter"),
-    "openvino": _Format("openvino.read", "OpenVINO's save_model"),
-    "savedmodel": _Format("tensorflow.read_savedmodel", "tf.saved_model.save"),
-    "variables-index": _Format("tensorflow.read_variables_index", "tf.saved_model.save"),
-    "tflite": _Format("tensorflow.read_tflite", "the TFLite converter"),
-    "pytorch": _Format("torch.read", "torch.save(model.state_dict(), ...)"),
-    "torchscript": _Format("torch.read_torchscript", "torch.jit.save"),
-    "keras": _Format("keras.read_keras", "Keras's model.save"),
-    "skops": _Format("zip.read_skops", "skops.io.dump"),
-    "torchserve": _Format("model_archive.read", "torch-model-archiver"),
-    "hdf5": _Format("keras.read_hdf5", "Keras's model.save"),
-    "catboost": _Format("keras.read_catboost", "CatBoost's save_model"),
-    "json": _Format("json_text.read", "the library that reads it"),
-    "shard-index": _Format("json_text.read_shard_index", "save_pretrained"),
-    "xgboost": _Format("boosters.read_xgboost", "XGBoost's save_model"),
-    "lightgbm": _Format("boosters.read_lightgbm", "LightGBM's save_model"),
-    "pickle": _Format("pickles.read", "joblib.dump"),
-    "python": _Format("python_source.read", "a text editor"),
-    "tensorrt": _Format(None, "TensorRT's builder"),
+    "safetensors": _FormatSpec("safetensors.read", "save_pretrained or safetensors' save_file"),
+    "gguf": _FormatSpec("gguf.read", "llama.cpp's converter"),
+    "onnx": _FormatSpec("onnx.read", "an ONNX exporter"),
+    "openvino": _FormatSpec("openvino.read", "OpenVINO's save_model"),
+    "savedmodel": _FormatSpec("tensorflow.read_savedmodel", "tf.saved_model.save"),
+    "variables-index": _FormatSpec("tensorflow.read_variables_index", "tf.saved_model.save"),
+    "tflite": _FormatSpec("tensorflow.read_tflite", "the TFLite converter"),
+    "pytorch": _FormatSpec("torch.read", "torch.save(model.state_dict(), ...)"),
+    "torchscript": _FormatSpec("torch.read_torchscript", "torch.jit.save"),
+    "keras": _FormatSpec("keras.read_keras", "Keras's model.save"),
+    "skops": _FormatSpec("zip.read_skops", "skops.io.dump"),
+    "torchserve": _FormatSpec("model_archive.read", "torch-model-archiver"),
+    "hdf5": _FormatSpec("keras.read_hdf5", "Keras's model.save"),
+    "catboost": _FormatSpec("boosters.read_catboost", "CatBoost's save_model"),
+    "json": _FormatSpec("json_text.read", "the library that reads it"),
+    "shard-index": _FormatSpec("json_text.read_shard_index", "save_pretrained"),
+    "xgboost": _FormatSpec("boosters.read_xgboost", "XGBoost's save_model"),
+    "lightgbm": _FormatSpec("boosters.read_lightgbm", "LightGBM's save_model"),
+    "pickle": _FormatSpec("pickles.read", "joblib.dump"),
+    "python": _FormatSpec("python_source.read", "a text editor"),
+    "tensorrt": _FormatSpec(None, "TensorRT's builder"),
 }
-_MAX_OPENED = 2000
+_MAX_OPENED_FILES = 2000
 _MAX_REFERENCES = 100_000
 
 
 class Checked(NamedTuple):
-    # An error means that the real loader fails, a warning that it may, and a note that a limit was reached.
+    """The result of `check`."""
+
+    # An error means that the real loader fails, a warning that it may, and info that we hit a limit.
     findings: tuple[Finding, ...]
     # The file itself, and those of the files that it names that exist.
     opened: tuple[str, ...]
 
 
 def check(path: str, sizes: Mapping[str, int], open: Open, *kinds: str) -> Checked:
-    """`kinds` are what the loader accepts. With none, only an empty file, a pointer or a page fails."""
+    """Check the file at `path`, and the files that it names. `sizes` lists all of the model's files.
+
+    `kinds` are the formats that the loader accepts. With none, only an empty file, a Git LFS pointer or a web
+    page fails.
+    """
     findings: list[Finding] = []
     opened = {path: None}
     queue: deque[tuple[str, Sequence[str]]] = deque([(path, kinds)])
-    for _ in range(_MAX_OPENED):
+    for _ in range(_MAX_OPENED_FILES):
         if not queue:
             break
         current, accepted = queue.popleft()
@@ -91,7 +98,7 @@ def check(path: str, sizes: Mapping[str, int], open: Open, *kinds: str) -> Check
 
 
 def references(path: str, size: int, open: Open, kind: str) -> tuple[str, ...]:
-    """The paths that this one file names, present or not. One outside the tree starts with `../`."""
+    """Return the paths that this file names, present or not. One outside the model starts with `../`."""
     named, _ = _read(path, size, open, [kind])
     return tuple(dict.fromkeys(_resolve(path, reference) for reference in named))
 
@@ -99,10 +106,11 @@ def references(path: str, size: int, open: Open, kind: str) -> tuple[str, ...]:
 def _read(
     path: str, size: int, open: Open, kinds: Sequence[str], *, may_be_empty: bool = False
 ) -> tuple[list[FileReference], Finding | None]:
+    """Read one file. Return the files that it names, and the finding that ended the reading, if any."""
     named: list[FileReference] = []
     try:
         with open(path) as file:
-            # Only now, since a plan gives the size 0 to a file whose size the store does not tell.
+            # Tested after opening, which fails during `plan`: there an unknown size is given as 0.
             if not size and not may_be_empty:
                 raise FormatError("truncated", "is empty")
             for reference in _read_as(Reader(path, size, file), [k for k in kinds if k in _FORMATS]):
@@ -113,40 +121,42 @@ def _read(
         return named, None
     except Unchecked as limit:
         return named, _partly_checked(path, str(limit))
-    except FormatError as fault:
-        message = f"{path} {fault.detail}"
+    except FormatError as error:
+        message = f"{path} {error.detail}"
         return named, Finding(
-            severity=fault.severity, code=fault.code, message=message, fix=fault.fix, path=path
+            severity=error.severity, code=error.code, message=message, fix=error.fix, path=path
         )
     return named, None
 
 
 def _read_as(reader: Reader, kinds: Sequence[str]) -> Iterator[FileReference]:
-    _refuse_stand_in(reader)
+    """Run the reader of the accepted format that the file is in, or else of the first accepted format."""
+    _refuse_placeholder(reader)
     if not kinds:
         return
     actual = kind_by_content(reader)
     kind = actual if actual in kinds else kinds[0]
     function, writer = _FORMATS[kind]
-    foreign = actual not in (kind, UNKNOWN)
+    is_other_kind = actual not in (kind, UNKNOWN)
     try:
         if function:
             module, name = function.split(".")
             reader.seek(0)
             yield from getattr(importlib.import_module(f"{__package__}.{module}"), name)(reader) or ()
-        elif foreign:
+        elif is_other_kind:
             raise WrongFormat
-    except FormatError as fault:
-        related = kind in ("json", "shard-index") or {kind, actual} == {"pytorch", "torchscript"}
-        if not isinstance(fault, WrongFormat) and (related or not foreign):
+    except FormatError as error:
+        # An XGBoost model is JSON too, and PyTorch loads TorchScript, so there the error itself stands.
+        is_related = kind in ("json", "shard-index") or {kind, actual} == {"pytorch", "torchscript"}
+        if not isinstance(error, WrongFormat) and (is_related or not is_other_kind):
             raise
-        state = f"is in the {actual} format" if foreign else fault.detail
+        state = f"is in the {actual} format" if is_other_kind else error.detail
         fix = f"save the model with {writer}, or choose the server for its format."
         raise FormatError("wrong-format", f"{state}, and the server reads it as {kind}", fix) from None
 
 
-def _refuse_stand_in(reader: Reader) -> None:
-    if (code := stand_in(reader.head)) == "lfs-pointer":
+def _refuse_placeholder(reader: Reader) -> None:
+    if (code := placeholder_code(reader.head)) == "lfs-pointer":
         detail = f"is a Git LFS pointer of {reader.size} bytes, not the file that it points to"
         raise FormatError(code, detail, "run `git lfs pull` in the clone, and upload the file again.")
     if code:
@@ -166,6 +176,7 @@ def _resolve(path: str, reference: FileReference) -> str:
 def _missing(
     path: str, targets: Sequence[tuple[str, FileReference]], sizes: Mapping[str, int]
 ) -> Iterator[Finding]:
+    """Yield a finding for each target outside the model, and one for each group of absent targets."""
     groups: dict[tuple[str, Severity], dict[str, str]] = {}
     for target, reference in targets:
         if target.partition("/")[0] == "..":

@@ -45,17 +45,17 @@ BLOCKS = {
     35: (256, 66),
     39: (32, 17),
 }
-_MAX_KEY = 2**16
+_MAX_KEY_BYTES = 2**16
 _MAX_DIMENSIONS = 64
 _MAX_PARTS = 1000
-_DEEPEST = 16
+_MAX_DEPTH = 16
 
 
 def read(reader: Reader) -> Iterator[FileReference]:
     if not b"GGUF".startswith(reader.head[:4]):
         raise WrongFormat
     reader.skip(4)
-    header = _Header(reader, "big" if reader.head[4:6] == b"\0\0" else "little")
+    header = _GgufHeader(reader, "big" if reader.head[4:6] == b"\0\0" else "little")
     if (version := header.number(4)) not in (2, 3):
         raise Unchecked(f"it is in version {version} of GGUF")
     tensors, pairs = header.number(8), header.number(8)
@@ -69,7 +69,7 @@ def read(reader: Reader) -> Iterator[FileReference]:
 
 
 def _parts(path: str, count: int) -> Iterator[FileReference]:
-    """llama.cpp finds the other parts by name."""
+    """Yield the parts of a split model, which llama.cpp finds by their names."""
     match = re.fullmatch(r"(.*)-\d{5}-of-\d{5}\.gguf", posixpath.basename(path))
     if match and 1 < count <= _MAX_PARTS:
         for number in range(1, count + 1):
@@ -78,7 +78,7 @@ def _parts(path: str, count: int) -> Iterator[FileReference]:
             )
 
 
-class _Header:
+class _GgufHeader:
     def __init__(self, reader: Reader, order: Literal["little", "big"]) -> None:
         self._reader, self._order = reader, order
 
@@ -86,11 +86,11 @@ class _Header:
         return self._reader.number(width, self._order)
 
     def metadata(self, pairs: int) -> dict[bytes, int]:
-        """The numbers that say where the tensors are. Every other value is skipped."""
+        """Return the alignment and the number of parts, if they are set. Skip every other value."""
         numbers = {}
         for _ in range(pairs):
             self._reader.budget.step()
-            if (length := self.number(8)) > _MAX_KEY:
+            if (length := self.number(8)) > _MAX_KEY_BYTES:
                 raise damaged("a key in its metadata is too long")
             key, kind = self._reader.take(length), self.number(4)
             if key in (b"general.alignment", b"split.count") and kind in _WIDTHS:
@@ -105,7 +105,7 @@ class _Header:
             reader.skip(count * _WIDTHS[kind])
         elif kind == _STRING:
             self._skip_strings(count)
-        elif kind == _ARRAY and depth < _DEEPEST:
+        elif kind == _ARRAY and depth < _MAX_DEPTH:
             for _ in range(count):
                 reader.budget.step()
                 self._skip_values(self.number(4), self.number(8), depth + 1)
@@ -113,7 +113,7 @@ class _Header:
             raise damaged("its metadata holds a value of no known type")
 
     def _skip_strings(self, count: int) -> None:
-        """A vocabulary has hundreds of thousands, so they are stepped over in memory, a block at a time."""
+        """Skip strings a block at a time, because a vocabulary has hundreds of thousands."""
         reader, order = self._reader, self._order
         while count:
             start, before = reader.position, count
@@ -126,12 +126,12 @@ class _Header:
             reader.seek(start + offset)
 
     def tensor_end(self) -> int:
-        """Where the next tensor in the table ends, counted from the start of the data."""
+        """Read the next tensor's entry, and return where it ends, counted from the start of the data."""
         self._reader.budget.step(4)
         self._reader.skip(self.number(8))
         if (dimensions := self.number(4)) > _MAX_DIMENSIONS:
             raise damaged("a tensor has too many dimensions")
         elements = math.prod(self.number(8) for _ in range(dimensions))
-        # Of a tensor in a newer type we know only where it starts.
+        # A tensor of a type that is newer than BLOCKS counts as empty, so only its start is checked.
         per_block, block_size = BLOCKS.get(self.number(4), (1, 0))
         return self.number(8) + elements // per_block * block_size

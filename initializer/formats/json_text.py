@@ -1,4 +1,4 @@
-"""JSON as Python's `json.load` reads it from a UTF-8 file."""
+"""JSON, as Python's `json.load` reads it from a UTF-8 file, and the JSON index of a sharded checkpoint."""
 
 import json
 import re
@@ -19,8 +19,8 @@ from initializer.formats.reading import (
 )
 
 # Parsed JSON takes up to 30 times its size in memory. In a longer text only the brackets are followed.
-MAX_PARSED = 2**20
-_MAX_SCANNED = 128 * 2**20
+MAX_PARSED_BYTES = 2**20
+_MAX_SCANNED_BYTES = 128 * 2**20
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
 _DEPTH_CHANGE = {ord("["): 1, ord("{"): 1, ord("]"): -1, ord("}"): -1}
 
@@ -29,17 +29,20 @@ _MAX_SHARDS = 50_000
 
 
 def read(reader: Reader) -> None:
-    value_of(reader)
-    if reader.size > MAX_PARSED:
+    parse(reader)
+    if reader.size > MAX_PARSED_BYTES:
         raise Unchecked("in JSON of over 1 MiB, only the brackets and strings are followed")
 
 
-def value_of(reader: Reader, *, may_continue: bool = False) -> Any:
-    """None if the text is too long to parse. `may_continue` allows other bytes after the value."""
+def parse(reader: Reader, *, may_continue: bool = False) -> Any:
+    """Return the file's value, or None if it is too long to parse and only its brackets were checked.
+
+    `may_continue` allows other bytes after the value.
+    """
     refuse_byte_order_mark(reader.head)
     if not re.match(rb'\s*(?:[-\d"\[{]|true|false|null|$)', reader.head) or _is_binary(reader.head):
         raise WrongFormat
-    if reader.size > MAX_PARSED:
+    if reader.size > MAX_PARSED_BYTES:
         _follow_brackets(reader, may_continue=may_continue)
         return None
     try:
@@ -58,10 +61,10 @@ def value_of(reader: Reader, *, may_continue: bool = False) -> Any:
 
 
 def _follow_brackets(reader: Reader, *, may_continue: bool) -> None:
-    """Finds where the outermost object or array ends, with work for each block and not for each byte."""
+    """Check where the outermost object or array ends. Works on whole blocks, as a loop over bytes is slow."""
     if not re.match(rb"\s*[\[{]", reader.head):
         return
-    if reader.size > _MAX_SCANNED:
+    if reader.size > _MAX_SCANNED_BYTES:
         if not may_continue and not reader.tail(4096).rstrip().endswith((b"}", b"]")):
             raise cut_short("its JSON has no end")
         raise Unchecked("only the ends of so long a JSON text are read")
@@ -85,7 +88,7 @@ def _follow_brackets(reader: Reader, *, may_continue: bool) -> None:
 
 
 def _is_binary(head: bytes) -> bool:
-    """Zeros do not count, as they are what an unfinished upload leaves."""
+    """Whether `head` has many control characters. Zeros do not count: an unfinished upload leaves them."""
     return len(re.findall(rb"[\x01-\x08\x0e-\x1f]", head)) > 8
 
 
@@ -94,9 +97,10 @@ def _too_long() -> FormatError:
 
 
 def read_shard_index(reader: Reader) -> Iterator[FileReference]:
-    index = value_of(reader)
-    if reader.size > MAX_PARSED:
-        names = _search(reader)
+    """Yield the shards that the index's weight_map names."""
+    index = parse(reader)
+    if reader.size > MAX_PARSED_BYTES:
+        names = _scan_weight_map(reader)
     elif isinstance(index, dict) and isinstance(weight_map := index.get("weight_map"), dict):
         names = {name for name in weight_map.values() if isinstance(name, str)}
     else:
@@ -106,8 +110,8 @@ def read_shard_index(reader: Reader) -> Iterator[FileReference]:
         yield FileReference(name, kind, code_if_missing="missing-shard")
 
 
-def _search(reader: Reader) -> Collection[str]:
-    """The values in the weight_map of an index that is too long to parse."""
+def _scan_weight_map(reader: Reader) -> Collection[str]:
+    """Return the values in the weight_map of an index that is too long to parse."""
     quoted: set[bytes] = set()
     started = False
     reader.seek(0)

@@ -1,4 +1,4 @@
-"""Formats whose header states their length: HDF5 and CatBoost."""
+"""Keras's models: a .keras zip, or an HDF5 file."""
 
 from initializer.formats.reading import Reader, Unchecked, WrongFormat
 from initializer.formats.zip import open_model_zip
@@ -15,7 +15,8 @@ def read_keras(reader: Reader) -> None:
 
 
 def read_hdf5(reader: Reader) -> None:
-    # A block of the user's own may come first, with a size that is a power of two.
+    """Check that the file is as long as its superblock says."""
+    # A user block may come before the superblock. Its size is a power of two, from 512 bytes.
     start = 0
     while reader.take(min(8, reader.size - start)) != _HDF5_SIGNATURE:
         if (start := max(512, 2 * start)) >= reader.size:

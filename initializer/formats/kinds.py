@@ -30,6 +30,7 @@ _SIGNATURES = (
     # The IR version, then one of the fields that come before the graph, or the graph.
     ("onnx", rb"\x08[\x03-\x1f](?:[\x12\x1a\x22\x32].[ -~]{2}|\x3a.{1,5}\x0a)"),
 )
+# A member's name that shows which kind of model a zip is.
 _ZIP_MEMBERS = (
     ("torchserve", b"MAR-INF/MANIFEST.json"),
     ("torchscript", b"/constants.pkl"),
@@ -62,7 +63,10 @@ def kind_by_name(path: str) -> str:
 
 
 def identify(path: str, size: int, open: Open) -> str:
-    """The kind of model that the file holds. JSON that is no booster is not a model, and so is unknown."""
+    """Return the kind of model in the file, from its name if its bytes are not available.
+
+    JSON other than an XGBoost model is no model, and so is UNKNOWN.
+    """
     try:
         with open(path) as file:
             return kind_by_content(Reader(path, size, file))
@@ -74,10 +78,10 @@ def identify(path: str, size: int, open: Open) -> str:
 def kind_by_content(reader: Reader) -> str:
     head, named = reader.head, kind_by_name(reader.path)
     # A .dill file is a pickle too, but an explainer and not a model.
-    if not head or stand_in(head) or reader.path.endswith(".dill"):
+    if not head or placeholder_code(head) or reader.path.endswith(".dill"):
         return UNKNOWN
     if head.startswith(ZIP_SIGNATURE):
-        # The first and last members' names are enough, and a whole directory can be of any size.
+        # The names of the first and last members are enough, and the whole list can be of any size.
         names = head + reader.tail(ZIP_TAIL_BYTES)
         found = (kind for kind, member in _ZIP_MEMBERS if member in names)
         return named if named == "torchserve" else next(found, named if named in _ZIPPED else UNKNOWN)
@@ -95,8 +99,8 @@ def has_tar_magic(head: bytes) -> bool:
     return head[257:262] == b"ustar"
 
 
-def stand_in(head: bytes) -> str | None:
-    """What was saved where a model should have been: "lfs-pointer" or "error-page"."""
+def placeholder_code(head: bytes) -> str | None:
+    """Return the finding code if the file is a Git LFS pointer or a web page, saved in place of a model."""
     text = head.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
     if text.startswith((b"version https://git-lfs.github.com/spec/", b"version https://hawser.github.com/")):
         return "lfs-pointer"

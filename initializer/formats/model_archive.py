@@ -11,7 +11,7 @@ from initializer.formats.reading import FormatError, Reader, WrongFormat
 from initializer.formats.zip import DIRECTORY_ENTRY_SIGNATURE, open_model_zip
 
 MANIFEST = "MAR-INF/MANIFEST.json"
-_MAX_MANIFEST = 2**20
+_MAX_MANIFEST_BYTES = 2**20
 _RUNTIMES = ("python", "python3", "LSP")
 _MAKE_AGAIN = (
     "make the archive again with torch-model-archiver, giving --model-name, --version and --handler."
@@ -19,14 +19,14 @@ _MAKE_AGAIN = (
 
 
 def read(reader: Reader) -> None:
-    """TorchServe goes by the name: whatever is not a .mar is a .tar.gz."""
+    """Check the manifest. As in TorchServe, the name decides the format: all but a .mar is a .tar.gz."""
     is_tar = compression_of(reader.head) == "gzip" and not reader.path.endswith(".mar")
     manifest, members = _read_tar(reader) if is_tar else _read_zip(reader)
     files_named_by(manifest, members)
 
 
 def files_named_by(manifest: bytes | None, members: Container[str]) -> list[str]:
-    """The members that a manifest names. Raises a Fault if TorchServe would refuse it, or one is missing."""
+    """Return the members that a manifest names. Raise FormatError if it is invalid, or one is missing."""
     if manifest is None:
         raise FormatError("missing-file", f"has no {MANIFEST}", _MAKE_AGAIN)
     try:
@@ -56,16 +56,16 @@ def files_named_by(manifest: bytes | None, members: Container[str]) -> list[str]
 def _read_zip(reader: Reader) -> tuple[bytes | None, set[str]]:
     try:
         archive = open_model_zip(reader)
-    except FormatError as fault:
+    except FormatError as error:
         # Java reads the members in order, and never needs the directory that follows them.
-        if fault.code == "truncated" and DIRECTORY_ENTRY_SIGNATURE in reader.tail(ZIP_TAIL_BYTES):
-            fault.severity = "warning"
+        if error.code == "truncated" and DIRECTORY_ENTRY_SIGNATURE in reader.tail(ZIP_TAIL_BYTES):
+            error.severity = "warning"
         raise
     infos = {info.filename.removeprefix("./").rstrip("/"): info for info in archive.infos}
     if MANIFEST not in infos:
         return None, set(infos)
     with archive.open(infos[MANIFEST], reader.budget) as file:
-        return file.read(_MAX_MANIFEST), set(infos)
+        return file.read(_MAX_MANIFEST_BYTES), set(infos)
 
 
 def _read_tar(reader: Reader) -> tuple[bytes | None, set[str]]:
@@ -77,5 +77,5 @@ def _read_tar(reader: Reader) -> tuple[bytes | None, set[str]]:
         # TorchServe drops the first part of each path.
         names.add(name := path.split("/", 1)[-1])
         if name == MANIFEST:
-            manifest = file.read(_MAX_MANIFEST)
+            manifest = file.read(_MAX_MANIFEST_BYTES)
     return manifest, names

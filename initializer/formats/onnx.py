@@ -15,6 +15,7 @@ from initializer.formats.reading import (
     cut_short,
 )
 
+# Protobuf field numbers in ModelProto, GraphProto and TensorProto.
 _IR_VERSION, _GRAPH, _OPSET_IMPORT = 1, 7, 8
 _INPUT, _OUTPUT = 11, 12
 _EXTERNAL_DATA, _DATA_LOCATION = 13, 14
@@ -29,9 +30,9 @@ _PATHS_TO_TENSORS = {
 }
 # The IR version, then the tag of a field that comes before the graph, or of the graph.
 _USUAL_START = re.compile(rb"\x08[\x01-\x1f][\x12\x1a\x22\x28\x32\x3a]")
-_DEEPEST = 100
-# This bounds the memory that names take.
-_STEPS_FOR_A_NAME = 100
+_MAX_DEPTH = 100
+# Each name is kept, so a high cost bounds their memory.
+_STEPS_PER_NAME = 100
 
 
 def read(reader: Reader) -> Iterator[FileReference]:
@@ -40,7 +41,7 @@ def read(reader: Reader) -> Iterator[FileReference]:
     try:
         _check_top_level(reader)
     except FormatError:
-        # Any bytes make a few fields of protobuf, as those of an encrypted model would.
+        # Random bytes, such as an encrypted model, parse as a few fields. They are no damaged ONNX.
         if not _USUAL_START.match(reader.head):
             raise WrongFormat from None
         raise
@@ -55,14 +56,14 @@ def read(reader: Reader) -> Iterator[FileReference]:
 
 
 def tensor_names(path: str, size: int, open: Open) -> tuple[list[str], list[str]] | None:
-    """The names of the graph's inputs, and of its outputs. None if they cannot be read."""
+    """Return the names of the graph's inputs and of its outputs, or None if they cannot be read."""
     names: dict[int, list[str]] = {_INPUT: [], _OUTPUT: []}
     with contextlib.suppress(OSError, FormatError, Unchecked), open(path) as file:
         reader = Reader(path, size, file)
         for graph_end in (end for number, end in protobuf.messages(reader, size) if number == _GRAPH):
             for number, end in protobuf.messages(reader, graph_end):
                 if number in names:
-                    reader.budget.step(_STEPS_FOR_A_NAME)
+                    reader.budget.step(_STEPS_PER_NAME)
                     names[number] += protobuf.texts(reader, end, 1)
         return (names[_INPUT], names[_OUTPUT]) if names[_OUTPUT] else None
     return None
@@ -90,8 +91,8 @@ def _check_top_level(reader: Reader) -> None:
 
 
 def _external_data(reader: Reader, message: str, end: int, depth: int) -> Iterator[tuple[str, int]]:
-    """For each tensor that is stored outside, its file and the offset at which it ends there."""
-    if depth > _DEEPEST:
+    """Yield the file of each tensor that is stored outside, and the offset at which it ends there."""
+    if depth > _MAX_DEPTH:
         raise Unchecked("its graphs are nested too deeply")
     for number, field_end in protobuf.messages(reader, end):
         inner = _PATHS_TO_TENSORS[message].get(number)

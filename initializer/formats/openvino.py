@@ -6,15 +6,15 @@ from collections.abc import Iterator
 
 from initializer.formats.reading import FileReference, Reader, Unchecked, WrongFormat, cut_short
 
-_LONGEST = 128 * 2**20
-# A search, since OpenVINO's own XML parser accepts much that a strict one refuses.
+_MAX_XML_BYTES = 128 * 2**20
+# The XML is searched and not parsed, because OpenVINO accepts much that a strict parser refuses.
 _CONSTANT = re.compile(rb'\soffset="(\d{1,19})"\s+size="(\d{1,19})"')
 
 
 def read(reader: Reader) -> Iterator[FileReference]:
     if not re.search(rb"<net[\s>]", reader.head, re.IGNORECASE):
         raise Unchecked("its root element is not near its start") if b"<!--" in reader.head else WrongFormat
-    if reader.size > _LONGEST:
+    if reader.size > _MAX_XML_BYTES:
         raise Unchecked("it is too long")
     needed, closed = 0, False
     for window in reader.windows(reader.size):

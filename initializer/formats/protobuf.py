@@ -7,14 +7,14 @@ from initializer.formats.reading import Reader, Unchecked, damaged
 
 _VARINT, _BYTES, _GROUP_START, _GROUP_END = 0, 2, 3, 4
 _FIXED_WIDTHS = {1: 8, 5: 4}
-_MAX_TEXT = 4096
+_MAX_TEXT_BYTES = 4096
 
 
-class Field(NamedTuple):
+class ProtobufField(NamedTuple):
     number: int
     # An integer's value, or else the offset at which the field's bytes end.
     value: int
-    # A string or a message. The reader stands at its first byte.
+    # Whether it is a string or a message. The reader is then at its first byte.
     has_bytes: bool
 
 
@@ -28,8 +28,8 @@ def varint(reader: Reader) -> int:
     raise damaged("it holds a number that is too long")
 
 
-def fields(reader: Reader, end: int) -> Iterator[Field]:
-    """The integers, strings and messages from the reader's position to `end`."""
+def fields(reader: Reader, end: int) -> Iterator[ProtobufField]:
+    """Yield the integers, strings and messages from the reader's position to `end`."""
     groups = 0
     while reader.position < end:
         reader.budget.step(2)
@@ -43,32 +43,32 @@ def fields(reader: Reader, end: int) -> Iterator[Field]:
         if after > end:
             raise damaged(f"a field overruns its message at byte {reader.position}")
         if wire_type in (_VARINT, _BYTES) and not groups:
-            yield Field(number, after if wire_type == _BYTES else value, wire_type == _BYTES)
+            yield ProtobufField(number, after if wire_type == _BYTES else value, wire_type == _BYTES)
         reader.seek(after)
     if groups:
         raise damaged("a protobuf group has no end")
 
 
 def messages(reader: Reader, end: int) -> Iterator[tuple[int, int]]:
-    """The number and the end of each string or message."""
+    """Yield the field number and the end offset of each string or message."""
     return ((field.number, field.value) for field in fields(reader, end) if field.has_bytes)
 
 
 def text(reader: Reader, end: int) -> str:
-    if end - reader.position > _MAX_TEXT:
+    if end - reader.position > _MAX_TEXT_BYTES:
         raise Unchecked("it holds a name that is too long")
     return reader.take(end - reader.position).decode(errors="replace")
 
 
 def texts(reader: Reader, end: int, number: int) -> list[str]:
-    """The strings in the field with this number."""
+    """Return the strings in the field with this number."""
     return [text(reader, field_end) for found, field_end in messages(reader, end) if found == number]
 
 
 def may_hold(reader: Reader, end: int, word: bytes) -> bool:
-    """False for a short message without `word`. Most nodes of a graph are passed over this way."""
+    """Return False for a short message without `word`. That skips most nodes of a graph without parsing."""
     start = reader.position
-    if end - start <= _MAX_TEXT and word not in reader.take(end - start):
+    if end - start <= _MAX_TEXT_BYTES and word not in reader.take(end - start):
         return False
     reader.seek(start)
     return True

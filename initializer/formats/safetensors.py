@@ -8,26 +8,26 @@ from collections.abc import Mapping
 from itertools import islice
 from typing import NamedTuple
 
-from initializer.formats.json_text import MAX_PARSED
+from initializer.formats.json_text import MAX_PARSED_BYTES
 from initializer.formats.reading import FormatError, Open, Reader, WrongFormat, damaged
 
 # The limit that the safetensors library sets.
-_MAX_HEADER = 100_000_000
+_MAX_HEADER_BYTES = 100_000_000
 _MAX_COMPARED_FILES = 200
 _MAX_TENSORS = 20_000
-_SAMPLES = 32
-_SAMPLE_SIZE = 4096
+_MAX_SAMPLES = 32
+_SAMPLE_BYTES = 4096
 _TENSOR_END = re.compile(rb'(?<!\\)"data_offsets"\s*:\s*\[\s*\d+\s*,\s*(\d{1,20})\s*\]')
 
 
 def read(reader: Reader) -> None:
     length = int.from_bytes(reader.head[:8], "little")
-    if length > _MAX_HEADER or reader.head[8:].lstrip()[:1] not in (b"{", b""):
+    if length > _MAX_HEADER_BYTES or reader.head[8:].lstrip()[:1] not in (b"{", b""):
         raise WrongFormat
     start = 8 + length
     reader.require_size(start)
     reader.seek(8)
-    if length <= MAX_PARSED:
+    if length <= MAX_PARSED_BYTES:
         end = start + _data_length(reader.take(length))
     else:
         ends = (int(number) for window in reader.windows(start) for number in _TENSOR_END.findall(window))
@@ -40,34 +40,34 @@ def read(reader: Reader) -> None:
 
 
 def tensor_names(path: str, size: int, open: Open) -> list[str] | None:
-    """None if the header cannot be read, or is too long to parse."""
+    """Return the tensors' names, or None if the header cannot be read or is too long to parse."""
     with contextlib.suppress(OSError, FormatError, ValueError, TypeError, RecursionError), open(path) as file:
         reader = Reader(path, size, file)
-        if (length := reader.number(8)) <= MAX_PARSED:
+        if (length := reader.number(8)) <= MAX_PARSED_BYTES:
             return [name for name in json.loads(reader.take(length)) if name != "__metadata__"]
     return None
 
 
 def find_conflict(sizes: Mapping[str, int], open: Open) -> tuple[str, str, str] | None:
-    """Two of these files, and a tensor that both hold in one type with different shapes or values.
+    """Return two files and the name of a tensor that they hold in one type, with different sizes or values.
 
-    The starts of a few of the tensors that they share are compared, as training changes nearly all.
+    Only the starts of a few shared tensors are compared, since training changes nearly all of them.
     """
-    seen: dict[str, _Tensor] = {}
-    shared: list[tuple[str, _Tensor, _Tensor]] = []
+    seen: dict[str, _StoredTensor] = {}
+    shared: list[tuple[str, _StoredTensor, _StoredTensor]] = []
     with contextlib.suppress(OSError):
         for path in islice(sizes, _MAX_COMPARED_FILES):
             for name, tensor in _tensors(path, sizes[path], open).items():
                 first = seen.setdefault(name, tensor) if len(seen) < _MAX_TENSORS else seen.get(name, tensor)
                 if first is not tensor and first.type == tensor.type and len(shared) < _MAX_TENSORS:
                     shared.append((name, first, tensor))
-        for name, first, second in shared[:: len(shared) // _SAMPLES + 1]:
+        for name, first, second in shared[:: len(shared) // _MAX_SAMPLES + 1]:
             if first.size != second.size or first.sample(open) != second.sample(open):
                 return first.path, second.path, name
     return None
 
 
-class _Tensor(NamedTuple):
+class _StoredTensor(NamedTuple):
     path: str
     type: str
     start: int
@@ -76,24 +76,25 @@ class _Tensor(NamedTuple):
     def sample(self, open: Open) -> bytes:
         with open(self.path) as file:
             file.seek(self.start)
-            return file.read(min(self.size, _SAMPLE_SIZE))
+            return file.read(min(self.size, _SAMPLE_BYTES))
 
 
-def _tensors(path: str, size: int, open: Open) -> dict[str, _Tensor]:
-    """Empty if the header is not sound, or is too long to parse."""
+def _tensors(path: str, size: int, open: Open) -> dict[str, _StoredTensor]:
+    """Return the file's tensors by name, or none if the header is damaged or too long to parse."""
     found = {}
     with contextlib.suppress(FormatError, ValueError, TypeError), open(path) as file:
         reader = Reader(path, size, file)
-        if (length := reader.number(8)) <= MAX_PARSED:
+        if (length := reader.number(8)) <= MAX_PARSED_BYTES:
             reader.require_size(8 + length + _data_length(header := reader.take(length)))
             for name, tensor in json.loads(header).items():
                 if name != "__metadata__":
                     first, last = map(int, tensor["data_offsets"])
-                    found[name] = _Tensor(path, tensor["dtype"], 8 + length + first, last - first)
+                    found[name] = _StoredTensor(path, tensor["dtype"], 8 + length + first, last - first)
     return found
 
 
 def _data_length(header: bytes) -> int:
+    """Return how many bytes the tensors take. They must follow one another without a gap."""
     try:
         tensors = json.loads(header.decode())
         tensors.pop("__metadata__", None)

@@ -83,7 +83,7 @@ def _headers(guard: "_GuardedTarFile") -> Iterator[tuple[tarfile.TarFile, tarfil
             # tarfile keeps every header in this undocumented list, which would outgrow our memory. The
             # documented way to stop that, `stream=True`, needs Python 3.13.
             archive.members.clear()  # type: ignore[attr-defined]
-            # A global header gets past the guard only from among a member's headers, where no tool writes one.
+            # tarfile sees a global header only if it lies among a member's own, where no tool puts one.
             if info.size < 0 or archive.pax_headers:
                 raise damaged("a header is not valid")
             guard.expect_content()
@@ -158,7 +158,7 @@ def _parse_header(block: bytes) -> tarfile.TarInfo | None:
 
 
 def _check_pax_records(records: bytes) -> None:
-    """Refuse records that overlap and long runs of digits, which take quadratic time before Python 3.11.10."""
+    """Refuse overlapping records and long numbers, which take quadratic time before Python 3.11.10."""
     for _ in _pax_keys(records):
         pass
     if _LONG_NUMBER.search(records):

@@ -1,4 +1,8 @@
-"""TensorFlow's SavedModel: a protobuf graph, an index of its variables, and the shards that hold them."""
+"""TensorFlow's models: SavedModel and TFLite.
+
+A SavedModel is a protobuf graph, an index of its variables, and the shards that hold them. A TFLite model is
+a FlatBuffer, in which everything that an offset points to must lie inside the file.
+"""
 
 import posixpath
 import re
@@ -16,7 +20,8 @@ from initializer.formats.reading import (
     damaged,
 )
 
-# By a table's field number: the width of a vector's items, or the fields of the tables in a vector.
+# The parts of TFLite's schema that are checked. Each maps the number of a table's vector field to the width
+# of its items, or to the fields of the tables in it.
 _Fields = Mapping[int, Any]
 _TENSOR: _Fields = {0: 4, 3: 1}
 _OPERATOR: _Fields = {1: 4, 2: 4}
@@ -27,18 +32,19 @@ _MODEL: _Fields = {1: {1: 1}, 2: _SUBGRAPH, 3: 1, 4: _BUFFER}
 _BUFFER_OFFSET, _BUFFER_SIZE = 1, 2
 
 # The schema's version, or else the first graph and its first field.
-_START = re.compile(rb"\x08\x01|\x12[\x80-\xff]{0,4}[\x00-\x7f]\x0a")
+_SAVEDMODEL_START = re.compile(rb"\x08\x01|\x12[\x80-\xff]{0,4}[\x00-\x7f]\x0a")
+# Protobuf field numbers in SavedModel, MetaGraphDef and the messages inside that.
 _META_GRAPH = 2
 _GRAPH, _SAVER, _ASSET = 2, 3, 6
 _NODE, _OP, _FILE_NAME = 1, 2, 2
 _VARIABLE_OPS = ("VarHandleOp", "VariableV2", "Variable")
 
-# The index is a table in LevelDB's format.
-_FOOTER_SIZE = 48
+# The index of variables is a table in LevelDB's format.
+_FOOTER_BYTES = 48
 _TABLE_SIGNATURE = bytes.fromhex("57fb808b247547db")
 _SHARD_COUNT, _SHARD, _OFFSET, _SIZE = 1, 3, 4, 5
 _MAX_SHARDS = 10_000
-_MAX_KEY = 2**16
+_MAX_KEY_BYTES = 2**16
 
 
 def read_tflite(reader: Reader) -> None:
@@ -77,7 +83,8 @@ def _number_at(reader: Reader, position: int, width: int) -> int:
 
 
 def read_savedmodel(reader: Reader) -> Iterator[FileReference]:
-    if not _START.match(reader.head):
+    """Check saved_model.pb, and yield its assets and its index of variables."""
+    if not _SAVEDMODEL_START.match(reader.head):
         raise WrongFormat
     graphs = [(reader.position, end) for n, end in protobuf.messages(reader, reader.size) if n == _META_GRAPH]
     if not graphs:
@@ -108,11 +115,12 @@ def _has_variables(reader: Reader, end: int) -> bool:
 
 
 def read_variables_index(reader: Reader) -> Iterator[FileReference]:
-    if reader.size < _FOOTER_SIZE or reader.tail(8) != _TABLE_SIGNATURE:
+    """Yield each shard, with the size that its last variable needs."""
+    if reader.size < _FOOTER_BYTES or reader.tail(8) != _TABLE_SIGNATURE:
         raise FormatError("truncated", "does not end as an index of variables does")
     count = 0
     ends: dict[int, int] = {}
-    for key, end in _table(reader):
+    for key, end in _index_entries(reader):
         numbers = {field.number: field.value for field in protobuf.fields(reader, end) if not field.has_bytes}
         if not key:
             count = numbers.get(_SHARD_COUNT, 0)
@@ -126,16 +134,16 @@ def read_variables_index(reader: Reader) -> Iterator[FileReference]:
         yield FileReference(f"{stem}.data-{number:05}-of-{count:05}", None, size, "missing-shard")
 
 
-def _table(reader: Reader) -> Iterator[tuple[bytes, int]]:
-    """Each key, and the end of its value. The reader stands at the value's first byte."""
-    reader.seek(reader.size - _FOOTER_SIZE)
+def _index_entries(reader: Reader) -> Iterator[tuple[bytes, int]]:
+    """Yield each key and the offset at which its value ends, with the reader at the value's first byte."""
+    reader.seek(reader.size - _FOOTER_BYTES)
     _, _, *index = (protobuf.varint(reader) for _ in range(4))
-    blocks = [(protobuf.varint(reader), protobuf.varint(reader)) for _ in _block(reader, *index)]
+    blocks = [(protobuf.varint(reader), protobuf.varint(reader)) for _ in _block_entries(reader, *index)]
     for start, size in blocks:
-        yield from _block(reader, start, size)
+        yield from _block_entries(reader, start, size)
 
 
-def _block(reader: Reader, start: int, size: int) -> Iterator[tuple[bytes, int]]:
+def _block_entries(reader: Reader, start: int, size: int) -> Iterator[tuple[bytes, int]]:
     reader.budget.step()
     reader.seek(start + size - 4)
     restarts, compression = reader.number(4), reader.number(1)
@@ -146,7 +154,7 @@ def _block(reader: Reader, start: int, size: int) -> Iterator[tuple[bytes, int]]
     while reader.position < end:
         reader.budget.step(4)
         shared, own, length = (protobuf.varint(reader) for _ in range(3))
-        if shared > len(key) or shared + own > _MAX_KEY:
+        if shared > len(key) or shared + own > _MAX_KEY_BYTES:
             raise damaged("a key in it cannot be read")
         key = key[:shared] + reader.take(own)
         after = reader.position + length

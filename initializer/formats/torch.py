@@ -5,16 +5,16 @@ import zipfile
 
 from initializer.formats.kinds import LEGACY_TORCH, has_tar_magic
 from initializer.formats.pickles import refuse_script_imports
-from initializer.formats.pickles.machine import Scan, walk
+from initializer.formats.pickles.machine import PickleScan, walk
 from initializer.formats.reading import Reader, Unchecked, WrongFormat
 from initializer.formats.zip import ZipReader, open_model_zip
 
-# The signature, the format's version, the machine's byte order, the object, and its storages' keys.
+# The old form's pickles: the signature, the version, the byte order, the object, and its storages' keys.
 _LEGACY_PICKLES = 5
 
 
 def read(reader: Reader) -> None:
-    scan = Scan()
+    scan = PickleScan()
     if re.match(LEGACY_TORCH, reader.head, re.DOTALL):
         for _ in range(_LEGACY_PICKLES):
             walk(reader.file, scan, reader.budget)
@@ -24,19 +24,19 @@ def read(reader: Reader) -> None:
         raise Unchecked("it is in PyTorch's first format, a tar archive")
     else:
         archive = open_model_zip(reader)
-        walk(archive.open(_record(archive, "data.pkl"), reader.budget), scan, reader.budget)
-    # The code that loads a whole module often defines its class first.
+        walk(archive.open(_member(archive, "data.pkl"), reader.budget), scan, reader.budget)
+    # Only a warning, because the code that loads a whole module often defines its class first.
     refuse_script_imports(scan, "warning")
 
 
 def read_torchscript(reader: Reader) -> None:
     if reader.head[4:8] == b"PTMF":
         raise Unchecked("it is in TorchScript's format for mobile devices")
-    _record(open_model_zip(reader), "constants.pkl")
+    _member(open_model_zip(reader), "constants.pkl")
 
 
-def _record(archive: ZipReader, name: str) -> zipfile.ZipInfo:
-    """PyTorch looks in the directory of the archive's first member."""
+def _member(archive: ZipReader, name: str) -> zipfile.ZipInfo:
+    """Return the member of this name in the directory of the first member, where PyTorch looks for it."""
     members = archive.infos
     wanted = members[0].filename.partition("/")[0] + "/" + name if members else None
     for member in members:

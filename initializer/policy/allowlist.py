@@ -11,7 +11,7 @@ from initializer.core.urls import Url
 
 _DEFAULT_PORTS = {"http": ":80", "https": ":443"}
 _SYNONYMS = {"oci+fetch": "oci", "webhdfs": "hdfs"}
-# Besides `/`, what may follow a whole name and start its revision, tag, digest or alias.
+# By scheme, the characters besides `/` at which a prefix may end. Each starts a revision, tag or alias.
 _BOUNDARIES = {
     "hf": ":",
     "modelscope": ":",
@@ -21,7 +21,7 @@ _BOUNDARIES = {
     "models": "@",
     "mlflow": "@",
 }
-_REMOTE = re.compile(r"[^/]*[:,]")
+_RCLONE_REMOTE = re.compile(r"[^/]*[:,]")
 
 
 def require_allowed(url: Url, prefixes: Sequence[str], variable: str) -> None:
@@ -34,6 +34,7 @@ def require_allowed(url: Url, prefixes: Sequence[str], variable: str) -> None:
 
 
 def is_under(url: Url, prefix: Url) -> bool:
+    """Whether `url` is `prefix` or lies below it. A prefix matches only whole names."""
     (scheme, rest), (allowed_scheme, start) = _normalised(url), _normalised(prefix)
     if scheme != allowed_scheme or rest is None or start is None:
         return False
@@ -48,24 +49,27 @@ def is_under(url: Url, prefix: Url) -> bool:
 
 
 def _normalised(url: Url) -> tuple[str, str | None]:
-    """Return the scheme, and the host and path with no user, query or doubled slash. None never matches."""
+    """Return the scheme, and the host and path with no user, query or doubled slash.
+
+    The second is None for an address that must match no prefix.
+    """
     text, scheme = url.reveal(), _SYNONYMS.get(url.scheme, url.scheme)
-    if not scheme and _REMOTE.match(text) and not os.path.exists(text):
+    if not scheme and _RCLONE_REMOTE.match(text) and not os.path.exists(text):
         remote, _, path = text.partition(":")
         # Options in an rclone connection string can name any endpoint.
-        return f"{remote}:", None if "," in remote or not remote else _tidy(path)
+        return f"{remote}:", None if "," in remote or not remote else _clean_path(path)
     if scheme in ("", "file"):
         path = re.sub(r"^file:(//(localhost(?=/))?)?", "", text, flags=re.I)
-        return "file", _tidy(os.path.realpath(path if os.path.lexists(path) else unquote(path)))
+        return "file", _clean_path(os.path.realpath(path if os.path.lexists(path) else unquote(path)))
     rest = text.partition(":")[2].lstrip("/")
     if scheme not in _DEFAULT_PORTS:
         # Here `?`, `@` and `%` may be part of a key, and only a registry's first part is a host.
         first, slash, path = rest.partition("/")
-        return scheme, _tidy((first.lower() if scheme == "oci" else first) + slash + path)
+        return scheme, _clean_path((first.lower() if scheme == "oci" else first) + slash + path)
     authority, mark, path = (*re.split(r"([/#\\])", rest.partition("?")[0], maxsplit=1), "", "")[:3]
     host = authority.rpartition("@")[2].lower().removesuffix(_DEFAULT_PORTS[scheme])
-    return scheme, _tidy(host + mark + unquote(path))
+    return scheme, _clean_path(host + mark + unquote(path))
 
 
-def _tidy(path: str) -> str:
+def _clean_path(path: str) -> str:
     return "/".join(part for part in path.split("/") if part not in ("", "."))

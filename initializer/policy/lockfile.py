@@ -1,4 +1,7 @@
-"""Lockfile files, a stored format: the objects of one version of a model, and their SHA-256s."""
+"""Lock files, which pin a model to its objects' versions and SHA-256s. This is a stored format.
+
+A list of checksums, as `sha256sum` and `shasum` write it, can serve as a lock file too.
+"""
 
 import contextlib
 import glob
@@ -14,20 +17,22 @@ from initializer.core.errors import BadConfig, Mismatch
 from initializer.core.text import abbreviate_list
 from initializer.core.types import Encoding, Entry, Snapshot
 
-_NAME = re.compile(r"(?:^|/)(?:sha256sums?(?:\.txt)?|checksums?\.txt|[^/]*\.sha256(?:sum)?)$", re.IGNORECASE)
-_PLAIN = re.compile(r"\\?(?P<hash>[0-9a-f]{64})[ \t]+\*?(?P<path>.+)", re.IGNORECASE)
-_TAGGED = re.compile(r"SHA2?-?256 ?\((?P<path>.+)\) ?= (?P<hash>[0-9a-f]{64})", re.IGNORECASE)
+_CHECKSUM_LIST_NAME = re.compile(
+    r"(?:^|/)(?:sha256sums?(?:\.txt)?|checksums?\.txt|[^/]*\.sha256(?:sum)?)$", re.IGNORECASE
+)
+_PLAIN_LINE = re.compile(r"\\?(?P<hash>[0-9a-f]{64})[ \t]+\*?(?P<path>.+)", re.IGNORECASE)
+_TAGGED_LINE = re.compile(r"SHA2?-?256 ?\((?P<path>.+)\) ?= (?P<hash>[0-9a-f]{64})", re.IGNORECASE)
 
 
 def is_checksum_list(path: str) -> bool:
-    return bool(_NAME.search(path))
+    return bool(_CHECKSUM_LIST_NAME.search(path))
 
 
 def parse_checksum_list(data: bytes) -> dict[str, str]:
     """Return each SHA-256 by its relative path. Raise ValueError for a line that is not a checksum."""
     found = {}
     for number, line in enumerate(map(str.strip, data.decode("utf-8-sig", "replace").splitlines()), 1):
-        if match := _PLAIN.fullmatch(line) or _TAGGED.fullmatch(line):
+        if match := _PLAIN_LINE.fullmatch(line) or _TAGGED_LINE.fullmatch(line):
             found[posixpath.normpath(match["path"].replace("\\", "/"))] = match["hash"].lower()
         elif line and not line.startswith("#"):
             raise ValueError(f"line {number} is not a SHA-256 and a path")
@@ -81,7 +86,7 @@ def parse_lock(data: bytes, name: str) -> Lockfile:
     """Read a lock file, or a list of SHA-256s in its place."""
     with contextlib.suppress(ValueError):
         if listed := parse_checksum_list(data):
-            return _lock_from(listed)
+            return _from_checksum_list(listed)
     try:
         lock = documents.decode(Lockfile, data, newest_version=1)
         if not lock.files or {file.source for file in lock.files} != set(range(len(lock.sources))):
@@ -96,8 +101,8 @@ def parse_lock(data: bytes, name: str) -> Lockfile:
     return lock
 
 
-def _lock_from(listed: Mapping[str, str]) -> Lockfile:
-    """`sha256sum * > SHA256SUMS` may list that file too, as it was before it was written."""
+def _from_checksum_list(listed: Mapping[str, str]) -> Lockfile:
+    """Make a lock of the listed files. `sha256sum * > SHA256SUMS` may list itself, so that is left out."""
     files = (
         LockedFile(path=path, size=None, sha256=sha256, key=path)
         for path, sha256 in listed.items()
@@ -109,7 +114,7 @@ def _lock_from(listed: Mapping[str, str]) -> Lockfile:
 
 
 class Pin:
-    """Holds one source to its part of a lock."""
+    """Makes one source deliver the files that a lock file lists for it."""
 
     def __init__(self, lock: Lockfile, position: int, uri: str, can_read: Callable[[Entry], bool]) -> None:
         """`can_read` asks the store whether it still has a past version."""
@@ -117,16 +122,17 @@ class Pin:
         self._can_read = can_read
         self.locked = lock.sources[position]
         self.files = [file for file in lock.files if file.source == position]
-        # Not the endpoint too, as a laptop and a pod reach one store by different addresses.
+        # The endpoint is not compared, as a laptop and a pod reach one store by different addresses.
         # Older locks hold the URI as it was logged, with anything that looked secret blanked out.
         self._same_store = fnmatchcase(uri, glob.escape(self.locked.uri).replace("[*]" * 3, "*"))
 
     @property
     def needs_listing(self) -> bool:
+        """Whether the source must be listed, because the lock cannot name every version by itself."""
         return not (self._same_store and all(file.version_id for file in self.files))
 
     def resolve(self, current: Snapshot | None) -> Snapshot:
-        """One entry for each locked file, in order. Files that have been added since are left out."""
+        """Return an entry for each locked file, in order, or raise Mismatch. Newer files are left out."""
         listed: dict[str, list[Entry]] = {}
         for entry in reversed(current.entries if current else ()):
             listed.setdefault(entry.path, []).append(entry)
@@ -150,6 +156,7 @@ class Pin:
         return replace(base, entries=tuple(entries))
 
     def _past_version(self, file: LockedFile, now: Entry | None) -> Entry | None:
+        """Return the locked version of a file that has changed since, or None to use the current one."""
         if not (self._same_store and file.version_id) or (now and now.version == file.version):
             return None
         past = Entry(
@@ -157,10 +164,11 @@ class Pin:
         )
         if now is None or now.size != file.size:
             return past
-        # The same bytes may have been uploaded again, so the past version is not the only hope.
+        # The same bytes may have been uploaded again, so if the past version is gone, try the current one.
         return past if self._can_read(past) else None
 
     def unnamed(self, current: Snapshot) -> list[str]:
+        """Return the listed paths that the lock does not know."""
         return sorted(
             {entry.path for entry in current.entries}
             - {file.path for file in self.files}
@@ -168,7 +176,10 @@ class Pin:
         )
 
     def check(self, sha256s: Sequence[str | None]) -> None:
-        """None stands for an object that is skipped, or that an earlier run held to this same lock."""
+        """Raise Mismatch unless the downloads have the locked SHA-256s.
+
+        None stands for an object that is skipped, or that an earlier run checked against this same lock.
+        """
         pairs = zip(self.files, sha256s, strict=True)
         if differing := [f"{f.path or f.key} (changed)" for f, got in pairs if got not in (None, f.sha256)]:
             raise self.mismatch(differing)

@@ -7,7 +7,7 @@ from typing import BinaryIO
 from initializer.core.layout import Serialiser
 from initializer.core.text import abbreviate_list
 from initializer.formats.compression import compression_of, open_decompressed
-from initializer.formats.pickles.machine import Scan, walk
+from initializer.formats.pickles.machine import PickleScan, walk
 from initializer.formats.reading import (
     FormatError,
     Open,
@@ -18,8 +18,8 @@ from initializer.formats.reading import (
     WrongFormat,
 )
 
-_SCRIPTS = ("__main__", "__mp_main__")
-_LIBRARIES = (
+_SCRIPT_MODULES = ("__main__", "__mp_main__")
+_REPORTED_LIBRARIES = (
     "sklearn",
     "numpy",
     "joblib",
@@ -32,18 +32,18 @@ _LIBRARIES = (
 )
 _MAX_MODULES = 64
 # An opcode takes 2 or 3 microseconds.
-_USUAL_STEPS, _MAX_STEPS = 200_000, 1_500_000
-_TAIL = 64 * 1024
+_DEFAULT_STEPS, _MAX_STEPS = 200_000, 1_500_000
+_TAIL_BYTES = 64 * 1024
 _VERSION = r"\d{1,4}\.\d{1,4}(?:\.\d{1,4}|\.?(?:dev|rc|post|a|b)\d{1,4}){0,4}"
 _VERSION_IN_BYTES = re.compile(rb"_sklearn_version.{1,20}?(%b)" % _VERSION.encode(), re.DOTALL)
 
 
 def read(reader: Reader) -> None:
-    scan, compression = Scan(), compression_of(reader.head)
-    # The last opcode is STOP. Loaders ignore what follows it, so another end only calls for a longer look.
-    ends_well = compression or reader.tail(256).rstrip(b"\0 \r\n").endswith(b".")
+    scan, compression = PickleScan(), compression_of(reader.head)
+    # The last opcode is STOP. Loaders ignore what follows it, so another end only raises the budget.
+    ends_with_stop = compression or reader.tail(256).rstrip(b"\0 \r\n").endswith(b".")
     reader.seek(0)
-    reader.budget.steps = _USUAL_STEPS if ends_well else _MAX_STEPS
+    reader.budget.steps = _DEFAULT_STEPS if ends_with_stop else _MAX_STEPS
     content = _content(reader, compression)
     try:
         walk(content, scan, reader.budget)
@@ -53,31 +53,34 @@ def read(reader: Reader) -> None:
         raise
     except Unchecked:
         refuse_script_imports(scan)
-        if not ends_well:
+        if not ends_with_stop:
             raise FormatError("truncated", "does not end as a pickle does", severity="warning") from None
         raise
     refuse_script_imports(scan)
     try:
         content.read(1)
-    except FormatError as fault:
-        # joblib does not miss a checksum that was cut off.
-        if fault.code == "too-long":
+    except FormatError as error:
+        # joblib loads a file whose compression checksum was cut off, so only extra bytes are an error.
+        if error.code == "too-long":
             raise
 
 
-def refuse_script_imports(scan: Scan, severity: Severity = "error") -> None:
-    """cloudpickle and dill store a script's classes by value. A plain pickle stores only their names."""
+def refuse_script_imports(scan: PickleScan, severity: Severity = "error") -> None:
+    """Raise FormatError if the pickle imports from the script that saved it, which no server has.
+
+    cloudpickle and dill store a script's classes by value. A plain pickle stores only their names.
+    """
     if any(imported.module.partition(".")[0] == "dill" for imported in scan.imports):
         return
-    if names := sorted(str(imported) for imported in scan.imports if imported.module in _SCRIPTS):
+    if names := sorted(str(imported) for imported in scan.imports if imported.module in _SCRIPT_MODULES):
         detail = f"refers to a class or function of the script that saved it ({abbreviate_list(names, 3)})"
         fix = "move that code into a module that the server can import, or save the model with cloudpickle."
         raise FormatError("needs-training-script", detail, fix, severity)
 
 
 def describe(path: str, size: int, open: Open, budget_bytes: int) -> Serialiser:
-    """What wrote a pickle, as far as about `budget_bytes` of its opcodes show."""
-    scan, compression = Scan(), None
+    """Return which libraries wrote a pickle, as far as about `budget_bytes` of its opcodes show."""
+    scan, compression = PickleScan(), None
     with contextlib.suppress(OSError, FormatError), open(path) as file:
         reader = Reader(path, size, file)
         reader.budget = ReadBudget(min(budget_bytes // 8, _MAX_STEPS), budget_bytes)
@@ -87,9 +90,9 @@ def describe(path: str, size: int, open: Open, budget_bytes: int) -> Serialiser:
         except Unchecked:
             # An estimator's version follows its other attributes, and so ends the file.
             reader.budget = ReadBudget()
-            if not compression and (match := _VERSION_IN_BYTES.search(reader.tail(_TAIL))):
+            if not compression and (match := _VERSION_IN_BYTES.search(reader.tail(_TAIL_BYTES))):
                 scan.scikit_learn = scan.scikit_learn or match[1].decode()
-    modules = {i.module for i in scan.imports if i.module.partition(".")[0] in _LIBRARIES}
+    modules = {i.module for i in scan.imports if i.module.partition(".")[0] in _REPORTED_LIBRARIES}
     version = re.match(_VERSION, scan.scikit_learn or "")
     return Serialiser(
         path=path,
@@ -105,13 +108,14 @@ def describe(path: str, size: int, open: Open, budget_bytes: int) -> Serialiser:
 def _content(reader: Reader, compression: str | None) -> BinaryIO:
     if not compression:
         return reader.file
-    # joblib's reader for these two never returns from a file with bytes after the stream.
+    # joblib hangs on a zlib or gzip file with bytes after its stream.
     return open_decompressed(
         reader.file, compression, reader.budget, one_stream=compression in ("zlib", "gzip")
     )
 
 
-def _joblib_release(scan: Scan) -> str | None:
+def _joblib_release(scan: PickleScan) -> str | None:
+    """Return the range of joblib releases that write arrays in the way that this pickle has them."""
     if any(imported.module == "sklearn.externals.joblib.numpy_pickle" for imported in scan.imports):
         return "bundled"
     if scan.padded_arrays is not None:

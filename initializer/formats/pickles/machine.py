@@ -1,7 +1,7 @@
-"""Follows a pickle's opcodes with stand-ins for its objects, to learn what loading it would import.
+"""Runs a pickle's opcodes on placeholders, to learn what loading it would import.
 
-NoPickle means that a real unpickler stops at the same place. Where the two might part ways, the walk ends
-as Unchecked instead, so a caller that refuses Unchecked files has seen every import.
+InvalidPickle means that a real unpickler stops at the same place. Wherever a real one might behave
+differently, the walk raises Unchecked. So a caller that refuses Unchecked files has seen every import.
 """
 
 import codecs
@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pickletools import OpcodeInfo, markobject
 from typing import BinaryIO
 
-from initializer.formats.pickles.opcodes import MAX_KEPT, Opcodes, invalid, memo_index
+from initializer.formats.pickles.opcodes import MAX_ARGUMENT_BYTES, Opcodes, invalid, memo_index
 from initializer.formats.pickles.values import (
     WRAPPER_KEYS,
     ArrayWrapper,
@@ -30,14 +30,14 @@ UNREADABLE = "?"
 _VERSION_KEY = "_sklearn_version"
 _MAX_IMPORTS = 2000
 _MAX_STORAGES = 100_000
-_MAX_TUPLE = 16
+_MAX_TUPLE_ITEMS = 16
 _CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False}
 _DTYPE = Import("numpy", "dtype")
 
 
 @dataclass
-class Scan:
-    """What a walk found. It holds good as far as the walk went, however that ended."""
+class PickleScan:
+    """What a walk has found. If the walk raised, this still describes the opcodes before the error."""
 
     protocol: int | None = None
     imports: set[Import] = field(default_factory=set)
@@ -49,19 +49,22 @@ class Scan:
     storages: dict[str, int] = field(default_factory=dict)
 
 
-def walk(file: BinaryIO, scan: Scan, budget: ReadBudget, *, as_joblib: bool = True) -> None:
-    """Read one pickle from the file's position. Only joblib's loader knows to step over raw arrays."""
-    _Machine(file, scan, budget, as_joblib).run()
+def walk(file: BinaryIO, scan: PickleScan, budget: ReadBudget, *, as_joblib: bool = True) -> None:
+    """Read one pickle from the file's position, and record what it finds in `scan`.
+
+    `as_joblib` skips raw arrays, as joblib's loader does and `pickle.load` does not.
+    """
+    _PickleMachine(file, scan, budget, as_joblib).run()
 
 
-class _Machine:
-    """An opcode with no entry in _HANDLERS only moves opaque values."""
+class _PickleMachine:
+    """The pickle virtual machine. An opcode with no entry in _HANDLERS only moves opaque values."""
 
-    def __init__(self, file: BinaryIO, scan: Scan, budget: ReadBudget, as_joblib: bool) -> None:
+    def __init__(self, file: BinaryIO, scan: PickleScan, budget: ReadBudget, as_joblib: bool) -> None:
         self._file, self._scan, self._budget, self._as_joblib = file, scan, budget, as_joblib
         self._opcodes = Opcodes(file, budget)
         self._stack, self._memo = Stack(), Memo({*WRAPPER_KEYS, _VERSION_KEY, "storage"})
-        # Each use of the wrapper's class must end in an array that we stepped over.
+        # Each use of the wrapper's class must end in an array that we skipped.
         self._open_wrappers = 0
 
     def run(self) -> None:
@@ -78,7 +81,7 @@ class _Machine:
             raise Unchecked("joblib's array wrapper is used in an unusual way")
 
     def _operands(self, opcode: OpcodeInfo, kept: int = 0) -> list[object]:
-        """Pop what the opcode takes, but for the first `kept` values, which it changes in place."""
+        """Pop the opcode's operands, except for the first `kept`, which it changes in place."""
         if markobject in opcode.stack_before:
             return self._stack.pop_to_mark()
         return self._stack.pop(len(opcode.stack_before) - kept)
@@ -104,14 +107,14 @@ class _Machine:
 
     def _text(self, opcode: OpcodeInfo, argument: bytes) -> None:
         # Protocol 0 has escapes, and Python 2's strings have no set encoding. ASCII is the same in all.
-        if len(argument) == MAX_KEPT or not argument.isascii() or b"\\" in argument:
+        if len(argument) == MAX_ARGUMENT_BYTES or not argument.isascii() or b"\\" in argument:
             self._stack.push(Opaque.ANYTHING)
         else:
             self._stack.push((argument[1:-1] if opcode.name == "STRING" else argument).decode())
 
     def _tuple(self, opcode: OpcodeInfo, _: object) -> None:
         items = self._operands(opcode)
-        self._stack.push(tuple(map(tuple_item, items)) if len(items) <= _MAX_TUPLE else Opaque.OBJECT)
+        self._stack.push(tuple(map(tuple_item, items)) if len(items) <= _MAX_TUPLE_ITEMS else Opaque.OBJECT)
 
     def _dict(self, *_: object) -> None:
         self._stack.push({})
@@ -221,32 +224,35 @@ class _Machine:
         self._stack.push(Opaque.FORGOTTEN if size is None else Opaque.OBJECT)
 
     def _persistent_id(self, *_: object) -> None:
-        (identity,) = self._stack.pop(1)
+        (persistent_id,) = self._stack.pop(1)
         if len(self._scan.storages) < _MAX_STORAGES:
-            self._scan.storages |= storage_of(identity)
+            self._scan.storages |= storage_of(persistent_id)
         self._stack.push(Opaque.ANYTHING)
 
 
 _HANDLERS = {
     name: handler
     for handler, names in (
-        (_Machine._protocol, "PROTO"),
-        (_Machine._mark, "MARK"),
-        (_Machine._discard, "POP POP_MARK"),
-        (_Machine._integer, "BININT BININT1 BININT2 LONG1"),
-        (_Machine._text, "STRING BINSTRING SHORT_BINSTRING UNICODE SHORT_BINUNICODE BINUNICODE BINUNICODE8"),
-        (_Machine._tuple, "EMPTY_TUPLE TUPLE TUPLE1 TUPLE2 TUPLE3"),
-        (_Machine._dict, "EMPTY_DICT"),
-        (_Machine._set_items, "SETITEM SETITEMS"),
-        (_Machine._add_items, "APPEND APPENDS ADDITEMS READONLY_BUFFER"),
-        (_Machine._put, "PUT BINPUT LONG_BINPUT MEMOIZE"),
-        (_Machine._get, "GET BINGET LONG_BINGET DUP"),
-        (_Machine._global, "GLOBAL INST"),
-        (_Machine._stack_global, "STACK_GLOBAL"),
-        (_Machine._extension, "EXT1 EXT2 EXT4"),
-        (_Machine._call, "REDUCE OBJ NEWOBJ NEWOBJ_EX"),
-        (_Machine._build, "BUILD"),
-        (_Machine._persistent_id, "BINPERSID"),
+        (_PickleMachine._protocol, "PROTO"),
+        (_PickleMachine._mark, "MARK"),
+        (_PickleMachine._discard, "POP POP_MARK"),
+        (_PickleMachine._integer, "BININT BININT1 BININT2 LONG1"),
+        (
+            _PickleMachine._text,
+            "STRING BINSTRING SHORT_BINSTRING UNICODE SHORT_BINUNICODE BINUNICODE BINUNICODE8",
+        ),
+        (_PickleMachine._tuple, "EMPTY_TUPLE TUPLE TUPLE1 TUPLE2 TUPLE3"),
+        (_PickleMachine._dict, "EMPTY_DICT"),
+        (_PickleMachine._set_items, "SETITEM SETITEMS"),
+        (_PickleMachine._add_items, "APPEND APPENDS ADDITEMS READONLY_BUFFER"),
+        (_PickleMachine._put, "PUT BINPUT LONG_BINPUT MEMOIZE"),
+        (_PickleMachine._get, "GET BINGET LONG_BINGET DUP"),
+        (_PickleMachine._global, "GLOBAL INST"),
+        (_PickleMachine._stack_global, "STACK_GLOBAL"),
+        (_PickleMachine._extension, "EXT1 EXT2 EXT4"),
+        (_PickleMachine._call, "REDUCE OBJ NEWOBJ NEWOBJ_EX"),
+        (_PickleMachine._build, "BUILD"),
+        (_PickleMachine._persistent_id, "BINPERSID"),
     )
     for name in names.split()
 }

@@ -1,4 +1,8 @@
-"""Splits a pickle into opcodes. `pickletools.genops` would hold each argument, of any size, in memory."""
+"""Splits a pickle into opcodes.
+
+`pickletools.genops` would hold each argument, of any size, in memory. So this uses the table behind it,
+`pickletools.opcodes`, which the manual leaves out. The only other way is to keep a copy of that table.
+"""
 
 import io
 import pickletools
@@ -9,23 +13,30 @@ from typing import BinaryIO
 from initializer.formats.reading import FormatError, ReadBudget, Unchecked
 
 # An argument is cut to this many bytes. No name that a pickle imports is this long.
-MAX_KEPT = 256
-_MAX_FILE = 2**42
+MAX_ARGUMENT_BYTES = 256
+_MAX_FILE_BYTES = 2**42
 _BY_BYTE = {opcode.code.encode("latin-1"): opcode for opcode in pickletools.opcodes}
-# How many bytes give an argument's length, by pickletools' constants for them.
-_LENGTH_WIDTHS = {-2: 1, -3: 4, -4: 4, -5: 8}
+# For an argument that starts with its own length, how many bytes give that length.
+_LENGTH_WIDTHS = {
+    pickletools.TAKEN_FROM_ARGUMENT1: 1,
+    pickletools.TAKEN_FROM_ARGUMENT4: 4,
+    pickletools.TAKEN_FROM_ARGUMENT4U: 4,
+    pickletools.TAKEN_FROM_ARGUMENT8U: 8,
+}
 _HIGHEST_PROTOCOL = 5
 
 
-class NoPickle(FormatError):
-    """The opcodes stop making sense. Any other Fault comes from the archive or stream that holds them."""
+class InvalidPickle(FormatError):
+    """The opcodes are not valid. Any other FormatError comes from the archive or stream that holds them."""
 
 
-def invalid(reason: str) -> NoPickle:
-    return NoPickle("damaged", f"is not a valid pickle: {reason}")
+def invalid(reason: str) -> InvalidPickle:
+    return InvalidPickle("damaged", f"is not a valid pickle: {reason}")
 
 
 class Opcodes:
+    """Reads opcodes from a file's position, and keeps track of the frames that they lie in."""
+
     def __init__(self, file: BinaryIO, budget: ReadBudget) -> None:
         self._file, self._budget = file, budget
         self._position = self._frame_end = 0
@@ -33,7 +44,7 @@ class Opcodes:
         self.second_line = b""
 
     def __iter__(self) -> Iterator[tuple[pickletools.OpcodeInfo, bytes]]:
-        """Each opcode with its argument. One of MAX_KEPT bytes may have been longer."""
+        """Yield each opcode with its argument, cut to MAX_ARGUMENT_BYTES."""
         while True:
             self._budget.step()
             start = self._position
@@ -42,7 +53,7 @@ class Opcodes:
             argument = self._argument(opcode.arg.n) if opcode.arg else b""
             if opcode.name in ("GLOBAL", "INST"):
                 self.second_line = self._line()
-            # Python's two unpicklers go on from different bytes after this.
+            # Python's C and pure unpicklers would continue from different bytes, so we cannot follow both.
             if start < self._frame_end < self._position:
                 raise Unchecked("an opcode crosses the end of a frame")
             if opcode.name == "FRAME":
@@ -54,8 +65,11 @@ class Opcodes:
                 yield opcode, argument
 
     def leave_frame(self) -> None:
-        """For bytes that are read from the file itself, which an unpickler reads a whole frame ahead."""
-        if self._frame_end > _MAX_FILE:
+        """Check that the current frame is over, before a new frame or raw array bytes are read.
+
+        An unpickler reads a whole frame ahead, so it would take other bytes for them than we do.
+        """
+        if self._frame_end > _MAX_FILE_BYTES:
             raise _no_end()
         if self._position < self._frame_end:
             raise Unchecked("a frame holds what must come after it")
@@ -68,7 +82,7 @@ class Opcodes:
         return data
 
     def skip(self, count: int) -> None:
-        if count > _MAX_FILE:
+        if count > _MAX_FILE_BYTES:
             raise _no_end()
         if count:
             self._budget.seek(count)
@@ -77,7 +91,7 @@ class Opcodes:
             self.take(1)
 
     def _line(self) -> bytes:
-        first = piece = self._file.readline(MAX_KEPT)
+        first = piece = self._file.readline(MAX_ARGUMENT_BYTES)
         self._position += len(piece)
         while not piece.endswith(b"\n"):
             self._budget.step(16)
@@ -91,15 +105,16 @@ class Opcodes:
             return self._line()
         if width < 0:
             width = int.from_bytes(self.take(_LENGTH_WIDTHS[width]), "little")
-        kept = self.take(min(width, MAX_KEPT))
+        kept = self.take(min(width, MAX_ARGUMENT_BYTES))
         self.skip(width - len(kept))
         return kept
 
 
 def memo_index(opcode: pickletools.OpcodeInfo, argument: bytes) -> int:
+    """Return the index that a PUT or GET opcode names. Protocol 0 writes it as text."""
     if opcode.proto:
         return int.from_bytes(argument, "little")
-    if len(argument) == MAX_KEPT and re.fullmatch(rb"[\s\d_+-]*", argument):
+    if len(argument) == MAX_ARGUMENT_BYTES and re.fullmatch(rb"[\s\d_+-]*", argument):
         raise Unchecked("a memo index is too long")
     try:
         return int(argument.partition(b"\0")[0])
@@ -108,4 +123,4 @@ def memo_index(opcode: pickletools.OpcodeInfo, argument: bytes) -> int:
 
 
 def _no_end() -> FormatError:
-    return NoPickle("truncated", "does not end as a pickle does")
+    return InvalidPickle("truncated", "does not end as a pickle does")

@@ -1,4 +1,7 @@
-"""Stand-ins for the objects that a pickle would build, and the sizes of the raw arrays that they describe."""
+"""Placeholders for the objects that a pickle would build, and the stack and memo that hold them.
+
+They keep only what shows a pickle's imports and the sizes of its raw arrays, so that memory stays bounded.
+"""
 
 import enum
 import math
@@ -14,16 +17,19 @@ from initializer.formats.reading import Unchecked
 WRAPPER_KEYS = ("subclass", "shape", "order", "dtype", "allow_mmap", "numpy_array_alignment_bytes")
 # Bytes for each element, by the start of a PyTorch storage's name.
 _STORAGE_WIDTHS = {"Double": 8, "Long": 8, "Float": 4, "Int": 4, "Half": 2, "BFloat16": 2, "Short": 2}
-_MAX_TEXT_IN_A_TUPLE = 24
+_MAX_TUPLE_TEXT_CHARACTERS = 24
 
 # Picklers work in batches of 1,000 items, so only a very long tuple goes deeper than this.
-_DEEPEST_FOLLOWED = 16_000
-_DEEPEST = 1_000_000
-_MAX_STORED = 24_000
-_LATEST_KEPT = 2000
+_MAX_FOLLOWED_DEPTH = 16_000
+_MAX_DEPTH = 1_000_000
+_MAX_MEMO_VALUES = 24_000
+# A full memo keeps this many of its latest values, whatever they are.
+_RECENT_MEMO_VALUES = 2000
 
 
 class Opaque(enum.Enum):
+    """A value whose content is not followed."""
+
     # It may be anything, a string included.
     ANYTHING = enum.auto()
     # It is certainly not a string.
@@ -34,6 +40,8 @@ class Opaque(enum.Enum):
 
 @dataclass(frozen=True, order=True, slots=True)
 class Import:
+    """A class or function that the pickle imports."""
+
     module: str
     name: str
 
@@ -42,21 +50,25 @@ class Import:
 
 
 def is_array_wrapper(value: object) -> bool:
-    """Old releases of scikit-learn had their own copy of joblib."""
+    """Whether `value` is joblib's wrapper class, or the copy of it in old releases of scikit-learn."""
     return isinstance(value, Import) and str(value).endswith("joblib.numpy_pickle.NumpyArrayWrapper")
 
 
 class ArrayWrapper:
-    """joblib writes an array's bytes straight after the BUILD of one of these."""
+    """An instance of joblib's wrapper. An array's raw bytes follow the BUILD opcode that fills it."""
 
 
 @dataclass(slots=True, eq=False)
 class Dtype:
+    """A NumPy dtype: the arguments that made it, and the state that BUILD gave it."""
+
     arguments: object
     state: object = None
 
 
 class RawArray(NamedTuple):
+    """The bytes that joblib writes after a wrapper."""
+
     # None for an array of objects, which is a pickle of its own.
     size: int | None
     # Since joblib 1.2, a byte gives the length of the padding before the array.
@@ -64,13 +76,13 @@ class RawArray(NamedTuple):
 
 
 def tuple_item(item: object) -> object:
-    """What a tuple keeps of an item, so that no stand-in grows with the pickle."""
-    too_long = isinstance(item, str) and len(item) > _MAX_TEXT_IN_A_TUPLE
+    """Return what a tuple keeps of an item, so that no placeholder grows with the pickle."""
+    too_long = isinstance(item, str) and len(item) > _MAX_TUPLE_TEXT_CHARACTERS
     return Opaque.ANYTHING if too_long or isinstance(item, tuple | dict | Dtype) else item
 
 
 def raw_array(state: object) -> RawArray:
-    """What follows a wrapper with this state. Any form that joblib does not write is Unchecked."""
+    """Describe what follows a wrapper with this state. Raise Unchecked if joblib writes no such state."""
     match state if isinstance(state, dict) and Opaque.ANYTHING not in state else None:
         case {"shape": tuple(shape), "dtype": Dtype() as dtype, **rest}:
             alignment = rest.get("numpy_array_alignment_bytes")
@@ -81,6 +93,7 @@ def raw_array(state: object) -> RawArray:
 
 
 def _item_size(dtype: Dtype) -> int | None:
+    """Return the bytes in one element, or None if the elements hold Python objects."""
     match dtype.arguments, dtype.state:
         case (str(code), 0, 1), (3 | 4, _, _, _, _, int(size), _, int(flags), *_):
             has_objects = bool(flags & 1)
@@ -94,7 +107,7 @@ def _item_size(dtype: Dtype) -> int | None:
 
 
 def storage_of(persistent_id: object) -> dict[str, int]:
-    """The key and the least size in bytes of the PyTorch storage that a persistent ID names."""
+    """Return the key and the minimum size in bytes of the PyTorch storage that a persistent ID names."""
     match persistent_id:
         case ("storage", Import(name=name), str(key), _, int(count), *_):
             return {key: count * _STORAGE_WIDTHS.get(name.removesuffix("Storage"), 1)}
@@ -102,18 +115,20 @@ def storage_of(persistent_id: object) -> dict[str, int]:
 
 
 class Stack:
+    """An unpickler's stack. Values above _MAX_FOLLOWED_DEPTH become Opaque.FORGOTTEN."""
+
     def __init__(self) -> None:
         self._values: list[object] = []
         # The height at each mark. Nothing below the last can be reached.
         self._marks = [0]
 
     def push(self, value: object) -> None:
-        if (height := len(self._values)) > _DEEPEST:
+        if (height := len(self._values)) > _MAX_DEPTH:
             raise Unchecked("it holds too long a tuple")
-        self._values.append(value if height < _DEEPEST_FOLLOWED else Opaque.FORGOTTEN)
+        self._values.append(value if height < _MAX_FOLLOWED_DEPTH else Opaque.FORGOTTEN)
 
     def mark(self) -> None:
-        if len(self._marks) > _DEEPEST_FOLLOWED:
+        if len(self._marks) > _MAX_FOLLOWED_DEPTH:
             raise Unchecked("it is nested too deeply")
         self._marks.append(len(self._values))
 
@@ -141,7 +156,10 @@ class Stack:
 
 
 class Memo:
-    """A vocabulary stores millions of strings. When full, this keeps the values that say what is imported."""
+    """An unpickler's memo. When full, it forgets old values, except those that show what is imported.
+
+    It does fill up, because a vocabulary stores millions of strings.
+    """
 
     def __init__(self, kept_strings: set[str]) -> None:
         self._values: dict[int, object] = {}
@@ -153,10 +171,11 @@ class Memo:
         return not self._values
 
     def keep(self, *strings: str) -> None:
+        """Never forget these strings."""
         self._kept_strings.update(strings)
 
     def put(self, index: int | None, value: object) -> None:
-        """With no index the value takes the next one, as MEMOIZE has it."""
+        """Store a value. With no index it takes the next one, as the MEMOIZE opcode does."""
         if index is not None:
             self._has_given_indexes = True
         elif self._has_given_indexes:
@@ -165,7 +184,7 @@ class Memo:
         else:
             index, self._next_index = self._next_index, self._next_index + 1
         self._values[index] = value
-        if len(self._values) > _MAX_STORED:
+        if len(self._values) > _MAX_MEMO_VALUES:
             self._forget()
 
     def get(self, index: int) -> object:
@@ -175,12 +194,12 @@ class Memo:
 
     def _forget(self) -> None:
         self._has_forgotten = True
-        for index, value in list(islice(self._values.items(), _MAX_STORED - _LATEST_KEPT)):
+        for index, value in list(islice(self._values.items(), _MAX_MEMO_VALUES - _RECENT_MEMO_VALUES)):
             if isinstance(value, dict):
                 value[Opaque.ANYTHING] = None
             if not (
                 value in self._kept_strings if isinstance(value, str) else isinstance(value, Import | Dtype)
             ):
                 del self._values[index]
-        if len(self._values) > _MAX_STORED * 3 // 4:
+        if len(self._values) > _MAX_MEMO_VALUES * 3 // 4:
             raise Unchecked("it holds too many types")

@@ -1,7 +1,6 @@
 """Decrypts a JWE's content block by block. jwcrypto unwraps the key, but would hold the content whole."""
 
 import hmac
-import zlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -13,6 +12,8 @@ from jwcrypto.jwe import default_allowed_algs
 from jwcrypto.jwk import JWK
 
 from initializer.core.errors import BadConfig, Corrupt, Denied, UnsafeContent
+from initializer.formats.compression import decompress
+from initializer.formats.reading import FormatError
 from initializer.policy.encryption.envelope import Envelope, malformed
 
 _KEY_BITS = {
@@ -24,16 +25,18 @@ _KEY_BITS = {
     "A256CBC-HS512": 512,
 }
 _MAX_RECIPIENTS = 10
-_INFLATED_BLOCK = 2**20
 
 
-def plaintext(envelope: Envelope, keys: Sequence[JWK], limit: int) -> Iterator[bytes]:
-    """The blocks are authentic only once the iterator has ended without an error."""
+def plaintext(envelope: Envelope, keys: Sequence[JWK], max_size: int) -> Iterator[bytes]:
+    """Yield the decrypted content. It is authentic only once the iterator has ended without an error."""
     header, key = _content_key(envelope, keys)
     blocks = _gcm(envelope, key) if header["enc"].endswith("GCM") else _cbc(envelope, key)
     try:
-        yield from _inflated(blocks, envelope.path, limit) if "zip" in header else blocks
-    except (InvalidTag, zlib.error):
+        yield from _inflated(blocks, envelope.path, max_size) if "zip" in header else blocks
+    except (InvalidTag, FormatError) as error:
+        # Content is inflated before its tag is checked, so a change to it may show as damaged deflate data.
+        if isinstance(error, FormatError) and error.code == "truncated":
+            raise malformed(envelope.path) from None
         raise Corrupt(
             f"{envelope.path} fails authentication: it was altered, or encrypted with another key",
             "check CONFIDENTIAL_RESOURCE_ID, or encrypt and upload it again.",
@@ -43,6 +46,7 @@ def plaintext(envelope: Envelope, keys: Sequence[JWK], limit: int) -> Iterator[b
 
 
 def _content_key(envelope: Envelope, keys: Sequence[JWK]) -> tuple[dict[str, Any], bytes]:
+    """Return the header and the content key of the first recipient that one of `keys` opens."""
     recipients = [pair for pair in envelope.recipients[:_MAX_RECIPIENTS] if _is_supported(pair[0])]
     if not recipients:
         header = envelope.recipients[0][0] if envelope.recipients else {}
@@ -55,6 +59,8 @@ def _content_key(envelope: Envelope, keys: Sequence[JWK]) -> tuple[dict[str, Any
         bits = _KEY_BITS[header["enc"]]
         for key in keys:
             try:
+                # jwcrypto's manual leaves JWA out. Its documented JWE class unwraps a key only while it
+                # decrypts the whole content in memory, and the other way is to write each algorithm here.
                 content_key: bytes = JWA.keymgmt_alg(header["alg"]).unwrap(key, bits, wrapped, header)
             except Exception:  # Each algorithm refuses a wrong key with errors of its own.
                 continue
@@ -83,7 +89,7 @@ def _gcm(envelope: Envelope, key: bytes) -> Iterator[bytes]:
 
 
 def _cbc(envelope: Envelope, key: bytes) -> Iterator[bytes]:
-    """RFC 7518, section 5.2. The tag is checked before the padding, which must reveal nothing."""
+    """Decrypt as RFC 7518, section 5.2 says. The tag is checked first, so the padding reveals nothing."""
     half = len(key) // 2
     mac = hmac.new(key[:half], envelope.associated_data + envelope.iv, f"sha{len(key) * 8}")
     decryptor = Cipher(algorithms.AES(key[half:]), modes.CBC(envelope.iv)).decryptor()
@@ -97,16 +103,14 @@ def _cbc(envelope: Envelope, key: bytes) -> Iterator[bytes]:
     yield unpadder.update(decryptor.finalize()) + unpadder.finalize()
 
 
-def _inflated(blocks: Iterator[bytes], path: str, limit: int) -> Iterator[bytes]:
-    inflater, size = zlib.decompressobj(-zlib.MAX_WBITS), 0
-    for block in blocks:
-        pending = block
-        while not inflater.eof and (data := inflater.decompress(pending, _INFLATED_BLOCK)):
-            if (size := size + len(data)) > limit:
-                raise UnsafeContent(
-                    f"{path} inflates to over {limit} bytes", "raise STORAGE_MAX_UNPACKED_SIZE."
-                )
-            pending = inflater.unconsumed_tail
-            yield data
-    if not inflater.eof:
-        raise malformed(path)
+def _inflated(blocks: Iterator[bytes], path: str, max_size: int) -> Iterator[bytes]:
+    size = 0
+    for chunk in decompress(blocks, "deflate", may_follow="anything"):
+        if (size := size + len(chunk)) > max_size:
+            raise UnsafeContent(
+                f"{path} inflates to over {max_size} bytes", "raise STORAGE_MAX_UNPACKED_SIZE."
+            )
+        yield chunk
+    # The tag is checked only after the last block, which may lie past the end of the deflate stream.
+    for _ in blocks:
+        pass

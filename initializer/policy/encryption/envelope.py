@@ -12,9 +12,9 @@ from typing import Any, BinaryIO
 from initializer.core.errors import Corrupt
 
 # A multiple of four, so that each block is whole base64.
-_BLOCK = 2**20
-# Room for everything on either side of the ciphertext.
-_EDGE = 2**16
+_BLOCK_BYTES = 2**20
+# For the fields before the ciphertext, and again for those after it.
+_MAX_FIELDS_BYTES = 2**16
 _JSON_START = re.compile(
     rb'\{\s*"(aad|ciphertext|encrypted_key|header|iv|protected|recipients|tag|unprotected)"\s*:'
 )
@@ -24,6 +24,8 @@ _TO_STANDARD = bytes.maketrans(b"-_", b"+/")
 
 @dataclass(frozen=True)
 class Envelope:
+    """The fields of a JWE file, and where in the file its ciphertext lies."""
+
     path: str
     # For each holder of a key: the whole JOSE header, and the content key as wrapped for them.
     recipients: list[tuple[dict[str, Any], bytes]]
@@ -36,14 +38,15 @@ class Envelope:
     end: int
 
     def ciphertext(self) -> Iterator[bytes]:
-        for offset in range(self.start, self.end, _BLOCK):
+        for offset in range(self.start, self.end, _BLOCK_BYTES):
             try:
-                yield decode(os.pread(self.stream.fileno(), min(_BLOCK, self.end - offset), offset))
+                yield decode(os.pread(self.stream.fileno(), min(_BLOCK_BYTES, self.end - offset), offset))
             except ValueError:
                 raise malformed(self.path) from None
 
 
 def decode(text: bytes | str) -> bytes:
+    """Decode base64 or base64url, with or without padding. Raise ValueError for any other character."""
     data = (text.encode() if isinstance(text, str) else text).rstrip(b"=")
     return base64.b64decode(data.translate(_TO_STANDARD) + b"=" * (-len(data) % 4), validate=True)
 
@@ -53,8 +56,8 @@ def malformed(path: str) -> Corrupt:
 
 
 def looks_encrypted(stream: BinaryIO, *, in_doubt: bool) -> bool:
-    """`in_doubt` is the answer for a file that starts as a JWE does, but has no readable header."""
-    head = _without_preamble(stream.read(_EDGE))
+    """Whether the file starts as a JWE does. Returns `in_doubt` if it does, but its header is unreadable."""
+    head = _without_preamble(stream.read(_MAX_FIELDS_BYTES))
     # These are base64 for a brace, followed by a quote or by white space.
     if not head.startswith((b"ey", b"ew")):
         return bool(_JSON_START.match(head) and _CIPHERTEXT_START.search(head))
@@ -65,9 +68,10 @@ def looks_encrypted(stream: BinaryIO, *, in_doubt: bool) -> bool:
 
 
 def read_envelope(stream: BinaryIO, path: str) -> Envelope:
-    raw = stream.read(_EDGE)
+    """Read everything but the ciphertext, or raise Corrupt. `path` is for messages."""
+    raw = stream.read(_MAX_FIELDS_BYTES)
     head = _without_preamble(raw)
-    tail_offset = stream.seek(max(0, stream.seek(0, os.SEEK_END) - _EDGE))
+    tail_offset = stream.seek(max(0, stream.seek(0, os.SEEK_END) - _MAX_FIELDS_BYTES))
     tail = stream.read().rstrip()
     try:
         if head.startswith(b"{"):
@@ -95,13 +99,14 @@ def read_envelope(stream: BinaryIO, path: str) -> Envelope:
 
 
 def _split_json(stream: BinaryIO, head: bytes) -> tuple[dict[str, Any], int, int]:
+    """Return the JSON form's other fields, and the offsets at which its ciphertext starts and ends."""
     if not (match := _CIPHERTEXT_START.search(head)):
         raise ValueError("no ciphertext")
     end = stream.seek(match.end())
-    while (block := stream.read(_BLOCK)) and b'"' not in block:
+    while (block := stream.read(_BLOCK_BYTES)) and b'"' not in block:
         end += len(block)
     end = stream.seek(end + block.index(b'"'))
-    return json.loads(head[: match.end()] + stream.read(_EDGE)), match.end(), end
+    return json.loads(head[: match.end()] + stream.read(_MAX_FIELDS_BYTES)), match.end(), end
 
 
 def _without_preamble(head: bytes) -> bytes:

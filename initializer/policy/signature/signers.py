@@ -1,4 +1,7 @@
-"""Decides whether a signature was made by a configured key, or by one that configured roots certify."""
+"""Reads the Sigstore bundle that carries a model signature, and checks who signed it.
+
+A signer is trusted if its key is configured, or if configured roots certify it.
+"""
 
 import binascii
 import datetime
@@ -21,18 +24,20 @@ from initializer.core.log import log
 _MEDIA_TYPE = "application/vnd.dev.sigstore.bundle"
 _PAYLOAD_TYPE = "application/vnd.in-toto+json"
 # A real bundle is a few dozen values around one long string. Millions of `[]` would exhaust memory.
-_MAX_VALUES = 2000
+_MAX_JSON_VALUES = 2000
 _MAX_SIGNATURES = 16
 _MAX_CERTIFICATES = 16
 
 _HASH_FOR_CURVE = {"secp256r1": hashes.SHA256(), "secp384r1": hashes.SHA384(), "secp521r1": hashes.SHA512()}
 _PUBLIC_KEY_BLOCK = re.compile(rb"-----BEGIN PUBLIC KEY-----[^-]*-----END PUBLIC KEY-----")
-# cryptography parses a certificate's parts on first use, and these do not share a base class.
-_UNREADABLE = (ValueError, UnsupportedAlgorithm, x509.InvalidVersion, x509.DuplicateExtension)
+# cryptography parses a certificate's parts on first use, and its errors share no base class.
+_CERTIFICATE_ERRORS = (ValueError, UnsupportedAlgorithm, x509.InvalidVersion, x509.DuplicateExtension)
 
 
 @dataclass(frozen=True)
 class SignedPayload:
+    """The content of a bundle. Nothing in it is trusted until `TrustedSigners.identify` has passed."""
+
     payload: bytes
     signatures: tuple[bytes, ...]
     # DER, the signer's own first. Empty if a bare key signed.
@@ -40,7 +45,7 @@ class SignedPayload:
     bundle_sha256: str
 
     def signed_digest(self, algorithm: str) -> bytes:
-        """The hash of DSSE's pre-authentication encoding, which is what a key signs."""
+        """Return the hash of DSSE's pre-authentication encoding, which is what a key signs."""
         header = f"DSSEv1 {len(_PAYLOAD_TYPE)} {_PAYLOAD_TYPE} {len(self.payload)} "
         digest = hashlib.new(algorithm, header.encode())
         digest.update(self.payload)
@@ -48,7 +53,8 @@ class SignedPayload:
 
 
 def read_bundle(data: bytes) -> SignedPayload:
-    if sum(data.count(mark) for mark in b",[{") > _MAX_VALUES:
+    """Parse a signature file, or raise Mismatch."""
+    if sum(data.count(mark) for mark in b",[{") > _MAX_JSON_VALUES:
         raise _not_a_bundle()
     try:
         return _signed_payload(json.loads(data), hashlib.sha256(data).hexdigest())
@@ -86,12 +92,14 @@ def _not_a_bundle() -> Mismatch:
 
 @dataclass(frozen=True)
 class TrustedSigners:
+    """The public keys and root certificates that may sign a model."""
+
     keys: tuple[ec.EllipticCurvePublicKey, ...]
     roots: tuple[x509.Certificate, ...]
 
     @classmethod
     def from_pem(cls, keys: bytes | None, roots: bytes | None) -> "TrustedSigners":
-        """Raise BadConfig for a key or roots that could verify nothing."""
+        """Load the keys and roots. Raise BadConfig for any that could verify nothing."""
         for variable, pem in (("STORAGE_SIGNATURE_KEY", keys), ("STORAGE_SIGNATURE_CA", roots)):
             if b"PRIVATE KEY-----" in (pem or b""):
                 raise BadConfig(
@@ -105,14 +113,14 @@ class TrustedSigners:
         return b"".join((*map(_key_pem, self.keys), *roots))
 
     def identify(self, signed: SignedPayload) -> str:
-        """Name who signed, or raise Mismatch. With both keys and roots, both must agree."""
+        """Return the signer's name, or raise Mismatch. With both keys and roots, both must accept it."""
         if not self.roots:
             return _listed_signer(signed, self.keys)
         if self.keys:
             _listed_signer(signed, self.keys)
         try:
             return _certified_signer(signed, self.roots)
-        except _UNREADABLE:
+        except _CERTIFICATE_ERRORS:
             raise Mismatch("the signature's certificate cannot be read", "sign the model again.") from None
 
 
@@ -139,7 +147,7 @@ def _load_keys(pem: bytes) -> tuple[ec.EllipticCurvePublicKey, ...]:
 def _load_roots(pem: bytes) -> tuple[x509.Certificate, ...]:
     try:
         return tuple(x509.load_pem_x509_certificates(pem))
-    except _UNREADABLE:
+    except _CERTIFICATE_ERRORS:
         raise BadConfig(
             "STORAGE_SIGNATURE_CA holds no readable certificate",
             "give the root certificates as PEM; a bare public key goes in STORAGE_SIGNATURE_KEY.",

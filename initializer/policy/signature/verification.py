@@ -1,4 +1,8 @@
-"""Checks an OpenSSF Model Signing signature against a staged model."""
+"""Checks a staged model against its OpenSSF Model Signing signature.
+
+Once `signers` has accepted the signature, its payload is trusted. That is an in-toto statement, which lists
+the digest of each file or shard.
+"""
 
 import hashlib
 import json
@@ -13,7 +17,7 @@ from initializer.core.text import abbreviate_list
 from initializer.policy.signature.signers import TrustedSigners, read_bundle
 
 # The name under which a model that is one file is signed.
-WHOLE_MODEL = "."
+_WHOLE_MODEL = "."
 
 _STATEMENT_TYPE = "https://in-toto.io/Statement/v1"
 _PREDICATE_TYPE = "https://model_signing/signature/v1.0"
@@ -21,14 +25,60 @@ _HASHES = ("sha256", "blake2b", "blake3")
 # model-signing 1.0 skips these by default, and does not record that it did.
 _GIT_PATHS = (".git", ".gitattributes", ".github", ".gitignore")
 
-_CHUNK = 2**20
+_CHUNK_BYTES = 2**20
 
 # A signature is read whole before it is trusted. An entry for one file or shard takes about 250 bytes.
-_BASE_LIMIT = 8 * 2**20
-_LIMIT_PER_FILE = 1024
+_MAX_SIGNATURE_BYTES = 8 * 2**20
+_MAX_SIGNATURE_BYTES_PER_FILE = 1024
 
 
-class Piece(NamedTuple):
+class _HashedFile(Protocol):
+    size: int
+    sha256: str
+
+
+class ModelFiles(Protocol):
+    """A fetched model. The caller supplies the bytes, which only a sharded or BLAKE signature needs."""
+
+    @property
+    def files(self) -> Mapping[str, _HashedFile]: ...
+    def open(self, path: str) -> BinaryIO: ...
+
+
+def verify_signature(
+    tree: ModelFiles, signers: TrustedSigners, bundle: bytes | None, wanted: Callable[[str], bool]
+) -> set[str]:
+    """Raise Mismatch unless a trusted signer signed these files. With no `bundle`, use model.sig.
+
+    A signed file may be absent only if it was not `wanted`. Return the files that the signer
+    left out on purpose, which nothing vouches for.
+    """
+    signed = read_bundle(_signature_bytes(tree, bundle))
+    signer = signers.identify(signed)
+    uncovered = _check_files(tree, _Statement.parse(signed.payload), signed.bundle_sha256, wanted)
+    log.info("signature verified: signed by %s", signer)
+    return uncovered
+
+
+def _signature_bytes(tree: ModelFiles, given: bytes | None) -> bytes:
+    limit = _MAX_SIGNATURE_BYTES + _MAX_SIGNATURE_BYTES_PER_FILE * len(tree.files)
+    if given is None:
+        if SIGNATURE not in tree.files:
+            raise Mismatch(
+                f"a signature is required, but the model has no {SIGNATURE}",
+                f"upload {SIGNATURE} into the model's directory, or name it with STORAGE_SIGNATURE.",
+            )
+        with tree.open(SIGNATURE) as file:
+            given = file.read(min(tree.files[SIGNATURE].size, limit) + 1)
+    if len(given) > limit:
+        raise Mismatch(
+            f"the signature is over {limit // 2**20} MiB, too large for a model of {len(tree.files)} files",
+            "check that it belongs to this model; if it does, sign with larger shards.",
+        )
+    return given
+
+
+class _SignedRange(NamedTuple):
     """The digest of a file's bytes from `start` to `end`; with no `end`, of the whole file."""
 
     start: int
@@ -42,22 +92,24 @@ class _Resource(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Statement:
+class _Statement:
+    """The files that a signer vouches for, with their digests."""
+
     hash_name: str
     sharded: bool
-    pieces: dict[str, list[Piece]]
-    # Files and directories that the signer left out on purpose.
+    ranges: dict[str, list[_SignedRange]]
+    # ModelFiles and directories that the signer left out on purpose.
     ignored: frozenset[str]
 
     @classmethod
-    def parse(cls, payload: bytes) -> "Statement":
+    def parse(cls, payload: bytes) -> "_Statement":
         try:
             return cls._from_json(json.loads(payload, object_hook=_compact))
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
             raise _unsupported("its list of files cannot be read") from None
 
     @classmethod
-    def _from_json(cls, statement: Any) -> "Statement":
+    def _from_json(cls, statement: Any) -> "_Statement":
         if (statement["_type"], statement["predicateType"]) != (_STATEMENT_TYPE, _PREDICATE_TYPE):
             raise _unsupported(f"it is a statement of type {str(statement['predicateType'])[:100]}")
         serialization, resources = (statement["predicate"][key] for key in ("serialization", "resources"))
@@ -67,24 +119,24 @@ class Statement:
         if not resources:
             raise _unsupported("it lists no files")
 
-        root = hashlib.sha256()
-        pieces: dict[str, list[Piece]] = {}
+        model_digest = hashlib.sha256()
+        ranges: dict[str, list[_SignedRange]] = {}
         for name, digest in resources:
-            root.update(digest)
+            model_digest.update(digest)
             if method == "shards":
                 path, start, end = name.rsplit(":", 2)
-                pieces.setdefault(path, []).append(Piece(int(start), int(end), digest))
+                ranges.setdefault(path, []).append(_SignedRange(int(start), int(end), digest))
             else:
-                pieces[name] = [Piece(0, None, digest)]
+                ranges[name] = [_SignedRange(0, None, digest)]
         (subject,) = statement["subject"]
-        if subject["digest"]["sha256"] != root.hexdigest():
+        if subject["digest"]["sha256"] != model_digest.hexdigest():
             raise _unsupported("its model digest disagrees with its list of files")
         ignored = frozenset(path.rstrip("/") for path in serialization.get("ignore_paths", _GIT_PATHS))
-        return cls(hash_name, method == "shards", pieces, ignored)
+        return cls(hash_name, method == "shards", ranges, ignored)
 
 
 def _compact(item: dict[str, Any]) -> object:
-    """Shrinks each resource as it is parsed, since there may be 100,000."""
+    """Shrink each resource as it is parsed, since there may be 100,000."""
     if isinstance(item.get("digest"), str) and isinstance(item.get("name"), str):
         return _Resource(item["name"], bytes.fromhex(item["digest"]))
     return item
@@ -97,31 +149,21 @@ def _unsupported(reason: str) -> Mismatch:
     )
 
 
-class _File(Protocol):
-    size: int
-    sha256: str
-
-
-class Files(Protocol):
-    """A fetched model. The caller supplies the bytes, which only a sharded or BLAKE signature needs."""
-
-    @property
-    def files(self) -> Mapping[str, _File]: ...
-    def open(self, path: str) -> BinaryIO: ...
-
-
-def check_files(
-    tree: Files, statement: Statement, bundle_sha256: str, wanted: Callable[[str], bool]
+def _check_files(
+    tree: ModelFiles, statement: _Statement, bundle_sha256: str, wanted: Callable[[str], bool]
 ) -> set[str]:
-    """Raise Mismatch, naming each file that is changed, missing or not signed. Return those left out."""
+    """Raise Mismatch, naming each file that is changed, missing or not signed.
+
+    Return the files that the signer left out on purpose.
+    """
     present = {
         path
         for path, file in tree.files.items()
-        if path in statement.pieces or not (path.endswith(".sig") and file.sha256 == bundle_sha256)
+        if path in statement.ranges or not (path.endswith(".sig") and file.sha256 == bundle_sha256)
     }
-    signed = statement.pieces
-    if WHOLE_MODEL in signed:
-        signed = {_sole_file(present): signed[WHOLE_MODEL]}
+    signed = statement.ranges
+    if _WHOLE_MODEL in signed:
+        signed = {_sole_file(present): signed[_WHOLE_MODEL]}
 
     unlisted = present - signed.keys()
     uncovered = {path for path in unlisted if _left_out_by_signer(path, tree, statement)}
@@ -148,23 +190,24 @@ def check_files(
 
 def _sole_file(present: set[str]) -> str:
     if len(present) != 1:
+        names = abbreviate_list(sorted(present))
         raise Mismatch(
-            f"the signature is for one file, but the model has {len(present)} ({abbreviate_list(sorted(present))})",
+            f"the signature is for one file, but the model has {len(present)} ({names})",
             "sign the directory; for an archive, sign its unpacked content or set STORAGE_UNPACK=false.",
         )
     return next(iter(present))
 
 
-def _left_out_by_signer(path: str, tree: Files, statement: Statement) -> bool:
+def _left_out_by_signer(path: str, tree: ModelFiles, statement: _Statement) -> bool:
     # An empty file has no shards, so a sharded signature cannot list it.
     if statement.sharded and tree.files[path].size == 0:
         return True
     return not statement.ignored.isdisjoint((path, *parents(path)))
 
 
-def _matches(tree: Files, path: str, pieces: list[Piece], statement: Statement) -> bool:
+def _matches(tree: ModelFiles, path: str, ranges: list[_SignedRange], statement: _Statement) -> bool:
     staged = tree.files[path]
-    spans = sorted((start, staged.size if end is None else end, digest) for start, end, digest in pieces)
+    spans = sorted((start, staged.size if end is None else end, digest) for start, end, digest in ranges)
     # Shards must tile the file, or bytes could be added between or after them.
     if [start for start, _, _ in spans] + [staged.size] != [0] + [end for _, end, _ in spans]:
         return False
@@ -178,40 +221,7 @@ def _hash(file: BinaryIO, length: int, hash_name: str) -> bytes:
     if hash_name == "blake3":
         from blake3 import blake3
     digest = blake3() if hash_name == "blake3" else hashlib.new(hash_name)
-    while length > 0 and (chunk := file.read(min(length, _CHUNK))):
+    while length > 0 and (chunk := file.read(min(length, _CHUNK_BYTES))):
         digest.update(chunk)
         length -= len(chunk)
     return digest.digest()
-
-
-def verify_signature(
-    tree: Files, signers: TrustedSigners, bundle: bytes | None, wanted: Callable[[str], bool]
-) -> set[str]:
-    """Raise Mismatch unless a trusted signer signed these files. With no `bundle`, use model.sig.
-
-    A signed file may be absent only if it was not `wanted`. Return the files that the signer
-    left out on purpose, which nothing vouches for.
-    """
-    signed = read_bundle(_signature_bytes(tree, bundle))
-    signer = signers.identify(signed)
-    uncovered = check_files(tree, Statement.parse(signed.payload), signed.bundle_sha256, wanted)
-    log.info("signature verified: signed by %s", signer)
-    return uncovered
-
-
-def _signature_bytes(tree: Files, given: bytes | None) -> bytes:
-    limit = _BASE_LIMIT + _LIMIT_PER_FILE * len(tree.files)
-    if given is None:
-        if SIGNATURE not in tree.files:
-            raise Mismatch(
-                f"a signature is required, but the model has no {SIGNATURE}",
-                f"upload {SIGNATURE} into the model's directory, or name it with STORAGE_SIGNATURE.",
-            )
-        with tree.open(SIGNATURE) as file:
-            given = file.read(min(tree.files[SIGNATURE].size, limit) + 1)
-    if len(given) > limit:
-        raise Mismatch(
-            f"the signature is over {limit // 2**20} MiB, too large for a model of {len(tree.files)} files",
-            "check that it belongs to this model; if it does, sign with larger shards.",
-        )
-    return given

@@ -13,7 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from initializer import formats
-from initializer.formats import boosters, safetensors
+from initializer.formats import safetensors
 from tests.layout.formats.models import (
     LFS_POINTER,
     MODELS,
@@ -148,11 +148,6 @@ def test_no_cut_goes_unseen(path, kind):
 )
 def test_what_is_wrong_is_named(files, kind, expected):
     assert outcome(files, kind) == expected
-
-
-def test_lightgbm_with_its_line_ends_mended_is_the_original():
-    whole = content("lightgbm.txt")
-    assert boosters.with_unix_line_ends(whole.replace(b"\n", b"\r\n")) == whole
 
 
 def test_external_data_outside_the_model_is_never_opened():

@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 from initializer.formats import pickles
-from initializer.formats.pickles.machine import UNREADABLE, Scan, walk
+from initializer.formats.pickles.machine import UNREADABLE, PickleScan, walk
 from initializer.formats.reading import FormatError, ReadBudget, Unchecked
 from tests.layout.formats.models import opener, outcome
 from tests.layout.samples import dumped
@@ -53,7 +53,7 @@ def really_imported(data, unpickler):
 
 
 def scanned(data):
-    file, scan = io.BytesIO(data), Scan()
+    file, scan = io.BytesIO(data), PickleScan()
     walk(file, scan, ReadBudget(steps=10**7))
     return scan, file.tell()
 
@@ -102,7 +102,7 @@ FRAGMENTS = [
 @given(st.lists(st.sampled_from(FRAGMENTS), max_size=12))
 def test_no_sequence_of_opcodes_hides_an_import_or_is_wrongly_called_damaged(fragments):
     data = b"\x8c\x01x\x94\x8c\x01y\x94" + b"".join(fragments) + b"."
-    scan, is_damaged = Scan(), False
+    scan, is_damaged = PickleScan(), False
     try:
         walk(io.BytesIO(data), scan, ReadBudget())
     except Unchecked:
