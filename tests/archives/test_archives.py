@@ -32,7 +32,7 @@ ARCHIVES = {
     "two-streams-as-bgzip-writes.tar.gz": gzip.compress(TAR[:9000]) + gzip.compress(TAR[9000:]),
     "two-frames-as-pzstd-writes.tar.zst": zstandard.compress(TAR[:9000]) + zstandard.compress(TAR[9000:]),
     "padded-with-zeros.tar.gz": gzip.compress(TAR) + bytes(512),
-    "made-inside-its-folder.tar": tar_of(
+    "made-inside-its-directory.tar": tar_of(
         {"./": tar_member(tarfile.DIRTYPE)} | {f"./{path}": content for path, content in MEMBERS.items()}
     ),
     "windows-separators.zip": windows_zip_of(MEMBERS),

@@ -8,6 +8,7 @@ import sys
 import tarfile
 import tracemalloc
 import zipfile
+import zlib
 from pathlib import Path
 
 import pytest
@@ -121,7 +122,7 @@ def with_window(suffix: str, window: int, data: bytes) -> bytes:
     # Encoding with such a window takes gigabytes, so only the block's header is changed.
     stream = bytearray(lzma.compress(data, preset=0))
     stream[16] = 2 * (window.bit_length() - 13)
-    stream[20:24] = zipfile.crc32(stream[12:20]).to_bytes(4, "little")
+    stream[20:24] = zlib.crc32(stream[12:20]).to_bytes(4, "little")
     return bytes(stream)
 
 

@@ -63,7 +63,7 @@ def test_an_archive_that_never_passes_its_checksum_leaves_nothing(bucket, proxy,
     assert list(dest.iterdir()) == []
 
 
-def test_a_modelcar_needs_no_room_for_a_second_copy(registry, dest):
+def test_a_modelcar_needs_no_space_for_a_second_copy(registry, dest):
     repository = registry.repository("public")
     shards = {f"{number}.bin": noise(5 * MIB, number) for number in range(3)}
     layers = [repository.layer({f"models/{name}": content}) for name, content in shards.items()]
@@ -75,7 +75,7 @@ def test_a_modelcar_needs_no_room_for_a_second_copy(registry, dest):
 
 
 @pytest.mark.parametrize("fault", ["none", "a-flipped-bit", "a-cache"])
-def test_an_archive_needs_no_room_for_a_second_copy(bucket, proxy, tmp_path, dest, fault):
+def test_an_archive_needs_no_space_for_a_second_copy(bucket, proxy, tmp_path, dest, fault):
     members = members_of(14 * MIB)
     bucket.put({"m.tar": tar_of(members)})
     if fault == "a-flipped-bit":

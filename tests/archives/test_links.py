@@ -26,8 +26,8 @@ LINKS = st.dictionaries(
 )
 
 
-def collected(links, folder, files=FILES):
-    made, collector = GeneratedFiles(f"{folder}/"), Collector()
+def collected(links, directory, files=FILES):
+    made, collector = GeneratedFiles(f"{directory}/"), Collector()
     members = [ExtractedMember(name, "file", file=made.write([data])) for name, data in files.items()]
     members += [ExtractedMember(name, "symlink", target) for name, target in links.items()]
     collector.add(members, StagedFile("", 0, "", "md5", key="m.tar"), "", layer=False)
@@ -63,12 +63,12 @@ def test_links_that_multiply_or_nest_without_end_are_refused(tmp_path, levels, n
     assert len(os.listdir(tmp_path)) == 1
 
 
-def test_work_grows_in_step_with_the_number_of_links_to_folders(tmp_path):
+def test_work_grows_in_step_with_the_number_of_links_to_directories(tmp_path):
     def calls(count):
-        folder = tempfile.mkdtemp(dir=tmp_path)
+        directory = tempfile.mkdtemp(dir=tmp_path)
         files, links = {f"d{n}/f": b"" for n in range(count)}, {f"l{n}": f"d{n}" for n in range(count)}
         with cProfile.Profile() as profile:
-            assert len(collected(links, folder, files)) == 2 * count
+            assert len(collected(links, directory, files)) == 2 * count
         return sum(entry.callcount for entry in profile.getstats())
 
     assert calls(1000) < 4.4 * calls(250)

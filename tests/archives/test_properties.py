@@ -29,7 +29,7 @@ seeded = settings(derandomize=True, max_examples=150, deadline=None, database=No
 
 def unpacked(*archives: bytes, name: str | None = "m.tar") -> dict[str, bytes]:
     """With no `name`, the archives are an image's layers."""
-    with tempfile.TemporaryDirectory() as folder, WorkArea(folder) as area:
+    with tempfile.TemporaryDirectory() as directory, WorkArea(directory) as area:
         made, packed = GeneratedFiles(area.location("made-")), []
         for number, content in enumerate(archives):
             entry = Entry("", str(number), len(content), "1", encoding="plain" if name else "layer")
@@ -109,11 +109,11 @@ def test_layers_stack_as_the_image_format_says(layers):
             replaced = [old for old in expected if f"{old}/".startswith(f"{path}/")]
             replaced += [old for old in expected if path.startswith(f"{old}/") and kind == "file"]
             expected = {old: content for old, content in expected.items() if old not in replaced}
-            folder, name = os.path.split(f"models/{path}")
+            directory, name = os.path.split(f"models/{path}")
             if kind == "file":
-                members[f"{folder}/{name}"] = expected[path] = b"%d" % number
+                members[f"{directory}/{name}"] = expected[path] = b"%d" % number
             else:
-                members[f"{folder}/.wh.{name}" if kind == "whiteout" else f"{folder}/{name}/.wh..wh..opq"] = (
+                members[f"{directory}/.wh.{name}" if kind == "whiteout" else f"{directory}/{name}/.wh..wh..opq"] = (
                     b""
                 )
         archives.append(tar_of(members))
@@ -143,13 +143,13 @@ def test_backslashes_are_separators_unless_a_name_has_a_slash(pack):
     assert unpacked(pack(from_unix)) == from_unix
 
 
-def test_a_link_from_windows_is_mended_too():
+def test_a_link_from_windows_is_repaired_too():
     members = {"a\\w": b"1", "b\\w": tar_member(tarfile.SYMTYPE, "..\\a\\w")}
 
     assert unpacked(tar_of(members)) == {"a/w": b"1", "b/w": b"1"}
 
 
 @pytest.mark.parametrize("name", ["..\\outside", "\\outside", "C:\\outside"])
-def test_a_mended_name_that_leaves_the_model_is_refused(name):
+def test_a_repaired_name_that_leaves_the_model_is_refused(name):
     with pytest.raises(UnsafeContent):
         unpacked(tar_of({name: b"1"}))

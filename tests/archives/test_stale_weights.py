@@ -25,14 +25,14 @@ SAVED = 1_700_000_000
     ids=["a month older", "from the same save"],
 )
 def test_older_weights_that_would_hide_newer_ones_are_left_out(tmp_path, dest, suffix, age, expected):
-    folder, buffer = write_tree(tmp_path / "saved", FILES), io.BytesIO()
+    directory, buffer = write_tree(tmp_path / "saved", FILES), io.BytesIO()
     with (
         tarfile.open(fileobj=buffer, mode="w") if suffix == "tar" else zipfile.ZipFile(buffer, "w") as archive
     ):
         for name in FILES:
             date = SAVED - age * (name == "model.safetensors")
-            os.utime(folder / name, (date, date))
-            (archive.add if suffix == "tar" else archive.write)(folder / name, name)
+            os.utime(directory / name, (date, date))
+            (archive.add if suffix == "tar" else archive.write)(directory / name, name)
     source = write_tree(tmp_path / "source", {f"m.{suffix}": buffer.getvalue()}) / f"m.{suffix}"
 
     for _ in ("a first run", "a rerun"):

@@ -32,7 +32,7 @@ def link(target: object) -> tarfile.TarInfo:
     return tar_member(tarfile.SYMTYPE, str(target))
 
 
-# Each takes the folder beside DEST that must stay as it is.
+# Each takes the directory beside DEST that must stay as it is.
 ESCAPES: dict[str, Callable[[Path], bytes]] = {
     "kserve4975-dots.tar": lambda _: tar_of({"a": b"1", "../outside/planted": b"x"}),
     "dots.zip": lambda _: zip_of({"a/../../outside/planted": b"x"}),
@@ -45,15 +45,15 @@ ESCAPES: dict[str, Callable[[Path], bytes]] = {
     ),
     "link-loop.tar": lambda _: tar_of({"a": b"1", "b": link("c"), "c": link("b")}),
     "hard-link.tar": lambda _: tar_of({"a": b"1", "link": tar_member(tarfile.LNKTYPE, "../outside/theirs")}),
-    "file-and-folder.tar": lambda _: tar_of({"a": b"1", "a/b": b"2"}),
+    "file-and-directory.tar": lambda _: tar_of({"a": b"1", "a/b": b"2"}),
 }
 
 
 @pytest.fixture
 def outside(tmp_path: Path) -> Iterator[Path]:
-    folder = write_tree(tmp_path / "outside", {"theirs": b"untouched"})
-    yield folder
-    assert tree(folder) == {"theirs": b"untouched"}
+    directory = write_tree(tmp_path / "outside", {"theirs": b"untouched"})
+    yield directory
+    assert tree(directory) == {"theirs": b"untouched"}
 
 
 @pytest.mark.parametrize("name", ESCAPES)
@@ -84,7 +84,7 @@ def test_devices_and_pipes_are_never_made(tmp_path: Path, dest: Path) -> None:
 @pytest.mark.parametrize(
     "keys",
     [["m/../outside/planted"], ["m/a", "m/a/b"], ["m/a/b", "m/a//b"], ["m/" + "n" * 300], ["m/a\0b"]],
-    ids=["dots", "file-and-folder", "two-keys-one-path", "long-name", "nul"],
+    ids=["dots", "file-and-directory", "two-keys-one-path", "long-name", "nul"],
 )
 def test_keys_that_cannot_land_are_refused(dest: Path, outside: Path, keys: list[str]) -> None:
     with FaultProxy(AnyKeyS3({key: key.encode() for key in keys})) as server:
@@ -108,7 +108,7 @@ def test_a_source_cannot_supply_our_own_files(bucket: Bucket, dest: Path) -> Non
     assert list(manifest_files(dest)) == ["a.bin"]
 
 
-def test_a_linked_folder_in_dest_is_not_written_through(tmp_path: Path, dest: Path, outside: Path) -> None:
+def test_a_linked_directory_in_dest_is_not_written_through(tmp_path: Path, dest: Path, outside: Path) -> None:
     (dest / "sub").symlink_to(outside)
 
     result = run(write_tree(tmp_path / "source", {"sub/theirs": b"x", "a": b"1"}), dest)

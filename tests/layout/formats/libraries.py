@@ -18,10 +18,10 @@ _OPENVINO = "openvino==2026.5.1"
 def python() -> Path:
     """An interpreter with every library but PyTorch, which has an environment of its own."""
 
-    def build(folder: Path) -> None:
-        tools.uv("venv", "--no-project", "--allow-existing", "--python", tools.interpreter("3.11"), folder)
-        tools.uv("pip", "install", "--python", folder / "bin/python", *_PINS)
+    def build(directory: Path) -> None:
+        tools.uv("venv", "--no-project", "--allow-existing", "--python", tools.interpreter("3.11"), directory)
+        tools.uv("pip", "install", "--python", directory / "bin/python", *_PINS)
         # Without its dependencies, one of which reports usage to Intel.
-        tools.uv("pip", "install", "--python", folder / "bin/python", "--no-deps", _OPENVINO)
+        tools.uv("pip", "install", "--python", directory / "bin/python", "--no-deps", _OPENVINO)
 
     return tools.cached([*_PINS, _OPENVINO], build) / "bin/python"

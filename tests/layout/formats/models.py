@@ -119,7 +119,7 @@ class Examined(NamedTuple):
 
 
 def examined(files: Mapping[str, bytes], settings: Settings, **tree_fields: object) -> Examined:
-    """A whole tree through the layout engine, in this process."""
+    """A whole tree through the layout checks, in this process."""
     tree = layout.Tree(sizes(files), opener(files), **{"name_hint": "source", **tree_fields})
     plan = layout.examine(tree, settings)
     published = {plan.moves.get(path, path): data for path, data in files.items() if path not in plan.drops}
@@ -129,4 +129,4 @@ def examined(files: Mapping[str, bytes], settings: Settings, **tree_fields: obje
 def written(name: str, files: Mapping[str, bytes]) -> Path:
     """A lasting directory that holds these files."""
     digest = hashlib.sha256(repr(sorted(files.items())).encode()).hexdigest()
-    return tools.cached([name, digest], lambda folder: write_tree(folder, files))
+    return tools.cached([name, digest], lambda directory: write_tree(directory, files))

@@ -165,7 +165,7 @@ def test_the_files_that_a_lone_file_names():
     assert "m/split-00002-of-00002.gguf" in named("split-00001-of-00002.gguf", "gguf")
 
 
-def test_bytes_that_cannot_be_had_are_no_fault():
+def test_bytes_that_cannot_be_had_are_no_error():
     def unreadable(path):
         raise OSError(path)
 

@@ -215,7 +215,7 @@ def test_raw_weights_with_any_first_bytes_are_not_pickles():
 
 @settings(derandomize=True, max_examples=300, deadline=None, database=None)
 @given(data=st.data(), path=st.sampled_from(sorted(SAMPLE_PICKLES)))
-def test_any_change_to_a_file_ends_in_a_verdict(data, path):
+def test_any_change_to_a_file_ends_in_a_decision(data, path):
     changed = bytearray(tar_of({"a": content(path)}) if data.draw(st.booleans()) else content(path))
     start, new = data.draw(st.integers(-200, len(changed))), data.draw(st.binary(min_size=1, max_size=8))
     changed[start : start + len(new)] = new

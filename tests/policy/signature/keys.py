@@ -31,7 +31,7 @@ class Identity:
 
 
 def make_identity(
-    folder: Path,
+    directory: Path,
     name: str = "signer",
     *,
     key: Any = None,
@@ -50,7 +50,7 @@ def make_identity(
         builder = builder.add_extension(extension, critical=False)
     certificate = builder.sign(issuer.key if issuer else key, hashes.SHA256())
 
-    stem = folder / f"{name}-{secrets.token_hex(4)}"
+    stem = directory / f"{name}-{secrets.token_hex(4)}"
     made = Identity(key, subject, *(stem.with_suffix(suffix) for suffix in (".key", ".pub", ".crt")))
     made.private.write_bytes(key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption()))
     made.public.write_bytes(key.public_key().public_bytes(Encoding.PEM, PublicFormat.SubjectPublicKeyInfo))
@@ -58,5 +58,5 @@ def make_identity(
     return made
 
 
-def make_authority(folder: Path, name: str = "root", **options: Any) -> Identity:
-    return make_identity(folder, name, **{"extensions": AUTHORITY, "valid_days": (-900, 900)} | options)
+def make_authority(directory: Path, name: str = "root", **options: Any) -> Identity:
+    return make_identity(directory, name, **{"extensions": AUTHORITY, "valid_days": (-900, 900)} | options)

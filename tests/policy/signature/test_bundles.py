@@ -16,11 +16,11 @@ from tests.policy.signature.keys import make_authority, make_identity
 from tests.support.command import tree
 
 
-def staged(folder):
+def staged(directory):
     return StagedTree(
         {
-            path: StagedFile(str(folder / path), len(data), hashlib.sha256(data).hexdigest(), "none")
-            for path, data in tree(folder).items()
+            path: StagedFile(str(directory / path), len(data), hashlib.sha256(data).hexdigest(), "none")
+            for path, data in tree(directory).items()
         }
     )
 

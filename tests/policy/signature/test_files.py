@@ -9,10 +9,10 @@ from tests.support.samples import noise, tar_of
 
 @pytest.fixture
 def fetch(bucket, dest, author):
-    """Upload a folder, then download it with the author's key required."""
+    """Upload a directory, then download it with the author's key required."""
 
-    def upload_and_run(folder, *options):
-        bucket.put(tree(folder), "m")
+    def upload_and_run(directory, *options):
+        bucket.put(tree(directory), "m")
         return run(bucket.uri("m"), dest, "--signature-key", author.public, *options, env=bucket.env())
 
     return upload_and_run
@@ -86,7 +86,7 @@ def test_files_that_the_signer_left_out_are_named_and_not_published(model_signer
     model_signer.with_key(model, author, "--ignore-paths", model / "notes")
     fetch(model).ok("does not vouch for: .gitattributes, notes/a.md")
     assert tree(dest).keys() == tree(model).keys() - {".gitattributes", "notes/a.md"}
-    write_tree(model, {"notes-2/a.md": b"beside the ignored folder"})
+    write_tree(model, {"notes-2/a.md": b"beside the ignored directory"})
     fetch(model).fails(Exit.MISMATCH, "not signed: notes-2/a.md")
 
 
@@ -137,7 +137,7 @@ def test_each_destination_needs_its_own_signature(model_signer, model, author, d
 
 
 @pytest.mark.parametrize("packed", [False, True], ids=["files", "archive"])
-def test_an_unsigned_model_in_an_ignored_folder_is_not_lifted(
+def test_an_unsigned_model_in_an_ignored_directory_is_not_lifted(
     model_signer, author, fetch, dest, tmp_path, packed
 ):
     signed = b"\x80\x04\x8c\x0csklearn.tree\x8c\x01T\x93)\x81."
@@ -162,7 +162,7 @@ def test_an_empty_file_that_shards_cannot_list_is_not_published(model_signer, mo
     assert "model.safetensors" not in tree(dest)
 
 
-def test_a_deleted_file_is_missed_under_a_folder_pattern(model_signer, model, author, fetch):
+def test_a_deleted_file_is_missed_under_a_directory_pattern(model_signer, model, author, fetch):
     model_signer.with_key(model, author)
     (model / "weights/é.bin").unlink()
 
