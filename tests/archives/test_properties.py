@@ -113,9 +113,9 @@ def test_layers_stack_as_the_image_format_says(layers):
             if kind == "file":
                 members[f"{directory}/{name}"] = expected[path] = b"%d" % number
             else:
-                members[f"{directory}/.wh.{name}" if kind == "whiteout" else f"{directory}/{name}/.wh..wh..opq"] = (
-                    b""
-                )
+                members[
+                    f"{directory}/.wh.{name}" if kind == "whiteout" else f"{directory}/{name}/.wh..wh..opq"
+                ] = b""
         archives.append(tar_of(members))
 
     assert unpacked(*archives, name=None) == expected

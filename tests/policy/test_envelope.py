@@ -3,6 +3,7 @@
 import contextlib
 import tempfile
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from jwcrypto import jwe, jwk
@@ -44,3 +45,14 @@ def test_a_damaged_file_gives_its_content_or_one_of_our_errors(cipher, compact, 
 
     with contextlib.suppress(InitializerError):
         assert decrypted(data[:start] + filler + data[start + length :]) == b"weights"
+
+
+@pytest.mark.parametrize("cipher", ["A256GCM", "A128CBC-HS256"])
+def test_deflated_content_is_authenticated_after_its_stream_has_ended(cipher):
+    token = jwe.JWE(bytes(range(256)) * 4000, protected={"alg": "A256KW", "enc": cipher, "zip": "DEF"})
+    token.add_recipient(KEY)
+    start, _, tag = token.serialize(compact=True).rpartition(".")
+
+    assert decrypted(f"{start}.{tag}".encode()) == bytes(range(256)) * 4000
+    with pytest.raises(InitializerError, match="fails authentication"):
+        decrypted(f"{start}.{'A' * len(tag)}".encode())

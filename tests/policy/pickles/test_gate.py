@@ -162,6 +162,7 @@ WRAPPED = dumped(numpy.ones(2), protocol=2)
         ("a", content("model.joblib")[:5000], "does not end as a pickle does"),
         ("a", content("packed.joblib")[:3000], "zlib stream has no end"),
         ("a", content("state.pt")[:2000], "not a valid zip archive"),
+        ("a", tar_of({"a": noise(20_000)})[:2000], "the tar ends inside a member"),
         ("a", b"\x80\x04c_codecs\nencode\n(Vbf\nVrot13\ntR\x8c\x06getcwd\x93.", "imports ?.getcwd"),
         ("a", b"\x80\x04\x8c\x05numpy\x8c\x0bdtype.a.b.c\x93.", "imports numpy.dtype.a.b.c"),
         ("a", b"\x80\x02cnumpy\ndtype\n}b.", "it changes a class"),
@@ -171,7 +172,7 @@ WRAPPED = dumped(numpy.ones(2), protocol=2)
         ("a", WRAPPED.replace(b")\x81q\x01", b")\x81q\x010h\x01"), "used in an unusual way"),
         ("a", WRAPPED.replace(b")\x81", b")R"), "cannot tell"),
     ],
-    ids=range(15),
+    ids=range(16),
 )
 def test_what_cannot_be_followed_is_refused(name, data, phrase):
     assert phrase in refusal({name: data})
