@@ -88,7 +88,7 @@ class Collector:
             for name, file in (found for path in self._nodes for found in links.expand(path)):
                 if (location := file.location) in used:
                     counter.add(size=file.size)
-                    location = generated.second_name(work_directory, os.path.basename(location))
+                    location = generated.link_or_copy(work_directory, os.path.basename(location))
                 used.add(location)
                 final = paths.join(directory, paths.clean_path(name, counter.settings.max_depth))
                 tree.files[final] = replace(file, location=location, member=final)

@@ -6,7 +6,7 @@ archive has passed its checksum. If the download starts again, they are thrown a
 
 import threading
 from collections.abc import Collection, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 
 from initializer.archives.collector import Collector
@@ -14,6 +14,7 @@ from initializer.archives.extract import ArchiveFile, ArchiveProgress, Extracted
 from initializer.archives.limits import UnpackCounter
 from initializer.core.retry import Cancelled
 from initializer.core.settings import Settings
+from initializer.core.threads import ThreadPool
 from initializer.fs.files import free_space
 from initializer.fs.staging import GeneratedFiles, StagedFile, StagedTree
 from initializer.fs.work_area import WorkArea
@@ -50,7 +51,7 @@ class Unpacker:
         self._generated = generated
         self._settings = settings
         # One thread, so that one decoder's memory is in use at a time.
-        self._worker = ThreadPoolExecutor(1)
+        self._worker = ThreadPool(1)
         self._jobs_mutex = threading.Lock()
         # By item name.
         self._jobs: dict[str, _UnpackJob] = {}
@@ -88,9 +89,9 @@ class Unpacker:
 
     def _start(self, job: _UnpackJob) -> None:
         self._jobs[job.item.name] = job
-        try:
-            job.future = self._worker.submit(self._extract_early, job)
-        except RuntimeError:  # No thread can be started, so it is unpacked after the download.
+        if future := self._worker.try_submit(self._extract_early, job):
+            job.future = future
+        else:  # No thread can be started, so it is unpacked after the download.
             self._abandon(job.item.name)
 
     def _extract_early(self, job: _UnpackJob) -> list[ExtractedMember] | None:
@@ -165,4 +166,4 @@ class Unpacker:
             self._to_extract_early.clear()
             for name in list(self._jobs):
                 self._abandon(name)
-        self._worker.shutdown()
+        self._worker.close()

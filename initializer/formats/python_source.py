@@ -3,6 +3,8 @@
 import ast
 import re
 import warnings
+from collections import deque
+from collections.abc import Iterator
 from itertools import islice
 
 from initializer.formats.reading import FormatError, Reader, Unchecked
@@ -16,6 +18,19 @@ _TOKEN = re.compile(rb"\w+|[^\w \t]")
 def is_too_long(source: bytes) -> bool:
     """Whether parsing `source` could take too much memory."""
     return any(islice(_TOKEN.finditer(source), _MAX_TOKENS, None))
+
+
+def top_level(source: bytes) -> Iterator[ast.AST]:
+    """Yield every node outside the bodies of classes and functions. Raise SyntaxError if it is not Python."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            pending: deque[ast.AST] = deque([ast.parse(source)])
+    except (ValueError, RecursionError, MemoryError) as error:
+        raise SyntaxError(str(error)) from None
+    while pending:
+        yield (node := pending.popleft())
+        if not isinstance(node, ast.ClassDef | ast.FunctionDef | ast.AsyncFunctionDef):
+            pending += ast.iter_child_nodes(node)
 
 
 def read(reader: Reader) -> None:
