@@ -1,16 +1,29 @@
 """A model as it will lie in DEST: its source's files, with the changes made so far."""
 
 import posixpath
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass, field
 from functools import cached_property
 
 from initializer.core.filters import path_filter
 from initializer.core.layout import Change, Finding, Layout
 from initializer.core.paths import is_reserved, join, parents
 from initializer.core.settings import Settings
-from initializer.layout.api import Arrangement, Tree
 from initializer.layout.names import directory_of
-from initializer.layout.view import LayoutView
+from initializer.layout.view import LayoutView, Tree
+
+
+@dataclass(frozen=True)
+class Arrangement:
+    """Applied in this order: drops and moves (all at once, by source path), then writes and directories."""
+
+    layout: Layout
+    moves: Mapping[str, str] = field(default_factory=dict)
+    drops: Collection[str] = ()
+    # New content by final path.
+    writes: Mapping[str, bytes] = field(default_factory=dict)
+    # Empty directories to create, by final path.
+    directories: Collection[str] = ()
 
 
 class CannotArrange(Exception):

@@ -1,6 +1,7 @@
 """Checks weights that no known server would open, each as the format that its name promises."""
 
 import re
+from collections.abc import Iterator
 from dataclasses import replace
 from itertools import islice
 
@@ -9,14 +10,68 @@ from initializer.core.paths import join
 from initializer.formats import UNKNOWN, kind_by_name
 from initializer.layout.editor import LayoutEditor
 from initializer.layout.names import SAVED_MODEL, WEIGHT_SUFFIXES, directory_of, name_of, suffix_of
+from initializer.layout.recognition import Recognised
 from initializer.layout.report import DAMAGE, LoadReport
-from initializer.layout.shards import (
+from initializer.layout.weights import (
     incomplete_series,
     is_left_behind,
     is_left_out,
+    is_unused_index,
     report_unused_index,
     series_of,
 )
+
+# MERGED: A diffusers pipeline, which loads one set of weights from the directory of each component.
+
+_PIPELINE_INDEX = "model_index.json"
+# A variant such as fp16 comes before "json" in an index's name, or did before "index" in older releases.
+_SHARD_INDEX = re.compile(r".*\.index(?:\.\w+)?\.json")
+_FORMATS = {".safetensors": ("safetensors",), ".bin": ("pytorch",)}
+# Pipelines are commonly loaded with these set to None, so their weights may be left behind on purpose.
+_OPTIONAL = ("safety_checker", "text_encoder_3", "image_encoder")
+_MAX_COMPONENTS = 32
+_MAX_FILES = 200
+
+
+def _check_pipeline(editor: LayoutEditor, directory: str) -> list[Finding]:
+    """Errors for each component that has weights and no whole set. Any variant may be the one that loads."""
+    try:
+        index = editor.json_object(join(directory, _PIPELINE_INDEX)) or {}
+    except ValueError:
+        return []
+    # A checkpoint in one file, beside the components, may be all that the server opens.
+    if any(not faults for faults in _faults_by_set(editor, directory)):
+        return []
+    components = [name for name, kind in index.items() if isinstance(kind, list) and any(kind)]
+    findings: list[Finding] = []
+    for name in components[:_MAX_COMPONENTS]:
+        sets = list(_faults_by_set(editor, join(directory, name)))
+        faults = [fault for faults in sets for fault in faults]
+        if all(sets) and not (name in _OPTIONAL and all(is_left_behind(editor, fault) for fault in faults)):
+            findings += (replace(fault, severity="error") for fault in faults)
+    return findings
+
+
+def _faults_by_set(editor: LayoutEditor, directory: str) -> Iterator[list[Finding]]:
+    """The damage in each index with its shards, each series that has no index, and each whole file."""
+    paths = [join(directory, name) for name in editor.files_in(directory)[:_MAX_FILES]]
+    indexed: set[str] = set()
+    for path in filter(_SHARD_INDEX.fullmatch, paths):
+        if not is_unused_index(editor, path):
+            indexed.update(editor.check(path, ("shard-index",)).opened)
+            yield _damage(editor, path)
+    weights = [path for path in paths if path.endswith(tuple(_FORMATS)) and path not in indexed]
+    series = series_of(weights).values()
+    for shards in series:
+        yield [*incomplete_series(shards), *(fault for path in shards for fault in _damage(editor, path))]
+    for path in sorted(set(weights).difference(*series)):
+        yield _damage(editor, path)
+
+
+def _damage(editor: LayoutEditor, path: str) -> list[Finding]:
+    formats = _FORMATS.get(path[path.rindex(".") :], ("shard-index",))
+    return [f for f in editor.check(path, formats).findings if f.severity == "error" and f.code in DAMAGE]
+
 
 _MAX_CHECKED = 1000
 _MAX_EXPORTS = 16
@@ -46,7 +101,7 @@ _TENSORFLOW_EXPORTS = (".ckpt", ".pb", ".graphdef", ".h5", ".keras", ".tflite", 
 _BESIDE_A_GRAPH = (*SAVED_MODEL, "fingerprint.pb", "keras_metadata.pb", "tfhub_module.pb")
 
 
-def check(editor: LayoutEditor) -> list[Finding]:
+def check_weights(editor: LayoutEditor) -> list[Finding]:
     """Damage is an error if every model here has some. Otherwise the server may open only the sound ones."""
     paths = [path for path in editor.notable if path.endswith(_ENDINGS)]
     # An empty file of no stated format may be a mere placeholder.
@@ -136,3 +191,29 @@ def _promised_formats(path: str) -> tuple[str, ...]:
     kind = kind_by_name(path)
     is_vague = path.endswith(_VAGUE_SUFFIXES) and kind not in ("shard-index", "savedmodel", "pytorch")
     return () if kind == UNKNOWN or is_vague else (kind,)
+
+
+# MERGED: Checks weights that the model's own code opens, which no server's rules follow.
+
+# Formats that are a pipeline, or that wrap one in code of their own.
+_MAY_BE_A_PIPELINE = ("diffusers", "mlflow", "triton")
+
+
+def find_incomplete_weights(editor: LayoutEditor, found: Recognised, report: LoadReport) -> list[Finding]:
+    """What shows that a model which has passed is incomplete all the same."""
+    pipelines = [path for path in editor.named(_PIPELINE_INDEX) if not report.is_passed_over(path)]
+    if len(pipelines) == 1 and found.format in _MAY_BE_A_PIPELINE:
+        return _check_pipeline(editor, directory_of(pipelines[0]))
+    # A runtime of the user's own, as for MLServer or Triton's Python backend, passes whatever lies beside it.
+    if any(path.endswith(WEIGHT_SUFFIXES) for path in report.opened):
+        return []
+    if not any(path.endswith((".safetensors", ".index.json")) or "-of-" in path for path in editor.notable):
+        return []
+    return [
+        finding
+        for finding in check_weights(editor)
+        if finding.severity == "error" and not report.is_passed_over(path := finding.path or "")
+        if finding.code == "missing-shard" or path.endswith(".safetensors")
+        # A tokenizer's directory often holds the index or the pointers of weights that are not needed.
+        if not is_left_behind(editor, finding)
+    ]

@@ -19,7 +19,7 @@ _SERVERS = {
     "triton": "triton",
     "tfserving": "tfserving",
     "mlflow": "mlflow",
-    "huggingface": "huggingface.kserve",
+    "huggingface": "huggingface",
     "transformers": "huggingface.transformers",
     "vllm": "huggingface.vllm",
 }

@@ -10,9 +10,8 @@ from initializer.core.layout import Model
 from initializer.core.paths import LOST_AND_FOUND, join
 from initializer.layout.arrange import lift_model_file, likelier_model, rename
 from initializer.layout.editor import LayoutEditor
-from initializer.layout.missing import report_missing
 from initializer.layout.names import directory_of, is_number, listed, name_of, place, suffix_of
-from initializer.layout.report import LoadReport
+from initializer.layout.report import LoadReport, report_missing
 
 _ASIDE = "other-files"
 

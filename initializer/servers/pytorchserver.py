@@ -9,9 +9,8 @@ from initializer.formats.python_source import is_too_long
 from initializer.layout import python_source
 from initializer.layout.arrange import lift_model_file, rename
 from initializer.layout.editor import LayoutEditor
-from initializer.layout.missing import open_first
 from initializer.layout.names import listed
-from initializer.layout.report import LoadReport
+from initializer.layout.report import LoadReport, open_first
 
 _WEIGHTS = "model.pt"
 _DEFAULT_CLASS = "PyTorchModel"

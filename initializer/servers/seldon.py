@@ -4,8 +4,7 @@ from dataclasses import dataclass
 
 from initializer.layout.arrange import booster_name, lift_model_file, rename
 from initializer.layout.editor import LayoutEditor
-from initializer.layout.missing import open_first
-from initializer.layout.report import LoadReport
+from initializer.layout.report import LoadReport, open_first
 
 
 @dataclass(frozen=True)

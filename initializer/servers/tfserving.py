@@ -4,10 +4,9 @@ from initializer.core.layout import Model
 from initializer.core.paths import join
 from initializer.layout.arrange import lift, model_name
 from initializer.layout.editor import LayoutEditor
-from initializer.layout.missing import report_missing
 from initializer.layout.names import SAVED_MODEL, directory_of, is_number, listed, name_of
 from initializer.layout.recognition import saved_model_bases
-from initializer.layout.report import LoadReport
+from initializer.layout.report import LoadReport, report_missing
 
 # What a version may hold, in the order that the server prefers, and each file's format.
 _GRAPHS = {"saved_model.pb": ("savedmodel",), "saved_model.pbtxt": (), "model.tflite": ("tflite",)}

@@ -10,9 +10,8 @@ from initializer.formats.model_archive import MANIFEST, files_named_by
 from initializer.formats.reading import FormatError
 from initializer.layout.arrange import lift, model_name, only
 from initializer.layout.editor import CannotArrange, LayoutEditor
-from initializer.layout.missing import report_missing
 from initializer.layout.names import directory_of, listed, name_of
-from initializer.layout.report import LoadReport
+from initializer.layout.report import LoadReport, report_missing
 
 _CONFIG = "config/config.properties"
 _STORE = "model-store"

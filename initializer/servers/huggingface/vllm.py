@@ -5,9 +5,15 @@ from fnmatch import fnmatchcase
 from initializer.layout.editor import LayoutEditor
 from initializer.layout.names import listed, name_of
 from initializer.layout.report import LoadReport
-from initializer.layout.shards import is_stale_index, series_of
-from initializer.servers.huggingface import preprocessors, sentence_modules, weights
-from initializer.servers.huggingface.config import CONFIG, check_config, open_json, report_no_config
+from initializer.layout.weights import is_stale_index, series_of
+from initializer.servers.huggingface import transformers, weights
+from initializer.servers.huggingface.config import (
+    CONFIG,
+    check_config,
+    check_preprocessors,
+    open_json,
+    report_no_config,
+)
 from initializer.servers.huggingface.weights import SAFETENSORS_INDEX
 
 _MISTRAL_WEIGHTS = "consolidated*.safetensors"
@@ -38,8 +44,8 @@ def check(editor: LayoutEditor, report: LoadReport) -> None:
         report.opens(own[0])
     else:
         text_only = bool(editor.tree.discovered and editor.tree.discovered.text_only)
-        preprocessors.check(editor, report, "", config or {}, text_only=text_only)
-    sentence_modules.advise(editor, report, "")
+        check_preprocessors(editor, report, "", config or {}, text_only=text_only)
+    transformers.check_sentence_modules_leniently(editor, report, "")
 
 
 def arrange(editor: LayoutEditor) -> None:

@@ -5,11 +5,10 @@ import re
 from initializer.core.paths import join
 from initializer.layout.arrange import lift
 from initializer.layout.editor import LayoutEditor
-from initializer.layout.missing import report_missing
-from initializer.layout.names import directory_of
-from initializer.layout.report import LoadReport
-from initializer.layout.shards import KEEP_THE_WEIGHTS, incomplete_series, needs_weights, report_unused_index
-from initializer.servers.huggingface.config import ADAPTER_CONFIG, CONFIG
+from initializer.layout.names import directory_of, outermost
+from initializer.layout.report import LoadReport, report_dangling, report_missing
+from initializer.layout.weights import KEEP_THE_WEIGHTS, incomplete_series, needs_weights, report_unused_index
+from initializer.servers.huggingface.config import ADAPTER_CONFIG, CONFIG, open_json
 
 SAFETENSORS = "model.safetensors"
 SAFETENSORS_INDEX = "model.safetensors.index.json"
@@ -76,3 +75,39 @@ def lift_model(editor: LayoutEditor) -> None:
             configured & weighted or configured or map(directory_of, editor.named(ADAPTER_CONFIG)),
             "models",
         )
+
+
+# MERGED: PEFT adapters, which a server loads on top of a base model.
+
+# In the order that PEFT and vLLM try them. Only vLLM reads the last.
+_ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin", "adapter_model.pt")
+
+
+def check_adapters(editor: LayoutEditor, report: LoadReport) -> None:
+    """A tree that holds one adapter or several, and no base model."""
+    for directory in outermost(map(directory_of, editor.named(ADAPTER_CONFIG))):
+        check_adapter(editor, report, directory)
+
+
+def check_mapped_adapters(editor: LayoutEditor, report: LoadReport) -> None:
+    """The adapters that further pairs put inside the server's model directory."""
+    directories = (directory_of(path) for path in editor.named(ADAPTER_CONFIG) if not editor.may_move(path))
+    for directory in outermost(directories):
+        check_adapter(editor, report, directory)
+
+
+def check_adapter(editor: LayoutEditor, report: LoadReport, directory: str) -> str | None:
+    """Returns the name or path of the base model, if the adapter gives one."""
+    path = join(directory, ADAPTER_CONFIG)
+    if path not in editor.files:
+        report_dangling(report, directory, path)
+    config = open_json(editor, report, path)
+    if weights := next(
+        (w for name in _ADAPTER_WEIGHTS if (w := join(directory, name)) in editor.files), None
+    ):
+        open_weights(editor, report, weights)
+    else:
+        message = f"{path} has no {_ADAPTER_WEIGHTS[0]} or {_ADAPTER_WEIGHTS[1]} beside it"
+        report.error("missing-file", message, "upload all that the adapter's save_pretrained wrote.", path)
+    base = (config or {}).get("base_model_name_or_path")
+    return base if isinstance(base, str) else None

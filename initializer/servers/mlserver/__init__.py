@@ -4,42 +4,126 @@ KServe and Seldon choose the runtime with MLSERVER_MODEL_IMPLEMENTATION, and an 
 settings file would override it. So one is written only when the user asks, with the runtime "auto".
 """
 
-from dataclasses import replace
+import json
+import posixpath
+import re
+from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 from initializer.core.layout import Model
 from initializer.core.paths import join
 from initializer.layout import arrange as arranging
 from initializer.layout.editor import LayoutEditor
-from initializer.layout.missing import report_dangling
 from initializer.layout.names import directory_of, listed, name_of
-from initializer.layout.report import LoadReport, check_server
-from initializer.servers.mlserver import default_model, runtimes, settings
-from initializer.servers.mlserver.default_model import AUTO, configured_runtime
-from initializer.servers.mlserver.runtimes import FILE_RUNTIMES, HUGGING_FACE, MLFLOW
-from initializer.servers.mlserver.settings import ModelSettings
+from initializer.layout.report import LoadReport, check_server, report_dangling
+from initializer.servers.mlserver import runtimes
+from initializer.servers.mlserver.runtimes import (
+    AUTO,
+    FILE_RUNTIMES,
+    HUGGING_FACE,
+    MLFLOW,
+    configured_runtime,
+)
+
+# MERGED: MLServer's model-settings.json.
+
+SETTINGS_FILE = "model-settings.json"
+# Where KServe and Seldon mount DEST.
+_MOUNT = "/mnt/models"
+
+
+@dataclass(frozen=True)
+class ModelSettings:
+    path: str
+    document: dict[str, Any]
+
+    @classmethod
+    def read(cls, editor: LayoutEditor, path: str) -> "ModelSettings | None":
+        """None if the file cannot be read. Raises ValueError if MLServer could not parse it."""
+        if (document := editor.json_object(path)) is None:
+            return None
+        settings = cls(path, document)
+        if not isinstance(document.get("parameters") or {}, dict):
+            raise ValueError("parameters must be an object")
+        texts = (
+            document.get("name", ""),
+            document.get("implementation", ""),
+            settings.parameters.get("uri") or "",
+        )
+        if not all(isinstance(text, str) for text in texts):
+            raise ValueError("name, implementation and parameters.uri must be strings")
+        return settings
+
+    @property
+    def parameters(self) -> dict[str, Any]:
+        return self.document.get("parameters") or {}
+
+    @property
+    def has_unquoted_version(self) -> bool:
+        return not isinstance(self.parameters.get("version"), str | None)
+
+    def resolve(self, uri: object) -> str | None:
+        """The path in the model that a parameter means, or None if it points elsewhere."""
+        uri = str(uri or ".").removeprefix("file://")
+        target = posixpath.normpath(posixpath.join(_MOUNT, directory_of(self.path), uri))
+        inside = "://" not in uri and f"{target}/".startswith(f"{_MOUNT}/")
+        return target[len(_MOUNT) + 1 :] if inside else None
+
+    def with_parameters(self, **changes: str) -> bytes:
+        return _encode_settings(self.document | {"parameters": self.parameters | changes})
+
+
+def _encode_settings(document: dict[str, Any]) -> bytes:
+    return json.dumps(document, indent=2).encode() + b"\n"
+
+
+def _settings_paths(editor: LayoutEditor) -> list[str]:
+    """MLServer searches at any depth, but not in hidden directories."""
+    return [path for path in editor.named(SETTINGS_FILE) if "/." not in f"/{path}"]
+
+
+def _stated_target(editor: LayoutEditor, path: str) -> str | None:
+    """The file or directory that an invalid settings file gives as its uri, if that is there."""
+    content = editor.config(path) or b""
+    text = content.decode(json.detect_encoding(content), "replace")
+    uri = re.search(r"""["']uri["']\s*:\s*["']([^"'\n]+)["']""", text)
+    target = ModelSettings(path, {}).resolve(uri[1].replace("\\", "/")) if uri else None
+    return target if target is not None and editor.exists(target) else None
+
+
+def _valid_settings(editor: LayoutEditor) -> list[ModelSettings]:
+    found = []
+    for path in _settings_paths(editor):
+        try:
+            settings = ModelSettings.read(editor, path)
+        except ValueError:
+            continue
+        found += [settings] if settings else []
+    return found
+
 
 _MAX_OPENED = 64
 
 
 def check(editor: LayoutEditor, report: LoadReport) -> None:
-    paths = settings.find_all(editor)
+    paths = _settings_paths(editor)
     report.brings_libraries = "environment.tar.gz" in editor.files
     if "settings.json" in editor.files:
         report.opens("settings.json", "json")
     if not paths:
-        if settings.NAME not in editor.tree.foreign:
-            default_model.check(editor, report)
+        if SETTINGS_FILE not in editor.tree.foreign:
+            runtimes.check_default_model(editor, report)
         return
     parsed = check_server(editor, partial(_parse_settings, paths=paths))
     if len({error.path for error in parsed.errors}) == len(paths) and _falls_back(editor, parsed):
         fix = "correct the file. Until then MLServer ignores it, and goes by its variables."
         report.findings += (replace(error, severity="warning", fix=fix) for error in parsed.errors)
-        default_model.check(editor, report)
+        runtimes.check_default_model(editor, report)
         return
     report.findings += parsed.findings
     report.opened |= parsed.opened
-    for model in settings.read_valid(editor):
+    for model in _valid_settings(editor):
         _check_model(editor, report, model)
     if len(paths) > 1:
         report.file = None
@@ -47,8 +131,8 @@ def check(editor: LayoutEditor, report: LoadReport) -> None:
 
 
 def arrange(editor: LayoutEditor) -> None:
-    if not settings.find_all(editor):
-        default_model.arrange(editor)
+    if not _settings_paths(editor):
+        runtimes.arrange_default_model(editor)
         return
     # It finds models at any depth, but its own settings.json only at the top.
     top = editor.directories_in("")
@@ -56,7 +140,7 @@ def arrange(editor: LayoutEditor) -> None:
         arranging.lift(editor, top, "directories")
     moves: dict[str, str] = {}
     edits, logged = {}, []
-    for model in settings.read_valid(editor):
+    for model in _valid_settings(editor):
         moves |= _rename_for(editor, model)
         if changes := _corrected_parameters(editor, model):
             edits[model.path] = model.with_parameters(**changes)
@@ -68,25 +152,23 @@ def arrange(editor: LayoutEditor) -> None:
 
 
 def complete(editor: LayoutEditor) -> None:
-    if settings.find_all(editor):
-        edits = {
-            m.path: m.with_parameters(uri=".") for m in settings.read_valid(editor) if _needs_uri(editor, m)
-        }
+    if _settings_paths(editor):
+        edits = {m.path: m.with_parameters(uri=".") for m in _valid_settings(editor) if _needs_uri(editor, m)}
         editor.write(edits, "with no uri, MLSERVER_MODEL_URI would point this model at the top directory")
         return
     configured, name = editor.settings.mlserver_runtime, editor.settings.model_name
-    if settings.NAME in editor.tree.foreign or configured not in (None, AUTO):
+    if SETTINGS_FILE in editor.tree.foreign or configured not in (None, AUTO):
         return
     # With no name here, the one that KServe or Seldon puts in MLSERVER_MODEL_NAME holds.
     document: dict[str, object] = {"name": name} if name else {}
-    runtime, answer = default_model.guess(editor)
+    runtime, answer = runtimes.guess_runtime(editor)
     if configured == AUTO and runtime and not answer.errors:
         document |= {
             "implementation": runtime,
             "parameters": {"uri": f"./{answer.file}" if answer.file else "."},
         }
     if document:
-        editor.write({settings.NAME: settings.encoded(document)}, "describes the model to MLServer")
+        editor.write({SETTINGS_FILE: _encode_settings(document)}, "describes the model to MLServer")
 
 
 def _runtime_of(editor: LayoutEditor, model: ModelSettings) -> str | None:
@@ -116,11 +198,11 @@ def _falls_back(editor: LayoutEditor, parsed: LoadReport) -> bool:
     can_be_mended = all(error.code in ("byte-order-mark", "unquoted-version") for error in parsed.errors)
     if editor.settings.mlserver_runtime == AUTO or (can_be_mended and not configured_runtime(editor)):
         return False
-    default = check_server(editor, default_model.check)
+    default = check_server(editor, runtimes.check_default_model)
     if not default.opened or default.errors:
         return False
     # What loads in their place must be the model that the settings mean, and not an older one beside it.
-    meant = (settings.stated_target(editor, error.path) for error in parsed.errors if error.path)
+    meant = (_stated_target(editor, error.path) for error in parsed.errors if error.path)
     return all(target in (None, "", *default.opened) for target in meant)
 
 
@@ -149,7 +231,7 @@ def _check_model(editor: LayoutEditor, report: LoadReport, model: ModelSettings)
     elif runtime:
         runtimes.follow(editor, report, runtime, target)
     elif not target:
-        default_model.check(editor, report)
+        runtimes.check_default_model(editor, report)
     else:
         fix = "add it, unless the server has MLSERVER_MODEL_IMPLEMENTATION."
         report.note("missing-setting", f"{model.path} names no implementation", fix, model.path)
@@ -157,13 +239,13 @@ def _check_model(editor: LayoutEditor, report: LoadReport, model: ModelSettings)
 
 def _warn_of_unserved(editor: LayoutEditor, report: LoadReport, paths: list[str]) -> None:
     """In a repository of models, a directory that has lost its settings is passed over in silence."""
-    if settings.NAME in paths:
+    if SETTINGS_FILE in paths:
         return
     described = {path.partition("/")[0] for path in (*paths, *report.opened)}
     found = editor.named("MLmodel", *runtimes.TELLING_NAMES)
     if directories := sorted({path.partition("/")[0] for path in found if "/" in path} - described):
         message = (
-            f"MLServer will not serve the models in {listed(directories)}, which have no {settings.NAME}"
+            f"MLServer will not serve the models in {listed(directories)}, which have no {SETTINGS_FILE}"
         )
         report.warn("missing-setting", message, "add one to each that should be served.")
 

@@ -7,9 +7,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from initializer.core.settings import Settings
-from initializer.servers.triton import config, schema
+from initializer.servers.triton import config, text_format
+from initializer.servers.triton.config import VersionPolicy
 from initializer.servers.triton.text_format import InvalidConfig, parse
-from initializer.servers.triton.version_policy import VersionPolicy
 from tests.layout.formats.models import examined
 from tests.layout.triton.cases import ACCEPTED, BASE, REFUSED
 from tests.servers import environments
@@ -41,11 +41,13 @@ def with_config(text):
 
 def test_the_schema_is_that_of_tritons_own_client():
     def describe(type):
-        if type not in schema.MESSAGES:
-            return list(schema.ENUMS[type]) if type in schema.ENUMS else type
-        return {name: [describe(field.type), *field[1:]] for name, field in schema.MESSAGES[type].items()}
+        if type not in text_format.MESSAGES:
+            return list(text_format.ENUMS[type]) if type in text_format.ENUMS else type
+        return {
+            name: [describe(field.type), *field[1:]] for name, field in text_format.MESSAGES[type].items()
+        }
 
-    assert describe(schema.ROOT) == json.loads(
+    assert describe(text_format.ROOT) == json.loads(
         tools.call(environments.mlserver() / "bin/python", "-c", DESCRIBE)
     )
 
