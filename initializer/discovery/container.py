@@ -9,6 +9,8 @@ from itertools import pairwise
 from typing import Literal, Self
 
 from initializer.core.environment import Environment
+from initializer.servers import registry
+from initializer.servers.registry import LaunchSpec
 
 PREDICTOR = "predictor"
 # Among the withheld names, this stands for envFrom, which may set any variable.
@@ -22,6 +24,8 @@ _PATH = re.compile(r"""(?:(?<![\w/.:-])|(?<=file://))/[^\s"',;=\\)\]}]+""")
 _ADDITIONS = re.compile(r"--(?:lora.modules|speculative.config).*?(?=\s--|\Z)", re.DOTALL)
 # Expansion stops here, as variables that refer to each other can multiply without bound.
 _MAX_EXPANDED = 2**18
+_SHELL_OR_SCRIPT = re.compile(r"\S*(?:sh|\.py|python[\d.]*)(?: |$)")
+_HOLDS_ARGUMENTS = re.compile("ARG|OPT|FLAG|PARAM", re.IGNORECASE)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -132,69 +136,16 @@ def _expand(text: str, values: Mapping[str, str], room: int) -> str:
     return REFERENCE.sub(value_of, text)
 
 
-# MERGED: Reads from a container's command which paths its server is told to load.
-
-
-@dataclass(frozen=True)
-class Interface:
-    """How a server is started, and where it is told its model's path."""
-
-    # A pattern for the words that start it.
-    program: str
-    # The flags and the variables that give a path, each with the place in DEST that our rules assume for it.
-    flags: Mapping[str, str] = field(default_factory=dict)
-    variables: Mapping[str, str] = field(default_factory=dict)
-    # The word after the program is the path, unless it is a flag.
-    is_positional: bool = False
-    # Each path adds a repository, and does not replace the one before it.
-    takes_several: bool = False
-    # Further variables that decide what is loaded.
-    also_reads: tuple[str, ...] = ()
-
-
-_KSERVE = Interface(r"(?:sklearn|xgb|lgb|pytorch)server", {"--model-dir": ""})
-_SELDON = Interface("seldon-core-microservice", also_reads=("PREDICTIVE_UNIT_PARAMETERS",))
-_INTERFACES = {
-    **dict.fromkeys(("sklearnserver", "xgbserver", "lgbserver", "pytorchserver"), _KSERVE),
-    **dict.fromkeys(("seldon-sklearn", "seldon-xgboost", "mlflow"), _SELDON),
-    "huggingface": Interface("huggingfaceserver", {"--model-dir": "", "--model": ""}),
-    "vllm": Interface(r"vllm serve|vllm\.entrypoints\.[\w.]+", {"--model": ""}, is_positional=True),
-    "mlserver": Interface(
-        "mlserver start",
-        variables={"MLSERVER_MODEL_URI": "", "MLSERVER_MODELS_DIR": ""},
-        is_positional=True,
-        also_reads=("MLSERVER_MODEL_IMPLEMENTATION",),
-    ),
-    "triton": Interface("tritonserver", {"--model-repository": "", "--model-store": ""}, takes_several=True),
-    "tfserving": Interface(r"tensorflow_model_server|tf_serving_entrypoint\.sh", {"--model-base-path": ""}),
-    "torchserve": Interface(
-        "torchserve",
-        {"--model-store": "model-store", "--ts-config": "config/config.properties"},
-        {
-            "TS_MODEL_STORE": "model-store",
-            "TS_CONFIG_FILE": "config/config.properties",
-            "CONFIG_PATH": "config/config.properties",
-        },
-    ),
-}
-# For a server with no program of its own, such as a script that calls transformers.
-_NO_INTERFACE = Interface("(?!)")
-# Unless a flag overrides it, TensorFlow Serving's entrypoint joins these. The image sets both defaults.
-_BASE_PATH_PARTS = {"MODEL_BASE_PATH": "/models", "MODEL_NAME": "model"}
-_HOLDS_ARGUMENTS = re.compile("ARG|OPT|FLAG|PARAM", re.IGNORECASE)
-
-
 class Launch:
     def __init__(self, container: ServerContainer, server: str) -> None:
         self._container = container
-        self._server = server
-        self.interface = _INTERFACES.get(server, _NO_INTERFACE)
+        self.spec = row.launch if (row := registry.find(server)) else LaunchSpec()
         # Quotes only group words, and no path that we accept has a space in it.
         text = " ".join(re.sub(r"""["']|\\(?=[\n"'])""", "", container.command).split())
-        program = re.search(rf"(?<![^\s/;&|(])(?:{self.interface.program})(?![^\s;])", text)
+        program = re.search(rf"(?<![^\s/;&|(])(?:{self.spec.program})(?![^\s;])", text)
         # Arguments with no command go to the image's entrypoint. Only vLLM's takes a path first.
         to_entrypoint = not text or text.startswith("-")
-        if server == "vllm" and not program and not re.match(r"\S*(?:sh|\.py|python[\d.]*)(?: |$)", text):
+        if self.spec.entrypoint_takes_path and not program and not _SHELL_OR_SCRIPT.match(text):
             to_entrypoint = True
         start = program.span() if program and not text.startswith("--") else (0, 0)
         self.is_recognised = bool(program) or to_entrypoint
@@ -204,20 +155,24 @@ class Launch:
 
     def paths(self) -> list[tuple[str, str]]:
         """Each path that the server is given, with the place in DEST that our rules assume for it."""
-        interface, values = self.interface, self._container.values
+        spec, values = self.spec, self._container.values
         paths = list(self._flag_paths())
-        if interface.is_positional and self._words and not self._words[0].startswith("-"):
+        if spec.has_positional_path and self._words and not self._words[0].startswith("-"):
             paths.append((self._words[0], ""))
-        paths += ((values[name], place) for name, place in interface.variables.items() if name in values)
-        if self._uses_base_path_parts() and not values.keys().isdisjoint(_BASE_PATH_PARTS):
-            paths.append(("/".join(values.get(*part) for part in _BASE_PATH_PARTS.items()), ""))
+        paths += ((values[name], place) for name, place in spec.path_variables.items() if name in values)
+        if not values.keys().isdisjoint(parts := self._path_parts()):
+            paths.append(("/".join(values.get(*part) for part in parts.items()), ""))
         return [(path.removeprefix("file://"), place) for path, place in paths]
 
     def unknown_variable(self) -> str | None:
         """A variable that decides what the server loads, and whose value we do not know."""
-        container, names = self._container, [*self.interface.variables, *self.interface.also_reads]
-        names += _BASE_PATH_PARTS if self._uses_base_path_parts() else ()
-        for name in names:
+        container, spec = self._container, self.spec
+        for name in (
+            *spec.path_variables,
+            *spec.option_variables.values(),
+            *spec.other_variables,
+            *self._path_parts(),
+        ):
             is_unexpanded = "$" in container.values.get(name, "")
             if container.is_withheld(name) or name in container.assigned or is_unexpanded:
                 return name
@@ -242,8 +197,8 @@ class Launch:
     def _flag_paths(self) -> Iterator[tuple[str, str]]:
         for word, following in pairwise([*self._words, ""]):
             flag, equals, value = word.partition("=")
-            if (place := self.interface.flags.get(flag.replace("_", "-"))) is not None:
+            if (place := self.spec.path_flags.get(flag.replace("_", "-"))) is not None:
                 yield value if equals else following, place
 
-    def _uses_base_path_parts(self) -> bool:
-        return self._server == "tfserving" and not any(self._flag_paths())
+    def _path_parts(self) -> Mapping[str, str]:
+        return {} if any(self._flag_paths()) else self.spec.path_parts

@@ -10,7 +10,6 @@ from initializer.core.layout import Finding
 from initializer.core.paths import join
 from initializer.layout.editor import CannotArrange, LayoutEditor
 from initializer.layout.names import directory_of, is_number, listed, name_of, outermost, suffix_of
-from initializer.servers import MODEL_NAME
 
 # MERGED: Undoes what Windows tools do to names and to text, where there is only one way to undo it.
 
@@ -42,7 +41,7 @@ def split_at_backslashes(editor: LayoutEditor) -> None:
     editor.move(targets, "a Windows tool wrote backslashes between its directories")
 
 
-def mend_text(editor: LayoutEditor, errors: Iterable[Finding]) -> bool:
+def repair_text(editor: LayoutEditor, errors: Iterable[Finding]) -> bool:
     """Rewrite the files whose byte order mark or line ends stop the loader. Returns whether any changed."""
     room, edits = _MAX_MENDED - editor.bytes_written, defaultdict[str, dict[str, bytes]](dict)
     for error in errors:
@@ -66,14 +65,16 @@ def _as_utf8(content: bytes) -> bytes:
         return content
 
 
-PICK_ONE = "point the URI at one of them, or leave the others out with STORAGE_IGNORE_PATTERNS."
+# A model's name becomes a directory and a part of the model's URL.
+MODEL_NAME = r"[A-Za-z0-9][A-Za-z0-9._-]{0,199}"
 
 
 def only(candidates: Sequence[str], what: str) -> str | None:
     """The one candidate, or None if there is none. Raises CannotArrange if there are several."""
     if len(candidates) > 1:
         message = f"there are {len(candidates)} {what}, and the server takes one: {listed(candidates)}"
-        raise CannotArrange("ambiguous", message, PICK_ONE)
+        fix = "point the URI at one of them, or leave the others out with STORAGE_IGNORE_PATTERNS."
+        raise CannotArrange("ambiguous", message, fix)
     return candidates[0] if candidates else None
 
 
@@ -109,8 +110,13 @@ def rename(editor: LayoutEditor, path: str, name: str) -> None:
     editor.move({path: join(directory_of(path), name)}, f"the server opens {name}")
 
 
-def booster_name(editor: LayoutEditor, path: str) -> str:
-    """The name for an XGBoost model. XGBoost parses a .json as JSON, and looks at the bytes of a .bst."""
+def loadable_name(editor: LayoutEditor, path: str, format: str, names: Sequence[str]) -> str:
+    """Choose a model file's name from the `names` that a loader tries for its format."""
+    if name_of(path) in names:
+        return name_of(path)
+    if format != "xgboost":
+        return names[0]
+    # XGBoost parses a .json file as JSON, and detects the format of a .bst file from its content.
     head = editor.head(path)
     is_json = suffix_of(path) == ".json" if head is None else re.match(rb'(?:\xef\xbb\xbf)?\s*\{\s*"', head)
     return "model.json" if is_json else "model.bst"

@@ -20,23 +20,6 @@ from initializer.layout.names import (
 
 TRANSFORMERS_WEIGHTS = (".safetensors", "pytorch_model.bin", ".index.json", "tf_model.h5", "model.msgpack")
 
-_SERVERS_BY_FORMAT = {
-    "pickle": ("mlserver", "seldon-sklearn", "sklearnserver"),
-    "xgboost": ("mlserver", "seldon-xgboost", "xgbserver"),
-    "lightgbm": ("mlserver", "lgbserver"),
-    "pytorch": ("pytorchserver",),
-    "torchscript": ("triton",),
-    "onnx": ("triton",),
-    "tensorrt": ("triton",),
-    "triton": ("triton",),
-    "savedmodel": ("tfserving",),
-    "tflite": ("tfserving",),
-    "torchserve": ("torchserve",),
-    "mlflow": ("mlflow", "mlserver"),
-    "huggingface": ("huggingface", "transformers", "vllm"),
-    "catboost": ("mlserver",),
-}
-
 
 class Recognised(NamedTuple):
     format: str
@@ -59,12 +42,6 @@ def recognise(editor: LayoutEditor) -> Recognised:
     files = [path for path in files if name_of(path).startswith("model.")] or files
     formats = {editor.format_of(path) for path in files}
     return Recognised(formats.pop() if len(formats) == 1 else UNKNOWN, posixpath.commonpath(files))
-
-
-def servers_to_ask(editor: LayoutEditor, found: Recognised) -> tuple[str, ...]:
-    if found.format != "triton" and editor.named("model-settings.json"):
-        return ("mlserver",)
-    return () if is_adapters(editor, found) else _SERVERS_BY_FORMAT.get(found.format, ())
 
 
 def is_adapters(editor: LayoutEditor, found: Recognised) -> bool:

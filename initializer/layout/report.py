@@ -21,7 +21,7 @@ class LoadReport:
     # checked through another that names it, as a shard is through its index.
     opened: dict[str, tuple[str, ...] | None] = field(default_factory=dict)
     # Files and directories that the loader is known to leave alone.
-    passed_over: set[str] = field(default_factory=set)
+    ignored: set[str] = field(default_factory=set)
     # The model carries its own Python environment, so the server's libraries do not load it.
     brings_libraries: bool = False
 
@@ -29,12 +29,12 @@ class LoadReport:
         """Record that the loader reads this file, which has it checked. With no format, any bytes will do."""
         self.opened[path] = formats or self.opened.get(path) or ()
 
-    def passes_over(self, path: str) -> None:
+    def ignores(self, path: str) -> None:
         """Record that --only-needed may skip this file or directory, except for what is opened in it."""
-        self.passed_over.add(path)
+        self.ignored.add(path)
 
-    def is_passed_over(self, path: str) -> bool:
-        return path not in self.opened and not self.passed_over.isdisjoint((path, *parents(path)))
+    def is_ignored(self, path: str) -> bool:
+        return path not in self.opened and not self.ignored.isdisjoint((path, *parents(path)))
 
     def unchecked(self, path: str, why: str) -> None:
         """Record that a limit of ours skipped a check."""
@@ -44,7 +44,7 @@ class LoadReport:
         """Add what another loader found, when this server hands the files to it."""
         self.findings += other.findings
         self.opened |= other.opened
-        self.passed_over |= other.passed_over
+        self.ignored |= other.ignored
         self.file = self.file or other.file
 
     def as_warnings(self) -> list[Finding]:

@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 from initializer.core.errors import BadConfig
 from initializer.core.layout import Serialiser
-from initializer.core.paths import join
 from initializer.layout.editor import LayoutEditor
 from initializer.layout.names import COMPRESSED_PICKLE_SUFFIXES, PICKLE_SUFFIXES
 from initializer.layout.recognition import Recognised
@@ -23,26 +22,20 @@ _GLANCE = (8, 2**20)
 _SEARCH = (64, 128 * 2**20)
 
 
-def describe_serialisers(
-    editor: LayoutEditor, found: Recognised, report: LoadReport
-) -> tuple[tuple[Serialiser, ...], tuple[str, ...]]:
-    """What wrote each pickle, and what an MLflow model requires. Conflicts go to the report."""
+def check_serialisers(
+    editor: LayoutEditor, found: Recognised, requirements: Sequence[str], report: LoadReport
+) -> tuple[Serialiser, ...]:
+    """Return what wrote each pickle. Report where that, or the model's `requirements`, conflict with --runtime."""
     loaded = {path for path, formats in report.opened.items() if "pickle" in (formats or ())}
     serialisers = _serialisers(editor, found, loaded, report)
     if not loaded and not editor.settings.server:
         loaded = {found.path} if found.path in editor.files else {facts.path for facts in serialisers}
-    requirements: tuple[str, ...] = ()
-    if found.format == "mlflow" and join(found.path, "MLmodel") in editor.files:
-        from initializer.servers import mlflow
-
-        requirements = mlflow.read_requirements(editor, found.path)
     if editor.settings.runtime and report.brings_libraries:
-        report.note(
-            "runtime-unchecked", "the model brings its own libraries, so the server's were not compared"
-        )
+        message = "the model brings its own libraries, so the server's were not compared"
+        report.note("runtime-unchecked", message)
     elif editor.settings.runtime:
         _compare_with_runtime(editor.settings.runtime, serialisers, requirements, report, loaded)
-    return serialisers, requirements
+    return serialisers
 
 
 def _serialisers(

@@ -14,9 +14,9 @@ from initializer.layout.recognition import Recognised
 from initializer.layout.report import DAMAGE, LoadReport
 from initializer.layout.weights import (
     incomplete_series,
-    is_left_behind,
     is_left_out,
     is_unused_index,
+    is_wholly_absent,
     report_unused_index,
     series_of,
 )
@@ -47,7 +47,7 @@ def _check_pipeline(editor: LayoutEditor, directory: str) -> list[Finding]:
     for name in components[:_MAX_COMPONENTS]:
         sets = list(_faults_by_set(editor, join(directory, name)))
         faults = [fault for faults in sets for fault in faults]
-        if all(sets) and not (name in _OPTIONAL and all(is_left_behind(editor, fault) for fault in faults)):
+        if all(sets) and not (name in _OPTIONAL and all(is_wholly_absent(editor, fault) for fault in faults)):
             findings += (replace(fault, severity="error") for fault in faults)
     return findings
 
@@ -132,7 +132,7 @@ def check_weights(editor: LayoutEditor) -> list[Finding]:
     _report_partial_series(editor, report, partial, is_all=not any_whole)
 
     def is_fatal(finding: Finding) -> bool:
-        is_partial = finding.code == "missing-shard" and not is_left_behind(editor, finding)
+        is_partial = finding.code == "missing-shard" and not is_wholly_absent(editor, finding)
         return finding.code in DAMAGE and not (any_whole if is_partial else any_sound)
 
     return [
@@ -174,7 +174,7 @@ def has_other_weights(editor: LayoutEditor) -> bool:
     )
 
 
-def has_sound_export(editor: LayoutEditor) -> bool:
+def has_intact_export(editor: LayoutEditor) -> bool:
     """Whether a transformers directory carries a whole ONNX or GGUF copy, which may be all that was pulled."""
     exports = [path for path in editor.notable if path.endswith((".onnx", ".gguf"))][:_MAX_EXPORTS]
     return "config.json" in editor.files and any(
@@ -201,7 +201,7 @@ _MAY_BE_A_PIPELINE = ("diffusers", "mlflow", "triton")
 
 def find_incomplete_weights(editor: LayoutEditor, found: Recognised, report: LoadReport) -> list[Finding]:
     """What shows that a model which has passed is incomplete all the same."""
-    pipelines = [path for path in editor.named(_PIPELINE_INDEX) if not report.is_passed_over(path)]
+    pipelines = [path for path in editor.named(_PIPELINE_INDEX) if not report.is_ignored(path)]
     if len(pipelines) == 1 and found.format in _MAY_BE_A_PIPELINE:
         return _check_pipeline(editor, directory_of(pipelines[0]))
     # A runtime of the user's own, as for MLServer or Triton's Python backend, passes whatever lies beside it.
@@ -212,8 +212,8 @@ def find_incomplete_weights(editor: LayoutEditor, found: Recognised, report: Loa
     return [
         finding
         for finding in check_weights(editor)
-        if finding.severity == "error" and not report.is_passed_over(path := finding.path or "")
+        if finding.severity == "error" and not report.is_ignored(path := finding.path or "")
         if finding.code == "missing-shard" or path.endswith(".safetensors")
         # A tokenizer's directory often holds the index or the pointers of weights that are not needed.
-        if not is_left_behind(editor, finding)
+        if not is_wholly_absent(editor, finding)
     ]

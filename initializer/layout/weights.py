@@ -133,7 +133,7 @@ def is_stale_index(editor: LayoutEditor, path: str) -> bool:
     return bool(shards) and not any(shard in editor.files for shard in shards)
 
 
-def is_left_behind(editor: LayoutEditor, fault: Finding) -> bool:
+def is_wholly_absent(editor: LayoutEditor, fault: Finding) -> bool:
     """Whether weights are wholly absent, which may be meant. A part of them is never left out on purpose."""
     return fault.code == "lfs-pointer" or is_stale_index(editor, fault.path or "")
 

@@ -1,27 +1,32 @@
-"""The order of an examination: fit the model to its server or survey it, then describe it."""
+"""Checks a model against the named server, or against every likely one, and describes it for the manifest."""
 
 import re
 from collections import Counter
 from dataclasses import fields, replace
+from typing import NamedTuple
 
-from initializer import servers
 from initializer.core.errors import BadConfig
 from initializer.core.layout import Finding, Layout
+from initializer.core.paths import join
 from initializer.core.settings import Settings
 from initializer.formats import UNKNOWN
-from initializer.layout import runtime, unreferenced_weights
-from initializer.layout.arrange import backslash_names
+from initializer.layout import unreferenced_weights
+from initializer.layout.arrange import MODEL_NAME, backslash_names
 from initializer.layout.editor import Arrangement, CannotArrange, LayoutEditor
 from initializer.layout.names import WEIGHT_SUFFIXES, listed, name_of
-from initializer.layout.recognition import Recognised, is_adapters, recognise, servers_to_ask
+from initializer.layout.recognition import Recognised, is_adapters, recognise
 from initializer.layout.report import DAMAGE, MISSING, LoadReport, check_server
+from initializer.layout.runtime import check_serialisers, parse_pins
 from initializer.layout.view import Tree
-from initializer.layout.weights import is_left_behind, is_left_out
+from initializer.layout.weights import is_left_out, is_wholly_absent
+from initializer.servers import registry
+from initializer.servers.base import Server
 from initializer.servers.fitting import fit
 
-# MERGED: Judges a model for which no server was named. Nothing is moved, and only damage stops the run.
-
-# These say only that a server looks elsewhere or needs more. The model may suit a server of the user's own.
+_MAX_FINDINGS_PER_CODE = 100
+_MAX_PROBED_FILES = 64
+_SEVERITY_ORDER = {"error": 0, "warning": 1, "info": 2}
+# These codes say only that one server looks elsewhere or needs more. The model may suit a custom server.
 _PLACEMENT = frozenset(
     {
         "misplaced",
@@ -34,285 +39,311 @@ _PLACEMENT = frozenset(
         "no-class",
     }
 )
-_NETWORKS = ("huggingface", "savedmodel")
+_NEURAL_NETWORK_FORMATS = ("huggingface", "savedmodel")
+
+
+class _Examination(NamedTuple):
+    editor: LayoutEditor
+    found: Recognised
+    report: LoadReport
+    # The names of the servers that load the files as they are in `editor`.
+    servers: tuple[str, ...]
 
 
 def check_settings(settings: Settings) -> None:
-    """Raise BadConfig for a layout option that cannot be used, before anything is fetched."""
-    if settings.server and servers.canonical(settings.server) not in servers.NAMES:
+    """Raise BadConfig for a layout option that cannot be used. This runs before anything is fetched."""
+    if settings.server and not registry.find(settings.server):
         raise BadConfig(
             f"there is no server named {settings.server!r}",
-            f"set --server (STORAGE_SERVER) to one of {', '.join(servers.NAMES)}.",
+            f"set --server (STORAGE_SERVER) to one of {', '.join(registry.NAMES)}.",
         )
-    if settings.model_name is not None and not re.fullmatch(servers.MODEL_NAME, settings.model_name):
+    if settings.model_name is not None and not re.fullmatch(MODEL_NAME, settings.model_name):
         raise BadConfig(
             f"{settings.model_name!r} cannot be a model's name",
             "set --model-name (STORAGE_MODEL_NAME) to letters, digits, '.', '_' and '-', "
             "starting with a letter or a digit.",
         )
-    if settings.version_policy is not None:
-        from initializer.servers.triton.config import VersionPolicy
-
-        VersionPolicy.parse(settings.version_policy)
-        if settings.server and servers.canonical(settings.server) != "triton":
-            raise BadConfig(
-                f"--version-policy (STORAGE_VERSION_POLICY) is for Triton, not for {settings.server}",
-                "remove one of the two.",
-            )
+    for spec in registry.SERVERS:
+        if spec.has_options_in(settings):
+            spec.load().check_options(settings)
     if settings.runtime is not None:
-        from initializer.layout.runtime import parse_pins
-
         parse_pins(settings.runtime)
 
 
-def check_without_server(editor: LayoutEditor, found: Recognised) -> tuple[LoadReport, tuple[str, ...]]:
-    """What to report, and the servers that load the files as they lie."""
-    answers = {name: _ask(editor, name) for name in servers_to_ask(editor, found)}
-    fitting = tuple(name for name, answer in answers.items() if not answer.errors)
-    refusals = {name: answer.errors for name, answer in answers.items() if answer.errors}
-    report = LoadReport(models=next((answer.models for answer in answers.values() if answer.models), []))
-    for name in fitting or answers:
-        report.findings += (f for f in answers[name].findings if f.severity != "error")
-        report.opened |= answers[name].opened
-        report.passed_over |= answers[name].passed_over
-    if is_adapters(editor, found):
-        report.findings += _check_adapters(editor)
-    elif not fitting:
-        report.findings += _damage(editor, found, answers)
-    if refusals and not report.errors:
-        _report_refusals(editor, report, refusals, some_fit=bool(fitting))
-    if found.format == UNKNOWN and not answers and not report.errors:
-        report.note("unknown-format", "the model is in no format that we know, so it is published as it is")
-    if odd := backslash_names(editor):
-        fix = "upload them with / between directories, or set --server (STORAGE_SERVER) to have that mended."
-        report.warn("windows-path", f"these are files with backslashes in their names: {listed(odd)}", fix)
-    return report, fitting
-
-
-def _ask(editor: LayoutEditor, name: str) -> LoadReport:
-    return check_server(editor, servers.load(name).check)
-
-
-def _check_adapters(editor: LayoutEditor) -> list[Finding]:
-    from initializer.servers.huggingface import weights
-
-    answer = check_server(editor, weights.check_adapters)
-    # Of many adapters the server may load only some, unless it is known to be given this directory for them.
-    is_sure = editor.tree.auxiliary or "adapter_config.json" in editor.files
-    return answer.findings if is_sure and _damage_among(editor, answer.errors) else answer.as_warnings()
-
-
-def _report_refusals(
-    editor: LayoutEditor, report: LoadReport, refusals: dict[str, list[Finding]], *, some_fit: bool
-) -> None:
-    """A sound model gets one note. What no server takes, for a reason other than its place, is a warning."""
-    name, errors = next(iter(refusals.items()))
-    if some_fit or all(error.code in _PLACEMENT for error in errors):
-        # A further mount is not the server's model directory, so its place says nothing.
-        if not editor.tree.auxiliary:
-            first, others = errors[0], list(refusals)[1:]
-            also = f" ({listed(others)} would refuse it too)" if others else ""
-            report.note(first.code, f"for {name}: {first.message}{also}", first.fix, first.path)
-    elif not editor.tree.auxiliary or name == "triton":
-        for error in errors:
-            report.warn(error.code, f"for {name}: {error.message}", error.fix, error.path)
-
-
-def _damage(editor: LayoutEditor, found: Recognised, answers: dict[str, LoadReport]) -> list[Finding]:
-    """The faults in the files that would be opened. They are errors if no server could load the model."""
-    faults: list[Finding] = []
-    for name, answer in answers.items():
-        errors, opened = answer.errors, answer.opened
-        if any(error.code in _PLACEMENT for error in errors) and not _damage_among(editor, errors):
-            arranged, trial = fit(editor, name)
-            errors, opened = [_in_source_terms(arranged, error) for error in trial.errors], trial.opened
-        damage = _damage_among(editor, errors)
-        if opened and not damage and not any(error.code in _PLACEMENT for error in errors):
-            return []
-        faults = faults or damage
-    if not faults:
-        return unreferenced_weights.check_weights(editor)
-    others = (_ask(editor, name) for name in servers.NAMES if name not in answers)
-    if any(
-        _loads_instead(editor, other, found, faults) for other in others
-    ) or unreferenced_weights.has_sound_export(editor):
-        return []
-    lacks_variables = found.format == "savedmodel" and all(fault.code == "missing-file" for fault in faults)
-    return [] if lacks_variables and unreferenced_weights.has_other_weights(editor) else faults
-
-
-def _loads_instead(editor: LayoutEditor, other: LoadReport, found: Recognised, faults: list[Finding]) -> bool:
-    """Whether another server's model may be the one that is meant, with the faulty files left over.
-
-    A label_encoder.pkl beside half of a network is part of that model.
-    """
-    is_accessory = found.format in _NETWORKS and other.file and not name_of(other.file).startswith("model.")
-    if is_accessory and not all(is_left_behind(editor, fault) for fault in faults):
-        return False
-    return bool(other.opened) and not other.errors
-
-
-def _damage_among(editor: LayoutEditor, errors: list[Finding]) -> list[Finding]:
-    """A missing file is no damage if the user's patterns left it out, unless it is one of several shards."""
-    return [
-        e for e in errors if e.code in DAMAGE and not (e.code == "missing-file" and is_left_out(editor, e))
-    ]
-
-
-def _in_source_terms(arranged: LayoutEditor, finding: Finding) -> Finding:
-    """Name the file as it lies, since the arrangement that reached it was only a trial."""
-    if finding.path is None:
-        return finding
-    origin = arranged.origin(finding.path)
-    return replace(finding, path=origin, message=finding.message.replace(finding.path, origin, 1))
-
-
-_MAX_OF_A_KIND = 100
-_ORDER = {"error": 0, "warning": 1, "info": 2}
-
-
 def examine(tree: Tree, settings: Settings) -> Arrangement:
-    """Never raises for content: what stops a run is a finding of severity "error"."""
-    editor = LayoutEditor(tree, settings)
-    server = servers.canonical(settings.server) if settings.server else None
-    if server and _is_a_further_mount(editor, server):
-        # Triton's options and the server's libraries describe the model directory, not this one.
+    """Recognise and check a model, and plan the changes that its server needs. No file is changed.
+
+    A bad model raises nothing. It gets a finding of severity "error", which the caller acts on.
+    """
+    editor, spec = LayoutEditor(tree, settings), registry.find(settings.server)
+    if spec and _is_auxiliary(editor, spec.load()):
+        # The version policy and the server's libraries describe the model directory, not this one.
         plain = replace(settings, server=None, version_policy=None, runtime=None)
-        editor, server = LayoutEditor(replace(tree, auxiliary=True), plain), None
-    if server and tree.discovered and tree.discovered.uncertain_because:
-        editor, found, report, fitting = _for_likely_server(editor, server, tree.discovered.uncertain_because)
+        editor, spec = LayoutEditor(replace(tree, auxiliary=True), plain), None
+    if not spec:
+        editor, found, report, servers = _for_any_server(editor)
+    elif tree.discovered and (reason := tree.discovered.uncertain_because):
+        editor, found, report, servers = _for_uncertain_server(editor, spec.name, reason)
     else:
-        editor, found, report, fitting = _for_server(editor, server) if server else _for_any_server(editor)
-    if not report.errors and (gaps := unreferenced_weights.find_incomplete_weights(editor, found, report)):
-        messages = {gap.message for gap in gaps}
-        report.findings = [*(f for f in report.findings if f.message not in messages), *gaps]
-        fitting = ()
-    serialisers, requirements = runtime.describe_serialisers(editor, found, report)
+        editor, found, report, servers = _for_server(editor, spec.name)
+    if not report.errors and (errors := unreferenced_weights.find_incomplete_weights(editor, found, report)):
+        messages = {error.message for error in errors}
+        report.findings = [*(f for f in report.findings if f.message not in messages), *errors]
+        servers = ()
+    requirements = _requirements(editor, found)
+    serialisers = check_serialisers(editor, found, requirements, report)
     path = report.file or found.path
     by_joblib = path.endswith(".joblib") or any(s.joblib and s.path == path for s in serialisers)
     layout = Layout(
         kind="file" if path in editor.files else "tree",
         path=path or ".",
         format="joblib" if found.format == "pickle" and by_joblib else found.format,
-        server=server,
-        servers=fitting,
+        server=spec.name if spec else None,
+        servers=servers,
         models=tuple(report.models),
         serialisers=serialisers,
         requirements=requirements,
-        findings=_in_order(
-            [_as_configured(_stored(finding), editor.settings) for finding in report.findings]
+        findings=_sorted_and_capped(
+            [_apply_switches(_storable(f), editor.settings) for f in report.findings]
         ),
         changes=editor.changes(),
     )
     return editor.arrangement(layout)
 
 
-def _is_a_further_mount(editor: LayoutEditor, server: str) -> bool:
-    """Whether this tree, as one of several, is something other than the server's model directory."""
-    if server == "triton":
-        # Each of its mounts may be a model or a repository.
-        return editor.tree.auxiliary and recognise(editor).format != "triton"
-    if editor.tree.auxiliary:
+def _is_auxiliary(editor: LayoutEditor, server: Server) -> bool:
+    """Whether the run has several targets, and the server does not load its model from this one."""
+    tree = editor.tree
+    if server.target_format:
+        return tree.auxiliary and recognise(editor).format != server.target_format
+    if tree.auxiliary:
         return True
-    if not editor.tree.one_of_several or editor.tree.mount_name == "models":
+    if not tree.one_of_several or tree.mount_name == "models":
         return False
-    # Away from /mnt/models, the first pair is only presumed to be the model.
+    # If the first target is not /mnt/models, it is the model directory only if it holds a model.
     return any(error.code in ("no-model", "no-config") for error in fit(editor, server)[1].errors)
 
 
-def _for_server(
-    editor: LayoutEditor, server: str
-) -> tuple[LayoutEditor, Recognised, LoadReport, tuple[str, ...]]:
-    editor, report = fit(editor, server)
+def _for_server(editor: LayoutEditor, name: str) -> _Examination:
+    """Arrange the model for the named server, and report whatever would stop it from loading."""
+    editor, report = fit(editor, registry.load(name))
     report.findings = [_with_source_path(editor, finding) for finding in report.findings]
     found = recognise(editor)
-    others = (name for name in servers_to_ask(editor, found) if name != server)
-    fitting = [name for name in others if not check_server(editor, servers.load(name).check).errors]
-    fitting = fitting if report.errors else [server, *fitting]
+    others = [n for n in _likely_servers(editor, found) if n != name and not _check_with(editor, n).errors]
+    servers = tuple(others) if report.errors else (name, *others)
     if any(editor.tree.pairs) and editor.named("adapter_config.json"):
-        from initializer.servers.huggingface import weights
+        from initializer.servers.huggingface.weights import check_mapped_adapters
 
-        report.findings += check_server(editor, weights.check_mapped_adapters).findings
-    if any(path in editor.files and editor.head(path) is None for path in list(report.opened)[:64]):
+        report.findings += check_server(editor, check_mapped_adapters).findings
+    if any(p in editor.files and editor.head(p) is None for p in list(report.opened)[:_MAX_PROBED_FILES]):
         report.note("names-only", "weights were not read, so their formats are judged by their names")
-    return editor, found, report, tuple(fitting)
+    return _Examination(editor, found, report, servers)
+
+
+def _for_uncertain_server(editor: LayoutEditor, name: str, reason: str) -> _Examination:
+    """Check for a discovered server that may open another path than DEST, and move nothing.
+
+    Only what would stop every server is an error. What would stop this one is a warning.
+    """
+    settings = editor.settings
+    general = _for_any_server(LayoutEditor(editor.tree, replace(settings, server=None)))
+    if general.report.errors:
+        return general
+    general.editor.settings = settings
+    report = _check_with(general.editor, name)
+    if not report.errors:
+        return general._replace(report=report, servers=tuple(dict.fromkeys((name, *general.servers))))
+    fix = f"Nothing was arranged or refused, because {reason}. To have it done, set --server {name}."
+    report.findings = [
+        replace(f, severity="warning", fix=f"{f.fix} {fix}") if f.severity == "error" else f
+        for f in report.findings
+    ]
+    # The server may not open these files, so a mismatch with its libraries must not be an error either.
+    report.opened.clear()
+    return general._replace(report=report)
+
+
+def _for_any_server(editor: LayoutEditor) -> _Examination:
+    """Check a model for which no server is named, after applying the options that need none."""
+    errors = []
+    for spec in registry.SERVERS:
+        if spec.has_options_in(editor.settings) or editor.named(spec.config_file):
+            try:
+                spec.load().apply_options_in_place(editor)
+            except CannotArrange as error:
+                editor = editor.fresh()
+                errors.append(error.finding)
+    examination = _check_without_server(editor, recognise(editor))
+    examination.report.findings += errors
+    return examination
+
+
+def _check_without_server(editor: LayoutEditor, found: Recognised) -> _Examination:
+    """Try each likely server on the files as they are. Only damage that stops all of them is an error."""
+    reports = {name: _check_with(editor, name) for name in _likely_servers(editor, found)}
+    servers = tuple(name for name in reports if not reports[name].errors)
+    failures = {name: reports[name].errors for name in reports if name not in servers}
+    report = LoadReport(models=next((one.models for one in reports.values() if one.models), []))
+    for name in servers or reports:
+        report.findings += (f for f in reports[name].findings if f.severity != "error")
+        report.opened |= reports[name].opened
+        report.ignored |= reports[name].ignored
+    if is_adapters(editor, found):
+        report.findings += _check_adapters(editor)
+    elif not servers:
+        report.findings += _find_damage(editor, found, reports)
+    if failures and not report.errors:
+        _report_failures(editor, report, failures, some_server_loads=bool(servers))
+    if found.format == UNKNOWN and not reports and not report.errors:
+        report.note("unknown-format", "the model is in no format that we know, so it is published as it is")
+    if odd := backslash_names(editor):
+        fix = (
+            "upload them with / between directories, or set --server (STORAGE_SERVER) to have that repaired."
+        )
+        report.warn("windows-path", f"these are files with backslashes in their names: {listed(odd)}", fix)
+    return _Examination(editor, found, report, servers)
+
+
+def _likely_servers(editor: LayoutEditor, found: Recognised) -> list[str]:
+    """Return the names of the servers that the model could be meant for."""
+    for spec in registry.SERVERS:
+        if editor.named(spec.config_file) and spec.load().claims(found):
+            return [spec.name]
+    if is_adapters(editor, found):
+        return []
+    return [spec.name for spec in registry.SERVERS if found.format in spec.formats]
+
+
+def _check_with(editor: LayoutEditor, server: str) -> LoadReport:
+    return check_server(editor, registry.load(server).check)
+
+
+def _check_adapters(editor: LayoutEditor) -> list[Finding]:
+    from initializer.servers.huggingface.weights import check_adapters
+
+    report = check_server(editor, check_adapters)
+    # A server may load only some of many adapters. It does load a sole one, or those in an auxiliary target.
+    is_loaded = editor.tree.auxiliary or "adapter_config.json" in editor.files
+    return report.findings if is_loaded and _damage_among(editor, report.errors) else report.as_warnings()
+
+
+def _report_failures(
+    editor: LayoutEditor, report: LoadReport, failures: dict[str, list[Finding]], *, some_server_loads: bool
+) -> None:
+    """Say why the first of the failing servers would not load an undamaged model.
+
+    That is one note if another server loads it, or if it is only misplaced. Otherwise each error is a warning.
+    """
+    name, errors = next(iter(failures.items()))
+    if some_server_loads or all(error.code in _PLACEMENT for error in errors):
+        # The server does not load its model from an auxiliary target, so placement there does not matter.
+        if not editor.tree.auxiliary:
+            first, others = errors[0], list(failures)[1:]
+            also = f" ({listed(others)} would refuse it too)" if others else ""
+            report.note(first.code, f"for {name}: {first.message}{also}", first.fix, first.path)
+    elif not editor.tree.auxiliary or registry.load(name).target_format:
+        for error in errors:
+            report.warn(error.code, f"for {name}: {error.message}", error.fix, error.path)
+
+
+def _find_damage(editor: LayoutEditor, found: Recognised, reports: dict[str, LoadReport]) -> list[Finding]:
+    """Return the damage in a model that no likely server loads, unless the tree also holds a usable model."""
+    damage: list[Finding] = []
+    for name, report in reports.items():
+        errors, opened = report.errors, report.opened
+        # A misplaced model is arranged on trial, to reach the files that this server would open.
+        if any(error.code in _PLACEMENT for error in errors) and not _damage_among(editor, errors):
+            arranged, trial = fit(editor, registry.load(name))
+            errors, opened = [_at_source_path(arranged, error) for error in trial.errors], trial.opened
+        damage_here = _damage_among(editor, errors)
+        if opened and not damage_here and not any(error.code in _PLACEMENT for error in errors):
+            return []
+        damage = damage or damage_here
+    if not damage:
+        return unreferenced_weights.check_weights(editor)
+    others = (_check_with(editor, name) for name in registry.NAMES if name not in reports)
+    if any(_loads_another_model(editor, other, found, damage) for other in others):
+        return []
+    if unreferenced_weights.has_intact_export(editor):
+        return []
+    lacks_variables = found.format == "savedmodel" and all(error.code == "missing-file" for error in damage)
+    return [] if lacks_variables and unreferenced_weights.has_other_weights(editor) else damage
+
+
+def _loads_another_model(
+    editor: LayoutEditor, other: LoadReport, found: Recognised, damage: list[Finding]
+) -> bool:
+    """Whether the server that gave `other` loads a model of its own, so that the damaged files may be unused.
+
+    A file such as label_encoder.pkl beside half of a neural network is part of that model, and does not count.
+    """
+    is_network = found.format in _NEURAL_NETWORK_FORMATS
+    is_accessory = is_network and other.file and not name_of(other.file).startswith("model.")
+    if is_accessory and not all(is_wholly_absent(editor, error) for error in damage):
+        return False
+    return bool(other.opened) and not other.errors
+
+
+def _damage_among(editor: LayoutEditor, errors: list[Finding]) -> list[Finding]:
+    """Return the errors that mean damage. A file that the patterns leave out is none, unless it is a shard."""
+    return [
+        e for e in errors if e.code in DAMAGE and not (e.code == "missing-file" and is_left_out(editor, e))
+    ]
+
+
+def _requirements(editor: LayoutEditor, found: Recognised) -> tuple[str, ...]:
+    """Return the libraries that the model declares, which only an MLflow model does."""
+    if found.format != "mlflow" or join(found.path, "MLmodel") not in editor.files:
+        return ()
+    from initializer.servers.mlflow import read_requirements
+
+    return read_requirements(editor, found.path)
 
 
 def _with_source_path(editor: LayoutEditor, finding: Finding) -> Finding:
-    """A refused model is not published, so the user can find a moved file only by its old path."""
+    """Add a moved file's source path to an error. The model is not published, so no other path exists."""
     if finding.severity != "error" or not finding.path or editor.origin(finding.path) == finding.path:
         return finding
     return replace(finding, message=f"{finding.message} (it is {editor.origin(finding.path)} in the source)")
 
 
-def _for_any_server(editor: LayoutEditor) -> tuple[LayoutEditor, Recognised, LoadReport, tuple[str, ...]]:
-    refusals = []
-    if editor.settings.version_policy or (editor.declared_directories and editor.named("config.pbtxt")):
-        from initializer.servers import triton
-
-        try:
-            triton.complete_in_place(editor)
-        except CannotArrange as refusal:
-            editor, refusals = editor.fresh(), [refusal.finding]
-    found = recognise(editor)
-    report, fitting = check_without_server(editor, found)
-    report.findings += refusals
-    return editor, found, report, fitting
+def _at_source_path(arranged: LayoutEditor, finding: Finding) -> Finding:
+    """Replace the path in a finding with the source path, since the arrangement was only a trial."""
+    if finding.path is None:
+        return finding
+    origin = arranged.origin(finding.path)
+    return replace(finding, path=origin, message=finding.message.replace(finding.path, origin, 1))
 
 
-def _for_likely_server(
-    editor: LayoutEditor, server: str, doubt: str
-) -> tuple[LayoutEditor, Recognised, LoadReport, tuple[str, ...]]:
-    """For a server that may open another path than DEST. Only what would stop any server stops the run."""
-    settings = editor.settings
-    editor, found, surveyed, fitting = _for_any_server(
-        LayoutEditor(editor.tree, replace(settings, server=None))
-    )
-    if surveyed.errors:
-        return editor, found, surveyed, fitting
-    editor.settings = settings
-    answer = check_server(editor, servers.load(server).check)
-    if not answer.errors:
-        return editor, found, answer, tuple(dict.fromkeys((server, *fitting)))
-    fix = f"Nothing was arranged or refused, because {doubt}. To have it done, set --server {server}."
-    answer.findings = [
-        replace(f, severity="warning", fix=f"{f.fix} {fix}") if f.severity == "error" else f
-        for f in answer.findings
-    ]
-    # What is not sure to be opened is no reason to refuse the server's libraries either.
-    answer.opened.clear()
-    return editor, found, answer, fitting
-
-
-def _stored(finding: Finding) -> Finding:
-    """The finding with only the fields that a manifest holds."""
+def _storable(finding: Finding) -> Finding:
+    """Drop the fields that a subclass of Finding adds, which the manifest does not hold."""
     return Finding(**{field.name: getattr(finding, field.name) for field in fields(Finding)})
 
 
-def _as_configured(finding: Finding, settings: Settings) -> Finding:
+def _apply_switches(finding: Finding, settings: Settings) -> Finding:
     """Apply --no-enforce and --allow-broken to an error."""
     if finding.severity != "error":
         return finding
     # A named server certainly fails without its weights, so --allow-broken does not cover their absence.
     is_weights = (finding.path or "").endswith(WEIGHT_SUFFIXES)
-    absent = finding.code in MISSING or (is_weights and finding.code in ("lfs-pointer", "error-page"))
-    may_allow = finding.code in DAMAGE and not (settings.server and absent)
+    is_absent = finding.code in MISSING or (is_weights and finding.code in ("lfs-pointer", "error-page"))
+    may_allow = finding.code in DAMAGE and not (settings.server and is_absent)
     if not settings.enforce or (may_allow and settings.allow_broken):
         return replace(finding, severity="warning")
     switch = " To publish it as it is, set --allow-broken (STORAGE_ALLOW_BROKEN)."
     return replace(finding, fix=finding.fix + switch) if may_allow else finding
 
 
-def _in_order(findings: list[Finding]) -> tuple[Finding, ...]:
-    """Gravest first, and no more of one kind than anyone would read."""
+def _sorted_and_capped(findings: list[Finding]) -> tuple[Finding, ...]:
+    """Put the most severe findings first, drop duplicates, and limit the number that have one code."""
     counts: Counter[str] = Counter()
     kept = []
-    for finding in sorted(dict.fromkeys(findings), key=lambda finding: _ORDER[finding.severity]):
+    for finding in sorted(dict.fromkeys(findings), key=lambda finding: _SEVERITY_ORDER[finding.severity]):
         counts[finding.code] += 1
-        if counts[finding.code] <= _MAX_OF_A_KIND:
+        if counts[finding.code] <= _MAX_FINDINGS_PER_CODE:
             kept.append(finding)
     for code, count in counts.items():
-        if count > _MAX_OF_A_KIND:
-            message = f"{count - _MAX_OF_A_KIND} more findings of the kind {code} are not shown"
+        if count > _MAX_FINDINGS_PER_CODE:
+            message = f"{count - _MAX_FINDINGS_PER_CODE} more findings of the kind {code} are not shown"
             kept.append(Finding(severity="info", code="more-findings", message=message))
     return tuple(kept)

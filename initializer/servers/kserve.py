@@ -4,20 +4,20 @@ Each opens the one file with a known suffix. If the top directory has none, it t
 """
 
 import re
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable
 
-from initializer.core.layout import Model
+from initializer.core.layout import Layout, Model
 from initializer.core.paths import LOST_AND_FOUND, join
 from initializer.layout.arrange import lift_model_file, likelier_model, rename
 from initializer.layout.editor import LayoutEditor
 from initializer.layout.names import directory_of, is_number, listed, name_of, place, suffix_of
 from initializer.layout.report import LoadReport, report_missing
+from initializer.servers.base import Server
 
 _ASIDE = "other-files"
 
 
-@dataclass(frozen=True)
-class KServeServer:
+class _KServeServer(Server):
     format: str
     suffixes: tuple[str, ...]
 
@@ -53,6 +53,13 @@ class KServeServer:
             name = f"model{suffix_of(path)}"
             rename(editor, path, name if name in names else names[0])
             self._set_strays_aside(editor, [""])
+
+    def competing_files(self, others: Iterable[str], ours: Collection[str], layout: Layout) -> Iterable[str]:
+        if layout.kind != "file":
+            return ()
+        # Any JSON file would count too, but its name does not show that it is an earlier model.
+        suffixes = tuple(suffix for suffix in self.suffixes if suffix != ".json")
+        return [p for p in others if directory_of(p) == directory_of(layout.path) and p.endswith(suffixes)]
 
     @staticmethod
     def _is_asked_for(editor: LayoutEditor, directory: str) -> bool:
@@ -99,6 +106,21 @@ class KServeServer:
         editor.move(targets, "the server would take it for a second model")
 
 
+class SklearnServer(_KServeServer):
+    format = "pickle"
+    suffixes = (".joblib", ".pkl", ".pickle")
+
+
+class XGBoostServer(_KServeServer):
+    format = "xgboost"
+    suffixes = (".bst", ".json", ".ubj")
+
+
+class LightGBMServer(_KServeServer):
+    format = "lightgbm"
+    suffixes = (".bst",)
+
+
 def _opens_only_model(editor: LayoutEditor) -> bool:
     """KFServing and KServe 0.8 open only the stem "model". Their Python tells them from later releases."""
     return bool(re.search(r"python\s*==\s*3\.7\b", editor.settings.runtime or ""))
@@ -119,8 +141,3 @@ def _check_repository(editor: LayoutEditor, report: LoadReport, directories: lis
     if f"{LOST_AND_FOUND}/" in editor.tree.foreign:
         fix = "mount the volume with a subPath."
         report.error("stray-folder", f"the server takes the volume's {LOST_AND_FOUND}/ for a model", fix)
-
-
-SKLEARN = KServeServer("pickle", (".joblib", ".pkl", ".pickle"))
-XGBOOST = KServeServer("xgboost", (".bst", ".json", ".ubj"))
-LIGHTGBM = KServeServer("lightgbm", (".bst",))

@@ -16,8 +16,7 @@ from initializer.layout.arrange import UTF16_MARKS, lift
 from initializer.layout.editor import LayoutEditor
 from initializer.layout.names import WEIGHT_SUFFIXES, directory_of, name_of
 from initializer.layout.report import LoadReport, open_first, report_dangling, report_missing
-
-# MERGED: Reads an MLflow model's own description of itself.
+from initializer.servers.base import Server
 
 # A name and its versions, and nothing else: an option or a URL in a requirements file may hold a token.
 _REQUIREMENT = re.compile(
@@ -26,99 +25,6 @@ _REQUIREMENT = re.compile(
 _MAX_REQUIREMENTS = 500
 _MAX_BRACKETS = 32
 _MAX_TOKENS = 10_000
-
-
-def _read_flavors(editor: LayoutEditor, directory: str) -> dict[str, dict[str, Any]] | None:
-    """None if MLmodel cannot be read. Raises ValueError if MLflow could not parse it."""
-    if (document := _mapping(editor, join(directory, "MLmodel"))) is None:
-        return None
-    found = document.get("flavors")
-    return {k: v for k, v in found.items() if isinstance(v, dict)} if isinstance(found, dict) else {}
-
-
-def read_requirements(editor: LayoutEditor, directory: str) -> tuple[str, ...]:
-    lines = (
-        (editor.config(join(directory, "requirements.txt")) or b"")
-        .decode("utf-8-sig", "replace")
-        .splitlines()
-    )
-    with contextlib.suppress(ValueError):
-        lines = lines or _conda_requirements(editor, directory)
-    with contextlib.suppress(ValueError):
-        declared = _read_flavors(editor, directory) or {}
-        for name, flavor, key in (
-            ("python", "python_function", "python_version"),
-            ("scikit-learn", "sklearn", "sklearn_version"),
-        ):
-            if isinstance(version := declared.get(flavor, {}).get(key), str):
-                lines.insert(0, f"{name}=={version}")
-    by_name: dict[str, str] = {}
-    for line in lines[:_MAX_REQUIREMENTS]:
-        if match := _REQUIREMENT.match(line[:200]):
-            name = re.sub(r"[-_.]+", "-", match[1]).lower()
-            versions = re.sub(r"^=(?!=)", "==", (match[2] or "").replace(" ", ""))
-            by_name.setdefault(name, name + versions)
-    return tuple(sorted(by_name.values()))
-
-
-def _conda_requirements(editor: LayoutEditor, directory: str) -> list[str]:
-    dependencies = (_mapping(editor, join(directory, "conda.yaml")) or {}).get("dependencies")
-    lines = []
-    for item in dependencies[:_MAX_REQUIREMENTS] if isinstance(dependencies, list) else ():
-        group = item.get("pip") if isinstance(item, dict) else [item]
-        if isinstance(group, list):
-            lines += [line for line in group[:_MAX_REQUIREMENTS] if isinstance(line, str)]
-    return lines
-
-
-class _TooLong(Exception):
-    """The document has more tokens than we parse."""
-
-
-class _Loader(yaml.SafeLoader):
-    def fetch_more_tokens(self) -> None:
-        """Each token costs the scanner a pass over the brackets that are open, so both are limited."""
-        if self.flow_level > _MAX_BRACKETS:
-            raise yaml.YAMLError("it is nested too deeply")
-        if self.tokens_taken > _MAX_TOKENS:
-            raise _TooLong
-        super().fetch_more_tokens()
-
-    def flatten_mapping(self, node: yaml.MappingNode) -> None:
-        """Merge keys are left out: MLflow writes none, and a few nested ones expand without bound."""
-        node.value = [pair for pair in node.value if pair[0].tag != "tag:yaml.org,2002:merge"]
-
-
-# No rule reads a whole number, and one in base 60 takes quadratic time.
-_Loader.add_constructor("tag:yaml.org,2002:int", lambda _loader, _node: 0)
-
-
-def _is_too_long(editor: LayoutEditor, path: str) -> bool:
-    content = editor.config(path)
-    return content is not None and _parse(content) is None
-
-
-def _mapping(editor: LayoutEditor, path: str) -> dict[str, Any] | None:
-    document = None if (content := editor.config(path)) is None else _parse(content)
-    if isinstance(document, str):
-        raise ValueError(document)
-    return document
-
-
-@functools.lru_cache(maxsize=4)
-def _parse(content: bytes) -> dict[str, Any] | str | None:
-    """The mapping, or why it is none, or None if it is too long. Several rules ask about the same file."""
-    try:
-        document = yaml.load(content, _Loader)
-    except _TooLong:
-        return None
-    except Exception:  # Besides YAMLError, its constructors let through whatever a bad scalar raises.
-        return "it is not valid YAML, or is nested too deeply"
-    return document if isinstance(document, dict) else "it is not a YAML mapping"
-
-
-# MERGED: Follows the paths in an MLmodel file as MLflow's loader for each flavor does.
-
 # The formats that a flavor accepts in the one file that it names.
 _FILE_FORMATS = {
     "sklearn": ("pickle", "skops"),
@@ -133,9 +39,59 @@ _FILE_FORMATS = {
 }
 
 
-def _text(value: object) -> str:
-    """A value that should be a string. Printing any other would expand its YAML aliases without bound."""
-    return value if isinstance(value, str) else ""
+class MLflow(Server):
+    def check(self, editor: LayoutEditor, report: LoadReport) -> None:
+        check_directory(editor, report, "")
+
+    def arrange(self, editor: LayoutEditor) -> None:
+        lift(editor, map(directory_of, editor.named("MLmodel")), "MLflow models")
+        repair_windows_paths(editor, [""])
+
+
+def check_directory(editor: LayoutEditor, report: LoadReport, directory: str) -> None:
+    path = join(directory, "MLmodel")
+    if path not in editor.files:
+        report_missing(editor, report, directory, "MLmodel", () if directory else editor.named("MLmodel"))
+        return
+    report.opens(path)
+    for text in (path, join(directory, "requirements.txt")):
+        if text in editor.files and (editor.head(text) or b"").startswith(UTF16_MARKS):
+            message = f"{text} is in UTF-16, and MLflow reads it as UTF-8"
+            report.error("byte-order-mark", message, "save it as UTF-8.", text)
+    try:
+        flavors = _read_flavors(editor, directory)
+    except ValueError as error:
+        report.error("invalid-config", f"{path} cannot be read: {error}", "log the model again.", path)
+        return
+    if flavors is None:
+        if _is_too_long(editor, path):
+            report.unchecked(path, "it is too long to parse")
+        return
+    if not isinstance(flavors.get("python_function", {}).get("loader_module"), str):
+        fix = "log a model that has a predict method, or wrap it in an mlflow.pyfunc.PythonModel."
+        message = f"{path} has no python_function flavor with a loader_module, so it cannot be served"
+        report.error("no-pyfunc", message, fix, path)
+        return
+    Walk(editor, report, directory, flavors).follow()
+
+
+def repair_windows_paths(editor: LayoutEditor, directories: Iterable[str]) -> None:
+    """Turn the backslashes in the paths of models that were logged on Windows into slashes."""
+    edits = {}
+    for directory in directories:
+        try:
+            walk = Walk(editor, LoadReport(), directory, _read_flavors(editor, directory) or {})
+        except ValueError:
+            continue
+        walk.follow()
+        content = before = editor.config(walk.description) or b""
+        for name in sorted(walk.windows_paths, key=len, reverse=True):
+            # Between double quotes, YAML doubles each backslash.
+            for written in (name.replace("\\", "\\\\"), name):
+                content = content.replace(written.encode(), name.replace("\\", "/").encode())
+        if content != before:
+            edits[walk.description] = content
+    editor.write(edits, "its paths were written with backslashes")
 
 
 @dataclass
@@ -286,52 +242,95 @@ class Walk:
                 )
 
 
-def check(editor: LayoutEditor, report: LoadReport, directory: str = "") -> None:
-    path = join(directory, "MLmodel")
-    if path not in editor.files:
-        report_missing(editor, report, directory, "MLmodel", () if directory else editor.named("MLmodel"))
-        return
-    report.opens(path)
-    for text in (path, join(directory, "requirements.txt")):
-        if text in editor.files and (editor.head(text) or b"").startswith(UTF16_MARKS):
-            message = f"{text} is in UTF-16, and MLflow reads it as UTF-8"
-            report.error("byte-order-mark", message, "save it as UTF-8.", text)
+def _text(value: object) -> str:
+    """A value that should be a string. Printing any other would expand its YAML aliases without bound."""
+    return value if isinstance(value, str) else ""
+
+
+def _read_flavors(editor: LayoutEditor, directory: str) -> dict[str, dict[str, Any]] | None:
+    """None if MLmodel cannot be read. Raises ValueError if MLflow could not parse it."""
+    if (document := _mapping(editor, join(directory, "MLmodel"))) is None:
+        return None
+    found = document.get("flavors")
+    return {k: v for k, v in found.items() if isinstance(v, dict)} if isinstance(found, dict) else {}
+
+
+def read_requirements(editor: LayoutEditor, directory: str) -> tuple[str, ...]:
+    lines = (
+        (editor.config(join(directory, "requirements.txt")) or b"")
+        .decode("utf-8-sig", "replace")
+        .splitlines()
+    )
+    with contextlib.suppress(ValueError):
+        lines = lines or _conda_requirements(editor, directory)
+    with contextlib.suppress(ValueError):
+        declared = _read_flavors(editor, directory) or {}
+        for name, flavor, key in (
+            ("python", "python_function", "python_version"),
+            ("scikit-learn", "sklearn", "sklearn_version"),
+        ):
+            if isinstance(version := declared.get(flavor, {}).get(key), str):
+                lines.insert(0, f"{name}=={version}")
+    by_name: dict[str, str] = {}
+    for line in lines[:_MAX_REQUIREMENTS]:
+        if match := _REQUIREMENT.match(line[:200]):
+            name = re.sub(r"[-_.]+", "-", match[1]).lower()
+            versions = re.sub(r"^=(?!=)", "==", (match[2] or "").replace(" ", ""))
+            by_name.setdefault(name, name + versions)
+    return tuple(sorted(by_name.values()))
+
+
+def _conda_requirements(editor: LayoutEditor, directory: str) -> list[str]:
+    dependencies = (_mapping(editor, join(directory, "conda.yaml")) or {}).get("dependencies")
+    lines = []
+    for item in dependencies[:_MAX_REQUIREMENTS] if isinstance(dependencies, list) else ():
+        group = item.get("pip") if isinstance(item, dict) else [item]
+        if isinstance(group, list):
+            lines += [line for line in group[:_MAX_REQUIREMENTS] if isinstance(line, str)]
+    return lines
+
+
+def _is_too_long(editor: LayoutEditor, path: str) -> bool:
+    content = editor.config(path)
+    return content is not None and _parse(content) is None
+
+
+def _mapping(editor: LayoutEditor, path: str) -> dict[str, Any] | None:
+    document = None if (content := editor.config(path)) is None else _parse(content)
+    if isinstance(document, str):
+        raise ValueError(document)
+    return document
+
+
+@functools.lru_cache(maxsize=4)
+def _parse(content: bytes) -> dict[str, Any] | str | None:
+    """The mapping, or why it is none, or None if it is too long. Several rules ask about the same file."""
     try:
-        flavors = _read_flavors(editor, directory)
-    except ValueError as error:
-        report.error("invalid-config", f"{path} cannot be read: {error}", "log the model again.", path)
-        return
-    if flavors is None:
-        if _is_too_long(editor, path):
-            report.unchecked(path, "it is too long to parse")
-        return
-    if not isinstance(flavors.get("python_function", {}).get("loader_module"), str):
-        fix = "log a model that has a predict method, or wrap it in an mlflow.pyfunc.PythonModel."
-        message = f"{path} has no python_function flavor with a loader_module, so it cannot be served"
-        report.error("no-pyfunc", message, fix, path)
-        return
-    Walk(editor, report, directory, flavors).follow()
+        document = yaml.load(content, _Loader)
+    except _TooLong:
+        return None
+    except Exception:  # Besides YAMLError, its constructors let through whatever a bad scalar raises.
+        return "it is not valid YAML, or is nested too deeply"
+    return document if isinstance(document, dict) else "it is not a YAML mapping"
 
 
-def arrange(editor: LayoutEditor) -> None:
-    lift(editor, map(directory_of, editor.named("MLmodel")), "MLflow models")
-    mend_paths(editor, [""])
+class _TooLong(Exception):
+    """The document has more tokens than we parse."""
 
 
-def mend_paths(editor: LayoutEditor, directories: Iterable[str]) -> None:
-    """Turn the backslashes in the paths of models that were logged on Windows into slashes."""
-    edits = {}
-    for directory in directories:
-        try:
-            walk = Walk(editor, LoadReport(), directory, _read_flavors(editor, directory) or {})
-        except ValueError:
-            continue
-        walk.follow()
-        content = before = editor.config(walk.description) or b""
-        for name in sorted(walk.windows_paths, key=len, reverse=True):
-            # Between double quotes, YAML doubles each backslash.
-            for written in (name.replace("\\", "\\\\"), name):
-                content = content.replace(written.encode(), name.replace("\\", "/").encode())
-        if content != before:
-            edits[walk.description] = content
-    editor.write(edits, "its paths were written with backslashes")
+class _Loader(yaml.SafeLoader):
+    def fetch_more_tokens(self) -> None:
+        """Each token costs the scanner a pass over the brackets that are open, so both are limited."""
+        if self.flow_level > _MAX_BRACKETS:
+            raise yaml.YAMLError("it is nested too deeply")
+        if self.tokens_taken > _MAX_TOKENS:
+            raise _TooLong
+        super().fetch_more_tokens()
+
+    def flatten_mapping(self, node: yaml.MappingNode) -> None:
+        """Merge keys are left out: MLflow writes none, and a few nested ones expand without bound."""
+        node.value = [pair for pair in node.value if pair[0].tag != "tag:yaml.org,2002:merge"]
+
+
+# No rule reads a whole number, and one in base 60 takes quadratic time.
+_Loader.add_constructor("tag:yaml.org,2002:int", lambda _loader, _node: 0)

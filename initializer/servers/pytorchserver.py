@@ -11,6 +11,7 @@ from initializer.layout.arrange import lift_model_file, rename
 from initializer.layout.editor import LayoutEditor
 from initializer.layout.names import listed
 from initializer.layout.report import LoadReport, open_first
+from initializer.servers.base import Server
 
 _WEIGHTS = "model.pt"
 _DEFAULT_CLASS = "PyTorchModel"
@@ -18,31 +19,33 @@ _DEFAULT_CLASS = "PyTorchModel"
 _TAKEN = {*sys.stdlib_module_names, "torch", "torchvision", "numpy", "kserve", "kfserving", "pytorchserver"}
 
 
-def arrange(editor: LayoutEditor) -> None:
-    if path := lift_model_file(editor, "pytorch", names=[_WEIGHTS]):
-        rename(editor, path, _WEIGHTS)
-    sources = [name for name in editor.files_in("") if name.endswith(".py")]
-    if len(sources) == 1 and (fault := _naming_fault(sources[0])):
-        editor.move({sources[0]: _importable(sources[0])}, fault)
+class PyTorchServer(Server):
+    def check(self, editor: LayoutEditor, report: LoadReport) -> None:
+        open_first(editor, report, "", [_WEIGHTS], "pytorch")
+        if _WEIGHTS in editor.files and editor.format_of(_WEIGHTS) == "torchscript":
+            message = f"{_WEIGHTS} is in the torchscript format, and the server needs a state dict"
+            report.error(
+                "wrong-format", message, "save it with torch.save(model.state_dict(), ...).", _WEIGHTS
+            )
+        sources = [name for name in editor.seen_in("") if name.endswith(".py")]
+        if not sources:
+            fix = f"upload the file that defines the model's class beside {_WEIGHTS}."
+            report.error("no-class-file", "there is no .py file with the model's class", fix)
+        elif len(sources) > 1:
+            fix = "keep only the one with the model's class; STORAGE_IGNORE_PATTERNS leaves the others out."
+            report.error("ambiguous", f"the server allows one .py file, and there are {listed(sources)}", fix)
+        elif fault := _naming_fault(sources[0]):
+            fix = f"rename it to {_importable(sources[0])}."
+            report.error("bad-module-name", f"{sources[0]} cannot be imported: {fault}", fix, sources[0])
+        elif (source := editor.config(sources[0])) is not None:
+            _check_class(editor, report, sources[0], source)
 
-
-def check(editor: LayoutEditor, report: LoadReport) -> None:
-    open_first(editor, report, "", [_WEIGHTS], "pytorch")
-    if _WEIGHTS in editor.files and editor.format_of(_WEIGHTS) == "torchscript":
-        message = f"{_WEIGHTS} is in the torchscript format, and the server needs a state dict"
-        report.error("wrong-format", message, "save it with torch.save(model.state_dict(), ...).", _WEIGHTS)
-    sources = [name for name in editor.seen_in("") if name.endswith(".py")]
-    if not sources:
-        fix = f"upload the file that defines the model's class beside {_WEIGHTS}."
-        report.error("no-class-file", "there is no .py file with the model's class", fix)
-    elif len(sources) > 1:
-        fix = "keep only the one with the model's class; STORAGE_IGNORE_PATTERNS leaves the others out."
-        report.error("ambiguous", f"the server allows one .py file, and there are {listed(sources)}", fix)
-    elif fault := _naming_fault(sources[0]):
-        fix = f"rename it to {_importable(sources[0])}."
-        report.error("bad-module-name", f"{sources[0]} cannot be imported: {fault}", fix, sources[0])
-    elif (source := editor.config(sources[0])) is not None:
-        _check_class(editor, report, sources[0], source)
+    def arrange(self, editor: LayoutEditor) -> None:
+        if path := lift_model_file(editor, "pytorch", names=[_WEIGHTS]):
+            rename(editor, path, _WEIGHTS)
+        sources = [name for name in editor.files_in("") if name.endswith(".py")]
+        if len(sources) == 1 and (fault := _naming_fault(sources[0])):
+            editor.move({sources[0]: _importable(sources[0])}, fault)
 
 
 def _naming_fault(name: str) -> str | None:

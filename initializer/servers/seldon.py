@@ -1,14 +1,12 @@
-"""Seldon Core 1's SKLEARN_SERVER and XGBOOST_SERVER, which open a file of a fixed name."""
+"""Seldon Core 1's SKLEARN_SERVER and XGBOOST_SERVER, which each open a file with a fixed name."""
 
-from dataclasses import dataclass
-
-from initializer.layout.arrange import booster_name, lift_model_file, rename
+from initializer.layout.arrange import lift_model_file, loadable_name, rename
 from initializer.layout.editor import LayoutEditor
 from initializer.layout.report import LoadReport, open_first
+from initializer.servers.base import Server
 
 
-@dataclass(frozen=True)
-class SeldonServer:
+class _SeldonServer(Server):
     format: str
     # In the order that the server tries them.
     names: tuple[str, ...]
@@ -17,10 +15,15 @@ class SeldonServer:
         report.file = open_first(editor, report, "", self.names, self.format)
 
     def arrange(self, editor: LayoutEditor) -> None:
-        path = lift_model_file(editor, self.format, names=self.names)
-        if path and path not in self.names:
-            rename(editor, path, booster_name(editor, path) if self.format == "xgboost" else self.names[0])
+        if path := lift_model_file(editor, self.format, names=self.names):
+            rename(editor, path, loadable_name(editor, path, self.format, self.names))
 
 
-SKLEARN = SeldonServer("pickle", ("model.joblib",))
-XGBOOST = SeldonServer("xgboost", ("model.json", "model.bst"))
+class SeldonSklearn(_SeldonServer):
+    format = "pickle"
+    names = ("model.joblib",)
+
+
+class SeldonXGBoost(_SeldonServer):
+    format = "xgboost"
+    names = ("model.json", "model.bst")

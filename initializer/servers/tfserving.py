@@ -7,48 +7,49 @@ from initializer.layout.editor import LayoutEditor
 from initializer.layout.names import SAVED_MODEL, directory_of, is_number, listed, name_of
 from initializer.layout.recognition import saved_model_bases
 from initializer.layout.report import LoadReport, report_missing
+from initializer.servers.base import Server
 
 # What a version may hold, in the order that the server prefers, and each file's format.
 _GRAPHS = {"saved_model.pb": ("savedmodel",), "saved_model.pbtxt": (), "model.tflite": ("tflite",)}
 _SERVER_CONFIGS = (".config", ".conf", ".cfg", ".pbtxt", ".txt")
 
 
-def arrange(editor: LayoutEditor) -> None:
-    lite = [directory_of(path) for path in editor.named("model.tflite")]
-    bases = saved_model_bases(editor) or [directory_of(f) if is_number(name_of(f)) else f for f in lite]
-    lift(editor, bases, "SavedModels")
-    if _graph(editor, "") and not any(_graph(editor, name) for name in _versions(editor)):
-        editor.move_directory("", "1", "TensorFlow Serving needs a numbered version directory")
-
-
-def check(editor: LayoutEditor, report: LoadReport) -> None:
-    if path := _server_config(editor):
-        report.unchecked(path, "it chooses the models and their versions by the server's own paths")
-        return
-    if not (versions := _versions(editor)):
-        wanted = "numbered version directory, such as 1/, around the SavedModel"
-        report_missing(editor, report, "", wanted, editor.named(*_GRAPHS))
-        return
-    *older, latest = versions
-    numbers = tuple(sorted({int(name) for name in versions}))
-    report.models.append(
-        Model(
-            name=model_name(editor, editor.tree.name_hint),
-            path=".",
-            versions_present=numbers,
-            versions_served=numbers[-1:],
-            version_policy="latest:1",
+class TensorFlowServing(Server):
+    def check(self, editor: LayoutEditor, report: LoadReport) -> None:
+        if path := _server_config(editor):
+            report.unchecked(path, "it chooses the models and their versions by the server's own paths")
+            return
+        if not (versions := _versions(editor)):
+            wanted = "numbered version directory, such as 1/, around the SavedModel"
+            report_missing(editor, report, "", wanted, editor.named(*_GRAPHS))
+            return
+        *older, latest = versions
+        numbers = tuple(sorted({int(name) for name in versions}))
+        report.models.append(
+            Model(
+                name=model_name(editor, editor.tree.name_hint),
+                path=".",
+                versions_present=numbers,
+                versions_served=numbers[-1:],
+                version_policy="latest:1",
+            )
         )
-    )
-    _open_version(editor, report, latest)
-    for name in older:
-        report.passes_over(name)
-    if len(numbers) > 1:
-        report.warn(
-            "unserved-versions",
-            f"TensorFlow Serving will serve version {numbers[-1]} and not {listed(numbers[:-1])}",
-            "to serve them all, give the server a --model_config_file with a model_version_policy.",
-        )
+        _open_version(editor, report, latest)
+        for name in older:
+            report.ignores(name)
+        if len(numbers) > 1:
+            report.warn(
+                "unserved-versions",
+                f"TensorFlow Serving will serve version {numbers[-1]} and not {listed(numbers[:-1])}",
+                "to serve them all, give the server a --model_config_file with a model_version_policy.",
+            )
+
+    def arrange(self, editor: LayoutEditor) -> None:
+        lite = [directory_of(path) for path in editor.named("model.tflite")]
+        bases = saved_model_bases(editor) or [directory_of(f) if is_number(name_of(f)) else f for f in lite]
+        lift(editor, bases, "SavedModels")
+        if _graph(editor, "") and not any(_graph(editor, name) for name in _versions(editor)):
+            editor.move_directory("", "1", "TensorFlow Serving needs a numbered version directory")
 
 
 def _open_version(editor: LayoutEditor, report: LoadReport, directory: str) -> None:

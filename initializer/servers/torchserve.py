@@ -12,6 +12,7 @@ from initializer.layout.arrange import lift, model_name, only
 from initializer.layout.editor import CannotArrange, LayoutEditor
 from initializer.layout.names import directory_of, listed, name_of
 from initializer.layout.report import LoadReport, report_missing
+from initializer.servers.base import Server
 
 _CONFIG = "config/config.properties"
 _STORE = "model-store"
@@ -27,37 +28,39 @@ model_snapshot={snapshot}
 _FORMATS_BY_CONTENT = ("pytorch", "torchscript", "onnx", "safetensors")
 
 
-def arrange(editor: LayoutEditor) -> None:
-    if "" in _archives(editor):
-        name = model_name(editor, editor.tree.name_hint)
-        editor.move_directory("", f"{_STORE}/{name}", f"TorchServe reads archives from {_STORE}/")
-    directories = [directory_of(path) for path in _archives(editor)]
-    lift(editor, (directory_of(f) if name_of(f) == _STORE else f for f in directories), "model stores")
-    loose = [path for path in _archives(editor) if not directory_of(path)]
-    files = [file for path in loose for file in (editor.below(path) if editor.is_directory(path) else [path])]
-    editor.move({path: f"{_STORE}/{path}" for path in files}, f"TorchServe reads archives from {_STORE}/")
-    if _CONFIG in editor.files:
-        return
-    if path := only(editor.named("config.properties"), "config.properties files"):
-        editor.move({path: _CONFIG}, f"KServe starts TorchServe with {_CONFIG}")
-    elif archives := [name_of(path) for path in _archives(editor) if directory_of(path) == _STORE]:
-        editor.write({_CONFIG: _properties(editor, archives)}, "tells TorchServe which archives to load")
+class TorchServe(Server):
+    def check(self, editor: LayoutEditor, report: LoadReport) -> None:
+        if not editor.is_directory(_STORE):
+            near = [path or MANIFEST for path in _archives(editor)]
+            report_missing(editor, report, "", f"{_STORE}/ with a .mar from torch-model-archiver", near)
+        elif _CONFIG not in editor.files:
+            fix = "upload one with a model_snapshot, or set --server torchserve to have one written."
+            report.error("no-config", f"there is no {_CONFIG}", fix)
+        elif (content := editor.config(_CONFIG)) is not None:
+            report.opens(_CONFIG)
+            properties = _read_properties(content)
+            if "model_snapshot" in properties:
+                _check_snapshot(editor, report, properties["model_snapshot"])
+            else:
+                _check_load_models(editor, report, properties.get("load_models", "").strip())
 
-
-def check(editor: LayoutEditor, report: LoadReport) -> None:
-    if not editor.is_directory(_STORE):
-        near = [path or MANIFEST for path in _archives(editor)]
-        report_missing(editor, report, "", f"{_STORE}/ with a .mar from torch-model-archiver", near)
-    elif _CONFIG not in editor.files:
-        fix = "upload one with a model_snapshot, or set --server torchserve to have one written."
-        report.error("no-config", f"there is no {_CONFIG}", fix)
-    elif (content := editor.config(_CONFIG)) is not None:
-        report.opens(_CONFIG)
-        properties = _read_properties(content)
-        if "model_snapshot" in properties:
-            _check_snapshot(editor, report, properties["model_snapshot"])
-        else:
-            _check_load_models(editor, report, properties.get("load_models", "").strip())
+    def arrange(self, editor: LayoutEditor) -> None:
+        if "" in _archives(editor):
+            name = model_name(editor, editor.tree.name_hint)
+            editor.move_directory("", f"{_STORE}/{name}", f"TorchServe reads archives from {_STORE}/")
+        directories = [directory_of(path) for path in _archives(editor)]
+        lift(editor, (directory_of(f) if name_of(f) == _STORE else f for f in directories), "model stores")
+        loose = [path for path in _archives(editor) if not directory_of(path)]
+        files = [
+            file for path in loose for file in (editor.below(path) if editor.is_directory(path) else [path])
+        ]
+        editor.move({path: f"{_STORE}/{path}" for path in files}, f"TorchServe reads archives from {_STORE}/")
+        if _CONFIG in editor.files:
+            return
+        if path := only(editor.named("config.properties"), "config.properties files"):
+            editor.move({path: _CONFIG}, f"KServe starts TorchServe with {_CONFIG}")
+        elif archives := [name_of(path) for path in _archives(editor) if directory_of(path) == _STORE]:
+            editor.write({_CONFIG: _properties(editor, archives)}, "tells TorchServe which archives to load")
 
 
 def _archives(editor: LayoutEditor) -> list[str]:

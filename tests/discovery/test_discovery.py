@@ -6,11 +6,11 @@ from dataclasses import replace
 
 import pytest
 
-from initializer import layout
 from initializer.core import documents
 from initializer.core.environment import Environment
 from initializer.core.settings import Settings
 from initializer.discovery import discover
+from initializer.servers.check import check_settings
 from tests.support.tools import ROOT
 
 DIGEST = "sha256:" + "ab" * 32
@@ -192,7 +192,7 @@ def test_the_layout_is_that_of_the_initializer_that_was_replaced(replaced, compa
 )
 def test_no_discovered_value_is_a_bad_setting(options):
     settings, discovered = found("kserve/sklearnserver", **options)
-    layout.check_settings(settings)
+    check_settings(settings)
     assert bool(settings.server) != bool(discovered.plain_because)
 
 

@@ -7,7 +7,8 @@ from typing import Any
 
 from initializer.core.layout import Layout
 from initializer.core.settings import Settings
-from initializer.layout import Tree, examine
+from initializer.layout.view import Tree
+from initializer.servers.check import examine
 
 
 def in_memory(files: Mapping[str, bytes], opened: list[str] | None = None, **fields: Any) -> Tree:

@@ -8,10 +8,11 @@ import zlib
 
 import pytest
 
-from initializer import servers
 from initializer.core.paths import parents
 from initializer.core.settings import Settings
-from initializer.layout import Tree, examine
+from initializer.layout.view import Tree
+from initializer.servers import registry
+from initializer.servers.check import examine
 from tests.layout import samples as s
 from tests.layout.examining import in_memory
 from tests.layout.test_arranging import ARRANGED, REFUSED
@@ -47,7 +48,7 @@ def random_files(rng):
     return {path: content for path, content in files.items() if path not in folders}
 
 
-@pytest.mark.parametrize("server", [None, *servers.NAMES])
+@pytest.mark.parametrize("server", [None, *registry.NAMES])
 def test_any_tree_gets_an_answer_that_loses_no_file_and_is_final(server):
     rng, accepted = random.Random(server or ""), 0
     for _ in range(ROUNDS):
@@ -70,7 +71,7 @@ def test_any_tree_gets_an_answer_that_loses_no_file_and_is_final(server):
     assert accepted
 
 
-@pytest.mark.parametrize("server", [None, *servers.NAMES])
+@pytest.mark.parametrize("server", [None, *registry.NAMES])
 def test_bytes_that_cannot_be_read_are_no_fault(server):
     def refuse(path):
         raise OSError("not during a plan")

@@ -2,8 +2,8 @@
 
 import pytest
 
-from initializer import servers
-from initializer.layout import companions
+from initializer.layout.weights import companions
+from initializer.servers import registry
 from tests.layout import samples as s
 from tests.layout.examining import examined, in_memory, without
 from tests.layout.formats.models import content
@@ -26,7 +26,7 @@ TOKENIZER = {"tokenizer.json": b"{}", "tokenizer_config.json": b"{}"}
     ],
 )
 def test_kserves_names_are_accepted(name, ours):
-    assert servers.canonical(name) == ours
+    assert registry.find(name).name == ours
     assert examined(s.TRANSFORMER, name).layout.server == ours
 
 

@@ -3,7 +3,7 @@
 import pytest
 
 from initializer.core.settings import Settings
-from initializer.layout import unneeded
+from initializer.servers.fitting import unneeded
 from tests.layout import samples as s
 from tests.layout.examining import in_memory, without
 from tests.layout.samples import shard_index, under

@@ -12,8 +12,10 @@ from enum import StrEnum
 from pathlib import Path
 from typing import NamedTuple
 
-from initializer import layout
 from initializer.core.settings import Settings
+from initializer.layout.view import Tree
+from initializer.servers.check import examine
+from initializer.servers.fitting import unneeded
 from tests.mutation.families import Family
 from tests.mutation.loaders import Outcome
 from tests.mutation.mutants import Files, Mutant, mutants_of
@@ -72,7 +74,7 @@ def run_trials(family: Family, chosen: Iterable[Mutant]) -> list[Trial]:
 
 
 def deliver(files: Files, settings: Settings) -> Delivery:
-    plan = layout.examine(_tree(files), settings)
+    plan = examine(_tree(files), settings)
     published = {plan.moves.get(path, path): files[path] for path in files if path not in plan.drops}
     errors, warnings = (
         [f.message for f in plan.layout.findings if f.severity == s] for s in ("error", "warning")
@@ -80,9 +82,9 @@ def deliver(files: Files, settings: Settings) -> Delivery:
     return Delivery({**published, **plan.writes}, tuple(plan.directories), errors, warnings)
 
 
-def _tree(files: Files) -> layout.Tree:
+def _tree(files: Files) -> Tree:
     sizes = {path: len(content) for path, content in files.items()}
-    return layout.Tree(sizes, lambda path: io.BytesIO(files[path]), name_hint="model")
+    return Tree(sizes, lambda path: io.BytesIO(files[path]), name_hint="model")
 
 
 def _compare(family: Family, files: Files, right_answer: str) -> tuple[Result, str]:
@@ -95,7 +97,7 @@ def _compare(family: Family, files: Files, right_answer: str) -> tuple[Result, s
     published = _load(family, ours.files, ours.folders)
     if plain.answer and published.answer not in (plain.answer, right_answer):
         return Result.MADE_WORSE, published.error or "another answer"
-    if published.answer and (skipped := layout.unneeded(_tree(files), settings)):
+    if published.answer and (skipped := unneeded(_tree(files), settings)):
         trimmed = deliver({path: files[path] for path in files if path not in skipped}, settings)
         if trimmed.errors or _load(family, trimmed.files, trimmed.folders).answer != published.answer:
             return Result.MADE_WORSE, f"--only-needed skipped {sorted(skipped)}"

@@ -1,21 +1,22 @@
 """`--notify`: tracks what the server has loaded, and makes the calls that bring it to what DEST holds."""
 
+import hashlib
 import math
 import os
 import time
+from collections import defaultdict
 from collections.abc import Iterable
+from typing import NamedTuple
 
-from initializer.commands.watch import calls
 from initializer.commands.watch.backoff import Backoff
-from initializer.commands.watch.calls import Call, Model
 from initializer.commands.watch.endpoint import Answer, Endpoint
 from initializer.core import paths
 from initializer.core.log import log
 from initializer.core.manifest import Manifest
 from initializer.pipeline.job import Job
-from initializer.servers import canonical
+from initializer.servers import registry
+from initializer.servers.base import ReloadRequest
 
-_RELOADING_SERVERS = ("mlserver", "triton", "vllm")
 # What a server answers when it has tried to load a model and failed. Any other failure is about the
 # connection, the credentials or the server's own state, and says nothing about the model.
 _REFUSALS = (400, 422, 500)
@@ -28,20 +29,28 @@ _MAX_PAUSE = 15.0
 _MAX_PAUSE_AFTER_REFUSAL = 600.0
 
 
+class _ModelVersion(NamedTuple):
+    """The files that a server loads under one name."""
+
+    # Relative to DEST. "" is DEST itself.
+    directory: str
+    # Changes when any of the files does.
+    digest: str
+
+
 class Notifier:
     def __init__(self, job: Job) -> None:
         self._settings = settings = job.settings
         self._dest = os.path.abspath(job.destinations[0].strip())
         self._endpoint = Endpoint(job, settings.notify) if settings.notify else None
-        server = canonical(settings.server or "")
-        has_api = self._endpoint and self._endpoint.is_bare and server in _RELOADING_SERVERS
+        uses_api = self._endpoint and self._endpoint.is_bare
         # None for a plain URL, which is told of all of DEST under the name "".
-        self._server = server if has_api else None
+        self._requests = registry.load(settings.server).reload_requests if uses_api else None
         self._manifest: Manifest | None = None
         self._previous_digest: str | None = None
         # By name: the models in DEST, and those that the server has. None means that it may have any version.
-        self._wanted: dict[str, Model] = {}
-        self._loaded: dict[str, Model | None] = {}
+        self._wanted: dict[str, _ModelVersion] = {}
+        self._loaded: dict[str, _ModelVersion | None] = {}
         self._backoff = Backoff()
         self._reported: object = None
         # The server's last answer about what DEST holds, if that was a refusal.
@@ -49,7 +58,7 @@ class Notifier:
 
     def resume(self, models: Iterable[str], accepted: str | None) -> None:
         """Take over from an earlier process, which may have died at any point."""
-        self._loaded, self._previous_digest = dict.fromkeys(models if self._server else ()), accepted
+        self._loaded, self._previous_digest = dict.fromkeys(models if self._requests else ()), accepted
 
     def expect(self, manifest: Manifest) -> None:
         """DEST now holds this."""
@@ -58,24 +67,23 @@ class Notifier:
             return
         previous = earlier.digest if earlier else self._previous_digest
         self._previous_digest = previous if previous != manifest.digest else None
-        if self._server:
+        if self._requests:
             default_name = self._settings.model_name or os.path.basename(self._dest)
-            self._wanted = calls.models_in(self._server, manifest, default_name)
+            self._wanted = _models_in(manifest, self._requests.model_directories(manifest, default_name))
         else:
-            self._wanted = {"": Model("", manifest.digest)}
+            self._wanted = {"": _ModelVersion("", manifest.digest)}
         # From now on the server may load these by itself, as it does when it restarts.
         self._forget(name for name, model in self._wanted.items() if self._loaded.get(name) != model)
         self._backoff, self._reported, self.refusal = Backoff(), None, None
-        if self._server == "vllm" and not self.waiting():
-            log.warning("no adapter has changed, and vLLM reloads nothing else without a restart")
+        if self._requests and self._requests.unchanged_warning and not self.waiting():
+            log.warning("%s", self._requests.unchanged_warning)
 
     def find_lost_adapters(self) -> None:
-        """A vLLM that has restarted has none of its adapters. The other servers read DEST when they start."""
-        if self._endpoint and self._server == "vllm" and any(self._loaded.values()):
-            match self._endpoint.get_json("/v1/models"):
-                case {"data": list(cards)}:
-                    served = [card.get("id") for card in cards if isinstance(card, dict)]
-                    self._forget(name for name in self._wanted if name not in served)
+        """Schedule a new load of each model that the server has lost, as it may when it restarts."""
+        if self._endpoint and self._requests and any(self._loaded.values()):
+            loaded = self._requests.loaded_models(self._endpoint.get_json)
+            if loaded is not None:
+                self._forget(name for name in self._wanted if name not in loaded)
 
     def _forget(self, names: Iterable[str]) -> None:
         self._loaded = self._loaded | dict.fromkeys(names)
@@ -83,7 +91,7 @@ class Notifier:
     @property
     def models(self) -> tuple[str, ...]:
         """The names that the server may have loaded."""
-        return tuple(sorted(self._loaded)) if self._server else ()
+        return tuple(sorted(self._loaded)) if self._requests else ()
 
     @property
     def is_answering(self) -> bool:
@@ -125,13 +133,13 @@ class Notifier:
         refusal = None
         for name in self._pending():
             model = self._wanted.get(name)
-            answer = self._endpoint.post(self._call_for(name, model))
+            answer = self._endpoint.post(self._request_for(name, model))
             # A server answers an unload with an error if it never had the model, which is just as good.
             if 200 <= (answer.status or 0) < 300 or (not model and answer.status in (400, _NOT_FOUND)):
                 self._note_done(name, model)
             elif model and answer.crashed:
                 return answer
-            elif model and (answer.status in _REFUSALS or (self._server and answer.status == _NOT_FOUND)):
+            elif model and (answer.status in _REFUSALS or (self._requests and answer.status == _NOT_FOUND)):
                 refusal = refusal or answer
             else:
                 self._report(answer)
@@ -139,15 +147,23 @@ class Notifier:
                     break
         return refusal
 
-    def _call_for(self, name: str, model: Model | None) -> Call:
+    def _request_for(self, name: str, model: _ModelVersion | None) -> ReloadRequest:
+        if self._requests and model:
+            return self._requests.load(name, paths.join(self._dest, model.directory))
+        if self._requests:
+            return self._requests.unload(name)
         assert self._manifest
-        if not self._server:
-            return calls.plain_call(self._manifest, self._previous_digest, self._dest)
-        if not model:
-            return calls.unload_call(self._server, name)
-        return calls.load_call(self._server, name, paths.join(self._dest, model.directory))
+        source = self._manifest.sources[0]
+        body: dict[str, object] = {
+            "digest": self._manifest.digest,
+            "previous_digest": self._previous_digest,
+            "revision": self._manifest.revision,
+            "source": source.name or source.uri,
+            "destination": self._dest,
+        }
+        return ReloadRequest("", body)
 
-    def _note_done(self, name: str, model: Model | None) -> None:
+    def _note_done(self, name: str, model: _ModelVersion | None) -> None:
         assert self._endpoint
         if model:
             self._loaded[name] = model
@@ -155,7 +171,7 @@ class Notifier:
             del self._loaded[name]
         if not self.waiting():
             self._reported = None
-        action = f" to {'load' if model else 'unload'} {name}" if self._server else ""
+        action = f" to {'load' if model else 'unload'} {name}" if self._requests else ""
         log.info("notified %s%s", self._endpoint.origin, action)
 
     def _report(self, answer: Answer) -> None:
@@ -163,3 +179,12 @@ class Notifier:
         if self._reported != (answer.status,):
             self._reported = (answer.status,)
             log.warning("%s; trying again until it is accepted", answer.text, extra={"passing": True})
+
+
+def _models_in(manifest: Manifest, directories: dict[str, str]) -> dict[str, _ModelVersion]:
+    """Compute a digest for the directory of each named model, so that only changed models are reloaded."""
+    wanted, digests = set(directories.values()), defaultdict[str, "hashlib._Hash"](hashlib.sha256)
+    for file in manifest.files:
+        for directory in wanted.intersection((file.path, *paths.parents(file.path), "")):
+            digests[directory].update(f"{file.sha256}  {file.path}\0".encode())
+    return {name: _ModelVersion(path, digests[path].hexdigest()) for name, path in directories.items()}

@@ -12,6 +12,7 @@ from initializer.layout.editor import LayoutEditor
 from initializer.layout.names import listed
 from initializer.layout.report import DAMAGE, LoadReport, check_server, report_dangling
 from initializer.layout.weights import is_unused_index, series_of
+from initializer.servers.base import Server
 from initializer.servers.huggingface import weights
 from initializer.servers.huggingface.config import (
     ADAPTER_CONFIG,
@@ -23,70 +24,27 @@ from initializer.servers.huggingface.config import (
 )
 from initializer.servers.huggingface.weights import SAFETENSORS, SAFETENSORS_INDEX, open_weights
 
-# MERGED: The modules.json of a sentence-transformers model, which names a directory for each step after the encoder.
-
 _MAX_MODULES = 64
 _SENTENCE_SETTINGS = ("sentence_bert_config.json", "config_sentence_transformers.json")
-
-
-def check_sentence_modules(editor: LayoutEditor, report: LoadReport, directory: str) -> None:
-    if (path := join(directory, "modules.json")) not in editor.files:
-        if join(directory, "1_Pooling/config.json") in editor.files:
-            message = "there is a 1_Pooling/ and no modules.json, so the model's own pooling will not be used"
-            add_finding = report.error if editor.settings.server else report.warn
-            add_finding("missing-file", message, "upload all that the model's save method wrote.")
-        return
-    report.opens(path, "json")
-    for name in _SENTENCE_SETTINGS:
-        open_json(editor, report, join(directory, name))
-    for kind, step in _steps(editor, directory):
-        if kind not in ("Pooling", "Dense", "Normalize"):
-            continue
-        settings = join(step, "config.json")
-        if settings not in editor.files and kind != "Normalize":
-            report_dangling(report, path, settings)
-        open_json(editor, report, settings)
-        if kind == "Dense":
-            names = (join(step, name) for name in ("model.safetensors", "pytorch_model.bin"))
-            if weights := next((name for name in names if name in editor.files), None):
-                open_weights(editor, report, weights)
-            else:
-                report_dangling(report, path, f"weights in {step}")
-
-
-def _has_no_encoder_at_top(editor: LayoutEditor, directory: str) -> bool:
-    steps = _steps(editor, directory)
-    return bool(steps) and ("Transformer", directory) not in steps
-
-
-def check_sentence_modules_leniently(editor: LayoutEditor, report: LoadReport, directory: str) -> None:
-    """For vLLM, which passes over a step that is missing or damaged, and then gives other embeddings."""
-    for finding in check_server(editor, partial(check_sentence_modules, directory=directory)).findings:
-        # It can do without the files of settings beside modules.json.
-        is_step = finding.path not in [join(directory, name) for name in _SENTENCE_SETTINGS]
-        is_fatal = editor.settings.server and is_step and finding.code in DAMAGE
-        is_waived = finding.severity == "error" and not is_fatal
-        report.findings.append(replace(finding, severity="warning") if is_waived else finding)
-
-
-def _steps(editor: LayoutEditor, directory: str) -> list[tuple[str, str]]:
-    """The class and the directory of each step. None are given if the file is not a list of steps."""
-    try:
-        modules = json.loads(editor.config(join(directory, "modules.json")) or b"[]")[:_MAX_MODULES]
-        return [
-            (step["type"].rpartition(".")[2], join(directory, step["path"].strip("./"))) for step in modules
-        ]
-    except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
-        return []
-
-
 # In the order that transformers tries them, unless the configuration's transformers_weights names a file.
 _WEIGHTS = (SAFETENSORS, SAFETENSORS_INDEX, "pytorch_model.bin", "pytorch_model.bin.index.json")
 _MOUNT = "/mnt/models/"
 _MAX_INDEXED_TENSORS = 50_000
 
 
-def check_pretrained(editor: LayoutEditor, report: LoadReport, directory: str = "") -> None:
+class Transformers(Server):
+    def check(self, editor: LayoutEditor, report: LoadReport) -> None:
+        check_pretrained(editor, report, "")
+
+    def arrange(self, editor: LayoutEditor) -> None:
+        weights.lift_model(editor)
+        present = [name for name in _WEIGHTS if name in editor.files]
+        if len(present) > 1 and is_unused_index(editor, present[0]):
+            editor.drop(present[:1], f"the patterns leave out its shards, and it hides {present[1]}")
+        make_weights_reachable(editor)
+
+
+def check_pretrained(editor: LayoutEditor, report: LoadReport, directory: str) -> None:
     names = editor.files_in(directory)
     if ADAPTER_CONFIG in names and CONFIG not in names:
         _check_adapter(editor, report, directory)
@@ -119,14 +77,6 @@ def check_model(editor: LayoutEditor, report: LoadReport, directory: str) -> dic
     if config is not None:
         weights.pass_over_the_rest(editor, report, directory)
     return config
-
-
-def arrange(editor: LayoutEditor) -> None:
-    weights.lift_model(editor)
-    present = [name for name in _WEIGHTS if name in editor.files]
-    if len(present) > 1 and is_unused_index(editor, present[0]):
-        editor.drop(present[:1], f"the patterns leave out its shards, and it hides {present[1]}")
-    make_weights_reachable(editor)
 
 
 def make_weights_reachable(editor: LayoutEditor, *, may_rename: bool = True) -> None:
@@ -218,4 +168,52 @@ def _check_adapter(editor: LayoutEditor, report: LoadReport, directory: str) -> 
     weights.pass_over_the_rest(editor, report, directory)
 
 
-check = check_pretrained
+def check_sentence_modules(editor: LayoutEditor, report: LoadReport, directory: str) -> None:
+    if (path := join(directory, "modules.json")) not in editor.files:
+        if join(directory, "1_Pooling/config.json") in editor.files:
+            message = "there is a 1_Pooling/ and no modules.json, so the model's own pooling will not be used"
+            add_finding = report.error if editor.settings.server else report.warn
+            add_finding("missing-file", message, "upload all that the model's save method wrote.")
+        return
+    report.opens(path, "json")
+    for name in _SENTENCE_SETTINGS:
+        open_json(editor, report, join(directory, name))
+    for kind, step in _steps(editor, directory):
+        if kind not in ("Pooling", "Dense", "Normalize"):
+            continue
+        settings = join(step, "config.json")
+        if settings not in editor.files and kind != "Normalize":
+            report_dangling(report, path, settings)
+        open_json(editor, report, settings)
+        if kind == "Dense":
+            names = (join(step, name) for name in ("model.safetensors", "pytorch_model.bin"))
+            if weights := next((name for name in names if name in editor.files), None):
+                open_weights(editor, report, weights)
+            else:
+                report_dangling(report, path, f"weights in {step}")
+
+
+def check_sentence_modules_leniently(editor: LayoutEditor, report: LoadReport, directory: str) -> None:
+    """For vLLM, which passes over a step that is missing or damaged, and then gives other embeddings."""
+    for finding in check_server(editor, partial(check_sentence_modules, directory=directory)).findings:
+        # It can do without the files of settings beside modules.json.
+        is_step = finding.path not in [join(directory, name) for name in _SENTENCE_SETTINGS]
+        is_fatal = editor.settings.server and is_step and finding.code in DAMAGE
+        is_waived = finding.severity == "error" and not is_fatal
+        report.findings.append(replace(finding, severity="warning") if is_waived else finding)
+
+
+def _has_no_encoder_at_top(editor: LayoutEditor, directory: str) -> bool:
+    steps = _steps(editor, directory)
+    return bool(steps) and ("Transformer", directory) not in steps
+
+
+def _steps(editor: LayoutEditor, directory: str) -> list[tuple[str, str]]:
+    """The class and the directory of each step. None are given if the file is not a list of steps."""
+    try:
+        modules = json.loads(editor.config(join(directory, "modules.json")) or b"[]")[:_MAX_MODULES]
+        return [
+            (step["type"].rpartition(".")[2], join(directory, step["path"].strip("./"))) for step in modules
+        ]
+    except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
+        return []

@@ -1,13 +1,19 @@
 """vLLM with its default load format. It chooses weights by suffix, where transformers chooses by name."""
 
+import secrets
+from collections.abc import Callable, Collection, Iterable
 from fnmatch import fnmatchcase
 
+from initializer.core.layout import Layout
+from initializer.core.manifest import Manifest
 from initializer.layout.editor import LayoutEditor
-from initializer.layout.names import listed, name_of
+from initializer.layout.names import directory_of, listed, name_of
 from initializer.layout.report import LoadReport
 from initializer.layout.weights import is_stale_index, series_of
+from initializer.servers.base import ReloadRequest, ReloadRequests, Server
 from initializer.servers.huggingface import transformers, weights
 from initializer.servers.huggingface.config import (
+    ADAPTER_CONFIG,
     CONFIG,
     check_config,
     check_preprocessors,
@@ -16,49 +22,95 @@ from initializer.servers.huggingface.config import (
 )
 from initializer.servers.huggingface.weights import SAFETENSORS_INDEX
 
+_RANDOM_PATH_BITS = 32
 _MISTRAL_WEIGHTS = "consolidated*.safetensors"
 _MISTRAL_INDEX = "consolidated.safetensors.index.json"
 
 
-def check(editor: LayoutEditor, report: LoadReport) -> None:
-    names = editor.files_in("")
-    is_mistral = bool(_mistral_weights(editor))
-    if _check_gguf(report, names):
-        return
-    if is_mistral and "params.json" in names:
-        config = open_json(editor, report, "params.json")
-    elif CONFIG in names:
-        config = check_config(editor, report, "", imports_model=False)
-    else:
-        report_no_config(editor, report, "")
-        return
-    _open_weights(editor, report, is_mistral=is_mistral)
-    if config is not None:
-        weights.pass_over_the_rest(editor, report, "")
-    if is_mistral:
-        # Older releases, such as 0.11, take no notice of Mistral's format and open the other weights.
-        report.passed_over -= {*_matching(names, "*.safetensors"), SAFETENSORS_INDEX}
-    if is_mistral and (
-        own := [name for name in names if name == "tekken.json" or "tokenizer.model.v" in name]
-    ):
-        report.opens(own[0])
-    else:
-        text_only = bool(editor.tree.discovered and editor.tree.discovered.text_only)
-        check_preprocessors(editor, report, "", config or {}, text_only=text_only)
-    transformers.check_sentence_modules_leniently(editor, report, "")
+class _AdapterRequests(ReloadRequests):
+    """vLLM's API for LoRA adapters, which are all that it can reload."""
+
+    unchanged_warning = "no adapter has changed, and vLLM reloads nothing else without a restart"
+
+    def model_directories(self, manifest: Manifest, default_name: str) -> dict[str, str]:
+        configs = (file.path for file in manifest.files if name_of(file.path) == ADAPTER_CONFIG)
+        return {name_of(directory) or default_name: directory for directory in map(directory_of, configs)}
+
+    def load(self, name: str, directory: str) -> ReloadRequest:
+        """Send a new spelling of the directory's path each time, with a random run of `/.` and `//` appended.
+
+        vLLM keys its prefix cache by an adapter's name and the text of its path, so a reload from the same
+        text would reuse blocks that the old weights computed. The run is not derived from the weights:
+        requests that span a reload fill the old key with the new weights' blocks, which a rollback would find.
+        """
+        path = directory + "".join(secrets.choice(("/.", "//")) for _ in range(_RANDOM_PATH_BITS))
+        body = {"lora_name": name, "lora_path": path, "load_inplace": True}
+        return ReloadRequest("/v1/load_lora_adapter", body)
+
+    def unload(self, name: str) -> ReloadRequest:
+        return ReloadRequest("/v1/unload_lora_adapter", {"lora_name": name})
+
+    def loaded_models(self, get_json: Callable[[str], object]) -> Collection[object] | None:
+        match get_json("/v1/models"):
+            case {"data": list(cards)}:
+                return [card.get("id") for card in cards if isinstance(card, dict)]
+        return None
 
 
-def arrange(editor: LayoutEditor) -> None:
-    weights.lift_model(editor)
-    names = editor.files_in("")
-    mistral = _mistral_weights(editor)
-    if all("/" in path for path in mistral) and CONFIG in names and _matching(names, "*.safetensors"):
-        editor.drop(
-            filter(editor.may_move, mistral), "vLLM would look for weights of this name in the top directory"
-        )
-    whole = _matching(names, "*.safetensors")
-    if len(whole) == 1 and not series_of(whole) and is_stale_index(editor, SAFETENSORS_INDEX):
-        editor.drop([SAFETENSORS_INDEX], f"none of its shards is there, and it hides {whole[0]} from vLLM")
+class Vllm(Server):
+    reload_requests = _AdapterRequests()
+
+    def check(self, editor: LayoutEditor, report: LoadReport) -> None:
+        names = editor.files_in("")
+        is_mistral = bool(_mistral_weights(editor))
+        if _check_gguf(report, names):
+            return
+        if is_mistral and "params.json" in names:
+            config = open_json(editor, report, "params.json")
+        elif CONFIG in names:
+            config = check_config(editor, report, "", imports_model=False)
+        else:
+            report_no_config(editor, report, "")
+            return
+        _open_weights(editor, report, is_mistral=is_mistral)
+        if config is not None:
+            weights.pass_over_the_rest(editor, report, "")
+        if is_mistral:
+            # Older releases, such as 0.11, take no notice of Mistral's format and open the other weights.
+            report.ignored -= {*_matching(names, "*.safetensors"), SAFETENSORS_INDEX}
+        if is_mistral and (
+            own := [name for name in names if name == "tekken.json" or "tokenizer.model.v" in name]
+        ):
+            report.opens(own[0])
+        else:
+            text_only = bool(editor.tree.discovered and editor.tree.discovered.text_only)
+            check_preprocessors(editor, report, "", config or {}, text_only=text_only)
+        transformers.check_sentence_modules_leniently(editor, report, "")
+
+    def arrange(self, editor: LayoutEditor) -> None:
+        weights.lift_model(editor)
+        names = editor.files_in("")
+        mistral = _mistral_weights(editor)
+        if all("/" in path for path in mistral) and CONFIG in names and _matching(names, "*.safetensors"):
+            editor.drop(
+                filter(editor.may_move, mistral),
+                "vLLM would look for weights of this name in the top directory",
+            )
+        whole = _matching(names, "*.safetensors")
+        if len(whole) == 1 and not series_of(whole) and is_stale_index(editor, SAFETENSORS_INDEX):
+            editor.drop(
+                [SAFETENSORS_INDEX], f"none of its shards is there, and it hides {whole[0]} from vLLM"
+            )
+
+    def takes_as_adapters(self, files: Collection[str]) -> bool:
+        return CONFIG not in files and any(name_of(path) == ADAPTER_CONFIG for path in files)
+
+    def competing_files(self, others: Iterable[str], ours: Collection[str], layout: Layout) -> Iterable[str]:
+        if not any(path.startswith(("model", "pytorch_model")) for path in ours):
+            return ()
+        # vLLM prefers Mistral's format. Otherwise it loads every safetensors file, unless an index names some.
+        pattern = _MISTRAL_WEIGHTS if SAFETENSORS_INDEX in ours else "*.safetensors"
+        return _matching([path for path in others if "/" not in path], pattern)
 
 
 def _mistral_weights(editor: LayoutEditor) -> list[str]:

@@ -57,10 +57,10 @@ def report_no_weights(editor: LayoutEditor, report: LoadReport, directory: str, 
 def pass_over_the_rest(editor: LayoutEditor, report: LoadReport, directory: str) -> None:
     for name in editor.files_in(directory):
         if _OTHER_WEIGHTS.fullmatch(name):
-            report.passes_over(join(directory, name))
+            report.ignores(join(directory, name))
     for name in editor.directories_in(directory):
         if _OTHER_DIRECTORIES.fullmatch(name):
-            report.passes_over(join(directory, name))
+            report.ignores(join(directory, name))
 
 
 def lift_model(editor: LayoutEditor) -> None:

@@ -13,24 +13,101 @@ from typing import Any
 
 from initializer.core.layout import Model
 from initializer.core.paths import join
+from initializer.core.settings import Settings
 from initializer.layout import arrange as arranging
 from initializer.layout.editor import LayoutEditor
 from initializer.layout.names import directory_of, listed, name_of
+from initializer.layout.recognition import Recognised
 from initializer.layout.report import LoadReport, check_server, report_dangling
+from initializer.servers.base import ReloadRequests, Server
 from initializer.servers.mlserver import runtimes
 from initializer.servers.mlserver.runtimes import (
     AUTO,
     FILE_RUNTIMES,
     HUGGING_FACE,
     MLFLOW,
+    SETTINGS_FILE,
     configured_runtime,
 )
 
-# MERGED: MLServer's model-settings.json.
-
-SETTINGS_FILE = "model-settings.json"
 # Where KServe and Seldon mount DEST.
 _MOUNT = "/mnt/models"
+_MAX_OPENED = 64
+
+
+class MLServer(Server):
+    reload_requests = ReloadRequests()
+
+    def check(self, editor: LayoutEditor, report: LoadReport) -> None:
+        paths = _settings_paths(editor)
+        report.brings_libraries = "environment.tar.gz" in editor.files
+        if "settings.json" in editor.files:
+            report.opens("settings.json", "json")
+        if not paths:
+            if SETTINGS_FILE not in editor.tree.foreign:
+                runtimes.check_default_model(editor, report)
+            return
+        parsed = check_server(editor, partial(_parse_settings, paths=paths))
+        if len({error.path for error in parsed.errors}) == len(paths) and _falls_back(editor, parsed):
+            fix = "correct the file. Until then MLServer ignores it, and goes by its variables."
+            report.findings += (replace(error, severity="warning", fix=fix) for error in parsed.errors)
+            runtimes.check_default_model(editor, report)
+            return
+        report.findings += parsed.findings
+        report.opened |= parsed.opened
+        for model in _valid_settings(editor):
+            _check_model(editor, report, model)
+        if len(paths) > 1:
+            report.file = None
+        _warn_of_unserved(editor, report, paths)
+
+    def arrange(self, editor: LayoutEditor) -> None:
+        if not _settings_paths(editor):
+            runtimes.arrange_default_model(editor)
+            return
+        # It finds models at any depth, but its own settings.json only at the top.
+        top = editor.directories_in("")
+        if len(top) == 1 and not editor.files_in("") and f"{top[0]}/settings.json" in editor.files:
+            arranging.lift(editor, top, "directories")
+        moves: dict[str, str] = {}
+        edits, logged = {}, []
+        for model in _valid_settings(editor):
+            moves |= _rename_for(editor, model)
+            if changes := _corrected_parameters(editor, model):
+                edits[model.path] = model.with_parameters(**changes)
+            if _runtime_of(editor, model) == MLFLOW and (directory := _target(model)) is not None:
+                logged.append(directory)
+        runtimes.mend_mlflow(editor, logged)
+        editor.move(moves, "the runtime opens this name")
+        editor.write(edits, "MLServer needs a quoted version, and / between directories")
+
+    def apply_options(self, editor: LayoutEditor) -> None:
+        if _settings_paths(editor):
+            edits = {
+                m.path: m.with_parameters(uri=".") for m in _valid_settings(editor) if _needs_uri(editor, m)
+            }
+            editor.write(edits, "with no uri, MLSERVER_MODEL_URI would point this model at the top directory")
+            return
+        configured, name = editor.settings.mlserver_runtime, editor.settings.model_name
+        if SETTINGS_FILE in editor.tree.foreign or configured not in (None, AUTO):
+            return
+        # With no name here, the one that KServe or Seldon puts in MLSERVER_MODEL_NAME holds.
+        document: dict[str, object] = {"name": name} if name else {}
+        runtime, answer = runtimes.guess_runtime(editor)
+        if configured == AUTO and runtime and not answer.errors:
+            document |= {
+                "implementation": runtime,
+                "parameters": {"uri": f"./{answer.file}" if answer.file else "."},
+            }
+        if document:
+            editor.write({SETTINGS_FILE: _encode_settings(document)}, "describes the model to MLServer")
+
+    def claims(self, found: Recognised) -> bool:
+        # A Triton repository may carry MLServer's settings too.
+        return found.format != "triton"
+
+    def is_configured_by_us(self, settings: Settings) -> bool:
+        return settings.mlserver_runtime == AUTO
 
 
 @dataclass(frozen=True)
@@ -101,74 +178,6 @@ def _valid_settings(editor: LayoutEditor) -> list[ModelSettings]:
             continue
         found += [settings] if settings else []
     return found
-
-
-_MAX_OPENED = 64
-
-
-def check(editor: LayoutEditor, report: LoadReport) -> None:
-    paths = _settings_paths(editor)
-    report.brings_libraries = "environment.tar.gz" in editor.files
-    if "settings.json" in editor.files:
-        report.opens("settings.json", "json")
-    if not paths:
-        if SETTINGS_FILE not in editor.tree.foreign:
-            runtimes.check_default_model(editor, report)
-        return
-    parsed = check_server(editor, partial(_parse_settings, paths=paths))
-    if len({error.path for error in parsed.errors}) == len(paths) and _falls_back(editor, parsed):
-        fix = "correct the file. Until then MLServer ignores it, and goes by its variables."
-        report.findings += (replace(error, severity="warning", fix=fix) for error in parsed.errors)
-        runtimes.check_default_model(editor, report)
-        return
-    report.findings += parsed.findings
-    report.opened |= parsed.opened
-    for model in _valid_settings(editor):
-        _check_model(editor, report, model)
-    if len(paths) > 1:
-        report.file = None
-    _warn_of_unserved(editor, report, paths)
-
-
-def arrange(editor: LayoutEditor) -> None:
-    if not _settings_paths(editor):
-        runtimes.arrange_default_model(editor)
-        return
-    # It finds models at any depth, but its own settings.json only at the top.
-    top = editor.directories_in("")
-    if len(top) == 1 and not editor.files_in("") and f"{top[0]}/settings.json" in editor.files:
-        arranging.lift(editor, top, "directories")
-    moves: dict[str, str] = {}
-    edits, logged = {}, []
-    for model in _valid_settings(editor):
-        moves |= _rename_for(editor, model)
-        if changes := _corrected_parameters(editor, model):
-            edits[model.path] = model.with_parameters(**changes)
-        if _runtime_of(editor, model) == MLFLOW and (directory := _target(model)) is not None:
-            logged.append(directory)
-    runtimes.mend_mlflow(editor, logged)
-    editor.move(moves, "the runtime opens this name")
-    editor.write(edits, "MLServer needs a quoted version, and / between directories")
-
-
-def complete(editor: LayoutEditor) -> None:
-    if _settings_paths(editor):
-        edits = {m.path: m.with_parameters(uri=".") for m in _valid_settings(editor) if _needs_uri(editor, m)}
-        editor.write(edits, "with no uri, MLSERVER_MODEL_URI would point this model at the top directory")
-        return
-    configured, name = editor.settings.mlserver_runtime, editor.settings.model_name
-    if SETTINGS_FILE in editor.tree.foreign or configured not in (None, AUTO):
-        return
-    # With no name here, the one that KServe or Seldon puts in MLSERVER_MODEL_NAME holds.
-    document: dict[str, object] = {"name": name} if name else {}
-    runtime, answer = runtimes.guess_runtime(editor)
-    if configured == AUTO and runtime and not answer.errors:
-        document |= {
-            "implementation": runtime,
-            "parameters": {"uri": f"./{answer.file}" if answer.file else "."},
-        }
-    if document:
-        editor.write({SETTINGS_FILE: _encode_settings(document)}, "describes the model to MLServer")
 
 
 def _runtime_of(editor: LayoutEditor, model: ModelSettings) -> str | None:
@@ -279,4 +288,4 @@ def _rename_for(editor: LayoutEditor, model: ModelSettings) -> dict[str, str]:
     file = arranging.only([file for file in files if editor.format_of(file) == runtime.format], "model files")
     if not file or arranging.likelier_model(editor, file):
         return {}
-    return {file: join(directory, runtime.name_for(editor, file))}
+    return {file: join(directory, arranging.loadable_name(editor, file, runtime.format, runtime.names))}

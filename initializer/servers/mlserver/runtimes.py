@@ -5,25 +5,22 @@ from typing import NamedTuple
 
 from initializer.core.paths import join
 from initializer.layout import arrange as arranging
-from initializer.layout.arrange import booster_name, likelier_model
+from initializer.layout.arrange import likelier_model
 from initializer.layout.editor import LayoutEditor
 from initializer.layout.names import directory_of, name_of
 from initializer.layout.report import LoadReport, check_server, open_first
-from initializer.servers import mlserver
 
+SETTINGS_FILE = "model-settings.json"
 MLFLOW = "mlserver_mlflow.MLflowRuntime"
 HUGGING_FACE = "mlserver_huggingface.HuggingFaceRuntime"
+# The value of --mlserver-runtime for a server that has no such variables.
+AUTO = "auto"
 
 
 class FileRuntime(NamedTuple):
     format: str
     # The names that it tries in a directory, in order.
     names: tuple[str, ...]
-
-    def name_for(self, editor: LayoutEditor, path: str) -> str:
-        if name_of(path) in self.names:
-            return name_of(path)
-        return booster_name(editor, path) if self.format == "xgboost" else self.names[0]
 
 
 FILE_RUNTIMES = {
@@ -61,7 +58,7 @@ def follow(editor: LayoutEditor, report: LoadReport, runtime: str, target: str) 
     elif runtime == MLFLOW:
         from initializer.servers import mlflow
 
-        mlflow.check(editor, report, target)
+        mlflow.check_directory(editor, report, target)
     elif runtime == HUGGING_FACE and join(target, "config.json") in editor.files:
         from initializer.servers.huggingface import transformers
 
@@ -90,13 +87,7 @@ def mend_mlflow(editor: LayoutEditor, directories: list[str]) -> None:
     if directories:
         from initializer.servers import mlflow
 
-        mlflow.mend_paths(editor, directories)
-
-
-# MERGED: The one model that MLServer's variables describe, which it loads when it finds no settings file.
-
-# The value of --mlserver-runtime for a server that has no such variables.
-AUTO = "auto"
+        mlflow.repair_windows_paths(editor, directories)
 
 
 def configured_runtime(editor: LayoutEditor) -> str | None:
@@ -126,9 +117,7 @@ def check_default_model(editor: LayoutEditor, report: LoadReport) -> None:
     if not runtime:
         is_ours_to_choose = editor.settings.mlserver_runtime == AUTO
         add_finding = report.error if is_ours_to_choose else report.note
-        message = (
-            f"there is no {mlserver.SETTINGS_FILE}, and no model that one of MLServer's own runtimes reads"
-        )
+        message = f"there is no {SETTINGS_FILE}, and no model that one of MLServer's own runtimes reads"
         add_finding(
             "unknown-format",
             message,
@@ -156,4 +145,4 @@ def arrange_default_model(editor: LayoutEditor) -> None:
         file := arranging.lift_model_file(editor, *(c.format for c in candidates), names=names)
     ):
         runtime = next((c for c in candidates if c.format == editor.format_of(file)), candidates[0])
-        arranging.rename(editor, file, runtime.name_for(editor, file))
+        arranging.rename(editor, file, arranging.loadable_name(editor, file, runtime.format, runtime.names))

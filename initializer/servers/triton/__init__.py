@@ -2,12 +2,16 @@
 
 import re
 
+from initializer.core.errors import BadConfig
 from initializer.core.paths import join
-from initializer.layout.arrange import lift, model_name, only
+from initializer.core.settings import Settings
+from initializer.layout.arrange import MODEL_NAME, lift, model_name, only
 from initializer.layout.editor import CannotArrange, LayoutEditor
 from initializer.layout.names import SAVED_MODEL, TRITON_FILES, directory_of, is_number, name_of, suffix_of
 from initializer.layout.recognition import saved_model_bases, triton_models
-from initializer.servers import MODEL_NAME
+from initializer.layout.report import LoadReport
+from initializer.servers import registry
+from initializer.servers.base import ReloadRequests, Server
 from initializer.servers.triton.config import VersionPolicy, with_policy
 from initializer.servers.triton.model import (
     CONFIG,
@@ -16,8 +20,7 @@ from initializer.servers.triton.model import (
     is_mounted_model,
     models_of,
 )
-from initializer.servers.triton.repository import check as check
-from initializer.servers.triton.repository import is_repository
+from initializer.servers.triton.repository import check_repository, is_repository
 
 _FILES_BY_FORMAT = {"onnx": "model.onnx", "tensorrt": "model.plan", "torchscript": "model.pt"}
 # A lone .py may be a helper, and an OpenVINO .xml finds its weights by its own name.
@@ -26,41 +29,57 @@ _BACKENDS_PATH = "the backend opens this path"
 _NEEDS_A_REPOSITORY = "Triton needs NAME/VERSION/ around a model"
 
 
-def arrange(editor: LayoutEditor) -> None:
-    if not triton_models(editor):
-        _name_numbered_files(editor)
-    if not (found := triton_models(editor)):
-        _wrap_bare_model(editor)
-    elif found != [""]:
-        if not is_repository(editor):
-            lift(editor, map(directory_of, found), "model repositories")
-        _name_wrapper_as_configured(editor)
-    elif not is_mounted_model(editor):
-        editor.move_directory("", _name_of_sole_model(editor), "Triton needs a repository around a model")
-    moves: dict[str, str] = {}
-    for model in models_of(editor):
-        moves |= _name_model_files(editor, model) if model.versions else _give_a_version(editor, model)
-    editor.move(moves, _BACKENDS_PATH)
+class Triton(Server):
+    reload_requests = ReloadRequests()
+    # Each target may be a repository of its own, or one model inside the repository.
+    target_format = "triton"
 
+    def check(self, editor: LayoutEditor, report: LoadReport) -> None:
+        check_repository(editor, report)
 
-def complete(editor: LayoutEditor) -> None:
-    """Add the empty version directories that an object store cannot hold, and set --version-policy."""
-    if is_repository(editor):
-        _make_version_directories(editor, for_every_ensemble=True)
-        _set_policy(editor)
+    def arrange(self, editor: LayoutEditor) -> None:
+        if not triton_models(editor):
+            _name_numbered_files(editor)
+        if not (found := triton_models(editor)):
+            _wrap_bare_model(editor)
+        elif found != [""]:
+            if not is_repository(editor):
+                lift(editor, map(directory_of, found), "model repositories")
+            _name_wrapper_as_configured(editor)
+        elif not is_mounted_model(editor):
+            editor.move_directory("", _name_of_sole_model(editor), "Triton needs a repository around a model")
+        moves: dict[str, str] = {}
+        for model in models_of(editor):
+            moves |= _name_model_files(editor, model) if model.versions else _give_a_version(editor, model)
+        editor.move(moves, _BACKENDS_PATH)
 
+    def check_options(self, settings: Settings) -> None:
+        VersionPolicy.parse(settings.version_policy or "")
+        if settings.server and not isinstance(registry.load(settings.server), Triton):
+            raise BadConfig(
+                f"--version-policy (STORAGE_VERSION_POLICY) is for Triton, not for {settings.server}",
+                "remove one of the two.",
+            )
 
-def complete_in_place(editor: LayoutEditor) -> None:
-    """With no server named: keep the source's empty version directories, and set a policy if asked."""
-    if is_repository(editor):
-        _make_version_directories(editor, for_every_ensemble=False)
-        _set_policy(editor)
-    elif editor.settings.version_policy:
-        raise CannotArrange(
-            "no-model",
-            "--version-policy is set, and the files are not a Triton repository",
-            "set --server triton to have them arranged as one, or remove the option.",
-        )
+    def apply_options(self, editor: LayoutEditor) -> None:
+        """Add the empty version directories that an object store cannot hold, and set --version-policy."""
+        if is_repository(editor):
+            _make_version_directories(editor, for_every_ensemble=True)
+            _set_policy(editor)
+
+    def apply_options_in_place(self, editor: LayoutEditor) -> None:
+        """With no server named: keep the source's empty version directories, and set a policy if asked."""
+        if not (editor.declared_directories or editor.settings.version_policy):
+            return
+        if is_repository(editor):
+            _make_version_directories(editor, for_every_ensemble=False)
+            _set_policy(editor)
+        elif editor.settings.version_policy:
+            raise CannotArrange(
+                "no-model",
+                "--version-policy is set, and the files are not a Triton repository",
+                "set --server triton to have them arranged as one, or remove the option.",
+            )
 
 
 def _configured_name(editor: LayoutEditor, directory: str) -> str | None:

@@ -269,4 +269,4 @@ def pass_over_unserved(editor: LayoutEditor, report: LoadReport, model: TritonMo
     served = set(model.served)
     for version, directory in model.versions.items():
         if version not in served and str(version) not in mentioned:
-            report.passes_over(directory)
+            report.ignores(directory)

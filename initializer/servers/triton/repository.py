@@ -110,7 +110,7 @@ def _described(tensor: Tensor) -> str:
     return f"{tensor.data_type} [{listed(tensor.dims)}]"
 
 
-def check(editor: LayoutEditor, report: LoadReport) -> None:
+def check_repository(editor: LayoutEditor, report: LoadReport) -> None:
     if not is_repository(editor):
         _report_no_repository(editor, report)
         return
