@@ -15,9 +15,9 @@ from initializer.core.errors import InitializerError
 from initializer.core.urls import Url
 from initializer.sources import rest
 from initializer.sources.git import lfs, pack
-from initializer.sources.oci import layers
+from initializer.sources.oci import image
 from initializer.sources.oci.credentials import find_credential
-from initializer.sources.oci.reference import Reference, parse_reference
+from initializer.sources.oci.image import Reference, parse_reference
 from tests.support import git_server, hubs, webhdfs
 from tests.support.command import tree
 from tests.support.kubeflow import KubeflowRegistry
@@ -175,9 +175,9 @@ def test_one_spoiled_value_in_an_image_manifest(position: int, value: object) ->
     document = spoiled({"layers": [part], "config": {"size": 2}, "manifests": index}, position, value)
 
     with contextlib.suppress(InitializerError):
-        manifest = rest.parsed(layers.ImageManifest, document, "it", "")
-        assert [entry.size for entry in layers.entries(manifest, "it")] == [1]
-        assert layers.choose_platform(manifest.manifests or [], "it") == f"sha256:{'0' * 64}"
+        manifest = rest.parsed(image.ImageManifest, document, "it", "")
+        assert [entry.size for entry in image.entries(manifest, "it")] == [1]
+        assert image.choose_platform(manifest.manifests or [], "it") == f"sha256:{'0' * 64}"
 
 
 @seeded

@@ -16,8 +16,8 @@ from initializer.http.redirects import RedirectCache
 from initializer.http.response import Response, pinned_body, range_header
 from initializer.sources import rest
 from initializer.sources.credentials import Credential, credential_in
-from initializer.sources.git.config import parse_config
 from initializer.sources.git.remote import GitRemote
+from initializer.sources.git.tree import parse_config
 
 MAX_POINTER = 1024
 

@@ -1,14 +1,26 @@
 """One fetched commit of one repository, which may be the URI's own or a submodule."""
 
 import contextlib
-from dataclasses import dataclass
+import posixpath
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from functools import partial
+from urllib.parse import urlsplit
 
+from initializer.core.errors import BadConfig, InitializerError, NotFound, Unavailable, UnsafeContent
+from initializer.core.filters import path_filter
+from initializer.core.log import log, parse_user_url
+from initializer.core.retry import Retry
+from initializer.core.settings import Settings
+from initializer.core.urls import Url
+from initializer.http.origin import Origin, origin_of
 from initializer.sources.base import Context
+from initializer.sources.git import model_files
 from initializer.sources.git.lfs import LfsStore
-from initializer.sources.git.objects import Objects
-from initializer.sources.git.pack import PackReader
+from initializer.sources.git.pack import Objects, PackReader
 from initializer.sources.git.remote import GitRemote
-from initializer.sources.git.tree import Checkout
+from initializer.sources.git.tree import Checkout, Node, parse_config
 
 # Smaller blobs come with the listing. A request of its own is worth it for each larger one: it
 # runs beside others, and is not made at all for a file that is filtered out or already on disk.
@@ -39,3 +51,198 @@ class Repository:
 
     def close(self) -> None:
         self.checkout.objects.close()
+
+
+# MERGED: Adds the submodules that belong to a model, and leaves out those that hold only code or documents.
+#
+# KServe's clone leaves every submodule empty, so a repository may name one that the pod cannot reach and never
+# needed. A submodule that cannot be fetched is therefore an error only if the model shows that it needs it.
+
+Nodes = dict[str, Node | None]
+
+_MAX_SUBMODULES = 100
+_MAX_GITMODULES = 2**20
+# For a submodule on another host that nothing is known to need. An egress policy may block it for good.
+_OPTIONAL_RETRY_SECONDS = 3.0
+_SSH = re.compile(
+    r"(?:(?:git\+)?ssh|git)://(?:[^/@]*@)?([\w.-]+)(?::\d+)?/(.+)|(?:[\w.-]+@)?([\w.-]+):(?!//)(.+)"
+)
+
+
+@dataclass
+class _Submodule:
+    parent: Repository
+    commit: str
+    # Where it is in the model, and the links that lead into it.
+    paths: list[str] = field(default_factory=list)
+    # Why the model needs it, if the model says so.
+    reason: str | None = None
+    # Where it is in its parent.
+    own_paths: list[str] = field(default_factory=list)
+
+    @property
+    def name(self) -> str:
+        return next((path for path in self.paths if path.endswith(tuple(self.own_paths))), self.paths[0])
+
+
+def add_submodules(context: Context, repositories: list[Repository], nodes: Nodes) -> Nodes:
+    """Return the first repository's nodes with those of the submodules that are taken, and append these."""
+    fetcher = _Fetcher(context, repositories[0].remote)
+    seen: set[Node] = set()
+    failures: list[tuple[_Submodule, InitializerError]] = []
+    while waiting := _new_submodules(nodes, repositories, seen):
+        has_model = _has_model(_files(nodes))
+        for node, submodule in waiting.items():
+            if all(
+                _is_filtered_out(p, context.settings, is_link=p != submodule.name) for p in submodule.paths
+            ):
+                continue
+            needed = bool(submodule.reason) or not (
+                has_model or model_files.is_named_for_code(submodule.name)
+            )
+            try:
+                found, paths = fetcher.fetch(submodule, needed=needed)
+            except InitializerError as error:
+                # An outage of the repository's own server must not change which files land.
+                if submodule.reason or (isinstance(error, Unavailable) and fetcher.at_own_server):
+                    raise _refusal(submodule, error) from None
+                failures.append((submodule, error))
+                continue
+            if submodule.reason or _belongs(paths, has_model=has_model):
+                log.info("taking the submodule %s from %s", submodule.name, found.remote.url)
+                repositories.append(found)
+                node.owner.submodules[node.object_id] = found.checkout
+            else:
+                log.info("leaving out the submodule %s, which is no part of the model", submodule.name)
+                found.close()
+        nodes = dict(repositories[0].checkout.files())
+    files = _files(nodes)
+    has_model, has_weights = _has_model(files), any(map(model_files.is_weights, files))
+    for submodule, failure in failures:
+        lacks = not has_weights if model_files.is_named_for_weights(submodule.name) else not has_model
+        if lacks and not model_files.is_named_for_code(submodule.name):
+            submodule.reason = "the repository has no weights outside it"
+            raise _refusal(submodule, failure)
+        log.warning(
+            "leaving out the submodule %s, which the model does not name: %s", submodule.name, failure.cause
+        )
+    return nodes
+
+
+def _files(nodes: Nodes) -> dict[str, Node]:
+    return {path: node for path, node in nodes.items() if node and not node.is_submodule}
+
+
+def _has_model(files: Mapping[str, Node]) -> bool:
+    return model_files.may_hold_model(files) or model_files.is_code_model(files)
+
+
+def _belongs(nodes: Mapping[str, Node], *, has_model: bool) -> bool:
+    if model_files.is_model_directory(nodes):
+        return True
+    return not has_model and (
+        model_files.may_hold_model(nodes) or any(n.is_submodule for n in nodes.values())
+    )
+
+
+def _new_submodules(nodes: Nodes, repositories: list[Repository], seen: set[Node]) -> dict[Node, _Submodule]:
+    found: dict[Node, _Submodule] = {}
+    parents = {repository.checkout: repository for repository in repositories}
+    for path, node in sorted(nodes.items()):
+        if node and node.is_submodule and node not in seen:
+            found.setdefault(node, _Submodule(parents[node.owner], node.object_id.hex())).paths.append(path)
+    seen.update(found)
+    if len(seen) > _MAX_SUBMODULES:
+        raise UnsafeContent(
+            f"the repository has over {_MAX_SUBMODULES} submodules",
+            "keep the model in a repository of its own.",
+        )
+    for owner in {node.owner for node in found}:
+        for path, node in owner.as_committed().items():
+            if node in found:
+                found[node].own_paths.append(path)
+    references = model_files.References(_files(nodes))
+    for submodule in found.values():
+        reasons = (references.reason_to_need(p, is_link=p != submodule.name) for p in submodule.paths)
+        submodule.reason = next(filter(None, reasons), None)
+    return found
+
+
+def _is_filtered_out(path: str, settings: Settings, *, is_link: bool) -> bool:
+    """Whether the patterns exclude `path` and whatever lies below it."""
+    is_kept = path_filter(replace(settings, allow_patterns=()))
+    if not is_kept(f"{path}/\0") or (is_link and not is_kept(path)):
+        return True
+    starts = [re.split(r"[*?[]|(?<=/)$", pattern, maxsplit=1) for pattern in settings.allow_patterns]
+    return bool(starts) and not any(
+        start == path or start.startswith(f"{path}/") or (rest and f"{path}/".startswith(start))
+        for start, *rest in starts
+    )
+
+
+class _Fetcher:
+    def __init__(self, context: Context, root: GitRemote) -> None:
+        self._context, self._own = context, origin_of(root.url)
+        seconds = min(context.settings.retry_seconds, _OPTIONAL_RETRY_SECONDS)
+        self._briefly = Retry(replace(context.settings, retry_seconds=seconds))
+        self._down: dict[Origin, Unavailable] = {}
+        # Whether the last submodule was asked of the server that the URI names.
+        self.at_own_server = False
+
+    def fetch(self, submodule: _Submodule, *, needed: bool) -> tuple[Repository, dict[str, Node]]:
+        self.at_own_server = False
+        remote = GitRemote(self._context, _address(submodule), submodule.parent.remote)
+        origin = origin_of(remote.url)
+        self.at_own_server = origin == self._own
+        if origin in self._down and not submodule.reason:
+            raise self._down[origin]
+        retry = self._context.retry if needed or self.at_own_server else self._briefly
+        try:
+            found = retry(partial(Repository.fetch, self._context, remote, submodule.commit))
+        except Unavailable as error:
+            self._down[origin] = error
+            raise
+        try:
+            return found, found.checkout.as_committed()
+        except InitializerError:
+            found.close()
+            raise
+
+
+def _address(submodule: _Submodule) -> Url:
+    """The HTTP address for what .gitmodules gives. The commit's id fixes the content on any protocol."""
+    config, base = (
+        parse_config(submodule.parent.read(".gitmodules", _MAX_GITMODULES)),
+        submodule.parent.remote.url,
+    )
+    given = ""
+    for section in config.sections():
+        values = {
+            name.lower(): value.decode(errors="surrogateescape") for name, value in config.items(section)
+        }
+        if section[0].lower() == b"submodule" and values.get(b"path", "").strip("/") in submodule.own_paths:
+            given = values.get(b"url", "")
+    if not given:
+        raise NotFound(
+            ".gitmodules gives no address for it", "add it with `git submodule add`, or commit its files."
+        )
+    parts = urlsplit(base)
+    if given.startswith(("./", "../")):
+        return Url(f"{parts.scheme}://{parts.netloc}{posixpath.normpath(f'{parts.path}/{given}')}")
+    if given.lower().startswith(("http://", "https://")):
+        return parse_user_url(given)
+    if ssh := _SSH.fullmatch(given):
+        host, path = filter(None, ssh.groups())
+        root = f"{parts.scheme}://{parts.netloc}" if host.lower() == parts.hostname else f"https://{host}"
+        if not path.startswith(":"):  # Such as ext::COMMAND.
+            return Url(f"{root}/{path.lstrip('/')}")
+    raise BadConfig(".gitmodules gives it no address on a server", "give it an https:// address there.")
+
+
+def _refusal(submodule: _Submodule, error: InitializerError) -> InitializerError:
+    reason = f" ({submodule.reason})" if submodule.reason else ""
+    unneeded = f"If the model does not need it, add {submodule.name}/ to STORAGE_IGNORE_PATTERNS."
+    return type(error)(
+        f"cannot fetch the submodule {submodule.name}{reason}: {error.cause}",
+        f"{error.fix} {unneeded}".lstrip(),
+    )

@@ -61,7 +61,7 @@ class GitSource(Source):
         self._repositories = [root]
         nodes = dict(root.checkout.files())
         if any(node and node.is_submodule for node in nodes.values()):
-            from initializer.sources.git.submodules import add_submodules
+            from initializer.sources.git.repository import add_submodules
 
             nodes = add_submodules(self._context, self._repositories, nodes)
         files: dict[Checkout, list[Entry]] = {repository.checkout: [] for repository in self._repositories}

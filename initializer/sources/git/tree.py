@@ -1,18 +1,30 @@
 """The files of a commit, with each symbolic link replaced by what it points to."""
 
 import contextlib
+import io
 import stat
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from dulwich.config import ConfigFile
 from dulwich.errors import ObjectFormatException
 from dulwich.objects import Commit, ShaFile, Tag, parse_tree
 
 from initializer.core.errors import Corrupt, NotFound, UnsafeContent
 from initializer.core.paths import clean_path, join, too_many_files
 from initializer.core.settings import Settings
-from initializer.sources.git.objects import Objects
-from initializer.sources.git.pack import BLOB, COMMIT, TAG, TREE
+from initializer.sources.git.pack import BLOB, COMMIT, TAG, TREE, Objects
+
+# MERGED: Reads a file in git's configuration format that a repository holds.
+
+
+def parse_config(content: bytes) -> ConfigFile:
+    """Files that it includes are not read, and a malformed file is an empty one."""
+    try:
+        return ConfigFile.from_file(io.BytesIO(content), file_opener=lambda _: io.BytesIO())
+    except ValueError:
+        return ConfigFile()
+
 
 _MAX_TREE = 16 * 2**20
 _MAX_LINK = 4096

@@ -14,8 +14,7 @@ from initializer.core.types import Entry, Snapshot
 from initializer.core.urls import Url
 from initializer.sources import rest
 from initializer.sources.base import Body, Context, Source
-from initializer.sources.hdfs.client import Unsupported, WebHdfs
-from initializer.sources.hdfs.config import HdfsConfig
+from initializer.sources.hdfs.client import HdfsConfig, Unsupported, WebHdfs
 from initializer.sources.objectstore import ObjectStore, Page, pages
 
 # The client that KServe uses reads this as the newest entry of a directory, N levels down.

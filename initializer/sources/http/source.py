@@ -18,10 +18,9 @@ from initializer.http.tls import Tls
 from initializer.sources.base import Body, Context, Source
 from initializer.sources.credentials import host_headers
 from initializer.sources.dates import http_date
-from initializer.sources.http.body import CheckedBody
+from initializer.sources.http.body import CheckedBody, EndCheck
 from initializer.sources.http.checksums import checksum_in, digest_in_fragment, digest_of_range
 from initializer.sources.http.credentials import SIGNING_PARAMETER, HostCredentials
-from initializer.sources.http.ending import EndCheck
 
 _UNSTEADY_AFTER = 2
 

@@ -11,7 +11,7 @@ from initializer.core.environment import Environment
 from initializer.core.log import log, register_secret
 from initializer.sources import rest
 from initializer.sources.credentials import Credential
-from initializer.sources.oci.reference import Reference, canonical_host
+from initializer.sources.oci.image import Reference, canonical_host
 
 _KSERVE_CONFIG = "/mnt/oci-fetch-auth/config.json"
 _MAX_CONFIG = 2**22

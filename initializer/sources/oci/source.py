@@ -9,9 +9,9 @@ from initializer.core.urls import Url
 from initializer.http.response import pinned_body, range_header
 from initializer.sources import rest
 from initializer.sources.base import Body, Context, Source
-from initializer.sources.oci import layers
-from initializer.sources.oci.reference import parse_digest, parse_reference
-from initializer.sources.oci.registry import RegistryClient
+from initializer.sources.oci import image
+from initializer.sources.oci.client import RegistryClient
+from initializer.sources.oci.image import parse_digest, parse_reference
 
 # The size up to which the distribution specification has registries accept a manifest.
 _MAX_MANIFEST = 4 * 2**20
@@ -43,11 +43,11 @@ class OciSource(Source):
             digest, manifest = self._manifest(target)
             if manifest.manifests is None:
                 # This digest, unlike an index's, names the same files on every architecture.
-                return Snapshot(layers.entries(manifest, self.uri), revision=digest)
-            target = layers.choose_platform(manifest.manifests, self.uri)
+                return Snapshot(image.entries(manifest, self.uri), revision=digest)
+            target = image.choose_platform(manifest.manifests, self.uri)
         raise BadConfig(f"{self.uri} is indexes within indexes", "name the model's own manifest by digest.")
 
-    def _manifest(self, target: str) -> tuple[str, layers.ImageManifest]:
+    def _manifest(self, target: str) -> tuple[str, image.ImageManifest]:
         try:
             digest, content = self._context.retry(lambda: self._read_manifest(target))
         except Corrupt as error:
@@ -55,11 +55,11 @@ class OciSource(Source):
             digest, content = self._context.retry(lambda: self._read_manifest(target))
         fix = "push the model again with a current tool."
         return digest, rest.parsed(
-            layers.ImageManifest, rest.optional(object, content), f"the manifest of {self.uri}", fix
+            image.ImageManifest, rest.optional(object, content), f"the manifest of {self.uri}", fix
         )
 
     def _read_manifest(self, target: str) -> tuple[str, bytes]:
-        response = self._registry.manifest(target, layers.MEDIA_TYPES, self.uri)
+        response = self._registry.manifest(target, image.MEDIA_TYPES, self.uri)
         content = response.read(_MAX_MANIFEST)
         if not content.lstrip().startswith(b"{"):
             raise Transient(

@@ -1,10 +1,14 @@
 """Model registries: turns a name such as `models:/churn@champion` into the place that holds its files."""
 
+import importlib
+import re
 from typing import NamedTuple
+from urllib.parse import quote
 
+from initializer.core.errors import BadConfig, UnsafeContent
 from initializer.core.urls import Url
 from initializer.sources.base import Context
-from initializer.sources.registry import resolver_for
+from initializer.sources.registry import remote_schemes, resolver_for
 
 
 class Resolved(NamedTuple):
@@ -27,13 +31,6 @@ def from_lock_file(url: Url, name: str, location: Url) -> Resolved:
     return Resolved(name, "", location, by_mlflow=is_mlflow_name(url))
 
 
-def resolve(url: Url, context: Context) -> Resolved:
-    """Ask the registry, with retries. The location is a remote store, or a run's merged path."""
-    from initializer.sources.registries.locations import follow
-
-    return follow(url, context)
-
-
 def confine(resolved: Resolved, context: Context, *, host_allowed: bool) -> tuple[Url, Context]:
     """The address and the context to open a location with, so that no credential goes to a host it chose.
 
@@ -42,3 +39,47 @@ def confine(resolved: Resolved, context: Context, *, host_allowed: bool) -> tupl
     from initializer.sources.registries import confinement
 
     return confinement.confine(resolved, context, host_allowed=host_allowed)
+
+
+# MERGED: Follows a name to a location, and decides which locations a registry may give.
+
+_MAX_NAMES = 4
+_LOCAL = re.compile(r"(file|pvc):|[a-z]:[\\/]|[^:]*(/|$)", re.I)
+_HADOOP_AZURE = re.compile(r"(?:wasbs|abfss)://([\w$-]+)@(\w+)\.(?:blob|dfs)\.([\w.-]+)(/.*)?", re.I)
+
+
+def resolve(url: Url, context: Context) -> Resolved:
+    """An entry may point at another name. The first one's name and version are the ones recorded."""
+    steps: list[Resolved] = []
+    target = url
+    while resolver := resolver_for(target):
+        if len(steps) == _MAX_NAMES:
+            raise BadConfig(f"{url} only leads to other registry names", "register the files' own location.")
+        by_mlflow = is_mlflow_name(target)
+        steps.append(importlib.import_module(resolver).resolve(target, context))
+        target = steps[-1].location
+        if steps[-1].merged:
+            break
+    last = steps[-1]
+    location = target if last.merged else checked_location(target, url)
+    return steps[0]._replace(location=location, merged=last.merged, by_mlflow=by_mlflow)
+
+
+def checked_location(location: Url, name: Url) -> Url:
+    """Return it as our sources spell it. Paths and rclone's forms could expose the pod's secrets."""
+    text = location.reveal()
+    if azure := _HADOOP_AZURE.fullmatch(text):
+        return Url(f"https://{azure[2]}.blob.{azure[3]}/{azure[1]}{quote(azure[4] or '', errors='replace')}")
+    if text.lower().startswith((*(f"{scheme}://" for scheme in remote_schemes()), "mlflow-artifacts:/")):
+        return location
+    if _LOCAL.match(text):
+        raise UnsafeContent(
+            f"the registry puts {name} at the local path {location}, which a registry may not name",
+            "keep the model in object storage, or start MLflow with --serve-artifacts and log it again.",
+        )
+    # The rest is not shown: in an unknown form, any part of it may be a secret.
+    kind = re.split("[:,]", text.lstrip(":"), maxsplit=1)[0][:40]
+    raise UnsafeContent(
+        f"the registry puts {name} in a store of the kind {kind}, which a registry may not name",
+        f"register a location with one of the schemes {', '.join(remote_schemes())}.",
+    )

@@ -15,7 +15,7 @@ from initializer.sources.base import Context
 from initializer.sources.credentials import Credential, read_token
 from initializer.sources.endpoints import checked_endpoint
 from initializer.sources.registries import Resolved
-from initializer.sources.registries.service import Service, unknown
+from initializer.sources.registries.client import Service, unknown
 
 _BASE, _TOKEN, _TOKEN_PATH = "MODEL_REGISTRY_BASE_URL", "MODEL_REGISTRY_TOKEN", "KF_PIPELINES_SA_TOKEN_PATH"
 _FIX = f"name the registry in {_BASE}, and give a token that may read it in {_TOKEN} or {_TOKEN_PATH}."

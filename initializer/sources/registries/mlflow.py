@@ -20,8 +20,8 @@ from initializer.core.errors import (
 from initializer.core.urls import Url
 from initializer.sources import rest as replies
 from initializer.sources.base import Context
-from initializer.sources.registries import Resolved, mlflow_connection
-from initializer.sources.registries.service import Service, unknown
+from initializer.sources.registries import Resolved, client
+from initializer.sources.registries.client import Service, unknown
 
 _PREFIX = re.compile(r"(?:mlflow:/+)?(models|runs|mlflow-artifacts):?/|mlflow:/", re.I)
 _LOGGED_MODEL = re.compile("m-[0-9a-f]{32}")
@@ -156,10 +156,8 @@ def resolve(url: Url, context: Context) -> Resolved:
     name = parse_name(url)
     if name.kind == "artifacts":
         return Resolved(name.path, "", Url(f"mlflow-artifacts:/{name.path}"))
-    in_registry = name.kind not in ("run", "logged") and mlflow_connection.REGISTRY in context.env
-    server = mlflow_connection.connect(
-        context, mlflow_connection.REGISTRY if in_registry else mlflow_connection.TRACKING
-    )
+    in_registry = name.kind not in ("run", "logged") and client.REGISTRY in context.env
+    server = client.connect(context, client.REGISTRY if in_registry else client.TRACKING)
     with contextlib.closing(server.transport):
         if name.kind == "run":
             return _in_run(server, name.subject, name.path)
@@ -199,10 +197,10 @@ def _require_registered(server: Service, name: str, version: str) -> None:
 def _require_uploaded(context: Context, location: str) -> None:
     """A version is READY even if the logged model whose files it names is not. Their path holds its id."""
     found = re.search(rf"/models/({_LOGGED_MODEL.pattern})/artifacts(/|$)", location)
-    if not (found and mlflow_connection.TRACKING in context.env):
+    if not (found and client.TRACKING in context.env):
         return
     with contextlib.suppress(NotFound, Denied, BadConfig):
-        server = mlflow_connection.connect(context)
+        server = client.connect(context)
         with contextlib.closing(server.transport):
             _require_ready(server, server.ask(_OneLogged, f"mlflow/logged-models/{found[1]}", {}).model.info)
 

@@ -35,8 +35,8 @@ from initializer.sources.endpoints import checked_endpoint
 from initializer.sources.http import source as http
 from initializer.sources.http.checksums import checksum_in
 from initializer.sources.objectstore import ObjectStore
-from initializer.sources.registries import mlflow_connection
-from initializer.sources.registries.service import Service
+from initializer.sources.registries import client as mlflow_connection
+from initializer.sources.registries.client import Service
 
 _ARTIFACTS = "mlflow-artifacts/artifacts"
 _REMEMBERED_LINKS = 256

@@ -13,12 +13,11 @@ from initializer.core.types import Checksum, Entry, Snapshot
 from initializer.core.urls import Url
 from initializer.sources import open_source
 from initializer.sources.base import Body, Context, Source
-from initializer.sources.registries import Resolved, confine, mlflow, mlflow_connection
-from initializer.sources.registries.locations import checked_location
+from initializer.sources.registries import Resolved, checked_location, client, confine, mlflow
 
 
 def create(url: Url, context: Context) -> Source:
-    name, server = mlflow.parse_name(url), mlflow_connection.connect(context)
+    name, server = mlflow.parse_name(url), client.connect(context)
     with contextlib.closing(server.transport):
         artifacts, model = mlflow.find_in_run(server, name.subject, name.path)
     places = {"run": artifacts} | ({"model": model} if model else {})

@@ -12,8 +12,7 @@ from initializer.core.errors import InitializerError
 from initializer.core.retry import Retry
 from initializer.core.settings import Settings
 from initializer.sources.base import Context
-from initializer.sources.git.objects import Objects
-from initializer.sources.git.pack import PackReader
+from initializer.sources.git.pack import Objects, PackReader
 from tests.support.git_server import GitServer, git
 from tests.support.samples import noise
 

@@ -12,7 +12,7 @@ from initializer.core.errors import BadConfig
 from initializer.core.urls import Url
 from initializer.http.client import basic_auth
 from initializer.sources.oci.credentials import find_credential
-from initializer.sources.oci.reference import Reference, parse_reference
+from initializer.sources.oci.image import Reference, parse_reference
 from tests.support import certificates
 from tests.support.command import Exit, run, tree, write_tree
 from tests.support.proxy import ALWAYS, Call, FaultProxy, Reset, Rewrite, Status

@@ -9,7 +9,7 @@ from hypothesis import given, settings, strategies
 import initializer
 from initializer.core.errors import BadConfig, Denied, NotFound, UnsafeContent
 from initializer.core.urls import Url
-from initializer.sources.registries.locations import checked_location
+from initializer.sources.registries import checked_location
 from initializer.sources.registries.mlflow import parse_name
 from tests.support import certificates
 from tests.support.command import MANIFEST, Exit, manifest, run, tree, write_tree

@@ -20,7 +20,7 @@ from initializer.sources.base import Context
 from initializer.sources.credentials import is_on
 from initializer.sources.oci.cloud_logins import cloud_credential
 from initializer.sources.oci.credentials import DockerToken, find_credential
-from initializer.sources.oci.reference import Reference
+from initializer.sources.oci.image import Reference
 
 _PARAMETER = re.compile(r'\b(\w+)\s*=\s*(?:"([^"]*)"|([^\s,]+))')
 _INSECURE = "KSERVE_OCI_INSECURE_REGISTRY"
