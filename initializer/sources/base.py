@@ -1,4 +1,4 @@
-"""What a source is. It lists and reads; retrying, verifying, unpacking and publishing happen elsewhere."""
+"""The interface of a source. It only lists and reads: other layers retry, verify, unpack and publish."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
@@ -19,19 +19,19 @@ if TYPE_CHECKING:
 
 @dataclass
 class Context:
-    """What a run lends to its sources. Other layers take the parts that they need."""
+    """The settings and services that a run gives to its sources."""
 
     env: Environment
     settings: Settings
     retry: Retry
-    # The start of the path of any temporary file, which goes when the run ends. Create its directory on
-    # first use. The root may be read-only, so a source writes nowhere else.
+    # The path prefix for temporary files, which are deleted when the run ends. Create its directory on
+    # first use. The container's file system may be read-only, so a source writes nowhere else.
     scratch: str
     # The directories that this run writes to.
     destinations: tuple[str, ...] = ()
     # Raises for an address that the run may not fetch from. A source calls it for those that it finds itself.
     admit: Callable[[Url], None] = lambda _: None
-    # A registry entry chose the source's host, so credentials that name no host stay in the pod.
+    # A model registry's entry chose the host, so credentials that are tied to no host must not be sent.
     from_registry: bool = False
 
     @property
@@ -39,19 +39,19 @@ class Context:
         return PROFILES[self.settings.compat]
 
     def transport(self, tls: "Tls | None" = None) -> "HttpClient":
-        """A connection pool that obeys the proxy and CA variables, and is closed with the run."""
+        """Return a new HTTP client that obeys the proxy and CA variables, and is closed with the run."""
         from initializer.http.client import HttpClient
         from initializer.http.tls import Tls
 
-        transport = HttpClient(self.env, self.settings, tls or Tls.from_environment(self.env))
-        self.retry.on_cancel(transport.close)
-        return transport
+        client = HttpClient(self.env, self.settings, tls or Tls.from_environment(self.env))
+        self.retry.on_cancel(client.close)
+        return client
 
 
 class Body(Protocol):
-    """An open read."""
+    """An open read of one object, or of one range of it."""
 
-    # The whole object's checksum, if the reply carried one.
+    # The whole object's checksum, if the response carried one.
     checksum: Checksum | None
     # What `Entry.version_id` must be to read these bytes after an overwrite, if the store keeps them.
     version_id: str | None
@@ -82,7 +82,7 @@ class Source(ABC):
 
     @abstractmethod
     def snapshot(self) -> Snapshot:
-        """List now, reading no model bytes. Raise NotFound, never return nothing."""
+        """List the files as they are now, without reading them. Raise NotFound if there are none."""
 
     @abstractmethod
     def open(self, entry: Entry, start: int, end: int | None) -> Body:
@@ -92,31 +92,31 @@ class Source(ABC):
         """
 
     def checksum(self, entry: Entry) -> Checksum | None:
-        """The best checksum for an entry that is read in ranges, whose replies carry none."""
+        """Return the best checksum for an entry that is read in ranges, whose responses carry none."""
         return entry.checksum
 
     def other_checksums(self, entry: Entry, failed: Checksum) -> Iterable[Checksum]:
-        """After a mismatch: the other readings of `failed`, and any better checksum that the store has."""
+        """After a mismatch, return other interpretations of `failed`, and any better checksum."""
         return ()
 
     def probe(self, entry: Entry) -> None:
-        """Raise unless this identity can still read this version. Override to fetch no byte at all."""
+        """Raise unless our credential can still read this version. Override it to fetch no byte at all."""
         self.open(entry, 0, 1 if entry.size and entry.ranged else None).close()
 
     def written_at(self, entry: Entry) -> float | None:
-        """When the object was last written, in seconds since the epoch by the store's clock."""
+        """Return when the object was last written, in seconds since the epoch by the store's clock."""
         return entry.modified
 
     def now(self) -> float | None:
-        """The store's clock at present, or None if it is unknown. It costs no request."""
+        """Return the time by the store's clock, or None if it is unknown. It makes no request."""
         return None
 
     def unfinished_uploads(self, keys: Sequence[str] = ()) -> list[tuple[str, float]]:
-        """The multipart uploads below the directory that was last listed, as far as the store tells.
+        """Return the unfinished multipart uploads below the directory that was last listed.
 
-        Each is a path, relative like `Entry.path`, and the date of its latest activity by the store's
-        clock. Some stores answer only for an exact key, so `keys` names a few `Entry.key`s to ask about,
-        the most telling first. It makes one attempt and never raises.
+        Each is a path, relative like `Entry.path`, and the time of its latest activity by the store's clock.
+        Some stores list uploads only for an exact key, so `keys` gives a few `Entry.key`s to ask about, the
+        likeliest first. It makes one attempt and never raises.
         """
         return []
 
@@ -124,26 +124,26 @@ class Source(ABC):
         """Raise BadConfig if the URI pins the single `entry`, and `companion` may be of a later upload."""
 
     def pin(self, revision: str) -> None:  # noqa: B027 - only stores with revisions need it
-        """Have later snapshots list this past `Snapshot.revision`."""
+        """Make later snapshots list this earlier `Snapshot.revision`."""
 
     def forget_listing(self) -> None:  # noqa: B027 - most sources keep none
-        """Free what was kept of the last snapshot."""
+        """Free the memory that the last snapshot still holds."""
 
-    def close(self) -> None:  # noqa: B027 - most sources hold only the context's transports
-        """Release whatever is not the context's."""
+    def close(self) -> None:  # noqa: B027 - most sources hold only HTTP clients
+        """Release files and other resources. HTTP clients are closed with the run."""
 
 
 @dataclass(frozen=True, slots=True)
 class Item:
     """One listed object that belongs to the model, and where it lands."""
 
-    # Which SRC it comes from.
+    # The index of the mapping (one SRC DEST pair) that it comes from.
     index: int
     source: Source
     entry: Entry
-    # Relative to the root of the destination.
+    # Relative to the target's top directory.
     path: str
-    # Its staged file, named so that another version never reuses the bytes.
+    # The name of its staged file. It differs for each version, so that no other version reuses the bytes.
     name: str
     # Set if it is a sole archive, to be unpacked.
     archive_name: str | None = None

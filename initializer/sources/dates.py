@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 
 
 class StoreClock:
-    """A store's clock, read from its responses. Its dates cannot be compared with this machine's clock."""
+    """A store's clock, read from its responses. A store's dates must be compared with its own clock."""
 
     def __init__(self) -> None:
         # The store's time less the monotonic time.
@@ -20,7 +20,7 @@ class StoreClock:
             self._offset = date + seconds - time.monotonic()
 
     def now(self) -> float | None:
-        """Up to a second behind, as the Date header has whole seconds."""
+        """Return the store's time. It is up to a second behind, as the Date header has whole seconds."""
         return None if self._offset is None else self._offset + time.monotonic()
 
 

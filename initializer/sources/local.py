@@ -45,6 +45,8 @@ def create(url: Url, context: Context) -> Source:
 
 
 class LocalSource(Source):
+    """A file or a directory on this machine. A file's version is its size and its two timestamps."""
+
     origin = "file://"
 
     def __init__(self, context: Context, path: str) -> None:
@@ -70,10 +72,10 @@ class LocalSource(Source):
         except OSError as error:
             raise self._unreadable(error) from None
         first = found.entries[0]
-        # A sole archive is unpacked, which copies it.
+        # Even on a claim whose files are linked to, a sole archive is read here, to be unpacked.
         if len(found.entries) == 1 and is_archive(first.path) and self._leaves_claim(first.key):
             raise _outside_claim(first.key)
-        self._wait_for_dates(found)
+        self._wait_out_coarse_timestamps(found)
         return found
 
     def _list(self) -> Snapshot:
@@ -94,8 +96,11 @@ class LocalSource(Source):
             )
         return Snapshot(tuple(entries), directories=tuple(directories))
 
-    def _wait_for_dates(self, found: Snapshot) -> None:
-        """Where a volume keeps whole seconds, let the one pass in which an overwrite would not show."""
+    def _wait_out_coarse_timestamps(self, found: Snapshot) -> None:
+        """Wait until the newest file's second has passed, on a volume whose timestamps are whole seconds.
+
+        An overwrite within that second would leave the version unchanged.
+        """
         ctimes = (int((entry.version or "").rpartition("-")[2]) for entry in found.entries)
         now = time.time()
         whole = (ctime // 10**9 for ctime in ctimes if ctime % 10**9 == 0)
@@ -115,12 +120,15 @@ class LocalSource(Source):
         return self._leaves_claim(link) and (not self._linked or _is_secret(link))
 
     def _walk(self, directories: list[str], top: os.stat_result) -> Iterator[Entry]:
-        """Follow links, as Hugging Face caches and ConfigMap volumes hold nothing else."""
+        """Yield each file, and append each directory to `directories`.
+
+        Links are followed, as Hugging Face caches and ConfigMap volumes hold nothing else.
+        """
         # The directories that are being read, outermost first, each with the paths still to visit.
-        above = {(top.st_dev, top.st_ino): self._children("")}
-        while above:
-            if (path := next(next(reversed(above.values())), None)) is None:
-                above.popitem()
+        ancestors = {(top.st_dev, top.st_ino): self._children("")}
+        while ancestors:
+            if (path := next(next(reversed(ancestors.values())), None)) is None:
+                ancestors.popitem()
                 continue
             location = os.path.join(self._path, paths.clean_path(path, self._settings.max_depth))
             status = os.lstat(location)
@@ -133,13 +141,13 @@ class LocalSource(Source):
                 status = os.stat(location)
             if stat.S_ISREG(status.st_mode):
                 yield self._entry(path, location, status)
-            elif not stat.S_ISDIR(status.st_mode) or (status.st_dev, status.st_ino) in above:
+            elif not stat.S_ISDIR(status.st_mode) or (status.st_dev, status.st_ino) in ancestors:
                 log.warning(
                     "leaving out %s, which is a special file or a link to a directory above it", location
                 )
             elif os.path.basename(path) not in _SNAPSHOT_DIRECTORIES:
                 directories.append(path)
-                above[status.st_dev, status.st_ino] = self._children(path)
+                ancestors[status.st_dev, status.st_ino] = self._children(path)
                 if len(directories) > self._settings.max_files:
                     raise paths.too_many_files(self.uri, self._settings.max_files)
 
@@ -170,10 +178,12 @@ class LocalSource(Source):
             return Transient(f"cannot read {location}: {error.strerror}", "check the volume that holds it.")
         if os.path.islink(location):
             return NotFound(f"{location} is a link to nothing", "restore or mount what it points to.")
-        return NotFound(f"nothing matches {location}{_neighbours(location)}", "check the path and its mount.")
+        return NotFound(
+            f"nothing matches {location}{_nearest_paths(location)}", "check the path and its mount."
+        )
 
     def written_at(self, entry: Entry) -> float | None:
-        """The modification time. The change time also moves when the kubelet applies an fsGroup."""
+        """Use the modification time, as the change time also moves when the kubelet applies an fsGroup."""
         _size, _, times = (entry.version or "").partition("-")
         return int(times.rpartition("-")[0]) / 1e9
 
@@ -188,13 +198,15 @@ class LocalSource(Source):
         except OSError as error:
             raise self._unreadable(error) from None
         # A link may have been changed since it was listed.
-        if self._claim and self._is_forbidden(body.opened, None):
+        if self._claim and self._is_forbidden(body.proc_path, None):
             body.close()
             raise changed(entry.key)
         return body
 
 
 class _FileBody:
+    """A `Body` that reads a range of a local file, and raises SourceChanged if the file changed meanwhile."""
+
     checksum: Checksum | None = None
     version_id: str | None = None
 
@@ -203,8 +215,8 @@ class _FileBody:
         self._offset = start
         self._end = (entry.size or 0) if end is None else end
         self._descriptor = os.open(entry.key, os.O_RDONLY | os.O_NONBLOCK)
-        # A link to the very file that is open.
-        self.opened = f"/proc/self/fd/{self._descriptor}"
+        # A link to the open file itself, wherever its path leads by now.
+        self.proc_path = f"/proc/self/fd/{self._descriptor}"
 
     def chunks(self, size: int) -> Iterator[memoryview]:
         buffer = memoryview(bytearray(size))
@@ -256,7 +268,7 @@ def _is_inside(path: str, directory: str) -> bool:
     return f"{path}/".startswith(f"{directory.rstrip('/')}/")
 
 
-def _neighbours(location: str) -> str:
+def _nearest_paths(location: str) -> str:
     for directory in paths.parents(location):
         try:
             if names := os.listdir(directory):

@@ -1,56 +1,40 @@
-"""What a path means in a store of flat keys: one object, or a directory at a `/` boundary."""
+"""The base class for stores of flat keys, where a path names one object or a prefix that ends at a `/`."""
 
 import bisect
 import itertools
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from operator import attrgetter
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 from urllib.parse import unquote
 
 from initializer.core.errors import Denied, InitializerError, NotFound, Unavailable
 from initializer.core.log import log
 from initializer.core.paths import too_many_files
 from initializer.core.retry import Retry
+from initializer.core.threads import map_in_parallel as map_in_parallel
 from initializer.core.types import Entry, Snapshot
 from initializer.sources.base import Context, Source
 from initializer.sources.dates import StoreClock
 
-# MERGED: Makes a listing's requests side by side, where each file needs one of its own.
-
-T = TypeVar("T")
-R = TypeVar("R")
-
-
-def map_in_parallel(function: Callable[[T], R], items: Sequence[T], at_once: int) -> Iterator[R]:
-    """Like `map`. If the process may start no more threads, it starts again and makes one call at a time."""
-    with ThreadPoolExecutor(at_once) as pool:
-        try:
-            results = pool.map(function, items)
-        except RuntimeError:
-            pool.shutdown(cancel_futures=True)
-            results = map(function, items)
-        yield from results
-
-
-# MERGED: Follows a listing from page to page, and gives up on one that would never end.
-
 # A store sends empty pages while it skips deleted keys, so a long run of them is allowed.
 _MAX_EMPTY_PAGES = 1000
 _EMPTY_PAGES_BEFORE_WARNING = 50
-# A page that holds only known names has no such reason.
+# A page that holds only known names is a sign of a loop.
 _MAX_REPEATED_PAGES = 5
+_HADOOP_MARKER = "_$folder$"
+_MAX_NEAREST_NAMES = 5
+_PATH = attrgetter("path")
 
 
 class Page(NamedTuple):
-    """A page may be empty and still not be the last."""
+    """One page of a listing. It may be empty and still not be the last."""
 
     entries: list[Entry]
     # Keys that end in `/`, from a listing of one level.
     directories: list[str]
-    # Asks for the next page; empty on the last.
+    # The token for the next page, which is empty on the last.
     token: str
 
     def names(self) -> list[str]:
@@ -58,7 +42,11 @@ class Page(NamedTuple):
 
 
 def pages(retry: Retry, fetch: Callable[[str], Page], subject: str) -> Iterator[Page]:
-    """Call `fetch` with "" and then with each page's token. The caller limits the number of new names."""
+    """Yield a listing's pages, calling `fetch` with "" and then with each page's token.
+
+    A listing that repeats itself, or sends only empty pages, raises Unavailable. The caller limits the
+    number of new names.
+    """
     token = ""
     # Hashes, since the names and tokens of a long listing would take several times the memory.
     tokens: set[int] = set()
@@ -92,13 +80,8 @@ def pages(retry: Retry, fetch: Callable[[str], Page], subject: str) -> Iterator[
         tokens.add(hash(token))
 
 
-_HADOOP_MARKER = "_$folder$"
-_NEIGHBOURS_SHOWN = 5
-_PATH = attrgetter("path")
-
-
 class ObjectStore(Source):
-    """Subclasses supply three requests; `Entry.path` is filled in here."""
+    """A source that finds its files through `stat`, `walk` and `children`. It fills in `Entry.path`."""
 
     # Which wins when `a` is an object and `a/b` is too. A trailing slash always prefers the directory.
     prefers_directory = False
@@ -110,49 +93,52 @@ class ObjectStore(Source):
         self.clock = StoreClock()
         # The key that was last found, and whether as a directory.
         self.last_reading: tuple[str, bool] | None = None
-        # In the order of their paths.
+        # Sorted by path.
         self._last_listed: tuple[Entry, ...] = ()
 
     @abstractmethod
     def stat(self, key: str) -> Entry | None:
-        """The object with exactly this key, or None."""
+        """Return the object with exactly this key, or None."""
 
     @abstractmethod
     def walk(self, prefix: str) -> Iterable[Entry]:
-        """Every object whose key starts with `prefix`, through all pages. A directory's key ends in `/`."""
+        """Yield every object whose key starts with `prefix`. A directory's key ends in `/`."""
 
     @abstractmethod
     def children(self, prefix: str) -> Iterable[str]:
-        """One page of the keys and directories just below `prefix`, for an error message."""
+        """Return one page of the keys and directories just below `prefix`, for an error message."""
 
     def snapshot(self) -> Snapshot:
-        # A policy may allow only the object or only the prefix, so one refusal settles nothing.
-        refusal: Denied | None = None
+        # The store may allow only the object or only the prefix, so after Denied the other is still tried.
+        denied: Denied | None = None
         directory_is_empty = False
         # What the path meant last time goes first, which saves a second listing a round trip.
-        for key, as_directory in sorted(self._readings(), key=lambda reading: reading != self.last_reading):
+        for key, as_directory in sorted(
+            self._interpretations(), key=lambda tried: tried != self.last_reading
+        ):
             try:
                 found = self._directory(key) if as_directory else self._object(key)
             except Denied as error:
-                refusal = error if as_directory else refusal or error
+                denied = error if as_directory else denied or error
                 continue
             if found:
                 self.last_reading = key, as_directory
                 return found
             directory_is_empty |= as_directory
-        if refusal and not directory_is_empty:
-            raise refusal
-        raise self._nothing_matched(refusal)
+        if denied and not directory_is_empty:
+            raise denied
+        raise self._nothing_matched(denied)
 
     def now(self) -> float | None:
         return self.clock.now()
 
     def spellings(self) -> Iterator[str]:
-        """The path as typed comes first, as keys may really hold `//` or `%`; then what it likely means."""
+        """Yield the keys that the path may mean. It comes first as typed, as a key may hold `//` or `%`."""
         clean = "/".join(part for part in self.path.split("/") if part)
         yield from (self.path.rstrip("/"), clean, unquote(clean))
 
-    def _readings(self) -> Iterator[tuple[str, bool]]:
+    def _interpretations(self) -> Iterator[tuple[str, bool]]:
+        """Yield each key to try, and whether as a directory."""
         directory_first = self.prefers_directory or self.path.endswith("/")
         for key in dict.fromkeys(self.spellings()):
             for as_directory in (directory_first, not directory_first):
@@ -186,7 +172,7 @@ class ObjectStore(Source):
             if not path or path.endswith(("/", _HADOOP_MARKER)):
                 directories.add(path.removesuffix(_HADOOP_MARKER).rstrip("/"))
             else:
-                entries.append(self._as_last_listed(entry.at(path)))
+                entries.append(self._shared_with_last_listing(entry.at(path)))
         entries.sort(key=_PATH)
         # Of a key that is listed twice, the later entry counts.
         entries = [[*same][-1] for _, same in itertools.groupby(entries, _PATH)]
@@ -198,8 +184,8 @@ class ObjectStore(Source):
         self._last_listed = tuple(entries)
         return Snapshot(self._last_listed, directories=tuple(sorted(directories - {""})))
 
-    def _as_last_listed(self, entry: Entry) -> Entry:
-        """The second listing of a long directory shares the first one's memory."""
+    def _shared_with_last_listing(self, entry: Entry) -> Entry:
+        """Return the last listing's equal entry, if any, so that listing again does not double the memory."""
         last = self._last_listed
         place = bisect.bisect_left(last, entry.path, key=_PATH)
         return last[place] if place < len(last) and last[place] == entry else entry
@@ -207,12 +193,12 @@ class ObjectStore(Source):
     def forget_listing(self) -> None:
         self._last_listed = ()
 
-    def _nothing_matched(self, refusal: Denied | None) -> NotFound:
+    def _nothing_matched(self, denied: Denied | None) -> NotFound:
         cause = f"nothing matches {self.uri}"
         if nearest := self._nearest():
             cause += "; the nearest keys are " + ", ".join(nearest)
         fix = "check the path, and that the upload has finished."
-        return NotFound(cause, fix + (" If it names one object, allow reading it." if refusal else ""))
+        return NotFound(cause, fix + (" If it names one object, allow reading it." if denied else ""))
 
     def _nearest(self) -> list[str]:
         parts = [part for part in self.path.split("/") if part]
@@ -229,7 +215,8 @@ class ObjectStore(Source):
 
 
 def nearest_names(wanted: str, names: Iterable[str]) -> list[str]:
+    """Return the few names that are most like `wanted`, for an error message."""
     from difflib import SequenceMatcher
 
     ranked = sorted(names, key=lambda name: (-SequenceMatcher(None, wanted, name).ratio(), name))
-    return ranked[:_NEIGHBOURS_SHOWN]
+    return ranked[:_MAX_NEAREST_NAMES]

@@ -1,4 +1,4 @@
-"""URIs that name one version of one object. That version is read, or the run fails."""
+"""URIs that name one version of one object. If it cannot be read, the latest never stands in for it."""
 
 import contextlib
 import re
@@ -28,6 +28,7 @@ def split_pin(text: str, name: str) -> tuple[str, str | None]:
 
 
 def one_version(versions: Iterable[str]) -> str:
+    """Return the version that all of `versions` name. Raise BadConfig if they differ or are empty."""
     first, *others = set(versions)
     if others or not first:
         raise BadConfig(
@@ -42,19 +43,20 @@ class VersionedStore(ObjectStore):
 
     # The version that the URI names, or "" for the latest.
     pinned = ""
-    # Well formed, and the version of no object.
+    # A well-formed version that no object has.
     absent_version: str
-    # Set once the store has shown that it heeds `pinned`.
+    # Set once the store has shown that it does not ignore versions.
     pin_is_confirmed = False
 
     @abstractmethod
     def stat_version(self, key: str, version: str) -> Entry | None:
-        """That version of the object with exactly this key, or with "" its latest."""
+        """Return that version of the object with exactly this key, or its latest for ""."""
 
     def stat(self, key: str) -> Entry | None:
         return self.stat_version(key, "")
 
     def pinned_snapshot(self, spellings: Iterable[str]) -> Snapshot:
+        """Return the pinned version of the first of these keys that has it."""
         keys = list(dict.fromkeys(spellings))
         for key in filter(None, keys):
             entry = self.context.retry(partial(self.stat_version, key, self.pinned))
@@ -71,7 +73,7 @@ class VersionedStore(ObjectStore):
         )
 
     def check_companion(self, entry: Entry, companion: Entry) -> None:
-        """A companion is read at its latest version, which fits if it is older or `entry` is current."""
+        """A companion is read at its latest version, which is safe if it is older or `entry` is current."""
         if not self.pinned or (entry.modified and companion.modified and companion.modified < entry.modified):
             return
         latest = self.stat(entry.key)
@@ -82,7 +84,10 @@ class VersionedStore(ObjectStore):
             )
 
     def _confirm_pin(self, entry: Entry) -> None:
-        """A store with no versioning, or a cache that drops the query, sends the latest for any version."""
+        """Raise BadConfig if the store also serves `entry` for a version that does not exist.
+
+        A store with no versioning, or a cache that drops the query, sends the latest for any version.
+        """
         if self.pin_is_confirmed:
             return
         other = None

@@ -1,4 +1,4 @@
-"""Checks the JSON that services send, and reads their error messages."""
+"""Helpers for REST services: validating their JSON, and reading their errors, links and digests."""
 
 import re
 from typing import Annotated, Any, TypeVar, cast
@@ -20,7 +20,7 @@ T = TypeVar("T")
 ByteCount = Annotated[int, Field(ge=0, lt=2**63)]
 
 _HEX_DIGITS = {"sha256": 64, "sha512": 128, "git-sha1": 40, "git-sha256": 64}
-_MAX_EXCERPT = 300
+_MAX_EXCERPT_CHARACTERS = 300
 
 
 class Document(BaseModel):
@@ -35,7 +35,7 @@ class Document(BaseModel):
         return {k: v for k, v in data.items() if v is not None} if isinstance(data, dict) else data
 
 
-class _ErrorBody(Document):
+class _ErrorMessage(Document):
     message: str = Field(
         validation_alias=AliasChoices(
             "message", "Message", AliasPath("errors", 0, "message"), AliasPath("errors", 0, "code")
@@ -63,18 +63,18 @@ def optional(kind: type[T], text: str | bytes) -> T | None:
 
 
 def excerpt(text: str) -> str:
-    """Shorten a server's text. Scrubbing comes first, because half of a secret would not be recognised."""
-    return redact(text)[:_MAX_EXCERPT]
+    """Shorten a server's text for a message. Secrets are removed first, as half of one would be missed."""
+    return redact(text)[:_MAX_EXCERPT_CHARACTERS]
 
 
 def error_message(response: Response) -> str:
-    """The message in a JSON error reply, or an empty string. Closes the response."""
-    body = optional(_ErrorBody, response.error_text())
+    """Return the message in a JSON error response, or an empty string. Closes the response."""
+    body = optional(_ErrorMessage, response.error_text())
     return excerpt(body.message) if body else ""
 
 
-def link_failure(response: Response, subject: str) -> InitializerError:
-    """A refusal by the host that a download was redirected to, where our credentials play no part."""
+def link_error(response: Response, subject: str) -> InitializerError:
+    """Return the error for a response from a signed link, to which our credentials were not sent."""
     error = error_for_response(response, subject)
     if isinstance(error, Denied):
         host = origin_of(response.address).host
@@ -94,6 +94,7 @@ def link(base: Url, reference: str) -> Url:
 
 
 def hex_checksum(algorithm: Algorithm, text: str) -> Checksum | None:
+    """Return the checksum that `text` spells, or None if it is not a whole digest of that algorithm."""
     if re.fullmatch(f"[0-9a-fA-F]{{{_HEX_DIGITS[algorithm]}}}", text):
         return Checksum(algorithm, bytes.fromhex(text))
     return None

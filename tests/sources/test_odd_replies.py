@@ -17,7 +17,7 @@ from initializer.sources import rest
 from initializer.sources.git import lfs, pack
 from initializer.sources.oci import image
 from initializer.sources.oci.credentials import find_credential
-from initializer.sources.oci.image import Reference, parse_reference
+from initializer.sources.oci.image import ImageReference, parse_reference
 from tests.support import git_server, hubs, webhdfs
 from tests.support.command import tree
 from tests.support.kubeflow import KubeflowRegistry
@@ -189,7 +189,9 @@ def test_a_spoiled_docker_config_is_never_fatal(
     login = {"username": "u", "password": "p", "auth": "dTpw", "identitytoken": ""}
     path.write_text(json.dumps(spoiled({"auths": {"r.io": login}, "credsStore": "x"}, position, value)))
 
-    found = find_credential(Environment({"KSERVE_OCI_DOCKER_CONFIG": str(path)}), Reference("r.io", "m", "1"))
+    found = find_credential(
+        Environment({"KSERVE_OCI_DOCKER_CONFIG": str(path)}), ImageReference("r.io", "m", "1")
+    )
 
     assert found.headers in ({}, {"Authorization": "Basic dTpw"})
 

@@ -35,7 +35,7 @@ _CODE_DIRECTORY = re.compile(
     r"(^|/)(docs?|vendor|third[-_]?party|extern(al)?|deps|libs?|tools|scripts|tests?|examples|ci|\.[^/]+)(/|$)",
     re.I,
 )
-_MAX_CONFIG = 2**20
+_MAX_CONFIG_BYTES = 2**20
 
 
 def is_weights(path: str) -> bool:
@@ -43,6 +43,7 @@ def is_weights(path: str) -> bool:
 
 
 def may_hold_model(paths: Iterable[str]) -> bool:
+    """Whether any file is weights, or of an unknown kind that could be a model."""
     return any(
         is_weights(p) or not (_NO_MODEL.search(p) or _NOT_WEIGHTS.search(p) or _CONFIG.search(p))
         for p in paths
@@ -72,13 +73,14 @@ def is_named_for_code(path: str) -> bool:
     return bool(_CODE_DIRECTORY.search(path))
 
 
-class References:
-    """What a repository's own files say about the paths that the model needs."""
+class ConfigReferences:
+    """The paths that a repository's own config files refer to."""
 
     def __init__(self, files: Mapping[str, Node]) -> None:
         self._configs = {path: node for path, node in files.items() if _REFERRING.search(path)}
 
     def reason_to_need(self, path: str, *, is_link: bool) -> str | None:
+        """Return why the model needs the submodule that `path` leads to, or None."""
         if is_link and (is_weights(path) or _CONFIG.search(path)):
             return f"{path} links into it"
         if posixpath.basename(path).isdigit():
@@ -91,7 +93,8 @@ class References:
 
 
 def _names(config: str, node: Node, relative: str) -> bool:
-    # Only diffusers has directories for keys. Elsewhere a key such as "parameters" is no path.
+    """Whether the config file holds the path `relative` as a value."""
+    # Only diffusers uses directory names as keys. Elsewhere a key such as "parameters" is not a path.
     no_key = "" if config.endswith("model_index.json") else r"""(?!["']?\s*:)"""
     pattern = rf"""(["']|: +)(\./)?{re.escape(relative)}(/|{no_key}["'\r\n])"""
-    return bool(re.search(pattern, node.content(_MAX_CONFIG).decode(errors="replace")))
+    return bool(re.search(pattern, node.content(_MAX_CONFIG_BYTES).decode(errors="replace")))

@@ -1,4 +1,7 @@
-"""Reads a pack as it arrives, one block at a time. dulwich's reader holds each whole object in memory."""
+"""Reads a git pack as it arrives, one block at a time, and keeps its objects in a scratch file.
+
+dulwich's own reader holds each whole object in memory: it peaked at 285 MiB for a blob of 256 MiB.
+"""
 
 import contextlib
 import errno
@@ -15,7 +18,10 @@ from initializer.core.paths import too_many_files
 from initializer.sources.base import Context
 
 COMMIT, TREE, BLOB, TAG, OFFSET_DELTA, ID_DELTA = 1, 2, 3, 4, 6, 7
-BLOCK = 2**18
+BLOCK_BYTES = 2**18
+_KIND_NAMES = {COMMIT: b"commit", TREE: b"tree", BLOB: b"blob", TAG: b"tag"}
+# Pages that are not yet on disk count against the pod's memory limit.
+_BYTES_BETWEEN_SYNCS = 32 * 2**20
 
 
 class ObjectHeader(NamedTuple):
@@ -32,7 +38,7 @@ def damaged() -> Transient:
 
 
 class PackReader:
-    """For each of `count` objects, call `header` and then exhaust `content`."""
+    """Parses a pack's stream. For each of `count` objects, call `header` and then exhaust `content`."""
 
     def __init__(self, pieces: Iterator[bytes], id_size: int) -> None:
         self._pieces = pieces
@@ -63,18 +69,23 @@ class PackReader:
         return ObjectHeader(kind, size, offset, None)
 
     def content(self, header: ObjectHeader) -> Iterator[bytes]:
+        """Yield an object's inflated blocks. Only zlib can tell where it ends and the next one starts."""
         inflater, left = zlib.decompressobj(), header.size
         while not inflater.eof:
             # zlib copies what it leaves unread, so a small object is not shown the whole buffer.
             offered = self._peek(left + 64)
             try:
-                block = inflater.decompress(offered, BLOCK)
+                block = inflater.decompress(offered, BLOCK_BYTES)
             except zlib.error:
                 raise damaged() from None
             self._skip(len(offered) - len(inflater.unused_data if inflater.eof else inflater.unconsumed_tail))
             left -= len(block)
-            # The last test ends a stream of empty blocks.
-            if left < 0 or (left and inflater.eof) or self._offset - header.offset > 2 * header.size + BLOCK:
+            # The last condition stops an endless stream of empty deflate blocks.
+            if (
+                left < 0
+                or (left and inflater.eof)
+                or self._offset - header.offset > 2 * header.size + BLOCK_BYTES
+            ):
                 raise damaged()
             if block:
                 yield block
@@ -101,7 +112,7 @@ class PackReader:
 def apply_delta(
     delta: Iterator[bytes], base: Callable[[int, int], Iterator[bytes]]
 ) -> tuple[int, Iterator[bytes]]:
-    """The result's size and its blocks. `base(start, size)` reads the object that the delta applies to."""
+    """Return the size and blocks of a delta's result. `base(start, size)` reads the object it applies to."""
     buffer, at = b"", 0
 
     def take(size: int) -> bytes:
@@ -140,45 +151,44 @@ def apply_delta(
     return size, blocks(size)
 
 
-# MERGED: A commit's objects, inflated into one nameless file in the run's scratch directory.
+class StoredObject(NamedTuple):
+    """Where an object's inflated bytes are in the scratch file."""
 
-_NAMES = {COMMIT: b"commit", TREE: b"tree", BLOB: b"blob", TAG: b"tag"}
-# Pages that are not yet on disk count against the pod's memory limit.
-_SYNC_EVERY = 32 * 2**20
-
-
-class Stored(NamedTuple):
     kind: int
     start: int
     size: int
 
 
-class Objects:
-    """Objects are filed under the ids of their content, so a damaged one is simply missing."""
+class ScratchObjects:
+    """A commit's objects, inflated into one unnamed file in the run's scratch directory.
+
+    Each is indexed by the hash of its content, so a damaged object is simply missing.
+    """
 
     def __init__(self, context: Context, id_size: int) -> None:
         self._file = _scratch_file(context.scratch)
         self._settings = context.settings
         self._hash_name = "sha1" if id_size == 20 else "sha256"
         self._end = 0
-        self._index: dict[bytes, Stored] = {}
+        self._index: dict[bytes, StoredObject] = {}
 
-    def get(self, object_id: bytes) -> Stored | None:
+    def get(self, object_id: bytes) -> StoredObject | None:
         return self._index.get(object_id)
 
-    def blocks(self, stored: Stored, start: int = 0, size: int | None = None) -> Iterator[bytes]:
+    def blocks(self, stored: StoredObject, start: int = 0, size: int | None = None) -> Iterator[bytes]:
         end = stored.size if size is None else start + size
         if end > stored.size:
             raise damaged()
-        for offset in range(start, end, BLOCK):
-            yield os.pread(self._file.fileno(), min(BLOCK, end - offset), stored.start + offset)
+        for offset in range(start, end, BLOCK_BYTES):
+            yield os.pread(self._file.fileno(), min(BLOCK_BYTES, end - offset), stored.start + offset)
 
     def load(self, pack: PackReader) -> None:
+        """Store every object of a pack. Deltas are applied last, as a base may come after its delta."""
         # Each file may have a directory of its own; then there are the root, the commit and a tag.
         if pack.count > 2 * self._settings.max_files + 3:
             raise too_many_files("the repository", self._settings.max_files)
         ready: list[tuple[int, bytes]] = []
-        waiting: dict[int | bytes, list[tuple[int, Stored]]] = {}
+        waiting: dict[int | bytes, list[tuple[int, StoredObject]]] = {}
         for _ in range(pack.count):
             header = pack.header()
             if header.base is None:
@@ -196,7 +206,7 @@ class Objects:
             raise damaged()
 
     def _add(self, kind: int, size: int, blocks: Iterable[bytes]) -> bytes:
-        digest = hashlib.new(self._hash_name, b"%b %d\0" % (_NAMES[kind], size), usedforsecurity=False)
+        digest = hashlib.new(self._hash_name, b"%b %d\0" % (_KIND_NAMES[kind], size), usedforsecurity=False)
 
         def hashed() -> Iterator[bytes]:
             for block in blocks:
@@ -207,8 +217,8 @@ class Objects:
         self._index[digest.digest()] = stored
         return digest.digest()
 
-    def _append(self, kind: int, size: int, blocks: Iterable[bytes]) -> Stored:
-        stored = Stored(kind, self._end, size)
+    def _append(self, kind: int, size: int, blocks: Iterable[bytes]) -> StoredObject:
+        stored = StoredObject(kind, self._end, size)
         if self._end + size > self._settings.max_unpacked_size:
             raise UnsafeContent(
                 f"the repository unpacks to over {self._settings.max_unpacked_size} bytes",
@@ -216,7 +226,7 @@ class Objects:
             )
         for block in blocks:
             self._end += self._file.write(block)
-            if self._end % _SYNC_EVERY < len(block):
+            if self._end % _BYTES_BETWEEN_SYNCS < len(block):
                 os.fsync(self._file.fileno())
         self._file.flush()
         return stored

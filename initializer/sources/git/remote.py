@@ -1,4 +1,4 @@
-"""A repository on a git server. dulwich speaks the protocol, over our transport."""
+"""A repository on a git server. dulwich speaks the protocol, over our HTTP client."""
 
 import contextlib
 import logging
@@ -30,7 +30,9 @@ _OBJECT_ID = re.compile("[0-9a-f]{40}|[0-9a-f]{64}")
 # GitHub serves the protocol only to agents whose name starts with "git/".
 _AGENT = {"User-Agent": f"git/storage-initializer/{__version__}"}
 # References and progress messages, which dulwich would read without limit.
-_MAX_BYTES_BESIDE_PACK = 16 * 2**20
+_MAX_NON_PACK_BYTES = 16 * 2**20
+_CHUNK_BYTES = 2**16
+# The protocol's side-band channels.
 _DATA, _FATAL = 1, 3
 
 # It warns of servers that cannot filter, which we handle.
@@ -38,38 +40,42 @@ logging.getLogger("dulwich").addHandler(logging.NullHandler())
 
 
 class GitRemote:
+    """Resolves revisions and fetches packs from one repository, and chooses each host's credential."""
+
     def __init__(self, context: Context, url: Url, parent: "GitRemote | None" = None) -> None:
         """`parent` is the repository that names this one as a submodule."""
-        # It never holds a secret.
+        # Without its user, password and query, so it is safe to print.
         self.url = str(url).partition("#")[0].rstrip("/")
         # With a password in it, the address that is contacted may not be the one that was admitted.
         context.admit(Url(self.url))
-        self.transport: HttpClient = parent.transport if parent else context.transport()
+        self.http: HttpClient = parent.http if parent else context.transport()
         self._trusted, self._parent = origin_of(self.url), parent
         self._netrc: Netrc = parent._netrc if parent else Netrc(context.env)
         # GIT_PASSWORD names no host, so it is only for one that the pod's owner named.
-        self._withheld = bool(parent) or context.from_registry
-        env, (user, password) = {} if self._withheld else context.env, user_and_password(url)
-        place = "GIT_PASSWORD" if "GIT_PASSWORD" in env else "the URL" if user or password else "GIT_USERNAME"
+        self._ignores_variables = bool(parent) or context.from_registry
+        env, (user, password) = {} if self._ignores_variables else context.env, user_and_password(url)
+        source = (
+            "GIT_PASSWORD" if "GIT_PASSWORD" in env else "the URL" if user or password else "GIT_USERNAME"
+        )
         user, password = user or env.get("GIT_USERNAME", ""), env.get("GIT_PASSWORD", password)
         self._credential = (
-            Credential.basic(user or "git", password, place, _FIX) if user or password else None
+            Credential.basic(user or "git", password, source, _FIX) if user or password else None
         )
 
     def credential_for(self, url: Url | str) -> Credential:
-        """Credentials go to the host that the user named, and to none that a server or a repository names."""
+        """Return the credential for a host. The user's own never goes to one that a repository names."""
         origin = origin_of(url)
         is_own = self._trusted.shares_credentials_with(origin)
         if is_own and self._credential:
             return self._credential
         if self._parent:
             return self._parent.credential_for(url)
-        in_netrc = f"give a login for {origin.host} in the file that NETRC names"
+        in_netrc = f"give a credential for {origin.host} in the file that NETRC names"
         if not is_own:
             fix = (
                 f"credentials go only to the host in the URI, so use an address on that host, or {in_netrc}."
             )
-        elif self._withheld:
+        elif self._ignores_variables:
             fix = (
                 "GIT_PASSWORD does not go to a host that a registry chose, "
                 f"so name {origin.host} in STORAGE_ALLOW_SOURCES, or {in_netrc}."
@@ -80,12 +86,12 @@ class GitRemote:
         credential = (
             None
             if downgraded
-            else self._netrc.credential_for(origin.host, "check that the login may read it.")
+            else self._netrc.credential_for(origin.host, "check that the credential may read it.")
         )
         return credential or Credential.anonymous(fix)
 
     def resolve(self, revision: str | None) -> str:
-        """The id of the commit or tag that `revision` names. None means the default branch."""
+        """Return the id of the commit or tag that `revision` names. None means the default branch."""
         if revision and _OBJECT_ID.fullmatch(revision.lower()):
             return revision.lower()
         spellings = [revision, f"refs/heads/{revision}", f"refs/tags/{revision}"] if revision else ["HEAD"]
@@ -123,23 +129,25 @@ class GitRemote:
                 if packet[0] == _FATAL:
                     raise GitProtocolError(packet[1:].decode(errors="replace"))
                 if packet[0] == _DATA and len(packet) > 1:
-                    client.allowance = _MAX_BYTES_BESIDE_PACK
+                    client.bytes_left = _MAX_NON_PACK_BYTES
                     yield packet[1:]
 
     @contextlib.contextmanager
-    def _client(self) -> Iterator["_Client"]:
-        client = _Client(self)
+    def _client(self) -> Iterator["_DulwichClient"]:
+        client = _DulwichClient(self)
         try:
             with client.responses:
                 yield client
         # dulwich reports some malformed packets through built-in exceptions.
         except (GitProtocolError, AssertionError, IndexError, ValueError) as error:
-            raise Transient(f"the reply from {self.url} is damaged ({rest.excerpt(str(error))})") from None
+            raise Transient(f"the response from {self.url} is damaged ({rest.excerpt(str(error))})") from None
 
     def request(self, url: str, headers: dict[str, str], body: bytes | None) -> Response:
+        """Send one request of the smart HTTP protocol, and return its successful response."""
+
         def send(url: str) -> Response:
             sent = {**headers, **_AGENT, **self.credential_for(url).headers}
-            return self.transport.request("POST" if body else "GET", url, sent, body)
+            return self.http.request("POST" if body else "GET", url, sent, body)
 
         response = send(url)
         if response.address != Url(url) and response.address.reveal().endswith(_DISCOVERY):
@@ -152,19 +160,23 @@ class GitRemote:
         if not response.headers.get("content-type", "").startswith("application/x-git-upload-pack-"):
             response.close()
             raise BadConfig(
-                f"{self.url} does not answer in git's smart HTTP protocol",
+                f"{self.url} does not speak git's smart HTTP protocol",
                 "use the address that the host gives for cloning; a plain file server will not do.",
             )
         return response
 
 
-class _Client(AbstractHttpGitClient):
-    """One exchange. dulwich would push the pack at us, so it is stopped there and the caller pulls it."""
+class _DulwichClient(AbstractHttpGitClient):
+    """One exchange with the server.
+
+    dulwich would pass the pack to a callback. We need an iterator, so `_negotiate` ends dulwich's part where
+    the pack starts, and the caller reads on with `read`.
+    """
 
     def __init__(self, remote: GitRemote) -> None:
         super().__init__(remote.url, thin_packs=False)
         self.responses = contextlib.ExitStack()
-        self.allowance = _MAX_BYTES_BESIDE_PACK
+        self.bytes_left = _MAX_NON_PACK_BYTES
         self._remote = remote
         self._at_pack = False
 
@@ -172,11 +184,14 @@ class _Client(AbstractHttpGitClient):
         self, url: str, headers: dict[str, str] | None = None, data: Any = None, raise_for_status: bool = True
     ) -> tuple[Any, Callable[[int], bytes]]:
         self.responses.close()
-        self._response = self.responses.enter_context(self._remote.request(url, headers or {}, data))
-        kind, moved = self._response.headers["content-type"], self._remote.url + _DISCOVERY
-        return SimpleNamespace(
-            content_type=kind, redirect_location=moved, close=lambda: None
-        ), self._negotiate
+        response = self.responses.enter_context(self._remote.request(url, headers or {}, data))
+        self._chunks, self._buffer = response.chunks(_CHUNK_BYTES), bytearray()
+        head = SimpleNamespace(
+            content_type=response.headers["content-type"],
+            redirect_location=self._remote.url + _DISCOVERY,
+            close=lambda: None,
+        )
+        return head, self._negotiate
 
     def _negotiate(self, size: int) -> bytes:
         payload = b"0000" if self._at_pack else self.read(size)
@@ -184,14 +199,15 @@ class _Client(AbstractHttpGitClient):
         return payload
 
     def read(self, size: int) -> bytes:
-        """Read a packet's length or its payload. dulwich overlooks most `ERR` packets."""
-        url, buffer, filled = self._remote.url, memoryview(bytearray(size)), 0
-        self.allowance -= size
-        if self.allowance < 0:
+        """Read a packet's length or its payload. Raise for an `ERR` packet, as dulwich overlooks most."""
+        url = self._remote.url
+        self.bytes_left -= size
+        if self.bytes_left < 0:
             raise UnsafeContent(f"{url} sends too many references", "enable git's protocol version 2 there.")
-        while filled < size and (count := self._response.readinto(buffer[filled:])):
-            filled += count
-        payload = bytes(buffer[:filled])
+        while len(self._buffer) < size and (chunk := next(self._chunks, None)) is not None:
+            self._buffer += chunk
+        payload = bytes(self._buffer[:size])
+        del self._buffer[:size]
         if payload.startswith(b"ERR "):
             cause = f"the git server at {url} refused: {rest.excerpt(payload[4:].decode(errors='replace'))}"
             if b"not our ref" in payload:

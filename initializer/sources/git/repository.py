@@ -1,4 +1,8 @@
-"""One fetched commit of one repository, which may be the URI's own or a submodule."""
+"""Fetches one commit of a repository, and those of its submodules that belong to the model.
+
+KServe's clone leaves every submodule empty, so a repository may name one that the pod cannot reach and
+never needed. A submodule that cannot be fetched is therefore an error only if the model needs it.
+"""
 
 import contextlib
 import posixpath
@@ -18,55 +22,50 @@ from initializer.http.origin import Origin, origin_of
 from initializer.sources.base import Context
 from initializer.sources.git import model_files
 from initializer.sources.git.lfs import LfsStore
-from initializer.sources.git.pack import Objects, PackReader
+from initializer.sources.git.pack import PackReader, ScratchObjects
 from initializer.sources.git.remote import GitRemote
 from initializer.sources.git.tree import Checkout, Node, parse_config
 
-# Smaller blobs come with the listing. A request of its own is worth it for each larger one: it
-# runs beside others, and is not made at all for a file that is filtered out or already on disk.
-_BLOB_LIMIT = 2**20
+# Smaller blobs come with the listing. Each larger one is worth a request of its own, which runs in
+# parallel, and is not made at all for a file that is filtered out or already on disk.
+_MAX_LISTED_BLOB_BYTES = 2**20
+Nodes = dict[str, Node | None]
+
+_MAX_SUBMODULES = 100
+_MAX_GITMODULES_BYTES = 2**20
+# For a submodule on another host that nothing is known to need. An egress policy may block it for good.
+_OPTIONAL_RETRY_SECONDS = 3.0
+_SSH = re.compile(
+    r"(?:(?:git\+)?ssh|git)://(?:[^/@]*@)?([\w.-]+)(?::\d+)?/(.+)|(?:[\w.-]+@)?([\w.-]+):(?!//)(.+)"
+)
 
 
 @dataclass
 class Repository:
+    """One fetched commit of the URI's own repository, or of a submodule."""
+
     remote: GitRemote
     checkout: Checkout
     lfs: LfsStore
 
     @classmethod
     def fetch(cls, context: Context, remote: GitRemote, tip: str) -> "Repository":
-        """Makes one attempt. `tip` is the id of a commit or of a tag."""
+        """Fetch `tip`, the id of a commit or of a tag, in one attempt."""
         with contextlib.ExitStack() as on_failure:
-            objects = on_failure.enter_context(contextlib.closing(Objects(context, len(tip) // 2)))
-            with contextlib.closing(remote.pack(tip, _BLOB_LIMIT)) as pieces:
+            objects = on_failure.enter_context(contextlib.closing(ScratchObjects(context, len(tip) // 2)))
+            with contextlib.closing(remote.pack(tip, _MAX_LISTED_BLOB_BYTES)) as pieces:
                 objects.load(PackReader(pieces, len(tip) // 2))
             checkout = Checkout(objects, context.settings, bytes.fromhex(tip))
             on_failure.pop_all()
         return cls(remote, checkout, LfsStore(remote, None, {}))
 
     def read(self, name: str, limit: int) -> bytes:
-        """A small file at the top of the commit, or no bytes if there is none."""
+        """Return a small file at the top of the commit, or no bytes if there is none."""
         node = self.checkout.top().get(name)
         return node.content(limit) if node else b""
 
     def close(self) -> None:
         self.checkout.objects.close()
-
-
-# MERGED: Adds the submodules that belong to a model, and leaves out those that hold only code or documents.
-#
-# KServe's clone leaves every submodule empty, so a repository may name one that the pod cannot reach and never
-# needed. A submodule that cannot be fetched is therefore an error only if the model shows that it needs it.
-
-Nodes = dict[str, Node | None]
-
-_MAX_SUBMODULES = 100
-_MAX_GITMODULES = 2**20
-# For a submodule on another host that nothing is known to need. An egress policy may block it for good.
-_OPTIONAL_RETRY_SECONDS = 3.0
-_SSH = re.compile(
-    r"(?:(?:git\+)?ssh|git)://(?:[^/@]*@)?([\w.-]+)(?::\d+)?/(.+)|(?:[\w.-]+@)?([\w.-]+):(?!//)(.+)"
-)
 
 
 @dataclass
@@ -86,10 +85,13 @@ class _Submodule:
 
 
 def add_submodules(context: Context, repositories: list[Repository], nodes: Nodes) -> Nodes:
-    """Return the first repository's nodes with those of the submodules that are taken, and append these."""
-    fetcher = _Fetcher(context, repositories[0].remote)
+    """Fetch the submodules that belong to the model, and append them to `repositories`.
+
+    Return the first repository's nodes, with theirs added. Those with only code or documents are left out.
+    """
+    fetcher = _SubmoduleFetcher(context, repositories[0].remote)
     seen: set[Node] = set()
-    failures: list[tuple[_Submodule, InitializerError]] = []
+    errors: list[tuple[_Submodule, InitializerError]] = []
     while waiting := _new_submodules(nodes, repositories, seen):
         has_model = _has_model(_files(nodes))
         for node, submodule in waiting.items():
@@ -105,8 +107,8 @@ def add_submodules(context: Context, repositories: list[Repository], nodes: Node
             except InitializerError as error:
                 # An outage of the repository's own server must not change which files land.
                 if submodule.reason or (isinstance(error, Unavailable) and fetcher.at_own_server):
-                    raise _refusal(submodule, error) from None
-                failures.append((submodule, error))
+                    raise _submodule_error(submodule, error) from None
+                errors.append((submodule, error))
                 continue
             if submodule.reason or _belongs(paths, has_model=has_model):
                 log.info("taking the submodule %s from %s", submodule.name, found.remote.url)
@@ -118,13 +120,15 @@ def add_submodules(context: Context, repositories: list[Repository], nodes: Node
         nodes = dict(repositories[0].checkout.files())
     files = _files(nodes)
     has_model, has_weights = _has_model(files), any(map(model_files.is_weights, files))
-    for submodule, failure in failures:
-        lacks = not has_weights if model_files.is_named_for_weights(submodule.name) else not has_model
-        if lacks and not model_files.is_named_for_code(submodule.name):
+    for submodule, skipped in errors:
+        model_is_missing = (
+            not has_weights if model_files.is_named_for_weights(submodule.name) else not has_model
+        )
+        if model_is_missing and not model_files.is_named_for_code(submodule.name):
             submodule.reason = "the repository has no weights outside it"
-            raise _refusal(submodule, failure)
+            raise _submodule_error(submodule, skipped)
         log.warning(
-            "leaving out the submodule %s, which the model does not name: %s", submodule.name, failure.cause
+            "leaving out the submodule %s, which the model does not name: %s", submodule.name, skipped.cause
         )
     return nodes
 
@@ -138,6 +142,7 @@ def _has_model(files: Mapping[str, Node]) -> bool:
 
 
 def _belongs(nodes: Mapping[str, Node], *, has_model: bool) -> bool:
+    """Whether a fetched submodule, which no config names, is a part of the model."""
     if model_files.is_model_directory(nodes):
         return True
     return not has_model and (
@@ -146,6 +151,7 @@ def _belongs(nodes: Mapping[str, Node], *, has_model: bool) -> bool:
 
 
 def _new_submodules(nodes: Nodes, repositories: list[Repository], seen: set[Node]) -> dict[Node, _Submodule]:
+    """Return the submodules among `nodes` that are not in `seen`, and add them to it."""
     found: dict[Node, _Submodule] = {}
     parents = {repository.checkout: repository for repository in repositories}
     for path, node in sorted(nodes.items()):
@@ -161,7 +167,7 @@ def _new_submodules(nodes: Nodes, repositories: list[Repository], seen: set[Node
         for path, node in owner.as_committed().items():
             if node in found:
                 found[node].own_paths.append(path)
-    references = model_files.References(_files(nodes))
+    references = model_files.ConfigReferences(_files(nodes))
     for submodule in found.values():
         reasons = (references.reason_to_need(p, is_link=p != submodule.name) for p in submodule.paths)
         submodule.reason = next(filter(None, reasons), None)
@@ -180,12 +186,14 @@ def _is_filtered_out(path: str, settings: Settings, *, is_link: bool) -> bool:
     )
 
 
-class _Fetcher:
-    def __init__(self, context: Context, root: GitRemote) -> None:
-        self._context, self._own = context, origin_of(root.url)
+class _SubmoduleFetcher:
+    """Fetches submodules, and spends little time on an unreachable host that the model may not need."""
+
+    def __init__(self, context: Context, top: GitRemote) -> None:
+        self._context, self._own_origin = context, origin_of(top.url)
         seconds = min(context.settings.retry_seconds, _OPTIONAL_RETRY_SECONDS)
-        self._briefly = Retry(replace(context.settings, retry_seconds=seconds))
-        self._down: dict[Origin, Unavailable] = {}
+        self._brief_retry = Retry(replace(context.settings, retry_seconds=seconds))
+        self._unavailable: dict[Origin, Unavailable] = {}
         # Whether the last submodule was asked of the server that the URI names.
         self.at_own_server = False
 
@@ -193,14 +201,14 @@ class _Fetcher:
         self.at_own_server = False
         remote = GitRemote(self._context, _address(submodule), submodule.parent.remote)
         origin = origin_of(remote.url)
-        self.at_own_server = origin == self._own
-        if origin in self._down and not submodule.reason:
-            raise self._down[origin]
-        retry = self._context.retry if needed or self.at_own_server else self._briefly
+        self.at_own_server = origin == self._own_origin
+        if origin in self._unavailable and not submodule.reason:
+            raise self._unavailable[origin]
+        retry = self._context.retry if needed or self.at_own_server else self._brief_retry
         try:
             found = retry(partial(Repository.fetch, self._context, remote, submodule.commit))
         except Unavailable as error:
-            self._down[origin] = error
+            self._unavailable[origin] = error
             raise
         try:
             return found, found.checkout.as_committed()
@@ -210,11 +218,8 @@ class _Fetcher:
 
 
 def _address(submodule: _Submodule) -> Url:
-    """The HTTP address for what .gitmodules gives. The commit's id fixes the content on any protocol."""
-    config, base = (
-        parse_config(submodule.parent.read(".gitmodules", _MAX_GITMODULES)),
-        submodule.parent.remote.url,
-    )
+    """Return the HTTP address for a .gitmodules entry. The commit's id fixes the content on any protocol."""
+    config = parse_config(submodule.parent.read(".gitmodules", _MAX_GITMODULES_BYTES))
     given = ""
     for section in config.sections():
         values = {
@@ -226,7 +231,7 @@ def _address(submodule: _Submodule) -> Url:
         raise NotFound(
             ".gitmodules gives no address for it", "add it with `git submodule add`, or commit its files."
         )
-    parts = urlsplit(base)
+    parts = urlsplit(submodule.parent.remote.url)
     if given.startswith(("./", "../")):
         return Url(f"{parts.scheme}://{parts.netloc}{posixpath.normpath(f'{parts.path}/{given}')}")
     if given.lower().startswith(("http://", "https://")):
@@ -239,7 +244,7 @@ def _address(submodule: _Submodule) -> Url:
     raise BadConfig(".gitmodules gives it no address on a server", "give it an https:// address there.")
 
 
-def _refusal(submodule: _Submodule, error: InitializerError) -> InitializerError:
+def _submodule_error(submodule: _Submodule, error: InitializerError) -> InitializerError:
     reason = f" ({submodule.reason})" if submodule.reason else ""
     unneeded = f"If the model does not need it, add {submodule.name}/ to STORAGE_IGNORE_PATTERNS."
     return type(error)(

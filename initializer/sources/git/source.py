@@ -17,10 +17,10 @@ from initializer.sources.git.lfs import LfsStore, Pointer
 from initializer.sources.git.model_files import is_weights
 from initializer.sources.git.pack import PackReader
 from initializer.sources.git.remote import GitRemote
-from initializer.sources.git.repository import Repository
+from initializer.sources.git.repository import Repository, add_submodules
 from initializer.sources.git.tree import Checkout, Node
 
-_MAX_LFSCONFIG = 2**16
+_MAX_LFSCONFIG_BYTES = 2**16
 # As go-getter, Kustomize, Nix and Cargo write a revision.
 _REVISION_PARAMETERS = ("ref", "rev", "revision", "branch", "tag", "commit")
 # These name a revision in some host's own syntax.
@@ -42,7 +42,8 @@ class GitSource(Source):
         self.uri = self.origin + (f"#{self._revision}" if self._revision else "")
         # The URI's own repository comes first, and then its submodules.
         self._repositories: list[Repository] = []
-        self._holders: dict[str, Repository] = {}
+        # The submodule that holds each key, for keys outside the first repository.
+        self._submodule_of: dict[str, Repository] = {}
         self._listed: tuple[str, Snapshot] | None = None
 
     def pin(self, revision: str) -> None:
@@ -57,12 +58,10 @@ class GitSource(Source):
 
     def _list(self, tip: str) -> Snapshot:
         self.close()
-        root = self._context.retry(lambda: Repository.fetch(self._context, self._remote, tip))
-        self._repositories = [root]
-        nodes = dict(root.checkout.files())
+        top = self._context.retry(lambda: Repository.fetch(self._context, self._remote, tip))
+        self._repositories = [top]
+        nodes = dict(top.checkout.files())
         if any(node and node.is_submodule for node in nodes.values()):
-            from initializer.sources.git.repository import add_submodules
-
             nodes = add_submodules(self._context, self._repositories, nodes)
         files: dict[Checkout, list[Entry]] = {repository.checkout: [] for repository in self._repositories}
         for path, node in sorted(nodes.items()):
@@ -70,14 +69,14 @@ class GitSource(Source):
                 self._skip_dangling(path, nodes)
             elif not node.is_submodule:
                 files[node.owner].append(_entry(path, node))
-        self._holders = {e.key: held for held in self._repositories[1:] for e in files[held.checkout]}
+        self._submodule_of = {e.key: held for held in self._repositories[1:] for e in files[held.checkout]}
         for repository in self._repositories:
-            server = git_lfs.configured_server(repository.read(".lfsconfig", _MAX_LFSCONFIG))
+            server = git_lfs.configured_server(repository.read(".lfsconfig", _MAX_LFSCONFIG_BYTES))
             sizes = dict(filter(None, map(_pointer_of, files[repository.checkout])))
             repository.lfs = LfsStore(repository.remote, server, sizes)
         if not (entries := sorted((e for held in files.values() for e in held), key=lambda e: e.path)):
             raise NotFound(f"{self.uri} holds no files", "check the branch, and that the model was pushed.")
-        return Snapshot(tuple(entries), revision=root.checkout.commit)
+        return Snapshot(tuple(entries), revision=top.checkout.commit)
 
     def _skip_dangling(self, link: str, nodes: Mapping[str, Node | None]) -> None:
         is_wanted = is_weights(link) and path_filter(self._context.settings)(link)
@@ -89,18 +88,18 @@ class GitSource(Source):
         log.warning("skipping %s, a link to nothing", link)
 
     def open(self, entry: Entry, start: int, end: int | None) -> Body:
-        repository = self._holders.get(entry.key, self._repositories[0])
+        repository = self._submodule_of.get(entry.key, self._repositories[0])
         if pointer := _pointer_of(entry):
             # Empty content is never uploaded.
-            return repository.lfs.open(entry, pointer, start, end) if pointer.size else _Blocks(iter(()))
+            return repository.lfs.open(entry, pointer, start, end) if pointer.size else _BlocksBody(iter(()))
         assert entry.version
         objects = repository.checkout.objects
         if stored := objects.get(bytes.fromhex(entry.version)):
-            return _Blocks(objects.blocks(stored, start, (stored.size if end is None else end) - start))
-        return _Blocks(_sole_blob(repository.remote, entry.version))
+            return _BlocksBody(objects.blocks(stored, start, (stored.size if end is None else end) - start))
+        return _BlocksBody(_sole_blob(repository.remote, entry.version))
 
     def probe(self, entry: Entry) -> None:
-        """Whoever can list a commit can read its blobs, but LFS may have rules of its own."""
+        """Probe only LFS objects: whoever can list a commit can read its blobs, but LFS has its own rules."""
         if _pointer_of(entry):
             super().probe(entry)
 
@@ -110,7 +109,7 @@ class GitSource(Source):
 
 
 def _revision_in(url: Url) -> str | None:
-    """The revision that the fragment or the query names. None means the default branch."""
+    """Return the revision that the fragment or the query names. None means the default branch."""
     address, _, fragment = url.reveal().partition("#")
     fragment, _, late_query = fragment.partition("?")
     pairs = [(name.lower(), value) for name, value in parse_qsl(f"{address.partition('?')[2]}&{late_query}")]
@@ -125,7 +124,7 @@ def _revision_in(url: Url) -> str | None:
 
 def _entry(path: str, node: Node) -> Entry:
     executable = bool(node.mode & 0o100)
-    if pointer := git_lfs.parse_pointer(node.content(git_lfs.MAX_POINTER), path):
+    if pointer := git_lfs.parse_pointer(node.content(git_lfs.MAX_POINTER_BYTES), path):
         checksum = Checksum("sha256", bytes.fromhex(pointer.sha256))
         return Entry(path, path, pointer.size, pointer.sha256, checksum, executable=executable)
     stored = node.owner.objects.get(node.object_id)
@@ -136,12 +135,14 @@ def _entry(path: str, node: Node) -> Entry:
 
 
 def _pointer_of(entry: Entry) -> Pointer | None:
+    """Return the LFS pointer behind an entry, if any. Only those entries have a plain SHA-256."""
     if entry.checksum and entry.checksum.algorithm == "sha256":
         return Pointer(entry.checksum.value.hex(), entry.size or 0)
     return None
 
 
 def _sole_blob(remote: GitRemote, object_id: str) -> Iterator[bytes]:
+    """Fetch a blob that did not come with the listing, as a pack of one object."""
     with contextlib.closing(remote.pack(object_id)) as pieces:
         pack = PackReader(pieces, len(object_id) // 2)
         header = pack.header()
@@ -150,7 +151,7 @@ def _sole_blob(remote: GitRemote, object_id: str) -> Iterator[bytes]:
         yield from pack.content(header)
 
 
-class _Blocks:
+class _BlocksBody:
     """A `Body` over blocks of any size."""
 
     checksum: Checksum | None = None

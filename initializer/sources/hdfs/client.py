@@ -1,4 +1,4 @@
-"""WebHDFS requests, sent to whichever name node is active."""
+"""The WebHDFS client: its settings, Kerberos, and requests to whichever name node is active."""
 
 import base64
 import os
@@ -22,13 +22,21 @@ from initializer.sources.credentials import Credential, credential_in, is_on
 from initializer.sources.dates import StoreClock
 from initializer.sources.endpoints import checked_endpoint
 
-# MERGED: KServe's HDFS secret: one file for each setting, or the same names in STORAGE_CONFIG.
-
 _SECRET_DIRECTORY = "/var/secrets/kserve-hdfscreds"
 _ACCESS_FIX = "let this user read it, or set KERBEROS_PRINCIPAL and KERBEROS_KEYTAB, or USER_PROXY."
+# MIT Kerberos's KRB5_KDC_UNREACH, as the unsigned number that GSSAPI reports.
+_KDC_UNREACHABLE = -1765328228 % 2**32
+_SPNEGO = "1.3.6.1.5.5.2"
+# Hadoop sends 403 for any IOException, so only these exceptions mean that access is denied.
+_ACCESS_EXCEPTIONS = ("AccessControlException", "SecurityException", "AuthorizationException", "InvalidToken")
+_ENDPOINT_FIX = "check that HDFS_NAMENODE is the name node's HTTP address, not its RPC one."
+
+T = TypeVar("T")
 
 
 class HdfsConfig:
+    """KServe's HDFS secret: one file for each setting, or the same names in STORAGE_CONFIG."""
+
     def __init__(self, env: Environment) -> None:
         self._inline = env.storage_config_values("hdfs", "webhdfs")
         self._directory = env.get("HDFS_SECRET_DIR", _SECRET_DIRECTORY)
@@ -88,6 +96,7 @@ class HdfsConfig:
             ) from None
 
     def _file(self, name: str) -> str | None:
+        """Return the path of a file that holds this setting's value, or None if it is unset."""
         if not self._inline:
             path = os.path.join(self._directory, name)
             return path if os.path.exists(path) and os.path.getsize(path) else None
@@ -118,14 +127,9 @@ class HdfsConfig:
             os.close(self._descriptors.pop())
 
 
-# MERGED: SPNEGO tokens from a keytab, with tickets held in memory.
-
-# MIT Kerberos's KRB5_KDC_UNREACH, as the unsigned number that GSSAPI reports.
-_KDC_UNREACHABLE = -1765328228 % 2**32
-_SPNEGO = "1.3.6.1.5.5.2"
-
-
 class Kerberos:
+    """Makes SPNEGO tokens from a keytab, and holds its tickets in memory."""
+
     def __init__(self, principal: str, keytab: str | None) -> None:
         try:
             import gssapi
@@ -145,7 +149,7 @@ class Kerberos:
         self._lock = threading.Lock()
 
     def header(self, host: str) -> dict[str, str]:
-        """Good for one request: the server rejects a replay."""
+        """Return the Authorization header for one request. The server rejects a replayed one."""
         gssapi = self._gssapi
         try:
             with self._lock:
@@ -168,37 +172,33 @@ class Kerberos:
         return {"Authorization": f"Negotiate {base64.b64encode(token).decode()}"}
 
 
-# Hadoop answers 403 for any IOException, so the status alone does not mean a refusal.
-_REFUSALS = ("AccessControlException", "SecurityException", "AuthorizationException", "InvalidToken")
-_ENDPOINT_FIX = "check that HDFS_NAMENODE is the name node's HTTP address, not its RPC one."
-
-T = TypeVar("T")
-
-
 class _RemoteException(rest.Document):
     name: str = Field(validation_alias=AliasPath("RemoteException", "exception"))
     message: str | None = Field(None, validation_alias=AliasPath("RemoteException", "message"))
 
 
-class Unsupported(BadConfig):
+class UnsupportedOperation(BadConfig):
     """The server does not know the operation or one of its parameters."""
 
 
-class WebHdfs:
+class WebHdfsClient:
+    """Sends WebHDFS operations, and fails over from a dead or standby name node to the next."""
+
     def __init__(self, context: Context, config: HdfsConfig, clock: StoreClock) -> None:
         self._clock = clock
         self._config = config
         self._kerberos = Kerberos(config.principal, config.keytab) if config.principal else None
-        self._transport = context.transport(config.tls)
+        self._http = context.transport(config.tls)
         self._active = 0
 
     def document(self, kind: type[T], operation: str, path: str, **parameters: object) -> T:
+        """Return an operation's JSON response as a `kind`."""
         response = self.request(operation, path, **parameters)
         self._clock.update(response.headers)
-        return rest.parsed(kind, response.json(), f"the answer to {operation} for {path}", _ENDPOINT_FIX)
+        return rest.parsed(kind, response.json(), f"the response to {operation} for {path}", _ENDPOINT_FIX)
 
     def request(self, operation: str, path: str, **parameters: object) -> Response:
-        """A successful reply. One attempt asks each name node at most once."""
+        """Return a successful response. One attempt asks each name node at most once."""
         query = {"op": operation, **parameters}
         if self._config.proxy_user:
             query["doas"] = self._config.proxy_user
@@ -213,7 +213,7 @@ class WebHdfs:
             else:
                 self._active = number
                 return response
-        # A standby's answer alone would hide why the active node failed.
+        # A standby's error alone would hide why the active node failed.
         causes = "; ".join(error.cause for error in errors)
         raise Transient(causes, errors[0].fix, retry_after=errors[0].retry_after)
 
@@ -223,26 +223,26 @@ class WebHdfs:
         target = (
             f"{quote(path, '/=', errors='replace')}?{urlencode(query, quote_via=quote, errors='replace')}"
         )
-        response = self._transport.request(
+        response = self._http.request(
             "GET", f"{namenode}/webhdfs/v1{target}", {**credential.headers, **ticket}
         )
         if response.status != 200:
-            raise _failure(response, path, credential)
+            raise _error_for(response, path, credential)
         return response
 
 
-def _failure(response: Response, path: str, credential: Credential) -> InitializerError:
+def _error_for(response: Response, path: str, credential: Credential) -> InitializerError:
     if not (remote := rest.optional(_RemoteException, response.error_text())):
         return credential.error_for(response, f"HDFS path {path}")
     name, message = rest.excerpt(remote.name), rest.excerpt((remote.message or "").partition("\n")[0])
     cause = f"HDFS path {path}: {name} ({message})"
-    # In a cluster with Kerberos, a standby node wraps its answer in a SecurityException.
+    # In a cluster with Kerberos, a standby node wraps its error in a SecurityException.
     if "StandbyException" in name + message:
         return Transient(cause, "list every name node in HDFS_NAMENODE, separated by semicolons.")
     if name == "FileNotFoundException" or "is not a directory" in message:
         return NotFound(cause, "check the path and HDFS_ROOTPATH.")
-    if name in _REFUSALS:
+    if name in _ACCESS_EXCEPTIONS:
         return Denied(f"access denied to {cause}; {credential.how_we_asked}", credential.fix)
     if response.status == 400:
-        return Unsupported(cause, "check the path; HDFS forbids `:` in names.")
+        return UnsupportedOperation(cause, "check the path; HDFS forbids `:` in names.")
     return Transient(cause)

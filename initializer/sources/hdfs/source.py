@@ -14,7 +14,7 @@ from initializer.core.types import Entry, Snapshot
 from initializer.core.urls import Url
 from initializer.sources import rest
 from initializer.sources.base import Body, Context, Source
-from initializer.sources.hdfs.client import HdfsConfig, Unsupported, WebHdfs
+from initializer.sources.hdfs.client import HdfsConfig, UnsupportedOperation, WebHdfsClient
 from initializer.sources.objectstore import ObjectStore, Page, pages
 
 # The client that KServe uses reads this as the newest entry of a directory, N levels down.
@@ -33,7 +33,7 @@ class _Stat(rest.Document):
     status: _FileStatus = Field(alias="FileStatus")
 
 
-class _Listing(rest.Document):
+class _DirectoryListing(rest.Document):
     statuses: list[_FileStatus] = Field(
         validation_alias=AliasChoices(
             AliasPath("DirectoryListing", "partialListing", "FileStatuses", "FileStatus"),
@@ -52,20 +52,20 @@ def create(url: Url, context: Context) -> Source:
 
 
 class HdfsSource(ObjectStore):
-    """Keys are absolute paths without their first slash."""
+    """A file or a directory in HDFS. Keys are absolute paths without their first slash."""
 
     def __init__(self, context: Context, url: Url) -> None:
         super().__init__(context, "")
         self.uri = str(url)
-        self._typed = url.reveal().partition(":")[2].removeprefix("//")
-        if not self._typed or any(":" in secret or "=" in secret for secret in url.secrets):
+        self._given_path = url.reveal().partition(":")[2].removeprefix("//")
+        if not self._given_path or any(":" in secret or "=" in secret for secret in url.secrets):
             raise BadConfig(
                 f"{url} is not just a path",
                 "write it as hdfs://path/to/model, with the rest in the HDFS secret.",
             )
         self._config = HdfsConfig(context.env)
         self.origin = ";".join(sorted(map(str, self._config.namenodes)))
-        self._client = WebHdfs(context, self._config, self.clock)
+        self._client = WebHdfsClient(context, self._config, self.clock)
         self._has_pages = True
 
     def snapshot(self) -> Snapshot:
@@ -73,7 +73,8 @@ class HdfsSource(ObjectStore):
         return super().snapshot()
 
     def _absolute_key(self) -> str:
-        path = posixpath.join(self._config.root or "/", self._typed)
+        """Resolve the URI's path against HDFS_ROOTPATH and the home directory, and expand `#LATEST`."""
+        path = posixpath.join(self._config.root or "/", self._given_path)
         if not path.startswith("/"):
             home = self.context.retry(partial(self._client.document, _Home, "GETHOMEDIRECTORY", "/")).path
             path = posixpath.join(home, path)
@@ -99,7 +100,7 @@ class HdfsSource(ObjectStore):
             status = self._client.document(_Stat, "GETFILESTATUS", f"/{key}").status
         except NotFound:
             return None
-        return None if status.type == "DIRECTORY" else _unless_link(_entry(key, status))
+        return None if status.type == "DIRECTORY" else _reject_link(_entry(key, status))
 
     def walk(self, prefix: str) -> Iterator[Entry]:
         pending = [prefix]
@@ -108,7 +109,7 @@ class HdfsSource(ObjectStore):
                 if entry.key.endswith("/"):
                     clean_path(entry.key[len(prefix) :], self.context.settings.max_depth)
                     pending.append(entry.key)
-                yield _unless_link(entry)
+                yield _reject_link(entry)
 
     def children(self, prefix: str) -> Iterator[str]:
         return (entry.key.rstrip("/") for entry in self._directory_entries(prefix.rstrip("/")))
@@ -125,9 +126,9 @@ class HdfsSource(ObjectStore):
         operation = "LISTSTATUS_BATCH" if self._has_pages else "LISTSTATUS"
         try:
             listing = self._client.document(
-                _Listing, operation, f"/{directory}", **({"startAfter": after} if after else {})
+                _DirectoryListing, operation, f"/{directory}", **({"startAfter": after} if after else {})
             )
-        except Unsupported:
+        except UnsupportedOperation:
             if after or not self._has_pages:
                 raise
             self._has_pages = False  # Before Hadoop 2.8.
@@ -149,8 +150,8 @@ class HdfsSource(ObjectStore):
             self._confirm_version(entry)
             raise
         try:
-            # WebHDFS has no conditional read. The blocks are chosen by now, so looking after
-            # opening, and not before, leaves no gap for an overwrite.
+            # WebHDFS has no conditional read. The blocks are chosen by now, so checking the version
+            # after opening, and not before, leaves no gap for an overwrite.
             self._confirm_version(entry)
         except BaseException:
             response.close()
@@ -167,14 +168,14 @@ class HdfsSource(ObjectStore):
 
 
 def _entry(key: str, status: _FileStatus) -> Entry:
-    """A directory's key ends in `/`, and a link has no version."""
+    """Return a status as an entry. A directory's key ends in `/`, and a link has no version."""
     # An overwrite makes a new inode, and an append changes the length.
     version = None if status.type == "SYMLINK" else f"{status.inode}-{status.milliseconds}-{status.length}"
     key += "/" if status.type == "DIRECTORY" else ""
     return Entry("", key, status.length, version, modified=status.milliseconds / 1000)
 
 
-def _unless_link(entry: Entry) -> Entry:
+def _reject_link(entry: Entry) -> Entry:
     if not entry.version:
         raise UnsafeContent(
             f"/{entry.key} is a link, which WebHDFS does not follow", "put the file itself there."

@@ -23,12 +23,17 @@ _SIGNATURES = ("x-amz-signature", "x-goog-signature", "signature", "sig")
 
 
 class HostCredentials:
-    """Each is sent only to a host that its owner named: in the URL, in `HOST-headers` or in a netrc file."""
+    """Chooses the credential headers for each host that a URL leads to.
+
+    A credential goes only to the host that it was given for: in the URL, in `HOST-headers` or in netrc.
+    """
 
     def __init__(self, context: Context, url: Url, headers: Mapping[str, str]) -> None:
         self._env, self._origin, self._netrc = context.env, origin_of(url), Netrc(context.env)
-        self.headers = _hidden(headers)
-        self._place = f"the URL's signature, or the credentials in {self._origin.host}-headers or NETRC"
+        self.headers = _secret_headers(headers)
+        self._what_to_check = (
+            f"the URL's signature, or the credentials in {self._origin.host}-headers or NETRC"
+        )
         if (parts := urlsplit(url.reveal())).username:
             credential = basic_auth(unquote(parts.username), unquote(parts.password or ""))
             self.headers.setdefault("authorization", credential)
@@ -36,11 +41,12 @@ class HostCredentials:
             self.headers = self._from_netrc(url, or_default=not context.from_registry) | self.headers
 
     def after_redirect(self, url: Url) -> dict[str, str]:
+        """Return the headers for the server that a redirect leads to."""
         first, origin = self._origin, origin_of(url)
         if (first.scheme, origin.scheme) == ("https", "http"):
             return {}
         if origin.host != first.host:
-            headers = _hidden(host_headers(self._env, origin.host))
+            headers = _secret_headers(host_headers(self._env, origin.host))
         else:
             # The same host has these already, and another port with the same scheme is another service.
             headers = self.headers if origin == first or origin.scheme != first.scheme else {}
@@ -50,7 +56,8 @@ class HostCredentials:
         return headers
 
     def error_for(self, response: Response, subject: str) -> InitializerError:
-        error = error_for_response(response, subject, denied_fix=f"check {self._place}.")
+        """Return the error for a response, with a fix that fits the server which sent it."""
+        error = error_for_response(response, subject, denied_fix=f"check {self._what_to_check}.")
         if not (isinstance(error, Denied) and response.dropped_headers):
             return error
         origin = origin_of(response.address)
@@ -65,7 +72,7 @@ class HostCredentials:
         return {"authorization": credential.headers["Authorization"]} if credential else {}
 
 
-def _hidden(headers: Mapping[str, str]) -> dict[str, str]:
+def _secret_headers(headers: Mapping[str, str]) -> dict[str, str]:
     """Return the headers with names in lower case, and keep their values out of messages."""
     lowered = {name.lower(): value for name, value in headers.items()}
     for name, value in lowered.items():

@@ -29,7 +29,7 @@ class _Revision(rest.Document):
     sha: str
 
 
-class _Node(rest.Document):
+class _TreeNode(rest.Document):
     type: str
     path: str
     oid: str = ""
@@ -72,7 +72,7 @@ class HuggingFaceSource(HubRepository):
 
     def _page(self, query: str) -> Page:
         response = self._get(f"{self._api}/tree/{self._commit}?{query or 'recursive=true&expand=false'}")
-        nodes = rest.parsed(list[_Node], response.json(), f"the listing of {self.uri}", _ENDPOINT_FIX)
+        nodes = rest.parsed(list[_TreeNode], response.json(), f"the listing of {self.uri}", _ENDPOINT_FIX)
         # Only the link's query is taken, because a mirror may pass on a link to the Hub itself.
         following = _NEXT_PAGE.search(response.headers.get("link", ""))
         files = [_entry(node) for node in nodes if node.type == "file"]
@@ -82,7 +82,7 @@ class HuggingFaceSource(HubRepository):
     def _file_url(self, entry: Entry) -> str:
         return f"{self._files}/{self._commit}/{quote(entry.key)}"
 
-    def _failure(self, response: Response, subject: str) -> InitializerError:
+    def _error_for(self, response: Response, subject: str) -> InitializerError:
         code = response.headers.get("x-error-code")
         detail = rest.excerpt(response.headers.get("x-error-message", ""))
         error = self._credential.error_for(response, subject, detail)
@@ -106,9 +106,9 @@ class HuggingFaceSource(HubRepository):
         return error
 
 
-def _entry(file: _Node) -> Entry:
+def _entry(file: _TreeNode) -> Entry:
     if file.lfs_oid is not None:
-        # `file.oid` is then the pointer's. The content's hash is masked until a gate is passed.
+        # `file.oid` is then the pointer's. The content's hash is hidden until any terms are accepted.
         checksum = rest.hex_checksum("sha256", file.lfs_oid)
     else:
         checksum = rest.hex_checksum("git-sha1", file.oid) or rest.hex_checksum("git-sha256", file.oid)
@@ -117,6 +117,7 @@ def _entry(file: _Node) -> Entry:
 
 
 def _token_credential(env: Environment) -> Credential:
+    """Return the token from the first place that has one, in huggingface_hub's order."""
     fix = IF_PRIVATE + _TOKEN_FIX
     if is_on(_NO_TOKEN, env.get(_NO_TOKEN, "")):
         return Credential.anonymous(f"{IF_PRIVATE}unset {_NO_TOKEN}.")

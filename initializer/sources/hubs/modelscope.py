@@ -20,11 +20,11 @@ from initializer.sources.hubs.repository import IF_PRIVATE, HubRepository
 
 _SITES = ("https://modelscope.cn", "https://www.modelscope.ai")
 # A listing has no pages, and is cut off at this length with no warning.
-_MAX_LISTING = 3000
+_MAX_LISTED_ENTRIES = 3000
 _TOKEN_FIX = "set MODELSCOPE_API_TOKEN to a token that may read it."
 
 
-class _Node(rest.Document):
+class _RepoFile(rest.Document):
     model_config = ConfigDict(alias_generator=to_pascal)
 
     type: str
@@ -35,15 +35,15 @@ class _Node(rest.Document):
     revision: str = ""
 
 
-class _Listing(rest.Document):
+class _RepoListing(rest.Document):
     success: bool = Field(True, alias="Success")
     message: str = Field("", alias="Message")
-    nodes: list[_Node] | None = Field(None, validation_alias=AliasPath("Data", "Files"))
+    nodes: list[_RepoFile] | None = Field(None, validation_alias=AliasPath("Data", "Files"))
     head: str | None = Field(None, validation_alias=AliasPath("Data", "LatestCommitter", "Id"))
     short_head: str | None = Field(None, validation_alias=AliasPath("Data", "LatestCommitter", "ShortId"))
 
     def commit(self) -> str | None:
-        """The listing abbreviates its commit, but the files which that commit changed spell it out."""
+        """Return the head commit's full id. The listing abbreviates it, but its changed files have it."""
         if not (start := self.head or self.short_head):
             return None
         candidates = (start, *(node.revision for node in self.nodes or ()))
@@ -87,36 +87,37 @@ class ModelScopeSource(HubRepository):
                 return commit, (None if node.type == "tree" else _entry(node) for node in nodes)
         raise absent
 
-    def _complete(self, nodes: list[_Node], revision: str, directory: str) -> Iterator[_Node]:
-        """All that is below `directory`, given a recursive listing of it that may have been cut off."""
-        if len(nodes) < _MAX_LISTING:
+    def _complete(self, nodes: list[_RepoFile], revision: str, directory: str) -> Iterator[_RepoFile]:
+        """Yield everything below `directory`, given a recursive listing that may have been cut off."""
+        if len(nodes) < _MAX_LISTED_ENTRIES:
             yield from nodes
             return
         children = self._listing(revision, directory, recursive=False).nodes or []
-        if len(children) == _MAX_LISTING:
+        if len(children) == _MAX_LISTED_ENTRIES:
             raise UnsafeContent(
-                f"ModelScope lists only {_MAX_LISTING} of the entries in /{directory} of {self.uri}",
+                f"ModelScope lists only {_MAX_LISTED_ENTRIES} of the entries in /{directory} of {self.uri}",
                 "spread them over subdirectories, or use the repository's https://....git address.",
             )
         for child in children:
             yield child
             if child.type == "tree":
                 # Only a directory that is really below this one is entered, so the recursion ends.
-                if clean_path(child.path, self._context.settings.max_depth).rpartition("/")[
-                    0
-                ] != directory.strip("/"):
+                parent = clean_path(child.path, self._context.settings.max_depth).rpartition("/")[0]
+                if parent != directory.strip("/"):
                     raise UnsafeContent(
                         f"ModelScope lists {child.path} in /{directory}", "check the endpoint."
                     )
                 below = self._listing(revision, child.path, recursive=True).nodes or []
                 yield from self._complete(below, revision, child.path)
 
-    def _listing(self, revision: str, directory: str, *, recursive: bool) -> _Listing:
+    def _listing(self, revision: str, directory: str, *, recursive: bool) -> _RepoListing:
         query = {"Revision": revision, "Recursive": recursive} | ({"Root": directory} if directory else {})
         document = self._context.retry(
             lambda: self._get(f"{self._api}/files?{urlencode(query, errors='replace')}").json()
         )
-        listing = rest.parsed(_Listing, document, f"the listing of {self.uri}", "check MODELSCOPE_ENDPOINT.")
+        listing = rest.parsed(
+            _RepoListing, document, f"the listing of {self.uri}", "check MODELSCOPE_ENDPOINT."
+        )
         if not listing.success:
             raise self._not_found(self.uri, rest.excerpt(listing.message))
         return listing
@@ -125,7 +126,7 @@ class ModelScopeSource(HubRepository):
         query = {"Revision": entry.version_id or self._revision, "FilePath": entry.key}
         return f"{self._api}?{urlencode(query, errors='replace')}"
 
-    def _failure(self, response: Response, subject: str) -> InitializerError:
+    def _error_for(self, response: Response, subject: str) -> InitializerError:
         detail = rest.error_message(response)
         if response.status == 404:
             return self._not_found(subject, detail or "HTTP 404")
@@ -142,7 +143,7 @@ def _is_commit(text: str) -> bool:
     return rest.hex_checksum("git-sha1", text) is not None
 
 
-def _entry(node: _Node) -> Entry:
+def _entry(node: _RepoFile) -> Entry:
     checksum = rest.hex_checksum("sha256", node.sha256)
     commit = node.revision if _is_commit(node.revision) else None
     version = checksum.value.hex() if checksum else commit

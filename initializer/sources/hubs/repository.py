@@ -18,7 +18,7 @@ from initializer.sources import rest
 from initializer.sources.base import Body, Context, Source
 from initializer.sources.credentials import Credential
 
-# To a stranger, a hub answers alike for a private repository and for a missing one.
+# Without access, a private repository looks the same as a missing one.
 IF_PRIVATE = "check the name; if it is private, "
 
 _NAME = r"(?!\.+(?:[/:]|$))[\w.-]+"
@@ -26,7 +26,7 @@ _URI = re.compile(rf"\w+://({_NAME}/{_NAME})/?(?::([^\s?]*))?")
 
 
 class HubRepository(Source):
-    """`scheme://owner/name[:revision]`."""
+    """The base class for `scheme://owner/name[:revision]`."""
 
     kind = "repository"
 
@@ -42,8 +42,8 @@ class HubRepository(Source):
         self._repository = match[1]
         self._revision = unquote(match[2] or "").strip("/") or default_revision
         self._credential = credential
-        self._transport = context.transport()
-        self._redirects = RedirectCache(self._transport)
+        self._http = context.transport()
+        self._redirects = RedirectCache(self._http)
 
     @abstractmethod
     def _list(self) -> tuple[str | None, Iterable[Entry | None]]:
@@ -53,7 +53,7 @@ class HubRepository(Source):
     def _file_url(self, entry: Entry) -> str: ...
 
     @abstractmethod
-    def _failure(self, response: Response, subject: str) -> InitializerError: ...
+    def _error_for(self, response: Response, subject: str) -> InitializerError: ...
 
     def pin(self, revision: str) -> None:
         self._revision = revision
@@ -71,22 +71,22 @@ class HubRepository(Source):
             raise NotFound(
                 f"{self.uri} holds no files", "check the revision, and that the upload has finished."
             )
-        # A later refusal is no longer a matter of a mistyped name.
+        # The name is right, so later errors need not suggest checking it.
         self._credential = replace(self._credential, fix=self._credential.fix.removeprefix(IF_PRIVATE))
         return Snapshot(tuple(entries[path] for path in sorted(entries)), revision=commit)
 
     def _get(self, url: str) -> Response:
-        response = self._transport.request("GET", url, self._credential.headers)
+        response = self._http.request("GET", url, self._credential.headers)
         if response.status != 200:
-            raise self._failure(response, self.uri)
+            raise self._error_for(response, self.uri)
         return response
 
     def open(self, entry: Entry, start: int, end: int | None) -> Body:
         url, ranged = self._file_url(entry), range_header(start, end)
-        ask = partial(self._transport.request, "GET", url, {**self._credential.headers, **ranged})
-        response = self._redirects.get(url, ranged, ask)
+        send = partial(self._http.request, "GET", url, {**self._credential.headers, **ranged})
+        response = self._redirects.get(url, ranged, send)
         if response.status in (401, 403, 429):
             at_hub = origin_of(url).shares_credentials_with(origin_of(response.address))
-            explain = self._failure if at_hub else rest.link_failure
-            raise explain(response, f"{entry.key} in {self.uri}")
+            error_for = self._error_for if at_hub else rest.link_error
+            raise error_for(response, f"{entry.key} in {self.uri}")
         return pinned_body(response, entry, start, end)

@@ -1,4 +1,4 @@
-"""Requests to one repository of a registry, answering its challenges for a token or a password."""
+"""The client for one repository of an OCI registry. It meets challenges for a token or a password."""
 
 import os
 import re
@@ -20,19 +20,19 @@ from initializer.sources.base import Context
 from initializer.sources.credentials import is_on
 from initializer.sources.oci.cloud_logins import cloud_credential
 from initializer.sources.oci.credentials import DockerToken, find_credential
-from initializer.sources.oci.image import Reference
+from initializer.sources.oci.image import ImageReference
 
 _PARAMETER = re.compile(r'\b(\w+)\s*=\s*(?:"([^"]*)"|([^\s,]+))')
 _INSECURE = "KSERVE_OCI_INSECURE_REGISTRY"
 
 
-class _Token(rest.Document):
+class _TokenResponse(rest.Document):
     token: str = ""
     access_token: str = ""
 
 
 class RegistryClient:
-    def __init__(self, context: Context, reference: Reference) -> None:
+    def __init__(self, context: Context, reference: ImageReference) -> None:
         self._reference = reference
         self._credential = find_credential(context.env, reference)
         self._insecure = is_on(_INSECURE, context.env.get(_INSECURE, ""))
@@ -41,14 +41,14 @@ class RegistryClient:
         self._may_use_cloud = self._credential.is_anonymous and not self._insecure
         self._uses_cloud = False
         self._scheme = "https"
-        self._reached = False
-        self._transport = context.transport(replace(_tls(context), verify=not self._insecure))
-        self._redirects = RedirectCache(self._transport)
+        self._manifest_was_read = False
+        self._http = context.transport(replace(_tls(context), verify=not self._insecure))
+        self._redirects = RedirectCache(self._http)
         self._lock = threading.Lock()
         self._authorization: dict[str, str] = {}
 
     def manifest(self, target: str, media_types: Sequence[str], subject: str) -> Response:
-        """A successful reply. The pod's cloud identity is tried last, so a public image never needs it."""
+        """Return a manifest's response. The pod's cloud credential is tried last: public images need none."""
         try:
             return self._manifest(target, media_types, subject)
         except Denied as denied:
@@ -62,25 +62,23 @@ class RegistryClient:
         return self._manifest(target, media_types, subject)
 
     def _manifest(self, target: str, media_types: Sequence[str], subject: str) -> Response:
-        if self._insecure and not self._reached:
+        if self._insecure and not self._manifest_was_read:
             self._scheme = "http" if self._speaks_plain_http() else "https"
         try:
             response = self._get(self._url(f"manifests/{target}"), {"Accept": ", ".join(media_types)})
         except NotTls as error:
             if self._insecure:
-                raise Transient(f"{self._reference.host} answered neither plain HTTP nor TLS") from None
+                raise Transient(f"{self._reference.host} speaks neither plain HTTP nor TLS") from None
             raise BadConfig(error.cause, f"set {_INSECURE}=true to allow plain HTTP.") from None
         if response.status != 200:
-            raise self.failure(response, subject)
-        self._reached = True
+            raise self.error_for(response, subject)
+        self._manifest_was_read = True
         return response
 
     def _speaks_plain_http(self) -> bool:
-        """KServe takes "insecure" to mean plain HTTP, and documents it for untrusted certificates too."""
+        """Try plain HTTP. To KServe "insecure" means that, but its docs also mean untrusted certificates."""
         try:
-            response = self._transport.request(
-                "GET", f"http://{self._reference.host}/v2/", follow_redirects=False
-            )
+            response = self._http.request("GET", f"http://{self._reference.host}/v2/", follow_redirects=False)
         except Transient as error:
             log.debug("%s; trying TLS", error.cause)
             return False
@@ -91,9 +89,10 @@ class RegistryClient:
         url = self._url(f"blobs/{digest}")
         return self._redirects.get(url, ranged, partial(self._get, url, ranged))
 
-    def failure(self, response: Response, subject: str) -> InitializerError:
+    def error_for(self, response: Response, subject: str) -> InitializerError:
+        """Return the error for a response from the registry, or from a link that it redirected to."""
         if origin_of(response.address) != origin_of(self._url("")):
-            return rest.link_failure(response, subject)
+            return rest.link_error(response, subject)
         detail = rest.error_message(response)
         if response.status == 404:
             return NotFound(
@@ -101,7 +100,7 @@ class RegistryClient:
                 "check the repository and the tag, and that the push has finished.",
             )
         credential = self._credential
-        if self._reached and "/blobs/" in str(response.address):
+        if self._manifest_was_read and "/blobs/" in str(response.address):
             credential = replace(
                 credential, fix="the manifest was readable, so check the registry's policy for this layer."
             )
@@ -112,7 +111,7 @@ class RegistryClient:
 
     def _get(self, url: str, headers: Mapping[str, str]) -> Response:
         used = self._authorization
-        response = self._transport.request("GET", url, {**headers, **used})
+        response = self._http.request("GET", url, {**headers, **used})
         challenge = response.headers.get("www-authenticate")
         # A host that we were redirected to may not ask for the registry's password.
         if response.status != 401 or not challenge or origin_of(response.address) != origin_of(url):
@@ -121,10 +120,11 @@ class RegistryClient:
         with self._lock:
             # When a token expires, all threads come here, and the first renews it for the rest.
             if self._authorization is used:
-                self._authorization = self._answer(challenge)
-        return self._transport.request("GET", url, {**headers, **self._authorization})
+                self._authorization = self._authorization_for(challenge)
+        return self._http.request("GET", url, {**headers, **self._authorization})
 
-    def _answer(self, challenge: str) -> dict[str, str]:
+    def _authorization_for(self, challenge: str) -> dict[str, str]:
+        """Return the headers that meet a WWW-Authenticate challenge."""
         if self._uses_cloud and self._authorization:  # The cloud's token may have expired too.
             self._credential = cloud_credential(self._context, self._reference.host) or self._credential
         basic = dict(self._credential.headers)
@@ -138,6 +138,7 @@ class RegistryClient:
         return {"Authorization": f"Bearer {token or self._token(parameters, basic)}"}
 
     def _token(self, parameters: Mapping[str, str], basic: Mapping[str, str]) -> str:
+        """Ask the token service that a Bearer challenge names for a token to pull with."""
         realm = rest.link(Url(self._url("")), parameters.get("realm", ""))
         refresh = self._credential.identity_token if isinstance(self._credential, DockerToken) else ""
         if self._uses_cloud and origin_of(realm) != origin_of(self._url("")):
@@ -158,19 +159,19 @@ class RegistryClient:
             }
             form = {"Content-Type": "application/x-www-form-urlencoded"}
             body = urlencode(query).encode()
-            response = self._transport.request("POST", realm, form, body, follow_redirects=False)
+            response = self._http.request("POST", realm, form, body, follow_redirects=False)
         else:
             address = realm.reveal()
-            response = self._transport.request(
+            response = self._http.request(
                 "GET", Url(f"{address}{'&' if '?' in address else '?'}{urlencode(query)}"), basic
             )
         subject = f"the token service of {self._reference.host}"
         if response.status != 200:
             raise self._credential.error_for(response, subject, rest.error_message(response))
         fix = "check the registry's authentication settings."
-        answer = rest.parsed(_Token, response.json(), f"the answer of {subject}", fix)
-        if not (token := answer.token or answer.access_token):
-            raise BadConfig(f"the answer of {subject} holds no token", fix)
+        issued = rest.parsed(_TokenResponse, response.json(), f"the response of {subject}", fix)
+        if not (token := issued.token or issued.access_token):
+            raise BadConfig(f"the response of {subject} holds no token", fix)
         register_secret(token)
         return token
 

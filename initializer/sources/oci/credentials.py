@@ -11,10 +11,10 @@ from initializer.core.environment import Environment
 from initializer.core.log import log, register_secret
 from initializer.sources import rest
 from initializer.sources.credentials import Credential
-from initializer.sources.oci.image import Reference, canonical_host
+from initializer.sources.oci.image import ImageReference, canonical_host
 
 _KSERVE_CONFIG = "/mnt/oci-fetch-auth/config.json"
-_MAX_CONFIG = 2**22
+_MAX_CONFIG_BYTES = 2**22
 
 
 @dataclass(eq=False)
@@ -43,15 +43,18 @@ class _DockerConfig(rest.Document):
     helper: object = Field(None, validation_alias=AliasChoices("credsStore", "credHelpers"))
 
 
-def find_credential(env: Environment, reference: Reference) -> Credential:
-    """A config that is of no use means an anonymous pull, as in KServe, since the image may be public."""
+def find_credential(env: Environment, reference: ImageReference) -> Credential:
+    """Return the credential for an image from the Docker config.
+
+    An unusable config means an anonymous pull, as in KServe, since the image may be public.
+    """
     directory = env.get("DOCKER_CONFIG") or f"{env.get('HOME', '')}/.docker"
     named = env.get("KSERVE_OCI_DOCKER_CONFIG")
     for path in [named] if named else [_KSERVE_CONFIG, f"{directory}/config.json"]:
         try:
             with open(path, "rb") as file:
                 return _from_config(
-                    _DockerConfig.model_validate(json.loads(file.read(_MAX_CONFIG))), path, reference
+                    _DockerConfig.model_validate(json.loads(file.read(_MAX_CONFIG_BYTES))), path, reference
                 )
         except OSError as error:
             if not named and isinstance(error, FileNotFoundError | NotADirectoryError):
@@ -66,13 +69,13 @@ def find_credential(env: Environment, reference: Reference) -> Credential:
     )
 
 
-def _from_config(config: _DockerConfig, path: str, reference: Reference) -> Credential:
+def _from_config(config: _DockerConfig, path: str, reference: ImageReference) -> Credential:
     entries = config.auths or config.model_extra or {}
-    ranked = [(rank, key) for key in entries if (rank := _closeness(key, reference)) and entries[key]]
+    ranked = [(rank, key) for key in entries if (rank := _match_rank(key, reference)) and entries[key]]
     if not ranked:
-        note = " Credential helpers are not run." if config.helper else ""
+        hint = " Credential helpers are not run." if config.helper else ""
         return Credential.anonymous(
-            f"check the name; if it is private, add {reference.host} to {path}.{note}"
+            f"check the name; if it is private, add {reference.host} to {path}.{hint}"
         )
     entry = _AuthEntry.model_validate(entries[max(ranked)[1]])
     user, password = entry.username, entry.password
@@ -80,7 +83,9 @@ def _from_config(config: _DockerConfig, path: str, reference: Reference) -> Cred
         user, password = base64.b64decode(entry.auth + "==").decode().rstrip("\r\n").split(":", 1)
     for secret in (entry.auth, password, entry.identitytoken, entry.registrytoken):
         register_secret(secret)
-    fix = f"check the name, and that the login for {reference.host} in {path} is current and may pull it."
+    fix = (
+        f"check the name, and that the credential for {reference.host} in {path} is current and may pull it."
+    )
     basic = Credential.basic(user, password, path, fix) if password else None
     if not (entry.identitytoken or entry.registrytoken):
         return basic or Credential.anonymous(fix)
@@ -88,8 +93,11 @@ def _from_config(config: _DockerConfig, path: str, reference: Reference) -> Cred
     return DockerToken(**fields, identity_token=entry.identitytoken, registry_token=entry.registrytoken)
 
 
-def _closeness(key: str, reference: Reference) -> tuple[int, int] | None:
-    """None unless the key covers the image. Keys may be URLs, hold `*` labels, or name a namespace."""
+def _match_rank(key: str, reference: ImageReference) -> tuple[int, int] | None:
+    """Rank how closely a config's key matches the image, or return None if it does not.
+
+    A key may be a URL, hold `*` labels, or name a namespace.
+    """
     host, _, namespace = key.lower().rpartition("://")[2].strip("/").partition("/")
     host = canonical_host(host)
     if namespace in ("v1", "v2"):

@@ -1,4 +1,4 @@
-"""Chooses a manifest from an index, and turns its layers into entries."""
+"""OCI's formats: image references, indexes and manifests, and the entries that their layers become."""
 
 import os
 import re
@@ -14,8 +14,6 @@ from initializer.core.types import Checksum, Entry
 from initializer.core.urls import Url
 from initializer.sources import rest
 
-# MERGED: The parts of an image reference.
-
 DOCKER_HUB = "registry-1.docker.io"
 
 _PART = r"[a-z0-9]+(?:(?:[._]|__|-+)[a-z0-9]+)*"
@@ -24,49 +22,6 @@ _REFERENCE = re.compile(
     r"(?::(?P<tag>\w[\w.-]{0,127}))?(?:@(?P<digest>\w+:\w+))?",
     re.ASCII,
 )
-
-
-class Reference(NamedTuple):
-    host: str
-    repository: str
-    # A tag or a digest.
-    target: str
-
-
-def parse_reference(url: Url) -> Reference:
-    match = _REFERENCE.fullmatch(url.reveal().partition(":")[2].strip("/"))
-    if not match:
-        raise BadConfig(
-            f"{url} is not an image reference",
-            "write it as oci://registry/repository[:tag|@sha256:digest], with the repository in lower case.",
-        )
-    host, repository = (match["host"] or "").lower(), match["repository"]
-    if host != "localhost" and not re.search("[.:]", host):
-        # As for a container runtime, a first part that is no host name belongs to a Docker Hub name.
-        host, repository = DOCKER_HUB, f"{host}/{repository}".lstrip("/")
-    host = canonical_host(host)
-    if host == DOCKER_HUB and "/" not in repository:
-        repository = f"library/{repository}"
-    if match["digest"]:
-        parse_digest(match["digest"])
-    return Reference(host, repository, match["digest"] or match["tag"] or "latest")
-
-
-def canonical_host(host: str) -> str:
-    return DOCKER_HUB if host in ("docker.io", "index.docker.io") else host
-
-
-def parse_digest(digest: str) -> Checksum:
-    algorithm, _, digits = digest.partition(":")
-    checksum = rest.hex_checksum("sha512" if algorithm == "sha512" else "sha256", digits)
-    if not checksum or checksum.algorithm != algorithm:
-        raise BadConfig(
-            f"{rest.excerpt(digest)} is not a digest that can be checked",
-            "use a whole sha256: or sha512: one.",
-        )
-    return checksum
-
-
 MEDIA_TYPES = (
     "application/vnd.oci.image.index.v1+json",
     "application/vnd.oci.image.manifest.v1+json",
@@ -84,9 +39,50 @@ _MODEL_TAR = re.compile(
     r"application/vnd\.(cncf\.model|cnai\.model|kitops\.modelkit)\..*\.tar(\+gzip|\+zstd)?$"
 )
 _WEIGHTS = re.compile(r"\.weight\.|\.modelkit\.model(part)?\.|\.image\.model$|gguf|safetensors")
-_NAMES = ("org.cncf.model.filepath", "org.cnai.model.filepath", "org.opencontainers.image.title")
-_METADATA = ("org.cncf.model.file.metadata+json", "org.cnai.model.file.metadata+json")
+_NAME_ANNOTATIONS = ("org.cncf.model.filepath", "org.cnai.model.filepath", "org.opencontainers.image.title")
+_METADATA_ANNOTATIONS = ("org.cncf.model.file.metadata+json", "org.cnai.model.file.metadata+json")
 _DIRECTORY_FLAGS = ("io.deis.oras.content.unpack", "land.oras.content.unpack")
+
+
+class ImageReference(NamedTuple):
+    host: str
+    repository: str
+    # A tag or a digest.
+    target: str
+
+
+def parse_reference(url: Url) -> ImageReference:
+    match = _REFERENCE.fullmatch(url.reveal().partition(":")[2].strip("/"))
+    if not match:
+        raise BadConfig(
+            f"{url} is not an image reference",
+            "write it as oci://registry/repository[:tag|@sha256:digest], with the repository in lower case.",
+        )
+    host, repository = (match["host"] or "").lower(), match["repository"]
+    if host != "localhost" and not re.search("[.:]", host):
+        # As for a container runtime, a first part that is no host name belongs to a Docker Hub name.
+        host, repository = DOCKER_HUB, f"{host}/{repository}".lstrip("/")
+    host = canonical_host(host)
+    if host == DOCKER_HUB and "/" not in repository:
+        repository = f"library/{repository}"
+    if match["digest"]:
+        parse_digest(match["digest"])
+    return ImageReference(host, repository, match["digest"] or match["tag"] or "latest")
+
+
+def canonical_host(host: str) -> str:
+    return DOCKER_HUB if host in ("docker.io", "index.docker.io") else host
+
+
+def parse_digest(digest: str) -> Checksum:
+    algorithm, _, digits = digest.partition(":")
+    checksum = rest.hex_checksum("sha512" if algorithm == "sha512" else "sha256", digits)
+    if not checksum or checksum.algorithm != algorithm:
+        raise BadConfig(
+            f"{rest.excerpt(digest)} is not a digest that can be checked",
+            "use a whole sha256: or sha512: one.",
+        )
+    return checksum
 
 
 class _Platform(rest.Document):
@@ -119,7 +115,7 @@ class ImageManifest(rest.Document):
 
 
 def choose_platform(manifests: list[_Descriptor], uri: str) -> str:
-    """The digest of the manifest for this machine, or else of the only one that is for any."""
+    """Return the digest of the manifest for this machine, or else of the only one with no platform."""
     machine = os.uname().machine
     wanted = f"linux/{_ARCHITECTURES.get(machine, machine)}"
     offered: dict[str, list[str]] = {}
@@ -138,6 +134,7 @@ def choose_platform(manifests: list[_Descriptor], uri: str) -> str:
 
 
 def entries(manifest: ImageManifest, uri: str) -> tuple[Entry, ...]:
+    """Return an entry for each layer that holds model files, in the manifest's order."""
     config = manifest.config
     # Early ORAS gave artifacts an image's config type, with `{}` for content. An image's layers
     # may have titles too, so titles alone do not tell the two apart.
@@ -149,7 +146,7 @@ def entries(manifest: ImageManifest, uri: str) -> tuple[Entry, ...]:
         elif _WEIGHTS.search(layer.media_type):
             raise NotFound(
                 f"layer {number} of {uri} holds weights ({layer.media_type}), and has no file name",
-                f"push it again with the annotation {_NAMES[0]} or {_NAMES[2]}.",
+                f"push it again with the annotation {_NAME_ANNOTATIONS[0]} or {_NAME_ANNOTATIONS[2]}.",
             )
         elif layer.media_type != "application/vnd.oci.empty.v1+json":
             log.warning("skipping layer %d of %s: %s with no file name", number, uri, layer.media_type)
@@ -162,23 +159,25 @@ def entries(manifest: ImageManifest, uri: str) -> tuple[Entry, ...]:
 
 
 def _entry(layer: _Layer, number: int, is_image: bool, uri: str) -> Entry | None:
-    kind, notes = layer.media_type, layer.annotations
+    kind, annotations = layer.media_type, layer.annotations
     if kind.endswith("+encrypted"):
         raise BadConfig(
             f"layer {number} of {uri} is encrypted", "push it unencrypted, or encrypt its files as JWE."
         )
     blob = Entry("", f"layer-{number}", layer.size, layer.digest, parse_digest(layer.digest))
-    name = next((notes[key] for key in _NAMES if notes.get(key)), None)
+    name = next((annotations[key] for key in _NAME_ANNOTATIONS if annotations.get(key)), None)
     if _IMAGE_LAYER.match(kind) and (is_image or not name):
         return replace(blob, encoding="layer")
     # In both kinds of tar, members carry their whole path.
-    if _MODEL_TAR.match(kind) or any(notes.get(flag) == "true" for flag in _DIRECTORY_FLAGS):
+    if _MODEL_TAR.match(kind) or any(annotations.get(flag) == "true" for flag in _DIRECTORY_FLAGS):
         return replace(blob, encoding="tar")
     if name:
-        return replace(blob, path=name, key=f"{blob.key}/{name}", executable=_is_executable(notes))
+        return replace(blob, path=name, key=f"{blob.key}/{name}", executable=_is_executable(annotations))
     return None
 
 
-def _is_executable(notes: dict[str, str]) -> bool:
-    metadata = rest.optional(_FileMetadata, next((notes[key] for key in _METADATA if key in notes), ""))
+def _is_executable(annotations: dict[str, str]) -> bool:
+    metadata = rest.optional(
+        _FileMetadata, next((annotations[key] for key in _METADATA_ANNOTATIONS if key in annotations), "")
+    )
     return bool(metadata and metadata.mode & 0o100)

@@ -14,7 +14,7 @@ from initializer.sources.oci.client import RegistryClient
 from initializer.sources.oci.image import parse_digest, parse_reference
 
 # The size up to which the distribution specification has registries accept a manifest.
-_MAX_MANIFEST = 4 * 2**20
+_MAX_MANIFEST_BYTES = 4 * 2**20
 _MAX_NESTED_INDEXES = 4
 
 
@@ -48,6 +48,7 @@ class OciSource(Source):
         raise BadConfig(f"{self.uri} is indexes within indexes", "name the model's own manifest by digest.")
 
     def _manifest(self, target: str) -> tuple[str, image.ImageManifest]:
+        """Return a manifest's digest and content. One that fails its digest is fetched once more."""
         try:
             digest, content = self._context.retry(lambda: self._read_manifest(target))
         except Corrupt as error:
@@ -60,7 +61,7 @@ class OciSource(Source):
 
     def _read_manifest(self, target: str) -> tuple[str, bytes]:
         response = self._registry.manifest(target, image.MEDIA_TYPES, self.uri)
-        content = response.read(_MAX_MANIFEST)
+        content = response.read(_MAX_MANIFEST_BYTES)
         if not content.lstrip().startswith(b"{"):
             raise Transient(
                 f"{response.address} did not answer in JSON", "check that the host is a registry."
@@ -82,5 +83,5 @@ class OciSource(Source):
         assert entry.version
         response = self._registry.blob(entry.version, range_header(start, end))
         if response.status in (401, 403, 404):
-            raise self._registry.failure(response, f"blob {entry.version} of {self.uri}")
+            raise self._registry.error_for(response, f"blob {entry.version} of {self.uri}")
         return pinned_body(response, entry, start, end)

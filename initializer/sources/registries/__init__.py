@@ -10,13 +10,20 @@ from initializer.core.urls import Url
 from initializer.sources.base import Context
 from initializer.sources.registry import remote_schemes, resolver_for
 
+_MAX_CHAINED_NAMES = 4
+_LOCAL = re.compile(r"(file|pvc):|[a-z]:[\\/]|[^:]*(/|$)", re.I)
+_HADOOP_AZURE = re.compile(r"(?:wasbs|abfss)://([\w$-]+)@(\w+)\.(?:blob|dfs)\.([\w.-]+)(/.*)?", re.I)
+
 
 class Resolved(NamedTuple):
+    """What a model registry says that a name stands for."""
+
     name: str
     # A version of a registered model, or the id of an MLflow run or logged model.
     version: str
     location: Url
-    # The location is final, although it is a name: a path that a run and its logged model both fill.
+    # The location is a `runs:/` path where both a run and its logged model have files. It is not resolved
+    # further, as mlflow_run reads the two as one.
     merged: bool = False
     # MLflow gave the location, so the variables of MLflow's client apply to it.
     by_mlflow: bool = False
@@ -32,7 +39,7 @@ def from_lock_file(url: Url, name: str, location: Url) -> Resolved:
 
 
 def confine(resolved: Resolved, context: Context, *, host_allowed: bool) -> tuple[Url, Context]:
-    """The address and the context to open a location with, so that no credential goes to a host it chose.
+    """Return the URL and the context to open a location with, so that it cannot capture a credential.
 
     `host_allowed` says that the pod's owner has named the location's host as a source.
     """
@@ -41,19 +48,15 @@ def confine(resolved: Resolved, context: Context, *, host_allowed: bool) -> tupl
     return confinement.confine(resolved, context, host_allowed=host_allowed)
 
 
-# MERGED: Follows a name to a location, and decides which locations a registry may give.
-
-_MAX_NAMES = 4
-_LOCAL = re.compile(r"(file|pvc):|[a-z]:[\\/]|[^:]*(/|$)", re.I)
-_HADOOP_AZURE = re.compile(r"(?:wasbs|abfss)://([\w$-]+)@(\w+)\.(?:blob|dfs)\.([\w.-]+)(/.*)?", re.I)
-
-
 def resolve(url: Url, context: Context) -> Resolved:
-    """An entry may point at another name. The first one's name and version are the ones recorded."""
+    """Ask the registries where a name's files are, with retries.
+
+    An entry may point at another name. The first one's name and version are the ones recorded.
+    """
     steps: list[Resolved] = []
     target = url
     while resolver := resolver_for(target):
-        if len(steps) == _MAX_NAMES:
+        if len(steps) == _MAX_CHAINED_NAMES:
             raise BadConfig(f"{url} only leads to other registry names", "register the files' own location.")
         by_mlflow = is_mlflow_name(target)
         steps.append(importlib.import_module(resolver).resolve(target, context))
@@ -66,7 +69,10 @@ def resolve(url: Url, context: Context) -> Resolved:
 
 
 def checked_location(location: Url, name: Url) -> Url:
-    """Return it as our sources spell it. Paths and rclone's forms could expose the pod's secrets."""
+    """Return a registry's location as our sources spell it, or raise unless it is a remote store.
+
+    A local path or an rclone remote could expose the pod's secrets.
+    """
     text = location.reveal()
     if azure := _HADOOP_AZURE.fullmatch(text):
         return Url(f"https://{azure[2]}.blob.{azure[3]}/{azure[1]}{quote(azure[4] or '', errors='replace')}")

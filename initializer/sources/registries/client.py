@@ -1,4 +1,4 @@
-"""Requests to a registry's REST API."""
+"""The client for a model registry's REST API, and how to set one up for MLflow."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
@@ -18,33 +18,41 @@ from initializer.sources.credentials import Credential, Netrc, credential_in
 from initializer.sources.endpoints import checked_endpoint
 
 T = TypeVar("T")
+TRACKING_URI, REGISTRY_URI = "MLFLOW_TRACKING_URI", "MLFLOW_REGISTRY_URI"
+
+_USER, _PASSWORD, _TOKEN = "MLFLOW_TRACKING_USERNAME", "MLFLOW_TRACKING_PASSWORD", "MLFLOW_TRACKING_TOKEN"
+_MLFLOW_FIX = f"set {_TOKEN}, or {_USER} and {_PASSWORD}, to a credential that may read it."
 
 
 @dataclass
-class Service:
+class RestClient:
+    """Calls one server's JSON API with one credential."""
+
     context: Context
-    transport: HttpClient
-    # The API's root, without credentials.
-    root: str
+    http: HttpClient
+    # Without credentials.
+    base_url: str
     credential: Credential
-    # What to check if the address does not behave as a registry.
+    # The setting to name in an error, if the address does not behave as a registry.
     setting: str
     headers: Mapping[str, str] = field(default_factory=dict, repr=False)
 
     def send(
         self, path: str, headers: Mapping[str, str] | None = None, body: bytes | None = None
     ) -> Response:
+        """Send a GET, or a POST if there is a body, and return the response whatever its status."""
         sent = {**self.credential.headers, **self.headers, **(headers or {})}
-        return self.transport.request("POST" if body else "GET", f"{self.root}/{path}", sent, body)
+        return self.http.request("POST" if body else "GET", f"{self.base_url}/{path}", sent, body)
 
-    def ask_once(self, kind: type[T], path: str, query: Mapping[str, object], *, post: bool = False) -> T:
+    def call_once(self, kind: type[T], path: str, query: Mapping[str, object], *, post: bool = False) -> T:
+        """Call the API in one attempt, and return its JSON response as a `kind`."""
         if post:
             response = self.send(path, {"Content-Type": "application/json"}, to_json(query).encode())
         else:
             response = self.send(f"{path}?{urlencode(query, errors='replace')}".rstrip("?"))
-        subject, fix = f"{self.root}/{path}", f"check {self.setting}."
+        subject, fix = f"{self.base_url}/{path}", f"check {self.setting}."
         if response.status == 200:
-            return rest.parsed(kind, response.json(), f"the answer of {subject}", fix)
+            return rest.parsed(kind, response.json(), f"the response of {subject}", fix)
         detail = rest.error_message(response)
         if response.status == 404:
             raise NotFound(
@@ -52,12 +60,13 @@ class Service:
             )
         raise self.credential.error_for(response, subject, detail)
 
-    def ask(self, kind: type[T], path: str, query: Mapping[str, object], *, post: bool = False) -> T:
-        return self.context.retry(lambda: self.ask_once(kind, path, query, post=post))
+    def call(self, kind: type[T], path: str, query: Mapping[str, object], *, post: bool = False) -> T:
+        """Like `call_once`, with retries."""
+        return self.context.retry(lambda: self.call_once(kind, path, query, post=post))
 
 
-def unknown(owner: str, kind: str, wanted: str, existing: Iterable[str]) -> NotFound:
-    """Name what does exist, the most similar first."""
+def not_found_among(owner: str, kind: str, wanted: str, existing: Iterable[str]) -> NotFound:
+    """Return a NotFound that lists the names which do exist, the most similar first."""
     from difflib import SequenceMatcher
 
     ranked = sorted(
@@ -69,15 +78,7 @@ def unknown(owner: str, kind: str, wanted: str, existing: Iterable[str]) -> NotF
     )
 
 
-# MERGED: Connects to an MLflow server with the variables that MLflow's own client reads.
-
-TRACKING, REGISTRY = "MLFLOW_TRACKING_URI", "MLFLOW_REGISTRY_URI"
-
-_USER, _PASSWORD, _TOKEN = "MLFLOW_TRACKING_USERNAME", "MLFLOW_TRACKING_PASSWORD", "MLFLOW_TRACKING_TOKEN"
-_FIX = f"set {_TOKEN}, or {_USER} and {_PASSWORD}, to an identity that may read it."
-
-
-def address(context: Context, variable: str) -> Url:
+def mlflow_address(context: Context, variable: str) -> Url:
     given = Url.typed(context.env.get(variable, ""))
     if given.scheme not in ("http", "https"):
         raise BadConfig(
@@ -87,14 +88,19 @@ def address(context: Context, variable: str) -> Url:
     return checked_endpoint(given.reveal(), variable)
 
 
-def connect(context: Context, variable: str = TRACKING) -> Service:
-    env, server = context.env, address(context, variable)
+def connect_to_mlflow(context: Context, variable: str = TRACKING_URI) -> RestClient:
+    """Connect to the server that `variable` names, with the variables that MLflow's own client reads."""
+    env, server = context.env, mlflow_address(context, variable)
     if _USER in env and _PASSWORD in env:
-        credential = Credential.basic(env[_USER], env[_PASSWORD], _USER, _FIX)
+        credential = Credential.basic(env[_USER], env[_PASSWORD], _USER, _MLFLOW_FIX)
     else:
-        credential = credential_in(server, variable, _FIX) or Credential.bearer(env.get(_TOKEN), _TOKEN, _FIX)
+        credential = credential_in(server, variable, _MLFLOW_FIX) or Credential.bearer(
+            env.get(_TOKEN), _TOKEN, _MLFLOW_FIX
+        )
     if not credential.headers:
-        credential = Netrc(env).credential_for(origin_of(server).host, _FIX, or_default=True) or credential
+        credential = (
+            Netrc(env).credential_for(origin_of(server).host, _MLFLOW_FIX, or_default=True) or credential
+        )
     tls = Tls.from_environment(env)
     tls = replace(
         tls,
@@ -103,21 +109,23 @@ def connect(context: Context, variable: str = TRACKING) -> Service:
         client_cert=env.get("MLFLOW_TRACKING_CLIENT_CERT_PATH"),
     )
     workspace = {"X-MLFLOW-WORKSPACE": env["MLFLOW_WORKSPACE"]} if "MLFLOW_WORKSPACE" in env else {}
-    return Service(context, context.transport(tls), f"{server}/api/2.0", credential, variable, workspace)
+    return RestClient(context, context.transport(tls), f"{server}/api/2.0", credential, variable, workspace)
 
 
-def connect_at(context: Context, server: Url) -> Service:
+def connect_to_mlflow_at(context: Context, server: Url) -> RestClient:
     """Connect to a server that a location names. Only the tracking server gets our credentials."""
-    root = f"{server}/api/2.0"
-    tracking = Url.typed(context.env.get(TRACKING, ""))
+    base_url = f"{server}/api/2.0"
+    tracking = Url.typed(context.env.get(TRACKING_URI, ""))
     if tracking.scheme in ("http", "https") and (
-        origin_of(address(context, TRACKING)).shares_credentials_with(origin_of(root))
+        origin_of(mlflow_address(context, TRACKING_URI)).shares_credentials_with(origin_of(base_url))
     ):
-        return replace(connect(context), root=root)
-    fix = f"set {TRACKING} to {server}; MLflow's credentials are sent to no other server."
+        return replace(connect_to_mlflow(context), base_url=base_url)
+    fix = f"set {TRACKING_URI} to {server}; MLflow's credentials are sent to no other server."
     credential = (
         credential_in(server, "the URI", fix)
-        or Netrc(context.env).credential_for(origin_of(root).host, fix, or_default=not context.from_registry)
+        or Netrc(context.env).credential_for(
+            origin_of(base_url).host, fix, or_default=not context.from_registry
+        )
         or Credential.anonymous(fix)
     )
-    return Service(context, context.transport(), root, credential, "the server's address")
+    return RestClient(context, context.transport(), base_url, credential, "the server's address")

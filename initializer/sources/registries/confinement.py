@@ -36,6 +36,7 @@ _PLAIN_AZURE = re.compile(
 
 
 def confine(resolved: Resolved, context: Context, *, host_allowed: bool) -> tuple[Url, Context]:
+    """See `registries.confine`, which imports this module only when it is needed."""
     location = resolved.location
     env = (
         _with_mlflow_settings(context.env) if resolved.by_mlflow and location.scheme == "s3" else context.env
@@ -51,7 +52,7 @@ def confine(resolved: Resolved, context: Context, *, host_allowed: bool) -> tupl
 
 
 def _with_mlflow_settings(env: Environment) -> Environment:
-    """As for MLflow's client, its own variables win over the AWS SDK's."""
+    """Map MLflow's S3 variables onto ours. As in MLflow's client, they win over the AWS SDK's."""
     variables = dict(env)
     if _MLFLOW_ENDPOINT in env:
         variables["AWS_ENDPOINT_URL_S3"] = endpoint_named(env[_MLFLOW_ENDPOINT], _MLFLOW_ENDPOINT)
@@ -81,7 +82,10 @@ def _without_settings(location: Url, env: Environment) -> Url:
 
 
 def _refuse_amazon_in_place_of(endpoint: str, location: Url, env: Environment) -> None:
-    """Amazon's bucket of the same name is someone else's."""
+    """Raise if ignoring the registry's endpoint would send the request to Amazon.
+
+    Amazon's bucket of the same name belongs to someone else.
+    """
     try:
         given = endpoint_named(unquote(endpoint), "the registry's endpoint")
     except BadConfig:

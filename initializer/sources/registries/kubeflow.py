@@ -15,16 +15,17 @@ from initializer.sources.base import Context
 from initializer.sources.credentials import Credential, read_token
 from initializer.sources.endpoints import checked_endpoint
 from initializer.sources.registries import Resolved
-from initializer.sources.registries.client import Service, unknown
+from initializer.sources.registries.client import RestClient, not_found_among
 
 _BASE, _TOKEN, _TOKEN_PATH = "MODEL_REGISTRY_BASE_URL", "MODEL_REGISTRY_TOKEN", "KF_PIPELINES_SA_TOKEN_PATH"
 _FIX = f"name the registry in {_BASE}, and give a token that may read it in {_TOKEN} or {_TOKEN_PATH}."
 _API_VERSIONS = ("v1alpha3", "v1")
 _VERSION_PARAMETER = re.compile("version|revision|alias|^(rev|ref|tag)$", re.I)
 _PAGE = {"pageSize": 1000}
+_NEWEST = {"orderBy": "ID", "sortOrder": "DESC", "pageSize": 1}
 
 
-class _Record(rest.Document):
+class _Resource(rest.Document):
     id: str
     name: str = ""
     uri: str = ""
@@ -32,8 +33,8 @@ class _Record(rest.Document):
     artifact_type: str = Field("model-artifact", alias="artifactType")
 
 
-class _Records(rest.Document):
-    items: list[_Record] = Field(default_factory=list)
+class _ResourceList(rest.Document):
+    items: list[_Resource] = Field(default_factory=list)
 
 
 def resolve(url: Url, context: Context) -> Resolved:
@@ -60,13 +61,13 @@ def resolve(url: Url, context: Context) -> Resolved:
         )
     trusted = base is not None and origin_of(base) == origin_of(server)
     credential = _credential(context) if trusted else Credential.anonymous(_FIX)
-    service = Service(context, context.transport(), f"{server}/api/model_registry", credential, setting)
-    with contextlib.closing(service.transport):
-        return _look_up(_with_api_version(service), *parts)
+    api = RestClient(context, context.transport(), f"{server}/api/model_registry", credential, setting)
+    with contextlib.closing(api.http):
+        return _look_up(_with_api_version(api), *parts)
 
 
 def _in_namespace(context: Context, namespace: str, base: Url | None) -> Url:
-    """The address that Kubeflow's own initializer builds. It wins over any host in the URI."""
+    """Return a namespace's registry, as Kubeflow's own initializer does. It wins over a host in the URI."""
     if not re.fullmatch(r"[\w-]+", namespace, re.ASCII):
         raise BadConfig("the namespace in the URI is not a valid name", "write it as ?namespace=team-a.")
     service = context.env.get("MODEL_REGISTRY_SERVICE_NAME", "model-registry-service")
@@ -101,45 +102,38 @@ def _credential(context: Context) -> Credential:
     return Credential.bearer(env.get(_TOKEN), _TOKEN, _FIX)
 
 
-def _with_api_version(service: Service) -> Service:
-    """An unknown API version and an unknown model are both HTTP 404, so the version is settled first."""
+def _with_api_version(api: RestClient) -> RestClient:
+    """Find the API's version first, since an unknown version and an unknown model are both HTTP 404."""
     for version in _API_VERSIONS:
         with contextlib.suppress(NotFound):
-            service.ask(_Records, f"{version}/registered_models", {"pageSize": 1})
-            return replace(service, root=f"{service.root}/{version}")
-    raise BadConfig(
-        f"{service.root} is not the API of a Kubeflow Model Registry", f"check {service.setting}."
-    )
+            api.call(_ResourceList, f"{version}/registered_models", {"pageSize": 1})
+            return replace(api, base_url=f"{api.base_url}/{version}")
+    raise BadConfig(f"{api.base_url} is not the API of a Kubeflow Model Registry", f"check {api.setting}.")
 
 
-def _look_up(service: Service, name: str, version_name: str = "") -> Resolved:
+def _look_up(api: RestClient, name: str, version_name: str = "") -> Resolved:
     try:
-        model = service.ask(_Record, "registered_model", {"name": name})
+        model = api.call(_Resource, "registered_model", {"name": name})
     except NotFound as error:
-        raise _explained(service, "registered_models", "the registry", "model", name) or error from None
+        raise _explain_not_found(api, "registered_models", "the registry", "model", name) or error from None
     versions = f"registered_models/{quote(model.id, safe='')}/versions"
     if version_name:
+        parent = {"name": version_name, "parentResourceId": model.id}
         try:
-            version = service.ask(
-                _Record, "model_version", {"name": version_name, "parentResourceId": model.id}
-            )
+            version = api.call(_Resource, "model_version", parent)
         except NotFound as error:
-            raise (
-                _explained(service, versions, f"the model {name}", "version", version_name) or error
-            ) from None
-    elif newest := service.ask(
-        _Records, versions, {"orderBy": "ID", "sortOrder": "DESC", "pageSize": 1}
-    ).items:
+            explained = _explain_not_found(api, versions, f"the model {name}", "version", version_name)
+            raise explained or error from None
+    elif newest := api.call(_ResourceList, versions, _NEWEST).items:
         version = newest[0]
     else:
         raise NotFound(f"the model {name} has no version", "register a version.")
+    artifacts = f"model_versions/{quote(version.id, safe='')}/artifacts"
     query = {"orderBy": "CREATE_TIME", "sortOrder": "DESC", **_PAGE}
-    for artifact in service.ask(
-        _Records, f"model_versions/{quote(version.id, safe='')}/artifacts", query
-    ).items:
+    for artifact in api.call(_ResourceList, artifacts, query).items:
         if artifact.artifact_type != "model-artifact":
             continue
-        # PENDING is no fault: Kubeflow's upload job sets it while the URI still names the original.
+        # PENDING is not an error: Kubeflow's upload job sets it while the URI still names the original.
         if artifact.state in ("ABANDONED", "DELETED"):
             raise Corrupt(
                 f"the model artifact of version {version.name} of {name} is marked {artifact.state}",
@@ -151,9 +145,10 @@ def _look_up(service: Service, name: str, version_name: str = "") -> Resolved:
     raise NotFound(f"version {version.name} of {name} has no model artifact with a URI", "register its URI.")
 
 
-def _explained(service: Service, listing: str, owner: str, kind: str, wanted: str) -> NotFound | None:
+def _explain_not_found(api: RestClient, listing: str, owner: str, kind: str, wanted: str) -> NotFound | None:
+    """Return a NotFound that lists what does exist, or None if that cannot be listed."""
     with contextlib.suppress(InitializerError):
-        return unknown(
-            owner, kind, wanted, (item.name for item in service.ask_once(_Records, listing, _PAGE).items)
+        return not_found_among(
+            owner, kind, wanted, (item.name for item in api.call_once(_ResourceList, listing, _PAGE).items)
         )
     return None

@@ -28,41 +28,43 @@ from initializer.core.urls import Url
 from initializer.http.client import origin_of
 from initializer.http.response import Response, pinned_body, range_header
 from initializer.http.status import error_for_response
-from initializer.sources import rest as replies
+from initializer.sources import rest
 from initializer.sources.base import Body, Context, Source
 from initializer.sources.credentials import host_headers
 from initializer.sources.endpoints import checked_endpoint
 from initializer.sources.http import source as http
 from initializer.sources.http.checksums import checksum_in
 from initializer.sources.objectstore import ObjectStore
-from initializer.sources.registries import client as mlflow_connection
-from initializer.sources.registries.client import Service
+from initializer.sources.registries import client
+from initializer.sources.registries.client import RestClient
 
 _ARTIFACTS = "mlflow-artifacts/artifacts"
-_REMEMBERED_LINKS = 256
+_MAX_CACHED_LINKS = 256
 
 
-class _Route(enum.Enum):
+class _ReadMode(enum.Enum):
+    """How the server provides its files, which decides whether they have versions and ranges."""
+
     # The server signs links to its object store, and the pod can reach that store.
     SIGNED = enum.auto()
     # The server reads its own disk.
-    STEADY = enum.auto()
+    FROM_DISK = enum.auto()
     # The server copies the whole file from its store for each request, and gives each copy a new ETag.
     COPIED = enum.auto()
 
 
-class _Node(replies.Document):
+class _ArtifactInfo(rest.Document):
     path: str
     is_dir: bool = False
     # MLflow leaves out a size of zero.
-    file_size: replies.ByteCount = 0
+    file_size: rest.ByteCount = 0
 
 
-class _Listing(replies.Document):
-    files: list[_Node] = Field(default_factory=list)
+class _ArtifactListing(rest.Document):
+    files: list[_ArtifactInfo] = Field(default_factory=list)
 
 
-class _Link(replies.Document):
+class _PresignedLink(rest.Document):
     url: str = Field(repr=False)
     headers: dict[str, str] = Field(default_factory=dict, repr=False)
 
@@ -73,20 +75,23 @@ def create(url: Url, context: Context) -> Source:
     path = url.reveal().partition(":")[2]
     host, _, path = path[2:].partition("/") if path.startswith("//") else ("", "", path)
     if not host:
-        return ArtifactProxy(context, mlflow_connection.connect(context), url, path)
+        return ArtifactProxy(context, client.connect_to_mlflow(context), url, path)
     # As in MLflow, the host replaces the tracking server's, and its scheme and path stay.
-    scheme, _, rest = str(mlflow_connection.address(context, mlflow_connection.TRACKING)).partition("://")
-    server = checked_endpoint(f"{host}/{rest.partition('/')[2]}", "the host in the URI", scheme)
-    return ArtifactProxy(context, mlflow_connection.connect_at(context, server), url, path)
+    scheme, _, tracking = str(client.mlflow_address(context, client.TRACKING_URI)).partition("://")
+    server = checked_endpoint(f"{host}/{tracking.partition('/')[2]}", "the host in the URI", scheme)
+    return ArtifactProxy(context, client.connect_to_mlflow_at(context, server), url, path)
 
 
 def _at_http_address(url: Url, context: Context) -> Source:
-    """The proxy sends an empty 200 for a directory, so only a listing can tell it from a file."""
+    """Return the source for the proxy's own HTTP address, which may name a file or a directory.
+
+    The proxy sends an empty 200 for a directory, so only a listing can tell it from a file.
+    """
     server, _, path = url.reveal().partition(f"/api/2.0/{_ARTIFACTS}")
     # With a password in it, the address that is contacted may not be the one that was admitted.
     context.admit(Url(f"{Url(server)}/api/2.0/{_ARTIFACTS}{path}"))
-    service = mlflow_connection.connect_at(context, Url(server))
-    host, has_credential = origin_of(service.root).host, bool(service.credential.headers)
+    service = client.connect_to_mlflow_at(context, Url(server))
+    host, has_credential = origin_of(service.base_url).host, bool(service.credential.headers)
     if extra := host_headers(context.env, host):
         service.credential = service.credential.with_headers(extra, f"{host}-headers")
     proxy = ArtifactProxy(context, service, url, unquote(path.partition("?")[0]))
@@ -94,30 +99,34 @@ def _at_http_address(url: Url, context: Context) -> Source:
         is_file = context.retry(partial(proxy.find, proxy.path.strip("/")))
     except (Denied, NotFound, BadConfig):
         return http.create(url, context)  # A gateway may let only this address through.
-    # The HTTP source reads a file as it always has, but knows nothing of MLflow's variables.
+    # The HTTP source is used for a single file, unless that needs the credential in MLflow's variables.
     return http.create(url, context) if is_file and (url.secrets or not has_credential) else proxy
 
 
 class ArtifactProxy(ObjectStore):
-    def __init__(self, context: Context, service: Service, url: Url, path: str) -> None:
+    """A file or a directory behind MLflow's artifact proxy."""
+
+    def __init__(self, context: Context, service: RestClient, url: Url, path: str) -> None:
         super().__init__(context, clean_path(path, context.settings.max_depth))
         self.uri = str(url)
-        self.origin = f"{service.root}/{_ARTIFACTS}#{context.env.get('MLFLOW_WORKSPACE', '')}".rstrip("#")
+        self.origin = f"{service.base_url}/{_ARTIFACTS}#{context.env.get('MLFLOW_WORKSPACE', '')}".rstrip("#")
         self._service = service
-        self._route: _Route | None = None
+        self._mode: _ReadMode | None = None
         # The store gets neither MLflow's client certificate nor its TLS settings.
         self._store = context.transport()
-        self._links: dict[str, _Link] = {}
+        self._links: dict[str, _PresignedLink] = {}
 
-    def _nodes(self, directory: str) -> list[_Node]:
-        nodes = self._service.ask_once(_Listing, _ARTIFACTS, {"path": directory} if directory else {}).files
+    def _nodes(self, directory: str) -> list[_ArtifactInfo]:
+        nodes = self._service.call_once(
+            _ArtifactListing, _ARTIFACTS, {"path": directory} if directory else {}
+        ).files
         for node in nodes:
             if node.path in ("", ".", "..") or "/" in node.path:
                 raise UnsafeContent(f"{self.uri} lists the name {node.path!r}", "rename it at the source.")
         return nodes
 
-    def find(self, key: str) -> _Node | None:
-        """The file with this key, in its directory's listing."""
+    def find(self, key: str) -> _ArtifactInfo | None:
+        """Return the file with this key from its directory's listing, or None."""
         directory, _, name = key.rpartition("/")
         return next((node for node in self._nodes(directory) if node.path == name and not node.is_dir), None)
 
@@ -130,7 +139,7 @@ class ArtifactProxy(ObjectStore):
         while pending:
             directory = pending.pop()
             nodes = self.context.retry(partial(self._nodes, directory))
-            # The first file settles the route, which is cheapest with a small one.
+            # The first file decides the read mode, which is cheapest with a small one.
             for node in sorted(nodes, key=lambda node: (not node.file_size, node.file_size)):
                 key = join(directory, node.path)
                 if node.is_dir:
@@ -146,36 +155,37 @@ class ArtifactProxy(ObjectStore):
     def _entry(self, key: str, size: int) -> Entry:
         if size == 0:
             return Entry("", key, 0, "empty")
-        # A file that has just gone stays in the listing, so that reading it starts the next round.
+        # A file that has just gone stays in the listing, so that reading it raises SourceChanged.
         with contextlib.suppress(SourceChanged):
-            self._route = self._route or self._choose_route(key)
-            if self._route is not _Route.COPIED:
-                response = self._first_byte(key, self._route)
+            self._mode = self._mode or self._choose_mode(key)
+            if self._mode is not _ReadMode.COPIED:
+                response = self._first_byte(key, self._mode)
                 version, checksum = _version(response), checksum_in(response.headers, whole=False)
                 return Entry(
                     "", key, size, version, checksum, ranged=bool(version) and response.status == 206
                 )
         return Entry("", key, size, None, ranged=False)
 
-    def _choose_route(self, key: str) -> _Route:
+    def _choose_mode(self, key: str) -> _ReadMode:
+        """Find the best read mode by trying each on this file."""
         try:
             self._link(key)
-            self._first_byte(key, _Route.SIGNED)
-            return _Route.SIGNED
+            self._first_byte(key, _ReadMode.SIGNED)
+            return _ReadMode.SIGNED
         except InitializerError as error:
             # The server may be too old to sign links, lack a key for it, or keep artifacts on its disk.
             out_of_reach = key in self._links
             (log.info if out_of_reach else log.debug)("reading through the MLflow server (%s)", error.cause)
-            unsigned = error if out_of_reach or isinstance(error, Transient) else None
+            link_error = error if out_of_reach or isinstance(error, Transient) else None
         try:
-            first, second = (_version(self._first_byte(key, _Route.STEADY)) for _ in range(2))
+            first, second = (_version(self._first_byte(key, _ReadMode.FROM_DISK)) for _ in range(2))
         except (Denied, BadConfig) as error:
-            raise unsigned or error from None  # The server may allow nothing but signed links.
-        return _Route.STEADY if first and first == second else _Route.COPIED
+            raise link_error or error from None  # The server may allow nothing but signed links.
+        return _ReadMode.FROM_DISK if first and first == second else _ReadMode.COPIED
 
-    def _first_byte(self, key: str, route: _Route) -> Response:
-        """A reply that is good for its headers only. A link that is signed for GET refuses HEAD."""
-        with self._get(key, route, range_header(0, 1)) as response:
+    def _first_byte(self, key: str, mode: _ReadMode) -> Response:
+        """Request a file's first byte, and return the closed response. A link signed for GET refuses HEAD."""
+        with self._get(key, mode, range_header(0, 1)) as response:
             if response.status in (404, 410, 416):
                 raise changed(key)
             if response.status not in (200, 206):
@@ -184,19 +194,19 @@ class ArtifactProxy(ObjectStore):
                 response.error_text()
         return response
 
-    def _link(self, key: str) -> _Link:
-        if len(self._links) > _REMEMBERED_LINKS:
+    def _link(self, key: str) -> _PresignedLink:
+        if len(self._links) > _MAX_CACHED_LINKS:
             self._links.clear()
-        link = self._service.ask_once(_Link, f"mlflow-artifacts/presigned/{quote(key)}", {})
+        link = self._service.call_once(_PresignedLink, f"mlflow-artifacts/presigned/{quote(key)}", {})
         self._links[key] = link
         return link
 
-    def _get(self, key: str, route: _Route | None, ranged: dict[str, str]) -> Response:
+    def _get(self, key: str, mode: _ReadMode | None, ranged: dict[str, str]) -> Response:
         subject = f"{key} in {self.uri}"
-        if route is not _Route.SIGNED:
+        if mode is not _ReadMode.SIGNED:
             response = self._service.send(f"{_ARTIFACTS}/{quote(key)}", ranged)
             if response.status in (400, 401, 403):
-                raise self._service.credential.error_for(response, subject, replies.error_message(response))
+                raise self._service.credential.error_for(response, subject, rest.error_message(response))
             return response
         for renew in (False, True):
             try:
@@ -208,17 +218,17 @@ class ArtifactProxy(ObjectStore):
             if response.status not in (400, 401, 403):
                 return response
             response.close()
-        raise replies.link_failure(response, subject)
+        raise rest.link_error(response, subject)
 
     def open(self, entry: Entry, start: int, end: int | None) -> Body:
-        response = self._get(entry.key, self._route, range_header(start, end))
+        response = self._get(entry.key, self._mode, range_header(start, end))
         if response.status in (200, 206) and entry.size and entry.version not in (None, _version(response)):
             response.close()
             raise changed(entry.key)
         return pinned_body(response, entry, start, end)
 
     def probe(self, entry: Entry) -> None:
-        """A read cannot tell an empty file from a directory."""
+        """Probe an empty file through the listing, as a read cannot tell it from a directory."""
         if entry.size != 0:
             super().probe(entry)
         elif not (node := self.find(entry.key)) or node.file_size:
@@ -226,6 +236,6 @@ class ArtifactProxy(ObjectStore):
 
 
 def _version(response: Response) -> str | None:
-    """The date is part of it, because some stores keep an ETag across an overwrite."""
+    """Return the ETag with the date, because some stores keep an ETag across an overwrite."""
     etag = response.headers.get("etag", "").removeprefix("W/").strip('"')
     return f"{etag} {response.headers.get('last-modified', '')}".strip() if etag else None

@@ -17,15 +17,15 @@ from initializer.sources.registries import Resolved, checked_location, client, c
 
 
 def create(url: Url, context: Context) -> Source:
-    name, server = mlflow.parse_name(url), client.connect(context)
-    with contextlib.closing(server.transport):
+    name, server = mlflow.parse_name(url), client.connect_to_mlflow(context)
+    with contextlib.closing(server.http):
         artifacts, model = mlflow.find_in_run(server, name.subject, name.path)
     places = {"run": artifacts} | ({"model": model} if model else {})
     return MergedSource(url, {label: _open(place, context) for label, place in places.items()})
 
 
 def holds_files(place: Resolved, context: Context) -> bool:
-    """Whether the store shows files there. As for MLflow's client, a place that we may not read has none."""
+    """Whether the store has files there. As for MLflow's client, a place that we may not read has none."""
     try:
         with contextlib.closing(_open(place, context)) as source:
             context.retry(source.snapshot)
@@ -45,7 +45,7 @@ def _open(place: Resolved, context: Context) -> Source:
 
 
 class MergedSource(Source):
-    """Several sources as one, in which the later wins a path. A key is `LABEL/KEY`."""
+    """Several sources as one. The later wins a path that both have, and a key is `LABEL/KEY`."""
 
     def __init__(self, url: Url, parts: dict[str, Source]) -> None:
         self.uri = str(url)
@@ -58,7 +58,7 @@ class MergedSource(Source):
             try:
                 found[label] = part.snapshot()
             except NotFound:
-                # The run's few files are no model, where the whole of the logged one is missing.
+                # If the whole logged model is missing, the run's own few files must not pass for it.
                 if label == "model" and not (found and mlflow.parse_name(Url(self.uri)).path.count("/")):
                     raise
         if not found:
@@ -77,7 +77,7 @@ class MergedSource(Source):
     def _in_part(self, entry: Entry) -> tuple[Source, Entry]:
         label, _, key = entry.key.partition("/")
         if label not in self._parts:
-            raise NotFound(f"{self.uri} no longer holds {entry.path}", "write the lock again.")
+            raise NotFound(f"{self.uri} no longer holds {entry.path}", "write the lock file again.")
         return self._parts[label], replace(entry, key=key)
 
     def open(self, entry: Entry, start: int, end: int | None) -> Body:

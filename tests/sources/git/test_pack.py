@@ -12,7 +12,7 @@ from initializer.core.errors import InitializerError
 from initializer.core.retry import Retry
 from initializer.core.settings import Settings
 from initializer.sources.base import Context
-from initializer.sources.git.pack import Objects, PackReader
+from initializer.sources.git.pack import PackReader, ScratchObjects
 from tests.support.git_server import GitServer, git
 from tests.support.samples import noise
 
@@ -35,7 +35,7 @@ class Sample:
 
     def read(self, pack: bytes, step: int) -> dict[str, bytes]:
         pieces: Iterator[bytes] = (pack[start : start + step] for start in range(0, len(pack), step))
-        with contextlib.closing(Objects(self._context, 20)) as objects:
+        with contextlib.closing(ScratchObjects(self._context, 20)) as objects:
             objects.load(PackReader(pieces, 20))
             found = {path: objects.get(object_id) for path, object_id in self.ids.items()}
             return {path: b"".join(objects.blocks(stored)) for path, stored in found.items() if stored}

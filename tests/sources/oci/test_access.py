@@ -12,7 +12,7 @@ from initializer.core.errors import BadConfig
 from initializer.core.urls import Url
 from initializer.http.client import basic_auth
 from initializer.sources.oci.credentials import find_credential
-from initializer.sources.oci.image import Reference, parse_reference
+from initializer.sources.oci.image import ImageReference, parse_reference
 from tests.support import certificates
 from tests.support.command import Exit, run, tree, write_tree
 from tests.support.proxy import ALWAYS, Call, FaultProxy, Reset, Rewrite, Status
@@ -205,6 +205,6 @@ def test_the_closest_login_is_chosen(host: str, keys: list[str], chosen: str, tm
     for document in ({"auths": logins}, logins):
         (tmp_path / "config").write_text(json.dumps(document))
 
-        found = find_credential(env, Reference(host, "team/model", "v1"))
+        found = find_credential(env, ImageReference(host, "team/model", "v1"))
 
         assert found.headers == ({"Authorization": basic_auth("user", chosen)} if chosen else {})
