@@ -72,11 +72,11 @@ class Site(NamedTuple):
     front: FaultProxy
     uri: str
     env: dict[str, str]
-    folder: Path
+    directory: Path
 
     def download(self, uri: str) -> dict[str, bytes] | None:
         """What a run with no retries publishes, or None after one of our errors."""
-        with tempfile.TemporaryDirectory(dir=self.folder) as dest:
+        with tempfile.TemporaryDirectory(dir=self.directory) as dest:
             result = quick(uri, Path(dest), self.env | {"STORAGE_RETRY_SECONDS": "0"})
             if not result.code:
                 return tree(Path(dest))
@@ -100,8 +100,8 @@ def _hdfs(front: FaultProxy, _: Path) -> tuple[str, dict[str, str]]:
     return "hdfs://#LATEST", {"STORAGE_CONFIG": json.dumps(config)}
 
 
-def _git(front: FaultProxy, folder: Path) -> tuple[str, dict[str, str]]:
-    front.upstream = server = git_server.GitServer(folder)
+def _git(front: FaultProxy, directory: Path) -> tuple[str, dict[str, str]]:
+    front.upstream = server = git_server.GitServer(directory)
     server.commit(MODEL | {"sub/weights.bin": server.pointer(b"weights")})
     return f"{front.url}/model.git#", git_server.LOGIN
 
@@ -131,11 +131,11 @@ SITES = {
 
 @pytest.fixture(scope="module", params=SITES)
 def site(request: pytest.FixtureRequest, tmp_path_factory: pytest.TempPathFactory) -> Iterator[Site]:
-    folder = tmp_path_factory.mktemp("site")
+    directory = tmp_path_factory.mktemp("site")
     # A spoiled address must not send the test to another host.
     with FaultProxy() as front, Tunnel() as fence:
-        uri, env = SITES[request.param](front, folder)
-        site = Site(front, uri, env | fence.env(), folder)
+        uri, env = SITES[request.param](front, directory)
+        site = Site(front, uri, env | fence.env(), directory)
         assert site.download(uri) == MODEL
         yield site
 
@@ -155,9 +155,14 @@ def test_one_spoiled_value_in_any_reply(site: Site, skip: int, position: int, va
     finally:
         site.front.remove(rule)
 
-    # Nothing shows that a listing has lost or misnamed a file, but the bytes must still be a file's own.
+    # Nothing shows that a listing has lost or misnamed a file. A misnamed one must be a missing one, whole.
+    missing = [content for path, content in MODEL.items() if path not in (files or {})]
     for path, content in (files or {}).items():
-        assert content in ([MODEL[path]] if path in MODEL else MODEL.values())
+        if path in MODEL:
+            assert content == MODEL[path]
+        else:
+            assert content in missing
+            missing.remove(content)
 
 
 @settings(seeded, max_examples=30)
@@ -246,6 +251,32 @@ def test_any_lfsconfig_gives_an_http_address_or_none(pieces: list[bytes]) -> Non
     server = lfs.configured_server(b"\n".join(pieces))
 
     assert server is None or server.scheme == "http"
+
+
+BASE = bytes(range(256))
+# A delta's instruction: bytes to insert, or the start and the size of a piece of the base to copy.
+INSTRUCTIONS = strategies.binary(min_size=1, max_size=9) | strategies.tuples(
+    strategies.integers(0, 240), strategies.integers(1, 15)
+)
+
+
+def from_base(start: int, size: int) -> Iterator[bytes]:
+    yield BASE[start : start + size]
+
+
+@seeded
+@given(strategies.lists(INSTRUCTIONS, max_size=8))
+def test_a_delta_yields_the_bytes_that_it_describes(instructions: list[bytes | tuple[int, int]]) -> None:
+    expected = delta = b""
+    for one in instructions:
+        expected += one if isinstance(one, bytes) else BASE[one[0] : sum(one)]
+        delta += bytes([len(one), *one] if isinstance(one, bytes) else [0x91, *one])
+    delta = b"\x80\x02" + bytes([len(expected)]) + delta
+
+    # One byte at a time, so that every field is split between blocks.
+    size, blocks = pack.apply_delta((bytes([byte]) for byte in delta), from_base)
+
+    assert (size, b"".join(blocks)) == (len(expected), expected)
 
 
 @seeded
