@@ -114,7 +114,7 @@ class ObjectStore(Source):
         directory_is_empty = False
         # What the path meant last time goes first, which saves a second listing a round trip.
         for key, as_directory in sorted(
-            self._interpretations(), key=lambda tried: tried != self.last_reading
+            self._interpretations(), key=lambda meaning: meaning != self.last_reading
         ):
             try:
                 found = self._directory(key) if as_directory else self._object(key)
