@@ -84,7 +84,7 @@ class CheckedBody:
         """`probe` asks for the file's size again. `confirm_end` gets the body's size and its first bytes."""
         self._confirm_end, self._head = confirm_end, b""
         self.checksum = response.checksum
-        self._reply, self._uri, self._min_size, self._probe = response, uri, min_size, probe
+        self._response, self._uri, self._min_size, self._probe = response, uri, min_size, probe
         self._expected = digest_of_range(response)
         self._digest, self._received = hashlib.sha256(), 0
 
@@ -94,7 +94,7 @@ class CheckedBody:
             yield buffer[:count]
 
     def readinto(self, buffer: memoryview, /) -> int:
-        count = self._reply.readinto(buffer)
+        count = self._response.readinto(buffer)
         self._received += count
         self._head += buffer[: min(count, _HEAD_BYTES - len(self._head))]
         if self._expected:
@@ -109,4 +109,4 @@ class CheckedBody:
         return count
 
     def close(self) -> None:
-        self._reply.close()
+        self._response.close()
