@@ -1,26 +1,27 @@
-"""The one retry policy, shared by all of a run's requests so that they back off together."""
+"""The retry policy. All of a run's requests share it, so that they back off together."""
 
+import random
 import threading
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
+
+import tenacity
 
 from initializer.core.errors import Transient, Unavailable
 from initializer.core.log import log
 from initializer.core.settings import Settings
 
-if TYPE_CHECKING:
-    from tenacity import RetryCallState
-
 T = TypeVar("T")
 
-_FIRST_PAUSE = 0.1
-_MAX_PAUSE = 4.0
-# A rate limit that states its reset is waited out, beyond the retry time, for this long in all.
-_MAX_HOLD = 600.0
-# A shorter delay is a plain request to back off, which an overloaded server may repeat for ever.
-_MIN_RESET = 5.0
-_SECONDS_BETWEEN_WARNINGS = 2.0
+_MIN_BACKOFF_SECONDS = 0.1
+_MAX_BACKOFF_SECONDS = 4.0
+# When a rate limit says when it resets, a request may wait this long in all beyond its retry time.
+_MAX_RATE_LIMIT_SECONDS = 600.0
+# A shorter Retry-After earns no extra time, because an overloaded server may repeat it for ever.
+_MIN_RATE_LIMIT_SECONDS = 5.0
+_MIN_SECONDS_BETWEEN_WARNINGS = 2.0
+_IF_TRANSIENT = tenacity.retry_if_exception_type(Transient)
 
 
 class Cancelled(Exception):
@@ -28,67 +29,59 @@ class Cancelled(Exception):
 
 
 class Retry:
+    """Retries a run's requests, and cancels all of them when the run fails. It is thread-safe."""
+
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._cancelled = threading.Event()
         self._closers: list[Callable[[], None]] = []
         # No request is sent before this time, which a server's Retry-After sets.
-        self._hold_until = 0.0
+        self._not_before = 0.0
         self._next_warning = 0.0
 
     def __call__(self, attempt: Callable[[], T], progress: Callable[[], int] = lambda: 0) -> T:
-        """Call `attempt` until it stops raising Transient. The budget restarts when `progress` grows."""
-        self.pause(self._hold_until - time.monotonic())
-        streak = _Streak(progress, self._settings)
-        try:
-            return attempt()
-        except Transient as error:
-            return self._persist(attempt, streak, error)
+        """Call `attempt` until it stops raising Transient, or raise Unavailable when the limits are reached.
 
-    def _persist(self, attempt: Callable[[], T], streak: "_Streak", first: Transient) -> T:
-        # Imported here because most runs never fail, and start-up is most of a small model's time.
-        import tenacity
+        The limits on time and attempts start afresh whenever the value of `progress` grows.
+        """
+        self.pause(self._not_before - time.monotonic())
+        budget = _RetryBudget(progress, self._settings)
 
-        unreported = [first]
-
-        def call() -> T:
-            if unreported:
-                raise unreported.pop()
-            return attempt()
-
-        def after(state: "RetryCallState") -> None:
+        def record_failure(state: tenacity.RetryCallState) -> None:
             error = state.outcome and state.outcome.exception()
             assert isinstance(error, Transient)
-            streak.add(error)
+            budget.record(error)
             if error.retry_after:
-                hold = min(error.retry_after, streak.seconds_left())
-                self._hold_until = max(self._hold_until, time.monotonic() + hold)
+                delay = min(error.retry_after, budget.seconds_left())
+                self._not_before = max(self._not_before, time.monotonic() + delay)
 
-        def wait(_: "RetryCallState") -> float:
-            held = max(0.0, self._hold_until - time.monotonic())
-            return min(streak.seconds_left(), held + streak.backoff())
+        def seconds_to_wait(_: tenacity.RetryCallState) -> float:
+            requested = max(0.0, self._not_before - time.monotonic())
+            return min(budget.seconds_left(), requested + budget.backoff())
 
+        retrying = tenacity.Retrying(
+            retry=_IF_TRANSIENT,
+            after=record_failure,
+            stop=lambda _: budget.is_spent(),
+            wait=seconds_to_wait,
+            before_sleep=lambda _: self._log_retry(budget.last_error),
+            sleep=self.pause,
+        )
         try:
-            return tenacity.Retrying(
-                retry=tenacity.retry_if_exception_type(Transient),
-                after=after,
-                stop=lambda _: streak.is_over(),
-                wait=wait,
-                before_sleep=lambda _: self._report(streak.error),
-                sleep=self.pause,
-            )(call)
+            return retrying(attempt)
         except tenacity.RetryError:
-            raise streak.exhausted() from None
+            raise budget.final_error() from None
 
-    def _report(self, error: Transient) -> None:
-        if (now := time.monotonic()) >= self._next_warning:
-            self._next_warning = now + _SECONDS_BETWEEN_WARNINGS
-            delay = (
-                f" in {self._hold_until - now:.0f} s, as asked" if self._hold_until - now > _MIN_RESET else ""
-            )
-            log.warning("%s; retrying%s", error.cause, delay, extra={"passing": True})
-        else:
+    def _log_retry(self, error: Transient) -> None:
+        """Warn at a limited rate, as all parallel requests fail at once in an outage."""
+        now = time.monotonic()
+        if now < self._next_warning:
             log.debug("%s; retrying", error.cause)
+            return
+        self._next_warning = now + _MIN_SECONDS_BETWEEN_WARNINGS
+        seconds = self._not_before - now
+        delay = f" in {seconds:.0f} s, as asked" if seconds > _MIN_RATE_LIMIT_SECONDS else ""
+        log.warning("%s; retrying%s", error.cause, delay, extra={"passing": True})
 
     def pause(self, seconds: float) -> None:
         """Sleep, or raise Cancelled as soon as the run has failed elsewhere."""
@@ -105,43 +98,55 @@ class Retry:
             close()
 
 
-class _Streak:
-    """One request's failures since it last made progress."""
+class _RetryBudget:
+    """The time and the attempts that one request has left, counted since it last made progress.
 
-    error: Transient
+    tenacity's own stop and wait rules count from the first attempt, which would end a long download
+    that is interrupted now and then.
+    """
+
+    last_error: Transient
 
     def __init__(self, progress: Callable[[], int], settings: Settings) -> None:
-        self._retry_seconds, self._max_attempts = settings.retry_seconds, settings.max_attempts
+        self._settings = settings
         self._progress = progress
-        self._since, self._best, self._failures, self._advanced = time.monotonic(), progress(), 0, False
-        self._granted = 0.0
+        self._made_progress = False
+        self._reset()
 
-    def add(self, error: Transient) -> None:
-        self.error, self._advanced = error, self._progress() > self._best
-        if self._advanced:
-            self._since, self._best, self._failures, self._granted = time.monotonic(), self._progress(), 0, 0
+    def _reset(self) -> None:
+        self._started = time.monotonic()
+        self._furthest = self._progress()
+        self._failures = 0
+        # Added to the retry time while waiting for a rate limit to reset.
+        self._extra_seconds = 0.0
+
+    def record(self, error: Transient) -> None:
+        self.last_error = error
+        self._made_progress = self._progress() > self._furthest
+        if self._made_progress:
+            self._reset()
         self._failures += 1
-        stated = error.retry_after or 0
-        if _MIN_RESET < stated <= _MAX_HOLD - self._granted and 0 < self.seconds_left() < stated + _MAX_PAUSE:
-            self._granted += stated
+        delay = error.retry_after or 0
+        may_extend = _MIN_RATE_LIMIT_SECONDS < delay <= _MAX_RATE_LIMIT_SECONDS - self._extra_seconds
+        if may_extend and 0 < self.seconds_left() < delay + _MAX_BACKOFF_SECONDS:
+            self._extra_seconds += delay
 
     def seconds_left(self) -> float:
-        return self._since + self._retry_seconds + self._granted - time.monotonic()
+        return self._started + self._settings.retry_seconds + self._extra_seconds - time.monotonic()
 
-    def is_over(self) -> bool:
-        too_many = self._max_attempts and self._failures >= self._max_attempts and not self._advanced
+    def is_spent(self) -> bool:
+        max_attempts = self._settings.max_attempts
+        too_many = max_attempts and self._failures >= max_attempts and not self._made_progress
         return bool(too_many) or self.seconds_left() <= 0
 
     def backoff(self) -> float:
-        """Exponential, with jitter. tenacity's own would go on growing after progress."""
-        import random
+        """Seconds to wait: exponential with jitter, or none after an attempt that made progress."""
+        longest = min(_MAX_BACKOFF_SECONDS, _MIN_BACKOFF_SECONDS * 2 ** min(self._failures - 1, 10))
+        return 0.0 if self._made_progress else random.uniform(_MIN_BACKOFF_SECONDS, longest)
 
-        longest = min(_MAX_PAUSE, _FIRST_PAUSE * 2 ** min(self._failures - 1, 10))
-        return 0.0 if self._advanced else random.uniform(_FIRST_PAUSE, longest)
-
-    def exhausted(self) -> Unavailable:
-        waited = time.monotonic() - self._since
+    def final_error(self) -> Unavailable:
+        error, waited = self.last_error, time.monotonic() - self._started
         return Unavailable(
-            f"{self.error.cause} (gave up after {self._failures} attempts in {waited:.0f} s)",
-            self.error.fix or "check that the endpoint is right and running, or raise STORAGE_RETRY_SECONDS.",
+            f"{error.cause} (gave up after {self._failures} attempts in {waited:.0f} s)",
+            error.fix or "check that the endpoint is right and running, or raise STORAGE_RETRY_SECONDS.",
         )
