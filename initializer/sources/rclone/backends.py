@@ -14,6 +14,7 @@ from initializer.sources.rclone.config import Remote
 # rclone puts the bucket in the host name for many providers; these take no other form.
 _VIRTUAL_HOST_PROVIDERS = ("Alibaba", "HuaweiOBS", "Netease", "TencentCOS", "RackCorp")
 _KEY_OPTIONS = ("access_key_id", "secret_access_key", "session_token")
+_NO_AWS_FILES = {"AWS_CONFIG_FILE": os.devnull, "AWS_SHARED_CREDENTIALS_FILE": os.devnull}
 
 
 def s3(remote: Remote, context: Context, tls: Tls) -> Source:
@@ -30,7 +31,7 @@ def s3(remote: Remote, context: Context, tls: Tls) -> Source:
         log.info("the remote %s is anonymous and ignores AWS variables", remote.target.name)
 
     inherited = context.env if ambient else Environment({})
-    variables = sdk_variables(inherited) if ambient else {"AWS_CONFIG_FILE": os.devnull}
+    variables = sdk_variables(inherited) if ambient else _NO_AWS_FILES
     # rclone keeps the quotes around a region, which works wherever the region is not checked.
     region = remote.get("region").strip("'\"") or inherited.get("AWS_REGION")
     own = {

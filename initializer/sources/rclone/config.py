@@ -23,14 +23,14 @@ _DEFINITION = re.compile(r"RCLONE_CONFIG_(.+)_TYPE")
 Sections = Mapping[str, Mapping[str, str]]
 
 
-class Target(NamedTuple):
+class RemotePath(NamedTuple):
     # Begins with `:` if it names a backend, not a remote.
     name: str
     parameters: dict[str, str]
     path: str
 
 
-def parse_target(uri: str) -> Target | None:
+def parse_target(uri: str) -> RemotePath | None:
     """None for what rclone takes as a local path."""
     if not (name := _NAME.match(uri)) or ":" not in uri[1:]:
         return None
@@ -47,7 +47,7 @@ def parse_target(uri: str) -> Target | None:
             value = value[1:-1].replace(value[0] * 2, value[0])
         parameters[match["name"]], position = value, match.end()
     _hide_secrets(parameters)
-    return Target(name[0], parameters, uri[position + 1 :])
+    return RemotePath(name[0], parameters, uri[position + 1 :])
 
 
 def read_config_file(env: Environment) -> Sections:
@@ -103,7 +103,7 @@ def defined_remotes(env: Environment, sections: Sections) -> list[str]:
 
 @dataclass
 class Remote:
-    target: Target
+    target: RemotePath
     env: Environment
     sections: Sections
     # As it is spelled in variables: S3 in RCLONE_S3_ENDPOINT. Known once the type is.

@@ -1,4 +1,4 @@
-"""Signed requests to one bucket, which follow it to its region and outlive their credentials."""
+"""Sends requests to one bucket, follows the bucket to its region, and renews expired credentials."""
 
 import re
 import threading
@@ -8,15 +8,16 @@ from urllib.parse import quote
 
 from botocore import UNSIGNED
 from botocore.config import Config
-from botocore.handlers import validate_bucket_name
+from botocore.exceptions import ClientError
 
 from initializer.core.errors import BadConfig, Denied, InitializerError, Transient
 from initializer.core.log import log, register_secret
+from initializer.core.retry import Cancelled
 from initializer.http.response import Response, range_header
 from initializer.sources.base import Context
 from initializer.sources.s3.config import S3Config
 from initializer.sources.s3.errors import Action, ErrorContext, S3ErrorResponse, error_for
-from initializer.sources.s3.route import Route, stop_before_signing
+from initializer.sources.s3.route import BucketRoute
 from initializer.sources.s3.session import AwsSession
 
 _GLOBAL_ENDPOINT = re.compile(r"https?://s3\.amazonaws\.com")
@@ -24,15 +25,21 @@ _REGIONAL_ENDPOINT = re.compile(r"https?://s3[.-]([a-z]{2}-[a-z-]+-\d+)\.amazona
 # A load balancer or an instance has a name under amazonaws.com too, and may lead to any store.
 _S3_HOST = re.compile(r"(.+\.)?s3[\w-]*\.(?!(.+\.)?elb\.)(.+\.)?(amazonaws\.com(\.cn)?|api\.aws)")
 _SPECIAL_HOST = re.compile(r"\.s3(express-|-outposts|-object-lambda)|--o[lp]-s3\.")
-_REDIRECTS = (301, 302, 307, 400)
-_EXPIRED = ("ExpiredToken", "TokenRefreshRequired")
+_REGION = re.compile(r"[A-Za-z0-9][A-Za-z0-9-]{0,62}")
+_REDIRECT_STATUSES = (301, 302, 307)
+_WRONG_REGION_CODES = ("PermanentRedirect", "IllegalLocationConstraintException")
+_EXPIRED_CODES = ("ExpiredToken", "TokenRefreshRequired")
 _TOKEN_HEADERS = ("x-amz-security-token", "x-amz-s3session-token")
-# Enough for the SDK's redirect, ours, and the request that succeeds.
+# Enough for a change of region, a change of host, and the request that succeeds.
 _MAX_SENDS = 3
 
 
 class S3Client:
-    """Thread-safe. It looks for credentials on the first request, which is made under `Context.retry`."""
+    """A thread-safe client for one bucket.
+
+    `request` and `head` serve the requests that are made for every file, and `call` has boto3 make the
+    rest. Credentials are looked for on the first request, so that the run's retries cover the search.
+    """
 
     def __init__(self, context: Context, config: S3Config, bucket: str) -> None:
         self._context = context
@@ -40,63 +47,101 @@ class S3Client:
         self._bucket = bucket
         self._lock = threading.Lock()
         self._session = AwsSession(context, config)
-        self._route: Route | None = None
-        self._allowed: set[Action] = set()
+        self._route: BucketRoute | None = None
+        self._allowed_actions: set[Action] = set()
         self._head_is_refused = False
         self.endpoint = self._session.s3_endpoint()
 
     def request(
         self, method: str, key: str | None, query: Mapping[str, str], headers: dict[str, str]
     ) -> Response | S3ErrorResponse:
-        """With no key, the request is for the bucket."""
-        encoded = "&".join(f"{name}={quote(query[name], safe='')}" for name in sorted(query))
-        if self._config.requester_pays:
-            headers = headers | {"x-amz-request-payer": "requester"}
+        """Send a request for an object, or with no key for the bucket. The caller closes the response."""
         action: Action = "s3:GetObjectVersion" if "versionId" in query else "s3:GetObject"
         action = "s3:ListBucket" if key is None else action
         for sends in range(1, _MAX_SENDS + 1):
-            route, session = self.route(), self._session
-            with session.translated():
-                url, sent = route.signed(method, key, encoded, headers)
-            response = session.transport.request(method, url, sent, follow_redirects=False)
+            route = self.route()
+            response = self._send(route, method, key, query, headers)
             if response.status in (200, 206, 404):
-                self._allowed.add(action)
+                self._allowed_actions.add(action)
             if response.status in (200, 206):
                 return response
-            for name in _TOKEN_HEADERS:
-                register_secret(sent.get(name))  # Errors quote it.
-            refusal = S3ErrorResponse.read(response, action)
-            # A request that waited too long on its way looks like a wrong clock, so it is signed anew.
-            again = refusal.code == "RequestTimeTooSkewed" or self._follow(route, method, refusal)
+            error = S3ErrorResponse.read(response, action)
+            # A request that was delayed on its way looks like a wrong clock, so it is signed again.
+            again = error.code == "RequestTimeTooSkewed" or self._follow_redirect(route, method, error)
             if not again or sends == _MAX_SENDS:
                 break
-        if refusal.code in _EXPIRED and self._renew(route):
+        if error.code in _EXPIRED_CODES and self._renew_credentials(route):
             raise Transient("the AWS credentials have expired", "check the provider that should renew them.")
-        return refusal
+        return error
+
+    def _send(
+        self,
+        route: BucketRoute,
+        method: str,
+        key: str | None,
+        query: Mapping[str, str],
+        headers: dict[str, str],
+    ) -> Response:
+        encoded = "&".join(f"{name}={quote(query[name], safe='')}" for name in sorted(query))
+        if self._config.requester_pays:
+            headers = headers | {"x-amz-request-payer": "requester"}
+        with self._session.translate_errors():
+            url, sent = route.signed(method, key, encoded, headers)
+        response = self._session.http.request(method, url, sent, follow_redirects=False)
+        if response.status not in (200, 206):
+            for name in _TOKEN_HEADERS:
+                register_secret(sent.get(name))  # An error response may quote the token.
+        return response
 
     def head(self, key: str, query: Mapping[str, str], headers: dict[str, str]) -> Response | S3ErrorResponse:
-        """An object's headers, in a closed reply.
+        """Return an object's headers, in a closed response.
 
-        A refused HEAD is asked again as a GET. Only a body says what was wrong, and a cache that turns
-        HEAD into GET breaks the signature.
+        A HEAD that fails is repeated as a GET, because only a body says what was wrong, and because a
+        cache that turns HEAD into GET breaks the signature.
         """
-        reply = None if self._head_is_refused else self.request("HEAD", key, query, headers)
-        if reply is None or reply.status in (301, 302, 307, 400, 403, 405, 501):
-            # A ranged reply has no checksum, a part is a range already, and an empty object has no range.
+        response = None if self._head_is_refused else self.request("HEAD", key, query, headers)
+        if response is None or response.status in (*_REDIRECT_STATUSES, 400, 403, 405, 501):
+            # A ranged response has no checksum, a part is a range already, and an empty object has no range.
             whole = "partNumber" in query or "x-amz-checksum-mode" in headers
-            refused = reply is not None and reply.status in (403, 405, 501)
-            reply = self.request("GET", key, query, headers | ({} if whole else range_header(0, 1)))
-            if reply.status == 416 and not whole:
-                reply = self.request("GET", key, query, headers)
-            self._head_is_refused |= refused and isinstance(reply, Response)
-        if isinstance(reply, Response):
-            reply.close()
-        return reply
+            refused = response is not None and response.status in (403, 405, 501)
+            response = self.request("GET", key, query, headers | ({} if whole else range_header(0, 1)))
+            if response.status == 416 and not whole:
+                response = self.request("GET", key, query, headers)
+            self._head_is_refused |= refused and isinstance(response, Response)
+        if isinstance(response, Response):
+            response.close()
+        return response
 
-    def error(self, refusal: S3ErrorResponse, subject: str) -> InitializerError:
-        host, identity = self.route().host, self._session.identity()
-        known = ErrorContext(self._config, self._bucket, host, self.is_on_amazon, identity, self._allowed)
-        return error_for(refusal, subject, known)
+    def call(self, operation: str, **parameters: Any) -> tuple[int, dict[str, Any]]:
+        """Have boto3 make an optional call on the bucket, and return the HTTP status and the result.
+
+        The result is empty after an error, or if the store does not know the call and sends something else.
+        """
+        self.route()
+        if self._config.requester_pays:
+            parameters["RequestPayer"] = "requester"
+        try:
+            return 200, getattr(self._boto3_client, operation)(Bucket=self._bucket, **parameters)
+        except ClientError as error:
+            return error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0), {}
+        except (InitializerError, Cancelled):
+            raise
+        except Exception as error:  # The SDK's parser fails on a foreign document with almost any class.
+            log.debug("the response to %s cannot be read (%s)", operation, type(error).__name__)
+            return 0, {}
+
+    def error(self, response: S3ErrorResponse, subject: str) -> InitializerError:
+        """Return the error to raise for an error response about `subject`."""
+        context = ErrorContext(
+            config=self._config,
+            bucket=self._bucket,
+            host=self.route().host,
+            on_amazon=self.is_on_amazon,
+            caller=self._session.describe_credentials(),
+            is_anonymous=self._session.credentials is None,
+            allowed_actions=self._allowed_actions,
+        )
+        return error_for(response, subject, context)
 
     @property
     def is_on_amazon(self) -> bool:
@@ -104,40 +149,38 @@ class S3Client:
 
     @property
     def is_special_bucket(self) -> bool:
-        """Whether it is a directory bucket, an Outpost or an Object Lambda, whose ETags are no MD5s."""
+        """Whether it is a directory bucket, an Outpost or an Object Lambda, whose ETags are not MD5s."""
         return self.is_on_amazon and bool(_SPECIAL_HOST.search(self.route().host))
 
-    def reply_shape(self, operation: str) -> Any:
-        """For the SDK's parser."""
-        return self._sdk.meta.service_model.operation_model(operation).output_shape
-
-    def route(self) -> Route:
-        """Where requests go now."""
+    def route(self) -> BucketRoute:
+        """Return where requests go now. The first call finds the credentials and resolves the endpoint."""
         if route := self._route:
             return route
         with self._lock:
             if not self._route:
+                self._check_not_meant_for_rclone()
                 regional = _REGIONAL_ENDPOINT.fullmatch(self.endpoint or "")
                 region = self._session.setting("region") or (regional and regional[1])
-                route = self._connect(None if self._needs_another_host() else self.endpoint, region)
-                self._check_identity(route)
+                route = self._resolve(None if self._endpoint_is_overruled() else self.endpoint, region)
+                if self._session.credentials is None and not self._config.anonymous:
+                    self._check_anonymous_fallback(route)
                 self._route = route
             return self._route
 
-    def _check_identity(self, route: Route) -> None:
-        """Refuse to go to Amazon for want of a Secret. There, a bucket's name may be anybody's."""
+    def _check_not_meant_for_rclone(self) -> None:
+        """Fail if the pod's only S3 settings are rclone remotes with other names than the URI's."""
         config, credentials = self._config, self._session.credentials
-        if config.anonymous:
-            return
-        has_own = credentials is not None and credentials.method != "iam-role"
-        if config.unused_remotes and not (has_own or self.endpoint):
+        has_own_credentials = credentials is not None and credentials.method != "iam-role"
+        if config.unused_remotes and not (config.anonymous or has_own_credentials or self.endpoint):
             raise BadConfig(
                 f"no rclone remote is named s3 (the remotes for S3 are {', '.join(config.unused_remotes)}), "
                 f"so the bucket {self._bucket} would be looked for on Amazon",
                 f"write the URI as {config.unused_remotes[0]}:{self._bucket}/PATH, or name the remote s3.",
             )
-        if credentials is not None:
-            return
+
+    def _check_anonymous_fallback(self, route: BucketRoute) -> None:
+        """Fail if a pod without its Secret would read from Amazon, where the bucket may be a stranger's."""
+        config = self._config
         if _S3_HOST.fullmatch(route.host) and not config.anonymous_by_default:
             del self._session.credentials  # The next attempt looks for them again.
             raise Denied(
@@ -147,23 +190,17 @@ class S3Client:
             )
         log.info("no AWS credentials were found, so S3 is read anonymously")
 
-    def _needs_another_host(self) -> bool:
-        """Whether another setting overrules one of Amazon's general endpoints."""
-        if self._config.accelerate and self._is_general_endpoint:
+    def _endpoint_is_overruled(self) -> bool:
+        """Whether the endpoint merely names Amazon, and another setting asks for a particular host there."""
+        if self._config.accelerate and _is_amazons_general_endpoint(self.endpoint):
             return True
         variants = map(self._session.setting, ("use_fips_endpoint", "use_dualstack_endpoint"))
         is_global = _GLOBAL_ENDPOINT.fullmatch(self.endpoint or "")
         return bool(is_global) and (self._config.prefers_region or any(variants))
 
-    @property
-    def _is_general_endpoint(self) -> bool:
-        return any(
-            pattern.fullmatch(self.endpoint or "") for pattern in (_GLOBAL_ENDPOINT, _REGIONAL_ENDPOINT)
-        )
-
-    def _connect(self, endpoint: str | None, region: str | None) -> Route:
-        config, credentials = self._config, self._session.credentials
-        options: dict[str, object] = {}
+    def _resolve(self, endpoint: str | None, region: str | None) -> BucketRoute:
+        """Create the boto3 client for this endpoint and region, and return the route that it chooses."""
+        config, options = self._config, dict[str, object]()
         # As in KServe: the global endpoint serves another region's bucket only under the bucket's own name.
         if config.virtual_host or (
             _GLOBAL_ENDPOINT.fullmatch(endpoint or "") and region not in (None, "us-east-1")
@@ -173,59 +210,52 @@ class S3Client:
             log.warning("transfer acceleration does not apply to the endpoint %s", endpoint)
         elif config.accelerate:
             options["use_accelerate_endpoint"] = True
-        # The SDK's client refuses a `_` in a host or a region, as Compose's names have, but its rules do not.
-        self._sdk = self._session.client(
-            "s3",
-            endpoint_url=endpoint and endpoint.replace("_", "-"),
-            region_name=region and re.sub(r"[_.]", "-", region),
+        signature_version = config.signature_version if self._session.credentials else UNSIGNED
+        self._boto3_client = self._session.s3_client(
+            endpoint,
+            region,
             use_ssl=not (self.endpoint or "").startswith("http:"),
-            config=Config(
-                s3=options,
-                signature_version=config.signature_version if credentials else UNSIGNED,
-                ignore_configured_endpoint_urls=True,
-            ),
+            config=Config(s3=options, signature_version=signature_version),
         )
+        self._client_endpoint = endpoint
+        return BucketRoute(self._session, self._boto3_client, self._bucket)
 
-        def as_written(builtins: dict[str, Any], **_: object) -> None:
-            builtins["SDK::Endpoint"] = endpoint
-            if region and re.search(r"[_.]", region):
-                builtins["AWS::Region"] = region
-
-        events = self._sdk.meta.events
-        events.register_first("before-endpoint-resolution.s3", as_written)
-        events.register_last("before-sign.s3.GetObject", stop_before_signing)
-        # Ceph's `tenant:bucket` is no name on Amazon, and the URI's form has been checked.
-        events.unregister("before-parameter-build.s3", validate_bucket_name)
-        return self._resolve()
-
-    def _resolve(self) -> Route:
-        with self._session.translated():
-            return Route(self._sdk, self._session.credentials, self._bucket)
-
-    def _follow(self, route: Route, method: str, refusal: S3ErrorResponse) -> bool:
-        """Return whether the bucket turns out to be elsewhere."""
-        # Given no region, the SDK would ask for the bucket's, which a policy on a prefix forbids.
-        is_mute = method == "HEAD" and "x-amz-bucket-region" not in refusal.response.headers
-        if refusal.status not in _REDIRECTS or is_mute:
+    def _follow_redirect(self, route: BucketRoute, method: str, error: S3ErrorResponse) -> bool:
+        """Move to the region that an error response points to. Return whether to send the request again."""
+        if not (region := self._region_named_by(route, method, error)):
             return False
         with self._lock:
             if self._route is not route:
-                return True
-            with self._session.translated():
-                if not route.is_redirect(refusal):
-                    return False
-            moved = self._resolve()
-            if (moved.host, moved.region) == (route.host, route.region):
-                if not self._is_general_endpoint:
-                    return False
-                # The SDK never leaves an endpoint that it was given, even one that cannot serve the bucket.
-                moved = self._connect(None, moved.region)
-            log.info("the bucket %s is in %s, at %s", self._bucket, moved.region, moved.host)
-            self._route = moved
+                return True  # Another thread has followed it.
+            # A client never leaves the endpoint that it was given, even one that cannot serve the bucket.
+            needs_other_host = error.status in _REDIRECT_STATUSES or region == route.region
+            if needs_other_host and _is_amazons_general_endpoint(self._client_endpoint):
+                self._route = self._resolve(None, region)
+            elif region != route.region:
+                self._route = self._resolve(self._client_endpoint, region)
+            else:
+                return False
+            log.info("the bucket %s is in %s, at %s", self._bucket, self._route.region, self._route.host)
         return True
 
-    def _renew(self, route: Route) -> bool:
-        """Forget credentials that the store calls expired, whatever their provider thinks."""
+    def _region_named_by(self, route: BucketRoute, method: str, error: S3ErrorResponse) -> str | None:
+        """Return the bucket's region if the error is one that boto3 would take for a redirect."""
+        is_redirect = (
+            error.status in _REDIRECT_STATUSES
+            or error.code in _WRONG_REGION_CODES
+            or (error.code == "AuthorizationHeaderMalformed" and "Region" in error.fields)
+        )
+        if not is_redirect or self._bucket.startswith("arn:"):  # An ARN holds its own region.
+            return None
+        region = error.response.headers.get("x-amz-bucket-region") or error.fields.get("Region")
+        # A policy on a prefix forbids HeadBucket, so after a HEAD the GET that repeats it is awaited first.
+        if not region and method != "HEAD":
+            with self._send(route, "HEAD", None, {}, {}) as response:
+                region = response.headers.get("x-amz-bucket-region")
+        return region if _REGION.fullmatch(region or "") else None
+
+    def _renew_credentials(self, route: BucketRoute) -> bool:
+        """Drop credentials that the store calls expired. Return whether their provider can give new ones."""
         with self._lock:
             if self._route is route:
                 credentials = self._session.credentials
@@ -233,3 +263,7 @@ class S3Client:
                     return False
                 self._session, self._route = AwsSession(self._context, self._config), None
         return True
+
+
+def _is_amazons_general_endpoint(endpoint: str | None) -> bool:
+    return any(pattern.fullmatch(endpoint or "") for pattern in (_GLOBAL_ENDPOINT, _REGIONAL_ENDPOINT))

@@ -1,4 +1,4 @@
-"""Turns the variables of three generations of initializers into settings that the AWS SDK knows."""
+"""Reads the S3 settings from the variables of KServe, KFServing, Seldon and AWS. It imports no SDK."""
 
 import contextlib
 import os
@@ -27,7 +27,7 @@ _STORAGE_CONFIG = {
 }
 # KServe turns these on only for the word "true".
 _STRICT_FLAGS = ("awsAnonymousCredential", "S3_USER_VIRTUAL_BUCKET", "S3_USE_ACCELERATE")
-# The credential chain reads these from the process even when the API is given other variables.
+# These describe the pod's own role, so they are taken from the process even if `download` is given `env`.
 _CHAIN_VARIABLES = re.compile(
     r"HOME|AWS_(ROLE_\w+|WEB_IDENTITY_\w+|CONTAINER_\w+|(EC2_)?METADATA_\w+|\w+_FILE|(DEFAULT_)?PROFILE)"
 )
@@ -37,11 +37,14 @@ _AMAZON_HOST = re.compile(r".*\.(amazonaws\.com(\.cn)?|api\.aws)")
 
 @dataclass(frozen=True, kw_only=True)
 class S3Config:
-    # What the SDK sees as its environment.
+    """How to reach one S3 store, and with which credentials."""
+
+    # The variables that the SDK is given.
     variables: Mapping[str, str] = field(repr=False)
     # With None, the SDK's config file may still name one. It holds no user, password or query.
     endpoint: str | None = None
-    # KServe does not read S3_ENDPOINT, and so goes to the bucket's region where that names Amazon.
+    # Whether the bucket's regional host replaces Amazon's global one. It does if only S3_ENDPOINT names the
+    # latter, because KServe does not read that variable.
     prefers_region: bool = False
     anonymous: bool = False
     # Whether Amazon is read anonymously when no credentials are found, as KFServing 0.4 read it.
@@ -57,9 +60,10 @@ class S3Config:
     keys_from: str = "AWS_ACCESS_KEY_ID"
     how_to_sign_in: str = "set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or attach a role."
     how_to_be_anonymous: str = "set awsAnonymousCredential=true."
-    # Settings that are on here and off for KServe, such as S3_USE_ACCELERATE=1, and its reading of them.
-    doubtful: str = ""
-    without_doubtful: "S3Config | None" = None
+    # The flags that we take as on and KServe as off, such as S3_USE_ACCELERATE=1, for messages.
+    ambiguous_flags: str = ""
+    # If there are any: this config with those flags off.
+    fallback: "S3Config | None" = None
 
     @classmethod
     def from_environment(
@@ -70,6 +74,7 @@ class S3Config:
         anonymous_by_default: bool = False,
         unused_remotes: tuple[str, ...] = (),
     ) -> "S3Config":
+        """Read the settings. KServe's storage secret overrides the variables."""
         secret = env.storage_config("s3")
         overrides = {name: secret[key] for key, name in _STORAGE_CONFIG.items() if key in secret}
         if "access_key_id" in secret:
@@ -82,14 +87,15 @@ class S3Config:
         variables, tls = sdk_variables(env), _tls(env)
         source = "endpoint_url in STORAGE_CONFIG" if "endpoint_url" in secret else None
         endpoint = _endpoint(env, endpoint_in_uri, source)
-        # Another store is its own token service, and Amazon's has hosts of its own. If the variable is
-        # malformed here, something else names the store.
+        # The SDK sends web identity tokens to AWS_ENDPOINT_URL. That suits MinIO and Ceph, which are their
+        # own token services, but Amazon's has other hosts. If the variable is malformed and `_endpoint`
+        # has not failed, another setting names the store.
         with contextlib.suppress(BadConfig):
             general = endpoint_named(env.get("AWS_ENDPOINT_URL", ""), "AWS_ENDPOINT_URL", _scheme(env))
             variables |= {} if is_amazon(general) else {"AWS_ENDPOINT_URL": general}
         payer = env.get("AWS_REQUEST_PAYER", "").lower() == "requester" or _flag(env, "S3_REQUESTER_PAYS")
 
-        def reading(on: list[str], stricter: S3Config | None = None) -> S3Config:
+        def with_flags(on: list[str], fallback: S3Config | None = None) -> S3Config:
             return cls(
                 variables=variables,
                 endpoint=endpoint,
@@ -103,17 +109,19 @@ class S3Config:
                 tls=tls,
                 keys_from="STORAGE_CONFIG" if "access_key_id" in secret else "AWS_ACCESS_KEY_ID",
                 how_to_sign_in=_NOT_ANONYMOUS if "awsAnonymousCredential" in on else cls.how_to_sign_in,
-                doubtful=" and ".join(f"{name}={env[name]}" for name in on if name not in surely_on),
-                without_doubtful=stricter,
+                ambiguous_flags=" and ".join(
+                    f"{name}={env[name]}" for name in on if name not in on_for_kserve
+                ),
+                fallback=fallback,
             )
 
         turned_on = [name for name in _STRICT_FLAGS if _flag(env, name)]
-        surely_on = [name for name in turned_on if env[name].lower() == "true"]
-        return reading(turned_on, reading(surely_on) if surely_on != turned_on else None)
+        on_for_kserve = [name for name in turned_on if env[name].lower() == "true"]
+        return with_flags(turned_on, with_flags(on_for_kserve) if on_for_kserve != turned_on else None)
 
 
 def sdk_variables(env: Environment) -> dict[str, str]:
-    """The pod's variables as the SDK should read them, less AWS_ENDPOINT_URL, which names the store."""
+    """Return the variables for the SDK, less AWS_ENDPOINT_URL, which must not apply to every service."""
     inherited = Environment(
         {name: os.environ[name] for name in os.environ if _CHAIN_VARIABLES.fullmatch(name)}
     )
@@ -135,7 +143,7 @@ def checked_region(region: str, setting: str) -> str:
 
 
 def endpoint_named(text: str, setting: str, default_scheme: str = "https") -> str:
-    """The scheme, host and path alone. They become part of `Source.origin`, and S3 uses nothing else."""
+    """Check an endpoint, and keep only its scheme, host and path, which become part of `Source.origin`."""
     parts = urlsplit(str(checked_endpoint(text, setting, default_scheme)))
     return f"{parts.scheme}://{parts.netloc.lower()}{parts.path.rstrip('/')}"
 
@@ -145,6 +153,7 @@ def is_amazon(address: str | Url) -> bool:
 
 
 def _endpoint(env: Environment, in_uri: str | None, setting: str | None) -> str | None:
+    """Return the endpoint from the URI, or else from the first variable that gives one."""
     name = next((n for n in ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "S3_ENDPOINT") if n in env), "")
     configured = env.get(name, "")
     if in_uri:
@@ -162,13 +171,13 @@ def _scheme(env: Environment, usual: str = "https") -> str:
 def _tls(env: Environment) -> Tls:
     usual = Tls.from_environment(env)
     verify = _flag(env, "S3_VERIFY_SSL") is not False
-    # Only AWS_CA_BUNDLE has to load, as in KServe.
+    # As in KServe, a damaged AWS_CA_BUNDLE is an error, and any other damaged bundle is not.
     others = tuple(filter(None, (usual.ca_file, *usual.extra_ca_files)))
     return Tls(verify=verify, ca_file=env.get("AWS_CA_BUNDLE") if verify else None, extra_ca_files=others)
 
 
 def _flag(env: Environment, name: str) -> bool | None:
-    """KServe takes a word that it does not know for the default, so that is no reason to fail."""
+    """Read a boolean variable. As in KServe, an unknown word means the default and is not an error."""
     try:
         return env.flag(name)
     except BadConfig as error:

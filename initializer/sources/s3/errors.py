@@ -1,4 +1,4 @@
-"""What an S3 error reply means, and which causes fit it."""
+"""Turns an S3 error response into one of our errors, with only the fixes that can apply."""
 
 from collections.abc import Set
 from typing import Any, Literal, NamedTuple
@@ -9,7 +9,8 @@ from botocore.retries.standard import RetryContext, ThrottledRetryableChecker, T
 
 from initializer.core.errors import Denied, InitializerError, NotFound, Transient
 from initializer.core.log import redact
-from initializer.http.response import Response, failure
+from initializer.http.response import Response
+from initializer.http.status import error_for_response
 from initializer.sources.s3.config import S3Config
 
 Action = Literal["s3:ListBucket", "s3:GetObject", "s3:GetObjectVersion"]
@@ -26,32 +27,25 @@ _FIXES = {
 }
 
 
-class Identity(NamedTuple):
-    # Who it is and where it came from.
-    name: str
-    signed: bool = True
-
-
 class S3ErrorResponse(NamedTuple):
-    """A reply that is no success, already read and closed."""
+    """An error response, already read and closed."""
 
     response: Response
+    # The permission that the request needed.
     action: Action
-    # As the SDK parses it.
-    parsed: dict[str, Any]
+    # The text fields of the error document, such as Code and Message.
+    fields: dict[str, str]
 
     @classmethod
     def read(cls, response: Response, action: Action) -> "S3ErrorResponse":
-        reply = {"status_code": response.status, "headers": response.headers}
+        head = {"status_code": response.status, "headers": response.headers}
         try:
-            parsed = RestXMLParser().parse(reply | {"body": response.error_text().encode()}, None)
-        except (RecursionError, TypeError, AttributeError):  # XML that is no error document.
+            parsed = RestXMLParser().parse(head | {"body": response.error_text().encode()}, None)
+        except (RecursionError, TypeError, AttributeError):  # The XML is not an error document.
             parsed = {}
         fields = parsed.get("Error")
         pairs = fields.items() if isinstance(fields, dict) else ()
-        metadata = {"HTTPStatusCode": response.status, "HTTPHeaders": response.headers}
-        error = {name: value for name, value in pairs if isinstance(value, str)}
-        return cls(response, action, {"Error": error, "ResponseMetadata": metadata})
+        return cls(response, action, {name: value for name, value in pairs if isinstance(value, str)})
 
     @property
     def status(self) -> int:
@@ -59,20 +53,19 @@ class S3ErrorResponse(NamedTuple):
 
     @property
     def code(self) -> str:
-        """Empty if the reply has none, as a reply to HEAD has not. The SDK then gives the status."""
-        code: str = self.parsed["Error"].get("Code", "")
+        """S3's error code, or "" if there is none, as in a response to HEAD."""
+        code = self.fields.get("Code", "")  # With no body, the SDK's parser puts the status here.
         return self.response.headers.get("x-minio-error-code", "") if code in ("", str(self.status)) else code
 
     @property
     def detail(self) -> str:
-        message = (
-            self.parsed["Error"].get("Message", "") if self.code == self.parsed["Error"].get("Code") else ""
-        )
+        """The code and the store's message, safe to show."""
+        message = self.fields.get("Message", "") if self.code == self.fields.get("Code") else ""
         return redact(": ".join(filter(None, (self.code, message))))[:400]
 
 
 def is_retryable(parsed: dict[str, Any]) -> bool:
-    """Whether the SDK would try again after this error."""
+    """Whether the SDK would retry after this error, which has the form of `ClientError.response`."""
     status = parsed.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
     context = RetryContext(1, parsed_response=parsed, http_response=AWSResponse("", status, {}, None))
     if status == 429 or context.get_error_code() == "IDPCommunicationError":
@@ -83,52 +76,57 @@ def is_retryable(parsed: dict[str, Any]) -> bool:
 
 
 class ErrorContext(NamedTuple):
-    """What is known when a request is refused."""
+    """What is known about a failed request, from which the message and the fix are chosen."""
 
     config: S3Config
     bucket: str
     host: str
     on_amazon: bool
-    identity: Identity
+    # Who signed the request, and where the credentials came from.
+    caller: str
+    is_anonymous: bool
     # The actions that the store has allowed in this run.
-    allowed: Set[Action]
+    allowed_actions: Set[Action]
 
 
-def error_for(refusal: S3ErrorResponse, subject: str, known: ErrorContext) -> InitializerError:
-    code, detail = refusal.code, refusal.detail
+def error_for(failed: S3ErrorResponse, subject: str, context: ErrorContext) -> InitializerError:
+    """Return the error for a failed request about `subject`."""
+    code, detail = failed.code, failed.detail
     if code == "NoSuchBucket":
         return NotFound(
-            f"nothing matches {subject}: {known.host} has no bucket {known.bucket}",
+            f"nothing matches {subject}: {context.host} has no bucket {context.bucket}",
             "check the bucket's name and the endpoint.",
         )
     if code == "InvalidObjectState":
         return Denied(
             f"{subject} is archived (Glacier)", "restore it, or copy it to a storage class that is online."
         )
-    error = failure(refusal.response, subject, detail=detail)
-    if is_retryable(refusal.parsed) and not isinstance(error, Transient):
+    error = error_for_response(failed.response, subject, detail=detail)
+    parsed = {"Error": failed.fields, "ResponseMetadata": {"HTTPStatusCode": failed.status}}
+    if is_retryable(parsed) and not isinstance(error, Transient):
         return Transient(f"{subject}: {detail}")
     if code in _FIXES or isinstance(error, Denied):
-        answer = f"HTTP {refusal.status}" + (f" ({detail})" if detail else "")
+        status = f"HTTP {failed.status}" + (f" ({detail})" if detail else "")
         return Denied(
-            f"access denied to {subject} for {known.identity.name}: {answer} from {known.host}",
-            _FIXES.get(code) or _permission_fix(refusal, known),
+            f"access denied to {subject} for {context.caller}: {status} from {context.host}",
+            _FIXES.get(code) or _permission_fix(failed, context),
         )
     return error
 
 
-def _permission_fix(refusal: S3ErrorResponse, known: ErrorContext) -> str:
-    if not known.identity.signed:
-        return f"make the objects public, or {known.config.how_to_sign_in}"
-    if "kms" in refusal.detail.lower():
+def _permission_fix(failed: S3ErrorResponse, context: ErrorContext) -> str:
+    """Name the permissions that may be missing, less those that the store has already granted."""
+    if context.is_anonymous:
+        return f"make the objects public, or {context.config.how_to_sign_in}"
+    if "kms" in failed.detail.lower():
         return "allow it kms:Decrypt on the object's key."
-    if refusal.action != "s3:ListBucket":
-        fix = f"allow it {refusal.action} on the object"
-        fix += ", and kms:Decrypt if that is under a KMS key." if known.on_amazon else "."
+    if failed.action != "s3:ListBucket":
+        fix = f"allow it {failed.action} on the object"
+        fix += ", and kms:Decrypt if that is under a KMS key." if context.on_amazon else "."
     else:
         fix = "allow it s3:ListBucket on this prefix."
-        if "s3:GetObject" not in known.allowed:
+        if "s3:GetObject" not in context.allowed_actions:
             fix += " If the URI names one object, check its name and allow s3:GetObject."
-    if known.on_amazon and not known.allowed and not known.config.requester_pays:
+    if context.on_amazon and not context.allowed_actions and not context.config.requester_pays:
         fix += " A requester-pays bucket also needs S3_REQUESTER_PAYS=true."
     return fix

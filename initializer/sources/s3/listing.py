@@ -1,4 +1,8 @@
-"""Reads a page of an S3 listing. The SDK's parser takes ten times as long, and a test holds this to it."""
+"""Parses a page of an S3 listing.
+
+The SDK's parser takes ten times as long, which shows on a model of many small files. A property test
+checks that the two agree.
+"""
 
 import functools
 import re
@@ -16,60 +20,60 @@ _LISTING_FIELDS = {"Contents", "CommonPrefixes", "IsTruncated", "KeyCount", "Nam
 
 
 class NotAListing(ValueError):
-    """The document is a web page, or the answer to another question."""
+    """The document is a web page, or the response to another kind of request."""
 
 
 def parse_page(document: bytes) -> Page:
-    """The page's token is the query that asks for the next. Raise ValueError if it is damaged."""
+    """Return the page, whose token is the query for the next one. Raise ValueError if it is damaged."""
     if _NOT_XML.match(document):
         raise NotAListing
     if b"<!DOCTYPE" in document:
         raise ValueError("it declares entities")
     try:
-        # Like the SDK, take it for UTF-8 whatever it declares.
+        # Like the SDK, read it as UTF-8 whatever encoding it declares.
         root = ElementTree.fromstring(document, ElementTree.XMLParser(encoding="utf-8"))
     except ElementTree.ParseError:
         raise ValueError("it is not well-formed XML") from None
-    fields = fields_of(root)
-    if tag_of(root) == "Error":
+    fields = _fields_of(root)
+    if _tag_of(root) == "Error":
         raise ValueError("it is an error")
-    if tag_of(root) != "ListBucketResult" and not _LISTING_FIELDS & fields.keys():
+    if _tag_of(root) != "ListBucketResult" and not _LISTING_FIELDS & fields.keys():
         raise NotAListing
     decode = unquote_plus if fields.get("EncodingType") == "url" else str
     entries, directories = [], []
     for element in root:
-        if (name := tag_of(element)) == "Contents":
-            item = fields_of(element)
+        if (name := _tag_of(element)) == "Contents":
+            item = _fields_of(element)
             size = _SIZE.fullmatch(item.get("Size", ""))
             key, version = decode(item.get("Key", "")), bare_etag(item.get("ETag", "")) or None
             modified = seconds_of(item.get("LastModified", ""))
             entries.append(Entry("", key, int(size[1]) if size else None, version, modified=modified))
         elif name == "CommonPrefixes":
-            directories.append(decode(fields_of(element).get("Prefix", "")))
+            directories.append(decode(_fields_of(element).get("Prefix", "")))
     if fields.get("IsTruncated", "").strip().lower() != "true":
         return Page(entries, directories, "")
     if token := fields.get("NextContinuationToken"):
         return Page(entries, directories, urlencode({"continuation-token": token}))
-    # A store that knows only the first listing API takes a marker, and a later one start-after.
+    # With no token, continue after the last key: ListObjects takes a marker, and ListObjectsV2 start-after.
     last = decode(fields.get("NextMarker", "")) or (entries[-1].key if entries else "")
     return Page(entries, directories, urlencode({"marker": last, "start-after": last}))
 
 
 def seconds_of(date: str) -> float | None:
-    """Whole seconds, so that a listing's date and a Last-Modified header agree."""
+    """Parse a date to whole seconds, so that a listing's date equals the Last-Modified header's."""
     seconds = iso_date(date) or http_date(date)
-    return seconds and _shared(seconds // 1)
+    return seconds and _interned(seconds // 1)
 
 
 @functools.lru_cache(maxsize=1024)
-def _shared(seconds: float) -> float:
-    """One object for the many files of an upload that have the same date."""
+def _interned(seconds: float) -> float:
+    """Return one float object for equal dates, which saves memory in a long listing."""
     return seconds
 
 
-def tag_of(element: ElementTree.Element) -> str:
+def _tag_of(element: ElementTree.Element) -> str:
     return element.tag.rpartition("}")[2]
 
 
-def fields_of(element: ElementTree.Element) -> dict[str, str]:
+def _fields_of(element: ElementTree.Element) -> dict[str, str]:
     return {child.tag.rpartition("}")[2]: child.text or "" for child in element}

@@ -1,4 +1,4 @@
-"""s3://, on AWS or any store that speaks its protocol."""
+"""The source for s3:// URIs, on Amazon or on any store that speaks its protocol."""
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -19,17 +19,19 @@ from initializer.sources.s3.client import S3Client
 from initializer.sources.s3.config import S3Config
 from initializer.sources.s3.errors import S3ErrorResponse
 from initializer.sources.s3.listing import NotAListing, parse_page, seconds_of
-from initializer.sources.s3.objects import Objects, size_of
-from initializer.sources.s3.uploads import Uploads
+from initializer.sources.s3.objects import ObjectReader, size_of
+from initializer.sources.s3.uploads import UploadFinder
 
 # MinIO stores no key with "//" or "..", and refuses to look for one.
-_IMPOSSIBLE_NAME = ("XMinioInvalidObjectName", "XMinioInvalidResourceName", "KeyTooLongError")
+_INVALID_KEY_CODES = ("XMinioInvalidObjectName", "XMinioInvalidResourceName", "KeyTooLongError")
 
 
 class S3Source(VersionedStore):
+    """One object or directory in a bucket."""
+
     kind = "s3"
     absent_version = "00000000-0000-4000-8000-000000000000"
-    # KServe reads the URI as a URL, whose query and fragment are no part of the path. This is tried last.
+    # The path without what follows `?` or `#`, as KServe reads it. This spelling is tried last.
     path_as_url: str | None = None
 
     def __init__(
@@ -41,23 +43,23 @@ class S3Source(VersionedStore):
             raise BadConfig(f"{self.uri} is not UTF-8, as every key is", "correct the URI.")
         self._bucket = bucket
         self.pinned = version_id
-        # On a store with no versioning, the latest version is the one of this name.
+        # A store with no versioning calls the latest version "null".
         self.pin_is_confirmed = version_id == "null"
         self._use(S3Client(context, config, bucket))
-        self._doubtful = config.doubtful
-        # Until a listing has worked: a client with the doubtful settings, and one without.
-        self._untried: list[S3Client] = []
-        if config.without_doubtful:
-            self._untried = [self._client, S3Client(context, config.without_doubtful, bucket)]
+        self._ambiguous_flags = config.ambiguous_flags
+        # Until a listing has worked: a client with the ambiguous flags on, and one with them off.
+        self._untried_clients: list[S3Client] = []
+        if config.fallback:
+            self._untried_clients = [self._client, S3Client(context, config.fallback, bucket)]
         self._list_type = {"list-type": "2"}
         self.origin = f"{self._client.endpoint or 's3:/'}/{bucket}"
 
     def _use(self, client: S3Client) -> None:
-        self._client, self._objects = client, Objects(client, self._bucket)
-        self._uploads = Uploads(client)
+        self._client, self._objects = client, ObjectReader(client, self._bucket)
+        self._uploads = UploadFinder(client)
 
     def snapshot(self) -> Snapshot:
-        found = self._try_both_clients() if self._untried else self._find()
+        found = self._try_both_clients() if self._untried_clients else self._find()
         self._wait_for_dates(found)
         if not self._objects.are_transformed:
             return found
@@ -69,14 +71,17 @@ class S3Source(VersionedStore):
         yield from filter(None, [self.path_as_url])
 
     def _wait_for_dates(self, found: Snapshot) -> None:
-        """Let the second pass in which an object was written, if only its date can show an overwrite."""
+        """Wait until the second in which an object was written is over, if its ETag is not a hash.
+
+        Only the date shows that such an object was overwritten, and dates have whole seconds.
+        """
         if (now := self.now()) is not None:
             recent = (entry for entry in found.entries if now - 1 < (entry.modified or 0) <= now + 1)
             newest = max((entry.modified or 0 for entry in recent if not is_hash(entry.version)), default=0)
             self.context.retry.pause(newest + 1 - now)
 
     def _find(self) -> Snapshot:
-        # Here, so that missing credentials are looked for once and not for each spelling.
+        # Resolve the route first, so that missing credentials are looked for once and not for each spelling.
         self.context.retry(self._client.route)
         if self.pinned:
             return self.pinned_snapshot((self.path, *self.spellings()))
@@ -86,26 +91,26 @@ class S3Source(VersionedStore):
         return found
 
     def _try_both_clients(self) -> Snapshot:
-        """List with the doubtful settings and then without, once each, and keep whichever works."""
-        patient, names, errors = self.context, self._doubtful, list[InitializerError]()
-        impatient = replace(patient, retry=Retry(replace(patient.settings, max_attempts=1)))
-        for client in self._untried:
+        """List with the ambiguous flags on and then off, once each, and keep the client that works."""
+        retrying, names, errors = self.context, self._ambiguous_flags, list[InitializerError]()
+        single_attempt = replace(retrying, retry=Retry(replace(retrying.settings, max_attempts=1)))
+        for client in self._untried_clients:
             self._use(client)
             try:
-                self.context = impatient
+                self.context = single_attempt
                 found = self._find()
             except InitializerError as error:
                 errors.append(error)
                 continue
             finally:
-                self.context = patient
+                self.context = retrying
             if errors:
                 log.warning("going on without %s, as KServe does, because %s", names, errors[0].cause)
-            self._untried = []
+            self._untried_clients = []
             return found
         first, second = errors
         cause = f"{second.cause} (with {names}: {first.cause})"
-        # A name that does not resolve looks like an outage, so an answer about the bucket settles it.
+        # A virtual host that does not resolve looks like an outage, so "not found" from the second wins.
         if isinstance(second, Unavailable) or (
             isinstance(first, Unavailable) and not isinstance(second, NotFound)
         ):
@@ -113,15 +118,15 @@ class S3Source(VersionedStore):
         raise type(second)(cause, second.fix)
 
     def stat_version(self, key: str, version: str) -> Entry | None:
-        reply = self._client.head(key, {"versionId": version} if version else {}, {})
-        if isinstance(reply, S3ErrorResponse):
-            no_such_version = version and reply.status in (400, 405)
-            if reply.code != "NoSuchBucket" and (
-                reply.status == 404 or reply.code in _IMPOSSIBLE_NAME or no_such_version
+        response = self._client.head(key, {"versionId": version} if version else {}, {})
+        if isinstance(response, S3ErrorResponse):
+            no_such_version = version and response.status in (400, 405)
+            if response.code != "NoSuchBucket" and (
+                response.status == 404 or response.code in _INVALID_KEY_CODES or no_such_version
             ):
                 return None
-            raise self._client.error(reply, self.uri)
-        headers = reply.headers
+            raise self._client.error(response, self.uri)
+        headers = response.headers
         self.clock.update(headers)
         if headers.get("content-type", "").startswith("text/html") and "etag" not in headers:
             raise self._not_s3()
@@ -129,7 +134,7 @@ class S3Source(VersionedStore):
         self.pin_is_confirmed |= version == self.pinned == headers.get("x-amz-version-id")
         etag = bare_etag(headers.get("etag", "")) or None
         modified = seconds_of(headers.get("last-modified", ""))
-        return Entry("", key, size_of(reply), etag, version_id=version or None, modified=modified)
+        return Entry("", key, size_of(response), etag, version_id=version or None, modified=modified)
 
     def walk(self, prefix: str) -> Iterator[Entry]:
         for page in pages(self.context.retry, partial(self._page, {"prefix": prefix}), self.uri):
@@ -139,20 +144,21 @@ class S3Source(VersionedStore):
         return self._page({"prefix": prefix, "delimiter": "/"}, "").names()
 
     def _page(self, query: dict[str, str], position: str) -> Page:
+        """List one page. `position` is the token of the page before, or "" for the first."""
         query = query | dict(parse_qsl(position)) | {"encoding-type": "url"}
-        reply = self._client.request("GET", None, query | self._list_type, {})
-        if isinstance(reply, S3ErrorResponse) and reply.code in _IMPOSSIBLE_NAME:
+        response = self._client.request("GET", None, query | self._list_type, {})
+        if isinstance(response, S3ErrorResponse) and response.code in _INVALID_KEY_CODES:
             return Page([], [], "")
-        if reply.status in (400, 405, 501) and self._list_type and not position:
-            # KServe uses the first listing API, which is all that some older stores have.
+        if response.status in (400, 405, 501) and self._list_type and not position:
+            # Some older stores have only the first version of ListObjects, which is the one that KServe uses.
             older = self._client.request("GET", None, query, {})
             if not isinstance(older, S3ErrorResponse):
-                reply, self._list_type = older, {}
-        if isinstance(reply, S3ErrorResponse):
-            raise self._client.error(reply, self.uri)
-        self.clock.update(reply.headers)
+                response, self._list_type = older, {}
+        if isinstance(response, S3ErrorResponse):
+            raise self._client.error(response, self.uri)
+        self.clock.update(response.headers)
         try:
-            return parse_page(reply.read())
+            return parse_page(response.read())
         except NotAListing:
             raise self._not_s3() from None
         except ValueError as error:

@@ -1,16 +1,14 @@
-"""Reads an s3:// URI and its settings, which needs no SDK, and opens the source."""
+"""Parses an s3:// URI, in any of its forms, and opens the source."""
 
 import re
-import sys
 from urllib.parse import unquote
 
 from initializer.core.errors import BadConfig
 from initializer.core.urls import Url
-from initializer.http.names import look_up_early
-from initializer.http.proxy import as_botocore_reads
 from initializer.sources.base import Context, Source
 from initializer.sources.pins import VERSION_ID, split_pin
-from initializer.sources.s3.config import S3Config, is_amazon
+from initializer.sources.s3.config import S3Config
+from initializer.sources.s3.source import S3Source
 
 # An access point's ARN, which may hold slashes; or a bucket's name, which on Ceph may follow a tenant's.
 _BUCKET = (
@@ -21,13 +19,15 @@ _URI = re.compile(
     r"s3:/+(?:(?P<endpoint>https?://[^/]+|[^/@:]+:\d+|\[[^/]+\]:\d+)/+(?=.))?(?P<rest>.*)",
     re.DOTALL | re.ASCII,
 )
-# A host and port with no bucket, or a pair of keys whose secret holds a slash.
+# These resemble Ceph's `tenant:bucket`: a host and port with no bucket, and `key:secret@`.
 _NOT_A_TENANT = re.compile(r"(?!arn:)[^/:]*:(\d+/*$|.*@)", re.DOTALL)
-# A directory named `#2` that is not there yet must not stand for its parent.
+# The path before a query or fragment. It may not end at `/#`: a directory named `#2` that does not exist
+# yet must not be taken for its parent.
 _BEFORE_QUERY = re.compile(r"/*([^?#]*[^?#/])(/?\?|#)")
 
 
 def bucket_and_path(text: str) -> tuple[str, str] | None:
+    """Split `bucket/path`, or return None if the text does not begin with a bucket."""
     match = _BUCKET_AND_PATH.fullmatch(text)
     return (match[1], match[2] or "") if match and not _NOT_A_TENANT.match(text) else None
 
@@ -45,12 +45,6 @@ def create(url: Url, context: Context) -> Source:
         anonymous_by_default=context.settings.compat == "kfserving",
         unused_remotes=_s3_remotes(context),
     )
-    # The SDK's import takes a third of a second, and a cluster's DNS may take as long.
-    # On Amazon, only the SDK knows which host serves the bucket.
-    if "botocore" not in sys.modules and config.endpoint and not is_amazon(config.endpoint):
-        look_up_early(as_botocore_reads(context.env), config.endpoint)
-    from initializer.sources.s3.source import S3Source
-
     source = S3Source(context, config, *location, unquote(version or ""))
     if before_query := _BEFORE_QUERY.match(source.path):
         source.path_as_url = before_query[1]
@@ -60,12 +54,14 @@ def create(url: Url, context: Context) -> Source:
 
 
 def _s3_remotes(context: Context) -> tuple[str, ...]:
-    """The rclone remotes of type s3, in a pod that is set up for rclone."""
+    """Return the names of the rclone remotes of type s3, if the pod is set up for rclone."""
     env = context.env
     if not (context.profile.schemes_are_remotes or any(name.startswith("RCLONE_") for name in env)):
         return ()
-    from initializer.sources.rclone.config import Remote, Target, defined_remotes, read_config_file
+    from initializer.sources.rclone.config import Remote, RemotePath, defined_remotes, read_config_file
 
     sections = read_config_file(env)
     names = defined_remotes(env, sections)
-    return tuple(name for name in names if Remote(Target(name, {}, ""), env, sections).get("type") == "s3")
+    return tuple(
+        name for name in names if Remote(RemotePath(name, {}, ""), env, sections).get("type") == "s3"
+    )

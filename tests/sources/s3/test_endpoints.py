@@ -19,7 +19,6 @@ from initializer.sources.base import Context
 from initializer.sources.s3.client import S3Client
 from initializer.sources.s3.config import S3Config
 from initializer.sources.s3.uri import bucket_and_path, create
-from initializer.sources.sdk_environment import sdk_environment
 from tests.support.amazon import KEYS, USER, Amazon
 from tests.support.cloud_proxy import CloudProxy
 from tests.support.command import Exit, clean_environment, tree
@@ -45,8 +44,8 @@ ENDPOINTS = st.sampled_from(
     [None, None, None, "https://store.test", "http://10.0.0.1:9000", "https://gw.test/s3"]
 )
 NO_SESSIONS = {"AWS_S3_DISABLE_EXPRESS_SESSION_AUTH": "true"}
-with sdk_environment(NO_SESSIONS):
-    SESSION = botocore.session.Session()
+SESSION = botocore.session.Session()
+SESSION.set_config_variable("s3_disable_express_session_auth", "true")
 
 
 class Signed(Exception):
