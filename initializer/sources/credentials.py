@@ -1,22 +1,25 @@
 """Credentials: who a request is sent as, where they are found, and how several are tried in turn."""
 
+import contextlib
 import os
 import re
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 from urllib.parse import unquote
 
 from initializer.core.environment import Environment
-from initializer.core.errors import BadConfig, Denied, InitializerError, Transient
+from initializer.core.errors import BadConfig, InitializerError, Transient
 from initializer.core.log import log, register_secret
 from initializer.core.settings import boolean
 from initializer.core.urls import Url
 from initializer.http.client import HttpClient, basic_auth
 from initializer.http.response import Response
 from initializer.http.status import error_for_response
+
+T = TypeVar("T")
 
 _ANONYMOUS_NAME = "an anonymous request"
 _MAX_TOKEN_CHARACTERS = 2**16
@@ -113,10 +116,10 @@ class MalformedCredential(Credential):
 
     def __init__(self, error: InitializerError) -> None:
         super().__init__("a malformed credential")
-        self._error = error
+        self.error = error
 
     def authorize(self, method: str, url: str, headers: dict[str, str]) -> Url:
-        raise self._error
+        raise self.error
 
 
 class AccessToken(NamedTuple):
@@ -171,20 +174,25 @@ class OAuthCredential(Credential):
         return True
 
 
-class FailedRequest(NamedTuple):
-    response: Response
-    credential: Credential
-    # The store has accepted this credential before, which rules out a wrong key or a firewall.
-    worked_before: bool
+class CredentialRefused(Exception):
+    """Tells `CredentialChain.run` to try the next credential. `error` is raised if none works."""
+
+    def __init__(self, error: InitializerError) -> None:
+        super().__init__(error)
+        self.error = error
 
 
-# Reads a store's error response, and closes it. Returns Denied if another credential might succeed, and
-# None if the object is absent. Raises for any other error.
-ErrorHandler = Callable[[FailedRequest], Denied | None]
+@contextlib.contextmanager
+def refused_on_error() -> Iterator[None]:
+    """Wrap the loading of a credential, so that a failure moves the chain on to the next one."""
+    try:
+        yield
+    except InitializerError as error:
+        raise CredentialRefused(error) from None
 
 
 class CredentialChain:
-    """Sends each request with the credential that last worked, and if that is refused, with the others."""
+    """Makes each request with the credential that last worked, and if that is refused, with the others."""
 
     def __init__(self, client: HttpClient, credentials: Sequence[Credential]) -> None:
         self._client = client
@@ -192,33 +200,42 @@ class CredentialChain:
         self._worked: set[Credential] = set()
         self._logged: set[Credential] = set()
 
-    def request(
-        self, method: str, url: str, headers: Mapping[str, str], on_error: ErrorHandler
-    ) -> Response | None:
-        """Return a successful response, or None if the object is absent."""
+    def run(self, operation: Callable[[Credential], T]) -> T:
+        """Call `operation` with each credential in turn, until it does not raise CredentialRefused."""
         errors: dict[Credential, InitializerError] = {}
         for credential in self._order:
-            sent = dict(headers)
             try:
-                signed_url = credential.authorize(method, url, sent)
-            except InitializerError as error:
-                errors[credential] = error
-                continue
-            response = self._client.request(method, signed_url, sent)
-            if credential.has_expired(sent, response.status):
-                response.error_text()
-                raise Transient(f"the token of {credential.name} has run out")
-            found = response.status in (200, 206)
-            worked_before = credential in self._worked
-            if not found and (denied := on_error(FailedRequest(response, credential, worked_before))):
-                errors[credential] = denied
+                result = operation(credential)
+            except CredentialRefused as refused:
+                errors[credential] = refused.error
                 continue
             self._worked.add(credential)
             if errors:
                 self._prefer(credential, errors)
-            return response if found else None
+            return result
         # The useful fix is for the credential that got furthest, or else for the first that was given.
         raise errors[min(self._credentials, key=lambda one: (one.is_anonymous, one not in self._worked))]
+
+    def has_worked(self, credential: Credential) -> bool:
+        """Whether the store has accepted it before, which rules out a wrong key or a firewall."""
+        return credential in self._worked
+
+    def send(self, credential: Credential, method: str, url: str, headers: Mapping[str, str]) -> Response:
+        """Add the credential to a request, and send it. Call this inside `run`."""
+        sent = dict(headers)
+        with refused_on_error():
+            signed_url = credential.authorize(method, url, sent)
+        return self.send_authorized(credential, method, signed_url, sent)
+
+    def send_authorized(
+        self, credential: Credential, method: str, url: Url, headers: Mapping[str, str]
+    ) -> Response:
+        """Send a request that already carries the credential. Raise Transient if its token has expired."""
+        response = self._client.request(method, url, headers)
+        if credential.has_expired(headers, response.status):
+            response.error_text()
+            raise Transient(f"the token of {credential.name} has run out")
+        return response
 
     def _prefer(self, accepted: Credential, errors: Mapping[Credential, InitializerError]) -> None:
         self._order = (accepted, *(other for other in self._credentials if other is not accepted))

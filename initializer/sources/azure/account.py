@@ -15,48 +15,61 @@ from initializer.core.log import log, register_secret
 from initializer.core.urls import Url
 from initializer.http.client import HttpClient, origin_of
 from initializer.sources.azure import sdk
-from initializer.sources.azure.auth import Sas, SharedKey, key_or_sas
-from initializer.sources.azure.principal import Principal
+from initializer.sources.azure.auth import Principal, SasToken, account_key, key_or_sas
 from initializer.sources.azure.sdk import Service
 from initializer.sources.base import Context
+from initializer.sources.credentials import (
+    ANONYMOUS,
+    AccessToken,
+    Credential,
+    MalformedCredential,
+    OAuthCredential,
+)
 from initializer.sources.endpoints import checked_endpoint
-from initializer.sources.identity import ANONYMOUS, Bearer, Identity, Token, Unusable
 from initializer.sources.pins import one_version
 
 _AZURE_HOST = re.compile(
     r"(?P<label>[a-z0-9-]+)\.([^.]+\.)?(?P<service>blob|file)\."
     r"(core\.(windows\.net|chinacloudapi\.cn|usgovcloudapi\.net)|storage\.azure\.net)"
 )
-_STRING = "AZURE_STORAGE_CONNECTION_STRING"
+_CONNECTION_STRING = "AZURE_STORAGE_CONNECTION_STRING"
+_KEY_VARIABLES = ("AZURE_STORAGE_ACCESS_KEY", "AZURE_STORAGE_KEY")
 _SERVICE_URL = "AZURE_SERVICE_URL"
-# These choose what to read, and the others come along when a listing's URL is pasted. The rest is a SAS.
+# Query parameters that choose a past state of a blob or a share.
 _SELECTORS = ("snapshot", "versionid", "sharesnapshot")
+# These come along when a listing's URL is pasted. All other parameters belong to a SAS token.
 _OPERATION = ("restype", "comp")
 
 
 @dataclass(frozen=True)
 class Account:
+    """How to reach one storage account, and the credentials to try, in order."""
+
     # With no query and no trailing slash.
     endpoint: str
-    transport: HttpClient
-    identities: Sequence[Identity]
-    # The fix when there are none that work.
+    http: HttpClient
+    credentials: Sequence[Credential]
+    # The fix to suggest when no credential is set, or anonymous access is denied.
     how_to_sign_in: str = (
-        f"add a SAS token to the URI, or set AZURE_STORAGE_ACCESS_KEY, {_STRING} or AZURE_CLIENT_ID."
+        "add a SAS token to the URI, or set AZURE_STORAGE_ACCESS_KEY, "
+        f"{_CONNECTION_STRING} or AZURE_CLIENT_ID."
     )
 
 
-class Location(NamedTuple):
+class AzureLocation(NamedTuple):
+    """What a URI names within an account."""
+
     # For messages and the manifest.
     uri: str
-    # Or share.
+    # The container or the share.
     container: str
     path: str
+    # The query parameter that chooses a snapshot or a version, if any.
     selectors: dict[str, str]
 
 
 @dataclass(frozen=True)
-class Connection:
+class ConnectionSettings:
     """What a connection string, or a service URL, says about one service."""
 
     # The setting that it came from.
@@ -67,15 +80,15 @@ class Connection:
     sas: str = field(default="", repr=False)
 
     @classmethod
-    def from_url(cls, text: str, source: str, account: str = "") -> "Connection":
+    def from_url(cls, text: str, source: str, account: str = "") -> "ConnectionSettings":
         url = checked_endpoint(text, source)
         if known := _AZURE_HOST.fullmatch(origin_of(url).host):
             # The host's first label may also say "-secondary" or "-dualstack".
-            account = sdk.client(cast(Service, known["service"]), known["label"]).account_name
+            account = sdk.service_client(cast(Service, known["service"]), known["label"]).account_name
         return cls(source, account, str(url).rstrip("/"), sas=_sas_in(url.reveal().partition("?")[2]))
 
     @classmethod
-    def from_string(cls, text: str, service: Service, source: str) -> "Connection":
+    def from_string(cls, text: str, service: Service, source: str) -> "ConnectionSettings":
         register_secret(text, lasting=True)
         text = ";".join(filter(None, map(str.strip, text.strip("'\"").split(";"))))
         try:
@@ -84,7 +97,7 @@ class Connection:
             endpoints = terms.keys() & {"blobendpoint", "fileendpoint"}
             if not account and endpoints and f"{service}endpoint" not in endpoints:
                 return cls()  # It is only for the other service.
-            client = sdk.client_from_string(service, text, account, key)
+            client = sdk.service_client_from_string(service, text, account, key)
         except ValueError:
             raise BadConfig(
                 f"{source} is not a connection string", "write it as AccountName=NAME;AccountKey=KEY."
@@ -98,47 +111,53 @@ class Connection:
             terms.get("sharedaccesssignature", found.sas),
         )
 
-    def identities(self, service: Service, account: str) -> list[Identity]:
-        signature: list[Identity] = [Sas(self.sas, self.source)] if self.sas else []
-        return signature + ([SharedKey(service, account, self.key, self.source)] if self.key else [])
+    def credentials(self, service: Service, account: str) -> list[Credential]:
+        """Return its SAS token and then its key, as far as it has them."""
+        signature: list[Credential] = [SasToken(self.sas, self.source)] if self.sas else []
+        return signature + ([account_key(service, account, self.key, self.source)] if self.key else [])
 
 
-def locate(url: Url, service: Service, context: Context) -> tuple[Account, Location]:
+def locate(url: Url, service: Service, context: Context) -> tuple[Account, AzureLocation]:
+    """Parse a URI, and choose its endpoint and its credentials from the pod's variables."""
     env = context.env
     # `#` is legal in a blob's name, so nothing is taken for a fragment.
     address, _, query = url.reveal().partition("?")
     authority, _, full_path = address.partition("://")[2].partition("/")
     container, _, path = full_path.lstrip("/").partition("/")
-    named = replace(Connection.from_url(f"{url.scheme}://{authority}", "the URI"), sas=_sas_in(query))
-    name = named.account or origin_of(named.endpoint).host.partition(".")[0]
+    in_uri = replace(
+        ConnectionSettings.from_url(f"{url.scheme}://{authority}", "the URI"), sas=_sas_in(query)
+    )
+    name = in_uri.account or origin_of(in_uri.endpoint).host.partition(".")[0]
 
-    string, malformed = Connection(), []
+    in_string, malformed = ConnectionSettings(), []
     try:
-        if _STRING in env:
-            string = _if_for(name, Connection.from_string(env[_STRING], service, _STRING))
+        if text := env.get(_CONNECTION_STRING):
+            in_string = ConnectionSettings.from_string(text, service, _CONNECTION_STRING)
     except BadConfig as error:
-        malformed.append(Unusable(error))  # KServe does not read it, so it must not stop what works there.
-    given = _if_for(name, _service_url(env, service))
-    endpoint = given.endpoint or string.endpoint or named.endpoint
-    transport = context.transport()
+        # KServe does not read this variable, so it must not stop a pod that works there.
+        malformed.append(MalformedCredential(error))
+    in_string = _if_for_account(name, in_string)
+    in_service_url = _if_for_account(name, _service_url(env, service))
+    endpoint = in_service_url.endpoint or in_string.endpoint or in_uri.endpoint
+    http = context.transport()
 
-    identities = [one for place in (named, given, string) for one in place.identities(service, name)]
-    # A URI alone must not be able to draw the pod's credentials to a host that merely looks like Azure's.
-    if given.endpoint or string.endpoint or named.account:
-        variables = [
-            variable for variable in ("AZURE_STORAGE_ACCESS_KEY", "AZURE_STORAGE_KEY") if variable in env
-        ]
+    credentials = [
+        one for place in (in_uri, in_service_url, in_string) for one in place.credentials(service, name)
+    ]
+    # The pod's credentials go only to Azure's own hosts or to a configured endpoint, never to a look-alike.
+    if in_service_url.endpoint or in_string.endpoint or in_uri.account:
+        variables = [variable for variable in _KEY_VARIABLES if variable in env]
         keys = [key_or_sas(service, name, env[variable], variable) for variable in variables[:1]]
-        tokens = _tokens(context, transport, endpoint)
-        identities += [*tokens, *keys] if service == "blob" else [*keys, *tokens]
-    identities += [*malformed, ANONYMOUS] if service == "blob" else malformed
+        tokens = _tokens(context, http, endpoint)
+        credentials += [*tokens, *keys] if service == "blob" else [*keys, *tokens]
+    credentials += [*malformed, ANONYMOUS] if service == "blob" else malformed
 
-    location = Location(f"{named.endpoint}/{full_path}", container, path, _selectors(query, service))
-    return Account(endpoint, transport, identities), location
+    location = AzureLocation(f"{in_uri.endpoint}/{full_path}", container, path, _selectors(query, service))
+    return Account(endpoint, http, credentials), location
 
 
 def _selectors(query: str, service: Service) -> dict[str, str]:
-    """The parameter that names a past state, if any. Each service would ignore those of the other."""
+    """Return the parameter that names a past state, if any. Reject the other service's, which is ignored."""
     pairs = parse_qsl(query.replace("&amp;", "&").replace("?", "&"), keep_blank_values=True)
     found = [(name, value) for key, value in pairs if (name := re.sub("[-_]", "", key.lower())) in _SELECTORS]
     if not found:
@@ -152,33 +171,37 @@ def _selectors(query: str, service: Service) -> dict[str, str]:
     return {name: version}
 
 
-def _service_url(env: Environment, service: Service) -> Connection:
+def _service_url(env: Environment, service: Service) -> ConnectionSettings:
+    """Read AZURE_SERVICE_URL, unless it is unset or names the other service."""
     if _SERVICE_URL not in env:
-        return Connection()
-    given = Connection.from_url(env[_SERVICE_URL], _SERVICE_URL, env.get("AZURE_ACCOUNT_NAME", ""))
-    if not (known := _AZURE_HOST.fullmatch(origin_of(given.endpoint).host)):
-        return given
+        return ConnectionSettings()
+    settings = ConnectionSettings.from_url(env[_SERVICE_URL], _SERVICE_URL, env.get("AZURE_ACCOUNT_NAME", ""))
+    if not (known := _AZURE_HOST.fullmatch(origin_of(settings.endpoint).host)):
+        return settings
     # On Azure's own hosts a path can only be a container, as in a container's SAS URL.
-    root = urlsplit(given.endpoint)._replace(path="").geturl()
-    return replace(given, endpoint=root) if known["service"] == service else Connection()
+    account_url = urlsplit(settings.endpoint)._replace(path="").geturl()
+    return replace(settings, endpoint=account_url) if known["service"] == service else ConnectionSettings()
 
 
-def _if_for(account: str, connection: Connection) -> Connection:
+def _if_for_account(account: str, connection: ConnectionSettings) -> ConnectionSettings:
     """Drop a setting that belongs to another account."""
     if connection.account in ("", account):
         return connection
     log.warning(
         "%s is for the account %s, so %s does not use it", connection.source, connection.account, account
     )
-    return Connection()
+    return ConnectionSettings()
 
 
-def _tokens(context: Context, transport: HttpClient, endpoint: str) -> list[Identity]:
-    tokens: list[Identity] = []
+def _tokens(context: Context, http: HttpClient, endpoint: str) -> list[Credential]:
+    """Return the pod's bearer tokens, unless they would be sent in the clear."""
+    tokens: list[Credential] = []
     if (principal := Principal.from_environment(context.env)).client_id:
-        tokens.append(principal.identity(context, transport))
+        tokens.append(principal.credential(context, http))
     if token := context.env.get("AZURE_ACCESS_TOKEN"):
-        tokens.append(Bearer("the access token", "AZURE_ACCESS_TOKEN", lambda: Token(token, math.inf)))
+        tokens.append(
+            OAuthCredential("the access token", "AZURE_ACCESS_TOKEN", lambda: AccessToken(token, math.inf))
+        )
     if tokens and not endpoint.startswith("https:"):
         log.warning("%s is not used, as %s is not https", tokens[0], endpoint)
         return []
@@ -186,5 +209,6 @@ def _tokens(context: Context, transport: HttpClient, endpoint: str) -> list[Iden
 
 
 def _sas_in(query: str) -> str:
+    """Return the SAS token in a query, or "" if it has none."""
     pairs = [p for p in query.split("&") if p.partition("=")[0].lower() not in (*_SELECTORS, *_OPERATION)]
     return "&".join(pairs) if any(pair.startswith("sig=") for pair in pairs) else ""

@@ -1,89 +1,138 @@
-"""What Azure's Blob and Files services share: requests, errors, pinned reads and checksums."""
+"""What the sources for Azure Blob and Azure Files share: requests, errors, pinned reads and checksums.
+
+The SDK's clients read an object's properties. Listings and bytes are requested directly: listing.py says
+why for the first, and the downloader reads ranges as streams, with its own resuming and verifying.
+"""
 
 import hashlib
 import re
 from abc import abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
+from typing import Any, TypeVar
 from urllib.parse import quote, urlencode
 
-from azure.core.exceptions import ClientAuthenticationError, ResourceNotFoundError
+from azure.core.exceptions import AzureError
 
 from initializer.core.errors import BadConfig, Denied, NotFound, RangeIgnored, Transient, changed
-from initializer.core.log import log, redact
+from initializer.core.log import log
+from initializer.core.threads import map_in_parallel
 from initializer.core.types import Checksum, Entry
-from initializer.http.response import Response, failure, pinned_body, range_header
+from initializer.core.urls import Url
+from initializer.http.response import Response, pinned_body, range_header
+from initializer.http.status import error_for_response
 from initializer.sources.azure import sdk
-from initializer.sources.azure.account import Account, Location
-from initializer.sources.azure.errors import fix_for, unreadable
-from initializer.sources.azure.listing import Garbled, described, md5_property, read_page
+from initializer.sources.azure.account import Account, AzureLocation
+from initializer.sources.azure.auth import for_sdk
+from initializer.sources.azure.errors import AzureErrorResponse, error_for_object_state, fix_for
+from initializer.sources.azure.listing import Garbled, entry_from_properties, md5_property, read_page
 from initializer.sources.base import Context
-from initializer.sources.identity import ANONYMOUS, Attempt, Identities
-from initializer.sources.objectstore import Page, map_in_parallel
+from initializer.sources.credentials import Credential, CredentialChain, CredentialRefused, refused_on_error
+from initializer.sources.objectstore import Page
 from initializer.sources.pins import VersionedStore
+from initializer.sources.sdk_session import ReadResponse, SdkSession
 
-# For an emulator or an appliance that is older than the SDK.
+T = TypeVar("T")
+
+# The fallback for an emulator or an appliance that is older than the SDK.
 _OLDER_API_VERSION = "2023-11-03"
 _CONTAINER = re.compile(r"\$?[a-z0-9][a-z0-9-]*")
-_MAX_PAGE = 64 * 2**20
-_MAX_HASHED_RANGE = 4 * 2**20
-REQUESTS_AT_ONCE = 8
+_MAX_PAGE_BYTES = 64 * 2**20
+# Azure computes the MD5 of no longer range.
+_MAX_HASHED_RANGE_BYTES = 4 * 2**20
+MAX_PARALLEL_REQUESTS = 8
 
 
 class AzureStore(VersionedStore):
+    """One object or directory in a container or a share. An entry's version is its ETag."""
+
     absent_version = "2001-01-01T00:00:00.0000000Z"
     service: sdk.Service
     # "container" or "share", for messages.
     noun: str
+    # Sent with every request that the SDK does not make.
     service_headers: Mapping[str, str] = {}
-    # Whether an object stored with `Content-Encoding: gzip` lands inflated.
+    # Whether an object stored with `Content-Encoding: gzip` is inflated.
     inflate = False
 
-    def __init__(self, context: Context, account: Account, location: Location) -> None:
+    def __init__(self, context: Context, account: Account, location: AzureLocation) -> None:
         super().__init__(context, location.path)
         if not _CONTAINER.fullmatch(location.container):
             raise BadConfig(
                 f"{location.uri} names no valid {self.noun}",
                 f"begin the path with the {self.noun}, whose name has only small letters, digits and '-'.",
             )
-        if not account.identities:
+        if re.search("[\ud800-\udfff]", location.path + "".join(location.selectors.values())):
+            raise BadConfig(f"{location.uri} is not UTF-8", "correct the URI.")
+        if not account.credentials:
             raise Denied(f"{location.uri} cannot be read without credentials", account.how_to_sign_in)
         self.uri = location.uri
         self.origin = f"{account.endpoint}/{location.container}"
         self.selectors = location.selectors
-        self._container = location.container
+        self.endpoint = account.endpoint
+        self.container = location.container
         self._how_to_sign_in = account.how_to_sign_in
-        self._identities = Identities(account.transport, account.identities)
+        self._chain = CredentialChain(account.http, account.credentials)
         self._api_version = sdk.api_version(self.service)
 
     @abstractmethod
-    def pin_of(self, entry: Entry) -> tuple[dict[str, str], dict[str, str]]:
-        """The query and the headers that ask for exactly this version."""
+    def get_properties(self, key: str, selectors: Mapping[str, str], **client_options: Any) -> Any:
+        """Have the service's SDK client read an object's properties."""
 
-    def selecting(self, version: str) -> dict[str, str]:
-        """The query that asks for this version of a blob in place of the URI's, or with "" for the latest."""
+    @abstractmethod
+    def pin_of(self, entry: Entry) -> tuple[dict[str, str], dict[str, str]]:
+        """Return the query and the headers that ask for exactly this version."""
+
+    def version_query(self, version: str) -> dict[str, str]:
+        """Return the query that replaces the URI's version of a blob with this one, or "" for the latest."""
         return dict.fromkeys(self.selectors, version) if self.pinned else {}
 
     def stat_version(self, key: str, version: str) -> Entry | None:
-        if not (response := self._request("HEAD", key, self.selecting(version), {})):
+        selectors = {
+            name: value for name, value in (self.selectors | self.version_query(version)).items() if value
+        }
+        return self._with_each_credential(partial(self._stat_with_sdk, key, version, selectors))
+
+    def _stat_with_sdk(
+        self, key: str, version: str, selectors: Mapping[str, str], credential: Credential
+    ) -> Entry | None:
+        def send(method: str, url: Url, headers: dict[str, str], _: bytes | None) -> ReadResponse:
+            response = self._chain.send_authorized(credential, method, url, headers)
+            response.close()
+            return ReadResponse(response, b"")  # The request is a HEAD.
+
+        with refused_on_error():
+            options = {"credential": for_sdk(credential), "api_version": self._api_version, "retry_total": 0}
+        session = SdkSession(send)
+        try:
+            entry = entry_from_properties(
+                key, self.get_properties(key, selectors, session=session, **options), self.inflate
+            )
+        except (
+            AzureError,
+            Garbled,
+            ValueError,
+            TypeError,
+        ):  # The last two are for headers that it cannot read.
+            entry = None
+        if not session.last.received:
+            raise BadConfig(f"Azure's SDK cannot ask for {self.uri}", "correct the URI.")
+        response = session.last.received.response
+        if response.status != 200:
+            self._raise_unless_absent(response, credential, key, listing=False)
             return None
-        response.close()
+        if not (entry and entry.version):
+            raise self._garbled()
         self.clock.update(response.headers)
         self.pin_is_confirmed |= version == self.pinned == response.headers.get("x-ms-version-id")
-        try:
-            entry = described(key, response.headers, self.inflate)
-        except Garbled:
-            raise self._garbled() from None
-        if not entry.version:
-            raise self._garbled()
         return entry
 
     def open(self, entry: Entry, start: int, end: int | None) -> Response:
-        # Only a read in ranges is preceded by a call of `checksum`.
+        # The downloader calls `checksum` only before a read in ranges, so a whole read must do it here.
         required = self.context.settings.require_checksum and (start, end) == (0, None)
         known = self.checksum(entry) if required else None
         response = self._read(entry, start, end, {})
-        # In the reply to a range, the whole object's property goes by another name.
+        # In the response to a range, the whole object's MD5 is in a header of another name.
         names = ["x-ms-blob-content-md5", "x-ms-content-md5"] + ["content-md5"] * (response.status == 200)
         response.checksum = md5_property(next(filter(None, map(response.headers.get, names)), None)) or known
         response.version_id = response.headers.get("x-ms-version-id")
@@ -93,7 +142,7 @@ class AzureStore(VersionedStore):
         return entry.checksum or self.checksum_on_demand(entry)
 
     def checksum_on_demand(self, entry: Entry) -> Checksum | None:
-        """For an object with no Content-MD5. It costs a second download, so it must be required."""
+        """Have Azure hash an object with no Content-MD5, if checksums are required. It is read twice."""
         return self._computed_md5(entry, None) if self.context.settings.require_checksum else None
 
     def probe(self, entry: Entry) -> None:
@@ -112,19 +161,19 @@ class AzureStore(VersionedStore):
         return [computed] if computed else []
 
     def read_version(self, method: str, entry: Entry, headers: Mapping[str, str]) -> Response:
-        """The reply for a listed entry, if it is still the one that was listed."""
+        """Request a listed entry, and raise SourceChanged unless it is still the version that was listed."""
         query, conditions = self.pin_of(entry)
         response = self._request(method, entry.key, query, {**conditions, **headers})
         if not response:
             raise changed(entry.key)
-        # A past version's own ID is its pin.
+        # A request for a version ID is pinned by that ID, so its ETag needs no check.
         if not (entry.version_id or response.headers.get("etag", "").strip('"') == entry.version):
             response.close()
             raise changed(entry.key)
         return response
 
     def list_page(self, directory: str, query: Mapping[str, str]) -> Page:
-        """List a share's directory, or with "" the container. One that is absent gives an empty page."""
+        """List one page of a share's directory, or with "" of the container. If absent, it is empty."""
         if not (response := self._request("GET", directory.rstrip("/"), {"comp": "list", **query}, {})):
             if query.get("marker"):
                 raise changed(self.uri)
@@ -132,28 +181,28 @@ class AzureStore(VersionedStore):
         self.clock.update(response.headers)
         try:
             with response:
-                return read_page(self._chunks(response, _MAX_PAGE), directory, self.inflate)
+                return read_page(self._chunks(response, _MAX_PAGE_BYTES), directory, self.inflate)
         except Garbled:
             raise self._garbled() from None
 
-    def versioned(self, entries: Sequence[Entry]) -> Iterator[Entry]:
-        """Ask about each entry that was listed with no ETag, as on an NFS share."""
+    def with_etags(self, entries: Sequence[Entry]) -> Iterator[Entry]:
+        """Yield the entries, reading the properties of each that has no ETag, as on an NFS share."""
         yield from (entry for entry in entries if entry.version or entry.key.endswith("/"))
         keys = [entry.key for entry in entries if not (entry.version or entry.key.endswith("/"))]
         found = map_in_parallel(
-            lambda key: self.context.retry(partial(self.stat, key)), keys, REQUESTS_AT_ONCE
+            lambda key: self.context.retry(partial(self.stat, key)), keys, MAX_PARALLEL_REQUESTS
         )
         yield from filter(None, found)
 
     def _computed_md5(self, entry: Entry, stored: Checksum | None) -> Checksum | None:
-        """Azure hashes a range of up to 4 MiB as it sends it. Return None if this endpoint does not."""
+        """Return a checksum made of the MD5s that Azure computes for ranges, or None if it computes none."""
         if not (size := entry.size):
             return Checksum("md5", _md5(b""))
-        # Two ranges at least, so that a server that merely repeats the property is seen to do so.
-        step = min(_MAX_HASHED_RANGE, (size + 1) // 2)
+        # Two ranges at least, which exposes a server that merely repeats the stored property.
+        step = min(_MAX_HASHED_RANGE_BYTES, (size + 1) // 2)
         spans = [(start, min(size, start + step)) for start in range(0, size, step)]
         joined = b""
-        for md5 in map_in_parallel(partial(self._range_md5, entry), spans, REQUESTS_AT_ONCE):
+        for md5 in map_in_parallel(partial(self._range_md5, entry), spans, MAX_PARALLEL_REQUESTS):
             if not md5 or md5 == stored:
                 return None
             joined += md5.value
@@ -162,7 +211,7 @@ class AzureStore(VersionedStore):
     def _range_md5(self, entry: Entry, span: tuple[int, int]) -> Checksum | None:
         def ask() -> Checksum | None:
             with self._read(entry, *span, {"x-ms-range-get-content-md5": "true"}) as response:
-                for _ in self._chunks(response, _MAX_HASHED_RANGE):
+                for _ in self._chunks(response, _MAX_HASHED_RANGE_BYTES):
                     pass  # Reading to the end keeps the connection.
                 return md5_property(response.headers.get("content-md5"))
 
@@ -175,53 +224,60 @@ class AzureStore(VersionedStore):
         span = {f"x-ms-{name}": value for name, value in range_header(start, end).items()}
         return pinned_body(self.read_version("GET", entry, {**headers, **span}), entry, start, end)
 
-    def _chunks(self, response: Response, limit: int) -> Iterator[bytes]:
-        buffer = memoryview(bytearray(2**16))
-        while count := response.readinto(buffer):
-            if (limit := limit - count) < 0:
+    def _chunks(self, response: Response, max_bytes: int) -> Iterator[bytes]:
+        for chunk in response.chunks(2**16):
+            if (max_bytes := max_bytes - len(chunk)) < 0:
                 raise self._garbled()
-            yield bytes(buffer[:count])
+            yield bytes(chunk)
 
     def _request(
         self, method: str, key: str, query: Mapping[str, str], headers: Mapping[str, str]
     ) -> Response | None:
-        """Return None if there is no such object. An empty key is the container itself."""
-        terms = {name: value for name, value in {**self.selectors, **query}.items() if value}
-        try:
-            url = f"{self.origin}{key and '/'}{quote(key)}?{urlencode(terms, quote_via=quote)}".rstrip("?")
-        except UnicodeError:
-            raise BadConfig(f"{self.uri} is not UTF-8", "correct the URI.") from None
-        judge = partial(self._judge, f"{self._container}/{key}" if key else self.uri, "comp" in query)
+        """Send a request, and return None if there is no such object. An empty key means the container."""
+        query = {name: value for name, value in {**self.selectors, **query}.items() if value}
+        url = f"{self.origin}{key and '/'}{quote(key)}?{urlencode(query, quote_via=quote)}".rstrip("?")
+
+        def attempt(credential: Credential) -> Response | None:
+            sent = {"x-ms-version": self._api_version, **self.service_headers, **headers}
+            response = self._chain.send(credential, method, url, sent)
+            if response.status in (200, 206):
+                return response
+            self._raise_unless_absent(response, credential, key, listing="comp" in query)
+            return None
+
+        return self._with_each_credential(attempt)
+
+    def _with_each_credential(self, attempt: Callable[[Credential], T]) -> T:
+        """Make a request through the credential chain, and once more if the API version was too new."""
         version = self._api_version
         try:
-            sent = {"x-ms-version": version, **self.service_headers, **headers}
-            return self._identities.request(method, url, sent, judge)
+            return self._chain.run(attempt)
         except BadConfig:
             if self._api_version == version:
                 raise
-        return self._request(method, key, query, headers)
+        return self._chain.run(attempt)
 
-    def _judge(self, subject: str, listing: bool, attempt: Attempt) -> Denied | None:
-        response, identity = attempt.response, attempt.identity
-        fault = sdk.fault_of(self.service, response)
-        code = redact(fault.code)[:80]
-        # To strangers, a private container is "not found" and a private account is a conflict.
-        hidden = identity is ANONYMOUS and code in ("ResourceNotFound", "PublicAccessNotPermitted")
-        if hidden or fault.kind is ClientAuthenticationError or response.status in (401, 403):
-            status = f"HTTP {response.status} {code}".rstrip()
+    def _raise_unless_absent(
+        self, response: Response, credential: Credential, key: str, *, listing: bool
+    ) -> None:
+        """Raise the error for an error response, unless it says only that the object does not exist."""
+        error = AzureErrorResponse.read(response)
+        code, subject = error.code, f"{self.container}/{key}" if key else self.uri
+        if error.refuses(credential):
             fix = self._how_to_sign_in
-            if identity is not ANONYMOUS:
-                fix = fix_for(attempt, code, self.service, listing=listing)
-            return Denied(f"access to {subject} is denied to {identity}: {status}", fix)
+            if not credential.is_anonymous:
+                worked_before = self._chain.has_worked(credential)
+                fix = fix_for(error, credential, self.service, listing=listing, worked_before=worked_before)
+            cause = f"access to {subject} is denied to {credential}: HTTP {response.status} {code}"
+            raise CredentialRefused(Denied(cause, fix))
         if code in ("ContainerNotFound", "ShareNotFound"):
             raise NotFound(f"the {self.noun} of {self.uri} does not exist", f"check the {self.noun}'s name.")
         # A gateway's 404 has no code, and must not pass for an empty directory.
-        absent = fault.kind is ResourceNotFoundError if code else response.status == 404 and not listing
-        if absent or code == "ResourceTypeMismatch":
-            return None
-        if code == "InvalidHeaderValue" and fault.header in ("", "x-ms-version"):
+        if (response.status == 404 and (code or not listing)) or code == "ResourceTypeMismatch":
+            return
+        if code == "InvalidHeaderValue" and error.header in ("", "x-ms-version"):
             self._api_version = _OLDER_API_VERSION
-        raise unreadable(subject, code) or failure(response, subject, detail=code)
+        raise error_for_object_state(subject, code) or error_for_response(response, subject, detail=code)
 
     def _garbled(self) -> Transient:
         return Transient(f"{self.origin} does not answer as Azure Storage does", "check the endpoint.")

@@ -1,7 +1,7 @@
-"""Google's application default credentials. google-auth loads them and gets their tokens.
+"""Finds Google's application default credentials. google-auth loads them and gets their tokens.
 
-Only the search is ours. `google.auth.default` runs gcloud, and off Google's cloud it waits nine seconds
-for the metadata service before a public bucket can be read.
+Only the search is ours, because `google.auth.default` reads `os.environ`, runs gcloud, and outside Google's
+cloud waits nine seconds for the metadata service before a public bucket can be read.
 """
 
 import json
@@ -21,130 +21,136 @@ from initializer.core.errors import Denied, Transient
 from initializer.core.log import register_secret
 from initializer.core.urls import Url
 from initializer.http.client import HttpClient
-from initializer.http.response import Response
 from initializer.sources.base import Context
+from initializer.sources.credentials import ANONYMOUS, AccessToken, Credential, OAuthCredential
 from initializer.sources.endpoints import checked_endpoint
-from initializer.sources.identity import ANONYMOUS, Bearer, Identity, Token
-from initializer.sources.sdk_environment import sdk_environment
-from initializer.sources.sdk_session import ask_token_service, metadata_transport, signing_in
+from initializer.sources.sdk_session import ReadResponse, metadata_client, send_token_request, token_session
 
 GIVE_CREDENTIALS = (
     "mount a service account key and name it in GOOGLE_APPLICATION_CREDENTIALS, or use Workload Identity."
 )
-_READ_OBJECTS = ("https://www.googleapis.com/auth/devstorage.read_only",)
-_MAX_FILE = 2**20
-_UNSTATED_LIFETIME = 3600.0
+QUOTA_PROJECT = "GOOGLE_CLOUD_QUOTA_PROJECT"
+_READ_ONLY_SCOPES = ("https://www.googleapis.com/auth/devstorage.read_only",)
+_MAX_FILE_BYTES = 2**20
+_DEFAULT_TOKEN_SECONDS = 3600.0
 
 
-def default_identities(context: Context, transport: HttpClient) -> list[Identity]:
-    """The pod's identity, and anonymous access for public buckets."""
-    identity = pod_identity(context, transport)
-    if not identity:
+def default_credentials(context: Context, http: HttpClient) -> list[Credential]:
+    """Return the pod's credential and anonymous access, in the order in which to try them."""
+    credential = pod_credential(context, http)
+    if not credential:
         return [ANONYMOUS]
-    return [ANONYMOUS, identity] if identity.guessed else [identity, ANONYMOUS]
+    return [ANONYMOUS, credential] if credential.guessed else [credential, ANONYMOUS]
 
 
-def pod_identity(
-    context: Context, transport: HttpClient, scopes: Sequence[str] = _READ_OBJECTS
-) -> Bearer | None:
-    """Find the first credentials that exist, in the SDK's order."""
+def pod_credential(
+    context: Context, http: HttpClient, scopes: Sequence[str] = _READ_ONLY_SCOPES
+) -> OAuthCredential | None:
+    """Return the first credential that exists, searching in the SDK's order."""
     env = context.env
     if path := env.get(environment_vars.CREDENTIALS):
-        return from_file(path, environment_vars.CREDENTIALS, context, transport, scopes)
-    with sdk_environment(env):
-        gcloud = env.get(environment_vars.CLOUD_SDK_CONFIG_DIR) or os.path.expanduser("~/.config/gcloud")
+        return from_file(path, environment_vars.CREDENTIALS, context, http, scopes)
+    home = env.get("HOME") or os.path.expanduser("~")
+    gcloud = env.get(environment_vars.CLOUD_SDK_CONFIG_DIR) or os.path.join(home, ".config/gcloud")
     if os.path.isfile(path := os.path.join(gcloud, "application_default_credentials.json")):
-        return from_file(path, "gcloud's login", context, transport, scopes)
+        return from_file(path, "gcloud's login", context, http, scopes)
     for variable in (environment_vars.GCE_METADATA_HOST, environment_vars.GCE_METADATA_ROOT):
         if variable in env:
             return _from_metadata(context, checked_endpoint(env[variable], variable, "http"), expected=True)
-    with sdk_environment(env):
-        if os.environ.get("NO_GCE_CHECK", "").lower() == "true":
-            return None
-    # A sandbox hides the machine's name, so the service is worth asking even then.
+    # A process that has turned the metadata service off keeps it off when `download` is given `env`.
+    if env.get("NO_GCE_CHECK", os.environ.get("NO_GCE_CHECK", "")).lower() == "true":
+        return None
+    # A sandbox hides that the machine is Google's, so the service is worth asking in either case.
     expected = compute_engine.detect_gce_residency_linux()  # type: ignore[no-untyped-call]
     return _from_metadata(context, Url("http://metadata.google.internal"), expected=expected)
 
 
 def from_file(
-    path: str, setting: str, context: Context, transport: HttpClient, scopes: Sequence[str] = _READ_OBJECTS
-) -> Bearer:
+    path: str, setting: str, context: Context, http: HttpClient, scopes: Sequence[str] = _READ_ONLY_SCOPES
+) -> OAuthCredential:
+    """Return the credential in a JSON file, which `setting` names. The file is read on first use."""
     if path.startswith("{"):
         register_secret(path)
         path = "<JSON, where the name of a file is expected>"
     source = f"{path}, by {setting}"
 
-    def fetch() -> Token:
+    def fetch() -> AccessToken:
         try:
             with open(path, "rb") as file:
-                text = file.read(_MAX_FILE)
+                text = file.read(_MAX_FILE_BYTES)
         except OSError as error:
             cause = f"the Google credentials in {source} cannot be read ({error.strerror})"
             raise Denied(cause, GIVE_CREDENTIALS) from None
-        return _json_token(text, source, context, transport, scopes)
+        return _token_from_json(text, source, context, http, scopes)
 
-    return Bearer("the Google credentials", source, fetch)
-
-
-def from_json(text: str, source: str, context: Context, transport: HttpClient) -> Bearer:
-    fetch = partial(_json_token, text, source, context, transport, _READ_OBJECTS)
-    return Bearer("the Google credentials", source, fetch)
+    return OAuthCredential("the Google credentials", source, fetch)
 
 
-def _json_token(
-    text: str | bytes, source: str, context: Context, transport: HttpClient, scopes: Sequence[str]
-) -> Token:
+def from_json(text: str, source: str, context: Context, http: HttpClient) -> OAuthCredential:
+    """Return the credential whose JSON is in the setting `source` itself."""
+    fetch = partial(_token_from_json, text, source, context, http, _READ_ONLY_SCOPES)
+    return OAuthCredential("the Google credentials", source, fetch)
+
+
+def _token_from_json(
+    text: str | bytes, source: str, context: Context, http: HttpClient, scopes: Sequence[str]
+) -> AccessToken:
     who = f"the Google credentials in {source}"
     try:
-        info = json.loads(text, object_hook=_hiding_secrets)
+        info = json.loads(text, object_hook=_register_secrets)
     except (ValueError, RecursionError):
         raise Denied(f"{who} are not JSON", GIVE_CREDENTIALS) from None
     fix = "check that the file is whole, that its key is still enabled, and the node's clock."
-    with signing_in(context.env, partial(ask_token_service, transport), who, fix) as session:
+    with token_session(partial(send_token_request, http), who, fix) as session:
         request = Request(session)
-        # Scopes come afterwards, as loading with them also looks up a project that we do not need.
-        credentials, _ = google.auth.load_credentials_from_dict(info, request=request)  # type: ignore[no-untyped-call]
+        # Scopes are added afterwards, because loading with them also looks up a project, which is not needed.
+        credentials, _ = google.auth.load_credentials_from_dict(  # type: ignore[no-untyped-call]
+            info, quota_project_id=context.env.get(QUOTA_PROJECT), request=request
+        )
         credentials = with_scopes_if_required(credentials, list(scopes))  # type: ignore[no-untyped-call]
         credentials.refresh(request)
     return _token_of(credentials)
 
 
-def _hiding_secrets(info: dict[str, Any]) -> dict[str, Any]:
+def _register_secrets(info: dict[str, Any]) -> dict[str, Any]:
     for field in ("private_key", "client_secret", "refresh_token"):
         register_secret(str(info.get(field) or ""), lasting=True)
     return info
 
 
-def _from_metadata(context: Context, root: Url, *, expected: bool) -> Bearer:
-    transport = metadata_transport(context)
+def _from_metadata(context: Context, service: Url, *, expected: bool) -> OAuthCredential:
+    """Return the credential of the metadata service. Unless it is `expected`, its absence is no outage."""
+    http = metadata_client(context)
 
-    def send(method: str, url: Url, headers: dict[str, str], body: bytes | None) -> tuple[Response, bytes]:
-        # The SDK reads the service's address once, as it is imported, and not for each run.
-        target = urlsplit(url.reveal())._replace(scheme="", netloc="").geturl()
+    def send(method: str, url: Url, headers: dict[str, str], body: bytes | None) -> ReadResponse:
+        # The SDK takes no argument for the service's address. It reads it from `os.environ` on import.
+        path = urlsplit(url.reveal())._replace(scheme="", netloc="").geturl()
         try:
-            return ask_token_service(transport, method, Url(root.reveal() + target), headers, body)
+            return send_token_request(http, method, Url(service.reveal() + path), headers, body)
         except Transient as error:
             if not expected:
                 raise Denied("no Google credentials were found", GIVE_CREDENTIALS) from None
             # GKE's service takes a few seconds to learn of a new pod.
             raise Transient(f"Google's metadata service gave no token: {error.cause}") from None
 
-    def fetch() -> Token:
+    def fetch() -> AccessToken:
         fix = "bind the pod's service account to a Google identity that may read the model."
-        with signing_in(context.env, send, "the pod's Google identity", fix) as session:
-            credentials = compute_engine.Credentials().with_quota_project_from_environment()  # type: ignore[no-untyped-call]
-            credentials.refresh(Request(session))
+        with token_session(send, "the pod's Google identity", fix) as session:
+            project = context.env.get(QUOTA_PROJECT)
+            credentials = compute_engine.Credentials(quota_project_id=project)  # type: ignore[no-untyped-call]
+            credentials.refresh(Request(session))  # type: ignore[no-untyped-call]
         return _token_of(credentials)
 
-    return Bearer("the pod's Google identity", "the metadata service", fetch, guessed=not expected)
+    return OAuthCredential("the pod's Google identity", "the metadata service", fetch, guessed=not expected)
 
 
-def _token_of(credentials: Any) -> Token:
+def _token_of(credentials: Any) -> AccessToken:
+    """Return the token of refreshed SDK credentials, with the other headers that they would send."""
     headers: dict[str, str] = {}
     credentials.apply(headers)
     value = headers.pop("authorization").removeprefix("Bearer ")
-    lifetime = _UNSTATED_LIFETIME
+    lifetime = _DEFAULT_TOKEN_SECONDS
     if credentials.expiry:
         lifetime = (credentials.expiry.replace(tzinfo=UTC) - datetime.now(UTC)).total_seconds()
     holder = getattr(credentials, "service_account_email", None) or ""
-    return Token(value, lifetime, str(holder), {name: str(text) for name, text in headers.items()})
+    return AccessToken(value, lifetime, str(holder), {name: str(text) for name, text in headers.items()})

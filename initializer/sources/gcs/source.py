@@ -1,69 +1,46 @@
-"""Reads gs://bucket/path. google-cloud-storage gives the addresses, and our transport sends the requests."""
+"""The source for gs://bucket/path."""
 
+import base64
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
-from typing import TypeVar
-from urllib.parse import urlencode
-
-from google.cloud import storage  # type: ignore[import-untyped]
+from typing import Any
 
 from initializer.core.environment import Environment
-from initializer.core.errors import BadConfig, Denied, NotFound, Transient, changed
-from initializer.core.types import Entry, Snapshot
+from initializer.core.errors import BadConfig, Denied, NotFound, changed
+from initializer.core.types import Checksum, Entry, Snapshot
 from initializer.core.urls import Url
-from initializer.http.client import HttpClient
 from initializer.http.response import Response, pinned_body, range_header
 from initializer.sources.base import Context, Source
+from initializer.sources.credentials import ANONYMOUS
 from initializer.sources.endpoints import checked_endpoint
-from initializer.sources.gcs.auth import GIVE_CREDENTIALS, default_identities
-from initializer.sources.gcs.errors import judge
-from initializer.sources.gcs.objects import FIELDS, Listing, Object, checksum_in, entry_of, page_of
-from initializer.sources.identity import ANONYMOUS, Identities, Identity
+from initializer.sources.gcs.auth import GIVE_CREDENTIALS, QUOTA_PROJECT, default_credentials
+from initializer.sources.gcs.client import GcsClient, GcsConfig
 from initializer.sources.objectstore import Page, pages
 from initializer.sources.pins import VERSION_ID, VersionedStore, split_pin
-from initializer.sources.rest import parsed
-from initializer.sources.sdk_environment import sdk_environment
-
-T = TypeVar("T")
 
 _BUCKET = re.compile(r"[a-z0-9]([a-z0-9._-]*[a-z0-9])?", re.I)
-_API = "/storage/v1"
 # As gsutil writes it. A generation is a timestamp, so a directory named `run#2` is not taken for one.
 _GENERATION_SUFFIX = re.compile(r"(.*)#([0-9]{10,20})", re.DOTALL)
-# In the order of the SDK's precedence.
-_ENDPOINT_VARIABLES = ("STORAGE_EMULATOR_HOST", "API_ENDPOINT_OVERRIDE", "GOOGLE_CLOUD_UNIVERSE_DOMAIN")
-
-
-@dataclass(frozen=True, kw_only=True)
-class GcsConfig:
-    endpoint: Url
-    transport: HttpClient
-    identities: Sequence[Identity]
-    # Billed for reading a requester-pays bucket.
-    user_project: str | None = None
-    # Whether an object stored with `Content-Encoding: gzip` lands inflated.
-    inflate: bool = True
-    # Which wins when `a` is an object and `a/b` is too.
-    prefers_directory: bool = True
-    # The fix when no credentials work.
-    how_to_sign_in: str = GIVE_CREDENTIALS
+_LISTED_FIELDS = (
+    "items(name,size,generation,crc32c,md5Hash,contentEncoding,timeCreated,updated),prefixes,nextPageToken"
+)
 
 
 def create(url: Url, context: Context) -> Source:
     bucket, _, path = url.reveal().removeprefix("gs:").lstrip("/").partition("/")
-    endpoint = default_endpoint(context.env)
-    transport = context.transport()
+    endpoint = _endpoint(context.env)
+    http = context.transport()
     if endpoint.scheme == "https":
-        identities, how_to_sign_in = default_identities(context, transport), GIVE_CREDENTIALS
+        credentials, how_to_sign_in = default_credentials(context, http), GIVE_CREDENTIALS
     else:
-        identities, how_to_sign_in = [ANONYMOUS], "use an https:// endpoint; no token is sent in the clear."
+        credentials, how_to_sign_in = [ANONYMOUS], "use an https:// endpoint; no token is sent in the clear."
     config = GcsConfig(
         endpoint=endpoint,
-        transport=transport,
-        identities=identities,
-        user_project=context.env.get("GOOGLE_CLOUD_QUOTA_PROJECT"),
+        http=http,
+        credentials=credentials,
+        user_project=context.env.get(QUOTA_PROJECT),
         inflate=context.profile.inflates_gcs,
         prefers_directory=context.profile.prefers_gcs_directory,
         how_to_sign_in=how_to_sign_in,
@@ -71,39 +48,39 @@ def create(url: Url, context: Context) -> Source:
     return GcsSource(context, config, bucket, path)
 
 
-def default_endpoint(env: Environment) -> Url:
-    """Ask the SDK which endpoint these variables choose."""
-    setting = next((name for name in _ENDPOINT_VARIABLES if name in env), "the endpoint")
-    try:
-        with sdk_environment(env):
-            endpoint = storage.Client.create_anonymous_client().api_endpoint
-    except ValueError as error:
-        raise BadConfig(f"Google's SDK refuses its settings ({error})", f"correct {setting}.") from None
-    return checked_endpoint(endpoint, setting, "http")
+def _endpoint(env: Environment) -> Url:
+    """Return the endpoint that the SDK's variables choose, in the SDK's order of precedence."""
+    for variable in ("STORAGE_EMULATOR_HOST", "API_ENDPOINT_OVERRIDE"):
+        if variable in env:
+            return checked_endpoint(env[variable], variable, "http")
+    variable = "GOOGLE_CLOUD_UNIVERSE_DOMAIN"
+    return checked_endpoint(f"https://storage.{env.get(variable, 'googleapis.com')}", variable)
 
 
 class GcsSource(VersionedStore):
+    """One object or directory in a bucket. An entry's version is the object's generation."""
+
     absent_version = "1"
 
     def __init__(self, context: Context, config: GcsConfig, bucket: str, path: str) -> None:
         super().__init__(context, path)
-        if not _BUCKET.fullmatch(bucket):
-            shown = Url(f"gs://{bucket}/{path}")
-            raise BadConfig(f"{shown} names no valid bucket", "write the URI as gs://BUCKET/PATH.")
-        self._bucket = storage.Bucket(None, bucket)
-        self._api = str(config.endpoint).rstrip("/").removesuffix(_API) + _API
         self.uri = f"gs://{bucket}/{path}"
-        self.origin = self._api + self._bucket.path
+        if not _BUCKET.fullmatch(bucket):
+            raise BadConfig(f"{Url(self.uri)} names no valid bucket", "write the URI as gs://BUCKET/PATH.")
+        if re.search("[\ud800-\udfff]", path):
+            raise BadConfig(f"{self.uri} is not UTF-8", "correct the URI.")
+        self._bucket = bucket
+        self._inflate = config.inflate
+        self._client = GcsClient(config, bucket, self.clock)
+        self.origin = self._client.bucket_url
         self.prefers_directory = config.prefers_directory
-        self._config = config
-        self._identities = Identities(config.transport, config.identities)
 
     def snapshot(self) -> Snapshot:
         if not self.pinned:
             try:
                 return super().snapshot()
             except (NotFound, Denied):
-                # A name may hold `#` and `?`, so the path is tried as it is first.
+                # A name may hold `#` and `?`, so they mark a generation only if no object has that name.
                 self.path, self.pinned = _split_generation(self.path)
                 if not self.pinned:
                     raise
@@ -112,26 +89,46 @@ class GcsSource(VersionedStore):
     def stat_version(self, key: str, version: str) -> Entry | None:
         if key in (".", ".."):
             return None  # No object has these names, and in a URL they would mean the bucket.
-        if not (response := self._get(key, {"generation": version})):
+
+        def get(bucket: Any) -> Entry | None:
+            blob = bucket.get_blob(key, generation=version or None, retry=None)
+            return blob and entry_of(blob, self._inflate)
+
+        if not (entry := self._client.call(get, f"gs://{self._bucket}/{key}", "storage.objects.get")):
             return None
-        entry = entry_of(self._parsed(Object, response), self._config.inflate)
         self.pin_is_confirmed |= version == self.pinned == entry.version
         return replace(entry, version_id=version) if version else entry
 
     def walk(self, prefix: str) -> Iterator[Entry]:
-        for page in pages(self.context.retry, partial(self._page, prefix, ""), self.uri):
+        for page in pages(self.context.retry, partial(self._page, prefix, None), self.uri):
             yield from page.entries
 
     def children(self, prefix: str) -> list[str]:
         return self._page(prefix, "/", "").names()
+
+    def _page(self, prefix: str, delimiter: str | None, token: str) -> Page:
+        def list_page(bucket: Any) -> Page:
+            listing = bucket.list_blobs(
+                prefix=prefix or None,
+                delimiter=delimiter,
+                page_token=token or None,
+                fields=_LISTED_FIELDS,
+                retry=None,
+            )
+            page = next(listing.pages)
+            entries = [entry_of(blob, self._inflate) for blob in page]
+            return Page(entries, list(map(str, page.prefixes)), str(listing.next_page_token or ""))
+
+        if not (page := self._client.call(list_page, self.uri, "storage.objects.list")):
+            raise NotFound(f"the bucket of {self.uri} does not exist", "check the bucket's name.")
+        return page
 
     def open(self, entry: Entry, start: int, end: int | None) -> Response:
         generation = _generation(entry)
         # Unless gzip is accepted, Google inflates a gzip-encoded object, ignores the range, and sends
         # bytes that the stored checksum does not describe.
         headers = {"accept-encoding": "gzip"} | range_header(start, end)
-        response = self._get(entry.key, {"alt": "media", "generation": generation}, headers)
-        if not response:
+        if not (response := self._client.download(entry.key, generation, headers)):
             raise changed(entry.key)
         if response.headers.get("x-goog-generation", generation) != generation:
             response.close()
@@ -145,43 +142,59 @@ class GcsSource(VersionedStore):
         if found is None or found.version != _generation(entry):
             raise changed(entry.key)
 
-    def _page(self, prefix: str, delimiter: str, token: str) -> Page:
-        response = self._get(
-            "", {"prefix": prefix, "delimiter": delimiter, "pageToken": token, "fields": FIELDS}
-        )
-        if not response:
-            raise NotFound(f"the bucket of {self.uri} does not exist", "check the bucket's name.")
-        return page_of(self._parsed(Listing, response), self._config.inflate)
 
-    def _get(
-        self, key: str, query: Mapping[str, str], headers: Mapping[str, str] | None = None
-    ) -> Response | None:
-        """Return None if there is no such object. An empty key asks for a listing."""
-        terms = {**query, "userProject": self._config.user_project}
-        try:
-            path = self._bucket.blob(key).path if key else f"{self._bucket.path}/o"
-            encoded = urlencode({name: value for name, value in terms.items() if value})
-        except UnicodeError:
-            raise BadConfig(f"{self.uri} is not UTF-8", "correct the URI.") from None
-        subject = f"gs://{self._bucket.name}/{key}" if key else self.uri
-        permission = "storage.objects.get" if key else "storage.objects.list"
-        explain = partial(judge, subject, permission, self._config.how_to_sign_in)
-        return self._identities.request(
-            "GET", f"{self._api}{path}?{encoded}".rstrip("?"), headers or {}, explain
-        )
+def entry_of(blob: Any, inflate: bool) -> Entry:
+    """Return the entry for one of the SDK's Blobs. Raise ValueError if it cannot describe a real object."""
+    name, size, generation = blob.name, blob.size, blob.generation
+    if not (name and name.encode()):
+        raise ValueError("an object has no name")
+    if size is None or not 0 <= size < 2**63:
+        raise ValueError("an object has no valid size")
+    if generation is None or not 0 <= generation < 2**64:
+        raise ValueError("an object has no valid generation")
+    gzipped = size > 0 and (blob.content_encoding or "").lower() == "gzip"
+    return Entry(
+        name,
+        name,
+        size,
+        str(generation),
+        _best_checksum(blob.crc32c, blob.md5_hash),
+        encoding="gzip" if inflate and gzipped else "plain",
+        modified=_written_at(blob),
+    )
 
-    def _parsed(self, kind: type[T], response: Response) -> T:
-        self.clock.update(response.headers)
-        document = response.json()
-        try:
-            return parsed(kind, document, f"the answer of {self.origin}", "check the endpoint.")
-        except BadConfig as error:
-            # A gateway that is starting may answer with a document of its own.
-            raise Transient(error.cause, error.fix) from None
+
+def _written_at(blob: Any) -> float | None:
+    """Return when this generation was written. `updated` may be later: it changes with the storage class."""
+    try:
+        moment = blob.time_created or blob.updated
+    except ValueError:  # The SDK reads only Google's own form of a date, and emulators write others.
+        return None
+    return moment.timestamp() if moment else None
+
+
+def checksum_in(header: str) -> Checksum | None:
+    """Read `x-goog-hash`, which describes the whole stored object even in the response to a range."""
+    hashes = dict(part.strip().partition("=")[::2] for part in header.split(","))
+    return _best_checksum(hashes.get("crc32c"), hashes.get("md5"))
+
+
+def _best_checksum(crc32c: str | None, md5: str | None) -> Checksum | None:
+    """Prefer CRC32C: it is ten times cheaper than MD5, and composite objects have nothing else."""
+    if len(value := _decoded(crc32c)) == 4:
+        return Checksum("crc32c", value)
+    return Checksum("md5", value) if len(value := _decoded(md5)) == 16 else None
+
+
+def _decoded(text: str | None) -> bytes:
+    try:
+        return base64.b64decode(text or "")
+    except ValueError:
+        return b""
 
 
 def _split_generation(path: str) -> tuple[str, str]:
-    """The path, and the generation that it ends in or "" if none."""
+    """Return the path, and the generation that it ends in, or "" if it has none."""
     if suffix := _GENERATION_SUFFIX.fullmatch(path):
         return suffix[1], suffix[2]
     path, generation = split_pin(path, f"generation|{VERSION_ID}")

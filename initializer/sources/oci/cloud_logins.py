@@ -80,9 +80,9 @@ def _ecr(context: Context, region: str) -> Credential:
 
 
 def _artifact_registry(context: Context) -> Credential:
-    from initializer.sources.gcs.auth import pod_identity
+    from initializer.sources.gcs.auth import pod_credential
 
-    if not (identity := pod_identity(context, context.transport(), _GOOGLE_SCOPES)):
+    if not (identity := pod_credential(context, context.transport(), _GOOGLE_SCOPES)):
         return Credential.anonymous(
             f"check the name; if it is private, use Workload Identity, {_PULL_SECRET}"
         )
@@ -92,12 +92,12 @@ def _artifact_registry(context: Context) -> Credential:
 
 
 def _acr(context: Context, host: str) -> Credential:
-    from initializer.sources.azure.principal import Principal
+    from initializer.sources.azure.auth import Principal
 
     if not (principal := Principal.from_environment(context.env)).client_id:
         return Credential.anonymous(f"check the name; if it is private, set AZURE_CLIENT_ID, {_PULL_SECRET}")
     transport = context.transport()
-    identity = principal.identity(context, transport, _ACR_SCOPE)
+    identity = principal.credential(context, transport, _ACR_SCOPE)
     form = {"grant_type": "access_token", "service": host, "access_token": identity.token().value}
     headers = {"content-type": "application/x-www-form-urlencoded"}
     response = transport.request(

@@ -1,4 +1,4 @@
-"""Reads `remote,option=value:path`, and finds a remote's options where rclone does."""
+"""Parses `remote,option=value:path`, and looks up a remote's options in the places where rclone does."""
 
 import os
 import re
@@ -16,7 +16,7 @@ _PARAMETER = re.compile(
     r""",(?P<name>[\w.]+)(?:=(?P<value>"(?:[^"]|"")*"|'(?:[^']|'')*'|(?!["'])[^,:]*))?(?=[,:])"""
 )
 _OPTION = re.compile(r'''(?:("""|"|`)(?P<quoted>[^"`]+)\1\s*|(?P<name>[^=:]+))[=:](?P<value>.*)''', re.DOTALL)
-# Single and double quotes are part of a value. Whatever follows these other two is dropped.
+# Only backticks and triple quotes enclose a value, and what follows them is dropped. Other quotes are kept.
 _QUOTED_VALUE = re.compile(r'(`|""")(.*)\1', re.DOTALL)
 _DEFINITION = re.compile(r"RCLONE_CONFIG_(.+)_TYPE")
 
@@ -24,6 +24,8 @@ Sections = Mapping[str, Mapping[str, str]]
 
 
 class RemotePath(NamedTuple):
+    """The three parts of `remote,option=value:path`."""
+
     # Begins with `:` if it names a backend, not a remote.
     name: str
     parameters: dict[str, str]
@@ -31,13 +33,13 @@ class RemotePath(NamedTuple):
 
 
 def parse_target(uri: str) -> RemotePath | None:
-    """None for what rclone takes as a local path."""
+    """Parse a URI, or return None if rclone would take it for a local path."""
     if not (name := _NAME.match(uri)) or ":" not in uri[1:]:
         return None
     parameters, position = {}, name.end()
     while uri[position] == ",":
         if not (match := _PARAMETER.match(uri, position)):
-            # The text is not quoted, as it may hold a key.
+            # The message does not quote the text, which may hold a key.
             raise BadConfig(
                 f"the options after the remote {name[0]} cannot be read",
                 'write them as remote,name=value:path, with quotes around a value that holds "," or ":".',
@@ -51,6 +53,7 @@ def parse_target(uri: str) -> RemotePath | None:
 
 
 def read_config_file(env: Environment) -> Sections:
+    """Return the options of each remote in rclone's config file, if there is such a file."""
     home = env.get("HOME", "/")
     usual = [f"{home}/.config/rclone/rclone.conf", f"{home}/.rclone.conf"]
     if directory := env.get("XDG_CONFIG_HOME"):
@@ -103,10 +106,12 @@ def defined_remotes(env: Environment, sections: Sections) -> list[str]:
 
 @dataclass
 class Remote:
+    """One remote's options, from the URI, the variables and the config file, in that order."""
+
     target: RemotePath
     env: Environment
     sections: Sections
-    # As it is spelled in variables: S3 in RCLONE_S3_ENDPOINT. Known once the type is.
+    # The type's name in variables, such as S3 in RCLONE_S3_ENDPOINT. It is set once the type is known.
     backend: str = field(default="", init=False)
 
     def __post_init__(self) -> None:
@@ -116,10 +121,10 @@ class Remote:
         return f"RCLONE_CONFIG_{self.target.name}_{option}".upper()
 
     def get(self, option: str) -> str:
-        """Empty if unset."""
+        """Return an option's value, or "" if it is unset."""
         if option in self.target.parameters:
             return self.target.parameters[option]
-        # rclone keeps a remote's `-` in the variable's name, which many tools cannot set.
+        # rclone keeps a remote's `-` in the variable's name, but many tools cannot set such a name.
         names = [self.variable(option), self.variable(option).replace("-", "_")]
         names += [f"RCLONE_{self.backend}_{option}".upper()] if self.backend else []
         return self.env.first(*names) or self.sections.get(self.target.name, {}).get(option, "")
@@ -129,11 +134,12 @@ class Remote:
         return parse_setting(self.describe(option), text, boolean) if text else default
 
     def file(self, option: str) -> str:
+        """Return an option that names a file, with `~` and variables expanded."""
         path = re.sub(r"^~(?=/)", "$HOME", self.get(option))
         return re.sub(r"\$\{?(\w+)\}?", lambda match: self.env.get(match[1], ""), path)
 
     def global_option(self, option: str) -> str:
-        """One of rclone's own flags, which a remote may override."""
+        """Return one of rclone's own flags, which a remote may override."""
         own = self.get(f"override.{option}") or self.get(f"global.{option}")
         return own or self.env.get(f"RCLONE_{option.upper()}", "")
 
@@ -159,6 +165,7 @@ class Remote:
         return f"set {' or '.join(names)}."
 
     def missing(self, option: str) -> BadConfig:
+        """Return the error for a required option that is not set."""
         adhoc = self.target.name.startswith(":")
         how = f"write {self.target.name},{option}=VALUE:PATH" if adhoc else f"set {self.variable(option)}"
         return BadConfig(f"{self.describe(option)} is not set", f"{how}.")

@@ -1,4 +1,4 @@
-"""Seldon's rclone form, `remote:bucket/path`, mapped onto our own sources."""
+"""Opens a URI in rclone's form, `remote:bucket/path`, with one of our own sources. rclone is never run."""
 
 import os
 from collections.abc import Callable
@@ -11,12 +11,14 @@ from initializer.core.settings import boolean, parse_setting
 from initializer.core.urls import Url
 from initializer.http.tls import Tls
 from initializer.sources.base import Context, Source
-from initializer.sources.rclone import backends, clouds
+from initializer.sources.rclone import backends
 from initializer.sources.rclone.config import Remote, defined_remotes, parse_target, read_config_file
 
 
 class Backend(NamedTuple):
-    # As it is spelled in variables.
+    """One type of remote."""
+
+    # Its name in variables, such as S3 in RCLONE_S3_ENDPOINT.
     prefix: str
     create: Callable[[Remote, Context, Tls], Source]
     # Options that would change what is read, or as whom. The rest tune uploads or speed, and are ignored.
@@ -33,17 +35,18 @@ _S3 = Backend(
         *("versions", "version_at", "version_deleted", "decompress"),
     ),
 )
-_GCS = Backend("gcs", clouds.gcs, ("token", "client_credentials"))
+_GCS = Backend("gcs", backends.gcs, ("token", "client_credentials"))
 BACKENDS = {
     "s3": _S3,
     "google cloud storage": _GCS,
     "googlecloudstorage": _GCS,
     "gcs": _GCS,
-    "azureblob": Backend("azureblob", clouds.azure_blob, _AZURE_UNSUPPORTED),
-    "azurefiles": Backend("azurefiles", clouds.azure_files, _AZURE_UNSUPPORTED),
+    "azureblob": Backend("azureblob", backends.azure_blob, _AZURE_UNSUPPORTED),
+    "azurefiles": Backend("azurefiles", backends.azure_files, _AZURE_UNSUPPORTED),
     "http": Backend("http", backends.http, ("no_escape",)),
 }
 
+# rclone's own flags that would change which files are fetched, or how. They are errors, not ignored.
 _FILTERS = (
     *("include", "include_from", "exclude", "exclude_from", "exclude_if_present", "filter", "filter_from"),
     *(
@@ -71,6 +74,7 @@ _UNSET = ("", "false", "0", "off", "-1")
 
 
 def create(url: Url, context: Context) -> Source | None:
+    """Return the source for a remote, or None if the URI names none."""
     uri = url.reveal()
     if os.path.exists(uri) or not (target := parse_target(uri)):
         return None
@@ -92,7 +96,7 @@ def create(url: Url, context: Context) -> Source | None:
 
 
 def _type_of(remote: Remote) -> str | None:
-    """None if the URI is one of our own, such as s3://bucket, that no remote claims."""
+    """Return the remote's type, or None for a URI such as s3://bucket that no remote takes over."""
     name, parameters, path = remote.target
     if kind := name[1:] if name.startswith(":") else remote.get("type"):
         return kind
@@ -126,6 +130,7 @@ def _refuse_unsupported(remote: Remote, backend: Backend) -> None:
 
 
 def _tls(remote: Remote) -> Tls:
+    """Apply rclone's TLS flags on top of the pod's CA variables."""
     tls = Tls.from_environment(remote.env)
     unchecked = remote.global_option("no_check_certificate") or "false"
     return replace(

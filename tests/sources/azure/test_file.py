@@ -127,7 +127,7 @@ def test_a_share_is_read_where_no_thread_can_start(
     start = threading.Thread.start
 
     def refuse_pools(thread: threading.Thread) -> None:
-        if thread.name.startswith("ThreadPoolExecutor"):
+        if thread.name.endswith("(_work)"):
             raise RuntimeError("can't start new thread")
         start(thread)
 

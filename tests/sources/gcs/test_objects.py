@@ -1,63 +1,40 @@
-"""Holds our reader of Cloud Storage's JSON to the SDK's own, which reads the same replies from a server."""
+"""Whatever Cloud Storage says about an object, its entry is valid or the response is rejected."""
 
 import base64
 import json
 from collections.abc import Iterator
 
 import pytest
-from google.auth.credentials import AnonymousCredentials
-from google.cloud import storage
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from initializer.core.errors import BadConfig
-from initializer.core.types import Checksum
-from initializer.sources.gcs.objects import Listing, checksum_in, page_of
-from initializer.sources.objectstore import Page
-from initializer.sources.rest import parsed
+from initializer import Settings, Unavailable
+from initializer.core.environment import Environment
+from initializer.core.retry import Retry
+from initializer.core.types import Checksum, Entry
+from initializer.core.urls import Url
+from initializer.sources.base import Context
+from initializer.sources.gcs.source import checksum_in, create
+from tests.support.command import clean_environment
 from tests.support.proxy import FaultProxy, Reply
 
 QUICK = settings(derandomize=True, database=None, deadline=None, max_examples=60)
 
 
-class Sdk:
-    """Serves one document, and reports what the SDK reads in it."""
-
-    def __init__(self) -> None:
-        self._document = b""
-        self.server = FaultProxy(lambda _: Reply(200, {"content-type": "application/json"}, self._document))
-        options = {"api_endpoint": self.server.url}
-        self._client = storage.Client("project", AnonymousCredentials(), client_options=options)
-
-    def read(self, document: object) -> object:
-        self._document = json.dumps(document).encode()
-        listing = self._client.list_blobs("bucket", retry=None)
-        page = next(listing.pages)
-        blobs = [
-            (
-                blob.name,
-                blob.size,
-                str(blob.generation),
-                base64.b64decode(blob.crc32c or blob.md5_hash or "") or None,
-                blob.content_encoding == "gzip" and blob.size > 0,
-                (moment := blob.time_created or blob.updated) and moment.timestamp(),
-            )
-            for blob in page
-        ]
-        return blobs, list(page.prefixes), listing.next_page_token or ""
-
-
 @pytest.fixture(scope="module")
-def sdk() -> Iterator[Sdk]:
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("no_proxy", "127.0.0.1")
-        made = Sdk()
-        with made.server:
-            yield made
+def server() -> Iterator[FaultProxy]:
+    with FaultProxy() as proxy:
+        yield proxy
 
 
-def ours(document: object) -> Page:
-    return page_of(parsed(Listing, document, "the listing", ""), inflate=True)
+def listed(server: FaultProxy, item: dict) -> list[Entry]:
+    server.upstream = lambda _: Reply(200, body=json.dumps({"items": [item]}).encode())
+    env = Environment(clean_environment({"STORAGE_EMULATOR_HOST": server.url}))
+    context = Context(env, Settings(), Retry(Settings(max_attempts=1)), "/nonexistent")
+    try:
+        return list(create(Url("gs://bucket"), context).walk(""))
+    finally:
+        context.retry.cancel()
 
 
 def encoded(size: int) -> st.SearchStrategy[str | None]:
@@ -87,38 +64,25 @@ OPTIONAL = {
     "fromTheFuture": st.just({"name": ["no"]}),
 }
 OBJECT = st.fixed_dictionaries(REQUIRED, optional=OPTIONAL)
-LISTING = st.fixed_dictionaries(
-    {},
-    optional={
-        "kind": st.just("storage#objects"),
-        "items": st.lists(OBJECT, max_size=3),
-        "prefixes": st.lists(st.text(max_size=4), max_size=2),
-        "nextPageToken": st.none() | st.text(max_size=4),
-    },
-)
-
-
-@QUICK
-@given(LISTING)
-def test_a_listing_reads_as_it_does_in_the_sdk(sdk: Sdk, document: object) -> None:
-    page = ours(document)
-
-    entries = [
-        (e.key, e.size, e.version, e.checksum and e.checksum.value, e.encoding == "gzip", e.modified)
-        for e in page.entries
-    ]
-    assert (entries, page.directories, page.token) == sdk.read(document)
 
 
 @settings(QUICK, max_examples=150)
 @given(OBJECT, st.sampled_from([*REQUIRED, *OPTIONAL]), JSON)
-def test_any_value_in_any_field_is_read_or_refused(item: dict, field: str, value: object) -> None:
+def test_any_value_in_any_field_is_read_or_refused(
+    server: FaultProxy, item: dict, field: str, value: object
+) -> None:
     try:
-        (entry,) = ours({"items": [item | {field: value}]}).entries
-    except BadConfig:
+        (entry,) = listed(server, item | {field: value})
+    except Unavailable:
         return
     assert entry.key
     assert 0 <= entry.size < 2**63
+
+
+def test_a_date_in_an_emulators_own_form_does_not_fail_the_listing(server: FaultProxy) -> None:
+    item = {"name": "a", "size": "1", "generation": "1", "timeCreated": "2024-01-02T03:04:05+01:00"}
+
+    assert [entry.key for entry in listed(server, item)] == ["a"]
 
 
 @QUICK

@@ -9,7 +9,7 @@ from tests.support.certificates import loopback
 from tests.support.command import MANIFEST, Exit, run, tree
 from tests.support.forward_proxy import ForwardProxy
 from tests.support.minio import ADMIN, Bucket, Minio, is_download, scope
-from tests.support.proxy import ALWAYS, FaultProxy, Status
+from tests.support.proxy import ALWAYS, FaultProxy, Request, Status
 from tests.support.quick import quick
 from tests.support.stand_ins import AnyKeyS3, odd_env, s3_error
 
@@ -104,6 +104,22 @@ def test_a_bucket_in_another_region_is_followed(
 
     assert tree(dest) == MODEL
     assert 1 <= rule.hits <= 2
+
+
+@pytest.mark.parametrize("bucket_tells", [True, False])
+def test_a_redirect_that_names_no_region_asks_the_bucket(
+    uri: str, bucket: Bucket, proxy: FaultProxy, dest: Path, bucket_tells: bool
+) -> None:
+    def is_for_bucket(request: Request) -> bool:
+        return request.method == "HEAD" and request.path.strip("/") == bucket.name
+
+    headers = {"x-amz-bucket-region": "eu-west-2"} if bucket_tells else {}
+    asked = proxy.add(Status(301, headers), is_for_bucket, times=ALWAYS)
+    proxy.add(Status(301), lambda r: scope(r)[1] != "eu-west-2" and not is_for_bucket(r), times=ALWAYS)
+
+    result = quick(uri, dest, env=bucket.env(proxy.url))
+
+    assert (result.code, asked.hits) == (0 if bucket_tells else Exit.BAD_CONFIG, 1), result.output
 
 
 def test_storage_config_beats_variables_and_its_override_beats_it(

@@ -208,3 +208,16 @@ def test_the_credential_chain_reads_the_process_when_the_api_is_given_variables(
     quick(uri, dest, {"AWS_ENDPOINT_URL": minio.url}).ok()
 
     assert tree(dest) == MODEL
+
+
+def test_the_processs_store_and_region_do_not_reach_a_call_that_is_given_variables(
+    uri: str, bucket: Bucket, proxy: FaultProxy, dest: Path, monkeypatch: pytest.MonkeyPatch
+) -> None:
+    with FaultProxy() as other_store:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", other_store.url)
+        monkeypatch.setenv("AWS_DEFAULT_REGION", "eu-north-1")
+        monkeypatch.setenv("AWS_USE_FIPS_ENDPOINT", "true")
+
+        quick(uri, dest, bucket.env(proxy.url)).ok()
+
+    assert (other_store.seen(), {scope(request)[1] for request in proxy.seen()}) == ([], {"us-east-1"})
