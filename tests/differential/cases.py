@@ -49,7 +49,7 @@ KSERVE = [
     Case("s3", "tree/weights", {".bin": ONE["weights.bin"]}, "Part of a name", FAILS),
     Case("gs-root", "", FAILS, "Root of a `gs://` bucket", MODEL),
     Case("files", "tree/weights.bin", FAILS, "One file on Azure Files", ONE),
-    Case("files", "deep", under("deep", A), "Deep folder on Azure Files", under("deep", DEEP)),
+    Case("files", "deep", under("deep", A), "Deep directory on Azure Files", under("deep", DEEP)),
     Case("http", "packed/model.tar.gz", FAILS, "Archive with another Content-Type", MEMBERS),
     Case(
         "http", "packed/model.bin.gz", {"model.bin.gz.tar": TEXT}, "Gzip file over HTTP", {"model.bin": TEXT}
@@ -71,7 +71,7 @@ KFSERVING = [
     Case("s3", "typo", {}, "Nothing matches", FAILS),
     Case("gs", "tree/weights.bin", FAILS, "One `gs://` object", ONE),
     Case("gs-root", "", FAILS, "Root of a `gs://` bucket", MODEL),
-    Case("blob", "hns", FAILS, "Folder of a hierarchical namespace", {"sub/a": b"1"}),
+    Case("blob", "hns", FAILS, "Directory of a hierarchical namespace", {"sub/a": b"1"}),
     Case("blob", "encoded", {"a.txt": TEXT}),
     Case("http", "packed/model.tar.gz", FAILS, "Archive with another Content-Type", MEMBERS),
     Case(
