@@ -1,4 +1,8 @@
-"""Finds which server will load the model, and fills in the settings that the user left unset."""
+"""Finds which server will load the model, and fills in the settings that the user left unset.
+
+Moving a file breaks a server that was given its path. So a model is arranged only if the server is known to
+load the target itself.
+"""
 
 import posixpath
 from collections.abc import Iterable, Iterator, Sequence
@@ -18,33 +22,35 @@ from initializer.discovery.images import ImageEntry, ImageTable
 from initializer.servers import registry
 from initializer.servers.check import check_settings
 
-# The policy cuts the arguments and the variables at 30,000 characters.
-_MAY_BE_CUT = 29_000
-__all__ = ["discover"]
+# The admission policy truncates the arguments and the variables at 30,000 characters.
+_MAX_UNTRUNCATED_CHARACTERS = 29_000
 
 
 def discover(
     settings: Settings, env: Environment, pairs: Sequence[tuple[str, str]]
 ) -> tuple[Settings, Discovered | None]:
-    """Never fails: what cannot be found is logged, and the model then gets a plain verified copy."""
+    """Return the completed settings, and what was discovered. `pairs` are the run's SRC DEST arguments.
+
+    This never fails. What cannot be found is logged, and the model then gets a plain verified copy.
+    """
     container, discovered = _find_container(settings, env, pairs), None
-    # These two only say where to look. From here on, `discovered` holds the image.
+    # --server-image and --server auto only say where to search. From here on, `discovered` holds the image.
     settings = replace(
         settings, server_image=None, server=None if settings.server == "auto" else settings.server
     )
     if container:
         table = ImageTable(settings.image_table)
         entry = table.find(container.image) or ImageEntry()
-        roots, is_named = roots_of([dest for _, dest in pairs]), bool(settings.server)
-        plain_because = reason_for_plain_copy(container, entry, roots)
-        candidates = [] if plain_because else list(settings_for(container, entry, settings))
+        targets, is_named = _targets_of([dest for _, dest in pairs]), bool(settings.server)
+        plain_because = _reason_for_plain_copy(container, entry, targets)
+        candidates = [] if plain_because else list(_candidates(container, entry, settings))
         replaced = table.find(env.get("STORAGE_SERVER_INITIALIZER", ""))
         if replaced and replaced.compat in PROFILES:
             evidence = "the initializer that was replaced"
             candidates.append(DiscoveredSetting(name="compat", value=replaced.compat, evidence=evidence))
         settings, applied = _apply(settings, env, candidates)
         plain_because = plain_because or "its server does not suit the other settings"
-        # Whoever names the server, or asks for MLServer's settings file, says that it loads the destination.
+        # A user who names the server, or asks us to write its configuration, says that it loads the target.
         is_named |= registry.load(settings.server).is_configured_by_us(settings)
         is_guessed = settings.server and not is_named
         discovered = Discovered(
@@ -53,11 +59,11 @@ def discover(
             role=container.role,
             settings=applied,
             plain_because=None if settings.server else plain_because,
-            uncertain_because=reason_for_doubt(container, entry, roots) if is_guessed else None,
-            text_only=may_be_text_only(container),
+            uncertain_because=_reason_for_uncertainty(container, entry, targets) if is_guessed else None,
+            text_only=_may_be_text_only(container),
         )
         _log(discovered)
-    # A cluster may ask for this everywhere, and only a server whose path is known says what is needed.
+    # A cluster may set --only-needed everywhere, but it is safe only for a server whose path is known.
     if not settings.server or (discovered and discovered.uncertain_because):
         settings = replace(settings, only_needed=False)
     return settings, discovered
@@ -66,24 +72,24 @@ def discover(
 def _find_container(
     settings: Settings, env: Environment, pairs: Sequence[tuple[str, str]]
 ) -> ServerContainer | None:
-    """With `auto`, the pod itself is asked for what the variables do not tell."""
-    told = ServerContainer.from_environment(env) if "STORAGE_SERVER_IMAGE" in env else None
-    if told and not (told.known == "pod" and settings.server == "auto"):
-        return told
+    """Read the server's container from the variables. With --server auto, ask the API for what they lack."""
+    from_variables = ServerContainer.from_environment(env) if "STORAGE_SERVER_IMAGE" in env else None
+    if from_variables and not (from_variables.known == "pod" and settings.server == "auto"):
+        return from_variables
     from initializer.discovery.pod import read_own_pod
 
     try:
         own = read_own_pod(settings, env, pairs)
     except InitializerError as error:
-        if told:
+        if from_variables:
             log.warning("the server's arguments could not be read from the pod: %s", error)
         else:
             log.warning("no server was discovered, so the model gets a plain verified copy: %s", error)
-        return told
+        return from_variables
     # An annotation may opt out, or name the stock image that an unknown one is built on.
     table = ImageTable(settings.image_table)
-    if told and not (table.find(told.image) and table.find(own.image)):
-        return replace(own, image=told.image)
+    if from_variables and not (table.find(from_variables.image) and table.find(own.image)):
+        return replace(own, image=from_variables.image)
     return own
 
 
@@ -125,17 +131,19 @@ def _flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def roots_of(destinations: Sequence[str]) -> list[str]:
-    """The destinations that lie in no other. The first is the one that a run holds to the server's rules."""
+def _targets_of(destinations: Sequence[str]) -> list[str]:
+    """Return the destinations that are inside no other. The server's rules apply to the first."""
     directories = list(dict.fromkeys(map(posixpath.abspath, destinations)))
-    roots = (directory for directory in directories if set(directories).isdisjoint(parents(directory)))
-    return sorted(roots, key=lambda root: root != DEFAULT_DESTINATION)
+    targets = (directory for directory in directories if set(directories).isdisjoint(parents(directory)))
+    return sorted(targets, key=lambda target: target != DEFAULT_DESTINATION)
 
 
-def reason_for_plain_copy(container: ServerContainer, entry: ImageEntry, roots: Sequence[str]) -> str | None:
-    """Why the server's rules do not hold: they do only if it loads each destination whole.
+def _reason_for_plain_copy(
+    container: ServerContainer, entry: ImageEntry, targets: Sequence[str]
+) -> str | None:
+    """Say why the server's rules do not apply, or return None if it loads each target as a whole.
 
-    The reason quotes no argument.
+    The reason quotes no argument, since arguments may hold keys.
     """
     if container.role != PREDICTOR:
         return f"the pod is its service's {container.role}"
@@ -148,38 +156,40 @@ def reason_for_plain_copy(container: ServerContainer, entry: ImageEntry, roots: 
     if container.volume == "reused":
         return "a later init container mounts the model's volume, and may add to it or read from it"
     launch = Launch(container, entry.server)
-    given = [(posixpath.normpath(path), place) for path, place in launch.paths() if _is_literal(path)]
+    given = [(posixpath.normpath(path), expected) for path, expected in launch.paths() if _is_literal(path)]
     named = container.paths() | {path for path, _ in given}
-    for root in roots:
-        inside = [posixpath.relpath(path, root) for path in named if path.startswith(f"{root}/")]
+    for target in targets:
+        inside = [posixpath.relpath(path, target) for path in named if path.startswith(f"{target}/")]
         if not all(any(fnmatchcase(path, usual) for usual in entry.opens) for path in inside):
-            return f"the server is given a path inside {root}, which arranging could move"
-    if {*roots} <= container.paths() - container.paths(with_adapters=False):
+            return f"the server is given a path inside {target}, which arranging could move"
+    if {*targets} <= container.paths() - container.paths(with_adapters=False):
         return "only adapters are fetched, and the server's model comes from elsewhere"
-    for root in roots:
+    for target in targets:
         if launch.spec.takes_several_paths and given:
-            is_loaded = (root, "") in given
-        elif root != roots[0]:
-            is_loaded = root in named
+            is_loaded = (target, "") in given
+        elif target != targets[0]:
+            is_loaded = target in named
         elif given:
-            is_loaded = all(path == posixpath.join(root, place).rstrip("/") for path, place in given)
+            is_loaded = all(path == posixpath.join(target, expected).rstrip("/") for path, expected in given)
         else:
-            is_loaded = bool(launch.paths()) or _is_default(root, roots, container, entry, launch)
+            is_loaded = bool(launch.paths()) or _is_default(target, targets, container, entry, launch)
         if not is_loaded:
-            return f"the server is not told to load {root}"
+            return f"the server is not told to load {target}"
     return None
 
 
-def reason_for_doubt(container: ServerContainer, entry: ImageEntry, roots: Sequence[str]) -> str | None:
-    """Why the server, which seems to load each destination whole, may yet open some other path."""
+def _reason_for_uncertainty(
+    container: ServerContainer, entry: ImageEntry, targets: Sequence[str]
+) -> str | None:
+    """Say why a server that seems to load each target may still open another path, or return None."""
     if container.known == "pod":
         return "the server's arguments and variables are not known here"
-    if max(len(container.arguments), len(container.variables)) > _MAY_BE_CUT:
+    if max(len(container.arguments), len(container.variables)) > _MAX_UNTRUNCATED_CHARACTERS:
         return "the server's arguments or variables are too long to be read whole"
     launch = Launch(container, entry.server)
     if not launch.is_recognised:
         return "the container runs a command of its own"
-    if not paths_in(launch.preamble).isdisjoint(roots):
+    if not paths_in(launch.preamble).isdisjoint(targets):
         return "a script uses the destination before it starts the server"
     if name := launch.unknown_variable():
         return f"the value of the server's variable {name} is not known"
@@ -190,27 +200,27 @@ def reason_for_doubt(container: ServerContainer, entry: ImageEntry, roots: Seque
     return None
 
 
-def may_be_text_only(container: ServerContainer) -> bool:
+def _may_be_text_only(container: ServerContainer) -> bool:
     return any(container.has_flag(flag) for spec in registry.SERVERS for flag in spec.launch.text_only_flags)
 
 
 def _is_literal(path: str) -> bool:
-    """Whether it says by itself where it leads. A model's name on a hub does, and leads elsewhere."""
+    """Whether a path is known from its text alone. A model's name on a hub counts, and is not in DEST."""
     return not path.startswith(".") and "$" not in path and "`" not in path
 
 
 def _is_default(
-    root: str, roots: Sequence[str], container: ServerContainer, entry: ImageEntry, launch: Launch
+    target: str, targets: Sequence[str], container: ServerContainer, entry: ImageEntry, launch: Launch
 ) -> bool:
-    """Whether the server reads `root` with no flag or variable of its own to say so."""
+    """Whether the server loads `target` although none of its own flags or variables names a path."""
     if entry.needs_path and container.known == "container":
-        return not launch.is_recognised and root in container.paths()
-    if root == DEFAULT_DESTINATION or root in container.paths():
+        return not launch.is_recognised and target in container.paths()
+    if target == DEFAULT_DESTINATION or target in container.paths():
         return True
-    return len(roots) == 1 and DEFAULT_DESTINATION not in container.paths()
+    return len(targets) == 1 and DEFAULT_DESTINATION not in container.paths()
 
 
-def settings_for(
+def _candidates(
     container: ServerContainer, entry: ImageEntry, settings: Settings
 ) -> Iterator[DiscoveredSetting]:
     """Yield the values that the container suggests for our options. The first usable one for each counts."""
@@ -242,7 +252,7 @@ def settings_for(
 def _keeps_own_model_name(container: ServerContainer, server: str, settings: Settings) -> bool:
     """Whether the server takes its model's name from a variable, which a name that we wrote would override.
 
-    Such a server gets a name from us only if we write its configuration and the variable is known to be unset.
+    Such a server gets a name from us only if we configure it and the variable is known to be unset.
     """
     spec = registry.find(server)
     if not spec or not (name := spec.launch.name_variable):

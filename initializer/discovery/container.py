@@ -1,4 +1,4 @@
-"""What is known about the model server's container."""
+"""The model server's container, and the paths that its command tells the server to load."""
 
 import posixpath
 import re
@@ -16,26 +16,28 @@ PREDICTOR = "predictor"
 # Among the withheld names, this stands for envFrom, which may set any variable.
 ANY_NAME = "*"
 # `$(NAME)`, which Kubernetes expands, or a shell's `${NAME}` or `$NAME`.
-REFERENCE = re.compile(r"\$\((\w+)\)|\$\{(\w+)\}|\$([A-Za-z_]\w*)")
+_REFERENCE = re.compile(r"\$\((\w+)\)|\$\{(\w+)\}|\$([A-Za-z_]\w*)")
 
 # An absolute path in a flag, a shell script or JSON. It does not match inside a URL or a relative path.
 _PATH = re.compile(r"""(?:(?<![\w/.:-])|(?<=file://))/[^\s"',;=\\)\]}]+""")
-# vLLM's adapters and draft model, with every value up to the next flag.
-_ADDITIONS = re.compile(r"--(?:lora.modules|speculative.config).*?(?=\s--|\Z)", re.DOTALL)
+# The flags for adapters and for a draft model, with every value up to the next flag.
+_ADAPTER_ARGUMENTS = re.compile(r"--(?:lora.modules|speculative.config).*?(?=\s--|\Z)", re.DOTALL)
 # Expansion stops here, as variables that refer to each other can multiply without bound.
-_MAX_EXPANDED = 2**18
+_MAX_EXPANDED_CHARACTERS = 2**18
 _SHELL_OR_SCRIPT = re.compile(r"\S*(?:sh|\.py|python[\d.]*)(?: |$)")
 _HOLDS_ARGUMENTS = re.compile("ARG|OPT|FLAG|PARAM", re.IGNORECASE)
 
 
 @dataclass(frozen=True, kw_only=True)
 class ServerContainer:
+    """What is known about the container that loads the model."""
+
     read_from: Literal["variables", "pod"]
     image: str
     # "container": its arguments and variables were read. "pod": only the pod's labels and annotations were.
     # "image": someone named an image, which stands for that image with its stock arguments.
     known: Literal["container", "pod", "image"] = "container"
-    # The pod's part in its service: a predictor, a transformer, an explainer or a tokenizer.
+    # The pod's role in its service: a predictor, a transformer, an explainer or a tokenizer.
     role: str = PREDICTOR
     # The name by which clients call the model: the InferenceService's, or the Seldon node's.
     service: str = ""
@@ -50,12 +52,13 @@ class ServerContainer:
 
     @classmethod
     def from_environment(cls, env: Environment) -> Self:
-        """Read the variables that the policy in k8s/auto sets, or the few that k8s/kserve can."""
+        """Read the variables that the admission policy in k8s/auto sets, or the few that k8s/kserve can."""
 
         def has(*names: str) -> bool:
             return any(f"STORAGE_SERVER_{name}" in env for name in names)
 
-        # An empty variable counts as unset, but the policy always names the initializer that it replaced.
+        # An empty variable counts as unset, but the admission policy always names the initializer that it
+        # replaced.
         is_read = has("ARGS", "ENV", "WITHHELD_ENV", "INITIALIZER")
         return cls(
             read_from="variables",
@@ -73,10 +76,10 @@ class ServerContainer:
     def values(self) -> Mapping[str, str]:
         """The variables by name, each expanded from those before it as Kubernetes does."""
         values: dict[str, str] = {}
-        room = _MAX_EXPANDED
+        max_length = _MAX_EXPANDED_CHARACTERS
         for name, value in re.findall(r"^(\w+)=(.*?)(?=^\w+=|\Z)", self.variables, re.MULTILINE | re.DOTALL):
-            values[name] = _expand(value.strip(), values, room)
-            room -= len(values[name])
+            values[name] = _expand(value.strip(), values, max_length)
+            max_length -= len(values[name])
         return values
 
     @cached_property
@@ -88,16 +91,16 @@ class ServerContainer:
     def command(self) -> str:
         """The arguments, with each variable that we know replaced by its value."""
         known = {name: value for name, value in self.values.items() if name not in self.assigned}
-        return _expand(self.arguments, known, _MAX_EXPANDED)
+        return _expand(self.arguments, known, _MAX_EXPANDED_CHARACTERS)
 
     def is_withheld(self, name: str) -> bool:
         """Whether the pod may set this variable to a value that we were not given."""
         return name in self.withheld or (ANY_NAME in self.withheld and name not in self.values)
 
     def has_flag(self, flag: str) -> bool:
-        """`flag` is `--name` or `--name=value`. Servers take both `--a-b` and `--a_b`.
+        """Whether the server is given `--name` or `--name=value`. Servers take both `--a-b` and `--a_b`.
 
-        A value that comes from an unknown variable may be the one that is asked for.
+        A value from an unknown variable matches, since it may be the one that is asked for.
         """
         name, _, value = flag.partition("=")
         pattern = re.escape(name).replace(r"\-", "[-_]")
@@ -105,16 +108,16 @@ class ServerContainer:
         return re.search(rf"""(?<![^\s="']){pattern}""", self._text(), re.IGNORECASE) is not None
 
     def flag_value(self, flag: str) -> str | None:
-        """The last value of `--flag=value` or `--flag value`, as in argparse. A shell script may hold it."""
+        """Return a flag's last value, as argparse would. The flag may be inside a shell script."""
         values = re.findall(rf"""(?<!\S){flag}(?:=|\s+)["']?([^\s"']+)""", self.command)
         return values[-1] if values else None
 
     def paths(self, *, with_adapters: bool = True) -> set[str]:
-        """Every absolute path that the arguments and variables mention."""
-        return paths_in(self._text() if with_adapters else _ADDITIONS.sub("", self._text()))
+        """Return every absolute path that the arguments and variables mention."""
+        return paths_in(self._text() if with_adapters else _ADAPTER_ARGUMENTS.sub("", self._text()))
 
     def _text(self) -> str:
-        """A variable such as VLLM_ADDITIONAL_ARGS holds more arguments."""
+        """Return the arguments and variables. A variable such as VLLM_ADDITIONAL_ARGS holds arguments."""
         return "\n".join((self.command, *self.values.values()))
 
 
@@ -122,28 +125,30 @@ def paths_in(text: str) -> set[str]:
     return {posixpath.normpath(path) for path in _PATH.findall(text)}
 
 
-def _expand(text: str, values: Mapping[str, str], room: int) -> str:
-    """A reference stays as it is written if its value is unknown, or is longer than the `room` left."""
+def _expand(text: str, values: Mapping[str, str], max_length: int) -> str:
+    """Replace references to variables, except unknown ones and those that would exceed `max_length`."""
 
     def value_of(reference: re.Match[str]) -> str:
-        nonlocal room
+        nonlocal max_length
         value = values.get(reference[1] or reference[2] or reference[3])
-        if value is None or len(value) > room:
+        if value is None or len(value) > max_length:
             return reference[0]
-        room -= len(value)
+        max_length -= len(value)
         return value
 
-    return REFERENCE.sub(value_of, text)
+    return _REFERENCE.sub(value_of, text)
 
 
 class Launch:
+    """A container's command, parsed by its server's LaunchSpec."""
+
     def __init__(self, container: ServerContainer, server: str) -> None:
         self._container = container
         self.spec = row.launch if (row := registry.find(server)) else LaunchSpec()
         # Quotes only group words, and no path that we accept has a space in it.
         text = " ".join(re.sub(r"""["']|\\(?=[\n"'])""", "", container.command).split())
         program = re.search(rf"(?<![^\s/;&|(])(?:{self.spec.program})(?![^\s;])", text)
-        # Arguments with no command go to the image's entrypoint. Only vLLM's takes a path first.
+        # Arguments with no command go to the image's entrypoint.
         to_entrypoint = not text or text.startswith("-")
         if self.spec.entrypoint_takes_path and not program and not _SHELL_OR_SCRIPT.match(text):
             to_entrypoint = True
@@ -154,18 +159,20 @@ class Launch:
         self._words = [word.rstrip(";&") for word in text[start[1] :].split()] if self.is_recognised else []
 
     def paths(self) -> list[tuple[str, str]]:
-        """Each path that the server is given, with the place in DEST that our rules assume for it."""
+        """Return each path that the server is given, with the path in DEST that our rules expect."""
         spec, values = self.spec, self._container.values
         paths = list(self._flag_paths())
         if spec.has_positional_path and self._words and not self._words[0].startswith("-"):
             paths.append((self._words[0], ""))
-        paths += ((values[name], place) for name, place in spec.path_variables.items() if name in values)
+        paths += (
+            (values[name], expected) for name, expected in spec.path_variables.items() if name in values
+        )
         if not values.keys().isdisjoint(parts := self._path_parts()):
             paths.append(("/".join(values.get(*part) for part in parts.items()), ""))
-        return [(path.removeprefix("file://"), place) for path, place in paths]
+        return [(path.removeprefix("file://"), expected) for path, expected in paths]
 
     def unknown_variable(self) -> str | None:
-        """A variable that decides what the server loads, and whose value we do not know."""
+        """Return a variable that decides what the server loads, and whose value we do not know."""
         container, spec = self._container, self.spec
         for name in (
             *spec.path_variables,
@@ -185,7 +192,7 @@ class Launch:
                 return True
             if not word.startswith(("$", "`")):
                 continue
-            reference = REFERENCE.match(word) or re.match(r"\$\{(\w+)", word)
+            reference = _REFERENCE.match(word) or re.match(r"\$\{(\w+)", word)
             name = reference[reference.lastindex or 0] if reference else ""
             if before.startswith("--") and "=" not in before and not _HOLDS_ARGUMENTS.search(name):
                 continue
@@ -197,8 +204,8 @@ class Launch:
     def _flag_paths(self) -> Iterator[tuple[str, str]]:
         for word, following in pairwise([*self._words, ""]):
             flag, equals, value = word.partition("=")
-            if (place := self.spec.path_flags.get(flag.replace("_", "-"))) is not None:
-                yield value if equals else following, place
+            if (expected := self.spec.path_flags.get(flag.replace("_", "-"))) is not None:
+                yield value if equals else following, expected
 
     def _path_parts(self) -> Mapping[str, str]:
         return {} if any(self._flag_paths()) else self.spec.path_parts

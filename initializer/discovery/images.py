@@ -1,4 +1,4 @@
-"""Looks an image up in images.toml, and in the table by which an operator extends it."""
+"""Finds an image in images.toml, and in the table with which an operator extends it."""
 
 import re
 import tomllib
@@ -10,7 +10,7 @@ from typing import Any
 from initializer.core import documents
 from initializer.core.log import log
 
-_MAX_TABLE = 2**20
+_MAX_TABLE_BYTES = 2**20
 # v0.15.2, 1.7.1-sklearn. A release candidate may have other libraries than its release.
 _RELEASE = re.compile(r"v?(\d+(?:\.\d+)+)(?:-(?!rc|dev)[a-z]+)?")
 
@@ -29,7 +29,7 @@ class ImageEntry:
     compat: str = ""
 
     def libraries_of(self, image: str) -> str | None:
-        """The pins for the image's digest, its tag, its release or its series, in that order."""
+        """Return --runtime for the image's digest, tag, release or series, tried in that order."""
         _, tag, digest = _split(image)
         keys = [digest, tag]
         if release := _RELEASE.fullmatch(tag):
@@ -38,6 +38,8 @@ class ImageEntry:
 
 
 class ImageTable:
+    """The built-in entries, with an operator's merged over them."""
+
     def __init__(self, extension: str | None) -> None:
         """`extension` is the path of a TOML file, or the TOML itself. A bad one is only a warning."""
         built_in = tomllib.loads(Path(__file__).with_name("images.toml").read_text())
@@ -53,7 +55,7 @@ class ImageTable:
             self._entries[_flattened(name)] = known | fields | {"libraries": libraries}
 
     def find(self, image: str) -> ImageEntry | None:
-        """The entry with the longest name that ends the image's repository, so that any mirror matches."""
+        """Return the longest entry whose name ends the image's repository, so that any mirror matches."""
         parts = _split(image)[0].split("/")
         endings = (_flattened("/".join(parts[start:])) for start in range(len(parts)))
         return next((ImageEntry(**self._entries[name]) for name in endings if name in self._entries), None)
@@ -64,7 +66,7 @@ def _read_extension(extension: str) -> dict[str, Any]:
 
     if "=" not in extension:
         with open(extension, encoding="utf-8-sig") as file:
-            extension = file.read(_MAX_TABLE)
+            extension = file.read(_MAX_TABLE_BYTES)
     table = tomllib.loads(extension)
     try:
         documents.adapter_for(dict[str, ImageEntry]).validate_python(table)
@@ -74,12 +76,12 @@ def _read_extension(extension: str) -> dict[str, Any]:
 
 
 def _split(image: str) -> tuple[str, str, str]:
-    """The repository, tag and digest."""
+    """Return an image's repository, tag and digest."""
     name, _, digest = image.partition("@")
     repository, colon, tag = name.rpartition(":")
     return (repository, tag, digest) if colon and "/" not in tag else (name, "", digest)
 
 
 def _flattened(repository: str) -> str:
-    """Some mirrors allow one level only, and write kserve/sklearnserver as kserve-sklearnserver."""
+    """Normalise a repository's name. Some mirrors write kserve/sklearnserver as kserve-sklearnserver."""
     return re.sub("[/_]", "-", repository.lower())

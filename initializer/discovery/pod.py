@@ -1,6 +1,6 @@
-"""`--server auto` without the admission policy: the pod reads itself from the Kubernetes API.
+"""Reads this pod from the Kubernetes API, for `--server auto` without the admission policy.
 
-This picks the server's container and the pod's role by the same rules as k8s/auto/policy.yaml.
+The server's container and the pod's role are chosen by the same rules as in k8s/auto/policy.yaml.
 """
 
 import base64
@@ -21,50 +21,50 @@ from initializer.core.retry import Retry
 from initializer.core.settings import Settings
 from initializer.discovery.container import ANY_NAME, PREDICTOR, ServerContainer
 from initializer.http.client import HttpClient
-from initializer.http.response import failure
+from initializer.http.status import error_for_response
 from initializer.http.tls import Tls
 
 _ACCOUNT_DIR = "/var/run/secrets/kubernetes.io/serviceaccount"
-_SERVER_NAMES = ("kserve-container", "worker-container", "kfserving-container", "main")
+_CONTAINER_NAMES = ("kserve-container", "worker-container", "kfserving-container", "main")
 _SERVICE_LABELS = ("serving.kserve.io/inferenceservice", "serving.kubeflow.org/inferenceservice")
 _SELDON_SUFFIX = "-model-initializer"
-# Discovery is optional, so an API server that does not answer must not hold the download up for long.
-_PATIENCE_SECONDS = 3.0
-_NAME_IT = "name the server with --server (STORAGE_SERVER)."
+# Discovery is optional, so an API server that does not respond must not delay the download for long.
+_TIMEOUT_SECONDS = 3.0
+_NAME_SERVER_FIX = "name the server with --server (STORAGE_SERVER)."
 
 
-class _Named(BaseModel):
+class _Variable(BaseModel):
     name: str
     value: str = ""
     value_from: dict[str, Any] | None = Field(None, alias="valueFrom")
 
 
-class _Container(BaseModel):
+class _ContainerSpec(BaseModel):
     name: str
     image: str = ""
     command: list[str] = []
     args: list[str] = []
-    env: list[_Named] = []
+    env: list[_Variable] = []
     env_from: list[dict[str, Any]] = Field([], alias="envFrom")
     mounts: list[dict[str, Any]] = Field([], alias="volumeMounts")
 
 
-class _Spec(BaseModel):
-    containers: list[_Container]
-    init_containers: list[_Container] = Field([], alias="initContainers")
+class _PodSpec(BaseModel):
+    containers: list[_ContainerSpec]
+    init_containers: list[_ContainerSpec] = Field([], alias="initContainers")
 
 
-class _Metadata(BaseModel):
+class _PodMetadata(BaseModel):
     labels: dict[str, str] = {}
 
 
 class _Pod(BaseModel):
-    metadata: _Metadata
-    spec: _Spec
+    metadata: _PodMetadata
+    spec: _PodSpec
 
 
 def read_own_pod(settings: Settings, env: Environment, pairs: Sequence[tuple[str, str]]) -> ServerContainer:
-    """Raises an InitializerError if the pod cannot be read, or does not show which container is served."""
+    """Return the server's container. Raise InitializerError if the pod cannot be read or does not show it."""
     pod = _fetch(settings, env)
     labels, (own, server) = pod.metadata.labels, _server_of(pod.spec, pairs)
     withheld = {variable.name for variable in server.env if variable.value_from}
@@ -83,32 +83,32 @@ def read_own_pod(settings: Settings, env: Environment, pairs: Sequence[tuple[str
 
 def _fetch(settings: Settings, env: Environment) -> _Pod:
     if not (host := env.get("KUBERNETES_SERVICE_HOST")):
-        raise BadConfig("this is not a pod, as KUBERNETES_SERVICE_HOST is not set", _NAME_IT)
+        raise BadConfig("this is not a pod, as KUBERNETES_SERVICE_HOST is not set", _NAME_SERVER_FIX)
     account = Path(env.get("STORAGE_SERVER_ACCOUNT_DIR", _ACCOUNT_DIR))
-    token, namespace, name = _identity(account)
+    token, namespace, name = _read_token(account)
     authority = f"{f'[{host}]' if ':' in host else host}:{env.get('KUBERNETES_SERVICE_PORT', '443')}"
     url = f"https://{authority}/api/v1/namespaces/{quote(namespace)}/pods/{quote(name)}"
-    limits = dict.fromkeys(("retry_seconds", "connect_timeout", "read_timeout"), _PATIENCE_SECONDS)
-    impatient = replace(settings, **limits)  # type: ignore[arg-type]
+    limits = dict.fromkeys(("retry_seconds", "connect_timeout", "read_timeout"), _TIMEOUT_SECONDS)
+    short_timeouts = replace(settings, **limits)  # type: ignore[arg-type]
     # No variables are passed on: a proxy that is set for the store must not carry the pod's token.
-    transport = HttpClient(Environment({}), impatient, Tls(ca_file=str(account / "ca.crt")))
+    client = HttpClient(Environment({}), short_timeouts, Tls(ca_file=str(account / "ca.crt")))
 
     def get() -> bytes:
-        response = transport.request("GET", url, {"authorization": f"Bearer {token}"}, follow_redirects=False)
+        response = client.request("GET", url, {"authorization": f"Bearer {token}"}, follow_redirects=False)
         if response.status != 200:
             fix = "apply k8s/self-discovery in this namespace, which lets a pod read itself."
-            raise failure(response, f"the pod {namespace}/{name}", denied_fix=fix)
+            raise error_for_response(response, f"the pod {namespace}/{name}", denied_fix=fix)
         return response.read()
 
     try:
-        with contextlib.closing(transport):
-            return _Pod.model_validate_json(Retry(impatient)(get))
+        with contextlib.closing(client):
+            return _Pod.model_validate_json(Retry(short_timeouts)(get))
     except ValidationError:
-        raise BadConfig(f"{authority} did not answer with a pod", _NAME_IT) from None
+        raise BadConfig(f"{authority} did not respond with a pod", _NAME_SERVER_FIX) from None
 
 
-def _identity(account: Path) -> tuple[str, str, str]:
-    """The token, and the namespace and pod that its claims name. The host name may differ from the pod's."""
+def _read_token(account: Path) -> tuple[str, str, str]:
+    """Return the token, and the namespace and pod in its claims. The host name may differ from the pod's."""
     try:
         token = (account / "token").read_text().strip()
         register_secret(token)
@@ -121,26 +121,26 @@ def _identity(account: Path) -> tuple[str, str, str]:
         ) from None
 
 
-def _server_of(spec: _Spec, pairs: Sequence[tuple[str, str]]) -> tuple[_Container, _Container]:
-    """This container, and the one that shares a volume with it. Its name settles a choice among several."""
+def _server_of(spec: _PodSpec, pairs: Sequence[tuple[str, str]]) -> tuple[_ContainerSpec, _ContainerSpec]:
+    """Return our own container, and the one that shares a volume with it. Among several, its name decides."""
     sources = {source for source, _ in pairs}
     # Each node of a Seldon graph has an initializer, and only their URIs tell them apart.
     initializers = [own for own in spec.init_containers if sources <= {*own.command, *own.args}]
-    servers: list[tuple[_Container, _Container]] = []
+    servers: list[tuple[_ContainerSpec, _ContainerSpec]] = []
     for own in initializers or spec.init_containers:
         volumes = {mount.get("name") for mount in own.mounts if not mount.get("readOnly")}
         sharing = [c for c in spec.containers if any(mount.get("name") in volumes for mount in c.mounts)]
-        named = [c for c in sharing if c.name in (*_SERVER_NAMES, own.name.removesuffix(_SELDON_SUFFIX))]
+        named = [c for c in sharing if c.name in (*_CONTAINER_NAMES, own.name.removesuffix(_SELDON_SUFFIX))]
         servers += ((own, server) for server in named[:1] or sharing)
     if len({server.name for _, server in servers}) != 1:
-        raise NotFound("the pod does not show which of its containers loads this model", _NAME_IT)
+        raise NotFound("the pod does not show which of its containers loads this model", _NAME_SERVER_FIX)
     return servers[0]
 
 
-def _volume_use(spec: _Spec, own: _Container, server: _Container) -> str:
-    """A value for ServerContainer.volume, from the volumes that we write to and the server mounts."""
+def _volume_use(spec: _PodSpec, own: _ContainerSpec, server: _ContainerSpec) -> str:
+    """Return the value for ServerContainer.volume, from the volumes that we share with the server."""
 
-    def volumes(container: _Container) -> list[object]:
+    def volumes(container: _ContainerSpec) -> list[object]:
         return [mount.get("name") for mount in container.mounts]
 
     def place(mount: dict[str, Any]) -> list[object]:

@@ -1,4 +1,4 @@
-"""A model as it will lie in DEST: its source's files, with the changes made so far."""
+"""Plans the changes that arrange a model for its server. No file is touched here."""
 
 import posixpath
 from collections.abc import Callable, Collection, Iterable, Mapping
@@ -15,7 +15,10 @@ from initializer.layout.view import LayoutView, Tree
 
 @dataclass(frozen=True)
 class Arrangement:
-    """Applied in this order: drops and moves (all at once, by source path), then writes and directories."""
+    """The result of a layout check: the model's description, and the changes to make before publishing.
+
+    Drops and moves are applied first, all at once and by source path. Writes and directories follow.
+    """
 
     layout: Layout
     moves: Mapping[str, str] = field(default_factory=dict)
@@ -27,7 +30,7 @@ class Arrangement:
 
 
 class CannotArrange(Exception):
-    """There is more than one way to arrange the files, or none."""
+    """The files can be arranged in several ways, or in none. `finding` says why."""
 
     def __init__(self, code: str, message: str, fix: str) -> None:
         super().__init__(message)
@@ -35,17 +38,22 @@ class CannotArrange(Exception):
 
 
 class LayoutEditor(LayoutView):
+    """A view of the model as it will be in DEST: the source's files, with the changes planned so far.
+
+    Each change takes a reason, which goes to the log and the manifest.
+    """
+
     def __init__(self, tree: Tree, settings: Settings) -> None:
         super().__init__(tree)
         self.settings = settings
         self.declared_directories = {directory.strip("/") for directory in tree.directories}
-        self._other_pairs = tuple(f"{directory}/" for directory in tree.pairs if directory)
-        # The reason for each, by source path.
+        self._other_mappings = tuple(f"{directory}/" for directory in tree.pairs if directory)
+        # The reason for each move and drop, by source path.
         self._moves: dict[str, str] = {}
         self._drops: dict[str, str] = {}
 
-    def fresh(self) -> "LayoutEditor":
-        """A editor of the same tree with no changes, which does not repeat the reads of an unchanged one."""
+    def without_changes(self) -> "LayoutEditor":
+        """Return a new editor of the same tree. It reuses the cached reads that are still valid."""
         editor = LayoutEditor(self.tree, self.settings)
         if not self._writes:
             editor._formats, editor._heads = dict(self._formats), dict(self._heads)
@@ -62,41 +70,41 @@ class LayoutEditor(LayoutView):
             return False
         path = posixpath.normpath(join(directory_of(self.origin(beside)), name))
         pairs = (f"{directory}/" if directory else "" for directory in self.tree.pairs)
-        return any(not self._passes(path.removeprefix(pair)) for pair in pairs if path.startswith(pair))
+        return any(not self._is_selected(path.removeprefix(pair)) for pair in pairs if path.startswith(pair))
 
     @cached_property
-    def _passes(self) -> Callable[[str], bool]:
+    def _is_selected(self) -> Callable[[str], bool]:
         return path_filter(self.settings)
 
     def may_move(self, path: str) -> bool:
-        """False inside the directory of a further SRC DEST pair, whose place the user has chosen."""
-        return not f"{path}/".startswith(self._other_pairs)
+        """Whether a path is outside every further mapping's directory, which the user has chosen."""
+        return not f"{path}/".startswith(self._other_mappings)
 
-    def move(self, targets: Mapping[str, str], reason: str) -> None:
-        """All at once, so one file may take the place that another leaves."""
-        targets = {old: new for old, new in targets.items() if old != new and self.may_move(old)}
-        if not targets:
+    def move(self, moves: Mapping[str, str], reason: str) -> None:
+        """Move files from their old paths to new ones, all at once, so that one may take another's place."""
+        moves = {old: new for old, new in moves.items() if old != new and self.may_move(old)}
+        if not moves:
             return
-        files = {path: size for path, size in self.files.items() if path not in targets}
+        files = {path: size for path, size in self.files.items() if path not in moves}
         directories = {parent for path in files for parent in parents(path)}
-        for old, new in targets.items():
+        for old, new in moves.items():
             if (
                 new in files
                 or new in directories
                 or is_reserved(new)
                 or any(p in files for p in parents(new))
             ):
-                raise _in_the_way(f"{old} must move to {new}")
+                raise _path_taken(f"{old} must move to {new}")
             files[new] = self.files[old]
             directories.update(parents(new))
-        origins = {new: self._origins.pop(old, old) for old, new in targets.items()}
+        origins = {new: self._origins.pop(old, old) for old, new in moves.items()}
         self._origins |= origins
-        self._writes = {targets.get(path, path): write for path, write in self._writes.items()}
+        self._writes = {moves.get(path, path): write for path, write in self._writes.items()}
         self._moves |= dict.fromkeys(origins.values(), reason)
         self._replace_files(files)
 
     def move_directory(self, old: str, new: str, reason: str) -> None:
-        """Move what `old` holds into `new`. Either may be the root."""
+        """Move the contents of `old` into `new`. Either may be the top directory."""
         prefix = f"{old}/" if old else ""
         self.move({path: join(new, path.removeprefix(prefix)) for path in self.below(old)}, reason)
         self.declared_directories = {
@@ -111,7 +119,7 @@ class LayoutEditor(LayoutView):
 
     def write(self, contents: Mapping[str, bytes], reason: str) -> None:
         for path, content in contents.items():
-            self._refuse_clash(path, self.is_directory(path))
+            self._require_free(path, self.is_directory(path))
             self._heads.pop(self.origin(path), None)
             self._formats.pop(self.origin(path), None)
             self._writes[path] = (content, reason)
@@ -119,15 +127,15 @@ class LayoutEditor(LayoutView):
             self._replace_files({**self.files, **{path: len(content) for path, content in contents.items()}})
 
     def make_directories(self, paths: Iterable[str], reason: str) -> None:
-        """Comes after every move."""
+        """Create empty directories. Call this after the last move, since they do not move."""
         for path in paths:
-            self._refuse_clash(path, path in self.files)
+            self._require_free(path, path in self.files)
             self._new_directories[path] = reason
         self._replace_files(self.files)
 
-    def _refuse_clash(self, path: str, taken: bool) -> None:
+    def _require_free(self, path: str, taken: bool) -> None:
         if taken or any(parent in self.files for parent in parents(path)):
-            raise _in_the_way(f"{path} must be created")
+            raise _path_taken(f"{path} must be created")
 
     @property
     def is_changed(self) -> bool:
@@ -138,6 +146,7 @@ class LayoutEditor(LayoutView):
         return sum(len(content) for content, _ in self._writes.values())
 
     def changes(self) -> tuple[Change, ...]:
+        """Describe the planned changes for the manifest."""
         changes = [Change(action="drop", path=path, reason=reason) for path, reason in self._drops.items()]
         for old, new in self._net_moves().items():
             changes.append(Change(action="move", path=new, moved_from=old, reason=self._moves[old]))
@@ -159,7 +168,7 @@ class LayoutEditor(LayoutView):
         )
 
 
-def _in_the_way(need: str) -> CannotArrange:
+def _path_taken(need: str) -> CannotArrange:
     return CannotArrange(
         "path-taken",
         f"{need}, but another file or directory is in the way",

@@ -1,4 +1,4 @@
-"""What a path says before any byte is read."""
+"""Well-known file names and suffixes, and helpers for paths inside a model. "" is the top directory."""
 
 import re
 from collections.abc import Collection, Iterable
@@ -8,7 +8,9 @@ from initializer.core.text import abbreviate_list
 
 PICKLE_SUFFIXES = (".joblib", ".pkl", ".pickle")
 COMPRESSED_PICKLE_SUFFIXES = tuple(
-    suffix + packing for suffix in (".joblib", ".pkl") for packing in (".z", ".gz", ".bz2", ".xz", ".lz4")
+    suffix + compression
+    for suffix in (".joblib", ".pkl")
+    for compression in (".z", ".gz", ".bz2", ".xz", ".lz4")
 )
 WEIGHT_SUFFIXES = (
     *PICKLE_SUFFIXES,
@@ -18,7 +20,7 @@ WEIGHT_SUFFIXES = (
     *(".bst", ".ubj", ".cbm", ".skops", ".xgb", ".lgb", ".model", ".npy", ".npz"),
 )
 SAVED_MODEL = ("saved_model.pb", "saved_model.pbtxt")
-# What Triton opens in a version directory unless config.pbtxt says otherwise, and the backend that it implies.
+# The default name of a model in a Triton version directory, and the backend that each name implies.
 TRITON_FILES = {
     "model.savedmodel": "tensorflow",
     "model.graphdef": "tensorflow",
@@ -29,18 +31,18 @@ TRITON_FILES = {
     "model.pt2": "pytorch",
     "model.py": "python",
 }
-# Every name that a rule looks for, so that one pass over a large tree finds them all.
-NOTABLE_ENDINGS = (
+# The endings of every name that a rule looks for, so that one pass over a large tree finds them all.
+RELEVANT_ENDINGS = (
     *WEIGHT_SUFFIXES,
     *(".json", ".pbtxt", "MLmodel", "model.txt", "model.xml", "model.py", "config.properties"),
 )
 
 _CLUTTER = re.compile(r"(?:^|/)(?:__MACOSX/|\.ipynb_checkpoints/|\.DS_Store$|\._[^/]*$)")
-_LISTED = 8
+_MAX_LISTED_ITEMS = 8
 
 
 def is_clutter(path: str) -> bool:
-    """Left by macOS or Jupyter, often under a model's own name or suffix."""
+    """Whether macOS or Jupyter left this file. Such a file often has a model's own name or suffix."""
     return ("._" in path or "__" in path or "/." in path or path[0] == ".") and bool(_CLUTTER.search(path))
 
 
@@ -62,12 +64,12 @@ def depth_of(path: str) -> int:
 
 
 def is_number(name: str) -> bool:
-    # Servers hold a version in 64 bits.
+    """Whether a directory's name is a version number, which servers hold in 64 bits."""
     return name.isascii() and name.isdigit() and len(name) < 19
 
 
 def outermost(directories: Iterable[str]) -> list[str]:
-    """Those that lie in none of the others. "" is the root."""
+    """Return the directories that are not inside any of the others."""
     unique = set(directories)
     if "" in unique:
         return [""]
@@ -75,9 +77,9 @@ def outermost(directories: Iterable[str]) -> list[str]:
 
 
 def listed(items: Collection[object]) -> str:
-    """For a message, which must stay readable however many there are."""
-    return abbreviate_list(items, _LISTED)
+    """Join items for a message, and abbreviate a long list."""
+    return abbreviate_list(items, _MAX_LISTED_ITEMS)
 
 
-def place(directory: str) -> str:
+def describe_directory(directory: str) -> str:
     return f"{directory}/" if directory else "the top directory"

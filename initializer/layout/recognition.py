@@ -1,4 +1,4 @@
-"""Says what a tree of files is, and which servers are worth asking about it."""
+"""Recognises the format of the model in a tree, and finds where in the tree it is."""
 
 import posixpath
 from collections.abc import Iterator
@@ -18,24 +18,27 @@ from initializer.layout.names import (
     outermost,
 )
 
-TRANSFORMERS_WEIGHTS = (".safetensors", "pytorch_model.bin", ".index.json", "tf_model.h5", "model.msgpack")
+_TRANSFORMERS_WEIGHTS = (".safetensors", "pytorch_model.bin", ".index.json", "tf_model.h5", "model.msgpack")
 
 
 class Recognised(NamedTuple):
+    """A model's format and location."""
+
     format: str
-    # A file or a directory; "" is the root.
+    # A file or a directory. "" is the top.
     path: str
 
 
 def recognise(editor: LayoutEditor) -> Recognised:
-    """The outermost model wins, as models carry other models' files inside them."""
-    directories = min(_directory_formats(editor), key=lambda found: depth_of(found.path), default=None)
-    if directories and not directories.path:
-        return directories
+    """Find the outermost model. Models often carry files in other formats inside them."""
+    directory = min(_directory_formats(editor), key=lambda found: depth_of(found.path), default=None)
+    if directory and not directory.path:
+        return directory
     files = editor.model_files()
-    if directories and not (files and depth_of(directory_of(files[0])) < depth_of(directories.path)):
-        return directories
+    if directory and not (files and depth_of(directory_of(files[0])) < depth_of(directory.path)):
+        return directory
     if not files:
+        # A lone file in an unknown format is still the model. Only a small tree can be one file and clutter.
         visible = [path for path in editor.files if not is_clutter(path)] if len(editor.files) < 9 else []
         return Recognised(UNKNOWN, visible[0] if len(visible) == 1 else "")
     files = [path for path in files if depth_of(path) == depth_of(files[0])]
@@ -51,11 +54,12 @@ def is_adapters(editor: LayoutEditor, found: Recognised) -> bool:
 
 
 def _directory_formats(editor: LayoutEditor) -> Iterator[Recognised]:
-    """Of two at the same depth, the first is preferred."""
-    weighted = {directory_of(path) for path in editor.notable if path.endswith(TRANSFORMERS_WEIGHTS)}
+    """Yield the models that are whole directories. Of two at the same depth, the first is preferred."""
+    weighted = {directory_of(path) for path in editor.relevant if path.endswith(_TRANSFORMERS_WEIGHTS)}
     configured = set(map(directory_of, editor.named("config.json", "params.json")))
     adapters = set(map(directory_of, editor.named("adapter_config.json")))
-    # Such a model at the top may carry a Triton export of itself in a directory.
+    # A Hugging Face model comes before Triton, as it may carry a Triton export of itself. One inside a
+    # numbered directory is a version of a Triton model.
     plain = {
         directory for directory in (weighted & configured) | adapters if not is_number(name_of(directory))
     }
@@ -67,7 +71,7 @@ def _directory_formats(editor: LayoutEditor) -> Iterator[Recognised]:
         ("savedmodel", saved_model_bases(editor)),
         (
             "torchserve",
-            [_above(directory_of(p), "model-store") for p in editor.notable if p.endswith(".mar")],
+            [_parent_if_named(directory_of(p), "model-store") for p in editor.relevant if p.endswith(".mar")],
         ),
     ):
         if directories:
@@ -75,7 +79,7 @@ def _directory_formats(editor: LayoutEditor) -> Iterator[Recognised]:
 
 
 def triton_models(editor: LayoutEditor) -> list[str]:
-    """The directories that hold a config.pbtxt, or a version directory with a file that Triton looks for."""
+    """Return the directories that hold a config.pbtxt, or a version with a file that Triton looks for."""
     directories = [directory_of(path) for path in editor.named("config.pbtxt")]
     graphs = [directory_of(path) for path in editor.named(*SAVED_MODEL, "model.onnx")]
     for path in editor.named(*TRITON_FILES) + [path for path in graphs if name_of(path) in TRITON_FILES]:
@@ -85,12 +89,12 @@ def triton_models(editor: LayoutEditor) -> list[str]:
 
 
 def saved_model_bases(editor: LayoutEditor) -> list[str]:
-    """The directories that hold SavedModels as numbered versions, or that are one with no number."""
+    """Return the directories that hold SavedModels as numbered versions, or that are an unnumbered one."""
     directories = (directory_of(path) for path in editor.named(*SAVED_MODEL))
     return outermost(
         directory_of(directory) if is_number(name_of(directory)) else directory for directory in directories
     )
 
 
-def _above(directory: str, name: str) -> str:
+def _parent_if_named(directory: str, name: str) -> str:
     return directory_of(directory) if name_of(directory) == name else directory

@@ -1,28 +1,17 @@
-"""A layout as text, for `inspect` and `plan`."""
+"""Formats a layout as text, for `inspect` and `plan`."""
 
 from collections.abc import Iterator
 
-from initializer.core.layout import Change, Layout, Model, Serialiser
+from initializer.core.layout import Change, Layout, Model
 from initializer.core.log import redact
 
-_MAX_CHANGES = 50
+_MAX_SHOWN_CHANGES = 50
 
 
 def render(layout: Layout) -> str:
-    """Lines of a label and a value, with no final newline."""
+    """Return lines of a label and a value, with no final newline."""
     # Names come from the store, and may hold terminal escapes.
     return "\n".join(f"{label:<9} {redact(text)}" for label, text in _rows(layout))
-
-
-def written_by(serialiser: Serialiser) -> str:
-    facts = (
-        ("scikit-learn {}", serialiser.scikit_learn),
-        ("scikit-learn's own joblib" if serialiser.joblib == "bundled" else "joblib {}", serialiser.joblib),
-        ("NumPy {}.x", serialiser.numpy),
-        ("pickle protocol {}", serialiser.pickle_protocol),
-        ("{} compression", serialiser.compression),
-    )
-    return ", ".join(form.format(value) for form, value in facts if value is not None)
 
 
 def _rows(layout: Layout) -> Iterator[tuple[str, str]]:
@@ -35,10 +24,10 @@ def _rows(layout: Layout) -> Iterator[tuple[str, str]]:
         yield "model", _model(model)
     if layout.requirements:
         yield "requires", ", ".join(layout.requirements)
-    for change in layout.changes[:_MAX_CHANGES]:
+    for change in layout.changes[:_MAX_SHOWN_CHANGES]:
         yield change.action, _change(change)
-    if len(layout.changes) > _MAX_CHANGES:
-        yield "", f"and {len(layout.changes) - _MAX_CHANGES} more changes, which --json lists"
+    if len(layout.changes) > _MAX_SHOWN_CHANGES:
+        yield "", f"and {len(layout.changes) - _MAX_SHOWN_CHANGES} more changes, which --json lists"
     for finding in layout.findings:
         yield finding.severity, f"{finding.message} [{finding.code}]"
         if finding.fix:

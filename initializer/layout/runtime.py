@@ -1,4 +1,4 @@
-"""Compares what wrote a model with the libraries that --runtime says its server has.
+"""Finds which libraries wrote a model's pickles, and compares them with the server's, as given by --runtime.
 
 Each rule comes from dumping and loading with real releases, as tests/servers/test_releases.py does.
 """
@@ -12,59 +12,12 @@ from initializer.core.layout import Serialiser
 from initializer.layout.editor import LayoutEditor
 from initializer.layout.names import COMPRESSED_PICKLE_SUFFIXES, PICKLE_SUFFIXES
 from initializer.layout.recognition import Recognised
-from initializer.layout.render import written_by
 from initializer.layout.report import LoadReport
 
-# MERGED: Says what wrote a model, and compares that with the libraries of its server.
-
-# (files, bytes among them all). With --runtime the answer decides the run, so it may cost more.
-_GLANCE = (8, 2**20)
-_SEARCH = (64, 128 * 2**20)
-
-
-def check_serialisers(
-    editor: LayoutEditor, found: Recognised, requirements: Sequence[str], report: LoadReport
-) -> tuple[Serialiser, ...]:
-    """Return what wrote each pickle. Report where that, or the model's `requirements`, conflict with --runtime."""
-    loaded = {path for path, formats in report.opened.items() if "pickle" in (formats or ())}
-    serialisers = _serialisers(editor, found, loaded, report)
-    if not loaded and not editor.settings.server:
-        loaded = {found.path} if found.path in editor.files else {facts.path for facts in serialisers}
-    if editor.settings.runtime and report.brings_libraries:
-        message = "the model brings its own libraries, so the server's were not compared"
-        report.note("runtime-unchecked", message)
-    elif editor.settings.runtime:
-        _compare_with_runtime(editor.settings.runtime, serialisers, requirements, report, loaded)
-    return serialisers
-
-
-def _serialisers(
-    editor: LayoutEditor, found: Recognised, loaded: set[str], report: LoadReport
-) -> tuple[Serialiser, ...]:
-    paths = sorted(loaded & editor.files.keys()) + (
-        editor.model_files("pickle") if found.format == "pickle" else []
-    )
-    paths += (
-        path for path in editor.notable if path.endswith((*PICKLE_SUFFIXES, *COMPRESSED_PICKLE_SUFFIXES))
-    )
-    most_files, budget = _SEARCH if editor.settings.runtime else _GLANCE
-    paths = list(dict.fromkeys(paths))
-    if editor.settings.runtime and len(paths) > most_files:
-        report.note("partly-checked", f"{most_files} of {len(paths)} pickles were compared with the runtime")
-    paths = [path for path in paths[:most_files] if editor.head(path) and editor.format_of(path) == "pickle"]
-    if not paths:
-        return ()
-    from initializer.formats import pickles
-
-    found_facts = tuple(
-        pickles.describe(p, editor.files[p], editor.open, budget // len(paths)) for p in paths
-    )
-    for serialiser in found_facts:
-        if facts := written_by(serialiser):
-            report.note("written-by", f"{serialiser.path} was written with {facts}", path=serialiser.path)
-    return found_facts
-
-
+# The number of pickles to read, and their bytes in all. With --runtime the result decides the run, so more
+# may be read.
+_MAX_READ_TO_DESCRIBE = (8, 2**20)
+_MAX_READ_TO_COMPARE = (64, 128 * 2**20)
 # scikit-learn 0.22 put an underscore before these modules' names, and 0.24 removed the old ones.
 RENAMED_MODULES = {
     "sklearn.cluster.k_means_": "sklearn.cluster._kmeans",
@@ -82,17 +35,17 @@ RENAMED_MODULES = {
     "sklearn.svm.classes": "sklearn.svm._classes",
     "sklearn.tree.tree": "sklearn.tree._classes",
 }
-_CHECKED = ("scikit-learn", "joblib", "numpy", "python")
+_COMPARED_LIBRARIES = ("scikit-learn", "joblib", "numpy", "python")
 
 
-class Version(NamedTuple):
-    """A pin such as 1.26 stands for all of 1.26.x, and a comparison holds only if it does for each."""
+class _Release(NamedTuple):
+    """A library's version. A short one such as 1.26 stands for all of 1.26.x, and compares as all would."""
 
     text: str
     numbers: tuple[int, ...]
 
     @classmethod
-    def parse(cls, text: str) -> "Version | None":
+    def parse(cls, text: str) -> "_Release | None":
         match = re.match(r"\d{1,9}(?:\.\d{1,9})*", text, re.ASCII)
         return cls(text, tuple(map(int, match[0].split(".")))) if match else None
 
@@ -102,7 +55,7 @@ class Version(NamedTuple):
     def since(self, *bound: int) -> bool:
         return (*self.numbers, 0, 0)[: len(bound)] >= bound
 
-    def other_series_than(self, other: "Version") -> bool:
+    def other_series_than(self, other: "_Release") -> bool:
         return any(a != b for a, b in zip(self.numbers[:2], other.numbers[:2], strict=False))
 
 
@@ -114,11 +67,55 @@ class _Conflict(NamedTuple):
     needed: str
 
 
-def parse_pins(text: str) -> dict[str, Version]:
-    pins: dict[str, Version] = {}
+def check_serialisers(
+    editor: LayoutEditor, found: Recognised, requirements: Sequence[str], report: LoadReport
+) -> tuple[Serialiser, ...]:
+    """Return what wrote each pickle, and report where that or `requirements` conflict with --runtime."""
+    loaded = {path for path, formats in report.opened.items() if "pickle" in (formats or ())}
+    serialisers = _read_serialisers(editor, found, loaded, report)
+    if not loaded and not editor.settings.server:
+        loaded = {found.path} if found.path in editor.files else {facts.path for facts in serialisers}
+    if editor.settings.runtime and report.brings_libraries:
+        message = "the model brings its own libraries, so the server's were not compared"
+        report.note("runtime-unchecked", message)
+    elif editor.settings.runtime:
+        _compare_with_runtime(editor.settings.runtime, serialisers, requirements, report, loaded)
+    return serialisers
+
+
+def _read_serialisers(
+    editor: LayoutEditor, found: Recognised, loaded: set[str], report: LoadReport
+) -> tuple[Serialiser, ...]:
+    paths = sorted(loaded & editor.files.keys()) + (
+        editor.model_files("pickle") if found.format == "pickle" else []
+    )
+    paths += (
+        path for path in editor.relevant if path.endswith((*PICKLE_SUFFIXES, *COMPRESSED_PICKLE_SUFFIXES))
+    )
+    max_files, max_bytes = _MAX_READ_TO_COMPARE if editor.settings.runtime else _MAX_READ_TO_DESCRIBE
+    paths = list(dict.fromkeys(paths))
+    if editor.settings.runtime and len(paths) > max_files:
+        report.note("partly-checked", f"{max_files} of {len(paths)} pickles were compared with the runtime")
+    paths = [path for path in paths[:max_files] if editor.head(path) and editor.format_of(path) == "pickle"]
+    if not paths:
+        return ()
+    from initializer.formats import pickles
+
+    serialisers = tuple(
+        pickles.describe(p, editor.files[p], editor.open, max_bytes // len(paths)) for p in paths
+    )
+    for serialiser in serialisers:
+        if facts := _written_by(serialiser):
+            report.note("written-by", f"{serialiser.path} was written with {facts}", path=serialiser.path)
+    return serialisers
+
+
+def parse_pins(text: str) -> dict[str, _Release]:
+    """Parse --runtime into a version for each library, or raise BadConfig."""
+    pins: dict[str, _Release] = {}
     for item in re.split(r"[,\s]+", re.sub(r"\s*==\s*", "==", text.strip(", \n"))):
         match = re.fullmatch(r"([A-Za-z0-9][\w.-]*)==(\d[\w.+*-]*)", item, re.ASCII)
-        version = Version.parse(match[2]) if match else None
+        version = _Release.parse(match[2]) if match else None
         name = re.sub(r"[-_.]+", "-", match[1]).lower() if match else ""
         if not version or pins.setdefault("scikit-learn" if name == "sklearn" else name, version) != version:
             raise BadConfig(
@@ -135,21 +132,23 @@ def _compare_with_runtime(
     report: LoadReport,
     loaded: Collection[str],
 ) -> None:
-    """A conflict is an error in the files that are `loaded`, and a warning in any other."""
+    """Report each conflict: as an error in a file that is `loaded`, and as a warning in any other."""
     pins = parse_pins(runtime)
     for serialiser in serialisers:
         _check_file(serialiser, pins, report, is_loaded=serialiser.path in loaded)
     declared = {name: version for name, _, version in (line.partition("==") for line in requirements)}
     for name, pin in pins.items():
-        if (version := Version.parse(declared.get(name, ""))) and version.other_series_than(pin):
+        if (version := _Release.parse(declared.get(name, ""))) and version.other_series_than(pin):
             message = f"the MLflow model declares {name} {version.text}, and the runtime has {pin.text}"
             report.warn("runtime-differs", message, "use the declared version, or log the model again.")
-    if unused := [name for name in pins if name not in declared and not (serialisers and name in _CHECKED)]:
+    if unused := [
+        name for name in pins if name not in declared and not (serialisers and name in _COMPARED_LIBRARIES)
+    ]:
         report.note("runtime-unchecked", f"nothing in the model shows which {', '.join(unused)} it needs")
 
 
 def _check_file(
-    serialiser: Serialiser, pins: Mapping[str, Version], report: LoadReport, *, is_loaded: bool
+    serialiser: Serialiser, pins: Mapping[str, _Release], report: LoadReport, *, is_loaded: bool
 ) -> None:
     path, add_finding = serialiser.path, report.error if is_loaded else report.warn
     conflicts = [*_format_conflicts(serialiser, pins), *_scikit_learn_conflicts(serialiser, pins)]
@@ -162,17 +161,17 @@ def _check_file(
         fix = "it is damaged or compressed at the highest level; load it once with the runtime's libraries."
         report.warn("runtime-unchecked", message, fix, path)
     settled = {conflict.library for conflict in conflicts}
-    for library, fact, needed in _doubts(serialiser, pins):
+    for library, fact, needed in _possible_conflicts(serialiser, pins):
         if library not in settled:
             message = f"{path} {fact}, and the runtime has {library} {pins[library].text}; it may not load"
             report.warn("runtime-differs", message, f"serve it with {library} {needed}.", path)
 
 
-def _format_conflicts(serialiser: Serialiser, pins: Mapping[str, Version]) -> Iterator[_Conflict]:
+def _format_conflicts(serialiser: Serialiser, pins: Mapping[str, _Release]) -> Iterator[_Conflict]:
     joblib, numpy, python = pins.get("joblib"), pins.get("numpy"), pins.get("python")
     if joblib and serialiser.joblib == ">=1.2" and joblib.before(1, 2):
         yield _Conflict("joblib", "was written by joblib 1.2 or later", "1.2 or later")
-    # NumPy 1.26.1 gained stand-ins for NumPy 2's modules, but never the one that protocol 5 uses.
+    # NumPy 1.26.1 gained aliases for NumPy 2's modules, but never for the one that protocol 5 uses.
     bound = (2,) if "numpy._core.numeric" in serialiser.modules else (1, 26, 1)
     if numpy and serialiser.numpy == "2" and numpy.before(*bound):
         yield _Conflict("numpy", "was written by NumPy 2", "2")
@@ -180,10 +179,10 @@ def _format_conflicts(serialiser: Serialiser, pins: Mapping[str, Version]) -> It
         yield _Conflict("python", "uses pickle protocol 5, from Python 3.8 or later", "3.8 or later")
 
 
-def _scikit_learn_conflicts(serialiser: Serialiser, pins: Mapping[str, Version]) -> Iterator[_Conflict]:
+def _scikit_learn_conflicts(serialiser: Serialiser, pins: Mapping[str, _Release]) -> Iterator[_Conflict]:
     if not (pin := pins.get("scikit-learn")):
         return
-    written, modules = Version.parse(serialiser.scikit_learn or ""), set(serialiser.modules)
+    written, modules = _Release.parse(serialiser.scikit_learn or ""), set(serialiser.modules)
     reasons = []
     if pin.before(0, 22):
         reasons += sorted(modules & {*RENAMED_MODULES.values()})
@@ -202,8 +201,9 @@ def _scikit_learn_conflicts(serialiser: Serialiser, pins: Mapping[str, Version])
         yield _Conflict("scikit-learn", f"was written by scikit-learn {release} with {reasons[0]}", release)
 
 
-def _doubts(serialiser: Serialiser, pins: Mapping[str, Version]) -> Iterator[_Conflict]:
-    written = Version.parse(serialiser.scikit_learn or "")
+def _possible_conflicts(serialiser: Serialiser, pins: Mapping[str, _Release]) -> Iterator[_Conflict]:
+    """Yield the differences with which some files load and some do not."""
+    written = _Release.parse(serialiser.scikit_learn or "")
     if (pin := pins.get("scikit-learn")) and any(m.startswith("sklearn.") for m in serialiser.modules):
         if not written:
             yield _Conflict("scikit-learn", "shows no scikit-learn version", "at the version that trained it")
@@ -213,3 +213,14 @@ def _doubts(serialiser: Serialiser, pins: Mapping[str, Version]) -> Iterator[_Co
             yield _Conflict("scikit-learn", "was written by sklearn.externals.joblib", "and that same module")
     if (pin := pins.get("numpy")) and serialiser.numpy == "2" and pin.before(2):
         yield _Conflict("numpy", "was written by NumPy 2", "2")
+
+
+def _written_by(serialiser: Serialiser) -> str:
+    facts = (
+        ("scikit-learn {}", serialiser.scikit_learn),
+        ("scikit-learn's own joblib" if serialiser.joblib == "bundled" else "joblib {}", serialiser.joblib),
+        ("NumPy {}.x", serialiser.numpy),
+        ("pickle protocol {}", serialiser.pickle_protocol),
+        ("{} compression", serialiser.compression),
+    )
+    return ", ".join(form.format(value) for form, value in facts if value is not None)

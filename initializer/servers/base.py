@@ -33,7 +33,7 @@ class ReloadRequests:
         """Return the directory of each model in DEST, by the model's name. "" is DEST itself."""
         directories: dict[str, str] = {}
         for model in manifest.layout.models:
-            # MLServer's versions of one model lie in several directories, and one request loads them all.
+            # MLServer's versions of one model are in several directories, and one request loads them all.
             directories[model.name] = "" if model.path == "." or model.name in directories else model.path
         return directories or {default_name: ""}
 
@@ -74,7 +74,7 @@ class Server:
         """Change a model that does not load so that it does. Raise CannotArrange if that is ambiguous."""
 
     def check_options(self, settings: Settings) -> None:
-        """Raise BadConfig for an unusable value of one of this server's options, whichever server is named."""
+        """Raise BadConfig if one of this server's options is set wrongly, whichever server is named."""
 
     def apply_options(self, editor: LayoutEditor) -> None:
         """Add what the options ask for, or what a store cannot hold. This runs even if the model loads."""

@@ -171,7 +171,7 @@ def _for_any_server(editor: LayoutEditor) -> _Examination:
             try:
                 spec.load().apply_options_in_place(editor)
             except CannotArrange as error:
-                editor = editor.fresh()
+                editor = editor.without_changes()
                 errors.append(error.finding)
     examination = _check_without_server(editor, recognise(editor))
     examination.report.findings += errors
@@ -232,7 +232,7 @@ def _report_failures(
 ) -> None:
     """Say why the first of the failing servers would not load an undamaged model.
 
-    That is one note if another server loads it, or if it is only misplaced. Otherwise each error is a warning.
+    That is one note if another server loads it, or if it is only misplaced. Otherwise it is warnings.
     """
     name, errors = next(iter(failures.items()))
     if some_server_loads or all(error.code in _PLACEMENT for error in errors):
@@ -275,7 +275,7 @@ def _loads_another_model(
 ) -> bool:
     """Whether the server that gave `other` loads a model of its own, so that the damaged files may be unused.
 
-    A file such as label_encoder.pkl beside half of a neural network is part of that model, and does not count.
+    A file such as label_encoder.pkl beside half of a neural network is part of it, and does not count.
     """
     is_network = found.format in _NEURAL_NETWORK_FORMATS
     is_accessory = is_network and other.file and not name_of(other.file).startswith("model.")
@@ -285,7 +285,7 @@ def _loads_another_model(
 
 
 def _damage_among(editor: LayoutEditor, errors: list[Finding]) -> list[Finding]:
-    """Return the errors that mean damage. A file that the patterns leave out is none, unless it is a shard."""
+    """Return the errors that mean damage. The user's patterns excuse a missing file, but not a shard."""
     return [
         e for e in errors if e.code in DAMAGE and not (e.code == "missing-file" and is_left_out(editor, e))
     ]

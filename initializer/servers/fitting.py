@@ -1,4 +1,4 @@
-"""Arranges a model for one server with the fewest changes, and finds the files that the server never opens."""
+"""Arranges a model for one server with the fewest changes, and finds the files that it never opens."""
 
 from dataclasses import replace
 from typing import BinaryIO
@@ -23,7 +23,7 @@ def fit(editor: LayoutEditor, server: Server) -> tuple[LayoutEditor, LoadReport]
     arranged in several ways.
     """
     report = check_server(editor, server.check)
-    arranged = editor.fresh()
+    arranged = editor.without_changes()
     try:
         # Moving cannot repair a damaged file, and could put another model in its place.
         if any(error.code not in BAD_BYTES for error in report.errors):

@@ -1,6 +1,7 @@
 """KServe's sklearnserver, xgbserver and lgbserver.
 
-Each opens the one file with a known suffix. If the top directory has none, it takes each directory for a model.
+Each opens the one file with a suffix that it knows. If the top directory has no such file, it takes each
+directory for a model.
 """
 
 import re
@@ -10,11 +11,11 @@ from initializer.core.layout import Layout, Model
 from initializer.core.paths import LOST_AND_FOUND, join
 from initializer.layout.arrange import lift_model_file, likelier_model, rename
 from initializer.layout.editor import LayoutEditor
-from initializer.layout.names import directory_of, is_number, listed, name_of, place, suffix_of
+from initializer.layout.names import describe_directory, directory_of, is_number, listed, name_of, suffix_of
 from initializer.layout.report import LoadReport, report_missing
 from initializer.servers.base import Server
 
-_ASIDE = "other-files"
+_OTHER_FILES = "other-files"
 
 
 class _KServeServer(Server):
@@ -23,9 +24,7 @@ class _KServeServer(Server):
 
     def check(self, editor: LayoutEditor, report: LoadReport) -> None:
         directories = editor.directories_in("")
-        if self._candidates(editor, "") or not any(
-            self._candidates(editor, directory) for directory in directories
-        ):
+        if self._candidates(editor, "") or not any(self._candidates(editor, name) for name in directories):
             report.file = self._open(editor, report, "")
             return
         if (
@@ -43,16 +42,16 @@ class _KServeServer(Server):
         _check_repository(editor, report, directories)
 
     def arrange(self, editor: LayoutEditor) -> None:
-        directories = {directory_of(path) for path in editor.notable if path.endswith(self.suffixes)}
+        directories = {directory_of(path) for path in editor.relevant if path.endswith(self.suffixes)}
         if len(directories) > 1 and directories <= set(editor.directories_in("")):
-            self._set_strays_aside(editor, sorted(directories))
+            self._move_other_json_aside(editor, sorted(directories))
             return
         # Older releases open only the stem "model", and newer ones take any.
         names = [f"model{suffix}" for suffix in self.suffixes]
         if path := lift_model_file(editor, self.format, names=names):
             name = f"model{suffix_of(path)}"
             rename(editor, path, name if name in names else names[0])
-            self._set_strays_aside(editor, [""])
+            self._move_other_json_aside(editor, [""])
 
     def competing_files(self, others: Iterable[str], ours: Collection[str], layout: Layout) -> Iterable[str]:
         if layout.kind != "file":
@@ -63,12 +62,13 @@ class _KServeServer(Server):
 
     @staticmethod
     def _is_asked_for(editor: LayoutEditor, directory: str) -> bool:
-        """Whether a lone directory, which the server offers under the directory's name, is what callers ask for."""
+        """Whether clients ask for the model by this directory's name, under which the server offers it."""
         asked = editor.settings.model_name
         return directory == asked if asked else not editor.settings.server
 
     def _candidates(self, editor: LayoutEditor, directory: str) -> list[str]:
-        names = [name for name in editor.seen_in(directory) if name.endswith(self.suffixes)]
+        """Return the files in a directory that the server takes for a model."""
+        names = [name for name in editor.visible_in(directory) if name.endswith(self.suffixes)]
         if _opens_only_model(editor):
             names = [name for name in names if name == f"model{suffix_of(name)}"]
         return [join(directory, name) for name in names]
@@ -82,11 +82,11 @@ class _KServeServer(Server):
             )
             report_missing(editor, report, directory, wanted, near)
         elif len(paths) > 1:
-            message = (
-                f"the server takes every {endings} file for a model and allows one, but {place(directory)}"
-            )
+            message = f"the server takes every {endings} file for a model and allows one"
             fix = "remove all but the model, or leave them out with STORAGE_IGNORE_PATTERNS."
-            report.error("ambiguous", f"{message} has {listed(paths)}", fix)
+            report.error(
+                "ambiguous", f"{message}, but {describe_directory(directory)} has {listed(paths)}", fix
+            )
         elif (path := paths[0]) in editor.files:
             report.opens(path, self.format)
             if not directory and (other := likelier_model(editor, path)):
@@ -95,15 +95,15 @@ class _KServeServer(Server):
             return path
         return None
 
-    def _set_strays_aside(self, editor: LayoutEditor, directories: list[str]) -> None:
+    def _move_other_json_aside(self, editor: LayoutEditor, directories: list[str]) -> None:
         """Move JSON that is no model, such as metrics.json, to where the server does not count it."""
-        targets: dict[str, str] = {}
+        moves: dict[str, str] = {}
         for directory in directories:
             paths = [path for path in self._candidates(editor, directory) if path in editor.files]
-            strays = [path for path in paths if _is_plain_json(editor, path)]
-            if len(paths) - len(strays) == 1:
-                targets |= {path: join(directory, f"{_ASIDE}/{name_of(path)}") for path in strays}
-        editor.move(targets, "the server would take it for a second model")
+            others = [path for path in paths if _is_plain_json(editor, path)]
+            if len(paths) - len(others) == 1:
+                moves |= {path: join(directory, f"{_OTHER_FILES}/{name_of(path)}") for path in others}
+        editor.move(moves, "the server would take it for a second model")
 
 
 class SklearnServer(_KServeServer):
@@ -122,7 +122,7 @@ class LightGBMServer(_KServeServer):
 
 
 def _opens_only_model(editor: LayoutEditor) -> bool:
-    """KFServing and KServe 0.8 open only the stem "model". Their Python tells them from later releases."""
+    """Whether this is KFServing or KServe 0.8, which open only model.*. Python 3.7 identifies them."""
     return bool(re.search(r"python\s*==\s*3\.7\b", editor.settings.runtime or ""))
 
 
@@ -131,6 +131,7 @@ def _is_plain_json(editor: LayoutEditor, path: str) -> bool:
 
 
 def _check_repository(editor: LayoutEditor, report: LoadReport, directories: list[str]) -> None:
+    """Check a tree in which the server takes each directory for a model."""
     if all(map(is_number, directories)):
         report.warn(
             "versions-as-models",

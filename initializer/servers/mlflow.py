@@ -1,4 +1,4 @@
-"""Whatever calls mlflow.pyfunc.load_model on DEST, as `mlflow models serve` and Seldon's server do."""
+"""Any server that calls mlflow.pyfunc.load_model on DEST, as `mlflow models serve` and Seldon's server do."""
 
 import contextlib
 import functools
@@ -15,15 +15,15 @@ from initializer.formats import UNKNOWN
 from initializer.layout.arrange import UTF16_MARKS, lift
 from initializer.layout.editor import LayoutEditor
 from initializer.layout.names import WEIGHT_SUFFIXES, directory_of, name_of
-from initializer.layout.report import LoadReport, open_first, report_dangling, report_missing
+from initializer.layout.report import LoadReport, open_first, report_broken_reference, report_missing
 from initializer.servers.base import Server
 
-# A name and its versions, and nothing else: an option or a URL in a requirements file may hold a token.
+# This keeps only a name and its versions, since an option or a URL in a requirements file may hold a token.
 _REQUIREMENT = re.compile(
     r"\s*([A-Za-z0-9][\w.-]*)(?:\[[\w,. -]*\])?\s*([=<>!~][=<>!~\w.*+, -]*?)?\s*(?:$|[;#@\\]|--)"
 )
 _MAX_REQUIREMENTS = 500
-_MAX_BRACKETS = 32
+_MAX_OPEN_BRACKETS = 32
 _MAX_TOKENS = 10_000
 # The formats that a flavor accepts in the one file that it names.
 _FILE_FORMATS = {
@@ -49,6 +49,7 @@ class MLflow(Server):
 
 
 def check_directory(editor: LayoutEditor, report: LoadReport, directory: str) -> None:
+    """Check the MLflow model in a directory. MLServer's MLflow runtime uses this too."""
     path = join(directory, "MLmodel")
     if path not in editor.files:
         report_missing(editor, report, directory, "MLmodel", () if directory else editor.named("MLmodel"))
@@ -72,7 +73,7 @@ def check_directory(editor: LayoutEditor, report: LoadReport, directory: str) ->
         message = f"{path} has no python_function flavor with a loader_module, so it cannot be served"
         report.error("no-pyfunc", message, fix, path)
         return
-    Walk(editor, report, directory, flavors).follow()
+    _FlavorChecker(editor, report, directory, flavors).follow()
 
 
 def repair_windows_paths(editor: LayoutEditor, directories: Iterable[str]) -> None:
@@ -80,22 +81,24 @@ def repair_windows_paths(editor: LayoutEditor, directories: Iterable[str]) -> No
     edits = {}
     for directory in directories:
         try:
-            walk = Walk(editor, LoadReport(), directory, _read_flavors(editor, directory) or {})
+            checker = _FlavorChecker(editor, LoadReport(), directory, _read_flavors(editor, directory) or {})
         except ValueError:
             continue
-        walk.follow()
-        content = before = editor.config(walk.description) or b""
-        for name in sorted(walk.windows_paths, key=len, reverse=True):
+        checker.follow()
+        content = before = editor.read_config(checker.mlmodel) or b""
+        for name in sorted(checker.windows_paths, key=len, reverse=True):
             # Between double quotes, YAML doubles each backslash.
             for written in (name.replace("\\", "\\\\"), name):
                 content = content.replace(written.encode(), name.replace("\\", "/").encode())
         if content != before:
-            edits[walk.description] = content
+            edits[checker.mlmodel] = content
     editor.write(edits, "its paths were written with backslashes")
 
 
 @dataclass
-class Walk:
+class _FlavorChecker:
+    """Follows the paths in an MLmodel file, as MLflow's loader for each flavor does."""
+
     editor: LayoutEditor
     report: LoadReport
     directory: str
@@ -104,7 +107,7 @@ class Walk:
     windows_paths: set[str] = field(default_factory=set)
 
     @property
-    def description(self) -> str:
+    def mlmodel(self) -> str:
         return join(self.directory, "MLmodel")
 
     def follow(self) -> None:
@@ -136,24 +139,24 @@ class Walk:
         return "" if path == "." else path
 
     def _find(self, name: object, *, by_name: bool = False) -> str | None:
-        """The path that `name` means, or None after reporting why it means none."""
+        """Return the path that a name in MLmodel refers to, or report its absence and return None."""
         if not isinstance(name, str) or not name:
             return None
-        path, mended = (
+        path, repaired = (
             self._resolve(name_of(text) if by_name else text) for text in (name, name.replace("\\", "/"))
         )
         if self.editor.exists(path):
             return path
-        if self.editor.exists(mended):
+        if self.editor.exists(repaired):
             self.windows_paths.add(name)
-            message = f"{self.description} names {name} with backslashes, as MLflow writes it on Windows"
-            self.report.error("windows-path", message, f"write it as {mended}.", self.description)
+            message = f"{self.mlmodel} names {name} with backslashes, as MLflow writes it on Windows"
+            self.report.error("windows-path", message, f"write it as {repaired}.", self.mlmodel)
         elif not name.startswith("/") or by_name:
-            report_dangling(self.report, self.description, path)
+            report_broken_reference(self.report, self.mlmodel, path)
         return None
 
     def _open_code(self, path: str) -> None:
-        if (source := self.editor.config(path)) is None:
+        if (source := self.editor.read_config(path)) is None:
             return
         self.report.opens(path, "python")
         if b"set_model" not in source and not self.flavors.get("python_function", {}).get("code"):
@@ -161,7 +164,7 @@ class Walk:
             self.report.error("no-class", message, "upload the file again, or add that call.", path)
 
     def _open_artifact(self, path: str) -> None:
-        """The model's own code reads it, so it is held only to the format that it turns out to have."""
+        """Open a file that the model's own code reads, and accept whichever format it turns out to have."""
         if path in self.editor.files and path.endswith(WEIGHT_SUFFIXES):
             format = self.editor.format_of(path)
             self.report.opens(path, *(() if format == UNKNOWN else (format,)))
@@ -190,10 +193,10 @@ class Walk:
             self._open_pickler_name(join(directory, "pickle_module_info.txt"))
 
     def _open_pickler_name(self, path: str) -> None:
-        """MLflow imports the module that this file names, whose name MLmodel holds too."""
+        """Check the file that names the pickle module for MLflow to import. MLmodel holds that name too."""
         if path not in self.editor.files:
-            report_dangling(self.report, self.description, path)
-        elif (name := self.editor.config(path)) is not None:
+            report_broken_reference(self.report, self.mlmodel, path)
+        elif (name := self.editor.read_config(path)) is not None:
             self.report.opens(path)
             declared = _text(self.flavors["python_function"].get("pickle_module_name")).encode()
             if not re.fullmatch(rb"\w[\w.]*", name) or (name != declared and declared.startswith(name)):
@@ -211,10 +214,10 @@ class Walk:
         if (graph := join(directory, "saved_model.pb")) in self.editor.files:
             self.report.opens(graph, "savedmodel")
         elif f"{graph}txt" not in self.editor.files:
-            report_dangling(self.report, self.description, f"a model in {directory_of(graph)}")
+            report_broken_reference(self.report, self.mlmodel, f"a model in {directory_of(graph)}")
 
     def _open_pipeline(self, own: dict[str, Any]) -> None:
-        """A pipeline that was logged by its Hub revision alone names no files."""
+        """Check a transformers pipeline. One that was logged by its Hub revision alone names no files."""
         from initializer.servers.huggingface import transformers, weights
         from initializer.servers.huggingface.config import check_preprocessors
 
@@ -228,7 +231,7 @@ class Walk:
                     check_preprocessors(self.editor, self.report, part, {})
 
     def _check_optional(self, function: dict[str, Any]) -> None:
-        """Files that only some ways of serving need: the environment to rebuild, and code to import."""
+        """Warn of missing files that only some ways of serving need: the environment, and code to import."""
         environment = function.get("env")
         names = [
             function.get("code"),
@@ -236,31 +239,27 @@ class Walk:
         ]
         for name in names:
             if isinstance(name, str) and not self.editor.exists(self._resolve(name.replace("\\", "/"))):
-                message = f"{self.description} names {name}, which is not there"
-                self.report.warn(
-                    "missing-file", message, "upload the model's whole directory.", self.description
-                )
+                message = f"{self.mlmodel} names {name}, which is not there"
+                self.report.warn("missing-file", message, "upload the model's whole directory.", self.mlmodel)
 
 
 def _text(value: object) -> str:
-    """A value that should be a string. Printing any other would expand its YAML aliases without bound."""
+    """Return a string as it is, and "" for any other value, whose YAML aliases could expand without bound."""
     return value if isinstance(value, str) else ""
 
 
 def _read_flavors(editor: LayoutEditor, directory: str) -> dict[str, dict[str, Any]] | None:
-    """None if MLmodel cannot be read. Raises ValueError if MLflow could not parse it."""
-    if (document := _mapping(editor, join(directory, "MLmodel"))) is None:
+    """Return MLmodel's flavors, or None if it is unreadable. Raise ValueError if it is invalid."""
+    if (document := _read_yaml(editor, join(directory, "MLmodel"))) is None:
         return None
     found = document.get("flavors")
     return {k: v for k, v in found.items() if isinstance(v, dict)} if isinstance(found, dict) else {}
 
 
 def read_requirements(editor: LayoutEditor, directory: str) -> tuple[str, ...]:
-    lines = (
-        (editor.config(join(directory, "requirements.txt")) or b"")
-        .decode("utf-8-sig", "replace")
-        .splitlines()
-    )
+    """Return the libraries that a model declares, each as a name and its versions."""
+    content = editor.read_config(join(directory, "requirements.txt")) or b""
+    lines = content.decode("utf-8-sig", "replace").splitlines()
     with contextlib.suppress(ValueError):
         lines = lines or _conda_requirements(editor, directory)
     with contextlib.suppress(ValueError):
@@ -281,7 +280,7 @@ def read_requirements(editor: LayoutEditor, directory: str) -> tuple[str, ...]:
 
 
 def _conda_requirements(editor: LayoutEditor, directory: str) -> list[str]:
-    dependencies = (_mapping(editor, join(directory, "conda.yaml")) or {}).get("dependencies")
+    dependencies = (_read_yaml(editor, join(directory, "conda.yaml")) or {}).get("dependencies")
     lines = []
     for item in dependencies[:_MAX_REQUIREMENTS] if isinstance(dependencies, list) else ():
         group = item.get("pip") if isinstance(item, dict) else [item]
@@ -291,46 +290,51 @@ def _conda_requirements(editor: LayoutEditor, directory: str) -> list[str]:
 
 
 def _is_too_long(editor: LayoutEditor, path: str) -> bool:
-    content = editor.config(path)
-    return content is not None and _parse(content) is None
+    content = editor.read_config(path)
+    return content is not None and _parse_yaml(content) is None
 
 
-def _mapping(editor: LayoutEditor, path: str) -> dict[str, Any] | None:
-    document = None if (content := editor.config(path)) is None else _parse(content)
+def _read_yaml(editor: LayoutEditor, path: str) -> dict[str, Any] | None:
+    document = None if (content := editor.read_config(path)) is None else _parse_yaml(content)
     if isinstance(document, str):
         raise ValueError(document)
     return document
 
 
 @functools.lru_cache(maxsize=4)
-def _parse(content: bytes) -> dict[str, Any] | str | None:
-    """The mapping, or why it is none, or None if it is too long. Several rules ask about the same file."""
+def _parse_yaml(content: bytes) -> dict[str, Any] | str | None:
+    """Return the mapping, or the reason why it is invalid, or None if it is too long to parse.
+
+    The reason is returned and not raised so that it is cached too: several rules read the same file.
+    """
     try:
-        document = yaml.load(content, _Loader)
-    except _TooLong:
+        document = yaml.load(content, _BoundedLoader)
+    except _TooManyTokens:
         return None
     except Exception:  # Besides YAMLError, its constructors let through whatever a bad scalar raises.
         return "it is not valid YAML, or is nested too deeply"
     return document if isinstance(document, dict) else "it is not a YAML mapping"
 
 
-class _TooLong(Exception):
+class _TooManyTokens(Exception):
     """The document has more tokens than we parse."""
 
 
-class _Loader(yaml.SafeLoader):
+class _BoundedLoader(yaml.SafeLoader):
+    """A YAML loader whose time and memory stay bounded on any input."""
+
     def fetch_more_tokens(self) -> None:
-        """Each token costs the scanner a pass over the brackets that are open, so both are limited."""
-        if self.flow_level > _MAX_BRACKETS:
+        """Limit both tokens and open brackets, since each token costs a pass over the open brackets."""
+        if self.flow_level > _MAX_OPEN_BRACKETS:
             raise yaml.YAMLError("it is nested too deeply")
         if self.tokens_taken > _MAX_TOKENS:
-            raise _TooLong
+            raise _TooManyTokens
         super().fetch_more_tokens()
 
     def flatten_mapping(self, node: yaml.MappingNode) -> None:
-        """Merge keys are left out: MLflow writes none, and a few nested ones expand without bound."""
+        """Drop merge keys. MLflow writes none, and a few nested ones expand without bound."""
         node.value = [pair for pair in node.value if pair[0].tag != "tag:yaml.org,2002:merge"]
 
 
-# No rule reads a whole number, and one in base 60 takes quadratic time.
-_Loader.add_constructor("tag:yaml.org,2002:int", lambda _loader, _node: 0)
+# Integers are not parsed: no rule reads one, and one in base 60 takes quadratic time.
+_BoundedLoader.add_constructor("tag:yaml.org,2002:int", lambda _loader, _node: 0)

@@ -47,7 +47,7 @@ class ServerSpec:
     name: str
     # The subclass of Server, as "module:Class" inside this package.
     rules: str
-    # The formats that it may load. A model in one of them is checked against this server even if none is named.
+    # A model in one of these formats is checked against this server, even if none is named.
     formats: tuple[str, ...]
     # Other values for --server. Any name may also start with "kserve-", as KServe's runtimes do.
     aliases: tuple[str, ...] = ()

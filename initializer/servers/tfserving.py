@@ -1,4 +1,4 @@
-"""TensorFlow Serving with --model_base_path: numbered directories, of which it serves the highest."""
+"""TensorFlow Serving with --model_base_path, which serves the highest of the numbered directories."""
 
 from initializer.core.layout import Model
 from initializer.core.paths import join
@@ -11,7 +11,7 @@ from initializer.servers.base import Server
 
 # What a version may hold, in the order that the server prefers, and each file's format.
 _GRAPHS = {"saved_model.pb": ("savedmodel",), "saved_model.pbtxt": (), "model.tflite": ("tflite",)}
-_SERVER_CONFIGS = (".config", ".conf", ".cfg", ".pbtxt", ".txt")
+_CONFIG_SUFFIXES = (".config", ".conf", ".cfg", ".pbtxt", ".txt")
 
 
 class TensorFlowServing(Server):
@@ -67,12 +67,13 @@ def _open_version(editor: LayoutEditor, report: LoadReport, directory: str) -> N
 
 
 def _server_config(editor: LayoutEditor) -> str | None:
-    """A file for --model_config_file, which replaces the rule of one model and its highest version."""
-    names = [name for name in editor.files_in("") if name.endswith(_SERVER_CONFIGS)]
+    """Find a file for --model_config_file, which replaces the rule of one model and its highest version."""
+    names = [name for name in editor.files_in("") if name.endswith(_CONFIG_SUFFIXES)]
     return next((name for name in names[:16] if b"model_config_list" in (editor.head(name) or b"")), None)
 
 
 def _versions(editor: LayoutEditor) -> list[str]:
+    """Return the names of the version directories, from lowest to highest."""
     return sorted(filter(is_number, editor.directories_in("")), key=int)
 
 

@@ -8,7 +8,7 @@ from initializer.core.layout import Model
 from initializer.core.paths import join
 from initializer.formats.model_archive import MANIFEST, files_named_by
 from initializer.formats.reading import FormatError
-from initializer.layout.arrange import lift, model_name, only
+from initializer.layout.arrange import at_most_one, lift, model_name
 from initializer.layout.editor import CannotArrange, LayoutEditor
 from initializer.layout.names import directory_of, listed, name_of
 from initializer.layout.report import LoadReport, report_missing
@@ -36,7 +36,7 @@ class TorchServe(Server):
         elif _CONFIG not in editor.files:
             fix = "upload one with a model_snapshot, or set --server torchserve to have one written."
             report.error("no-config", f"there is no {_CONFIG}", fix)
-        elif (content := editor.config(_CONFIG)) is not None:
+        elif (content := editor.read_config(_CONFIG)) is not None:
             report.opens(_CONFIG)
             properties = _read_properties(content)
             if "model_snapshot" in properties:
@@ -50,28 +50,29 @@ class TorchServe(Server):
             editor.move_directory("", f"{_STORE}/{name}", f"TorchServe reads archives from {_STORE}/")
         directories = [directory_of(path) for path in _archives(editor)]
         lift(editor, (directory_of(f) if name_of(f) == _STORE else f for f in directories), "model stores")
-        loose = [path for path in _archives(editor) if not directory_of(path)]
+        at_top = [path for path in _archives(editor) if not directory_of(path)]
         files = [
-            file for path in loose for file in (editor.below(path) if editor.is_directory(path) else [path])
+            file for path in at_top for file in (editor.below(path) if editor.is_directory(path) else [path])
         ]
         editor.move({path: f"{_STORE}/{path}" for path in files}, f"TorchServe reads archives from {_STORE}/")
         if _CONFIG in editor.files:
             return
-        if path := only(editor.named("config.properties"), "config.properties files"):
+        if path := at_most_one(editor.named("config.properties"), "config.properties files"):
             editor.move({path: _CONFIG}, f"KServe starts TorchServe with {_CONFIG}")
         elif archives := [name_of(path) for path in _archives(editor) if directory_of(path) == _STORE]:
             editor.write({_CONFIG: _properties(editor, archives)}, "tells TorchServe which archives to load")
 
 
 def _archives(editor: LayoutEditor) -> list[str]:
-    """Archives, packed or as directories. A .tar.gz counts only if there is no other."""
+    """Return the model archives, packed or as directories. A .tar.gz counts only if there is no other."""
     manifests = [path for path in editor.named(name_of(MANIFEST)) if f"/{path}".endswith(f"/{MANIFEST}")]
-    found = [path for path in editor.notable if path.endswith(".mar")]
+    found = [path for path in editor.relevant if path.endswith(".mar")]
     found += [directory_of(directory_of(path)) for path in manifests]
     return found or sorted(path for path in editor.files if path.endswith(".tar.gz"))
 
 
 def _properties(editor: LayoutEditor, archives: list[str]) -> bytes:
+    """Generate a config.properties whose snapshot loads each archive."""
     # Java reads a backslash in this file as an escape, and JSON would write one for anything else.
     if odd := [name for name in archives if not re.fullmatch(r"[A-Za-z0-9][\w.-]*", name, re.ASCII)]:
         fix = "use letters, digits, '.', '_' and '-' in an archive's name."
@@ -89,7 +90,7 @@ def _properties(editor: LayoutEditor, archives: list[str]) -> bytes:
 
 
 def _read_properties(content: bytes) -> dict[str, str]:
-    """Java's properties format, as far as these settings use it."""
+    """Parse Java's properties format, as far as TorchServe's settings use it."""
     text = re.sub(r"\\\r?\n[ \t]*", "", content.decode("latin-1"))
     pairs = re.findall(r"^[ \t]*+(\w++)[ \t]*+[=:]?[ \t]*+([^\r\n]*)", text, re.MULTILINE)
     escapes = {"n": "\n", "t": "\t", "r": "\r"}
@@ -127,7 +128,7 @@ def _check_load_models(editor: LayoutEditor, report: LoadReport, setting: str) -
 
 
 def _open_archive(editor: LayoutEditor, report: LoadReport, name: str, archive: str) -> None:
-    # A URL, or a directory in the server's own file system.
+    # The archive may be a URL or a path in the server's own file system, which we cannot check.
     if "://" in archive or archive.startswith("/"):
         return
     path = posixpath.normpath(f"{_STORE}/{archive}")
@@ -143,22 +144,24 @@ def _open_archive(editor: LayoutEditor, report: LoadReport, name: str, archive: 
 
 
 def _open_unpacked(editor: LayoutEditor, report: LoadReport, directory: str) -> None:
+    """Check a model archive that is a directory."""
     # TorchServe steps into a directory that is alone in the archive's.
     if not editor.files_in(directory) and len(inner := editor.directories_in(directory)) == 1:
         directory = join(directory, inner[0])
-    manifest = editor.config(path := join(directory, MANIFEST))
+    manifest = editor.read_config(path := join(directory, MANIFEST))
     if manifest is None and path in editor.files:
         return
     members = {file.removeprefix(f"{directory}/") for file in editor.below(directory)}
     try:
         names = files_named_by(manifest, {*members, *editor.directories_in(directory)})
-    except FormatError as fault:
-        report.error(fault.code, f"{directory}/ {fault.detail}", fault.fix, directory)
+    except FormatError as error:
+        report.error(error.code, f"{directory}/ {error.detail}", error.fix, directory)
         return
     report.opens(path)
     for file in (join(directory, name) for name in names if name in members):
         if file.endswith(".py"):
             report.opens(file, "python")
         else:
-            # The handler decides how weights are read, so they are held to the format that they seem to have.
+            # The handler decides how weights are read, so they are validated as the format that they seem to
+            # have.
             report.opens(file, *{editor.format_of(file)}.intersection(_FORMATS_BY_CONTENT))

@@ -1,4 +1,4 @@
-"""The address in `--notify`. Its path may hold a token, so messages show only its origin."""
+"""Sends requests to the address in --notify. Its path may hold a token, so messages show only its origin."""
 
 import contextlib
 import json
@@ -10,7 +10,6 @@ from dataclasses import replace
 from typing import NamedTuple
 from urllib.parse import unquote, urlsplit
 
-from initializer.commands.watch.calls import Call
 from initializer.core.environment import Environment
 from initializer.core.errors import BadConfig, InitializerError
 from initializer.core.log import parse_user_url, redact, register_secret
@@ -18,28 +17,33 @@ from initializer.core.urls import Url
 from initializer.http.client import HttpClient, basic_auth, origin_of
 from initializer.http.tls import Tls
 from initializer.pipeline.job import Job
+from initializer.servers.base import ReloadRequest
 
-# A server answers only once it has loaded the model.
+# A server responds only once it has loaded the model.
 _MAX_LOAD_SECONDS = 900.0
-_MAX_DETAIL = 300
+_MAX_DETAIL_CHARACTERS = 300
 # Shorter parts of a path or a query are too common to remove from a server's text.
-_MIN_SECRET = 4
+_MIN_SECRET_CHARACTERS = 4
 # A process that ends closes its connections and its port at almost the same time.
 _SECONDS_TO_CLOSE = 0.1
 _PROBE_SECONDS = 1.0
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")
 
 
-class Answer(NamedTuple):
+class NotifyResult(NamedTuple):
+    """How one request ended."""
+
     # None if no response came.
     status: int | None
     # For the log.
     text: str
-    # The server took the request, and its process ended before it answered.
+    # The server took the request, and its process ended before it responded.
     crashed: bool = False
 
 
 class Endpoint:
+    """The address in --notify, with the credential that it holds."""
+
     def __init__(self, job: Job, address: str) -> None:
         self._job = job
         self._url = parse_user_url(address)
@@ -48,13 +52,18 @@ class Endpoint:
         except BadConfig as error:
             raise BadConfig("STORAGE_NOTIFY is not a valid HTTP address", error.fix) from None
         parts = urlsplit(self._url.reveal())
-        self.is_bare = not parts.path.strip("/") and not parts.query
+        # An address with no path is a server's base URL, and any other is a plain webhook.
+        self.is_base_url = not parts.path.strip("/") and not parts.query
         if parts.path.strip("/") or parts.fragment:
-            register_secret(
-                str(self._url), lasting=True
-            )  # The transport's own messages name the whole address.
+            # The HTTP client's own messages name the whole address.
+            register_secret(str(self._url), lasting=True)
         pieces = (parts.path, *re.split("[/&=]", f"{parts.path}/{parts.query}"))
-        spellings = {text for piece in pieces for text in (piece, unquote(piece)) if len(text) >= _MIN_SECRET}
+        spellings = {
+            text
+            for piece in pieces
+            for text in (piece, unquote(piece))
+            if len(text) >= _MIN_SECRET_CHARACTERS
+        }
         self._secrets = sorted(spellings, key=len, reverse=True)
         self._headers = {"content-type": "application/json"}
         if parts.password:
@@ -62,37 +71,39 @@ class Endpoint:
             register_secret(password, lasting=True)
             self._headers["authorization"] = basic_auth(user, password) if user else f"Bearer {password}"
 
-    def post(self, call: Call) -> Answer:
+    def post(self, request: ReloadRequest) -> NotifyResult:
+        """Send a request. A failure is returned and not raised, with any secret removed from its text."""
         was_closed = self._is_port_closed()
         try:
-            with self._transport(_MAX_LOAD_SECONDS) as transport:
-                body = json.dumps(call.body).encode()
-                response = transport.request(
-                    "POST", self._url_of(call.path), self._headers, body, follow_redirects=False
+            with self._client(_MAX_LOAD_SECONDS) as client:
+                body = json.dumps(request.body).encode()
+                response = client.request(
+                    "POST", self._url_of(request.path), self._headers, body, follow_redirects=False
                 )
                 detail = redact(_summary(response.error_text()))
         except InitializerError as error:
             if not was_closed and self._is_port_closed(after=_SECONDS_TO_CLOSE):
-                return Answer(None, f"{self.origin} stopped running before it answered", crashed=True)
-            return Answer(None, f"cannot notify {self.origin}: {error.cause}")
+                return NotifyResult(None, f"{self.origin} stopped running before it answered", crashed=True)
+            return NotifyResult(None, f"cannot notify {self.origin}: {error.cause}")
         for secret in self._secrets:  # A server may quote the path that it was asked for.
             detail = detail.replace(secret, "***")
-        return Answer(
-            response.status, f"{self.origin} answered HTTP {response.status}: {detail[:_MAX_DETAIL]}"
+        return NotifyResult(
+            response.status,
+            f"{self.origin} responded with HTTP {response.status}: {detail[:_MAX_DETAIL_CHARACTERS]}",
         )
 
     def get_json(self, path: str) -> object:
-        """Return None after any failure."""
+        """Return a parsed response, or None after any failure."""
         with (
             contextlib.suppress(InitializerError),
-            self._transport(self._job.settings.read_timeout) as transport,
-            transport.request("GET", self._url_of(path), self._headers, follow_redirects=False) as response,
+            self._client(self._job.settings.read_timeout) as client,
+            client.request("GET", self._url_of(path), self._headers, follow_redirects=False) as response,
         ):
             return response.json() if response.status == 200 else None
         return None
 
     def _is_port_closed(self, after: float = 0) -> bool:
-        """Only in this pod does a closed port show that the server's process has ended."""
+        """Whether the server's port is closed. Only in this pod does that show that its process has ended."""
         if self.origin.host not in _LOOPBACK:
             return False
         time.sleep(after)
@@ -106,16 +117,14 @@ class Endpoint:
         return Url(self._url.reveal().rstrip("/") + path) if path else self._url
 
     @contextlib.contextmanager
-    def _transport(self, read_timeout: float) -> Iterator[HttpClient]:
+    def _client(self, read_timeout: float) -> Iterator[HttpClient]:
         # The server is usually in this pod, which the store's proxy cannot reach.
         proxies = Environment({}) if self.origin.host in _LOOPBACK else self._job.env
         settings = replace(self._job.settings, read_timeout=read_timeout)
-        with contextlib.closing(
-            HttpClient(proxies, settings, Tls.from_environment(self._job.env))
-        ) as transport:
-            yield transport
+        with contextlib.closing(HttpClient(proxies, settings, Tls.from_environment(self._job.env))) as client:
+            yield client
 
 
 def _summary(text: str) -> str:
-    """MLServer answers with a whole traceback, whose last line is the reason."""
+    """Shorten an error response. MLServer sends a whole traceback, whose last line is the reason."""
     return text.rstrip().rpartition("\n")[2] if text.startswith("Traceback") else text

@@ -8,9 +8,8 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
-from initializer.commands.watch.backoff import Backoff
 from initializer.commands.watch.destination import WatchedDestination
-from initializer.commands.watch.notifier import Notifier
+from initializer.commands.watch.notifier import Backoff, Notifier
 from initializer.commands.watch.state import ModelVersion
 from initializer.commands.watch.status import FailureLog, Reason, WatchStatus
 from initializer.core.errors import (

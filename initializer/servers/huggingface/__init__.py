@@ -1,7 +1,4 @@
-"""KServe's Hugging Face server. It runs vLLM if its image has it and vLLM knows the architecture.
-
-Which of the two loaders it will use cannot be told from the files, so only what stops both is an error.
-"""
+"""KServe's Hugging Face server, and the loaders that it chooses between: transformers and vLLM."""
 
 from dataclasses import replace
 
@@ -15,16 +12,21 @@ _BACKENDS = {"transformers": transformers.check_with_preprocessors, "vLLM": vllm
 
 
 class HuggingFaceServer(Server):
+    """Runs vLLM if its image has it and vLLM knows the architecture, and otherwise transformers.
+
+    The files do not show which it will choose, so only what stops both is an error.
+    """
+
     def check(self, editor: LayoutEditor, report: LoadReport) -> None:
-        answers = {name: check_server(editor, check) for name, check in _BACKENDS.items()}
-        working = [answer for answer in answers.values() if not answer.errors]
-        for answer in working or [answers["transformers"]]:
-            report.adopt(answer)
-        for name, answer in answers.items():
-            report.ignored = {path for path in report.ignored if path in answer.ignored}
-            report.ignored -= answer.opened.keys()
+        reports = {name: check_server(editor, check) for name, check in _BACKENDS.items()}
+        working = [backend for backend in reports.values() if not backend.errors]
+        for backend in working or [reports["transformers"]]:
+            report.adopt(backend)
+        for name, backend in reports.items():
+            report.ignored = {path for path in report.ignored if path in backend.ignored}
+            report.ignored -= backend.opened.keys()
             if working and editor.settings.server:
-                for error in answer.errors:
+                for error in backend.errors:
                     message = f"if the server chooses {name}, it will fail: {error.message}"
                     report.findings.append(replace(error, severity="warning", message=message))
 
@@ -33,6 +35,6 @@ class HuggingFaceServer(Server):
         transformers.Transformers().arrange(editor)
 
     def apply_options(self, editor: LayoutEditor) -> None:
-        """Weights that only vLLM would find get an index, which serves both loaders and moves nothing."""
+        """Write an index for weights that only vLLM would find. It serves both loaders, and moves nothing."""
         if CONFIG in editor.files:
             transformers.make_weights_reachable(editor, may_rename=False)

@@ -1,4 +1,4 @@
-"""A model's config.json, and what it says of the code that the model needs."""
+"""Checks a Hugging Face model's config.json, tokenizer and processor, and the Python code that they name."""
 
 import ast
 import codecs
@@ -8,80 +8,26 @@ from collections.abc import Iterable
 from typing import Any
 
 from initializer.core.paths import join
-from initializer.formats.python_source import is_too_long
-from initializer.layout import python_source
+from initializer.formats.python_source import is_too_long, top_level
 from initializer.layout.editor import LayoutEditor
-from initializer.layout.names import place
+from initializer.layout.names import describe_directory
 from initializer.layout.report import LoadReport, report_missing
 
-# MERGED: The Python files that a model brings, and that trust_remote_code imports.
-
 _MAX_MODULES = 64
-_FIX = "upload the model's .py files again, and check the allow and ignore patterns."
-
-
-def _follow_remote_code(
-    editor: LayoutEditor,
-    report: LoadReport,
-    directory: str,
-    source: str,
-    targets: Iterable[object],
-    *,
-    is_needed: bool,
-) -> None:
-    """Follow the "module.Class" references in the file `source`, and those modules' relative imports.
-
-    Without `is_needed` the library may have a class of its own, so a missing file is only noted.
-    """
-    add_finding = report.error if is_needed else report.note
-    # A target of the form "repository--module.Class" is fetched from the Hub.
-    local = [target.rpartition(".") for target in targets if isinstance(target, str) and "--" not in target]
-    pending = deque((source, join(directory, f"{module}.py"), name) for module, _, name in local)
-    parsed: set[str] = set()
-    while pending:
-        referrer, path, name = pending.popleft()
-        if path not in editor.files:
-            add_finding("missing-file", f"{referrer} names {path}, which is not there", _FIX, referrer)
-        if not is_needed or (content := editor.config(path)) is None:
-            continue
-        if name != "*" and name.encode() not in content and b"import *" not in content:
-            add_finding("no-class", f"{path} does not define {name}, which {referrer} needs", _FIX, path)
-        if referrer == source and content.startswith(codecs.BOM_UTF8):
-            message = f"{path} starts with a byte order mark, which transformers cannot parse"
-            add_finding("byte-order-mark", message, "save it as UTF-8 without one.", path)
-        if content and path not in parsed:
-            if len(parsed) == _MAX_MODULES:
-                report.unchecked(path, f"only {_MAX_MODULES} of a model's modules are read")
-                return
-            parsed.add(path)
-            report.opens(path, "python")
-            imports = _relative_imports(content)
-            pending += ((path, join(directory, f"{module}.py"), name) for module, name in imports)
-
-
-def _relative_imports(content: bytes) -> list[tuple[str, str]]:
-    """The module and the name of each unconditional import from a neighbouring file."""
-    try:
-        nodes = [] if is_too_long(content) else list(python_source.top_level(content))
-    except SyntaxError:
-        return []
-    return [
-        (node.module, alias.name)
-        for node in nodes
-        if isinstance(node, ast.ImportFrom) and node.level == 1 and not node.col_offset
-        if node.module and "." not in node.module
-        for alias in node.names
-    ]
-
-
+_CODE_FIX = "upload the model's .py files again, and check the allow and ignore patterns."
 CONFIG = "config.json"
 ADAPTER_CONFIG = "adapter_config.json"
 # Besides model_type, transformers knows a timm model by the second, and vLLM a speculator by the third.
-_TELL_THE_TYPE = ("model_type", "pretrained_cfg", "speculators_config")
+_TYPE_KEYS = ("model_type", "pretrained_cfg", "speculators_config")
+_PROCESSOR_CONFIGS = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
+_VOCABULARY = re.compile(r"vocab|tokenizer\.model|tekken|\.(?:model|spm|tiktoken|codes|tokenizer)$")
+# Their tokens are bytes or characters, so they have no vocabulary file.
+_WITHOUT_VOCABULARY = ("byt5", "canine", "perceiver", "dia", "myt5")
+_MULTIMODAL_KEYS = ("vision_config", "audio_config", "image_size", "num_channels", "num_mel_bins")
 
 
 def open_json(editor: LayoutEditor, report: LoadReport, path: str) -> dict[str, Any] | None:
-    """Open a file of settings if it is there. None if it is not, is invalid, or cannot be read."""
+    """Open and parse a JSON file if it exists. Return None if it is absent, invalid or unreadable."""
     if path not in editor.files:
         return None
     report.opens(path, "json")
@@ -108,16 +54,19 @@ def report_no_config(editor: LayoutEditor, report: LoadReport, directory: str) -
 def check_config(
     editor: LayoutEditor, report: LoadReport, directory: str, *, imports_model: bool
 ) -> dict[str, Any] | None:
-    """vLLM has its own model classes, so without `imports_model` only the configuration's code is needed."""
+    """Check config.json and the code that it names, and return it if it could be read.
+
+    Without `imports_model` only the configuration's class is needed, since vLLM has its own model classes.
+    """
     path = join(directory, CONFIG)
     if (config := open_json(editor, report, path)) is None:
         return None
     code = config.get("auto_map")
     code = code if isinstance(code, dict) else {}
-    if not any(config.get(key) for key in _TELL_THE_TYPE) and "AutoConfig" not in code:
-        # Other libraries have a config.json too, so with no server named it is no fault of the model.
-        fault = "invalid-config" if editor.settings.server else "no-config"
-        report.error(fault, f"{path} has no model_type", "write it with save_pretrained.", path)
+    if not any(config.get(key) for key in _TYPE_KEYS) and "AutoConfig" not in code:
+        # Other libraries have a config.json too, so with no server named this is not damage.
+        finding_code = "invalid-config" if editor.settings.server else "no-config"
+        report.error(finding_code, f"{path} has no model_type", "write it with save_pretrained.", path)
     if code:
         from initializer.servers.huggingface.builtin_types import BUILTIN_TYPES
 
@@ -130,15 +79,6 @@ def check_config(
     return config
 
 
-# MERGED: The tokenizer, and the processor of a model for images or sound.
-
-_PROCESSOR_CONFIGS = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
-_VOCABULARY = re.compile(r"vocab|tokenizer\.model|tekken|\.(?:model|spm|tiktoken|codes|tokenizer)$")
-# Their tokens are bytes or characters, so they have no vocabulary file.
-_WITHOUT_VOCABULARY = ("byt5", "canine", "perceiver", "dia", "myt5")
-_NOT_ONLY_TEXT = ("vision_config", "audio_config", "image_size", "num_channels", "num_mel_bins")
-
-
 def check_preprocessors(
     editor: LayoutEditor,
     report: LoadReport,
@@ -147,17 +87,24 @@ def check_preprocessors(
     *,
     text_only: bool = False,
 ) -> None:
-    """`config` is the model's configuration, which shows what it needs. It is empty if that is unknown."""
-    # A further pair may bring what is not here. With no server named, so may whoever wrote the patterns.
+    """Check the tokenizer, and the processor of a model for images or audio.
+
+    `config` is the model's configuration, which shows what it needs. It is empty if that is unknown.
+    """
+    # Another mapping may bring what is missing. With no server named, so may whoever wrote the patterns.
     may_be_elsewhere = editor.tree.one_of_several or (editor.is_filtered and not editor.settings.server)
     add_finding = report.warn if may_be_elsewhere else report.error
-    present = [join(directory, name) for name in _PROCESSOR_CONFIGS if name in editor.seen_in(directory)]
+    present = [join(directory, name) for name in _PROCESSOR_CONFIGS if name in editor.visible_in(directory)]
     needs_tokenizer = _takes_text(config, has_processor=bool(present))
     if not _open_tokenizer(editor, report, directory, str(config.get("model_type"))) and needs_tokenizer:
         fix = "call the tokenizer's save_pretrained on the same directory, and let no pattern leave it out."
         if not (editor.tree.one_of_several and editor.settings.server):
-            add_finding("no-tokenizer", f"{place(directory)} has no tokenizer.json or other vocabulary", fix)
-    needs_processor = any(config.get(key) for key in _NOT_ONLY_TEXT)
+            add_finding(
+                "no-tokenizer",
+                f"{describe_directory(directory)} has no tokenizer.json or other vocabulary",
+                fix,
+            )
+    needs_processor = any(config.get(key) for key in _MULTIMODAL_KEYS)
     # A model with code of its own may prepare images in that code.
     if needs_processor and not present and "auto_map" not in config and not text_only:
         fix = "call the processor's save_pretrained on the same directory."
@@ -169,22 +116,23 @@ def check_preprocessors(
 
 
 def _takes_text(config: dict[str, Any], *, has_processor: bool) -> bool:
-    """Some models for images, sound or time series have a vocabulary too, but of codes and not of words."""
+    """Whether the model needs a tokenizer. For images, audio or time series, a vocabulary may hold codes."""
     if "text_config" in config or ("vision_config" in config and "vocab_size" in config):
         return True
     return "vocab_size" in config and not has_processor and "chronos_config" not in config
 
 
 def _open_tokenizer(editor: LayoutEditor, report: LoadReport, directory: str, model_type: str) -> bool:
-    """Returns whether there is enough to build a tokenizer from."""
+    """Open the tokenizer's files, and return whether there are enough to build one."""
     path = join(directory, "tokenizer_config.json")
-    # Some list thousands of added tokens. Their syntax is checked even then.
+    # Some of these files list thousands of added tokens, and are too large to parse. Their syntax is still
+    # checked.
     settings = open_json(editor, report, path)
     _follow_preprocessor_code(editor, report, directory, path, settings)
     if (settings is not None or path not in editor.files) and "added_tokens_decoder" not in (settings or {}):
         for name in ("special_tokens_map.json", "added_tokens.json"):
             open_json(editor, report, join(directory, name))
-    names = editor.seen_in(directory)
+    names = editor.visible_in(directory)
     if "tokenizer.json" in names:
         report.opens(join(directory, "tokenizer.json"), "json")
         return True
@@ -206,3 +154,58 @@ def _follow_preprocessor_code(
     targets = list(code.values()) if isinstance(code, dict) else [code]
     flat = [target for group in targets for target in (group if isinstance(group, list) else [group])]
     _follow_remote_code(editor, report, directory, path, flat, is_needed=False)
+
+
+def _follow_remote_code(
+    editor: LayoutEditor,
+    report: LoadReport,
+    directory: str,
+    source: str,
+    targets: Iterable[object],
+    *,
+    is_needed: bool,
+) -> None:
+    """Follow the "module.Class" references in the file `source`, as trust_remote_code would import them.
+
+    The modules' relative imports are followed too. Without `is_needed`, the library may have a class of its
+    own, so a missing file is only a note.
+    """
+    add_finding = report.error if is_needed else report.note
+    # A target of the form "repository--module.Class" is fetched from the Hub.
+    local = [target.rpartition(".") for target in targets if isinstance(target, str) and "--" not in target]
+    pending = deque((source, join(directory, f"{module}.py"), name) for module, _, name in local)
+    parsed: set[str] = set()
+    while pending:
+        referrer, path, name = pending.popleft()
+        if path not in editor.files:
+            add_finding("missing-file", f"{referrer} names {path}, which is not there", _CODE_FIX, referrer)
+        if not is_needed or (content := editor.read_config(path)) is None:
+            continue
+        if name != "*" and name.encode() not in content and b"import *" not in content:
+            add_finding("no-class", f"{path} does not define {name}, which {referrer} needs", _CODE_FIX, path)
+        if referrer == source and content.startswith(codecs.BOM_UTF8):
+            message = f"{path} starts with a byte order mark, which transformers cannot parse"
+            add_finding("byte-order-mark", message, "save it as UTF-8 without one.", path)
+        if content and path not in parsed:
+            if len(parsed) == _MAX_MODULES:
+                report.unchecked(path, f"only {_MAX_MODULES} of a model's modules are read")
+                return
+            parsed.add(path)
+            report.opens(path, "python")
+            imports = _relative_imports(content)
+            pending += ((path, join(directory, f"{module}.py"), name) for module, name in imports)
+
+
+def _relative_imports(content: bytes) -> list[tuple[str, str]]:
+    """Return the module and the name of each unconditional import from a neighbouring file."""
+    try:
+        nodes = [] if is_too_long(content) else list(top_level(content))
+    except SyntaxError:
+        return []
+    return [
+        (node.module, alias.name)
+        for node in nodes
+        if isinstance(node, ast.ImportFrom) and node.level == 1 and not node.col_offset
+        if node.module and "." not in node.module
+        for alias in node.names
+    ]

@@ -1,4 +1,4 @@
-"""Whatever calls from_pretrained on DEST: transformers itself, or sentence-transformers on top of it."""
+"""Any server that calls from_pretrained on DEST, through transformers or sentence-transformers."""
 
 import json
 import posixpath
@@ -10,7 +10,7 @@ from initializer.core.paths import join
 from initializer.layout.arrange import rename
 from initializer.layout.editor import LayoutEditor
 from initializer.layout.names import listed
-from initializer.layout.report import DAMAGE, LoadReport, check_server, report_dangling
+from initializer.layout.report import DAMAGE, LoadReport, check_server, report_broken_reference
 from initializer.layout.weights import is_unused_index, series_of
 from initializer.servers.base import Server
 from initializer.servers.huggingface import weights
@@ -45,9 +45,10 @@ class Transformers(Server):
 
 
 def check_pretrained(editor: LayoutEditor, report: LoadReport, directory: str) -> None:
+    """Check a directory that holds a model, a sentence-transformers model or an adapter."""
     names = editor.files_in(directory)
     if ADAPTER_CONFIG in names and CONFIG not in names:
-        _check_adapter(editor, report, directory)
+        _check_adapter_and_base(editor, report, directory)
         return
     # sentence-transformers may keep its encoder in a directory, or have none.
     if CONFIG in names or not _has_no_encoder_at_top(editor, directory):
@@ -56,13 +57,14 @@ def check_pretrained(editor: LayoutEditor, report: LoadReport, directory: str) -
 
 
 def check_with_preprocessors(editor: LayoutEditor, report: LoadReport, directory: str = "") -> None:
+    """Check a model together with its tokenizer and processor."""
     config = check_model(editor, report, directory)
     if join(directory, CONFIG) in editor.files:
         check_preprocessors(editor, report, directory, config or {})
 
 
 def check_model(editor: LayoutEditor, report: LoadReport, directory: str) -> dict[str, Any] | None:
-    """Follow the configuration and the weights. Returns the configuration if it could be read."""
+    """Check a model's configuration and weights. Return the configuration if it could be read."""
     if join(directory, CONFIG) not in editor.files:
         report_no_config(editor, report, directory)
         return None
@@ -71,33 +73,34 @@ def check_model(editor: LayoutEditor, report: LoadReport, directory: str) -> dic
         if (path := posixpath.normpath(join(directory, named))) in editor.files:
             weights.open_weights(editor, report, path)
         else:
-            report_dangling(report, join(directory, CONFIG), path)
+            report_broken_reference(report, join(directory, CONFIG), path)
     elif not _open_usual_weights(editor, report, directory):
         return config
     if config is not None:
-        weights.pass_over_the_rest(editor, report, directory)
+        weights.ignore_other_weights(editor, report, directory)
     return config
 
 
 def make_weights_reachable(editor: LayoutEditor, *, may_rename: bool = True) -> None:
-    """Give a name that transformers tries to lone weights, or an index to a whole series of shards."""
+    """Let transformers find weights with unusual names: rename a lone file, or index a complete series."""
     names = editor.files_in("")
     config = check_config(editor, LoadReport(), "", imports_model=False)
     if config is None or "transformers_weights" in config or not set(_WEIGHTS).isdisjoint(names):
         return
-    loose = _loose_weights(names)
-    series = series_of(loose)
-    is_whole = [total for _, total, _ in series] == [len(loose)] if series else len(loose) == 1
+    others = _nonstandard_weights(names)
+    series = series_of(others)
+    is_whole = [total for _, total, _ in series] == [len(others)] if series else len(others) == 1
     if is_whole and not series and may_rename:
-        rename(editor, loose[0], SAFETENSORS if loose[0].endswith(".safetensors") else _WEIGHTS[2])
-    elif is_whole and loose[0].endswith(".safetensors"):
-        _write_index(editor, loose)
+        rename(editor, others[0], SAFETENSORS if others[0].endswith(".safetensors") else _WEIGHTS[2])
+    elif is_whole and others[0].endswith(".safetensors"):
+        _write_index(editor, others)
 
 
-def _loose_weights(names: list[str]) -> list[str]:
-    others = [name for name in names if not name.startswith(("adapter_model.", "consolidated"))]
-    others = [name for name in others if name not in weights.TRAINING_STATE]
-    return [n for n in others if n.endswith(".safetensors")] or [n for n in others if n.endswith(".bin")]
+def _nonstandard_weights(names: list[str]) -> list[str]:
+    """Return the files that could be the model's weights, when none has a name that transformers tries."""
+    names = [name for name in names if not name.startswith(("adapter_model.", "consolidated"))]
+    names = [name for name in names if name not in weights.TRAINING_STATE]
+    return [n for n in names if n.endswith(".safetensors")] or [n for n in names if n.endswith(".bin")]
 
 
 def _write_index(editor: LayoutEditor, shards: list[str]) -> None:
@@ -114,10 +117,10 @@ def _write_index(editor: LayoutEditor, shards: list[str]) -> None:
 
 
 def _open_usual_weights(editor: LayoutEditor, report: LoadReport, directory: str) -> bool:
-    """Returns whether the choice is beyond doubt, so that other weights may be skipped."""
+    """Open the weights that transformers would choose. Return whether it is safe to skip all others."""
     names = editor.files_in(directory)
     if (chosen := next((name for name in _WEIGHTS if name in names), None)) is None:
-        _report_unreachable_weights(editor, report, directory, _loose_weights(names))
+        _report_unfound_weights(editor, report, directory, _nonstandard_weights(names))
         return False
     path = join(directory, chosen)
     weights.open_weights(editor, report, path)
@@ -135,24 +138,26 @@ def _open_usual_weights(editor: LayoutEditor, report: LoadReport, directory: str
     return False
 
 
-def _report_unreachable_weights(
-    editor: LayoutEditor, report: LoadReport, directory: str, loose: list[str]
+def _report_unfound_weights(
+    editor: LayoutEditor, report: LoadReport, directory: str, others: list[str]
 ) -> None:
-    if not loose:
+    if not others:
         weights.report_no_weights(
             editor, report, directory, "model.safetensors, pytorch_model.bin or index of shards"
         )
-    elif weights.report_incomplete(report, [join(directory, name) for name in loose]):
+    elif weights.report_incomplete(report, [join(directory, name) for name in others]):
         return
-    elif editor.settings.server and series_of(loose) and editor.head(join(directory, loose[0])) is None:
-        report.note("no-index", f"an index for {listed(loose)} will be written once they have been fetched")
+    elif editor.settings.server and series_of(others) and editor.head(join(directory, others[0])) is None:
+        report.note("no-index", f"an index for {listed(others)} will be written once they have been fetched")
     else:
-        message = f"transformers needs {SAFETENSORS} or an index of shards, and there is only {listed(loose)}"
+        message = (
+            f"transformers needs {SAFETENSORS} or an index of shards, and there is only {listed(others)}"
+        )
         report.error("no-index", message, "upload all that save_pretrained wrote.")
 
 
-def _check_adapter(editor: LayoutEditor, report: LoadReport, directory: str) -> None:
-    """With PEFT installed, transformers loads the base that the adapter names, and then the adapter."""
+def _check_adapter_and_base(editor: LayoutEditor, report: LoadReport, directory: str) -> None:
+    """Check an adapter. With PEFT installed, transformers first loads the base model that it names."""
     base = weights.check_adapter(editor, report, directory)
     path = join(directory, ADAPTER_CONFIG)
     if (
@@ -165,10 +170,11 @@ def _check_adapter(editor: LayoutEditor, report: LoadReport, directory: str) -> 
         message = f"{path} names the base model {base}, which the server must find outside this directory"
         report.note("external-base", message, path=path)
     check_preprocessors(editor, report, directory, {})
-    weights.pass_over_the_rest(editor, report, directory)
+    weights.ignore_other_weights(editor, report, directory)
 
 
 def check_sentence_modules(editor: LayoutEditor, report: LoadReport, directory: str) -> None:
+    """Check the steps that a sentence-transformers model lists in modules.json, each in its own directory."""
     if (path := join(directory, "modules.json")) not in editor.files:
         if join(directory, "1_Pooling/config.json") in editor.files:
             message = "there is a 1_Pooling/ and no modules.json, so the model's own pooling will not be used"
@@ -183,24 +189,24 @@ def check_sentence_modules(editor: LayoutEditor, report: LoadReport, directory: 
             continue
         settings = join(step, "config.json")
         if settings not in editor.files and kind != "Normalize":
-            report_dangling(report, path, settings)
+            report_broken_reference(report, path, settings)
         open_json(editor, report, settings)
         if kind == "Dense":
             names = (join(step, name) for name in ("model.safetensors", "pytorch_model.bin"))
             if weights := next((name for name in names if name in editor.files), None):
                 open_weights(editor, report, weights)
             else:
-                report_dangling(report, path, f"weights in {step}")
+                report_broken_reference(report, path, f"weights in {step}")
 
 
 def check_sentence_modules_leniently(editor: LayoutEditor, report: LoadReport, directory: str) -> None:
-    """For vLLM, which passes over a step that is missing or damaged, and then gives other embeddings."""
+    """Check those steps for vLLM, which skips a missing or damaged one and then gives other embeddings."""
     for finding in check_server(editor, partial(check_sentence_modules, directory=directory)).findings:
-        # It can do without the files of settings beside modules.json.
+        # vLLM does not need the settings files beside modules.json.
         is_step = finding.path not in [join(directory, name) for name in _SENTENCE_SETTINGS]
         is_fatal = editor.settings.server and is_step and finding.code in DAMAGE
-        is_waived = finding.severity == "error" and not is_fatal
-        report.findings.append(replace(finding, severity="warning") if is_waived else finding)
+        is_tolerated = finding.severity == "error" and not is_fatal
+        report.findings.append(replace(finding, severity="warning") if is_tolerated else finding)
 
 
 def _has_no_encoder_at_top(editor: LayoutEditor, directory: str) -> bool:
@@ -209,9 +215,9 @@ def _has_no_encoder_at_top(editor: LayoutEditor, directory: str) -> bool:
 
 
 def _steps(editor: LayoutEditor, directory: str) -> list[tuple[str, str]]:
-    """The class and the directory of each step. None are given if the file is not a list of steps."""
+    """Return the class and the directory of each step, or nothing if modules.json is not a list of steps."""
     try:
-        modules = json.loads(editor.config(join(directory, "modules.json")) or b"[]")[:_MAX_MODULES]
+        modules = json.loads(editor.read_config(join(directory, "modules.json")) or b"[]")[:_MAX_MODULES]
         return [
             (step["type"].rpartition(".")[2], join(directory, step["path"].strip("./"))) for step in modules
         ]

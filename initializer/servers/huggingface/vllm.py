@@ -41,7 +41,7 @@ class _AdapterRequests(ReloadRequests):
 
         vLLM keys its prefix cache by an adapter's name and the text of its path, so a reload from the same
         text would reuse blocks that the old weights computed. The run is not derived from the weights:
-        requests that span a reload fill the old key with the new weights' blocks, which a rollback would find.
+        requests that span a reload fill the old key with the new weights' blocks, for a rollback to find.
         """
         path = directory + "".join(secrets.choice(("/.", "//")) for _ in range(_RANDOM_PATH_BITS))
         body = {"lora_name": name, "lora_path": path, "load_inplace": True}
@@ -74,7 +74,7 @@ class Vllm(Server):
             return
         _open_weights(editor, report, is_mistral=is_mistral)
         if config is not None:
-            weights.pass_over_the_rest(editor, report, "")
+            weights.ignore_other_weights(editor, report, "")
         if is_mistral:
             # Older releases, such as 0.11, take no notice of Mistral's format and open the other weights.
             report.ignored -= {*_matching(names, "*.safetensors"), SAFETENSORS_INDEX}
@@ -108,14 +108,14 @@ class Vllm(Server):
     def competing_files(self, others: Iterable[str], ours: Collection[str], layout: Layout) -> Iterable[str]:
         if not any(path.startswith(("model", "pytorch_model")) for path in ours):
             return ()
-        # vLLM prefers Mistral's format. Otherwise it loads every safetensors file, unless an index names some.
+        # vLLM prefers Mistral's format. Otherwise it loads every safetensors file, unless it has an index.
         pattern = _MISTRAL_WEIGHTS if SAFETENSORS_INDEX in ours else "*.safetensors"
         return _matching([path for path in others if "/" not in path], pattern)
 
 
 def _mistral_weights(editor: LayoutEditor) -> list[str]:
-    """One of these at any depth makes vLLM take the directory for Mistral's format."""
-    return [path for path in editor.notable if fnmatchcase(name_of(path), _MISTRAL_WEIGHTS)]
+    """Return the files in Mistral's format. One at any depth makes vLLM choose that format."""
+    return [path for path in editor.relevant if fnmatchcase(name_of(path), _MISTRAL_WEIGHTS)]
 
 
 def _matching(names: list[str], pattern: str) -> list[str]:
@@ -129,7 +129,7 @@ def _open_weights(editor: LayoutEditor, report: LoadReport, *, is_mistral: bool)
     if not found and not is_mistral:
         found = _matching(names, "*.bin") or _matching(names, "*.pt")
         found = [name for name in found if not name.endswith(weights.TRAINING_STATE)]
-    # It reads the index in any case, but falls back on other weights if not one safetensors file is there.
+    # vLLM reads the index in any case, but falls back on other weights if there is no safetensors file.
     falls_back = bool(found) and not found[0].endswith(".safetensors")
     if index in names and not (falls_back and is_stale_index(editor, index)):
         weights.open_weights(editor, report, index)
@@ -150,7 +150,7 @@ def _open_weights(editor: LayoutEditor, report: LoadReport, *, is_mistral: bool)
 
 
 def _check_overlap(editor: LayoutEditor, report: LoadReport, paths: list[str], *, is_suspect: bool) -> None:
-    """Of a tensor that two files hold, vLLM keeps whichever it reads last."""
+    """Check files that vLLM loads as one model. If two hold a tensor, it keeps the one read last."""
     from initializer.formats.safetensors import find_conflict
 
     message = f"with no index, vLLM will load all of {listed(paths)} as one model"
@@ -163,7 +163,7 @@ def _check_overlap(editor: LayoutEditor, report: LoadReport, paths: list[str], *
 
 
 def _check_gguf(report: LoadReport, names: list[str]) -> bool:
-    """Returns whether the only weights are GGUF, of which the server must be given one file's own path."""
+    """Warn if the only weights are GGUF, for which vLLM needs a file's path. Return whether they are."""
     quantised = _matching(names, "*.gguf")
     if not quantised or any(name.endswith((".safetensors", ".bin", ".pt", ".index.json")) for name in names):
         return False

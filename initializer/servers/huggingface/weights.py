@@ -1,4 +1,4 @@
-"""What the loaders of Hugging Face directories have in common: weight files, and what lies beside them."""
+"""The rules for weight files and PEFT adapters that all loaders of Hugging Face directories share."""
 
 import re
 
@@ -6,8 +6,8 @@ from initializer.core.paths import join
 from initializer.layout.arrange import lift
 from initializer.layout.editor import LayoutEditor
 from initializer.layout.names import directory_of, outermost
-from initializer.layout.report import LoadReport, report_dangling, report_missing
-from initializer.layout.weights import KEEP_THE_WEIGHTS, incomplete_series, needs_weights, report_unused_index
+from initializer.layout.report import LoadReport, report_broken_reference, report_missing
+from initializer.layout.weights import KEEP_WEIGHTS_FIX, incomplete_series, needs_weights, report_unused_index
 from initializer.servers.huggingface.config import ADAPTER_CONFIG, CONFIG, open_json
 
 SAFETENSORS = "model.safetensors"
@@ -23,6 +23,8 @@ _OTHER_WEIGHTS = re.compile(
 _OTHER_DIRECTORIES = re.compile(
     r"original|(?:tmp-)?checkpoint-\d+|global_step\d+|runs|onnx|openvino|coreml|metal"
 )
+# In the order that PEFT and vLLM try them. Only vLLM reads the last.
+_ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin", "adapter_model.pt")
 
 
 def open_weights(editor: LayoutEditor, report: LoadReport, path: str) -> None:
@@ -33,7 +35,7 @@ def open_weights(editor: LayoutEditor, report: LoadReport, path: str) -> None:
 
 
 def report_incomplete(report: LoadReport, paths: list[str]) -> bool:
-    """Report shards with no index whose names show that some are missing, and return whether any are."""
+    """Report the shards that are missing from these series, by their names. Return whether any are."""
     errors = list(incomplete_series(paths))
     report.findings += errors
     return bool(errors)
@@ -43,7 +45,7 @@ def report_no_weights(editor: LayoutEditor, report: LoadReport, directory: str, 
     names = editor.files_in(directory)
     if editor.is_filtered and not any(name.endswith((".safetensors", "model.bin")) for name in names):
         if needs_weights(editor):
-            report.error("no-model", f"the patterns leave no {wanted}", KEEP_THE_WEIGHTS)
+            report.error("no-model", f"the patterns leave no {wanted}", KEEP_WEIGHTS_FIX)
         else:
             fix = "check the allow and ignore patterns, unless only the tokenizer is wanted."
             report.warn("no-model", "the patterns leave no weights", fix)
@@ -54,7 +56,8 @@ def report_no_weights(editor: LayoutEditor, report: LoadReport, directory: str, 
         report_missing(editor, report, directory, wanted)
 
 
-def pass_over_the_rest(editor: LayoutEditor, report: LoadReport, directory: str) -> None:
+def ignore_other_weights(editor: LayoutEditor, report: LoadReport, directory: str) -> None:
+    """Mark other formats, checkpoints and training state as ignored, unless the loader opened them."""
     for name in editor.files_in(directory):
         if _OTHER_WEIGHTS.fullmatch(name):
             report.ignores(join(directory, name))
@@ -64,43 +67,37 @@ def pass_over_the_rest(editor: LayoutEditor, report: LoadReport, directory: str)
 
 
 def lift_model(editor: LayoutEditor) -> None:
-    """Bring a model out of its wrapper directory. Of several directories, one with weights is preferred."""
+    """Lift a model out of its wrapper directory. Of several directories, one with weights is preferred."""
     if {CONFIG, ADAPTER_CONFIG, "model_index.json", "modules.json"}.isdisjoint(editor.files_in("")):
         configured = set(map(directory_of, editor.named(CONFIG, "params.json")))
-        weighted = {
-            directory_of(p) for p in editor.notable if p.endswith((".safetensors", ".bin", ".index.json"))
+        with_weights = {
+            directory_of(p) for p in editor.relevant if p.endswith((".safetensors", ".bin", ".index.json"))
         }
         lift(
             editor,
-            configured & weighted or configured or map(directory_of, editor.named(ADAPTER_CONFIG)),
+            configured & with_weights or configured or map(directory_of, editor.named(ADAPTER_CONFIG)),
             "models",
         )
 
 
-# MERGED: PEFT adapters, which a server loads on top of a base model.
-
-# In the order that PEFT and vLLM try them. Only vLLM reads the last.
-_ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin", "adapter_model.pt")
-
-
 def check_adapters(editor: LayoutEditor, report: LoadReport) -> None:
-    """A tree that holds one adapter or several, and no base model."""
+    """Check a tree that holds one adapter or several, and no base model."""
     for directory in outermost(map(directory_of, editor.named(ADAPTER_CONFIG))):
         check_adapter(editor, report, directory)
 
 
 def check_mapped_adapters(editor: LayoutEditor, report: LoadReport) -> None:
-    """The adapters that further pairs put inside the server's model directory."""
+    """Check the adapters that further mappings put inside the server's model directory."""
     directories = (directory_of(path) for path in editor.named(ADAPTER_CONFIG) if not editor.may_move(path))
     for directory in outermost(directories):
         check_adapter(editor, report, directory)
 
 
 def check_adapter(editor: LayoutEditor, report: LoadReport, directory: str) -> str | None:
-    """Returns the name or path of the base model, if the adapter gives one."""
+    """Check one adapter, and return the name or path of its base model if it gives one."""
     path = join(directory, ADAPTER_CONFIG)
     if path not in editor.files:
-        report_dangling(report, directory, path)
+        report_broken_reference(report, directory, path)
     config = open_json(editor, report, path)
     if weights := next(
         (w for name in _ADAPTER_WEIGHTS if (w := join(directory, name)) in editor.files), None

@@ -1,7 +1,7 @@
-"""MLServer loads every model-settings.json below its directory, or else one model that its variables describe.
+"""MLServer, which loads each model-settings.json in DEST, or else one model that its variables describe.
 
-KServe and Seldon choose the runtime with MLSERVER_MODEL_IMPLEMENTATION, and an `implementation` in a
-settings file would override it. So one is written only when the user asks, with the runtime "auto".
+KServe and Seldon choose the runtime with MLSERVER_MODEL_IMPLEMENTATION, and an `implementation` in a settings
+file would override it. So we write one only if the user asks, with --mlserver-runtime auto.
 """
 
 import json
@@ -18,7 +18,7 @@ from initializer.layout import arrange as arranging
 from initializer.layout.editor import LayoutEditor
 from initializer.layout.names import directory_of, listed, name_of
 from initializer.layout.recognition import Recognised
-from initializer.layout.report import LoadReport, check_server, report_dangling
+from initializer.layout.report import LoadReport, check_server, report_broken_reference
 from initializer.servers.base import ReloadRequests, Server
 from initializer.servers.mlserver import runtimes
 from initializer.servers.mlserver.runtimes import (
@@ -32,7 +32,7 @@ from initializer.servers.mlserver.runtimes import (
 
 # Where KServe and Seldon mount DEST.
 _MOUNT = "/mnt/models"
-_MAX_OPENED = 64
+_MAX_OPENED_FILES = 64
 
 
 class MLServer(Server):
@@ -65,19 +65,19 @@ class MLServer(Server):
         if not _settings_paths(editor):
             runtimes.arrange_default_model(editor)
             return
-        # It finds models at any depth, but its own settings.json only at the top.
+        # MLServer finds models at any depth, but its own settings.json only at the top.
         top = editor.directories_in("")
         if len(top) == 1 and not editor.files_in("") and f"{top[0]}/settings.json" in editor.files:
             arranging.lift(editor, top, "directories")
         moves: dict[str, str] = {}
-        edits, logged = {}, []
+        edits, mlflow_directories = {}, []
         for model in _valid_settings(editor):
             moves |= _rename_for(editor, model)
             if changes := _corrected_parameters(editor, model):
                 edits[model.path] = model.with_parameters(**changes)
-            if _runtime_of(editor, model) == MLFLOW and (directory := _target(model)) is not None:
-                logged.append(directory)
-        runtimes.mend_mlflow(editor, logged)
+            if _runtime_of(editor, model) == MLFLOW and (directory := _uri_path(model)) is not None:
+                mlflow_directories.append(directory)
+        runtimes.repair_mlflow_paths(editor, mlflow_directories)
         editor.move(moves, "the runtime opens this name")
         editor.write(edits, "MLServer needs a quoted version, and / between directories")
 
@@ -91,13 +91,13 @@ class MLServer(Server):
         configured, name = editor.settings.mlserver_runtime, editor.settings.model_name
         if SETTINGS_FILE in editor.tree.foreign or configured not in (None, AUTO):
             return
-        # With no name here, the one that KServe or Seldon puts in MLSERVER_MODEL_NAME holds.
+        # If the file has no name, the one that KServe or Seldon puts in MLSERVER_MODEL_NAME applies.
         document: dict[str, object] = {"name": name} if name else {}
-        runtime, answer = runtimes.guess_runtime(editor)
-        if configured == AUTO and runtime and not answer.errors:
+        runtime, guess = runtimes.guess_runtime(editor)
+        if configured == AUTO and runtime and not guess.errors:
             document |= {
                 "implementation": runtime,
-                "parameters": {"uri": f"./{answer.file}" if answer.file else "."},
+                "parameters": {"uri": f"./{guess.file}" if guess.file else "."},
             }
         if document:
             editor.write({SETTINGS_FILE: _encode_settings(document)}, "describes the model to MLServer")
@@ -112,12 +112,14 @@ class MLServer(Server):
 
 @dataclass(frozen=True)
 class ModelSettings:
+    """One model-settings.json."""
+
     path: str
     document: dict[str, Any]
 
     @classmethod
     def read(cls, editor: LayoutEditor, path: str) -> "ModelSettings | None":
-        """None if the file cannot be read. Raises ValueError if MLServer could not parse it."""
+        """Return None if the file cannot be read. Raise ValueError if MLServer could not parse it."""
         if (document := editor.json_object(path)) is None:
             return None
         settings = cls(path, document)
@@ -141,13 +143,14 @@ class ModelSettings:
         return not isinstance(self.parameters.get("version"), str | None)
 
     def resolve(self, uri: object) -> str | None:
-        """The path in the model that a parameter means, or None if it points elsewhere."""
+        """Return the path in DEST that a parameter refers to, or None if it points elsewhere."""
         uri = str(uri or ".").removeprefix("file://")
-        target = posixpath.normpath(posixpath.join(_MOUNT, directory_of(self.path), uri))
-        inside = "://" not in uri and f"{target}/".startswith(f"{_MOUNT}/")
-        return target[len(_MOUNT) + 1 :] if inside else None
+        uri_path = posixpath.normpath(posixpath.join(_MOUNT, directory_of(self.path), uri))
+        inside = "://" not in uri and f"{uri_path}/".startswith(f"{_MOUNT}/")
+        return uri_path[len(_MOUNT) + 1 :] if inside else None
 
     def with_parameters(self, **changes: str) -> bytes:
+        """Return the file's new content, with these parameters changed."""
         return _encode_settings(self.document | {"parameters": self.parameters | changes})
 
 
@@ -156,17 +159,17 @@ def _encode_settings(document: dict[str, Any]) -> bytes:
 
 
 def _settings_paths(editor: LayoutEditor) -> list[str]:
-    """MLServer searches at any depth, but not in hidden directories."""
+    """Return the settings files that MLServer finds: at any depth, but not in hidden directories."""
     return [path for path in editor.named(SETTINGS_FILE) if "/." not in f"/{path}"]
 
 
-def _stated_target(editor: LayoutEditor, path: str) -> str | None:
-    """The file or directory that an invalid settings file gives as its uri, if that is there."""
-    content = editor.config(path) or b""
+def _uri_path_in_invalid(editor: LayoutEditor, path: str) -> str | None:
+    """Return the path that an invalid settings file seems to give as its uri, if that path exists."""
+    content = editor.read_config(path) or b""
     text = content.decode(json.detect_encoding(content), "replace")
     uri = re.search(r"""["']uri["']\s*:\s*["']([^"'\n]+)["']""", text)
-    target = ModelSettings(path, {}).resolve(uri[1].replace("\\", "/")) if uri else None
-    return target if target is not None and editor.exists(target) else None
+    uri_path = ModelSettings(path, {}).resolve(uri[1].replace("\\", "/")) if uri else None
+    return uri_path if uri_path is not None and editor.exists(uri_path) else None
 
 
 def _valid_settings(editor: LayoutEditor) -> list[ModelSettings]:
@@ -181,10 +184,10 @@ def _valid_settings(editor: LayoutEditor) -> list[ModelSettings]:
 
 
 def _runtime_of(editor: LayoutEditor, model: ModelSettings) -> str | None:
-    return runtimes.canonical(model.document.get("implementation", "")) or configured_runtime(editor)
+    return runtimes.short_name(model.document.get("implementation", "")) or configured_runtime(editor)
 
 
-def _target(model: ModelSettings) -> str | None:
+def _uri_path(model: ModelSettings) -> str | None:
     return model.resolve(model.parameters.get("uri"))
 
 
@@ -203,43 +206,45 @@ def _parse_settings(editor: LayoutEditor, report: LoadReport, paths: list[str]) 
 
 
 def _falls_back(editor: LayoutEditor, parsed: LoadReport) -> bool:
-    """Whether a model still loads when MLServer passes over every settings file as invalid."""
-    can_be_mended = all(error.code in ("byte-order-mark", "unquoted-version") for error in parsed.errors)
-    if editor.settings.mlserver_runtime == AUTO or (can_be_mended and not configured_runtime(editor)):
+    """Whether a model still loads from MLServer's variables, when it ignores every settings file."""
+    can_be_repaired = all(error.code in ("byte-order-mark", "unquoted-version") for error in parsed.errors)
+    if editor.settings.mlserver_runtime == AUTO or (can_be_repaired and not configured_runtime(editor)):
         return False
     default = check_server(editor, runtimes.check_default_model)
     if not default.opened or default.errors:
         return False
     # What loads in their place must be the model that the settings mean, and not an older one beside it.
-    meant = (_stated_target(editor, error.path) for error in parsed.errors if error.path)
-    return all(target in (None, "", *default.opened) for target in meant)
+    meant = (_uri_path_in_invalid(editor, error.path) for error in parsed.errors if error.path)
+    return all(uri_path in (None, "", *default.opened) for uri_path in meant)
 
 
 def _check_model(editor: LayoutEditor, report: LoadReport, model: ModelSettings) -> None:
-    runtime, directory, target = _runtime_of(editor, model), directory_of(model.path), _target(model)
+    runtime, directory, uri_path = _runtime_of(editor, model), directory_of(model.path), _uri_path(model)
     if name := model.document.get("name") or name_of(directory):
         report.models.append(Model(name=name, path=directory or ".", backend=runtime))
     for key in ("environment_tarball", "environment_path"):
         path = model.resolve(model.parameters[key]) if model.parameters.get(key) else None
         report.brings_libraries |= bool(model.parameters.get(key))
         if path and not editor.exists(path):
-            report_dangling(report, model.path, path)
+            report_broken_reference(report, model.path, path)
     extra = model.parameters.get("extra")
-    if target is None or (
+    if uri_path is None or (
         runtime == HUGGING_FACE and isinstance(extra, dict) and extra.get("pretrained_model")
     ):
         return
-    if not editor.exists(target):
-        # A runtime of the user's own may mean anything by its uri.
+    if not editor.exists(uri_path):
+        # A custom runtime may interpret its uri in any way.
         add_finding = report.error if runtime in (*FILE_RUNTIMES, MLFLOW) else report.warn
         fix = "correct parameters.uri, which is relative to that file, or upload the model."
         code = (
-            "windows-path" if editor.exists(target.replace("\\", "/").removeprefix("./")) else "missing-file"
+            "windows-path"
+            if editor.exists(uri_path.replace("\\", "/").removeprefix("./"))
+            else "missing-file"
         )
-        add_finding(code, f"{model.path} points at {target}, which is not there", fix, model.path)
+        add_finding(code, f"{model.path} points at {uri_path}, which is not there", fix, model.path)
     elif runtime:
-        runtimes.follow(editor, report, runtime, target)
-    elif not target:
+        runtimes.check_runtime(editor, report, runtime, uri_path)
+    elif not uri_path:
         runtimes.check_default_model(editor, report)
     else:
         fix = "add it, unless the server has MLSERVER_MODEL_IMPLEMENTATION."
@@ -247,11 +252,11 @@ def _check_model(editor: LayoutEditor, report: LoadReport, model: ModelSettings)
 
 
 def _warn_of_unserved(editor: LayoutEditor, report: LoadReport, paths: list[str]) -> None:
-    """In a repository of models, a directory that has lost its settings is passed over in silence."""
+    """Warn of a repository's models that have no settings file, which MLServer skips silently."""
     if SETTINGS_FILE in paths:
         return
     described = {path.partition("/")[0] for path in (*paths, *report.opened)}
-    found = editor.named("MLmodel", *runtimes.TELLING_NAMES)
+    found = editor.named("MLmodel", *runtimes.FORMATS_BY_NAME)
     if directories := sorted({path.partition("/")[0] for path in found if "/" in path} - described):
         message = (
             f"MLServer will not serve the models in {listed(directories)}, which have no {SETTINGS_FILE}"
@@ -273,19 +278,21 @@ def _corrected_parameters(editor: LayoutEditor, model: ModelSettings) -> dict[st
     if type(version := model.parameters.get("version")) is int:
         changes["version"] = str(version)
     uri = str(model.parameters.get("uri"))
-    mended = uri.replace("\\", "/")
-    if mended != uri and (target := model.resolve(mended)) is not None and editor.exists(target):
-        changes["uri"] = mended
+    repaired = uri.replace("\\", "/")
+    if repaired != uri and (uri_path := model.resolve(repaired)) is not None and editor.exists(uri_path):
+        changes["uri"] = repaired
     return changes
 
 
 def _rename_for(editor: LayoutEditor, model: ModelSettings) -> dict[str, str]:
-    """Where settings name only a directory, the one model file in it gets a name that the runtime tries."""
-    runtime, directory = FILE_RUNTIMES.get(_runtime_of(editor, model) or ""), _target(model)
+    """Return the move that gives the one model file in the uri's directory a name that the runtime tries."""
+    runtime, directory = FILE_RUNTIMES.get(_runtime_of(editor, model) or ""), _uri_path(model)
     if not runtime or directory is None or set(runtime.names) & set(names := editor.files_in(directory)):
         return {}
-    files = [join(directory, name) for name in names[:_MAX_OPENED]]
-    file = arranging.only([file for file in files if editor.format_of(file) == runtime.format], "model files")
+    files = [join(directory, name) for name in names[:_MAX_OPENED_FILES]]
+    file = arranging.at_most_one(
+        [file for file in files if editor.format_of(file) == runtime.format], "model files"
+    )
     if not file or arranging.likelier_model(editor, file):
         return {}
     return {file: join(directory, arranging.loadable_name(editor, file, runtime.format, runtime.names))}

@@ -1,4 +1,7 @@
-"""What MLServer's own runtimes open. Any other runtime is the user's, and may read anything."""
+"""MLServer's stock runtimes, and the default model that it loads when it finds no settings file.
+
+Any other runtime is a custom one, which may read anything and is not checked.
+"""
 
 from functools import partial
 from typing import NamedTuple
@@ -13,11 +16,13 @@ from initializer.layout.report import LoadReport, check_server, open_first
 SETTINGS_FILE = "model-settings.json"
 MLFLOW = "mlserver_mlflow.MLflowRuntime"
 HUGGING_FACE = "mlserver_huggingface.HuggingFaceRuntime"
-# The value of --mlserver-runtime for a server that has no such variables.
+# The value of --mlserver-runtime that asks us to choose the runtime, and to write it to a settings file.
 AUTO = "auto"
 
 
 class FileRuntime(NamedTuple):
+    """A stock runtime that loads one file."""
+
     format: str
     # The names that it tries in a directory, in order.
     names: tuple[str, ...]
@@ -29,9 +34,9 @@ FILE_RUNTIMES = {
     "mlserver_lightgbm.LightGBMModel": FileRuntime("lightgbm", ("model.bst",)),
     "mlserver_catboost.CatboostModel": FileRuntime("catboost", ("model.cbm", "model.bin")),
 }
-_BY_FORMAT = {runtime.format: name for name, runtime in FILE_RUNTIMES.items()}
-# Under these names a file that is in no known format is a damaged model, not another kind of file.
-TELLING_NAMES = {
+_RUNTIMES_BY_FORMAT = {runtime.format: name for name, runtime in FILE_RUNTIMES.items()}
+# A file with one of these names that is in no known format is a damaged model, not another kind of file.
+FORMATS_BY_NAME = {
     **dict.fromkeys(("model.joblib", "model.pickle", "model.pkl"), "pickle"),
     "model.bst": "xgboost",
     "model.ubj": "xgboost",
@@ -39,51 +44,55 @@ TELLING_NAMES = {
 }
 
 
-def canonical(implementation: str) -> str:
-    """The short path of one of MLServer's runtimes, which can also be imported from its inner module."""
+def short_name(implementation: str) -> str:
+    """Return a stock runtime's usual name. Each can also be imported from an inner module."""
     parts = implementation.split(".")
     short = f"{parts[0]}.{parts[-1]}"
     return short if short in (*FILE_RUNTIMES, MLFLOW, HUGGING_FACE) else implementation
 
 
-def follow(editor: LayoutEditor, report: LoadReport, runtime: str, target: str) -> None:
-    """Record what a runtime opens when its uri is the file or directory `target`."""
+def check_runtime(editor: LayoutEditor, report: LoadReport, runtime: str, uri_path: str) -> None:
+    """Record what a runtime opens when its uri is this file or directory."""
     if runtime in FILE_RUNTIMES:
         format, names = FILE_RUNTIMES[runtime]
-        if target in editor.files:
-            report.opens(target, format)
-            report.file = target
+        if uri_path in editor.files:
+            report.opens(uri_path, format)
+            report.file = uri_path
         else:
-            report.file = open_first(editor, report, target, names, format)
+            report.file = open_first(editor, report, uri_path, names, format)
     elif runtime == MLFLOW:
         from initializer.servers import mlflow
 
-        mlflow.check_directory(editor, report, target)
-    elif runtime == HUGGING_FACE and join(target, "config.json") in editor.files:
+        mlflow.check_directory(editor, report, uri_path)
+    elif runtime == HUGGING_FACE and join(uri_path, "config.json") in editor.files:
         from initializer.servers.huggingface import transformers
 
         # With Optimum, which a variable can switch on, it reads ONNX instead.
-        if not any(name.endswith(".onnx") for name in editor.files_in(target)):
-            transformers.check_with_preprocessors(editor, report, target)
+        if not any(name.endswith(".onnx") for name in editor.files_in(uri_path)):
+            transformers.check_with_preprocessors(editor, report, uri_path)
 
 
 def _likely_runtimes(editor: LayoutEditor) -> list[str]:
-    """The runtimes that the files could be meant for, the likeliest first."""
+    """Return the runtimes that the files could be meant for, the likeliest first."""
     runtimes = [MLFLOW] if editor.named("MLmodel") else []
     if "config.json" in editor.files and any(
         p.endswith((".safetensors", "_model.bin")) for p in editor.files_in("")
     ):
         runtimes.append(HUGGING_FACE)
-    for path in editor.model_files(*_BY_FORMAT):
+    for path in editor.model_files(*_RUNTIMES_BY_FORMAT):
         if not likelier_model(editor, path):
             # During a plan, a file may be in any format that its name allows.
-            runtimes += (_BY_FORMAT[format] for format in _BY_FORMAT if editor.may_be(path, format))
-    runtimes += (_BY_FORMAT[TELLING_NAMES[name_of(path)]] for path in editor.named(*TELLING_NAMES))
+            runtimes += (
+                _RUNTIMES_BY_FORMAT[format] for format in _RUNTIMES_BY_FORMAT if editor.may_be(path, format)
+            )
+    runtimes += (
+        _RUNTIMES_BY_FORMAT[FORMATS_BY_NAME[name_of(path)]] for path in editor.named(*FORMATS_BY_NAME)
+    )
     return list(dict.fromkeys(runtimes))
 
 
-def mend_mlflow(editor: LayoutEditor, directories: list[str]) -> None:
-    """MLflow's rules, and the YAML parser with them, are imported only for an MLflow model."""
+def repair_mlflow_paths(editor: LayoutEditor, directories: list[str]) -> None:
+    """Repair Windows paths in MLflow models. The YAML parser is imported only if there is such a model."""
     if directories:
         from initializer.servers import mlflow
 
@@ -91,29 +100,29 @@ def mend_mlflow(editor: LayoutEditor, directories: list[str]) -> None:
 
 
 def configured_runtime(editor: LayoutEditor) -> str | None:
-    """What the server's MLSERVER_MODEL_IMPLEMENTATION is known to hold."""
+    """Return the runtime in the server's MLSERVER_MODEL_IMPLEMENTATION, if that is known."""
     runtime = editor.settings.mlserver_runtime
-    return canonical(runtime) if runtime and runtime != AUTO else None
+    return short_name(runtime) if runtime and runtime != AUTO else None
 
 
 def guess_runtime(editor: LayoutEditor) -> tuple[str | None, LoadReport]:
-    """The likeliest runtime that loads the top directory. If none does, the likeliest of all."""
-    answers = [
-        (runtime, check_server(editor, partial(follow, runtime=runtime, target="")))
+    """Return the likeliest runtime that loads the top directory, or else the likeliest, with its report."""
+    reports = [
+        (runtime, check_server(editor, partial(check_runtime, runtime=runtime, uri_path="")))
         for runtime in _likely_runtimes(editor)
     ]
-    runtime, answer = min(answers, key=lambda pair: bool(pair[1].errors), default=(None, LoadReport()))
-    if runtime != MLFLOW and answers and answers[0][0] == MLFLOW and "MLmodel" in editor.files:
-        answer.findings += answers[0][1].as_warnings()
-    return runtime, answer
+    runtime, guess = min(reports, key=lambda pair: bool(pair[1].errors), default=(None, LoadReport()))
+    if runtime != MLFLOW and reports and reports[0][0] == MLFLOW and "MLmodel" in editor.files:
+        guess.findings += reports[0][1].as_warnings()
+    return runtime, guess
 
 
 def check_default_model(editor: LayoutEditor, report: LoadReport) -> None:
     if runtime := configured_runtime(editor):
-        follow(editor, report, runtime, "")
+        check_runtime(editor, report, runtime, "")
         return
-    runtime, answer = guess_runtime(editor)
-    report.adopt(answer)
+    runtime, guess = guess_runtime(editor)
+    report.adopt(guess)
     if not runtime:
         is_ours_to_choose = editor.settings.mlserver_runtime == AUTO
         add_finding = report.error if is_ours_to_choose else report.note
@@ -123,11 +132,11 @@ def check_default_model(editor: LayoutEditor, report: LoadReport) -> None:
             message,
             "add a settings file that names your own runtime." if is_ours_to_choose else "",
         )
-    elif editor.settings.server and not editor.settings.mlserver_runtime and not answer.errors:
+    elif editor.settings.server and not editor.settings.mlserver_runtime and not guess.errors:
         message = (
-            f"MLServer needs MLSERVER_MODEL_IMPLEMENTATION={runtime} or a runtime like it, as KServe and"
+            f"MLServer needs MLSERVER_MODEL_IMPLEMENTATION={runtime} or a runtime like it, as KServe and "
+            "Seldon set. Elsewhere, STORAGE_MLSERVER_RUNTIME=auto writes it into a settings file"
         )
-        message += " Seldon set. Elsewhere, STORAGE_MLSERVER_RUNTIME=auto writes it into a settings file"
         report.note("missing-setting", message)
 
 
@@ -136,7 +145,7 @@ def arrange_default_model(editor: LayoutEditor) -> None:
     likely = [configured] if configured else _likely_runtimes(editor)
     if MLFLOW in likely:
         arranging.lift(editor, map(directory_of, editor.named("MLmodel")), "MLflow models")
-        mend_mlflow(editor, [""])
+        repair_mlflow_paths(editor, [""])
         return
     candidates = [FILE_RUNTIMES[runtime] for runtime in likely if runtime in FILE_RUNTIMES]
     # The usual names settle a choice only within one runtime.

@@ -1,11 +1,14 @@
-"""Makes a Triton repository of a bare model, of one model's directory, or of a repository in a wrapper."""
+"""Triton, which takes DEST as a repository with NAME/config.pbtxt and NAME/VERSION/FILE for each model.
+
+This module arranges a repository, and repository.py checks one.
+"""
 
 import re
 
 from initializer.core.errors import BadConfig
 from initializer.core.paths import join
 from initializer.core.settings import Settings
-from initializer.layout.arrange import MODEL_NAME, lift, model_name, only
+from initializer.layout.arrange import MODEL_NAME, at_most_one, lift, model_name
 from initializer.layout.editor import CannotArrange, LayoutEditor
 from initializer.layout.names import SAVED_MODEL, TRITON_FILES, directory_of, is_number, name_of, suffix_of
 from initializer.layout.recognition import saved_model_bases, triton_models
@@ -24,9 +27,9 @@ from initializer.servers.triton.repository import check_repository, is_repositor
 
 _FILES_BY_FORMAT = {"onnx": "model.onnx", "tensorrt": "model.plan", "torchscript": "model.pt"}
 # A lone .py may be a helper, and an OpenVINO .xml finds its weights by its own name.
-_MAY_BE_RENAMED = r"[\w-]+\.(onnx|plan|pt|graphdef)"
-_BACKENDS_PATH = "the backend opens this path"
-_NEEDS_A_REPOSITORY = "Triton needs NAME/VERSION/ around a model"
+_RENAMEABLE = r"[\w-]+\.(onnx|plan|pt|graphdef)"
+_BACKEND_REASON = "the backend opens this path"
+_REPOSITORY_REASON = "Triton needs NAME/VERSION/ around a model"
 
 
 class Triton(Server):
@@ -38,6 +41,7 @@ class Triton(Server):
         check_repository(editor, report)
 
     def arrange(self, editor: LayoutEditor) -> None:
+        """Make a repository of a bare model, of one model's directory, or of a repository in a wrapper."""
         if not triton_models(editor):
             _name_numbered_files(editor)
         if not (found := triton_models(editor)):
@@ -50,8 +54,8 @@ class Triton(Server):
             editor.move_directory("", _name_of_sole_model(editor), "Triton needs a repository around a model")
         moves: dict[str, str] = {}
         for model in models_of(editor):
-            moves |= _name_model_files(editor, model) if model.versions else _give_a_version(editor, model)
-        editor.move(moves, _BACKENDS_PATH)
+            moves |= _name_model_files(editor, model) if model.versions else _move_into_version(editor, model)
+        editor.move(moves, _BACKEND_REASON)
 
     def check_options(self, settings: Settings) -> None:
         VersionPolicy.parse(settings.version_policy or "")
@@ -68,7 +72,7 @@ class Triton(Server):
             _set_policy(editor)
 
     def apply_options_in_place(self, editor: LayoutEditor) -> None:
-        """With no server named: keep the source's empty version directories, and set a policy if asked."""
+        """Keep the source's empty version directories, and set --version-policy."""
         if not (editor.declared_directories or editor.settings.version_policy):
             return
         if is_repository(editor):
@@ -88,24 +92,24 @@ def _configured_name(editor: LayoutEditor, directory: str) -> str | None:
 
 
 def _name_of_sole_model(editor: LayoutEditor) -> str:
-    """Triton refuses a directory that is not named as its config says, so that name beats --model-name."""
+    """Choose the model's name. The config's wins over --model-name, since Triton refuses any other."""
     return _configured_name(editor, "") or model_name(editor, editor.tree.name_hint)
 
 
 def _name_wrapper_as_configured(editor: LayoutEditor) -> None:
-    """An archive's top directory is often named for the archive, not for the model in it."""
+    """Rename an archive's top directory to the name in its config. It is often named for the archive."""
     directories = editor.directories_in("")
     if editor.tree.unpacked and len(directories) == 1 and (name := _configured_name(editor, directories[0])):
         editor.move_directory(directories[0], name, f"{CONFIG} gives the model this name")
 
 
 def _name_numbered_files(editor: LayoutEditor) -> None:
-    """Version directories with one model file each lack only the name by which Triton knows the backend."""
+    """Rename the one model file in each version directory, so that Triton can tell its backend."""
     files = editor.model_files(*_FILES_BY_FORMAT)
     directories = {directory_of(path) for path in files}
     if len(directories) == len(files) and all(is_number(name_of(directory)) for directory in directories):
         editor.move(
-            {path: join(directory_of(path), _usual_name(editor, path)) for path in files}, _BACKENDS_PATH
+            {path: join(directory_of(path), _usual_name(editor, path)) for path in files}, _BACKEND_REASON
         )
 
 
@@ -115,13 +119,13 @@ def _usual_name(editor: LayoutEditor, path: str) -> str:
 
 
 def _model_directory(editor: LayoutEditor, guess: str) -> str:
-    """Where a bare model goes. A mount inside the repository is the model's directory already."""
+    """Return the directory for a bare model. A mount inside the repository is that directory already."""
     return "" if is_mount_in_repository(editor) else model_name(editor, guess, editor.tree.name_hint)
 
 
 def _wrap_bare_model(editor: LayoutEditor) -> None:
     files = editor.model_files(*_FILES_BY_FORMAT) + saved_model_bases(editor)
-    if (path := only(files or editor.named(*TRITON_FILES), "models")) is None:
+    if (path := at_most_one(files or editor.named(*TRITON_FILES), "models")) is None:
         return
     if path not in editor.files:
         _wrap_saved_model(editor, path)
@@ -130,8 +134,8 @@ def _wrap_bare_model(editor: LayoutEditor) -> None:
     version = join(_model_directory(editor, "" if file.startswith("model.") else file), "1")
     usual = _usual_name(editor, path)
     # Its neighbours go with it, since a large ONNX model names its weights by relative path.
-    editor.move_directory(directory, version, _NEEDS_A_REPOSITORY)
-    editor.move({f"{version}/{file}": f"{version}/{usual}"}, _NEEDS_A_REPOSITORY)
+    editor.move_directory(directory, version, _REPOSITORY_REASON)
+    editor.move({f"{version}/{file}": f"{version}/{usual}"}, _REPOSITORY_REASON)
 
 
 def _wrap_saved_model(editor: LayoutEditor, base: str) -> None:
@@ -151,27 +155,27 @@ def _wrap_saved_model(editor: LayoutEditor, base: str) -> None:
         for directory, version in versions.items()
         for path in editor.below(directory)
     }
-    editor.move(moves, _NEEDS_A_REPOSITORY)
+    editor.move(moves, _REPOSITORY_REASON)
 
 
-def _fits(editor: LayoutEditor, model: TritonModel, path: str, name: str) -> bool:
+def _could_be(editor: LayoutEditor, model: TritonModel, path: str, name: str) -> bool:
     """Whether the file at `path` could be the one that the backend opens as `name`."""
     if model.backend == "fil":
         return editor.format_of(path) == ("lightgbm" if name == "model.txt" else "xgboost")
     return suffix_of(path) == suffix_of(name)
 
 
-def _give_a_version(editor: LayoutEditor, model: TritonModel) -> dict[str, str]:
-    """A model file that lies beside config.pbtxt moves to version 1, with the files that it names."""
+def _move_into_version(editor: LayoutEditor, model: TritonModel) -> dict[str, str]:
+    """Return the moves that take a model file beside config.pbtxt, and those that it names, to 1/."""
     beside = (
         [join(model.directory, name) for name in editor.files_in(model.directory)] if model.has_config else []
     )
     names = model.file_names or tuple(TRITON_FILES)
-    found = [(path, name) for path in beside for name in names if _fits(editor, model, path, name)]
+    found = [(path, name) for path in beside for name in names if _could_be(editor, model, path, name)]
     if len(found) != 1:
         return {}
     ((path, name),) = found
-    companions = editor.check(path, ("onnx",)).opened[1:] if name.endswith(".onnx") else ()
+    companions = editor.validate(path, ("onnx",)).opened[1:] if name.endswith(".onnx") else ()
     # Label files stay beside config.pbtxt. Of anything else we could not say where it belongs.
     others = set(editor.below(model.directory)) - {path, *companions}
     if not all(other.endswith((".txt", ".pbtxt", ".md")) for other in others):
@@ -183,21 +187,19 @@ def _give_a_version(editor: LayoutEditor, model: TritonModel) -> dict[str, str]:
 
 
 def _name_model_files(editor: LayoutEditor, model: TritonModel) -> dict[str, str]:
-    """A model file that is alone of its kind in a version gets its backend's name."""
+    """Return the moves that give each version's only candidate file the name that its backend opens."""
     moves = {}
     for directory in filter(model.lacks_file, model.versions.values()):
         name = model.file_names[0]
         paths = (join(directory, file) for file in editor.files_in(directory))
-        alike = [path for path in paths if _fits(editor, model, path, name)]
-        if len(alike) == 1 and re.fullmatch(
-            r"[\w.-]*\w" if model.backend == "fil" else _MAY_BE_RENAMED, name
-        ):
+        alike = [path for path in paths if _could_be(editor, model, path, name)]
+        if len(alike) == 1 and re.fullmatch(r"[\w.-]*\w" if model.backend == "fil" else _RENAMEABLE, name):
             moves[alike[0]] = join(directory, name)
     return moves
 
 
 def _make_version_directories(editor: LayoutEditor, *, for_every_ensemble: bool) -> None:
-    """For the models whose backend opens no file there, such as ensembles."""
+    """Create the empty version directories of models whose backend opens no file, such as ensembles."""
     models = {
         model.directory: model for model in models_of(editor) if model.has_config and not model.file_names
     }
@@ -216,7 +218,7 @@ def _set_policy(editor: LayoutEditor) -> None:
     policy, edits = VersionPolicy.parse(editor.settings.version_policy), {}
     for model in models_of(editor):
         if model.config is None:
-            reason = model.fault or "it is too large, or could not be read"
+            reason = model.parse_error or "it is too large, or could not be read"
             message = f"the version policy cannot be set in {model.config_path}: {reason}"
             raise CannotArrange(
                 "invalid-config", message, "correct the file, or set version_policy in it yourself."

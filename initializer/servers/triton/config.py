@@ -1,4 +1,4 @@
-"""What a config.pbtxt says, reduced to what the checks need, and how to set its version policy."""
+"""Reads a config.pbtxt, validates it by Triton's rules, and sets its version policy."""
 
 import difflib
 import functools
@@ -13,11 +13,13 @@ from initializer.core.errors import BadConfig
 from initializer.servers.triton import text_format
 from initializer.servers.triton.text_format import Message, Unknown
 
-# MERGED: Which of a model's versions Triton serves.
+_FLAG_VALUES = ("int32_false_true", "fp32_false_true", "bool_false_true")
+_MAX_DIMENSIONS = 64
+_MAX_ERRORS = 5
 
 
 class VersionPolicy(NamedTuple):
-    """With no arguments it is Triton's default: the latest version alone."""
+    """Which of a model's versions Triton serves. The default, like Triton's, is the latest alone."""
 
     kind: Literal["all", "latest", "specific"] = "latest"
     # For "latest", how many.
@@ -25,6 +27,7 @@ class VersionPolicy(NamedTuple):
 
     @classmethod
     def parse(cls, text: str) -> "VersionPolicy":
+        """Parse the value of --version-policy, or raise BadConfig."""
         word = re.sub(r"\s*([:,])\s*", r"\1", text.strip().lower())
         if word == "all":
             return cls("all", ())
@@ -44,6 +47,7 @@ class VersionPolicy(NamedTuple):
         return tuple(versions if self.kind == "all" else versions[max(0, len(versions) - self.numbers[0]) :])
 
     def as_field(self) -> str:
+        """Return the policy as a field of config.pbtxt."""
         numbers = ", ".join(map(str, self.numbers))
         body = {"all": "", "latest": f" num_versions: {numbers} ", "specific": f" versions: [{numbers}] "}
         return f"version_policy: {{ {self.kind}: {{{body[self.kind]}}} }}"
@@ -53,141 +57,18 @@ class VersionPolicy(NamedTuple):
         return {"all": "all", "latest": f"latest:{numbers}", "specific": numbers}[self.kind]
 
 
-# MERGED: Why Triton would refuse a config that parses.
-#
-# A backend may complete a config from the model, so a tensor with no type or dimensions is no fault here.
-
-_FLAG_VALUES = ("int32_false_true", "fp32_false_true", "bool_false_true")
-_MAX_DIMENSIONS = 64
-
-
-def _config_errors(config: Message) -> Iterator[str]:
-    if config["max_batch_size"] < 0:
-        yield "max_batch_size is negative"
-    for tensor in (*config["input"], *config["output"]):
-        yield from (f"the tensor {tensor['name'][:100]} {fault}" for fault in _tensor_faults(tensor))
-    for entry in (*config["batch_input"], *config["batch_output"]):
-        if len(entry["source_input"]) != 1:
-            yield "a batch_input or batch_output must have exactly one source_input"
-    for group in config["instance_group"]:
-        if group["gpus"] and group["kind"] in ("KIND_CPU", "KIND_MODEL"):
-            yield f"an instance_group of {group['kind']} lists gpus"
-    if config["response_cache"]["enable"] and (
-        "sequence_batching" in config or config["model_transaction_policy"]["decoupled"]
-    ):
-        yield "response_cache cannot be used with sequence_batching or a decoupled model"
-    yield from _batching_faults(config)
-    yield from _control_faults(config["sequence_batching"]["control_input"])
-    if config["platform"] == "ensemble":
-        yield from _ensemble_faults(config)
-    elif "ensemble_scheduling" in config:
-        yield 'ensemble_scheduling needs platform: "ensemble"'
-
-
-def _tensor_faults(tensor: Message) -> Iterator[str]:
-    dims, shape = tensor["dims"], tensor["reshape"]["shape"]
-    is_reshaped = dims and "reshape" in tensor and len(dims) + len(shape) < _MAX_DIMENSIONS
-    if any(length < 1 and length != -1 for length in (*dims, *shape)):
-        yield "has a dimension that is neither positive nor -1"
-    elif is_reshaped and _fixed_sizes(dims) != _fixed_sizes(shape):
-        yield "has different sizes in dims and reshape"
-    if dims and len(dims) != 3 and tensor.get("format") in ("FORMAT_NHWC", "FORMAT_NCHW"):
-        yield f"is in {tensor['format']}, which needs three dims"
-
-
-def _fixed_sizes(dims: Sequence[int]) -> list[int]:
-    """The number of elements before, between and after the dimensions of variable size."""
-    sizes = [1]
-    for is_variable, run in groupby(dims, lambda length: length == -1):
-        if is_variable:
-            sizes += [1] * len(list(run))
-        else:
-            sizes[-1] = math.prod(run)
-    return sizes
-
-
-def _batching_faults(config: Message) -> Iterator[str]:
-    dynamic, sequence = config["dynamic_batching"], config["sequence_batching"]
-    preferred = (*dynamic["preferred_batch_size"], *sequence["oldest"]["preferred_batch_size"])
-    if any(not 0 < size <= config["max_batch_size"] for size in preferred):
-        yield "each preferred_batch_size must be between 1 and max_batch_size"
-    levels, by_level = dynamic["priority_levels"], dynamic["priority_queue_policy"]
-    used = (dynamic["default_priority_level"], *(pair["key"] for pair in by_level))
-    if levels and any(not 0 < level <= levels for level in used):
-        yield "default_priority_level and each priority_queue_policy must be between 1 and priority_levels"
-    policies = (dynamic["default_queue_policy"], *(pair["value"] for pair in by_level))
-    delays = any(p["default_timeout_microseconds"] and p["timeout_action"] == "DELAY" for p in policies)
-    if dynamic["preserve_ordering"] and (levels > 1 or delays):
-        yield "preserve_ordering allows neither several priority_levels nor the timeout_action DELAY"
-    if not 0 <= sequence["direct"]["minimum_slot_utilization"] <= 1:
-        yield "minimum_slot_utilization must be between 0 and 1"
-
-
-def _control_faults(inputs: Sequence[Message]) -> Iterator[str]:
-    names = [tensor["name"] for tensor in inputs]
-    if "" in names or len(set(names)) < len(names):
-        yield "each control_input needs a name of its own"
-    controls = [control for tensor in inputs for control in tensor["control"]]
-    yield from (f"{kind} is given twice" for kind, n in Counter(c["kind"] for c in controls).items() if n > 1)
-    for control in controls:
-        lengths = [len(control[key]) for key in _FLAG_VALUES if control[key]]
-        if control["kind"].endswith(("_START", "_READY", "_END")) and lengths != [2]:
-            yield f"{control['kind']} needs two values in exactly one of {', '.join(_FLAG_VALUES)}"
-
-
-def _ensemble_faults(config: Message) -> Iterator[str]:
-    for key in ("backend", "instance_group", "model_warmup"):
-        if config[key]:
-            yield f"an ensemble cannot have {key}"
-    if "optimization" in config:
-        yield "an ensemble cannot have optimization"
-    if any(not t["dims"] or t["data_type"] == "TYPE_INVALID" for t in (*config["input"], *config["output"])):
-        yield "each input and output of an ensemble needs data_type and dims"
-    if not (steps := config["ensemble_scheduling"]["step"]):
-        yield "an ensemble needs ensemble_scheduling with at least one step"
-    elif not all(step["model_name"] and step["input_map"] and step["output_map"] for step in steps):
-        yield "each step needs model_name, input_map and output_map"
-    else:
-        yield from _flow_faults(config, steps)
-
-
-def _flow_faults(config: Message, steps: Sequence[Message]) -> Iterator[str]:
-    """Every tensor must be written once, from the inputs onward, and then be read or be an output."""
-    reads = [set({pair["key"]: pair["value"] for pair in step["input_map"]}.values()) for step in steps]
-    writes = [list({pair["key"]: pair["value"] for pair in step["output_map"]}.values()) for step in steps]
-    written = Counter(name for names in writes for name in names)
-    readers = defaultdict(list)
-    for number, names in enumerate(reads):
-        for name in names:
-            readers[name].append(number)
-    inputs, outputs = ({tensor["name"] for tensor in config[key]} for key in ("input", "output"))
-    ready, waiting = set(), list(inputs)
-    while waiting:
-        if (name := waiting.pop()) not in ready:
-            ready.add(name)
-            for number in readers.get(name, ()):
-                reads[number].remove(name)
-                waiting += () if reads[number] else writes[number]
-    for names, fault in (
-        ({name for name, count in written.items() if count > 1}, "is written by more than one step"),
-        ((outputs | readers.keys()) - ready, "cannot be computed from the ensemble's inputs"),
-        ((inputs | written.keys()) - outputs - readers.keys(), "is never used"),
-    ):
-        if names:
-            yield f"the tensor {min(names)[:100]} {fault}"
-
-
-_MAX_FAULTS = 5
-
-
 class Tensor(NamedTuple):
+    """An input or an output of a model."""
+
     # "TYPE_INVALID" and () where the config leaves them to the backend.
     data_type: str
     dims: tuple[int, ...]
     is_optional: bool
 
 
-class Step(NamedTuple):
+class EnsembleStep(NamedTuple):
+    """One call of a model by an ensemble."""
+
     model: str
     # -1 stands for the latest.
     version: int
@@ -197,6 +78,8 @@ class Step(NamedTuple):
 
 
 class Config(NamedTuple):
+    """The parts of a config.pbtxt that the checks need."""
+
     name: str
     platform: str
     backend: str
@@ -206,7 +89,7 @@ class Config(NamedTuple):
     policy: VersionPolicy
     inputs: Mapping[str, Tensor]
     outputs: Mapping[str, Tensor]
-    steps: tuple[Step, ...]
+    steps: tuple[EnsembleStep, ...]
     parameters: Mapping[str, str]
     # Relative to the model's directory. The data is for warm-up and for initial states.
     label_files: tuple[str, ...]
@@ -216,8 +99,8 @@ class Config(NamedTuple):
     # A repository agent may fetch, decrypt or replace the model's files.
     has_agents: bool
     # Why every Triton would refuse the config.
-    faults: tuple[str, ...]
-    # Names that no Triton knows, each with the name that was probably meant.
+    errors: tuple[str, ...]
+    # Names that no Triton knows, each with the name that was probably intended.
     misspelt: tuple[tuple[str, str], ...]
     # Names that a newer Triton may know.
     unknown: tuple[str, ...]
@@ -225,9 +108,9 @@ class Config(NamedTuple):
 
 @functools.lru_cache(maxsize=64)
 def parse(content: bytes) -> Config:
-    """Raises InvalidConfig. Empty content gives Triton's defaults."""
+    """Parse a config, or raise InvalidConfig. Empty content gives Triton's defaults."""
     config, unknown, _ = text_format.parse(content.decode("latin-1"))
-    meant = {item.name: _meant(item) for item in unknown}
+    intended = {item.name: _intended_name(item) for item in unknown}
     is_ensemble = "ensemble_scheduling" in config
     return Config(
         **{key: config[key] for key in ("name", "platform", "backend", "runtime", "default_model_filename")},
@@ -236,7 +119,9 @@ def parse(content: bytes) -> Config:
         inputs={tensor["name"]: _tensor(tensor, is_ensemble) for tensor in config["input"]},
         outputs={tensor["name"]: _tensor(tensor, is_ensemble) for tensor in config["output"]},
         steps=tuple(
-            Step(step["model_name"], step["model_version"], _map(step["input_map"]), _map(step["output_map"]))
+            EnsembleStep(
+                step["model_name"], step["model_version"], _map(step["input_map"]), _map(step["output_map"])
+            )
             for step in config["ensemble_scheduling"]["step"]
         ),
         parameters={pair["key"]: pair["value"]["string_value"] for pair in config["parameters"]},
@@ -244,14 +129,14 @@ def parse(content: bytes) -> Config:
         data_files=tuple(dict.fromkeys(_data_files(config))),
         files_by_gpu=tuple(_map(config["cc_model_filenames"]).values()),
         has_agents=bool(config["model_repository_agents"]["agents"]),
-        faults=tuple(islice(_config_errors(config), _MAX_FAULTS)),
-        misspelt=tuple((name, other) for name, other in meant.items() if other),
-        unknown=tuple(sorted(name for name, other in meant.items() if not other)),
+        errors=tuple(islice(_config_errors(config), _MAX_ERRORS)),
+        misspelt=tuple((name, other) for name, other in intended.items() if other),
+        unknown=tuple(sorted(name for name, other in intended.items() if not other)),
     )
 
 
 def with_policy(content: bytes, policy: VersionPolicy) -> bytes:
-    """Every byte outside the version_policy field stays as it is."""
+    """Return the config with this version policy. Every byte outside that field stays as it is."""
     text = content.decode("latin-1")
     if span := text_format.parse(text).spans.get("version_policy"):
         text = text[: span[0]] + policy.as_field() + text[span[1] :]
@@ -266,7 +151,7 @@ def _map(pairs: list[Message]) -> dict[str, str]:
 
 
 def _tensor(tensor: Message, is_ensemble: bool) -> Tensor:
-    """An ensemble's steps see its tensors after the reshape."""
+    """Read a tensor. An ensemble's steps see its tensors after the reshape."""
     dims = tensor["reshape"]["shape"] if is_ensemble and "reshape" in tensor else tensor["dims"]
     return Tensor(tensor["data_type"], tuple(dims), bool(tensor.get("optional")))
 
@@ -294,8 +179,8 @@ def _data_files(config: Message) -> Iterator[str]:
         )
 
 
-def _meant(unknown: Unknown) -> str | None:
-    """The known name of which this one is a slip. No release would add a name so close to an old one."""
+def _intended_name(unknown: Unknown) -> str | None:
+    """Return the known name that this one misspells. No release would add a name so close to an old one."""
     if not unknown.is_field:
         # An enum's values share their first word, such as TYPE_.
         prefix = unknown.known[0][: unknown.known[0].find("_") + 1]
@@ -309,3 +194,123 @@ def _meant(unknown: Unknown) -> str | None:
         if sorted(shorter) == sorted(longer) or shorter in one_less:
             return known
     return None
+
+
+def _config_errors(config: Message) -> Iterator[str]:
+    """Yield the reasons why Triton would refuse a config that parses.
+
+    A tensor with no type or dimensions passes, since a backend may complete the config from the model.
+    """
+    if config["max_batch_size"] < 0:
+        yield "max_batch_size is negative"
+    for tensor in (*config["input"], *config["output"]):
+        yield from (f"the tensor {tensor['name'][:100]} {problem}" for problem in _tensor_errors(tensor))
+    for entry in (*config["batch_input"], *config["batch_output"]):
+        if len(entry["source_input"]) != 1:
+            yield "a batch_input or batch_output must have exactly one source_input"
+    for group in config["instance_group"]:
+        if group["gpus"] and group["kind"] in ("KIND_CPU", "KIND_MODEL"):
+            yield f"an instance_group of {group['kind']} lists gpus"
+    if config["response_cache"]["enable"] and (
+        "sequence_batching" in config or config["model_transaction_policy"]["decoupled"]
+    ):
+        yield "response_cache cannot be used with sequence_batching or a decoupled model"
+    yield from _batching_errors(config)
+    yield from _control_errors(config["sequence_batching"]["control_input"])
+    if config["platform"] == "ensemble":
+        yield from _ensemble_errors(config)
+    elif "ensemble_scheduling" in config:
+        yield 'ensemble_scheduling needs platform: "ensemble"'
+
+
+def _tensor_errors(tensor: Message) -> Iterator[str]:
+    dims, shape = tensor["dims"], tensor["reshape"]["shape"]
+    is_reshaped = dims and "reshape" in tensor and len(dims) + len(shape) < _MAX_DIMENSIONS
+    if any(length < 1 and length != -1 for length in (*dims, *shape)):
+        yield "has a dimension that is neither positive nor -1"
+    elif is_reshaped and _fixed_sizes(dims) != _fixed_sizes(shape):
+        yield "has different sizes in dims and reshape"
+    if dims and len(dims) != 3 and tensor.get("format") in ("FORMAT_NHWC", "FORMAT_NCHW"):
+        yield f"is in {tensor['format']}, which needs three dims"
+
+
+def _fixed_sizes(dims: Sequence[int]) -> list[int]:
+    """Return the number of elements before, between and after the dimensions of variable size."""
+    sizes = [1]
+    for is_variable, run in groupby(dims, lambda length: length == -1):
+        if is_variable:
+            sizes += [1] * len(list(run))
+        else:
+            sizes[-1] = math.prod(run)
+    return sizes
+
+
+def _batching_errors(config: Message) -> Iterator[str]:
+    dynamic, sequence = config["dynamic_batching"], config["sequence_batching"]
+    preferred = (*dynamic["preferred_batch_size"], *sequence["oldest"]["preferred_batch_size"])
+    if any(not 0 < size <= config["max_batch_size"] for size in preferred):
+        yield "each preferred_batch_size must be between 1 and max_batch_size"
+    levels, by_level = dynamic["priority_levels"], dynamic["priority_queue_policy"]
+    used = (dynamic["default_priority_level"], *(pair["key"] for pair in by_level))
+    if levels and any(not 0 < level <= levels for level in used):
+        yield "default_priority_level and each priority_queue_policy must be between 1 and priority_levels"
+    policies = (dynamic["default_queue_policy"], *(pair["value"] for pair in by_level))
+    delays = any(p["default_timeout_microseconds"] and p["timeout_action"] == "DELAY" for p in policies)
+    if dynamic["preserve_ordering"] and (levels > 1 or delays):
+        yield "preserve_ordering allows neither several priority_levels nor the timeout_action DELAY"
+    if not 0 <= sequence["direct"]["minimum_slot_utilization"] <= 1:
+        yield "minimum_slot_utilization must be between 0 and 1"
+
+
+def _control_errors(inputs: Sequence[Message]) -> Iterator[str]:
+    names = [tensor["name"] for tensor in inputs]
+    if "" in names or len(set(names)) < len(names):
+        yield "each control_input needs a name of its own"
+    controls = [control for tensor in inputs for control in tensor["control"]]
+    yield from (f"{kind} is given twice" for kind, n in Counter(c["kind"] for c in controls).items() if n > 1)
+    for control in controls:
+        lengths = [len(control[key]) for key in _FLAG_VALUES if control[key]]
+        if control["kind"].endswith(("_START", "_READY", "_END")) and lengths != [2]:
+            yield f"{control['kind']} needs two values in exactly one of {', '.join(_FLAG_VALUES)}"
+
+
+def _ensemble_errors(config: Message) -> Iterator[str]:
+    for key in ("backend", "instance_group", "model_warmup"):
+        if config[key]:
+            yield f"an ensemble cannot have {key}"
+    if "optimization" in config:
+        yield "an ensemble cannot have optimization"
+    if any(not t["dims"] or t["data_type"] == "TYPE_INVALID" for t in (*config["input"], *config["output"])):
+        yield "each input and output of an ensemble needs data_type and dims"
+    if not (steps := config["ensemble_scheduling"]["step"]):
+        yield "an ensemble needs ensemble_scheduling with at least one step"
+    elif not all(step["model_name"] and step["input_map"] and step["output_map"] for step in steps):
+        yield "each step needs model_name, input_map and output_map"
+    else:
+        yield from _flow_errors(config, steps)
+
+
+def _flow_errors(config: Message, steps: Sequence[Message]) -> Iterator[str]:
+    """Check that each tensor is written once, follows from the inputs, and is then read or is an output."""
+    reads = [set({pair["key"]: pair["value"] for pair in step["input_map"]}.values()) for step in steps]
+    writes = [list({pair["key"]: pair["value"] for pair in step["output_map"]}.values()) for step in steps]
+    written = Counter(name for names in writes for name in names)
+    readers = defaultdict(list)
+    for number, names in enumerate(reads):
+        for name in names:
+            readers[name].append(number)
+    inputs, outputs = ({tensor["name"] for tensor in config[key]} for key in ("input", "output"))
+    ready, waiting = set(), list(inputs)
+    while waiting:
+        if (name := waiting.pop()) not in ready:
+            ready.add(name)
+            for number in readers.get(name, ()):
+                reads[number].remove(name)
+                waiting += () if reads[number] else writes[number]
+    for names, problem in (
+        ({name for name, count in written.items() if count > 1}, "is written by more than one step"),
+        ((outputs | readers.keys()) - ready, "cannot be computed from the ensemble's inputs"),
+        ((inputs | written.keys()) - outputs - readers.keys(), "is never used"),
+    ):
+        if names:
+            yield f"the tensor {min(names)[:100]} {problem}"

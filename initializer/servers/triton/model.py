@@ -1,4 +1,4 @@
-"""One directory of a Triton repository, as Triton reads it."""
+"""One model in a Triton repository: its backend and versions, and the files that Triton opens for it."""
 
 import posixpath
 import re
@@ -11,15 +11,15 @@ from initializer.formats.reading import BYTE_ORDER_MARKS
 from initializer.layout.editor import LayoutEditor
 from initializer.layout.names import SAVED_MODEL, TRITON_FILES, listed, name_of, suffix_of
 from initializer.layout.recognition import triton_models
-from initializer.layout.report import LoadReport, report_dangling
-from initializer.layout.view import CONFIG_LIMIT
+from initializer.layout.report import LoadReport, report_broken_reference
+from initializer.layout.view import MAX_CONFIG_BYTES
 from initializer.servers.triton.config import Config, parse
 from initializer.servers.triton.text_format import InvalidConfig
 
 CONFIG = "config.pbtxt"
-MAX_CONFIG = 2**20
-ALL_CONFIGS_LIMIT = 8 * 2**20
-# By platform: its backend and its file.
+MAX_PBTXT_BYTES = 2**20
+MAX_TOTAL_PBTXT_BYTES = 8 * 2**20
+# The backend and the default file of each platform.
 _PLATFORMS = {
     "tensorflow_savedmodel": ("tensorflow", "model.savedmodel"),
     "tensorflow_graphdef": ("tensorflow", "model.graphdef"),
@@ -37,42 +37,48 @@ _FIL_FILES = {
     "lightgbm": "model.txt",
     "treelite_checkpoint": "checkpoint.tl",
 }
+_MODEL_DIRECTORY = "$$TRITON_MODEL_DIRECTORY"
+_OPENVINO_FORMATS = {".xml": "openvino", ".onnx": "onnx", ".tflite": "tflite"}
+# What the backends look for when the model is a directory.
+_NAMES_IN_DIRECTORY = {"onnxruntime": ("model.onnx",), "tensorflow": SAVED_MODEL}
 
 
 class TritonModel:
-    def __init__(self, editor: LayoutEditor, directory: str, read_limit: int = MAX_CONFIG) -> None:
-        self._draft = editor
+    """One directory of a repository, as Triton reads it."""
+
+    def __init__(self, editor: LayoutEditor, directory: str, max_config_bytes: int = MAX_PBTXT_BYTES) -> None:
+        self._editor = editor
         self.directory = directory
         # The top of the tree is a model only where the tree is one mount inside a repository.
         self.name = directory or editor.tree.mount_name
         self.config_path = join(directory, CONFIG)
         self.has_config = self.config_path in editor.files
-        self.is_oversized = editor.files.get(self.config_path, 0) > read_limit
+        self.is_oversized = editor.files.get(self.config_path, 0) > max_config_bytes
         # Why config.pbtxt cannot be parsed.
-        self.fault: str | None = None
+        self.parse_error: str | None = None
         # None if there is a config.pbtxt and we do not know what it says.
         self.config: Config | None = None
         content = None if self.is_oversized else self.config_content()
         self.has_byte_order_mark = bool(content and content.startswith(BYTE_ORDER_MARKS))
         if self.has_byte_order_mark:
-            self.fault = "it starts with a byte order mark"
+            self.parse_error = "it starts with a byte order mark"
         elif content is not None:
             try:
                 self.config = parse(content)
             except InvalidConfig as error:
-                self.fault = str(error)
+                self.parse_error = str(error)
 
     def config_content(self) -> bytes | None:
         if not self.has_config:
             return b""
-        if self._draft.files[self.config_path] <= CONFIG_LIMIT:
-            return self._draft.config(self.config_path)
-        return self._draft.read(self.config_path, 0, MAX_CONFIG)
+        if self._editor.files[self.config_path] <= MAX_CONFIG_BYTES:
+            return self._editor.read_config(self.config_path)
+        return self._editor.read(self.config_path, 0, MAX_PBTXT_BYTES)
 
     @cached_property
     def versions(self) -> dict[int, str]:
-        """Directories by version. Triton passes over 01, and takes 1_old for version 1."""
-        names = self._draft.directories_in(self.directory)
+        """The directory of each version. Triton ignores 01, and takes 1_old for version 1."""
+        names = self._editor.directories_in(self.directory)
         matches = (re.match(r"0$|[1-9][0-9]{0,17}(?![0-9])", name) for name in names)
         return {
             number: join(self.directory, str(number)) for number in sorted(int(m[0]) for m in matches if m)
@@ -80,6 +86,7 @@ class TritonModel:
 
     @cached_property
     def served(self) -> tuple[int, ...] | None:
+        """The versions that the policy serves, or None if the config could not be read."""
         return self.config.policy.served(self.versions) if self.config else None
 
     @cached_property
@@ -90,18 +97,18 @@ class TritonModel:
         if config.default_model_filename:
             return TRITON_FILES.get(config.default_model_filename)
         # Triton guesses from the first directory by name alone, whether or not it is a version.
-        for first in self._draft.directories_in(self.directory)[:1]:
+        for first in self._editor.directories_in(self.directory)[:1]:
             if backend := self.backend_implied_by(join(self.directory, first)):
                 return backend
         return self.name.partition(".")[2] or None
 
     def backend_implied_by(self, directory: str) -> str | None:
-        present = (name for name in TRITON_FILES if self._draft.exists(join(directory, name)))
+        present = (name for name in TRITON_FILES if self._editor.exists(join(directory, name)))
         return TRITON_FILES.get(next(present, ""))
 
     @property
     def file_names(self) -> tuple[str, ...]:
-        """A version needs one of these. Empty where we do not know the backend's rules."""
+        """The names of which each version needs one. Empty if we do not know the backend's rules."""
         config, backend = self.config, self.backend
         if config is None or config.has_agents or config.files_by_gpu or config.runtime:
             return ()
@@ -127,9 +134,9 @@ class TritonModel:
         return tuple(name for name, implied in TRITON_FILES.items() if implied == backend)
 
     def model_path(self, version_directory: str) -> str | None:
-        """The file or directory that the backend opens for a version."""
+        """Return the file or directory that the backend opens for a version."""
         paths = (join(version_directory, name) for name in self.file_names)
-        return next(filter(self._draft.exists, paths), None)
+        return next(filter(self._editor.exists, paths), None)
 
     def lacks_file(self, version_directory: str) -> bool:
         return bool(self.file_names) and not self.model_path(version_directory)
@@ -146,24 +153,16 @@ def is_mounted_model(editor: LayoutEditor) -> bool:
 
 
 def models_of(editor: LayoutEditor) -> list[TritonModel]:
-    """Triton takes every directory at the top of a repository for a model."""
-    models, left = [], ALL_CONFIGS_LIMIT
+    """Return the repository's models. Triton takes every directory at the top for one."""
+    models, bytes_left = [], MAX_TOTAL_PBTXT_BYTES
     for directory in [""] if is_mounted_model(editor) else editor.directories_in(""):
-        models.append(model := TritonModel(editor, directory, min(left, MAX_CONFIG)))
-        left -= 0 if model.is_oversized else editor.files.get(model.config_path, 0)
+        models.append(model := TritonModel(editor, directory, min(bytes_left, MAX_PBTXT_BYTES)))
+        bytes_left -= 0 if model.is_oversized else editor.files.get(model.config_path, 0)
     return models
 
 
-# MERGED: The files that Triton and its backends open for one model.
-
-_MODEL_DIRECTORY = "$$TRITON_MODEL_DIRECTORY"
-_OPENVINO_KINDS = {".xml": "openvino", ".onnx": "onnx", ".tflite": "tflite"}
-# What the backends look for when the model is a directory.
-_IN_A_DIRECTORY = {"onnxruntime": ("model.onnx",), "tensorflow": SAVED_MODEL}
-
-
 def open_named_files(editor: LayoutEditor, report: LoadReport, model: TritonModel, config: Config) -> None:
-    """The labels, sample data and Python environment that the config names."""
+    """Check the labels, sample data and Python environment that the config names."""
     if config.has_agents:
         return
     names = [*config.label_files, *config.data_files]
@@ -174,35 +173,36 @@ def open_named_files(editor: LayoutEditor, report: LoadReport, model: TritonMode
         path = posixpath.normpath(join(model.directory, name.lstrip("/")))
         if path not in editor.files:
             if not editor.is_directory(path) and not path.startswith(".."):
-                report_dangling(report, model.config_path, path[:300])
+                report_broken_reference(report, model.config_path, path[:300])
         elif name not in config.label_files:
             report.opens(path)
         elif editor.files[path]:
-            # Triton takes any text for labels, even a pointer.
-            report.findings += (replace(f, severity="warning") for f in editor.check(path, ()).findings)
+            # Triton takes any text for labels, even a Git LFS pointer.
+            report.findings += (replace(f, severity="warning") for f in editor.validate(path, ()).findings)
 
 
 def open_version(editor: LayoutEditor, report: LoadReport, model: TritonModel, directory: str) -> None:
+    """Check the file that the backend opens in one version directory."""
     if model.lacks_file(directory):
         _report_no_file(editor, report, model, directory, model.file_names[0])
     if not (path := model.model_path(directory)):
         return
     if editor.is_directory(path):
-        if not (names := _IN_A_DIRECTORY.get(model.backend or "")):
+        if not (names := _NAMES_IN_DIRECTORY.get(model.backend or "")):
             return
         inner = next((join(path, name) for name in names if join(path, name) in editor.files), None)
         if inner is None:
             _report_no_file(editor, report, model, path, names[0])
             return
         path = inner
-    report.opens(path, *_kinds(editor, model, path))
+    report.opens(path, *_accepted_formats(editor, model, path))
     if model.backend == "python":
         _check_class(editor, report, path)
     elif model.backend == "onnxruntime" and model.config and (model.config.inputs or model.config.outputs):
         _check_tensor_names(editor, report, model.config_path, model.config, path)
 
 
-def _kinds(editor: LayoutEditor, model: TritonModel, path: str) -> tuple[str, ...]:
+def _accepted_formats(editor: LayoutEditor, model: TritonModel, path: str) -> tuple[str, ...]:
     name, suffix = name_of(path), suffix_of(path)
     match model.backend:
         case "onnxruntime":
@@ -213,8 +213,8 @@ def _kinds(editor: LayoutEditor, model: TritonModel, path: str) -> tuple[str, ..
             return ("tensorrt",)
         case "tensorflow" if name == "saved_model.pb":
             return ("savedmodel",)
-        case "openvino" if suffix in _OPENVINO_KINDS:
-            return (_OPENVINO_KINDS[suffix],)
+        case "openvino" if suffix in _OPENVINO_FORMATS:
+            return (_OPENVINO_FORMATS[suffix],)
         # Beside a model.py, the file is that program's to load.
         case "pytorch" if suffix == ".pt" and not editor.exists(path.removesuffix(name) + "model.py"):
             return ("torchscript",)
@@ -237,7 +237,7 @@ def _report_no_file(
 def _check_tensor_names(
     editor: LayoutEditor, report: LoadReport, config_path: str, config: Config, path: str
 ) -> None:
-    """The ONNX Runtime backend refuses a config with a tensor that the graph lacks."""
+    """Check that the graph has each tensor in the config, as the ONNX Runtime backend requires."""
     if not (names := onnx.tensor_names(path, editor.files[path], editor.open)):
         return
     for role, declared, present in zip(
@@ -250,18 +250,23 @@ def _check_tensor_names(
 
 
 def _check_class(editor: LayoutEditor, report: LoadReport, path: str) -> None:
-    source = editor.config(path)
+    source = editor.read_config(path)
     if source and b"TritonPythonModel" not in source and not re.search(rb"import\s*\*", source):
         fix = "name the model's class TritonPythonModel."
         report.error("no-class", f"{path} neither defines nor imports TritonPythonModel", fix, path)
 
 
-def pass_over_unserved(editor: LayoutEditor, report: LoadReport, model: TritonModel, config: Config) -> None:
-    """Unless the server may be told to use another config, or the config points into the version."""
+def ignore_unserved_versions(
+    editor: LayoutEditor, report: LoadReport, model: TritonModel, config: Config
+) -> None:
+    """Mark the versions that are not served as ignored.
+
+    A version is kept if the server may be told to use another config, or if the config points into it.
+    """
     if config.has_agents or not model.served or editor.is_directory(join(model.directory, "configs")):
         return
     is_guessed = not (config.backend or config.platform or config.default_model_filename)
-    # The directory that comes first decides a guessed backend, so each that might must lead to the same.
+    # Triton guesses the backend from the first directory, so skipping one must not change the guess.
     if is_guessed and any(model.backend_implied_by(f) != model.backend for f in model.versions.values()):
         return
     paths = (value for value in (*config.parameters.values(), *config.label_files) if "/" in value)

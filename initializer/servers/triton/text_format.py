@@ -1,15 +1,14 @@
-"""Parses protobuf's text format as Triton's C++ parser does.
+"""Parses a config.pbtxt, which is in protobuf's text format, as Triton's C++ parser does.
 
 The protobuf package's parser differs from that one: it refuses `- 1` and a default value given twice, cannot
-skip `unknown [ ... ]`, and does not say where a field lies in the text.
+skip `unknown [ ... ]`, and does not say where a field is in the text. A test compares the schema here, which
+is that of Triton's ModelConfig, with tritonclient's descriptor.
 """
 
 import re
 from typing import Any, NamedTuple
 
-# MERGED: The field names and types of Triton's ModelConfig. A test holds them to tritonclient's descriptor.
-
-ROOT = "Config"
+_ROOT = "Config"
 
 # Each value's number is its position.
 ENUMS = {
@@ -37,7 +36,7 @@ ENUMS = {
 # NAME:TYPE, where "*" marks a repeated field and "|" one of the message's alternatives. The type of a bare
 # NAME is string. A map is a repeated message with a key and a value, as it is in the text format.
 _MESSAGES = {
-    ROOT: """name platform backend runtime version_policy:VersionPolicy max_batch_size:int32 input:*Input
+    _ROOT: """name platform backend runtime version_policy:VersionPolicy max_batch_size:int32 input:*Input
         output:*Output batch_input:*BatchInput batch_output:*BatchOutput optimization:Optimization
         dynamic_batching:|DynamicBatching sequence_batching:|SequenceBatching ensemble_scheduling:|Ensembling
         instance_group:*InstanceGroup default_model_filename cc_model_filenames:*Pair metric_tags:*Pair
@@ -105,23 +104,6 @@ _MESSAGES = {
     "MetricIdentifier": "family",
     "Histogram": "buckets:*double",
 }
-
-
-class Field(NamedTuple):
-    type: str
-    is_repeated: bool
-    is_alternative: bool
-
-
-MESSAGES = {
-    message: {
-        name: Field(written.lstrip("*|") or "string", written.startswith("*"), written.startswith("|"))
-        for name, _, written in (field.partition(":") for field in fields.split())
-    }
-    for message, fields in _MESSAGES.items()
-}
-
-
 _ESCAPE = r"""\\(?:[abfnrtv\\?'"0-7]|[xX][0-9a-fA-F]|u[0-9a-fA-F]{4}|U00[01][0-9a-fA-F]{5})"""
 _STRING = "|".join(rf"{quote}(?:[^{quote}\\\n\0]++|{_ESCAPE})*+{quote}" for quote in "\"'")
 _TOKEN = re.compile(
@@ -143,18 +125,36 @@ _BOOLEANS = dict.fromkeys(("true", "True", "t", "1"), True) | dict.fromkeys(
     ("false", "False", "f", "0"), False
 )
 _CLOSERS = {"{": "}", "<": ">"}
+_MAX_DEPTH = 50
+_MAX_NAME_LENGTH = 100
+_MAX_UNKNOWN_NAMES = 20
+
+
+class Field(NamedTuple):
+    """A field in the schema. An alternative is a member of a protobuf `oneof`."""
+
+    type: str
+    is_repeated: bool
+    is_alternative: bool
+
+
+MESSAGES = {
+    message: {
+        name: Field(written.lstrip("*|") or "string", written.startswith("*"), written.startswith("|"))
+        for name, _, written in (field.partition(":") for field in fields.split())
+    }
+    for message, fields in _MESSAGES.items()
+}
+
 _UNKNOWN_FIELD = Field("", is_repeated=True, is_alternative=False)
-_DEEPEST = 50
-_MAX_NAME = 100
-_MAX_UNKNOWN = 20
 
 
 class InvalidConfig(Exception):
-    """Says where and why, and never quotes a value: parameters may hold credentials."""
+    """A config cannot be parsed. The message never quotes a value, since parameters may hold credentials."""
 
 
 class Message(dict[str, Any]):
-    """The fields that were given. Any other reads as its type's default."""
+    """A parsed message. It holds the fields that were given, and any other reads as its type's default."""
 
     __slots__ = ("type",)
 
@@ -171,7 +171,7 @@ class Message(dict[str, Any]):
 
 
 class Unknown(NamedTuple):
-    """A field or an enum value that the schema lacks, with the names that it has in that place."""
+    """A field or an enum value that the schema lacks, with the names that the schema allows in its place."""
 
     name: str
     known: tuple[str, ...]
@@ -186,12 +186,14 @@ class Parsed(NamedTuple):
 
 
 def parse(text: str) -> Parsed:
-    """`text` has one character for each byte of the file."""
-    parser = _Parser(text)
-    return Parsed(parser.message(ROOT, "", 0), parser.unknown, parser.spans)
+    """Parse a config. `text` has one character for each byte of the file, as Latin-1 gives."""
+    parser = _TextFormatParser(text)
+    return Parsed(parser.message(_ROOT, "", 0), parser.unknown, parser.spans)
 
 
-class _Parser:
+class _TextFormatParser:
+    """A recursive-descent parser with one token of lookahead."""
+
     def __init__(self, text: str) -> None:
         self._text, self._tokens = text, _TOKEN.finditer(text)
         self._kind, self._token, self._start, self._taken_end = "", "", 0, 0
@@ -217,14 +219,14 @@ class _Parser:
         line = self._text.count("\n", 0, min(self._start, len(self._text.rstrip()))) + 1
         return InvalidConfig(f"line {line} cannot be parsed: {reason}")
 
-    def _note_unknown(self, name: str, known: tuple[str, ...], *, is_field: bool) -> None:
-        unknown = Unknown(name[:_MAX_NAME], known, is_field)
-        if len(self.unknown) < _MAX_UNKNOWN and unknown not in self.unknown:
+    def _record_unknown(self, name: str, known: tuple[str, ...], *, is_field: bool) -> None:
+        unknown = Unknown(name[:_MAX_NAME_LENGTH], known, is_field)
+        if len(self.unknown) < _MAX_UNKNOWN_NAMES and unknown not in self.unknown:
             self.unknown.append(unknown)
 
     def message(self, type: str, closer: str, depth: int) -> Message:
-        """The type "" is that of an unknown field, whose content is only held to the syntax."""
-        if depth > _DEEPEST:
+        """Parse fields up to `closer`. An unknown field has the type "", and only its syntax is checked."""
+        if depth > _MAX_DEPTH:
             raise self._invalid("it is nested too deeply")
         message, fields = Message(type), MESSAGES.get(type, {})
         while self._token != closer:
@@ -234,9 +236,9 @@ class _Parser:
             if field := fields.get(name):
                 self._refuse_repeat(message, name, field)
             elif type:
-                self._note_unknown(name, tuple(fields), is_field=True)
+                self._record_unknown(name, tuple(fields), is_field=True)
             self._take()
-            values = self._values(name[:_MAX_NAME], field or _UNKNOWN_FIELD, depth)
+            values = self._values(name[:_MAX_NAME_LENGTH], field or _UNKNOWN_FIELD, depth)
             if field and field.is_repeated:
                 message.setdefault(name, []).extend(values)
             elif field:
@@ -289,7 +291,7 @@ class _Parser:
         return value
 
     def _scalar(self, type: str, negative: bool) -> object:
-        """The value of the current token. None if it is not of this type."""
+        """Return the value of the current token, or None if it is not of this type."""
         token, sign = self._token, -1 if negative else 1
         if self._kind not in ("word", "number"):
             return None
@@ -302,8 +304,8 @@ class _Parser:
                 return None
         if type in ENUMS and self._kind == "word" and not negative:
             if token not in ENUMS[type]:
-                self._note_unknown(token, ENUMS[type], is_field=False)
-            return token[:_MAX_NAME]
+                self._record_unknown(token, ENUMS[type], is_field=False)
+            return token[:_MAX_NAME_LENGTH]
         if (type in ENUMS or type in _RANGES) and _INTEGER.fullmatch(token):
             number = sign * int(token, 16 if token[1:2] in ("x", "X") else 8 if token[0] == "0" else 10)
             if type in ENUMS:

@@ -1,5 +1,0 @@
-"""Stays only until endpoint.py imports ReloadRequest."""
-
-from initializer.servers.base import ReloadRequest
-
-Call = ReloadRequest
