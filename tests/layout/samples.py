@@ -62,8 +62,8 @@ ADAPTER = {
 }
 
 
-def under(folder: str, files: Mapping[str, bytes]) -> dict[str, bytes]:
-    return {f"{folder}/{path}": data for path, data in files.items()}
+def under(directory: str, files: Mapping[str, bytes]) -> dict[str, bytes]:
+    return {f"{directory}/{path}": data for path, data in files.items()}
 
 
 def dumped(value: object, **options: Any) -> bytes:
@@ -104,7 +104,7 @@ class Delivery:
         assert published(self.dest) == {}
 
 
-def deliver(folder: Path, files: Mapping[str, bytes], *options: str, dest: str = "dest") -> Delivery:
-    """From a local folder named `source`."""
-    source = write_tree(folder / "source", files)
-    return Delivery(run(source, folder / dest, *options), folder / dest)
+def deliver(directory: Path, files: Mapping[str, bytes], *options: str, dest: str = "dest") -> Delivery:
+    """From a local directory named `source`."""
+    source = write_tree(directory / "source", files)
+    return Delivery(run(source, directory / dest, *options), directory / dest)

@@ -44,8 +44,8 @@ def random_files(rng):
         prefix = rng.choice(["", "", "", "1/", "m/", "resnet/", "m/1/", "a/b/2/", "model.onnx/", "config/"])
         for path, content in rng.choice(TREES).items():
             files[prefix + path] = damaged(rng, content) if rng.random() < 0.2 else content
-    folders = {parent for path in files for parent in parents(path)}
-    return {path: content for path, content in files.items() if path not in folders}
+    directories = {parent for path in files for parent in parents(path)}
+    return {path: content for path, content in files.items() if path not in directories}
 
 
 @pytest.mark.parametrize("server", [None, *registry.NAMES])

@@ -51,7 +51,7 @@ def test_kserves_names_are_accepted(name, ours):
         ),
     ],
 )
-def test_files_as_people_save_them_are_mended_only_if_they_do_not_load(server, files, expected):
+def test_files_as_people_save_them_are_repaired_only_if_they_do_not_load(server, files, expected):
     result = examined(files, server)
     assert (result.problems, result.files) == ([], expected or files)
 
@@ -96,7 +96,7 @@ def test_without_enforcement_the_files_are_arranged_and_errors_are_warnings():
         ),
     ],
 )
-def test_of_several_pairs_only_the_model_folder_is_held_to_the_servers_rules(files, tree, problems):
+def test_of_several_pairs_only_the_model_directory_is_held_to_the_servers_rules(files, tree, problems):
     result = examined(files, "vllm", tree)
     assert (result.problems, result.files) == (problems, files)
 

@@ -11,7 +11,7 @@ from tests.support.samples import MIB
 REPOSITORY = {"m/config.pbtxt": b'backend: "onnxruntime"', "m/1/model.onnx": s.ONNX, "m/2/model.onnx": s.ONNX}
 
 
-def test_a_folder_a_uri_and_a_run_agree(tmp_path, bucket):
+def test_a_directory_a_uri_and_a_run_agree(tmp_path, bucket):
     files = {"digits.joblib": dumped(fitted_tree(), compress=3)}
     bucket.put(files, "source")
     options = ("--server", "mlserver")

@@ -6,7 +6,7 @@ from collections import Counter
 from tests.mutation.families import every_family
 from tests.mutation.trials import Result, Trial, mutants, run_trials, share_caught
 
-UNREMARKABLE = (Result.KEPT, Result.REFUSED, Result.MENDED)
+UNREMARKABLE = (Result.KEPT, Result.REFUSED, Result.REPAIRED)
 
 trials: list[Trial] = []
 for family in every_family():

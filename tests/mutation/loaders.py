@@ -34,7 +34,7 @@ class Outcome(NamedTuple):
 
 @dataclass(frozen=True)
 class Forking:
-    """Calls `function(folder, *arguments)` of a file in programs/, whose top level imports the libraries."""
+    """Calls `function(directory, *arguments)` of a file in programs/, which imports the libraries."""
 
     # Gives the virtual environment to run it in.
     environment: Callable[[], Path]
@@ -42,10 +42,10 @@ class Forking:
     function: str = "load"
     arguments: tuple[str | Callable[[], Path], ...] = ()
 
-    def __call__(self, folder: Path) -> Outcome:
+    def __call__(self, directory: Path) -> Outcome:
         worker = _worker(self.environment(), self.program)
         arguments = [str(value() if callable(value) else value) for value in self.arguments]
-        print(json.dumps([self.function, str(folder), *arguments]), file=worker.stdin, flush=True)
+        print(json.dumps([self.function, str(directory), *arguments]), file=worker.stdin, flush=True)
         assert worker.stdout
         reply = worker.stdout.readline()
         assert reply, f"{self.program} exited with {worker.wait()}"
@@ -67,10 +67,10 @@ def _worker(environment: Path, program: str) -> subprocess.Popen[str]:
 
 
 def made(environment: Callable[[], Path], program: str, *arguments: object) -> Path:
-    """The folder that a file in programs/ filled when run in it. Editing the file makes it anew."""
+    """The directory that a file in programs/ filled when run in it. Editing the file makes it anew."""
     prefix, source = environment(), PROGRAMS / program
     pins = [source.stem, prefix.name, hashlib.sha256(source.read_bytes()).hexdigest(), *map(str, arguments)]
     python = prefix / "bin/python"
     return tools.cached(
-        pins, lambda folder: tools.call(python, "-P", source, *arguments, env=OFFLINE, cwd=folder)
+        pins, lambda directory: tools.call(python, "-P", source, *arguments, env=OFFLINE, cwd=directory)
     )

@@ -54,5 +54,5 @@ def _changes_to(
 
 
 def _renamed(path: str, form: str) -> str:
-    folder, name = posixpath.split(path)
-    return posixpath.join(folder, form.format(name))
+    directory, name = posixpath.split(path)
+    return posixpath.join(directory, form.format(name))

@@ -29,10 +29,10 @@ class Result(StrEnum):
     MADE_WORSE = "loads, and made worse"
     # The plain copy fails.
     REFUSED = "fails, and refused"
-    MENDED = "fails, and mended"
+    REPAIRED = "fails, and repaired"
     MISSED = "fails, and passed"
     # The plain copy loads, and gives another answer than the original.
-    WRONG_ANSWER_STOPPED = "wrong answer, and refused or mended"
+    WRONG_ANSWER_STOPPED = "wrong answer, and refused or repaired"
     WRONG_ANSWER_WARNED = "wrong answer, and passed with a warning"
     WRONG_ANSWER_PASSED = "wrong answer, and passed"
 
@@ -52,14 +52,14 @@ class Delivery(NamedTuple):
     """What a run would publish."""
 
     files: Files
-    folders: tuple[str, ...]
+    directories: tuple[str, ...]
     errors: list[str]
     warnings: list[str]
 
 
-def files_in(folder: Path) -> Files:
-    paths = (path for path in folder.rglob("*") if path.is_file() and path.name != ".complete")
-    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
+def files_in(directory: Path) -> Files:
+    paths = (path for path in directory.rglob("*") if path.is_file() and path.name != ".complete")
+    return {path.relative_to(directory).as_posix(): path.read_bytes() for path in paths}
 
 
 def mutants(family: Family) -> list[Mutant]:
@@ -94,17 +94,17 @@ def _compare(family: Family, files: Files, right_answer: str) -> tuple[Result, s
         return Result.WRONGLY_REFUSED, errors[0]
     if ours.errors:
         return (Result.WRONG_ANSWER_STOPPED if plain.answer else Result.REFUSED), ours.errors[0]
-    published = _load(family, ours.files, ours.folders)
+    published = _load(family, ours.files, ours.directories)
     if plain.answer and published.answer not in (plain.answer, right_answer):
         return Result.MADE_WORSE, published.error or "another answer"
     if published.answer and (skipped := unneeded(_tree(files), settings)):
         trimmed = deliver({path: files[path] for path in files if path not in skipped}, settings)
-        if trimmed.errors or _load(family, trimmed.files, trimmed.folders).answer != published.answer:
+        if trimmed.errors or _load(family, trimmed.files, trimmed.directories).answer != published.answer:
             return Result.MADE_WORSE, f"--only-needed skipped {sorted(skipped)}"
     if plain.answer == right_answer:
         return Result.KEPT, ""
     if published.answer == right_answer:
-        return (Result.WRONG_ANSWER_STOPPED if plain.answer else Result.MENDED), ""
+        return (Result.WRONG_ANSWER_STOPPED if plain.answer else Result.REPAIRED), ""
     if not plain.answer:
         return Result.MISSED, published.error or "it loads once arranged, with another answer"
     return (Result.WRONG_ANSWER_WARNED if ours.warnings else Result.WRONG_ANSWER_PASSED), ""
@@ -113,18 +113,20 @@ def _compare(family: Family, files: Files, right_answer: str) -> tuple[Result, s
 _outcomes: dict[str, Outcome] = {}
 
 
-def _load(family: Family, files: Files, folders: tuple[str, ...] = ()) -> Outcome:
+def _load(family: Family, files: Files, directories: tuple[str, ...] = ()) -> Outcome:
     hashes = {path: hashlib.sha256(content).hexdigest() for path, content in files.items()}
-    digest = hashlib.sha256(json.dumps([family.name, hashes, folders], sort_keys=True).encode()).hexdigest()
+    digest = hashlib.sha256(
+        json.dumps([family.name, hashes, directories], sort_keys=True).encode()
+    ).hexdigest()
     kept = _cache() and Path(_cache(), digest)
     if kept and kept.exists():
         return Outcome(*json.loads(kept.read_text()))
     if digest not in _outcomes:
         with tempfile.TemporaryDirectory() as scratch:
-            folder = write_tree(Path(scratch, "models"), files)
-            for name in folders:
-                (folder / name).mkdir(parents=True, exist_ok=True)
-            _outcomes[digest] = family.load(folder)
+            directory = write_tree(Path(scratch, "models"), files)
+            for name in directories:
+                (directory / name).mkdir(parents=True, exist_ok=True)
+            _outcomes[digest] = family.load(directory)
         if kept:
             kept.write_text(json.dumps(_outcomes[digest]))
     return _outcomes[digest]
@@ -132,9 +134,9 @@ def _load(family: Family, files: Files, folders: tuple[str, ...] = ()) -> Outcom
 
 @functools.cache
 def _cache() -> str:
-    if folder := os.environ.get("MUTATION_CACHE", ""):
-        os.makedirs(folder, exist_ok=True)
-    return folder
+    if directory := os.environ.get("MUTATION_CACHE", ""):
+        os.makedirs(directory, exist_ok=True)
+    return directory
 
 
 def harmful(trials: Iterable[Trial]) -> list[str]:
@@ -144,5 +146,5 @@ def harmful(trials: Iterable[Trial]) -> list[str]:
 def share_caught(trials: Iterable[Trial]) -> float:
     """Of the mutants whose plain copy fails to load, the share that we refuse or mend."""
     counts = Counter(trial.result for trial in trials)
-    caught = counts[Result.REFUSED] + counts[Result.MENDED]
+    caught = counts[Result.REFUSED] + counts[Result.REPAIRED]
     return caught / max(1, caught + counts[Result.MISSED])

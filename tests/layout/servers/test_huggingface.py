@@ -1,4 +1,4 @@
-"""transformers, vLLM and KServe's server choose different files from the same folder."""
+"""transformers, vLLM and KServe's server choose different files from the same directory."""
 
 import json
 
@@ -68,7 +68,7 @@ CASES = {
         ["invalid-config"],
         [],
     ),
-    "an encoder in a folder": (
+    "an encoder in a directory": (
         under("0_T", PLAIN) | {"modules.json": b'[{"type": "models.Transformer", "path": "0_T"}]'},
         [],
         ["misplaced"],

@@ -64,7 +64,7 @@ def test_the_path_of_a_paddle_model_is_only_a_stem():
 
 @pytest.mark.parametrize("path", [b"artifacts\\a.pkl", b'"artifacts\\\\a.pkl"'])
 @pytest.mark.parametrize("server", ["mlflow", "mlserver"])
-def test_a_model_that_was_logged_on_windows_is_mended(server, path):
+def test_a_model_that_was_logged_on_windows_is_repaired(server, path):
     function, _, files = FLAVORS["pyfunc.model"]
     sound = described("pyfunc.model", function)["MLmodel"]
     written = sound.replace(b"artifacts/a.pkl", path).replace(b"\n", b"\r\n").decode().encode("utf-16")

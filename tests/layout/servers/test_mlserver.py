@@ -87,7 +87,7 @@ def test_the_known_runtime_settles_which_file_is_the_model():
         ({"uri": ".\\model.pkl"}, {"uri": "./model.pkl"}),
     ],
 )
-def test_settings_as_people_write_them_are_mended(before, after):
+def test_settings_as_people_write_them_are_repaired(before, after):
     result = examined(under("m", {SETTINGS: settings(**before), "model.pkl": s.PICKLE}), "mlserver")
     assert result.problems == []
     assert json.loads(result.files[f"m/{SETTINGS}"]) == {"implementation": SKLEARN, "parameters": after}

@@ -163,13 +163,13 @@ def test_a_config_error_does_not_quote_the_line(tmp_path):
     assert "CANARY" not in delivery.result.output
 
 
-def test_an_ensemble_keeps_the_empty_version_folder_that_the_bucket_declares(bucket, dest):
+def test_an_ensemble_keeps_the_empty_version_directory_that_the_bucket_declares(bucket, dest):
     bucket.put(model(CONFIG) | {"e/config.pbtxt": ENSEMBLE % -1, "e/3/": b""})
     assert Delivery(run(bucket.uri(), dest, env=bucket.env()), dest).layout["servers"] == ["triton"]
     assert (dest / "e/3").is_dir()
 
 
-def test_an_archives_top_folder_takes_the_models_name(bucket, dest):
+def test_an_archives_top_directory_takes_the_models_name(bucket, dest):
     bucket.put({"export.tar.gz": tar_of(under("export", RESNET), "gz")})
     result = run(bucket.uri("export.tar.gz"), dest, *TRITON, env=bucket.env())
     assert Delivery(result, dest).files == under("resnet", RESNET)

@@ -18,7 +18,7 @@ from tests.mutation.mutants import Files, Mutant
 class Family:
     name: str
     server: str
-    # Gives the model's folder.
+    # Gives the model's directory.
     model: Callable[[], Path]
     load: Callable[[Path], Outcome]
     # Gives the same model with other weights, for stale siblings.

@@ -1,4 +1,4 @@
-"""Hugging Face folders, on transformers, sentence-transformers, vLLM and KServe's server."""
+"""Hugging Face directories, on transformers, sentence-transformers, vLLM and KServe's server."""
 
 import json
 from collections.abc import Iterator
@@ -14,7 +14,7 @@ from tests.servers.environments import transformers, vllm_source
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 
 
-def trainer_folder(vocabulary: int = 34_000) -> Path:
+def trainer_directory(vocabulary: int = 34_000) -> Path:
     """A real Trainer's output, with three checkpoints. By default the weights take 8.4 MiB."""
     return made(transformers, "make_trainer.py", vocabulary) / "out"
 
@@ -35,7 +35,7 @@ def is_weights(path: str) -> bool:
 
 
 def leftovers(files: Files, older: Files) -> Iterator[Mutant]:
-    """What an earlier save into the same folder, or a partial pull of a repository, leaves behind."""
+    """What an earlier save into the same directory, or a partial pull of a repository, leaves behind."""
     whole, pickled = (
         files_in(model("plain", "old"))[WEIGHTS],
         files_in(model("bin", "old"))["pytorch_model.bin"],
@@ -69,7 +69,7 @@ def in_training(files: Files, older: Files) -> Iterator[Mutant]:
 
 
 TRAINER: dict[str, Any] = {
-    "model": lambda: trainer_folder(9),
+    "model": lambda: trainer_directory(9),
     "older": None,
     "is_target": lambda path: path in (WEIGHTS, "training_args.bin", "checkpoint-3/model.safetensors"),
     "special": in_training,

@@ -17,9 +17,9 @@ FAILED = re.compile(
 )
 
 
-def predict(folder: Path) -> Outcome:
-    scratch = folder.parent
-    command, env, port = torchserve(folder, scratch)
+def predict(directory: Path) -> Outcome:
+    scratch = directory.parent
+    command, env, port = torchserve(directory, scratch)
     log = scratch / "log"
 
     def is_settled() -> bool:

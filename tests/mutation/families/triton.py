@@ -20,10 +20,10 @@ PIPELINE = under("m", model(1)) | {"e/config.pbtxt": ENSEMBLE % -1, "e/1/.keep":
 HANGS = "Failed to preinitialize Python stub"
 
 
-def predict(name: str, folder: Path) -> Outcome:
-    log = folder.with_name("log")
+def predict(name: str, directory: Path) -> Outcome:
+    log = directory.with_name("log")
     try:
-        with triton(folder, log, until=("Started HTTPService", HANGS)) as server:
+        with triton(directory, log, until=("Started HTTPService", HANGS)) as server:
             if HANGS in server.output():
                 return Outcome(None, HANGS)
             # It logs that line just before it listens.

@@ -16,16 +16,16 @@ from mlserver.codecs import NumpyRequestCodec
 ROWS = numpy.array([[0.1, 0.2, 0.3, 0.4], [0.9, 0.8, 0.7, 0.6]])
 
 
-def mlserver(folder, runtime="", models="1"):
+def mlserver(directory, runtime="", models="1"):
     """With a runtime, it has the variables that KServe and Seldon set. It must load that many models."""
     if runtime:
         os.environ.update(
-            MLSERVER_MODEL_IMPLEMENTATION=runtime, MLSERVER_MODEL_NAME="m", MLSERVER_MODEL_URI=folder
+            MLSERVER_MODEL_IMPLEMENTATION=runtime, MLSERVER_MODEL_NAME="m", MLSERVER_MODEL_URI=directory
         )
 
     async def predictions():
         answers = {}
-        for settings in (await load_settings(folder))[1]:
+        for settings in (await load_settings(directory))[1]:
             model = settings.implementation(settings)
             await model.load()
             response = await model.predict(NumpyRequestCodec.encode_request(ROWS))
@@ -38,25 +38,25 @@ def mlserver(folder, runtime="", models="1"):
 
 
 # KServe's and Seldon's servers are not on PyPI. Their choice of file is restated here from their source.
-def sklearnserver(folder):
-    return joblib.load(sole_file(folder, ".joblib", ".pkl", ".pickle")).predict(ROWS).tolist()
+def sklearnserver(directory):
+    return joblib.load(sole_file(directory, ".joblib", ".pkl", ".pickle")).predict(ROWS).tolist()
 
 
-def xgbserver(folder):
-    with open(sole_file(folder, ".bst", ".json", ".ubj"), "rb") as file:
+def xgbserver(directory):
+    with open(sole_file(directory, ".bst", ".json", ".ubj"), "rb") as file:
         return xgboost.Booster(model_file=bytearray(file.read())).predict(xgboost.DMatrix(ROWS)).tolist()
 
 
-def lgbserver(folder):
-    return lightgbm.Booster(model_file=sole_file(folder, ".bst")).predict(ROWS).tolist()
+def lgbserver(directory):
+    return lightgbm.Booster(model_file=sole_file(directory, ".bst")).predict(ROWS).tolist()
 
 
-def seldon_sklearn(folder):
-    return joblib.load(f"{folder}/model.joblib").predict(ROWS).tolist()
+def seldon_sklearn(directory):
+    return joblib.load(f"{directory}/model.joblib").predict(ROWS).tolist()
 
 
-def sole_file(folder, *suffixes):
+def sole_file(directory, *suffixes):
     (path,) = (
-        entry.path for entry in os.scandir(folder) if entry.is_file() and entry.name.endswith(suffixes)
+        entry.path for entry in os.scandir(directory) if entry.is_file() and entry.name.endswith(suffixes)
     )
     return path

@@ -21,10 +21,10 @@ def onnx(repository):
     return session.run(None, {"x": numpy.ones((1, 4), "float32")})[0].round(4).tolist()
 
 
-def quantised(folder):
+def quantised(directory):
     """The server is given one file's path, and finds a split model's other parts by name."""
     path = min(
-        (path for path in Path(folder).glob("[!.]*.gguf")), key=lambda path: ("-00002-" in path.name, path)
+        (path for path in Path(directory).glob("[!.]*.gguf")), key=lambda path: ("-00002-" in path.name, path)
     )
     first = gguf.GGUFReader(path)
     field = first.fields.get("split.count")

@@ -15,22 +15,22 @@ for library in ("catboost", "lightgbm", "xgboost", "skops.io", "statsmodels.api"
 pyfunc = importlib.import_module("mlflow.pyfunc")
 
 
-def warm(folder, libraries=None):
+def warm(directory, libraries=None):
     if libraries:
         site.addsitedir(libraries)
         importlib.import_module("torch")
 
 
-def mlflow(folder, libraries=None):
-    answer = pyfunc.load_model(folder).predict(ROWS)
+def mlflow(directory, libraries=None):
+    answer = pyfunc.load_model(directory).predict(ROWS)
     return numpy.ravel(answer["y"] if isinstance(answer, dict) else answer).tolist()[:8]
 
 
-def catboost_runtime(folder):
+def catboost_runtime(directory):
     os.environ.update(
-        MLSERVER_MODEL_IMPLEMENTATION="mlserver_catboost.CatboostModel", MLSERVER_MODEL_URI=folder
+        MLSERVER_MODEL_IMPLEMENTATION="mlserver_catboost.CatboostModel", MLSERVER_MODEL_URI=directory
     )
-    (settings,) = asyncio.run(load_settings(folder))[1]
+    (settings,) = asyncio.run(load_settings(directory))[1]
     model = settings.implementation(settings)
     asyncio.run(model.load())
     return model._model.predict_proba(ROWS).tolist()

@@ -25,30 +25,32 @@ def rounded(tensor):
     return [round(value, 4) for value in tensor.flatten().tolist()[:8]]
 
 
-def predict(model, folder):
-    inputs = hf.AutoTokenizer.from_pretrained(folder, trust_remote_code=True)(TEXT, return_tensors="pt")
+def predict(model, directory):
+    inputs = hf.AutoTokenizer.from_pretrained(directory, trust_remote_code=True)(TEXT, return_tensors="pt")
     with torch.no_grad():
         return rounded(model.eval()(**inputs)[0])
 
 
-def text(folder):
-    return predict(hf.AutoModel.from_pretrained(folder, trust_remote_code=True), folder)
+def text(directory):
+    return predict(hf.AutoModel.from_pretrained(directory, trust_remote_code=True), directory)
 
 
-def kserve(folder):
+def kserve(directory):
     """KServe's server reads the configuration before it chooses a backend."""
-    return predict(hf.AutoModel.from_pretrained(folder, config=hf.AutoConfig.from_pretrained(folder)), folder)
+    return predict(
+        hf.AutoModel.from_pretrained(directory, config=hf.AutoConfig.from_pretrained(directory)), directory
+    )
 
 
-def vision(folder):
+def vision(directory):
     image = numpy.arange(192, dtype="uint8").reshape(8, 8, 3)
-    inputs = hf.AutoImageProcessor.from_pretrained(folder)(image, return_tensors="pt")
+    inputs = hf.AutoImageProcessor.from_pretrained(directory)(image, return_tensors="pt")
     with torch.no_grad():
-        return rounded(hf.AutoModel.from_pretrained(folder)(**inputs)[0])
+        return rounded(hf.AutoModel.from_pretrained(directory)(**inputs)[0])
 
 
-def sentence(folder):
-    return rounded(SentenceTransformer(folder, device="cpu").encode(TEXT))
+def sentence(directory):
+    return rounded(SentenceTransformer(directory, device="cpu").encode(TEXT))
 
 
 def vllm_functions(source):
@@ -77,21 +79,21 @@ def vllm_functions(source):
     return names
 
 
-def vllm(folder, source):
+def vllm(directory, source):
     """The files that vLLM chooses go into transformers' class, which like vLLM's needs every tensor."""
     loader = types.SimpleNamespace(load_config=types.SimpleNamespace(load_format="auto"))
     _, files, is_safetensors, _ = vllm_functions(source)["_prepare_weights"](
-        loader, folder, None, None, True, None
+        loader, directory, None, None, True, None
     )
     tensors = {}
     for file in sorted(files):
         tensors |= (
             safetensors.torch.load_file(file) if is_safetensors else torch.load(file, weights_only=True)
         )
-    config = hf.AutoConfig.from_pretrained(folder)
+    config = hf.AutoConfig.from_pretrained(directory)
     model = getattr(hf, config.architectures[0])(config)
     model.load_state_dict(tensors)
-    return predict(model, folder)
+    return predict(model, directory)
 
 
 # transformers imports most of itself on first use, which should happen before the forks.

@@ -1,4 +1,4 @@
-"""Imports a loader, then answers each line of [function, folder, arguments...] from a forked child.
+"""Imports a loader, then answers each line of [function, directory, arguments...] from a forked child.
 
 A loader's `warm`, if it has one, gets the same arguments before the fork.
 """
