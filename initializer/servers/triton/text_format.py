@@ -8,7 +8,7 @@ is that of Triton's ModelConfig, with tritonclient's descriptor.
 import re
 from typing import Any, NamedTuple
 
-_ROOT = "Config"
+ROOT = "Config"
 
 # Each value's number is its position.
 ENUMS = {
@@ -36,7 +36,7 @@ ENUMS = {
 # NAME:TYPE, where "*" marks a repeated field and "|" one of the message's alternatives. The type of a bare
 # NAME is string. A map is a repeated message with a key and a value, as it is in the text format.
 _MESSAGES = {
-    _ROOT: """name platform backend runtime version_policy:VersionPolicy max_batch_size:int32 input:*Input
+    ROOT: """name platform backend runtime version_policy:VersionPolicy max_batch_size:int32 input:*Input
         output:*Output batch_input:*BatchInput batch_output:*BatchOutput optimization:Optimization
         dynamic_batching:|DynamicBatching sequence_batching:|SequenceBatching ensemble_scheduling:|Ensembling
         instance_group:*InstanceGroup default_model_filename cc_model_filenames:*Pair metric_tags:*Pair
@@ -188,7 +188,7 @@ class Parsed(NamedTuple):
 def parse(text: str) -> Parsed:
     """Parse a config. `text` has one character for each byte of the file, as Latin-1 gives."""
     parser = _TextFormatParser(text)
-    return Parsed(parser.message(_ROOT, "", 0), parser.unknown, parser.spans)
+    return Parsed(parser.message(ROOT, "", 0), parser.unknown, parser.spans)
 
 
 class _TextFormatParser:
