@@ -14,7 +14,7 @@ from typing import Any
 from initializer.core.layout import Model
 from initializer.core.paths import join
 from initializer.core.settings import Settings
-from initializer.layout import arrange as arranging
+from initializer.layout.arrange import at_most_one, lift, likelier_model, loadable_name
 from initializer.layout.editor import LayoutEditor
 from initializer.layout.names import directory_of, listed, name_of
 from initializer.layout.recognition import Recognised
@@ -68,7 +68,7 @@ class MLServer(Server):
         # MLServer finds models at any depth, but its own settings.json only at the top.
         top = editor.directories_in("")
         if len(top) == 1 and not editor.files_in("") and f"{top[0]}/settings.json" in editor.files:
-            arranging.lift(editor, top, "directories")
+            lift(editor, top, "directories")
         moves: dict[str, str] = {}
         edits, mlflow_directories = {}, []
         for model in _valid_settings(editor):
@@ -290,9 +290,7 @@ def _rename_for(editor: LayoutEditor, model: ModelSettings) -> dict[str, str]:
     if not runtime or directory is None or set(runtime.names) & set(names := editor.files_in(directory)):
         return {}
     files = [join(directory, name) for name in names[:_MAX_OPENED_FILES]]
-    file = arranging.at_most_one(
-        [file for file in files if editor.format_of(file) == runtime.format], "model files"
-    )
-    if not file or arranging.likelier_model(editor, file):
+    file = at_most_one([file for file in files if editor.format_of(file) == runtime.format], "model files")
+    if not file or likelier_model(editor, file):
         return {}
-    return {file: join(directory, arranging.loadable_name(editor, file, runtime.format, runtime.names))}
+    return {file: join(directory, loadable_name(editor, file, runtime.format, runtime.names))}

@@ -7,8 +7,13 @@ from functools import partial
 from typing import NamedTuple
 
 from initializer.core.paths import join
-from initializer.layout import arrange as arranging
-from initializer.layout.arrange import likelier_model
+from initializer.layout.arrange import (
+    lift,
+    lift_model_file,
+    likelier_model,
+    loadable_name,
+    rename,
+)
 from initializer.layout.editor import LayoutEditor
 from initializer.layout.names import directory_of, name_of
 from initializer.layout.report import LoadReport, check_server, open_first
@@ -144,14 +149,12 @@ def arrange_default_model(editor: LayoutEditor) -> None:
     configured = configured_runtime(editor)
     likely = [configured] if configured else _likely_runtimes(editor)
     if MLFLOW in likely:
-        arranging.lift(editor, map(directory_of, editor.named("MLmodel")), "MLflow models")
+        lift(editor, map(directory_of, editor.named("MLmodel")), "MLflow models")
         repair_mlflow_paths(editor, [""])
         return
     candidates = [FILE_RUNTIMES[runtime] for runtime in likely if runtime in FILE_RUNTIMES]
     # The usual names settle a choice only within one runtime.
     names = candidates[0].names if len(candidates) == 1 else ()
-    if candidates and (
-        file := arranging.lift_model_file(editor, *(c.format for c in candidates), names=names)
-    ):
+    if candidates and (file := lift_model_file(editor, *(c.format for c in candidates), names=names)):
         runtime = next((c for c in candidates if c.format == editor.format_of(file)), candidates[0])
-        arranging.rename(editor, file, arranging.loadable_name(editor, file, runtime.format, runtime.names))
+        rename(editor, file, loadable_name(editor, file, runtime.format, runtime.names))
