@@ -16,7 +16,7 @@ from initializer.core.log import log
 from initializer.fs.directory import Directory
 from initializer.fs.staging import GeneratedFiles, StagedFile, StagedTree
 from initializer.layout.names import directory_of
-from initializer.layout.superseded import superseded
+from initializer.layout.weights import superseded
 
 _WEIGHT_SUFFIXES = (".safetensors", ".bin", ".safetensors.index.json", ".bin.index.json")
 # Weights whose dates lie this far apart come from different saves. Copying one save can take many minutes.

@@ -6,9 +6,12 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from initializer import formats, layout
+from initializer import formats
 from initializer.core.layout import Finding
 from initializer.core.settings import Settings
+from initializer.layout.view import Tree
+from initializer.servers.check import examine
+from initializer.servers.fitting import unneeded
 from tests.support import tools
 from tests.support.command import write_tree
 
@@ -120,10 +123,10 @@ class Examined(NamedTuple):
 
 def examined(files: Mapping[str, bytes], settings: Settings, **tree_fields: object) -> Examined:
     """A whole tree through the layout checks, in this process."""
-    tree = layout.Tree(sizes(files), opener(files), **{"name_hint": "source", **tree_fields})
-    plan = layout.examine(tree, settings)
+    tree = Tree(sizes(files), opener(files), **{"name_hint": "source", **tree_fields})
+    plan = examine(tree, settings)
     published = {plan.moves.get(path, path): data for path, data in files.items() if path not in plan.drops}
-    return Examined({**published, **plan.writes}, plan.layout.findings, set(layout.unneeded(tree, settings)))
+    return Examined({**published, **plan.writes}, plan.layout.findings, set(unneeded(tree, settings)))
 
 
 def written(name: str, files: Mapping[str, bytes]) -> Path:
