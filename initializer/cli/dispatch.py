@@ -117,7 +117,7 @@ def _render(layout: Layout) -> str:
 def _verify(request: Request, env: Environment) -> None:
     from initializer.commands.verify import compare
     from initializer.core.manifest import read_manifest
-    from initializer.pipeline.audit import Audit
+    from initializer.commands.verify import Audit
 
     dest, *_ = (*request.operands, DEFAULT_DESTINATION)
     audit, manifest = Audit(request.settings, env), read_manifest(dest)

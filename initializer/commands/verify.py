@@ -3,14 +3,167 @@
 import contextlib
 import os
 import stat
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
 
 from initializer.core import paths
-from initializer.core.errors import BadDestination
-from initializer.core.manifest import FileRecord, Manifest, read_manifest
-from initializer.fs.files import reporting_volume_errors, sha256_of
+from initializer.core.environment import Environment
+from initializer.core.errors import BadConfig, BadDestination, Mismatch
+from initializer.core.log import log, parse_user_url
+from initializer.core.manifest import FileRecord, Manifest, model_digest, read_manifest
+from initializer.core.retry import Retry
+from initializer.core.settings import Settings
+from initializer.core.text import abbreviate_list
+from initializer.fs.files import remove_tree, reporting_volume_errors, sha256_of
+from initializer.fs.staging import StagedFile, StagedTree
 from initializer.pipeline.leftovers import hiding_files
+from initializer.pipeline.policy import Gate, Requirements
+from initializer.pipeline.setup import scratch_path
+from initializer.pipeline.wait import Waiter
+from initializer.policy.lockfile import Lockfile
+from initializer.sources.base import Context
+from initializer.transfer.acceptance import Unverified
+
+# MERGED: Applies the trust options to a model that is already in DEST, as its download would have.
+
+# The manifest is not signed, so it cannot excuse a file of any other name as generated.
+_GENERATED_NAMES = ("model-settings.json", "config.properties", "model.safetensors.index.json")
+
+
+class Audit:
+    """Reads the lock, the keys and the signature at once, so that a bad option fails before any hashing."""
+
+    def __init__(self, settings: Settings, env: Environment) -> None:
+        self._settings, self._gate = settings, Gate(settings, env)
+        context = Context(env, settings, Retry(settings), scratch_path(env))
+        try:
+            self._requirements = Requirements.load(context, Waiter(context))
+        finally:
+            context.retry.cancel()
+            remove_tree(context.scratch)
+
+    def check(self, dest: str, manifest: Manifest) -> None:
+        """The caller has compared the files with `manifest`, so its hashes are theirs."""
+        for source in manifest.sources:
+            for address in filter(None, (source.name, source.uri)):
+                self._gate.check_source(parse_user_url(address))
+        published = StagedTree({file.path: _staged(dest, file) for file in manifest.files})
+        for path, file in published.files.items() if self._settings.require_checksum else ():
+            if file.unchecked:
+                raise Unverified(path)
+        self._check_some_part(dest, manifest)
+        self._gate.check_pickles(published)
+
+    def _check_some_part(self, dest: str, manifest: Manifest) -> None:
+        """Where several runs filled DEST, each one's digest, lock and signature cover only its own files."""
+        try:
+            self._check_pins(dest, manifest)
+        except Mismatch:
+            for part in _parts_of(manifest):
+                with contextlib.suppress(Mismatch):
+                    self._check_pins(dest, part)
+                    if not hiding_files(dest, part):
+                        log.info(
+                            "the check covers the files from %s", abbreviate_list(s.uri for s in part.sources)
+                        )
+                        return
+            raise
+
+    def _check_pins(self, dest: str, manifest: Manifest) -> None:
+        if self._settings.expect_digest not in (None, manifest.digest):
+            raise Mismatch(
+                f"the model's digest is {manifest.digest}, not {self._settings.expect_digest}",
+                "fetch the expected model, or update the digest.",
+            )
+        if lock := self._requirements.lock:
+            _check_lock(lock, manifest)
+        if self._requirements.signers:
+            self._check_signature(dest, manifest)
+
+    def _check_signature(self, dest: str, manifest: Manifest) -> None:
+        if self._requirements.encrypted:
+            raise _cannot_check("the signature", ["the decrypted files"])
+        originals = _before_arranging(manifest, "the signature")
+        tree = StagedTree({path: _staged(dest, file) for path, file in originals.items()})
+        self._requirements.keep_signed(tree, _left_out(manifest))
+        if unsigned := originals.keys() - tree.files.keys():
+            cause = f"the signature does not vouch for {abbreviate_list(sorted(unsigned))}"
+            raise Mismatch(cause, "fetch the model again with the same key, which leaves them out.")
+
+
+def _parts_of(manifest: Manifest) -> Iterator[Manifest]:
+    """Yield a manifest for each of several parts. Nothing vouches for the digest that a part states."""
+    for part in manifest.parts if len(manifest.parts) > 1 else ():
+        files = tuple(file for file in manifest.files if manifest.is_of(part, file))
+        digest = model_digest({file.path: file.sha256 for file in files})
+        sources = tuple(manifest.sources[index] for index in part.sources)
+        yield replace(manifest, digest=digest, sources=sources, parts=(), files=files)
+
+
+def _check_lock(lock: Lockfile, manifest: Manifest) -> None:
+    """The digest settles it if the lock was written with the download's options. Otherwise the files do."""
+    if manifest.digest in (source.digest for source in lock.sources):
+        return
+    fix = "fetch the model again with this lock."
+    if unpacked := [file.path for file in manifest.files if file.member]:
+        # A lock holds an archive's own SHA-256, which nothing in DEST has.
+        if not any(source.digest for source in lock.sources) or len(manifest.sources) > 1:
+            raise _cannot_check("the lock", unpacked)
+        cause = f"the model's digest is {manifest.digest}, and the lock's is {lock.sources[0].digest}"
+        raise Mismatch(cause, f"{fix} If they differ only in options such as --server, lock it with those.")
+    found = {path: file.sha256 for path, file in _before_arranging(manifest, "the lock").items()}
+    left_out, differences = _left_out(manifest), []
+    for file in lock.files:
+        # A lock for several destinations also names the files of the others.
+        for destination in _destinations_of(lock, file.source, manifest):
+            path = paths.join(destination, file.path)
+            if path not in found and file.key in found:
+                path = file.key  # --compat kfserving keeps a single object's whole key.
+            if (sha256 := found.pop(path, None)) != file.sha256 and (sha256 or path not in left_out):
+                differences.append(f"{path} ({'changed' if sha256 else 'missing'})")
+    if differences := differences + [f"{path} (not in the lock)" for path in found]:
+        raise Mismatch(f"the model differs from the lock: {abbreviate_list(differences)}", fix)
+
+
+def _destinations_of(lock: Lockfile, position: int, manifest: Manifest) -> list[str]:
+    if len(lock.sources) == len(manifest.sources):
+        sources = [manifest.sources[position]]
+    else:
+        sources = [source for source in manifest.sources if source.uri == lock.sources[position].uri]
+    return ["" if source.destination == "." else source.destination for source in sources]
+
+
+def _before_arranging(manifest: Manifest, subject: str) -> dict[str, FileRecord]:
+    """Return the files by their paths in the source, which are those that were signed or locked."""
+    changes = manifest.layout.changes
+    if edited := [change.path for change in changes if change.action == "edit"]:
+        raise _cannot_check(subject, edited)
+    created = {
+        c.path for c in changes if c.action == "create" and os.path.basename(c.path) in _GENERATED_NAMES
+    }
+    origins = {change.path: change.moved_from for change in changes if change.moved_from}
+    files = [file for file in manifest.files if file.path not in created]
+    originals = {origins.get(file.path, file.path): file for file in files}
+    if len(originals) < len(files):
+        raise Mismatch("the manifest gives two files the same origin", "fetch the model again.")
+    return originals
+
+
+def _left_out(manifest: Manifest) -> set[str]:
+    dropped = {change.path for change in manifest.layout.changes if change.action == "drop"}
+    return dropped.union(*(source.skipped for source in manifest.sources))
+
+
+def _staged(dest: str, file: FileRecord) -> StagedFile:
+    location = os.path.join(os.path.abspath(dest), file.path)
+    return StagedFile(location, file.size, file.sha256, file.verified_by)
+
+
+def _cannot_check(subject: str, files: Iterable[str]) -> BadConfig:
+    return BadConfig(
+        f"{subject} cannot be checked here, as it covers what the download made {abbreviate_list(files)} from",
+        "give the option to `inspect` with the model's URI, and its digest to `verify --expect-digest`.",
+    )
 
 
 @dataclass(frozen=True, kw_only=True)

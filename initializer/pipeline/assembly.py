@@ -17,7 +17,7 @@ from initializer.core.version import GENERATOR
 from initializer.fs.staging import GeneratedFiles, StagedFile, StagedTree
 from initializer.layout import Arrangement, examine
 from initializer.layout.names import WEIGHT_SUFFIXES
-from initializer.pipeline import fingerprints, leftovers, nesting, placement, references, views
+from initializer.pipeline import fingerprints, leftovers, mapping, nesting, views
 from initializer.pipeline.fetch import Fetched
 from initializer.pipeline.mapping import SourceMapping
 from initializer.pipeline.setup import Run, Target
@@ -91,7 +91,7 @@ def _check_and_arrange(run: Run, root: Target, sharing: Sharing) -> Outcome:
     arrangement, hiding = _examine(run, root, tree, sharing)
     if refusal_of(arrangement.layout):
         return Outcome(arrangement)
-    references.log_saving(run, root, tree)
+    views.log_saving(run, root, tree)
     _arrange(tree, arrangement, destination.made, run.settings)
     run.job.gate.check_pickles(tree)
     description = _describe(run, root, tree, arrangement.layout, _staying(root, tree.files, hiding))
@@ -182,7 +182,7 @@ def _merge(tree: StagedTree, files: Iterable[tuple[str, StagedFile]]) -> None:
     for path, file in files:
         other = tree.files.setdefault(path, file)
         if other.sha256 != file.sha256:
-            raise placement.clash(path, other.key, file.key)
+            raise mapping.clash(path, other.key, file.key)
 
 
 def _arrange(tree: StagedTree, arrangement: Arrangement, made: GeneratedFiles, settings: Settings) -> None:

@@ -18,7 +18,7 @@ from initializer.core.errors import (
 from initializer.core.log import log
 from initializer.core.types import Checksum
 from initializer.fs.staging import StagedFile
-from initializer.pipeline import fingerprints, placement, references, settling
+from initializer.pipeline import fingerprints, mapping, settling, views
 from initializer.pipeline.mapping import SourceMapping
 from initializer.pipeline.setup import Run, Target
 from initializer.sources.base import Item
@@ -81,9 +81,9 @@ class ConsistentFetcher:
         while True:
             try:
                 members = [self._published_members(selection) for selection in selections]
-                references.skip_unneeded(self._run, self._root)
+                views.skip_unneeded(self._run, self._root)
                 self._fetch(self._missing(members))
-                if references.follow_references(self._run, self._root, self._open):
+                if views.follow_references(self._run, self._root, self._open):
                     self._fetch(self._missing(members, again=True))
                 if not self._list_again([selection for selection in selections if not selection.is_fixed]):
                     self._complete = True
@@ -193,7 +193,7 @@ class ConsistentFetcher:
         """An object with no version is fetched in each round, but not `again` within one."""
         destination = self._root.destination
         items = [item for item in self._root.items if not (item.packed and members[item.index] is not None)]
-        placement.refuse_clashes(items)
+        mapping.refuse_clashes(items)
         destination.workspace.keep_only({item.name for item in items} - self._consumed)
         earlier, self._downloaded, self._reused, missing = self._downloaded, {}, {}, []
         while self._consumed:

@@ -9,7 +9,7 @@ from initializer.core.manifest import Manifest, SourceRecord
 from initializer.core.settings import values_affecting
 from initializer.core.version import __version__
 from initializer.layout.superseded import superseded
-from initializer.pipeline import leftovers, placement, sharing
+from initializer.pipeline import leftovers, mapping, sharing
 from initializer.pipeline.mapping import SourceMapping
 from initializer.pipeline.setup import Run, Target
 from initializer.sources.base import Item
@@ -74,7 +74,7 @@ def current_manifest(run: Run, root: Target) -> Manifest | None:
 
 def _identity(item: Item) -> str:
     """An archive's date is compared with each member's, as older manifests hold a fingerprint without it."""
-    return placement.name_of(item.index, item.source, item.entry, None) if item.packed else item.name
+    return mapping.name_of(item.index, item.source, item.entry, None) if item.packed else item.name
 
 
 def _hash(parts: Iterable[object]) -> str:

@@ -12,7 +12,7 @@ from initializer.core.log import log, parse_user_url
 from initializer.core.settings import Settings
 from initializer.core.urls import Url
 from initializer.fs.files import RoomFreed
-from initializer.pipeline.gate import Gate
+from initializer.pipeline.policy import Gate
 
 T = TypeVar("T")
 

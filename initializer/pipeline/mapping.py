@@ -1,24 +1,169 @@
 """One SRC DEST pair: what its source lists now, and where that lands."""
 
+import bisect
 import contextlib
 import functools
+import hashlib
+import itertools
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
 from initializer.core import paths
-from initializer.core.errors import BadConfig, Denied, NotFound, SourceChanged
+from initializer.core.compat import PROFILES
+from initializer.core.errors import BadConfig, Denied, NotFound, SourceChanged, Transient, UnsafeContent
+from initializer.core.filters import FIX_FILTERS, path_filter, unmatched_patterns
 from initializer.core.log import log, printable
+from initializer.core.paths import is_archive
+from initializer.core.retry import Retry
+from initializer.core.settings import Settings
 from initializer.core.text import abbreviate_list
 from initializer.core.types import Entry, Snapshot
 from initializer.core.urls import Url
 from initializer.fs.previous import PreviousModel
-from initializer.pipeline import placement, uploads
-from initializer.pipeline.listing import list_source
+from initializer.pipeline import uploads
 from initializer.pipeline.wait import Waiter
 from initializer.sources import open_source, url_beside
 from initializer.sources.base import Context, Item, Source
+from initializer.sources.objectstore import ObjectStore
 from initializer.transfer.remote_file import open_remote
+
+# MERGED: Lists a source, and sees through a store node that lags behind the others.
+
+# An empty listing from a bucket is asked for again after each of these, before it is believed.
+_PAUSES_WHEN_EMPTY = (0.1, 0.3, 0.6, 1.0)
+_MAX_PROBES = 8
+
+
+def list_source(source: Source, retry: Retry, known: Callable[[], Iterable[Entry]]) -> Snapshot:
+    """`known` gives what was there before. A listing that omits one that can still be read is wrong."""
+    if not isinstance(source, ObjectStore):
+        return retry(source.snapshot)
+
+    def attempt() -> Snapshot:
+        try:
+            snapshot = source.snapshot()
+        except NotFound:
+            _refuse_omissions(source, list(known()))
+            raise
+        if not snapshot.single:
+            # A set would take five times the memory, at the moment when a long listing needs the most.
+            listed = sorted(entry.key for entry in snapshot.entries)
+            _refuse_omissions(source, [e for e in known() if e.size != 0 and not _holds(listed, e.key)])
+        return snapshot
+
+    for pause in _PAUSES_WHEN_EMPTY:
+        try:
+            return retry(attempt)
+        except NotFound:
+            retry.pause(pause)
+    return retry(attempt)
+
+
+def _holds(ordered: list[str], key: str) -> bool:
+    place = bisect.bisect_left(ordered, key)
+    return ordered[place : place + 1] == [key]
+
+
+def _refuse_omissions(source: Source, omitted: list[Entry]) -> None:
+    for entry in itertools.islice(omitted, 0, None, max(1, len(omitted) // _MAX_PROBES)):
+        try:
+            source.probe(entry)
+        except (SourceChanged, NotFound, Denied):
+            continue
+        raise Transient(
+            f"the listing of {source.uri} omits {entry.key}, which exists",
+            "look for a node of the store that is out of step with the others.",
+        )
+
+
+# MERGED: Decides where each listed object lands. Does no I/O.
+
+
+def select(snapshot: Snapshot, source: Source, settings: Settings) -> list[Entry]:
+    """The entries that belong to the model: not filtered out, and not anybody's bookkeeping."""
+    if snapshot.single:
+        return list(snapshot.entries)
+    passes = path_filter(settings)
+
+    def wanted(entry: Entry) -> bool:
+        path = entry.path.lstrip("/")
+        return entry.encoding in ("tar", "layer") or passes(path)
+
+    if entries := [entry for entry in snapshot.entries if wanted(entry)]:
+        return entries
+    examples = ", ".join(entry.path for entry in snapshot.entries[:5])
+    if settings.allow_patterns or settings.ignore_patterns:
+        raise NotFound(
+            f"the filters leave none of the files in {source.uri}, such as {examples}",
+            FIX_FILTERS,
+        )
+    raise NotFound(f"{source.uri} holds no model, only {examples}", "check that the upload has finished.")
+
+
+def name_unmatched_patterns(snapshot: Snapshot, source: Source, settings: Settings) -> None:
+    """Warn of each pattern that selects nothing. An archive's or an image's files are not known yet."""
+    if not (settings.allow_patterns or settings.ignore_patterns) or snapshot.single:
+        return
+    if all(entry.encoding in ("plain", "gzip") for entry in snapshot.entries):
+        for pattern in unmatched_patterns(settings, [entry.path.lstrip("/") for entry in snapshot.entries]):
+            hint = f"; {pattern[3:]} also matches at the top" if pattern.startswith("**/") else ""
+            log.warning("the pattern %s matches no file in %s%s", pattern, source.uri, hint)
+
+
+def place(
+    index: int, source: Source, snapshot: Snapshot, entries: list[Entry], directory: str, settings: Settings
+) -> list[Item]:
+    if len(entries) > settings.max_files:
+        raise paths.too_many_files(source.uri, settings.max_files)
+    profile = PROFILES[source.compat if source.compat and settings.compat == "kserve" else settings.compat]
+    unpack = source.kind in profile.unpacks if settings.unpack is None else settings.unpack
+    items = []
+    for entry in entries:
+        name = entry.key if snapshot.single and source.kind in profile.keeps_whole_key else entry.path
+        path = paths.clean_path(name, settings.max_depth)
+        is_file = entry.encoding in ("plain", "gzip")
+        archive_name = snapshot.archive_name or path.rpartition("/")[2]
+        unpacked = unpack and is_file and len(entries) == 1 and is_archive(archive_name)
+        if is_file and (not path or paths.is_reserved(path)):
+            raise UnsafeContent(f"a model's file cannot be named {name!r}", "rename it at the source.")
+        items.append(
+            Item(
+                index,
+                source,
+                entry,
+                paths.join(directory, path),
+                name_of(index, source, entry, entry.modified),
+                archive_name if unpacked else None,
+            )
+        )
+    return items
+
+
+def name_of(index: int, source: Source, entry: Entry, modified: float | None) -> str:
+    """Name an object's staged file, so that another version never reuses its bytes."""
+    identity = f"{index}\0{source.origin}\0{entry.key}\0{entry.version}\0{entry.size}\0{entry.path}"
+    identity += "" if modified is None else f"\0{modified}"
+    return hashlib.sha256(identity.encode(errors="surrogatepass")).hexdigest()[:32]
+
+
+def refuse_clashes(items: Iterable[Item]) -> None:
+    """Those that the listing already shows. Equal sizes are settled once the hashes are known."""
+    files: dict[str, Item] = {}
+    for item in items:
+        if not item.packed:
+            other = files.setdefault(item.path, item)
+            if other.entry.size != item.entry.size and other.entry.encoding == item.entry.encoding:
+                raise clash(item.path, other.entry.key, item.entry.key)
+    paths.refuse_file_directory_clash(files)
+
+
+def clash(path: str, one: str | None, other: str | None) -> UnsafeContent:
+    return UnsafeContent(
+        f"{one} and {other} differ, and both would land at {path}",
+        "remove or rename one, or give the sources different destinations.",
+    )
+
 
 if TYPE_CHECKING:
     from initializer.policy.lockfile import Lockfile, Pin
@@ -198,14 +343,14 @@ class SourceMapping:
     def _wanted(self, snapshot: Snapshot) -> list[Entry]:
         if self.pin:
             return list(self.pin.resolve(snapshot).entries)
-        return placement.select(snapshot, self.source, self._context.settings)
+        return select(snapshot, self.source, self._context.settings)
 
     def _adopt(self, snapshot: Snapshot) -> None:
         entries, settings = self._wanted(snapshot), self._context.settings
         earlier, self._unnamed = self._unnamed, self.pin.unnamed(snapshot) if self.pin else []
         if self._unnamed and self._unnamed != earlier:
             log.info("leaving out what the lock does not name: %s", abbreviate_list(self._unnamed))
-        self.items = placement.place(self.index, self.source, snapshot, entries, self.directory, settings)
+        self.items = place(self.index, self.source, snapshot, entries, self.directory, settings)
         if snapshot.single and self._beside:
             self.items = [replace(i, source=self._beside.get(i.entry.path, i.source)) for i in self.items]
         self.snapshot = snapshot

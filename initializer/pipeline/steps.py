@@ -14,15 +14,7 @@ from initializer.core.errors import (
 )
 from initializer.core.layout import Layout
 from initializer.layout import Arrangement, examine
-from initializer.pipeline import (
-    assembly,
-    fingerprints,
-    listed_checksums,
-    placement,
-    references,
-    settling,
-    views,
-)
+from initializer.pipeline import assembly, fingerprints, mapping, policy, settling, views
 from initializer.pipeline.assembly import Outcome
 from initializer.pipeline.fetch import open_fetcher
 from initializer.pipeline.setup import Run, Target
@@ -45,7 +37,7 @@ def prepare(run: Run, root: Target, peek: Peek | None = None) -> Outcome:
     for selection in root.selections:
         settling.settle(run, selection)
         if not selection.pin:
-            placement.name_unmatched_patterns(selection.snapshot, selection.source, run.settings)
+            mapping.name_unmatched_patterns(selection.snapshot, selection.source, run.settings)
     if peek and not _needs_every_byte(run, root) and (readable := peek(root.items)):
         return _examine_in_store(run, root, readable)
     with open_fetcher(run, root) as rounds:
@@ -54,7 +46,7 @@ def prepare(run: Run, root: Target, peek: Peek | None = None) -> Outcome:
             patience = run.settings.settle / 10
             try:
                 fetched = rounds.fetch_until_steady()
-                listed_checksums.check(root.items, fetched.objects)
+                policy.check(root.items, fetched.objects)
                 outcome = assembly.assemble(run, root, fetched)
                 if peek or not (fault := outcome.refusal):
                     return outcome
@@ -80,13 +72,13 @@ def _needs_every_byte(run: Run, root: Target) -> bool:
         return True
     if run.job.gate.checks_pickles and (run.requirements.encrypted or not all(map(views.is_plain, items))):
         return True
-    return any(item.source.written_at(item.entry) for item in listed_checksums.lists_among(items))
+    return any(item.source.written_at(item.entry) for item in policy.lists_among(items))
 
 
 def _examine_in_store(run: Run, root: Target, is_readable: Callable[[Item], bool]) -> Outcome:
-    references.follow_references(run, root, partial(views.open_in_store, run))
-    references.skip_unneeded(run, root)
-    placement.refuse_clashes(root.items)
+    views.follow_references(run, root, partial(views.open_in_store, run))
+    views.skip_unneeded(run, root)
+    mapping.refuse_clashes(root.items)
     if any(item.packed for item in root.items):
         return Outcome(Arrangement(Layout(kind="tree", path=".")))  # What an archive holds is not known.
     if not run.requirements.encrypted:

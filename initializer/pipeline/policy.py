@@ -1,21 +1,134 @@
 """Reads what the options demand of a model (a lock, a digest, a signature), for `trust` to check."""
 
+import contextlib
 import hashlib
-from collections.abc import Collection
+import posixpath
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, BinaryIO, NamedTuple
 
+from initializer.core.environment import Environment, is_service_variable
 from initializer.core.errors import BadConfig, Mismatch, NotFound
 from initializer.core.filters import path_filter
-from initializer.core.log import parse_user_url
+from initializer.core.log import log, parse_user_url
 from initializer.core.manifest import Manifest
-from initializer.core.settings import Settings
+from initializer.core.settings import Settings, checked
 from initializer.core.text import abbreviate_list
-from initializer.fs.staging import StagedTree
+from initializer.core.urls import Url
+from initializer.fs.staging import StagedFile, StagedTree
+from initializer.pipeline.uploads import is_weights
 from initializer.pipeline.wait import Waiter
+from initializer.policy.lockfile import is_checksum_list, parse_checksum_list
 from initializer.sources import open_source
-from initializer.sources.base import Context
+from initializer.sources.base import Context, Item
 from initializer.transfer.remote_file import read_whole
+
+# MERGED: Holds a model to the lists of SHA-256s that were uploaded with it.
+
+_MAX_LIST_BYTES = 16 * 2**20
+# Files of one upload are dated up to this far apart, in either order.
+_SAME_MOMENT_SECONDS = 1.0
+
+
+def lists_among(items: Iterable[Item]) -> list[Item]:
+    small = (item for item in items if (item.entry.size or 0) <= _MAX_LIST_BYTES and not item.packed)
+    return [item for item in small if is_checksum_list(item.path)]
+
+
+def check(items: list[Item], objects: Mapping[str, StagedFile]) -> None:
+    """Raise Mismatch for weights that differ from a list and are no newer than it.
+
+    People edit a configuration or replace weights without renewing the list, so that is no sign of damage.
+    """
+    lists = lists_among(items)
+    by_path = {item.path: item for item in items if lists and item.name in objects}
+    for listing in lists:
+        named = _read_list(objects[listing.name], posixpath.basename(listing.path))
+        paths = {posixpath.join(posixpath.dirname(listing.path), path): sha for path, sha in named.items()}
+        differing = [
+            item
+            for path, sha256 in paths.items()
+            if (item := by_path.get(path)) and item is not listing and objects[item.name].sha256 != sha256
+        ]
+        if damaged := [item.path for item in differing if is_weights(item.path) and _no_newer(item, listing)]:
+            raise Mismatch(
+                f"the model differs from {listing.path}, which was written with it: {abbreviate_list(damaged)}",
+                f"upload those files again or, if they are right, upload a new {listing.path}.",
+            )
+        if differing:
+            log.warning(
+                "%s is out of date for %s", listing.path, abbreviate_list(item.path for item in differing)
+            )
+
+
+def _read_list(file: StagedFile, name: str) -> dict[str, str]:
+    with file.open() as stream, contextlib.suppress(ValueError):
+        data = stream.read(_MAX_LIST_BYTES)
+        if len(data.split()) == 1:  # NAME.sha256 often holds the bare checksum of NAME.
+            data = data.strip() + b"  " + posixpath.splitext(name)[0].encode()
+        return parse_checksum_list(data)
+    return {}
+
+
+def _no_newer(item: Item, listing: Item) -> bool:
+    written, listed = (one.source.written_at(one.entry) for one in (item, listing))
+    return written is not None and listed is not None and written < listed + _SAME_MOMENT_SECONDS
+
+
+# MERGED: The security team's rules: those in the settings, and those of the cluster, which no setting loosens.
+
+
+class _Rules(NamedTuple):
+    # What the names of their variables start with.
+    prefix: str
+    allow_sources: tuple[str, ...]
+    pickles: str
+    pickle_imports: tuple[str, ...]
+
+
+class Gate:
+    """A model must pass both sets of rules."""
+
+    def __init__(self, settings: Settings, env: Environment) -> None:
+        variables = {name: f"STORAGE_POLICY_{name.upper()}" for name in _Rules._fields[1:]}
+        _refuse_unknown_rules(env, variables.values())
+        policy = (checked(name, env.get(variable), variable) for name, variable in variables.items())
+        self.rules = (
+            _Rules("STORAGE_POLICY_", *policy),
+            _Rules("STORAGE_", settings.allow_sources, settings.pickles, settings.pickle_imports),
+        )
+
+    def check_source(self, url: Url) -> None:
+        for rules in self.rules:
+            if rules.allow_sources:
+                from initializer.policy.allowlist import require_allowed
+
+                require_allowed(url, rules.allow_sources, f"{rules.prefix}ALLOW_SOURCES")
+
+    @property
+    def checks_pickles(self) -> bool:
+        return any(rules.pickles != "allow" for rules in self.rules)
+
+    def check_pickles(self, tree: StagedTree) -> None:
+        self.check_stored_pickles(tree.sizes(), tree.open)
+
+    def check_stored_pickles(self, sizes: Mapping[str, int], open_file: Callable[[str], BinaryIO]) -> None:
+        for mode, imports in dict.fromkeys((rules.pickles, rules.pickle_imports) for rules in self.rules):
+            if mode != "allow":
+                from initializer.policy.pickles import refuse_pickles
+
+                refuse_pickles(sizes, open_file, mode, imports)
+
+
+def _refuse_unknown_rules(env: Environment, known: Collection[str]) -> None:
+    """Whoever set one believes that it is enforced."""
+    for name in env:
+        if name.upper().startswith("STORAGE_POLICY_") and name not in known and not is_service_variable(name):
+            raise BadConfig(
+                f"{name} is not a rule that this release can enforce",
+                f"remove it, or use one of {', '.join(known)}.",
+            )
+
 
 if TYPE_CHECKING:
     from initializer.policy.lockfile import Lockfile
