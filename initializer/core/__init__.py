@@ -1,1 +1,1 @@
-"""Types and rules that every layer shares. Imports nothing else of ours."""
+"""The types and rules that every layer shares. It imports no other package of ours."""

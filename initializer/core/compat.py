@@ -3,12 +3,15 @@
 from dataclasses import dataclass
 from typing import Literal
 
-# A "store" is any other tree of files. A "repository" (git, a hub, a registry) is never unpacked.
+# The kinds of source that the profiles treat differently. A "repository" (git, a hub, a model registry) is
+# never unpacked, and a "store" is any other tree of files.
 SourceKind = Literal["s3", "store", "web", "repository"]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Profile:
+    """How one of the images that we replace lays out a source. `--compat` chooses among them."""
+
     # The kinds of source from which a sole archive is unpacked.
     unpacks: tuple[SourceKind, ...]
     # The kinds of source from which a single object keeps the directories of its key.

@@ -1,6 +1,7 @@
-"""The JSON documents that we store: written with the standard library, checked by pydantic when read.
+"""Writes and reads the JSON documents that we store, such as the manifest and the lock file.
 
-Importing pydantic takes longer than fetching a small model, and a first run reads no document.
+The standard library writes them, and pydantic checks them when they are read. Importing pydantic takes
+longer than fetching a small model, and a first run reads no document.
 """
 
 import functools
@@ -18,11 +19,11 @@ _adapters: dict[object, "TypeAdapter[Any]"] = {}
 
 
 class Unreadable(ValueError):
-    """Its text says what is wrong, and quotes nothing from the document."""
+    """A document cannot be used. The message says why, and quotes nothing from the document."""
 
 
 class TooNew(Unreadable):
-    pass
+    """A document was written by a later release, in a format that this one does not know."""
 
 
 @functools.cache
@@ -36,11 +37,15 @@ def _as_object(record: object) -> dict[str, Any]:
 
 
 def to_json(value: object, indent: int | None = None) -> str:
+    """Return a value as JSON, with each dataclass as an object."""
     return json.dumps(value, default=_as_object, indent=indent)
 
 
 def encode(document: object) -> Iterator[str]:
-    """In pieces, with one line for each member of a list, so that a long one is cheap and diffs well."""
+    """Yield a document's text in pieces, with one line for each member of a list.
+
+    A long list then needs little memory, and a change to it reads well in a diff.
+    """
     compact = json.JSONEncoder(default=_as_object).encode
     opener = "{"
     for name, value in _as_object(document).items():
@@ -56,6 +61,7 @@ def encode(document: object) -> Iterator[str]:
 
 
 def decode(kind: type[T], data: bytes, newest_version: int) -> T:
+    """Parse a document and check it against the dataclass `kind`, or raise Unreadable."""
     from pydantic import ValidationError
 
     try:
@@ -76,6 +82,7 @@ def decode(kind: type[T], data: bytes, newest_version: int) -> T:
 
 
 def adapter_for(kind: Any) -> "TypeAdapter[Any]":
+    """Return pydantic's validator for a type. It is cached, as building one is slow."""
     from pydantic import TypeAdapter
 
     if kind not in _adapters:

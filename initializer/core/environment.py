@@ -1,4 +1,4 @@
-"""The pod's variables, read the way people really set them."""
+"""Reads the pod's variables, and KServe's storage secret among them."""
 
 import json
 import os
@@ -12,12 +12,15 @@ from initializer.core.settings import boolean, parse_setting
 
 
 def is_service_variable(name: str) -> bool:
-    """Whether Kubernetes may have set it, as it does for each Service in the pod's namespace."""
+    """Return whether Kubernetes may have set this variable, as it does for each Service in a namespace."""
     return bool(re.fullmatch(r".*_(PORT|SERVICE_HOST)(_.*)?", name))
 
 
 class Environment(Mapping[str, str]):
-    """A frozen copy. Values lose stray spaces and newlines, and an empty value is unset."""
+    """A frozen copy of the variables, whose secrets are registered for redaction.
+
+    Values lose the spaces and newlines around them, which Secrets often have, and an empty value is unset.
+    """
 
     def __init__(self, variables: Mapping[str, str] | None = None) -> None:
         pairs = (os.environ if variables is None else variables).items()
@@ -34,12 +37,15 @@ class Environment(Mapping[str, str]):
         return len(self._variables)
 
     def first(self, *names: str) -> str | None:
+        """Return the value of the first of these variables that is set."""
         return next((self[name] for name in names if name in self), None)
 
     def flag(self, name: str) -> bool | None:
+        """Return a variable as a boolean, or None if it is unset."""
         return parse_setting(name, self[name], boolean) if name in self else None
 
     def json_object(self, name: str) -> dict[str, Any]:
+        """Return a variable as a JSON object, which is empty if it is unset."""
         try:
             value = json.loads(self.get(name, "{}"))
         except ValueError:
@@ -49,11 +55,12 @@ class Environment(Mapping[str, str]):
         return value
 
     def storage_config_values(self, *types: str) -> dict[str, Any]:
-        """KServe's storage secret with its overrides, if it is for one of these store types."""
+        """Return KServe's storage secret with its overrides, if it is for one of these types of store."""
         merged = self.json_object("STORAGE_CONFIG") | self.json_object("STORAGE_OVERRIDE_CONFIG")
         config = {key: value for key, value in merged.items() if value not in (None, "")}
         log.register_secret_variables({key: str(value) for key, value in config.items()})
         return config if str(config.get("type")).strip() in types else {}
 
     def storage_config(self, *types: str) -> dict[str, str]:
+        """Return the same as `storage_config_values`, with every value as text."""
         return {key: str(value).strip() for key, value in self.storage_config_values(*types).items()}

@@ -1,4 +1,4 @@
-"""Failure classes, named for what the reader should do next. Exit codes are public."""
+"""The errors that a run can end with. Each class has its own exit code, which is public."""
 
 from typing import ClassVar
 
@@ -32,7 +32,7 @@ class NotFound(InitializerError):
 
 
 class Denied(InitializerError):
-    """The store refuses our identity, or we refuse its certificate."""
+    """The store refuses our credential, or we refuse its certificate."""
 
     exit_code = 4
 
@@ -90,7 +90,7 @@ class Mismatch(InitializerError):
 
 
 class Transient(Unavailable):
-    """One attempt failed and another may succeed. The only class that is retried."""
+    """One attempt failed and another may succeed. No other error is retried."""
 
     def __init__(self, cause: str, fix: str = "", *, retry_after: float | None = None) -> None:
         super().__init__(cause, fix)
@@ -98,8 +98,9 @@ class Transient(Unavailable):
 
 
 class RangeIgnored(Unavailable):
-    """The server sent a whole file for a range, so that file needs one stream from zero."""
+    """The server sent a whole file for a range, so that file must be read in one request."""
 
 
 def changed(subject: str) -> SourceChanged:
+    """Return the error for an object that was overwritten or deleted during its download."""
     return SourceChanged(f"{subject} changed while it was being read", "let the upload end, and run again.")

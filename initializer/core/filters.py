@@ -1,4 +1,4 @@
-"""Which paths the allow and ignore patterns let through."""
+"""Applies the allow and ignore patterns to paths."""
 
 import fnmatch
 import re
@@ -11,7 +11,10 @@ FIX_FILTERS = "correct STORAGE_ALLOW_PATTERNS and STORAGE_IGNORE_PATTERNS."
 
 
 def path_filter(settings: Settings) -> Callable[[str], bool]:
-    """The returned test takes a path relative to its source."""
+    """Return a test for whether a path, relative to its source, belongs to the model.
+
+    Our own files and the upload's marker never do. A signature that is required always does.
+    """
     allowed, ignored = _matcher(settings.allow_patterns), _matcher(settings.ignore_patterns)
     needs_signature = bool(settings.signature_key or settings.signature_ca)
 
@@ -26,6 +29,7 @@ def path_filter(settings: Settings) -> Callable[[str], bool]:
 
 
 def unmatched_patterns(settings: Settings, listed: Collection[str]) -> list[str]:
+    """Return the patterns that match none of the `listed` paths."""
     patterns = (*settings.allow_patterns, *settings.ignore_patterns)
     return [one for one in patterns if (matches := _matcher((one,))) and not any(map(matches, listed))]
 

@@ -1,9 +1,7 @@
-"""The manifest's description of a model's layout. It is part of that stored format."""
+"""The manifest's records of a model's layout and of its server. They are part of that stored format."""
 
 from dataclasses import dataclass
 from typing import Literal
-
-# MERGED: What a run learnt about its model server from the pod. It is stored in the manifest.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,7 +17,7 @@ class DiscoveredSetting:
 
 @dataclass(frozen=True, kw_only=True)
 class Discovered:
-    """Never holds the server's arguments or variables, which may contain keys."""
+    """What the pod showed of its server. It holds no argument or variable, as those may be secret."""
 
     # "variables" are those that the admission policy sets. "pod" is the Kubernetes API.
     read_from: Literal["variables", "pod"]
@@ -28,7 +26,7 @@ class Discovered:
     settings: tuple[DiscoveredSetting, ...] = ()
     # Why no server was chosen, when the model got a plain verified copy.
     plain_because: str | None = None
-    # Why the path that the server opens is not certain, when the model was checked and left as it lies.
+    # Why the path that the server opens is not certain, when the model was checked and not rearranged.
     uncertain_because: str | None = None
     # The server's arguments may turn off images and sound, so that it needs no processor.
     text_only: bool = False
@@ -89,7 +87,7 @@ class Serialiser:
 
 @dataclass(frozen=True, kw_only=True)
 class Layout:
-    """What the model is, and how it lies in DEST."""
+    """What the model is, and where its files are in DEST."""
 
     kind: Literal["file", "tree"]
     # The file or directory to load, relative to DEST; "." is DEST itself.

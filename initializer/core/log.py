@@ -1,7 +1,8 @@
-"""The second line of defence for messages: removes secrets that a library or a server has echoed.
+"""The logger, and the formatting and redaction of messages.
 
-Our own messages hold addresses only as `Url`, which cannot print a secret. Nothing here may touch
-stored data, since a value that looks secret can also be part of a model's name.
+Our own messages hold addresses only as `Url`, which cannot print a secret. `redact` is the second line of
+defence, against secrets that a library or a server has echoed. Never apply it to stored data, since a value
+that looks secret can also be part of a model's name.
 """
 
 import logging
@@ -18,24 +19,24 @@ _USERINFO = re.compile(r"(?<!models)(?<!mlflow)(://)[^/\s]*@")
 _QUERY = re.compile(r"(https?://[^\s?]*)\?\S*[^\s'\".,:;)]", re.I)
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 # Shorter values ("true", "minio") would blank out ordinary words.
-_MIN_SECRET = 6
+_MIN_SECRET_CHARACTERS = 6
 # `watch` is handed new tokens for months, and the oldest have long expired.
 _MAX_TOKENS = 1000
 
-_lock = threading.Lock()
-_given: set[str] = set()
+_mutex = threading.Lock()
+_lasting_secrets: set[str] = set()
 _tokens: dict[str, None] = {}
 
 
 def register_secret(secret: str | None, *, lasting: bool = False) -> None:
-    """Have `redact` remove this value. Unless it is `lasting`, newer ones displace it in the end."""
+    """Have `redact` remove this value. Unless it is `lasting`, it is forgotten after many newer ones."""
     secret = (secret or "").strip()
-    if len(secret) < _MIN_SECRET:
+    if len(secret) < _MIN_SECRET_CHARACTERS:
         return
-    with _lock:
+    with _mutex:
         for spelling in (secret, quote(secret, safe="", errors="replace")):
             if lasting:
-                _given.add(spelling)
+                _lasting_secrets.add(spelling)
             else:
                 _tokens[spelling] = _tokens.pop(spelling, None)
         while len(_tokens) > _MAX_TOKENS:
@@ -43,6 +44,7 @@ def register_secret(secret: str | None, *, lasting: bool = False) -> None:
 
 
 def register_secret_variables(env: Mapping[str, str]) -> None:
+    """Register the value of each variable whose name suggests a secret."""
     for name, value in env.items():
         if _SECRET_NAME.search(name) and not _PUBLIC_NAME.search(name):
             register_secret(value, lasting=True)
@@ -62,15 +64,13 @@ def printable(text: str) -> str:
 
 
 def redact(text: str) -> str:
-    # Without the lock, as a signal handler logs too. Copying a set or a dict is one step.
-    found = [secret for secret in (*_given.copy(), *_tokens.copy()) if secret in text]
+    """Return the text without known secrets, the credentials and queries of URLs, or control characters."""
+    # This takes no mutex, as a signal handler logs too. Copying a set or a dict is atomic.
+    found = [secret for secret in (*_lasting_secrets.copy(), *_tokens.copy()) if secret in text]
     for secret in sorted(found, key=len, reverse=True):
         text = text.replace(secret, "***")
     # A library may quote an address that never passed through `Url`.
     return printable(_QUERY.sub(r"\1", _USERINFO.sub(r"\1", text)))
-
-
-# MERGED: The one logger. The command gives it a handler; a program that imports us brings its own.
 
 
 def _scrub_record(record: logging.LogRecord) -> bool:
@@ -78,6 +78,7 @@ def _scrub_record(record: logging.LogRecord) -> bool:
     return True
 
 
+# The command gives it a handler. A program that imports us brings its own.
 log = logging.getLogger("initializer")
 log.addFilter(_scrub_record)
 log.addHandler(logging.NullHandler())

@@ -1,4 +1,7 @@
-"""`.model-manifest`, a stored format: add only fields with defaults, or raise the version and migrate."""
+"""The types of `.model-manifest`, and how it is read.
+
+It is a stored format: add only fields with defaults, or else raise the version and migrate.
+"""
 
 import contextlib
 import errno
@@ -19,7 +22,7 @@ _MAX_RECORD_BYTES = 2**16
 
 @dataclass(frozen=True, kw_only=True)
 class SourceRecord:
-    """One SRC."""
+    """One SRC, and the version of it that was fetched."""
 
     # Without credentials or query.
     uri: str
@@ -32,7 +35,7 @@ class SourceRecord:
     # The registry name that SRC gave, and the version that it stood for. `uri` is then its location.
     name: str | None = None
     version: str | None = None
-    # Files beside a single one, which it refers to.
+    # If SRC is a single file: the files that it refers to, which were fetched from beside it.
     companions: tuple[str, ...] = ()
     # Listed, and left out: by --only-needed, or as older weights that would hide newer ones.
     skipped: tuple[str, ...] = ()
@@ -57,23 +60,24 @@ class FileRecord:
 
 @dataclass(frozen=True, kw_only=True)
 class Part:
-    """What one command delivers, in a directory that several may fill."""
+    """What one run delivered, in a directory that several runs may fill."""
 
     # Indexes into the manifest's sources.
     sources: tuple[int, ...] = ()
-    # Of its own files, with those that are overridden. None if that is the manifest's digest.
+    # The digest of its own files, including overridden ones. None if that is the manifest's digest.
     digest: str | None = None
     fingerprint: str | None = None
     # A hash of the allow and ignore patterns, if there were any.
     filters: str | None = None
-    # Those that have delivered it or found it up to date, each as POD/NAME.
+    # The containers that have delivered it or found it up to date, each as POD/NAME.
     containers: tuple[str, ...] = ()
     # Its files that have no source, if there are other parts.
     generated: tuple[str, ...] = ()
     # Its paths that a later part, or a destination further in, has replaced.
     overridden: tuple[str, ...] = ()
-    # It was held to a signature; and to a signature, a lock or a digest.
+    # It was checked against a signature.
     signed: bool = False
+    # It was checked against a signature, a lock file or a digest.
     pinned: bool = False
 
 
@@ -88,7 +92,7 @@ class Manifest:
     # Whether MD5 was checked where a store offered nothing else. None if the writer did not say.
     md5: bool | None = None
     sources: tuple[SourceRecord, ...]
-    # In the order of their runs. Empty if there is one, with nothing more to say about it.
+    # In the order of their runs. Empty if there is one part, which the other fields describe in full.
     parts: tuple[Part, ...] = ()
     # What was found out about the server from its pod.
     discovered: Discovered | None = None
@@ -102,18 +106,20 @@ class Manifest:
 
     @property
     def all_parts(self) -> tuple[Part, ...]:
+        """The parts, including the implied one of a manifest that lists none."""
         return self.parts or (Part(sources=tuple(range(len(self.sources))), fingerprint=self.fingerprint),)
 
     def is_of(self, part: Part, file: FileRecord) -> bool:
+        """Return whether a file belongs to a part."""
         return len(self.parts) < 2 or file.source in part.sources or file.path in part.generated
 
     def has_digest(self, digest: str | None) -> bool:
-        """Whether `digest` is None, that of the whole model, or that of one part."""
+        """Return whether `digest` is None, that of the whole model, or that of one part."""
         return digest in (None, self.digest) or any(part.digest == digest for part in self.parts)
 
 
 def model_digest(sha256_by_path: Mapping[str, str]) -> str:
-    """The SHA-256 of what `sha256sum --zero` prints for the files, in the byte order of their paths."""
+    """Return the SHA-256 of what `sha256sum --zero` prints for the files, in the byte order of the paths."""
     digest = hashlib.sha256()
     for path in sorted(sha256_by_path):
         digest.update(f"{sha256_by_path[path]}  {path}\0".encode())
@@ -121,7 +127,7 @@ def model_digest(sha256_by_path: Mapping[str, str]) -> str:
 
 
 def read_manifest(dest: str | os.PathLike[str]) -> Manifest:
-    """The manifest in the directory `dest`. Raises NotFound if there is none, and Corrupt if it is damaged."""
+    """Read the manifest in `dest`. Raise NotFound if there is none, and Corrupt if it is damaged."""
     location = os.path.join(dest, paths.MANIFEST)
     try:
         with open(os.open(location, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb") as file:
@@ -155,7 +161,10 @@ def salvage_files(file: BinaryIO) -> Iterator[FileRecord]:
 
 
 def _decode(file: BinaryIO) -> Manifest:
-    """As we write it, the files come last, one to a line. Reading them so takes a third of the memory."""
+    """Parse a manifest line by line, which takes a third of the memory, or else as a whole.
+
+    The first way works for a manifest as we write it: the files come last, one to a line.
+    """
     head = b"".join(itertools.takewhile(b'  "files": [\n'.__ne__, file))
     try:
         manifest = documents.decode(Manifest, head + b'"files": []}', newest_version=1)
@@ -170,7 +179,10 @@ def _decode(file: BinaryIO) -> Manifest:
 
 
 def _check(manifest: Manifest) -> None:
-    """Its paths decide what a later run removes, and anybody on the volume may have written it."""
+    """Refuse a manifest that is inconsistent or names a path outside DEST.
+
+    Its paths decide what a later run removes, and anybody on the volume may have written it.
+    """
     for file in manifest.files:
         if not paths.is_plain(file.path) or not (file.member is None or paths.is_plain(file.member)):
             raise documents.Unreadable("a file's path is not a plain relative one")

@@ -1,4 +1,4 @@
-"""A file that exists only in memory, for libraries that take a path. The root may be read-only."""
+"""Creates files that exist only in memory, for libraries that need a path on a read-only file system."""
 
 import ctypes
 import os
@@ -7,7 +7,7 @@ _CLOSE_ON_EXEC = 1
 
 
 def memory_file(name: str, content: bytes) -> int:
-    """Return a descriptor, whose path is /proc/self/fd/NUMBER."""
+    """Create a file with this content, and return its descriptor. Its path is /proc/self/fd/NUMBER."""
     # Pythons that were built against an old C library, as conda-forge's are, have no os.memfd_create.
     descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(name.encode(), _CLOSE_ON_EXEC)
     if descriptor < 0:

@@ -1,4 +1,4 @@
-"""What a source says about its files."""
+"""The records in which a source describes its objects."""
 
 from dataclasses import dataclass, fields
 from operator import attrgetter
@@ -29,11 +29,12 @@ class Checksum:
     part_sizes: tuple[int, ...] = ()
     # The store does not vouch for it: an ETag that looks like an MD5, or a property that nobody checked.
     hint: bool = False
-    # A hint in a form that the store also gives to random values, so other files' MD5s say nothing of it.
+    # The store also gives random values this form, so the hint may be wrong where other files' were right.
     may_be_random: bool = False
 
     @property
     def label(self) -> str:
+        """The name that a manifest gives in `verified_by`."""
         return f"{self.algorithm}-multipart" if self.part_sizes else self.algorithm
 
 
@@ -41,16 +42,17 @@ class Checksum:
 class Entry:
     """One stored object, at one version."""
 
-    # Where it lands, relative to DEST, as the store spells it: the plan cleans and checks it.
+    # Where it lands, relative to DEST, as the store spells it. The pipeline cleans and checks it.
     # For "tar" and "layer", the directory that receives the members ("" is DEST itself).
     path: str
     # What the source needs to find it again. Unique in a snapshot, and written to the manifest.
     key: str
-    # Stored bytes. None only if the store cannot say.
+    # Its size as stored. None only if the store cannot say.
     size: int | None
     # Changes whenever the content does. With None, nothing is resumed, reused or cached.
     version: str | None
     checksum: Checksum | None = None
+    # It can be read with ranged requests.
     ranged: bool = True
     encoding: Encoding = "plain"
     executable: bool = False
@@ -63,7 +65,7 @@ class Entry:
     modified: float | None = None
 
     def at(self, path: str) -> "Entry":
-        """dataclasses.replace takes three times as long, and this runs for each key of each listing."""
+        """Return a copy at another path. This runs for every key, and `replace` takes three times as long."""
         return Entry(path, *_all_but_path(self))
 
 

@@ -1,4 +1,8 @@
-"""An address that cannot print its secrets."""
+"""`Url`, an address that cannot print its secrets.
+
+The few rules for particular schemes are here and not with their sources, as the command must hide the
+secrets in its arguments before it has loaded any source.
+"""
 
 import re
 from typing import NamedTuple
@@ -18,7 +22,7 @@ _WITHOUT_QUERY = ("file", "pvc")
 _WITHOUT_USER = re.compile(r"(models|runs|mlflow):/|mlflow-artifacts:/(?!/)", re.I)
 
 
-class _Parts(NamedTuple):
+class _Redacted(NamedTuple):
     shown: str
     secrets: tuple[str, ...]
 
@@ -44,21 +48,22 @@ class Url:
         return cls(text)
 
     def reveal(self) -> str:
+        """Return the whole text, with its secrets."""
         return self._text
 
     @property
     def scheme(self) -> str:
-        """In lower case, and empty for a path."""
+        """The scheme in lower case. It is empty for a path."""
         match = _SCHEME.match(self._text)
         return match[1].lower() if match else ""
 
     @property
     def secrets(self) -> tuple[str, ...]:
         """The pieces that printing leaves out."""
-        return _split(self._text).secrets
+        return _redact(self._text).secrets
 
     def __str__(self) -> str:
-        return _split(self._text).shown
+        return _redact(self._text).shown
 
     def __repr__(self) -> str:
         return f"Url({str(self)!r})"
@@ -70,34 +75,35 @@ class Url:
         return hash(self._text)
 
 
-def _split(text: str) -> _Parts:
+def _redact(text: str) -> _Redacted:
+    """Split an address into the text that may be shown and the pieces that may not."""
     if remote := _CONNECTION_STRING.match(text):
         options = text[remote.end(1) : remote.start(2) if remote[2] else None]
         if "=" in options:
             # An unquoted value may itself hold a colon, so what follows it may be part of a secret.
             path = "" if not remote[2] or re.search(r"[=?@]", remote[2]) else remote[2]
-            return _Parts(remote[1] + (path or ":"), (options,))
+            return _Redacted(remote[1] + (path or ":"), (options,))
     start = text.find("://") + 3
     if start < 3:
         if not (match := _SCHEME.match(text)):
-            return _Parts(text, ())
+            return _Redacted(text, ())
         start = match.end()
     head, rest = text[:start], text[start:]
     if head.partition(":")[0].lower() in _WITHOUT_QUERY:
-        return _Parts(text, ())
+        return _Redacted(text, ())
     if rest.lower().startswith(("http://", "https://")):  # Triton's s3://https://host/bucket
-        inner = _split(rest)
-        return _Parts(head + inner.shown, inner.secrets)
+        inner = _redact(rest)
+        return _Redacted(head + inner.shown, inner.secrets)
     userinfo = "" if _WITHOUT_USER.match(text) else _userinfo(rest)
     address, mark, query = rest[len(userinfo) :].partition("?")
     if "?" in userinfo:
         # Either the password holds the `?`, or the query holds the `@`. Both readings are hidden.
-        return _Parts(f"{head}***", (userinfo[:-1], address + mark + query))
+        return _Redacted(f"{head}***", (userinfo[:-1], address + mark + query))
     if query and (public := _PUBLIC_PARAMETERS.get(head.partition(":")[0].lower())):
         pairs = query.split("&")
         if shown := "&".join(filter(public.fullmatch, pairs)):
             address, query = f"{address}?{shown}", "&".join(p for p in pairs if not public.fullmatch(p))
-    return _Parts(head + address, tuple(filter(None, (userinfo[:-1], query))))
+    return _Redacted(head + address, tuple(filter(None, (userinfo[:-1], query))))
 
 
 def _userinfo(rest: str) -> str:
