@@ -23,8 +23,8 @@ from initializer.core.errors import (
 from initializer.core.version import __version__
 
 if TYPE_CHECKING:
-    from initializer.commands.download import download
-    from initializer.commands.verify import Verification, verify
+    from initializer.api import download, verify
+    from initializer.commands.verify import Verification
     from initializer.core.manifest import Manifest, read_manifest
     from initializer.core.settings import Settings
 
@@ -50,19 +50,19 @@ __all__ = [
     "verify",
 ]
 
-# Loaded on first use, so that the command can answer SIGTERM before it has imported the rest.
-_HOMES = {
-    "download": "commands.download",
+# These are imported on first use, so that the command can handle SIGTERM before it has imported the rest.
+_MODULES = {
+    "download": "api",
     "Manifest": "core.manifest",
     "read_manifest": "core.manifest",
     "Settings": "core.settings",
     "Verification": "commands.verify",
-    "verify": "commands.verify",
+    "verify": "api",
 }
 
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
-        if name not in _HOMES:
+        if name not in _MODULES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+        return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)

@@ -1,4 +1,4 @@
-"""Turns the command line and the variables into one request."""
+"""Turns the command line and the variables into an `Invocation`."""
 
 import argparse
 import os
@@ -7,24 +7,34 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NoReturn
 
-from initializer.cli.help import COMMANDS, flag_for
+from initializer.cli.help import ALL_OPTIONS, COMMANDS
 from initializer.core.environment import Environment, is_service_variable
 from initializer.core.errors import BadConfig
 from initializer.core.log import parse_user_url
-from initializer.core.settings import DEFAULT_DESTINATION, OPTIONS, Settings, checked, variable_for
+from initializer.core.settings import (
+    DEFAULT_DESTINATION,
+    GATE_VARIABLES,
+    OPTIONS,
+    Settings,
+    parse_option,
+    variable_for,
+)
 from initializer.core.version import GENERATOR
 
+# Our variables, without their STORAGE_.
 _OUR_NAMES = (
-    *(name.upper() for name in (*OPTIONS, "json", "output")),
-    *("POLICY_ALLOW_SOURCES", "POLICY_PICKLES", "POLICY_PICKLE_IMPORTS"),
+    *map(str.upper, ALL_OPTIONS),
+    *(name.removeprefix("STORAGE_") for name in GATE_VARIABLES.values()),
 )
-# What the admission policy sets.
-_NOT_OPTIONS = re.compile(r"STORAGE_SERVER_\w{3,}")
-_MIN_LIKENESS = 0.82
+# The admission policy describes the server in these. They are not options, and not misspellings.
+_DISCOVERY_VARIABLES = re.compile(r"STORAGE_SERVER_\w{3,}")
+_MIN_SIMILARITY = 0.82
 
 
 @dataclass(frozen=True)
-class Request:
+class Invocation:
+    """A command with its operands and options."""
+
     # "download", or a key of COMMANDS.
     command: str
     operands: list[str]
@@ -40,23 +50,25 @@ class _Parser(argparse.ArgumentParser):
 
 
 def _parser() -> _Parser:
+    """Return one parser for all commands, so that the same options can be given to each of them."""
     parser = _Parser(prog="storage-initializer", usage="", add_help=False, allow_abbrev=False)
     parser.add_argument("operands", nargs="*")
     parser.add_argument("-h", "--help", action="store_true")
     parser.add_argument("--version", action="version", version=GENERATOR)
     parser.add_argument("--json", action="store_true")
     parser.add_argument("-o", "--output")
-    for name, option in OPTIONS.items():
-        action = argparse.BooleanOptionalAction if option.kind == "switch" else "store"
-        parser.add_argument(flag_for(name), action=action)
+    for option in OPTIONS.values():
+        parser.add_argument(
+            option.flag, action=argparse.BooleanOptionalAction if option.type is bool else "store"
+        )
     return parser
 
 
-def parse(words: Sequence[str], env: Environment) -> Request:
+def parse(words: Sequence[str], env: Environment) -> Invocation:
+    """Parse a command line, or raise BadConfig. A flag takes precedence over its variable."""
+    # argparse quotes the words that it refuses, so their secrets must be registered first.
     for word in words:
-        parse_user_url(
-            word.partition("=")[2] if word.startswith("-") else word
-        )  # argparse repeats the words that it refuses.
+        parse_user_url(word.partition("=")[2] if word.startswith("-") else word)
     parser = _parser()
     given = parser.parse_intermixed_args(words)
     operands: list[str] = given.operands
@@ -64,9 +76,9 @@ def parse(words: Sequence[str], env: Environment) -> Request:
     is_directory = operands[:1] == ["watch"] and len(operands) != 3 and os.path.exists("watch")
     command = operands.pop(0) if operands and operands[0] in COMMANDS and not is_directory else "download"
     if given.help:
-        return Request(command, operands, Settings(), help=True)
+        return Invocation(command, operands, Settings(), help=True)
     if about := COMMANDS.get(command):
-        if not about.least <= len(operands) <= (about.most or len(operands)):
+        if not about.min_operands <= len(operands) <= (about.max_operands or len(operands)):
             parser.error(f"{command} takes {about.operands}, and was given {len(operands)} arguments")
     elif len(operands) == 1:
         operands.append(DEFAULT_DESTINATION)
@@ -74,11 +86,11 @@ def parse(words: Sequence[str], env: Environment) -> Request:
         parser.error(f"expected SRC [DEST] or SRC DEST pairs, and got {len(operands)} arguments")
     # An empty flag, as from an unset shell variable, undoes the option's variable.
     overrides = {
-        name: checked(name, value.strip() if isinstance(value, str) else value, flag_for(name))
-        for name in OPTIONS
+        name: parse_option(name, value.strip() if isinstance(value, str) else value, option.flag)
+        for name, option in OPTIONS.items()
         if (value := getattr(given, name)) is not None
     }
-    return Request(
+    return Invocation(
         command,
         operands,
         Settings.from_environment(env, **overrides),
@@ -92,10 +104,12 @@ def near_misses(env: Environment) -> Iterator[tuple[str, str]]:
     for name in env:
         spelled = name.upper().replace("-", "_")
         ending = spelled.removeprefix("STORAGE_")
-        is_foreign = ending == spelled or is_service_variable(spelled) or _NOT_OPTIONS.fullmatch(spelled)
+        is_foreign = (
+            ending == spelled or is_service_variable(spelled) or _DISCOVERY_VARIABLES.fullmatch(spelled)
+        )
         if is_foreign or (name == spelled and ending in _OUR_NAMES):
             continue
         from difflib import get_close_matches
 
-        for near in get_close_matches(ending, _OUR_NAMES, 1, _MIN_LIKENESS):
+        for near in get_close_matches(ending, _OUR_NAMES, 1, _MIN_SIMILARITY):
             yield name, variable_for(near)

@@ -1,4 +1,4 @@
-"""Logs on standard error: plain lines, JSON lines, or lines under a progress bar."""
+"""Writes the log to standard error, as plain lines, JSON lines or a progress bar, and results to stdout."""
 
 import contextlib
 import json
@@ -9,12 +9,11 @@ import time
 
 from initializer.cli import termination
 from initializer.core.log import log
-from initializer.core.settings import Settings
 from initializer.core.text import human_size
 
 _EXTRA_FIELDS = ("code", "digest", "files", "bytes", "exit_code", "cause", "fix", "version")
-_BAR_WIDTH = 24
-_NARROWEST_BAR = 5
+_MAX_BAR_COLUMNS = 24
+_MIN_BAR_COLUMNS = 5
 _CLEAR_LINE = "\r\x1b[K"
 
 
@@ -52,18 +51,19 @@ def _json(record: logging.LogRecord) -> str:
 
 
 def _bar(progress: dict[str, int], text: str, columns: int) -> str:
-    """Fit one line: the bar shrinks first, then the text gives way to the percentage alone."""
+    """Return a progress bar that fits one line. The bar shrinks first, and then the text."""
     done, total = progress["bytes"], progress["total_bytes"]
     for words in (text, f"{min(100, 100 * done // total)}%" if total else human_size(done)):
-        if (width := min(_BAR_WIDTH, columns - len(words) - len("[]  "))) >= _NARROWEST_BAR:
+        if (width := min(_MAX_BAR_COLUMNS, columns - len(words) - len("[]  "))) >= _MIN_BAR_COLUMNS:
             filled = min(width, width * done // total) if total else 0
             return f"[{'#' * filled}{'-' * (width - filled)}] {words}"
     return words[: columns - 1]
 
 
-def start_logging(settings: Settings) -> None:
-    console = _Console(as_json=settings.log_format == "json")
-    level = logging.getLevelNamesMapping()[settings.log_level.upper()]
+def start_logging(log_format: str, log_level: str) -> None:
+    """Send our log to standard error and our warnings to the termination log, and silence libraries."""
+    console = _Console(as_json=log_format == "json")
+    level = logging.getLevelNamesMapping()[log_level.upper()]
     console.addFilter(
         lambda record: record.levelno >= level or (hasattr(record, "progress") and level <= logging.INFO)
     )
@@ -74,12 +74,13 @@ def start_logging(settings: Settings) -> None:
         # The transfer reports to this logger ten times a second, and to the main one in whole lines.
         log.getChild("bar").handlers = [console]
         log.getChild("bar").setLevel(logging.DEBUG)
-    # Libraries log signed URLs and headers, and what matters of theirs reaches us as an exception.
+    # Libraries log signed URLs and headers, and their errors reach us as exceptions anyway.
     logging.getLogger().handlers = [logging.NullHandler()]
     logging.captureWarnings(True)
 
 
 def raised_at(error: BaseException) -> str:
+    """Return an error's traceback on one line, as file names and line numbers."""
     import traceback
 
     frames = traceback.extract_tb(error.__traceback__)
@@ -87,7 +88,7 @@ def raised_at(error: BaseException) -> str:
 
 
 def show(text: str) -> None:
-    """A command's result. A reader such as `head` may leave before the end."""
+    """Print a command's result. A reader such as `head` may close the pipe before the end."""
     with contextlib.suppress(BrokenPipeError):
         sys.stdout.buffer.write(text.encode(errors="replace") + b"\n")
         sys.stdout.flush()

@@ -1,11 +1,11 @@
-"""What each command does and prints. Each imports only what it needs."""
+"""Runs the chosen command and prints its result. Each imports only what it needs, for a fast start."""
 
 import os
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from initializer.cli import help, termination
-from initializer.cli.arguments import Request, near_misses
+from initializer.cli.arguments import Invocation, near_misses
 from initializer.cli.console import show
 from initializer.core import documents
 from initializer.core.environment import Environment
@@ -18,11 +18,12 @@ from initializer.core.version import GENERATOR, __version__
 from initializer.fs.files import reporting_volume_errors
 
 if TYPE_CHECKING:
-    from initializer.pipeline.job import Job
+    from initializer.pipeline.setup import Job
 
 
-# A misspelling of one of these would leave a model unchecked. STORAGE_LOCK is too like other programs' names.
-_CHECKS = tuple(
+# Misspelling one of these would leave a model unchecked, so it is an error and not a warning.
+# STORAGE_LOCK is left out, as it is too close to other programs' variables.
+_CHECK_VARIABLES = tuple(
     map(
         variable_for,
         ("expect_digest", "signature_key", "signature_ca", "require_checksum", "allow_sources", "pickles"),
@@ -30,7 +31,8 @@ _CHECKS = tuple(
 )
 
 
-def carry_out(request: Request, env: Environment) -> None:
+def run(invocation: Invocation, env: Environment) -> None:
+    """Print the help, or check for misspelled variables and run the command."""
     commands = {
         "download": _download,
         "plan": _plan,
@@ -39,43 +41,43 @@ def carry_out(request: Request, env: Environment) -> None:
         "lock": _lock,
         "watch": _watch,
     }
-    if request.help:
-        show(help.page(request.command))
+    if invocation.help:
+        show(help.page(invocation.command))
         return
-    if request.command in ("download", "watch"):
+    if invocation.command in ("download", "watch"):
         log.info("%s", GENERATOR, extra={"version": __version__})
     for name, ours in near_misses(env):
-        if ours in _CHECKS and ours not in env:
+        if ours in _CHECK_VARIABLES and ours not in env:
             raise BadConfig(
                 f"{name} is not one of our variables, so its check would not be made", f"name it {ours}."
             )
         log.warning("%s is not one of our variables, and is ignored; did you mean %s?", name, ours)
-    commands[request.command](request, env)
+    commands[invocation.command](invocation, env)
 
 
-def _job(request: Request, env: Environment) -> "Job":
-    from initializer.pipeline.job import Job
+def _job(invocation: Invocation, env: Environment) -> "Job":
+    from initializer.pipeline.setup import Job
 
-    words = (*request.operands, DEFAULT_DESTINATION)
-    return Job.of(zip(words[::2], words[1::2], strict=False), request.settings, env)
+    words = (*invocation.operands, DEFAULT_DESTINATION)
+    return Job.of(zip(words[::2], words[1::2], strict=False), invocation.settings, env)
 
 
-def _download(request: Request, env: Environment) -> None:
-    from initializer.commands.download import deliver
+def _download(invocation: Invocation, env: Environment) -> None:
+    from initializer.commands.download import download_all
 
-    manifests = deliver(_job(request, env))
-    termination.write_success(list(manifests.values()), request.settings)
-    if request.json:
+    manifests = download_all(_job(invocation, env))
+    termination.write_success(list(manifests.values()), invocation.settings.termination_log)
+    if invocation.json:
         for _, manifest in sorted(manifests.items()):
             show(documents.to_json(manifest))
 
 
-def _plan(request: Request, env: Environment) -> None:
-    from initializer.commands.plan import plan
+def _plan(invocation: Invocation, env: Environment) -> None:
+    from initializer.commands.preview import plan
 
-    planned = plan(_job(request, env))
+    planned = plan(_job(invocation, env))
     dest = planned.destination
-    if request.json:
+    if invocation.json:
         show(documents.to_json(planned, indent=2))
     else:
         lines = []
@@ -93,19 +95,19 @@ def _plan(request: Request, env: Environment) -> None:
         _refuse_errors(planned.layout)
 
 
-def _inspect(request: Request, env: Environment) -> None:
-    from initializer.commands.inspect import inspect
+def _inspect(invocation: Invocation, env: Environment) -> None:
+    from initializer.commands.preview import inspect
 
-    layout = inspect(_job(request, env))
-    show(documents.to_json(layout, indent=2) if request.json else _render(layout))
+    layout = inspect(_job(invocation, env))
+    show(documents.to_json(layout, indent=2) if invocation.json else _render(layout))
     _refuse_errors(layout)
 
 
 def _refuse_errors(layout: Layout) -> None:
-    from initializer.pipeline.assembly import refusal_of
+    from initializer.pipeline.steps import layout_error
 
-    if refusal := refusal_of(layout):
-        raise refusal
+    if error := layout_error(layout):
+        raise error
 
 
 def _render(layout: Layout) -> str:
@@ -114,13 +116,12 @@ def _render(layout: Layout) -> str:
     return "\n".join(map(printable, render(layout).rstrip("\n").split("\n")))
 
 
-def _verify(request: Request, env: Environment) -> None:
-    from initializer.commands.verify import compare
+def _verify(invocation: Invocation, env: Environment) -> None:
+    from initializer.commands.verify import PolicyAudit, compare
     from initializer.core.manifest import read_manifest
-    from initializer.commands.verify import Audit
 
-    dest, *_ = (*request.operands, DEFAULT_DESTINATION)
-    audit, manifest = Audit(request.settings, env), read_manifest(dest)
+    dest, *_ = (*invocation.operands, DEFAULT_DESTINATION)
+    audit, manifest = PolicyAudit(invocation.settings, env), read_manifest(dest)
     found = compare(dest, manifest)
     differences = [
         *(f"missing: {path}" for path in found.missing),
@@ -140,22 +141,22 @@ def _verify(request: Request, env: Environment) -> None:
         lines = differences or [f"all files ({found.files}) match {found.digest}"]
         lines += (f"not in the manifest: {path}" for path in found.extra)
         text = "\n".join(map(printable, lines))
-        show(documents.to_json(replace(found, ok=is_trusted), indent=2) if request.json else text)
+        show(documents.to_json(replace(found, ok=is_trusted), indent=2) if invocation.json else text)
 
 
-def _lock(request: Request, env: Environment) -> None:
+def _lock(invocation: Invocation, env: Environment) -> None:
     from initializer.commands.lock import make_lock
 
-    text = "".join(documents.encode(make_lock(request.operands, request.settings, env)))
-    if request.output in (None, "-"):
+    text = "".join(documents.encode(make_lock(invocation.operands, invocation.settings, env)))
+    if not invocation.output or invocation.output == "-":
         show(text.rstrip("\n"))
         return
-    assert request.output
-    with reporting_volume_errors(request.output), open(request.output, "w") as file:
+    with reporting_volume_errors(invocation.output), open(invocation.output, "w") as file:
         file.write(text)
 
 
-def _watch(request: Request, env: Environment) -> None:
+def _watch(invocation: Invocation, env: Environment) -> None:
     from initializer.commands.watch.loop import watch
 
-    watch(_job(request, env), lambda manifest: termination.write_success([manifest], request.settings))
+    path = invocation.settings.termination_log
+    watch(_job(invocation, env), lambda manifest: termination.write_success([manifest], path))

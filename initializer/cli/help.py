@@ -1,135 +1,125 @@
-"""The help page of the program, and of each command."""
+"""The commands and their help pages, made from the options and from the tables of sources and servers."""
+
+# ruff: noqa: RUF009 - `option` returns a dataclass field.
 
 import textwrap
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import NamedTuple, get_args
 
+from initializer.core.options import Group, Option, Switch, Text, option, options_of
 from initializer.core.settings import DEFAULT_DESTINATION, OPTIONS
+from initializer.core.text import human_size
 
 _WIDTH = 100
 _SUMMARY_COLUMN = 32
 
-# Each option is in one group.
-_GROUPS = {
-    "Which files": ("allow_patterns", "ignore_patterns", "only_needed", "unpack", "compat", "pvc_mount"),
-    "The model server": (
-        *("server", "model_name", "model_class", "version_policy", "runtime", "mlserver_runtime"),
-        *("server_image", "image_table", "enforce", "allow_broken"),
-    ),
-    "Trust": (
-        *("lock", "expect_digest", "signature_key", "signature_ca", "signature", "md5", "require_checksum"),
-        *("allow_sources", "pickles", "pickle_imports"),
-    ),
-    "Transfer": (
-        *("wait", "wait_marker", "settle", "cache", "cache_size", "connections", "retry_seconds"),
-        *("max_attempts", "connect_timeout", "read_timeout"),
-    ),
-    "Limits": ("max_files", "max_depth", "max_unpacked_size"),
-    "For watch": ("interval", "notify", "listen"),
-    "Output": ("json", "output", "log_format", "log_level", "termination_log"),
-}
-# The two flags that are not settings.
-_OWN_FLAGS = {
-    "json": ("--json", "print the result as JSON"),
-    "output": ("-o, --output FILE", "where `lock` writes (default: standard output)"),
-}
-_SOURCES = """\
-  s3://bucket/path            gs://bucket/path            https://ACCOUNT.blob.core.windows.net/c/path
-  hf://owner/name[:rev]       modelscope://owner/name     https://ACCOUNT.file.core.windows.net/s/path
-  oci://registry/repo[:tag]   hdfs://path                 https://host/repo.git[#rev]
-  models:/name@alias          runs:/ID/path               model-registry://name/version
-  https://host/file           remote:bucket/path          pvc://claim/path, file:///path, /path"""
+
+@dataclass(frozen=True, kw_only=True)
+class _PrintOptions:
+    """The options that only the command has, as a program gets the result as a value."""
+
+    json: Switch = option(
+        False,
+        group="Output",
+        commands=("download", "plan", "inspect", "verify"),
+        affects="nothing",
+        help="print the result as JSON",
+    )
+    output: Text | None = option(
+        None,
+        group="Output",
+        commands=("lock",),
+        affects="nothing",
+        metavar="FILE",
+        help="write the lock file here, and not to standard output; also -o",
+    )
+
+
+ALL_OPTIONS = options_of(_PrintOptions) | OPTIONS
 
 
 class Command(NamedTuple):
+    """How a command is called."""
+
     operands: str
-    # The least and most operands that it takes.
-    least: int
-    most: int | None
+    min_operands: int
+    max_operands: int | None
     summary: str
     examples: tuple[str, ...]
-    # The groups and single options that it obeys.
-    options: tuple[str, ...]
 
 
-_OF_A_MODEL = ("Which files", "The model server", "Trust", "Transfer", "Limits", "log_format", "log_level")
-_OF_A_LOOK = ("Which files", "The model server", "Trust", "json")
-
-DOWNLOAD = Command(
-    "SRC [DEST] [SRC DEST ...]",
-    *(1, None),
-    f"Put one verified version of a model in DEST (default: {DEFAULT_DESTINATION}).",
-    (
+# The default command, which has no name on the command line.
+_DOWNLOAD = Command(
+    operands="SRC [DEST] [SRC DEST ...]",
+    min_operands=1,
+    max_operands=None,
+    summary=f"Put one verified version of a model in DEST (default: {DEFAULT_DESTINATION}).",
+    examples=(
         "s3://models/iris ./models --server mlserver",
         "hf://sentence-transformers/all-MiniLM-L6-v2 ./models --server transformers --only-needed",
         "s3://models/base /mnt/models s3://models/lora /mnt/lora --cache /var/cache/models",
     ),
-    tuple(_GROUPS),
 )
 COMMANDS = {
     "plan": Command(
-        "SRC [DEST]",
-        *(1, 2),
-        "Show what would land where, without fetching the model.",
-        ("plan s3://models/trainer-output --server transformers --only-needed",),
-        _OF_A_LOOK,
+        operands="SRC [DEST]",
+        min_operands=1,
+        max_operands=2,
+        summary="Show what would land where, without fetching the model.",
+        examples=("plan s3://models/trainer-output --server transformers --only-needed",),
     ),
     "inspect": Command(
-        "DIR|URI",
-        *(1, 1),
-        "Say what a model is, and whether --server could load it.",
-        ("inspect ./models", "inspect s3://models/repository --server triton --json"),
-        _OF_A_LOOK,
+        operands="DIR|URI",
+        min_operands=1,
+        max_operands=1,
+        summary="Say what a model is, and whether --server could load it.",
+        examples=("inspect ./models", "inspect s3://models/repository --server triton --json"),
     ),
     "verify": Command(
-        "[DEST]",
-        *(0, 1),
-        "Hash the files in DEST, and compare them with its manifest.",
-        ("verify ./models",),
-        ("Trust", "json"),
+        operands="[DEST]",
+        min_operands=0,
+        max_operands=1,
+        summary="Hash the files in DEST, and compare them with its manifest.",
+        examples=("verify ./models",),
     ),
     "lock": Command(
-        "SRC [SRC ...]",
-        *(1, None),
-        "Write the versions and SHA-256s that --lock holds a run to.",
-        ("lock models:/churn@champion --output churn.lock",),
-        (*_OF_A_MODEL, "output"),
+        operands="SRC [SRC ...]",
+        min_operands=1,
+        max_operands=None,
+        summary="Write the versions and SHA-256s that --lock holds a run to.",
+        examples=("lock models:/churn@champion --output churn.lock",),
     ),
     "watch": Command(
-        "SRC DEST",
-        *(2, 2),
-        "Keep DEST current, as a sidecar, and tell the server of each change.",
-        ("watch s3://models/iris /mnt/models --server mlserver --notify http://127.0.0.1:8080",),
-        ("For watch", *_OF_A_MODEL),
+        operands="SRC DEST",
+        min_operands=2,
+        max_operands=2,
+        summary="Keep DEST current, as a sidecar, and tell the server of each change.",
+        examples=("watch s3://models/iris /mnt/models --server mlserver --notify http://127.0.0.1:8080",),
     ),
 }
 
 
-def flag_for(option: str) -> str:
-    return "--" + option.replace("_", "-")
-
-
 def page(name: str) -> str:
-    from initializer.servers import NAMES
+    """Return a command's help. The download's page is also the program's, so it names the other commands."""
+    from initializer.servers.registry import NAMES
+    from initializer.sources.registry import examples
 
-    command = COMMANDS.get(name, DOWNLOAD)
+    command = COMMANDS.get(name, _DOWNLOAD)
     words = "storage-initializer" + (f" {name}" if name in COMMANDS else "")
     sections = [f"usage: {words} [options] {command.operands}", command.summary]
-    if command is DOWNLOAD:
-        rows = (_row(f"{other} {about.operands}", about.summary) for other, about in COMMANDS.items())
-        sections.append(_section("Commands, each with its own --help", *rows))
+    if command is _DOWNLOAD:
+        sections.append(_section("Commands, each with its own --help", *_other_commands()))
     sections.append(_section("Examples", *(f"  storage-initializer {line}" for line in command.examples)))
-    for title, options in _GROUPS.items():
-        if shown := [option for option in options if {title, option} & set(command.options)]:
-            sections.append(_section(title, *(_row(*_describe(option)) for option in shown)))
-    if "Which files" in command.options:
-        servers = textwrap.fill(
-            ", ".join((*NAMES, "auto")),
-            _WIDTH,
-            initial_indent="  ",
-            subsequent_indent="  ",
-            break_on_hyphens=False,
-        )
-        sections += [_section("Sources", _SOURCES), _section("Servers", servers)]
+    used = [one for one in ALL_OPTIONS.values() if name in one.commands]
+    for group in get_args(Group):
+        if rows := [_option_row(one) for one in used if one.group == group]:
+            sections.append(_section(group, *rows))
+    if ALL_OPTIONS["server"] in used:
+        forms = examples()
+        pairs = (forms[index : index + 2] for index in range(0, len(forms), 2))
+        rows = [f"  {''.join(form.ljust(_WIDTH // 2) for form in pair)}".rstrip() for pair in pairs]
+        names = textwrap.wrap(", ".join((*NAMES, "auto")), _WIDTH - 2, break_on_hyphens=False)
+        sections += [_section("Sources", *rows), _section("Servers", *(f"  {line}" for line in names))]
     sections.append(
         "Each option is also a variable: --retry-seconds is STORAGE_RETRY_SECONDS. A flag wins.\n"
         "Every switch has a --no- form. --version prints the release."
@@ -137,10 +127,23 @@ def page(name: str) -> str:
     return "\n\n".join(sections)
 
 
-def _describe(name: str) -> tuple[str, str]:
-    if name in _OWN_FLAGS:
-        return _OWN_FLAGS[name]
-    return f"{flag_for(name)} {OPTIONS[name].metavar}", OPTIONS[name].summary
+def _other_commands() -> list[str]:
+    """Return a row for each named command, with the options that it has and the download lacks."""
+    rows = []
+    for name, command in COMMANDS.items():
+        rows.append(_row(f"{name} {command.operands}", command.summary))
+        own = [o.flag for o in ALL_OPTIONS.values() if name in o.commands and "download" not in o.commands]
+        if own:
+            rows.append(_row("", f"It also takes {', '.join(own)}."))
+    return rows
+
+
+def _option_row(one: Option) -> str:
+    metavar, default = one.metavar or one.accepts.metavar, ""
+    if metavar and one.default:
+        shown = human_size(one.default) if metavar == "SIZE" else str(one.default)
+        default = f" (default: {shown.replace('.0 ', '').removesuffix('.0')})"
+    return _row(f"{one.flag} {metavar}", one.help + default)
 
 
 def _row(left: str, right: str) -> str:

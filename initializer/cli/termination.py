@@ -1,4 +1,4 @@
-"""The termination log, which `kubectl describe` shows: one message for a failure, and one for a success."""
+"""Writes the termination log, which `kubectl describe` shows: a failure's message, or a line of JSON."""
 
 import contextlib
 import json
@@ -7,19 +7,17 @@ import os
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from initializer.core.settings import Settings
-
 if TYPE_CHECKING:
     from initializer.core.manifest import Manifest
 
 # Kubernetes keeps the end of a longer message, and the cause is at the start.
-_MAX_MESSAGE = 4096
+_MAX_MESSAGE_BYTES = 4096
 _MAX_WARNINGS = 6
-_MAX_WARNING = 500
+_MAX_WARNING_CHARACTERS = 500
 
 
-class Warnings(logging.Handler):
-    """Keeps the run's first warnings for its result, without those about a failure that a retry mended."""
+class WarningCollector(logging.Handler):
+    """Keeps the run's first warnings for its result, except those that only announce a retry."""
 
     def __init__(self) -> None:
         super().__init__(logging.WARNING)
@@ -27,7 +25,7 @@ class Warnings(logging.Handler):
         self.more = 0
 
     def emit(self, record: logging.LogRecord) -> None:
-        text = record.getMessage()[:_MAX_WARNING]
+        text = record.getMessage()[:_MAX_WARNING_CHARACTERS]
         if record.levelno == logging.WARNING and not hasattr(record, "passing") and text not in self.texts:
             if len(self.texts) < _MAX_WARNINGS:
                 self.texts.append(text)
@@ -35,15 +33,19 @@ class Warnings(logging.Handler):
                 self.more += 1
 
     def take(self) -> tuple[list[str], int]:
+        """Return the warnings and the number of those that were not kept, and start again."""
         taken, self.texts, self.more = (self.texts, self.more), [], 0
         return taken
 
 
-warnings = Warnings()
+warnings = WarningCollector()
 
 
-def write_success(manifests: Sequence["Manifest"], settings: Settings) -> None:
-    """The first manifest is the server's own model. The line stays whole JSON, however long the warnings."""
+def write_success(manifests: Sequence["Manifest"], path: str) -> None:
+    """Write the result as JSON. The first manifest is that of the server's own model.
+
+    Warnings are dropped until the line fits, as truncated JSON could not be parsed.
+    """
     own, (texts, more) = manifests[0], warnings.take()
     result: dict[str, object] = {
         "digest": own.digest,
@@ -54,15 +56,15 @@ def write_success(manifests: Sequence["Manifest"], settings: Settings) -> None:
         result["other_digests"] = [other.digest for other in manifests[1:10]]
     while True:
         line = json.dumps(result | {"warnings": texts + [f"and {more} more in the log"] * bool(more)})
-        if len(line) < _MAX_MESSAGE or not texts:
+        if len(line) < _MAX_MESSAGE_BYTES or not texts:
             break
         texts, more = texts[:-1], more + 1
-    write(line, settings)
+    write(line, path)
 
 
-def write(text: str, settings: Settings) -> None:
-    """Seldon shows this file and never the log. It exists only where the kubelet has mounted it."""
+def write(text: str, path: str) -> None:
+    """Write to the termination log, if the kubelet has mounted one. Seldon shows it, and never the log."""
     with contextlib.suppress(OSError):
-        descriptor = os.open(settings.termination_log, os.O_WRONLY | os.O_TRUNC | os.O_NONBLOCK)
-        os.write(descriptor, f"{text}\n".encode(errors="replace")[:_MAX_MESSAGE])
+        descriptor = os.open(path, os.O_WRONLY | os.O_TRUNC | os.O_NONBLOCK)
+        os.write(descriptor, f"{text}\n".encode(errors="replace")[:_MAX_MESSAGE_BYTES])
         os.close(descriptor)

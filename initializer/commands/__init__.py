@@ -1,1 +1,1 @@
-"""What each command does, without its arguments or its printing."""
+"""What each command does. `cli` parses its arguments and prints its result."""

@@ -1,57 +1,31 @@
-"""The download, for the command and for programs."""
+"""The download: prepares the model of each target, and then publishes them all."""
 
-import os
 import time
-from collections.abc import Mapping
 from dataclasses import replace
 
-from initializer.core.environment import Environment
 from initializer.core.manifest import Manifest
-from initializer.core.settings import DEFAULT_DESTINATION, Settings
-from initializer.pipeline import nesting, steps
-from initializer.pipeline.job import Job
-from initializer.pipeline.publishing import log_outcome, log_sources, publish_all
-from initializer.pipeline.setup import open_run
+from initializer.fs.files import RoomFreed
+from initializer.pipeline.publishing import log_outcome, log_sources, publish_all, update_outer_manifests
+from initializer.pipeline.setup import Job, open_run
+from initializer.pipeline.steps import prepare
 
 
-def download(
-    src: str | os.PathLike[str],
-    dest: str | os.PathLike[str] = DEFAULT_DESTINATION,
-    settings: Settings | None = None,
-    env: Mapping[str, str] | None = None,
-) -> Manifest:
-    """Put one verified version of `src` in the directory `dest`, or raise an InitializerError.
-
-    `env` holds endpoints and credentials, and defaults to the process's variables. `settings`
-    defaults to the STORAGE_* variables in `env`.
-    """
-    variables = Environment(env)
-    pair = (os.fspath(src), os.fspath(dest))
-    (manifest,) = deliver(
-        Job.of([pair], settings or Settings.from_environment(variables), variables)
-    ).values()
-    return manifest
-
-
-def deliver(job: Job) -> dict[str, Manifest]:
-    """Return each root's manifest by its path, with the server's own model first."""
-    return job.carry_out(_deliver)
-
-
-def _deliver(job: Job) -> dict[str, Manifest]:
-    started, prepared = time.monotonic(), []
-    with open_run(job) as run:
-        for root in run.roots:
-            log_sources(root)
-            prepared.append((root, replace(steps.prepare(run, root), objects=None)))
-        for root in run.roots:
-            for selection in root.selections:
-                selection.forget_listing()
-        publish_all(prepared)
-    manifests = {}
-    for root, outcome in prepared:
-        assert outcome.manifest
-        nesting.amend_outer(root.mount, outcome.manifest, job.settings)
-        log_outcome(root.mount, outcome.manifest, time.monotonic() - started, changed=bool(outcome.tree))
-        manifests[root.mount] = outcome.manifest
-    return manifests
+def download_all(job: Job) -> dict[str, Manifest]:
+    """Fill every DEST of the job. Return each target's manifest by its path, the server's own model first."""
+    started, models = time.monotonic(), []
+    try:
+        with open_run(job) as run:
+            for target in run.targets:
+                log_sources(target)
+                # Publishing needs neither the stored objects nor the listings, but it needs their memory.
+                models.append((target, replace(prepare(run, target), objects=None)))
+            for target in run.targets:
+                for mapping in target.mappings:
+                    mapping.forget_listing()
+            publish_all(models)
+    except RoomFreed as error:
+        return download_all(job.without_cache(error))
+    for target, model in models:
+        update_outer_manifests(target.path, model.manifest, job.settings)
+        log_outcome(target.path, model.manifest, time.monotonic() - started, changed=bool(model.tree))
+    return {target.path: model.manifest for target, model in models}

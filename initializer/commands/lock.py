@@ -10,41 +10,41 @@ from initializer.core.types import Entry
 from initializer.core.version import GENERATOR
 from initializer.fs.staging import StagedFile
 from initializer.pipeline import steps
-from initializer.pipeline.job import Job
-from initializer.pipeline.setup import open_run
+from initializer.pipeline.setup import Job, open_run
 from initializer.policy.lockfile import LockedFile, LockedSource, Lockfile
 
 
 def make_lock(uris: Sequence[str], settings: Settings, env: Environment) -> Lockfile:
-    # A lock that is being replaced must not hold this run.
+    """Fetch each source with a run of its own, and return one lock file for them all."""
+    # STORAGE_LOCK may name the lock file that is being replaced, which must not pin this run.
     settings = replace(settings, lock=None)
     sources: list[LockedSource] = []
     files: list[LockedFile] = []
     for position, uri in enumerate(uris):
         with open_run(Job.of([(uri, DEFAULT_DESTINATION)], settings, env), "scratch") as run:
-            outcome = steps.prepare(run, run.roots[0])
-        assert outcome.manifest and outcome.objects
-        (selection,), (record,) = run.roots[0].selections, outcome.manifest.sources
-        location = selection.located.url
+            model = steps.prepare(run, run.targets[0])
+        assert model.objects
+        (mapping,), (record,) = run.targets[0].mappings, model.manifest.sources
+        location = mapping.located.url
         sources.append(
             LockedSource(
                 uri=record.uri,
                 revision=record.revision,
-                single=selection.snapshot.single,
-                archive_name=selection.snapshot.archive_name,
-                digest=outcome.manifest.digest,
+                single=mapping.snapshot.single,
+                archive_name=mapping.snapshot.archive_name,
+                digest=model.manifest.digest,
                 name=record.name,
                 version=record.version,
                 location=str(location) if record.name and not location.secrets else None,
                 skipped=record.skipped,
             )
         )
-        files += (_locked(position, item.entry, outcome.objects[item.name]) for item in selection.needed)
-        log.info("locked %s at %s", record.uri, outcome.manifest.digest)
+        files += (_locked_file(position, item.entry, model.objects[item.name]) for item in mapping.needed)
+        log.info("locked %s at %s", record.uri, model.manifest.digest)
     return Lockfile(schema_version=1, generator=GENERATOR, sources=tuple(sources), files=tuple(files))
 
 
-def _locked(position: int, entry: Entry, fetched: StagedFile) -> LockedFile:
+def _locked_file(position: int, entry: Entry, fetched: StagedFile) -> LockedFile:
     return LockedFile(
         source=position,
         path=entry.path,

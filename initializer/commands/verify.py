@@ -1,4 +1,4 @@
-"""Compares a destination with its manifest."""
+"""`verify`: compares the files in DEST with its manifest, and applies the trust options to them."""
 
 import contextlib
 import os
@@ -17,45 +17,116 @@ from initializer.core.text import abbreviate_list
 from initializer.fs.files import remove_tree, reporting_volume_errors, sha256_of
 from initializer.fs.staging import StagedFile, StagedTree
 from initializer.pipeline.leftovers import hiding_files
-from initializer.pipeline.policy import Gate, Requirements
+from initializer.pipeline.policy import Policy
 from initializer.pipeline.setup import scratch_path
 from initializer.pipeline.wait import Waiter
 from initializer.policy.lockfile import Lockfile
 from initializer.sources.base import Context
-from initializer.transfer.acceptance import Unverified
 
-# MERGED: Applies the trust options to a model that is already in DEST, as its download would have.
-
-# The manifest is not signed, so it cannot excuse a file of any other name as generated.
+# The files that a layout can create. The manifest is not signed, so it may call no other file generated.
 _GENERATED_NAMES = ("model-settings.json", "config.properties", "model.safetensors.index.json")
 
 
-class Audit:
-    """Reads the lock, the keys and the signature at once, so that a bad option fails before any hashing."""
+@dataclass(frozen=True, kw_only=True)
+class Verification:
+    """What `verify` found. Files that the manifest does not name are `extra`."""
+
+    ok: bool
+    digest: str
+    files: int
+    missing: tuple[str, ...]
+    changed: tuple[str, ...]
+    extra: tuple[str, ...] = ()
+    # Those of them that a server would open in place of the model.
+    hiding: tuple[str, ...] = ()
+
+
+def verify(dest: str | os.PathLike[str]) -> Verification:
+    """Hash every file that the manifest in `dest` names. A difference is reported, not raised."""
+    return compare(dest, read_manifest(dest))
+
+
+def compare(dest: str | os.PathLike[str], manifest: Manifest) -> Verification:
+    """Hash every file that `manifest` names, and look for foreign files that hide the model."""
+    present = set(_paths_in(os.fspath(dest)))
+    missing, changed = [], []
+    for file in manifest.files:
+        location = os.path.join(dest, file.path)
+        try:
+            if not _is_unchanged(location, file, found_without_links=file.path in present):
+                changed.append(file.path)
+        except (FileNotFoundError, NotADirectoryError):
+            missing.append(file.path)
+        except OSError as error:
+            raise BadDestination(
+                f"cannot read {location}: {error.strerror}", "check its permissions."
+            ) from None
+    with reporting_volume_errors(os.fspath(dest)):
+        hiding = hiding_files(dest, manifest)
+    return Verification(
+        ok=not (missing or changed or hiding),
+        hiding=tuple(hiding),
+        digest=manifest.digest,
+        files=len(manifest.files),
+        missing=tuple(missing),
+        changed=tuple(changed),
+        extra=tuple(sorted(present - {file.path for file in manifest.files})),
+    )
+
+
+def _is_unchanged(location: str, file: FileRecord, *, found_without_links: bool) -> bool:
+    """Compare a file with its record. If only an unrecorded link leads to it, it counts as changed."""
+    status = os.stat(location) if file.link else os.lstat(location)
+    if not found_without_links or (
+        file.link and not (os.path.islink(location) and os.readlink(location) == file.link)
+    ):
+        return False
+    return stat.S_ISREG(status.st_mode) and status.st_size == file.size and sha256_of(location) == file.sha256
+
+
+def _paths_in(dest: str) -> Iterator[str]:
+    """Yield every path in `dest` but directories and our own files. No link is followed."""
+    directories = [""]
+    while directories:
+        directory = directories.pop()
+        # A directory that cannot be read is reported with the first of the manifest's files in it.
+        with contextlib.suppress(OSError), os.scandir(os.path.join(dest, directory)) as found:
+            for item in found:
+                if paths.is_reserved(path := paths.join(directory, item.name)):
+                    continue
+                if item.is_dir(follow_symlinks=False):
+                    directories.append(path)
+                else:
+                    yield path
+
+
+class PolicyAudit:
+    """Applies the policy to a model that is already in DEST, as its download would have.
+
+    The constructor reads the lock file, the keys and the signature, so a bad option fails before any hashing.
+    """
 
     def __init__(self, settings: Settings, env: Environment) -> None:
-        self._settings, self._gate = settings, Gate(settings, env)
+        self._settings, self._policy = settings, Policy(settings, env)
         context = Context(env, settings, Retry(settings), scratch_path(env))
         try:
-            self._requirements = Requirements.load(context, Waiter(context))
+            self._policy.load(context, Waiter(context))
         finally:
             context.retry.cancel()
             remove_tree(context.scratch)
 
     def check(self, dest: str, manifest: Manifest) -> None:
-        """The caller has compared the files with `manifest`, so its hashes are theirs."""
+        """Raise if the model breaks a rule. Call `compare` first, as this trusts the manifest's hashes."""
         for source in manifest.sources:
             for address in filter(None, (source.name, source.uri)):
-                self._gate.check_source(parse_user_url(address))
+                self._policy.check_source(parse_user_url(address))
         published = StagedTree({file.path: _staged(dest, file) for file in manifest.files})
-        for path, file in published.files.items() if self._settings.require_checksum else ():
-            if file.unchecked:
-                raise Unverified(path)
-        self._check_some_part(dest, manifest)
-        self._gate.check_pickles(published)
+        self._policy.check_required_checksums(published.files.items())
+        self._check_whole_or_part(dest, manifest)
+        self._policy.check_pickles(published.sizes(), published.open)
 
-    def _check_some_part(self, dest: str, manifest: Manifest) -> None:
-        """Where several runs filled DEST, each one's digest, lock and signature cover only its own files."""
+    def _check_whole_or_part(self, dest: str, manifest: Manifest) -> None:
+        """Check the whole model, or else each part, as one run's pins cover only its own files."""
         try:
             self._check_pins(dest, manifest)
         except Mismatch:
@@ -70,29 +141,30 @@ class Audit:
             raise
 
     def _check_pins(self, dest: str, manifest: Manifest) -> None:
+        """Check the digest, the lock file and the signature."""
         if self._settings.expect_digest not in (None, manifest.digest):
             raise Mismatch(
                 f"the model's digest is {manifest.digest}, not {self._settings.expect_digest}",
                 "fetch the expected model, or update the digest.",
             )
-        if lock := self._requirements.lock:
+        if lock := self._policy.lock:
             _check_lock(lock, manifest)
-        if self._requirements.signers:
+        if self._policy.signers:
             self._check_signature(dest, manifest)
 
     def _check_signature(self, dest: str, manifest: Manifest) -> None:
-        if self._requirements.encrypted:
+        if self._policy.decrypts:
             raise _cannot_check("the signature", ["the decrypted files"])
         originals = _before_arranging(manifest, "the signature")
         tree = StagedTree({path: _staged(dest, file) for path, file in originals.items()})
-        self._requirements.keep_signed(tree, _left_out(manifest))
+        self._policy.verify_signature(tree, _left_out(manifest))
         if unsigned := originals.keys() - tree.files.keys():
             cause = f"the signature does not vouch for {abbreviate_list(sorted(unsigned))}"
             raise Mismatch(cause, "fetch the model again with the same key, which leaves them out.")
 
 
 def _parts_of(manifest: Manifest) -> Iterator[Manifest]:
-    """Yield a manifest for each of several parts. Nothing vouches for the digest that a part states."""
+    """Yield a manifest for each of several parts. Digests are computed, as a stated one could be forged."""
     for part in manifest.parts if len(manifest.parts) > 1 else ():
         files = tuple(file for file in manifest.files if manifest.is_of(part, file))
         digest = model_digest({file.path: file.sha256 for file in files})
@@ -101,7 +173,10 @@ def _parts_of(manifest: Manifest) -> Iterator[Manifest]:
 
 
 def _check_lock(lock: Lockfile, manifest: Manifest) -> None:
-    """The digest settles it if the lock was written with the download's options. Otherwise the files do."""
+    """Compare the model with a lock file: by its digest or, if that differs, file by file.
+
+    The digests are equal only if the lock file was written with the download's options.
+    """
     if manifest.digest in (source.digest for source in lock.sources):
         return
     fix = "fetch the model again with this lock."
@@ -126,6 +201,7 @@ def _check_lock(lock: Lockfile, manifest: Manifest) -> None:
 
 
 def _destinations_of(lock: Lockfile, position: int, manifest: Manifest) -> list[str]:
+    """Return the directories in which the lock file's source at `position` has landed."""
     if len(lock.sources) == len(manifest.sources):
         sources = [manifest.sources[position]]
     else:
@@ -150,6 +226,7 @@ def _before_arranging(manifest: Manifest, subject: str) -> dict[str, FileRecord]
 
 
 def _left_out(manifest: Manifest) -> set[str]:
+    """Return the source's paths that the download skipped or dropped on purpose."""
     dropped = {change.path for change in manifest.layout.changes if change.action == "drop"}
     return dropped.union(*(source.skipped for source in manifest.sources))
 
@@ -161,76 +238,7 @@ def _staged(dest: str, file: FileRecord) -> StagedFile:
 
 def _cannot_check(subject: str, files: Iterable[str]) -> BadConfig:
     return BadConfig(
-        f"{subject} cannot be checked here, as it covers what the download made {abbreviate_list(files)} from",
+        f"{subject} cannot be checked here, "
+        f"as it covers what the download made {abbreviate_list(files)} from",
         "give the option to `inspect` with the model's URI, and its digest to `verify --expect-digest`.",
     )
-
-
-@dataclass(frozen=True, kw_only=True)
-class Verification:
-    """What `verify` found. Files that the manifest does not name are `extra`."""
-
-    ok: bool
-    digest: str
-    files: int
-    missing: tuple[str, ...]
-    changed: tuple[str, ...]
-    extra: tuple[str, ...] = ()
-    # Those of them that a server would open in place of the model.
-    hiding: tuple[str, ...] = ()
-
-
-def verify(dest: str | os.PathLike[str]) -> Verification:
-    """Hash every file that the manifest in `dest` names. A difference is reported, not raised."""
-    return compare(dest, read_manifest(dest))
-
-
-def compare(dest: str | os.PathLike[str], manifest: Manifest) -> Verification:
-    present = set(_paths_in(os.fspath(dest)))
-    missing, changed = [], []
-    for file in manifest.files:
-        location = os.path.join(dest, file.path)
-        try:
-            if not _same(location, file, reached=file.path in present):
-                changed.append(file.path)
-        except (FileNotFoundError, NotADirectoryError):
-            missing.append(file.path)
-        except OSError as error:
-            raise BadDestination(
-                f"cannot read {location}: {error.strerror}", "check its permissions."
-            ) from None
-    with reporting_volume_errors(os.fspath(dest)):
-        hiding = hiding_files(dest, manifest)
-    return Verification(
-        ok=not (missing or changed or hiding),
-        hiding=tuple(hiding),
-        digest=manifest.digest,
-        files=len(manifest.files),
-        missing=tuple(missing),
-        changed=tuple(changed),
-        extra=tuple(sorted(present - {file.path for file in manifest.files})),
-    )
-
-
-def _same(location: str, file: FileRecord, *, reached: bool) -> bool:
-    """A file behind a link that the manifest does not record is changed, whatever it holds."""
-    status = os.stat(location) if file.link else os.lstat(location)
-    if not reached or (file.link and not (os.path.islink(location) and os.readlink(location) == file.link)):
-        return False
-    return stat.S_ISREG(status.st_mode) and status.st_size == file.size and sha256_of(location) == file.sha256
-
-
-def _paths_in(dest: str) -> Iterator[str]:
-    """Yield all but directories and our own bookkeeping. No link is followed."""
-    directories = [""]
-    while directories:
-        directory = directories.pop()
-        # A directory that cannot be read is reported with the first of the manifest's files in it.
-        with contextlib.suppress(OSError), os.scandir(os.path.join(dest, directory)) as found:
-            for item in found:
-                if paths.is_reserved(path := paths.join(directory, item.name)):
-                    continue
-                if item.is_dir(follow_symlinks=False):
-                    directories.append(path)
-                else:
-                    yield path

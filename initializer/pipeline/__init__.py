@@ -1,1 +1,1 @@
-"""Puts a run's steps in order: list, fetch, assemble and publish."""
+"""The steps of a run, from listing a source to publishing its model. Start reading at `steps.py`."""

@@ -1,10 +1,12 @@
-"""Reads what the options demand of a model (a lock, a digest, a signature), for `trust` to check."""
+"""The trust rules of a run: reads the options and the files that they name, and applies them to a model.
+
+The checks themselves are in `initializer.policy`, which opens nothing. Each is imported only if it is on.
+"""
 
 import contextlib
 import hashlib
 import posixpath
 from collections.abc import Callable, Collection, Iterable, Mapping
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, BinaryIO, NamedTuple
 
 from initializer.core.environment import Environment, is_service_variable
@@ -12,73 +14,34 @@ from initializer.core.errors import BadConfig, Mismatch, NotFound
 from initializer.core.filters import path_filter
 from initializer.core.log import log, parse_user_url
 from initializer.core.manifest import Manifest
-from initializer.core.settings import Settings, checked
+from initializer.core.settings import GATE_VARIABLES, Settings, parse_option
 from initializer.core.text import abbreviate_list
 from initializer.core.urls import Url
 from initializer.fs.staging import StagedFile, StagedTree
-from initializer.pipeline.uploads import is_weights
-from initializer.pipeline.wait import Waiter
-from initializer.policy.lockfile import is_checksum_list, parse_checksum_list
+from initializer.pipeline.wait import Waiter, is_weights
+from initializer.policy.lockfile import Lockfile, is_checksum_list, parse_checksum_list, parse_lock
 from initializer.sources import open_source
 from initializer.sources.base import Context, Item
+from initializer.transfer.acceptance import Unverified
 from initializer.transfer.remote_file import read_whole
 
-# MERGED: Holds a model to the lists of SHA-256s that were uploaded with it.
+if TYPE_CHECKING:
+    from initializer.policy.signature.signers import TrustedSigners
 
-_MAX_LIST_BYTES = 16 * 2**20
-# Files of one upload are dated up to this far apart, in either order.
-_SAME_MOMENT_SECONDS = 1.0
+JWE_SUFFIX = ".jwe"
 
-
-def lists_among(items: Iterable[Item]) -> list[Item]:
-    small = (item for item in items if (item.entry.size or 0) <= _MAX_LIST_BYTES and not item.packed)
-    return [item for item in small if is_checksum_list(item.path)]
-
-
-def check(items: list[Item], objects: Mapping[str, StagedFile]) -> None:
-    """Raise Mismatch for weights that differ from a list and are no newer than it.
-
-    People edit a configuration or replace weights without renewing the list, so that is no sign of damage.
-    """
-    lists = lists_among(items)
-    by_path = {item.path: item for item in items if lists and item.name in objects}
-    for listing in lists:
-        named = _read_list(objects[listing.name], posixpath.basename(listing.path))
-        paths = {posixpath.join(posixpath.dirname(listing.path), path): sha for path, sha in named.items()}
-        differing = [
-            item
-            for path, sha256 in paths.items()
-            if (item := by_path.get(path)) and item is not listing and objects[item.name].sha256 != sha256
-        ]
-        if damaged := [item.path for item in differing if is_weights(item.path) and _no_newer(item, listing)]:
-            raise Mismatch(
-                f"the model differs from {listing.path}, which was written with it: {abbreviate_list(damaged)}",
-                f"upload those files again or, if they are right, upload a new {listing.path}.",
-            )
-        if differing:
-            log.warning(
-                "%s is out of date for %s", listing.path, abbreviate_list(item.path for item in differing)
-            )
+# A signature and a lock file are read into memory, and take about 250 bytes for each file of the model.
+_MAX_SIGNATURE_BYTES = 32 * 2**20
+_MAX_LOCK_BYTES = 256 * 2**20
+_MAX_PEM_BYTES = 4 * 2**20
+_MAX_CHECKSUM_LIST_BYTES = 16 * 2**20
+# Files that were uploaded together are dated up to this far apart, in either order.
+_MAX_DATE_SKEW_SECONDS = 1.0
 
 
-def _read_list(file: StagedFile, name: str) -> dict[str, str]:
-    with file.open() as stream, contextlib.suppress(ValueError):
-        data = stream.read(_MAX_LIST_BYTES)
-        if len(data.split()) == 1:  # NAME.sha256 often holds the bare checksum of NAME.
-            data = data.strip() + b"  " + posixpath.splitext(name)[0].encode()
-        return parse_checksum_list(data)
-    return {}
+class Rules(NamedTuple):
+    """The rules on sources and pickles, as one party has set them."""
 
-
-def _no_newer(item: Item, listing: Item) -> bool:
-    written, listed = (one.source.written_at(one.entry) for one in (item, listing))
-    return written is not None and listed is not None and written < listed + _SAME_MOMENT_SECONDS
-
-
-# MERGED: The security team's rules: those in the settings, and those of the cluster, which no setting loosens.
-
-
-class _Rules(NamedTuple):
     # What the names of their variables start with.
     prefix: str
     allow_sources: tuple[str, ...]
@@ -86,88 +49,48 @@ class _Rules(NamedTuple):
     pickle_imports: tuple[str, ...]
 
 
-class Gate:
-    """A model must pass both sets of rules."""
+class Policy:
+    """What a model must satisfy to be published.
 
-    def __init__(self, settings: Settings, env: Environment) -> None:
-        variables = {name: f"STORAGE_POLICY_{name.upper()}" for name in _Rules._fields[1:]}
-        _refuse_unknown_rules(env, variables.values())
-        policy = (checked(name, env.get(variable), variable) for name, variable in variables.items())
-        self.rules = (
-            _Rules("STORAGE_POLICY_", *policy),
-            _Rules("STORAGE_", settings.allow_sources, settings.pickles, settings.pickle_imports),
-        )
+    The constructor does no I/O, and is enough for `check_source` and `check_pickles`. Call `load`
+    before anything else.
+    """
 
-    def check_source(self, url: Url) -> None:
-        for rules in self.rules:
-            if rules.allow_sources:
-                from initializer.policy.allowlist import require_allowed
-
-                require_allowed(url, rules.allow_sources, f"{rules.prefix}ALLOW_SOURCES")
-
-    @property
-    def checks_pickles(self) -> bool:
-        return any(rules.pickles != "allow" for rules in self.rules)
-
-    def check_pickles(self, tree: StagedTree) -> None:
-        self.check_stored_pickles(tree.sizes(), tree.open)
-
-    def check_stored_pickles(self, sizes: Mapping[str, int], open_file: Callable[[str], BinaryIO]) -> None:
-        for mode, imports in dict.fromkeys((rules.pickles, rules.pickle_imports) for rules in self.rules):
-            if mode != "allow":
-                from initializer.policy.pickles import refuse_pickles
-
-                refuse_pickles(sizes, open_file, mode, imports)
-
-
-def _refuse_unknown_rules(env: Environment, known: Collection[str]) -> None:
-    """Whoever set one believes that it is enforced."""
-    for name in env:
-        if name.upper().startswith("STORAGE_POLICY_") and name not in known and not is_service_variable(name):
-            raise BadConfig(
-                f"{name} is not a rule that this release can enforce",
-                f"remove it, or use one of {', '.join(known)}.",
-            )
-
-
-if TYPE_CHECKING:
-    from initializer.policy.lockfile import Lockfile
-    from initializer.policy.signature.signers import TrustedSigners
-
-# Each is read into memory, and takes about 250 bytes for each file of the model.
-_MAX_SIGNATURE = 32 * 2**20
-_MAX_LOCK = 256 * 2**20
-_MAX_PEM = 4 * 2**20
-
-
-@dataclass(frozen=True)
-class Requirements:
-    settings: Settings
-    lock: "Lockfile | None"
+    lock: Lockfile | None
     signers: "TrustedSigners | None"
-    signature: bytes | None
-    encrypted: bool
-    # Changes with the content of the lock, the signature and the keys, whatever they are named.
+    _signature: bytes | None
+    # CONFIDENTIAL_ENABLED is true.
+    decrypts: bool
+    # A hash of the content of the lock file, the signature and the keys, whatever their names.
     fingerprint: str
 
-    @classmethod
-    def load(cls, context: Context, waiter: Waiter) -> "Requirements":
-        settings, digest = context.settings, hashlib.sha256()
-        lock = signers = signature = None
+    def __init__(self, settings: Settings, env: Environment) -> None:
+        self._settings = settings
+        # The cluster's rules, which no option loosens. A model must pass both these and the options.
+        self.gate = _read_gate(env)
+        self.rules = (
+            self.gate,
+            Rules("STORAGE_", settings.allow_sources, settings.pickles, settings.pickle_imports),
+        )
 
-        def read(uri: str, what: str, limit: int) -> bytes:
-            data = waiter.until_found(lambda: _read(uri, what, limit, context))
+    def load(self, context: Context, waiter: Waiter) -> None:
+        """Read the keys, the signature and the lock file."""
+        settings, digest = self._settings, hashlib.sha256()
+        self.lock = self.signers = self._signature = None
+
+        def read(uri: str, what: str, max_bytes: int) -> bytes:
+            data = waiter.until_found(lambda: _read_uri(uri, what, max_bytes, context))
             digest.update(hashlib.sha256(data).digest())
             return data
 
         if settings.signature_key or settings.signature_ca:
             from initializer.policy.signature.signers import TrustedSigners
 
-            signers = TrustedSigners.from_pem(
+            self.signers = TrustedSigners.from_pem(
                 _read_pem("STORAGE_SIGNATURE_KEY", settings.signature_key),
                 _read_pem("STORAGE_SIGNATURE_CA", settings.signature_ca),
             )
-            digest.update(signers.as_pem())
+            digest.update(self.signers.as_pem())
         elif settings.signature:
             raise BadConfig(
                 "STORAGE_SIGNATURE is set, but there is nothing to check it against",
@@ -175,59 +98,113 @@ class Requirements:
             )
         if settings.signature:
             try:
-                signature = read(settings.signature, "the signature", _MAX_SIGNATURE)
+                self._signature = read(settings.signature, "the signature", _MAX_SIGNATURE_BYTES)
             except NotFound as error:
                 raise Mismatch(error.cause, error.fix) from None
         if settings.lock:
-            from initializer.policy.lockfile import parse_lock
+            name = str(parse_user_url(settings.lock))
+            self.lock = parse_lock(read(settings.lock, "the lock", _MAX_LOCK_BYTES), name)
+        self.decrypts = bool(context.env.flag("CONFIDENTIAL_ENABLED"))
+        self.fingerprint = digest.hexdigest()
 
-            lock = parse_lock(read(settings.lock, "the lock", _MAX_LOCK), str(parse_user_url(settings.lock)))
-        encrypted = bool(context.env.flag("CONFIDENTIAL_ENABLED"))
-        return cls(settings, lock, signers, signature, encrypted, digest.hexdigest())
+    @property
+    def checks_pickles(self) -> bool:
+        return any(rules.pickles != "allow" for rules in self.rules)
 
-    def lock_for(self, sources: int) -> "Lockfile | None":
-        if self.lock and len(self.lock.sources) != sources:
+    @property
+    def needs_hashes(self) -> bool:
+        """Whether a rule can be checked only by hashing every file."""
+        settings = self._settings
+        return bool(self.lock or self.signers or settings.expect_digest or settings.require_checksum)
+
+    def check_source(self, url: Url) -> None:
+        """Raise UnsafeContent if a model may not come from this address."""
+        for rules in self.rules:
+            if rules.allow_sources:
+                from initializer.policy.allowlist import require_allowed
+
+                require_allowed(url, rules.allow_sources, f"{rules.prefix}ALLOW_SOURCES")
+
+    def lock_for(self, source_count: int) -> Lockfile | None:
+        """Return the lock file, after checking that it was written for this many sources."""
+        if self.lock and len(self.lock.sources) != source_count:
             raise BadConfig(
-                f"the lock is for {len(self.lock.sources)} sources, and the run has {sources}",
+                f"the lock is for {len(self.lock.sources)} sources, and the run has {source_count}",
                 "give `storage-initializer lock` the same sources in the same order.",
             )
         return self.lock
 
-    def keep_signed(self, tree: StagedTree, skipped: Collection[str]) -> None:
-        """Check the signature, and take what it leaves out from the tree before any later step sees it."""
+    def check_required_checksums(self, named_files: Iterable[tuple[str, StagedFile]]) -> None:
+        """Under --require-checksum, raise for a file that no checksum from the store has verified."""
+        for name, file in named_files if self._settings.require_checksum else ():
+            if file.unchecked:
+                raise Unverified(name)
+
+    def verify_signature(self, tree: StagedTree, skipped: Collection[str]) -> None:
+        """Verify the signature, and remove the files that it ignores, so that no later step sees them."""
         if self.signers:
             from initializer.policy.signature.verification import verify_signature
 
-            passes = path_filter(self.settings)
+            passes = path_filter(self._settings)
             for path in verify_signature(
-                tree, self.signers, self.signature, lambda p: passes(p) and p not in skipped
+                tree, self.signers, self._signature, lambda p: passes(p) and p not in skipped
             ):
                 del tree.files[path]
 
-    def check_digest(self, new: Manifest, old: Manifest | None) -> None:
-        expected = self.settings.expect_digest
-        if expected in (None, new.digest):
-            return
+    def refuse_ciphertext(self, paths: Iterable[str]) -> None:
+        """Raise BadConfig for an encrypted file. Only names are checked, as every plain run calls this."""
+        path = next(filter(has_jwe_suffix, paths), None)
+        if path and not self._settings.allow_broken:
+            raise BadConfig(
+                f"{path} is encrypted, and CONFIDENTIAL_ENABLED is not true",
+                "set it and CONFIDENTIAL_RESOURCE_ID, or STORAGE_ALLOW_BROKEN=true to decrypt it elsewhere.",
+            )
+
+    def check_pickles(self, sizes: Mapping[str, int], open_file: Callable[[str], BinaryIO]) -> None:
+        """Raise UnsafeContent for a pickle that the rules do not admit. `sizes` has each file by its path."""
+        for mode, imports in dict.fromkeys((rules.pickles, rules.pickle_imports) for rules in self.rules):
+            if mode != "allow":
+                from initializer.policy.pickles import refuse_pickles
+
+                refuse_pickles(sizes, open_file, mode, imports)
+
+    def digest_error(self, new: Manifest, old: Manifest | None) -> Mismatch:
+        """Return the error for a model that differs from --expect-digest. `old` is what DEST holds."""
+        expected = self._settings.expect_digest
         cause = f"the model's digest is {new.digest}, not {expected}"
         if old and old.digest == expected:
             before, after = ({(file.path, file.sha256) for file in one.files} for one in (old, new))
             cause += "; these files differ: " + abbreviate_list(sorted({path for path, _ in before ^ after}))
         else:
-            cause += "; it holds " + abbreviate_list(
-                f"{file.path} ({file.sha256[:12]})" for file in new.files
+            cause += "; it holds " + abbreviate_list(f"{f.path} ({f.sha256[:12]})" for f in new.files)
+        fix = "restore the model or update the digest; with --lock, each changed file is named."
+        return Mismatch(cause, fix)
+
+
+def has_jwe_suffix(path: str) -> bool:
+    return path[-len(JWE_SUFFIX) :].lower() == JWE_SUFFIX and len(path.rpartition("/")[2]) > len(JWE_SUFFIX)
+
+
+def _read_gate(env: Environment) -> Rules:
+    """Read STORAGE_POLICY_*. An unknown one is an error, as whoever set it believes that it is enforced."""
+    known = GATE_VARIABLES.values()
+    for name in env:
+        if name.upper().startswith("STORAGE_POLICY_") and name not in known and not is_service_variable(name):
+            raise BadConfig(
+                f"{name} is not a rule that this release can enforce",
+                f"remove it, or use one of {', '.join(known)}.",
             )
-        raise Mismatch(
-            cause, "restore the model or update the digest; with --lock, each changed file is named."
-        )
+    values = {option: parse_option(option, env.get(name), name) for option, name in GATE_VARIABLES.items()}
+    return Rules("STORAGE_POLICY_", **values)
 
 
-def _read(uri: str, what: str, limit: int, context: Context) -> bytes:
+def _read_uri(uri: str, what: str, max_bytes: int, context: Context) -> bytes:
     source = open_source(parse_user_url(uri), context)
     try:
         snapshot = context.retry(source.snapshot)
         if not snapshot.single:
             raise BadConfig(f"{what} {source.uri} is a directory", "name one file.")
-        return read_whole(source, snapshot.entries[0], context.retry, limit)
+        return read_whole(source, snapshot.entries[0], context.retry, max_bytes)
     except NotFound as error:
         raise NotFound(f"cannot read {what}: {error.cause}", error.fix) from None
     finally:
@@ -235,14 +212,60 @@ def _read(uri: str, what: str, limit: int, context: Context) -> bytes:
 
 
 def _read_pem(variable: str, value: str | None) -> bytes | None:
+    """Return the PEM text that an option gives, either directly or as a file's path."""
     if value is None or "-----BEGIN" in value:
         return value.encode(errors="replace") if value else None
     try:
         with open(value, "rb") as file:
-            return file.read(_MAX_PEM)
+            return file.read(_MAX_PEM_BYTES)
     except OSError as error:
         # The value is not shown: it may be a private key that lost its header.
         raise BadConfig(
             f"the file that {variable} names cannot be read ({error.strerror})",
             "mount a PEM file there, or set the variable to the PEM text itself.",
         ) from None
+
+
+def checksum_lists(items: Iterable[Item]) -> list[Item]:
+    """Return the items that are lists of SHA-256s, such as SHA256SUMS."""
+    small = (i for i in items if (i.entry.size or 0) <= _MAX_CHECKSUM_LIST_BYTES and not i.packed)
+    return [item for item in small if is_checksum_list(item.path)]
+
+
+def check_checksum_lists(items: list[Item], objects: Mapping[str, StagedFile]) -> None:
+    """Raise Mismatch for weights that differ from a list of SHA-256s in the model, and are no newer than it.
+
+    Other differences only get a warning, as people edit a configuration or replace weights without
+    renewing the list.
+    """
+    lists = checksum_lists(items)
+    by_path = {item.path: item for item in items if lists and item.name in objects}
+    for sums in lists:
+        named = _read_checksum_list(objects[sums.name], posixpath.basename(sums.path))
+        paths = {posixpath.join(posixpath.dirname(sums.path), path): sha for path, sha in named.items()}
+        differing = [
+            item
+            for path, sha256 in paths.items()
+            if (item := by_path.get(path)) and item is not sums and objects[item.name].sha256 != sha256
+        ]
+        if damaged := [item.path for item in differing if is_weights(item.path) and _no_newer(item, sums)]:
+            raise Mismatch(
+                f"the model differs from {sums.path}, which was written with it: {abbreviate_list(damaged)}",
+                f"upload those files again or, if they are right, upload a new {sums.path}.",
+            )
+        if differing:
+            log.warning("%s is out of date for %s", sums.path, abbreviate_list(i.path for i in differing))
+
+
+def _read_checksum_list(file: StagedFile, name: str) -> dict[str, str]:
+    with file.open() as stream, contextlib.suppress(ValueError):
+        data = stream.read(_MAX_CHECKSUM_LIST_BYTES)
+        if len(data.split()) == 1:  # NAME.sha256 often holds the bare checksum of NAME.
+            data = data.strip() + b"  " + posixpath.splitext(name)[0].encode()
+        return parse_checksum_list(data)
+    return {}
+
+
+def _no_newer(item: Item, sums: Item) -> bool:
+    written, listed = (one.source.written_at(one.entry) for one in (item, sums))
+    return written is not None and listed is not None and written < listed + _MAX_DATE_SKEW_SECONDS

@@ -1,4 +1,10 @@
-"""Joins what a run delivers with what other runs have put in the same DEST, under one manifest."""
+"""Lets several runs fill one DEST, under one manifest.
+
+What one run delivers is a "part" of the model. `SharedDestination` joins this run's part with the others.
+First it must decide which parts the run replaces, and two init containers that fill one volume look much
+like one that was given a new model. The pod and the container tell them apart or, where those are
+unknown, the names of the files.
+"""
 
 import hashlib
 import re
@@ -13,18 +19,13 @@ from initializer.core.log import log
 from initializer.core.manifest import FileRecord, Manifest, Part, SourceRecord, model_digest
 from initializer.core.text import abbreviate_list
 from initializer.fs.staging import StagedFile, StagedTree
-from initializer.layout import Arrangement
+from initializer.layout.editor import Arrangement
 from initializer.layout.names import WEIGHT_SUFFIXES, directory_of, is_number, name_of
-from initializer.layout.superseded import superseded
+from initializer.layout.weights import superseded
 from initializer.pipeline import container
-from initializer.pipeline.container import Container
+from initializer.pipeline.container import ContainerId
 from initializer.pipeline.leftovers import VOCABULARY
 from initializer.pipeline.setup import Run, Target
-
-# MERGED: Decides which of the parts in DEST a run replaces, and which it joins.
-#
-# Two init containers that fill one volume look much like one that is given a new model. The pod and the
-# container tell them apart. Where those are unknown, the names of the files have to.
 
 _WEIGHTS = re.compile(r"model\.(?!sig$).*|MLmodel|.*\.(?:pmml|pdmodel|pdiparams|nemo|ot|ggml|llamafile)")
 _SUPPORTING = re.compile(
@@ -34,17 +35,20 @@ _SUPPORTING = re.compile(
 )
 # A StatefulSet gives a new pod the host name of the old one.
 _NUMBERED_POD = re.compile(r"(?![0-9a-f-]{36}$).*-\d+")
+# A part records this many containers. Replicas that share a claim start together, and each pod must still be
+# on record when its next init container runs.
+_MAX_CONTAINERS = 256
 
 
 @dataclass(frozen=True)
 class Delivery:
-    """What one run delivers, or has delivered."""
+    """What one run delivers or has delivered, as far as that decides which part replaces which."""
 
     # Each source's registry name or URI, with its destination.
     sources: frozenset[tuple[str, str]]
     filters: str | None
     paths: Collection[str]
-    containers: Sequence[Container]
+    containers: Sequence[ContainerId]
 
     @cached_property
     def weights(self) -> list[str]:
@@ -56,97 +60,23 @@ class Delivery:
 
     @cached_property
     def role(self) -> Literal["model", "adapter", "support"]:
-        """Files that we cannot place count as a model, so that two of those replace each other."""
+        """What the files are for. Unknown files count as a model, so two such parts replace each other."""
         if self.weights:
             return "adapter" if all(name_of(p).startswith("adapter_") for p in self.weights) else "model"
         is_support = self.has_tokenizer or all(_SUPPORTING.fullmatch(name_of(p)) for p in self.paths)
         return "support" if is_support else "model"
 
     def is_sibling_of(self, old: "Delivery") -> bool:
-        """Whether another container of this pod has delivered `old`, or found it up to date."""
+        """Return whether another container of this pod has delivered `old`, or found it up to date."""
         return any(
             ours.name and ours not in old.containers and any(c.pod == ours.pod for c in old.containers)
             for ours in self.containers
         )
 
 
-def divide(new: Delivery, parts: Sequence[Delivery], *, live: bool) -> tuple[int | None, list[int]]:
-    """Return the index of the part that holds an earlier version of `new`, and those of the parts to keep."""
-    # `watch` takes over from an init container, so that one's model is no sibling of its own.
-    siblings = {i for i, p in enumerate(parts) if new.is_sibling_of(p) and not (live and p.role == "model")}
-    same = [
-        index
-        for index, part in enumerate(parts)
-        if part.sources & new.sources and (part.filters == new.filters or index not in siblings)
-    ]
-    if same:
-        names = {container.name for container in new.containers}
-        own = max(
-            same,
-            key=lambda i: (
-                parts[i].filters == new.filters,
-                any(c.name in names for c in parts[i].containers),
-            ),
-        )
-        others = [index for index in range(len(parts)) if index != own]
-        if others and parts[own].role == "support" and new.role == "model":
-            # It was no tokenizer after all, but a model whose weights had yet to be uploaded.
-            return own, [index for index in others if index in siblings or parts[index].role != "model"]
-        return own, others
-    stays = [index in siblings or _complements(new, part, live=live) for index, part in enumerate(parts)]
-    replaced = [part for part, kept in zip(parts, stays, strict=True) if not kept]
-    for index, part in enumerate(parts):
-        if stays[index] and index not in siblings:
-            stays[index] = _outlasts(new, part, replaced, is_later=not all(stays[:index]))
-    return None, [index for index, kept in enumerate(stays) if kept]
-
-
-def _complements(new: Delivery, old: Delivery, *, live: bool) -> bool:
-    if new.role == old.role == "support":
-        return not _conflicts(new, old)
-    if new.role != old.role and (old.role, new.role) != ("adapter", "model"):
-        return True
-    pods = {c.pod for c in new.containers if not (c.name or live or _NUMBERED_POD.fullmatch(c.pod))}
-    if pods.isdisjoint(container.pod for container in old.containers):
-        return False
-    # The pod is the same, and the container may be. Two models in one place are not meant to be together.
-    return new.role != old.role or _model_directories(new).isdisjoint(_model_directories(old))
-
-
-def _outlasts(new: Delivery, old: Delivery, replaced: list[Delivery], *, is_later: bool) -> bool:
-    """Whether a part that could go with `new` is still wanted, with no sign that this pod delivered it."""
-    if new.role == "support" and old.role != "support" and any(p.role == "support" for p in replaced):
-        return True  # Only the tokenizer has changed.
-    pods = {container.pod for container in new.containers}
-    if pods and old.containers and pods.isdisjoint(container.pod for container in old.containers):
-        return False
-    # A part that came after the old model comes again after the new one, if it is still wanted.
-    replaces_model = any(part.role == "model" for part in replaced)
-    return not (replaces_model and (is_later or _conflicts(new, old)))
-
-
-def _conflicts(new: Delivery, old: Delivery) -> bool:
-    return (new.has_tokenizer and old.has_tokenizer) or any(path in new.paths for path in old.paths)
-
-
-def _model_directories(delivery: Delivery) -> set[str]:
-    directories = map(directory_of, delivery.weights or delivery.paths)
-    return {"" if is_number(top := directory.partition("/")[0]) else top for directory in directories}
-
-
-def _is_weights(name: str) -> bool:
-    if VOCABULARY.fullmatch(name) or (name.endswith(".model") and "token" in name):
-        return False
-    return name.endswith(WEIGHT_SUFFIXES) or bool(_WEIGHTS.fullmatch(name))
-
-
-# Replicas that share a claim start at once, and each has to find itself when its next container runs.
-_MAX_CONTAINERS = 256
-
-
 @dataclass(eq=False)
-class _Other:
-    """Another run's part, which stays."""
+class _OtherPart:
+    """Another run's part, which stays in DEST."""
 
     part: Part
     files: dict[str, FileRecord]
@@ -154,23 +84,27 @@ class _Other:
     is_later: bool
 
 
-class Sharing:
-    def __init__(self, run: Run, root: Target, tree: StagedTree) -> None:
-        self._run, self._root, self._tree, self._old = run, root, tree, root.destination.old
+class SharedDestination:
+    """This run's files, together with the parts of other runs that stay in DEST."""
+
+    def __init__(self, run: Run, target: Target, tree: StagedTree) -> None:
+        self._run, self._target, self._tree, self._old = run, target, tree, target.destination.old
         self._container = container.identify(run.env)
         patterns = (run.settings.allow_patterns, run.settings.ignore_patterns)
         self._own = Part(
             filters=hashlib.sha256(ascii(patterns).encode()).hexdigest()[:16] if any(patterns) else None,
-            signed=bool(run.requirements.signers),
-            pinned=bool(run.requirements.signers or run.settings.lock or run.settings.expect_digest),
+            signed=bool(run.policy.signers),
+            pinned=bool(run.policy.signers or run.settings.lock or run.settings.expect_digest),
         )
-        sources = frozenset((s.located.name or s.uri, s.directory or ".") for s in root.selections)
+        sources = frozenset((m.located.name or m.uri, m.directory or ".") for m in target.mappings)
         self.delivery = Delivery(sources, self._own.filters, tree.files, [*filter(None, [self._container])])
-        self._others: list[_Other] = []
-        # The paths that go with each of the others in the last union, and those that it lost there.
+        self._others: list[_OtherPart] = []
+        # As of the last `union`: the paths that each other part keeps, the paths that it loses to this run,
+        # and the paths that this run leaves to other parts.
         self._held: list[set[str]] = []
         self._lost: list[set[str]] = []
         self._yielded: set[str] = set()
+        # The part that holds an earlier version of this run's files.
         self._previous = Part()
         parts = self._old.parts
         if len(parts) == 1 and (self._sources_of(parts[0]), parts[0].filters) == (sources, self._own.filters):
@@ -179,9 +113,10 @@ class Sharing:
             self._choose_others()
 
     def _choose_others(self) -> None:
+        """Keep the parts that this run does not replace, without their damaged files."""
         old, new, parts = self._old, self.delivery, self._old.parts
         deliveries = [self._delivery_of(part) for part in parts]
-        own, kept = divide(new, deliveries, live=self._run.live)
+        own, kept = _choose_parts(new, deliveries, live=self._run.live)
         replaced = (index for index in range(len(parts)) if index not in kept)
         position = next(replaced, len(parts))
         self._previous = Part() if own is None else parts[own]
@@ -190,7 +125,7 @@ class Sharing:
             if self._own.signed and not (part.signed or self._previous.signed or new.is_sibling_of(delivery)):
                 if index < position and delivery.role == "model":
                     raise Mismatch(
-                        f"{self._root.mount} holds the unsigned model {self._name_of(part)}",
+                        f"{self._target.path} holds the unsigned model {self._name_of(part)}",
                         "fetch that model with its signature too, or use an empty destination.",
                     )
                 log.warning("leaving out the files of %s, which are not signed", self._name_of(part))
@@ -203,7 +138,7 @@ class Sharing:
                 files = {path: file for path, file in files.items() if path not in damaged}
                 part = replace(part, fingerprint=None)
             if files or not damaged:
-                self._others.append(_Other(part, files, is_later=index > position))
+                self._others.append(_OtherPart(part, files, is_later=index > position))
 
     def _sources_of(self, part: Part) -> frozenset[tuple[str, str]]:
         records = (self._old.sources[index] for index in part.sources)
@@ -214,19 +149,19 @@ class Sharing:
             self._sources_of(part),
             part.filters,
             {*(file.path for file in self._old.files_of(part)), *part.overridden},
-            [Container.parse(text) for text in part.containers],
+            [ContainerId.parse(text) for text in part.containers],
         )
 
     def _name_of(self, part: Part) -> str:
         return abbreviate_list([self._old.sources[index].uri for index in part.sources])
 
-    def drop_later(self) -> bool:
-        """Leave out the parts whose containers have yet to run. Return whether there were any."""
+    def drop_later_parts(self) -> bool:
+        """Leave out the parts whose containers have yet to run in this pod. Return whether there were any."""
         earlier = [other for other in self._others if not other.is_later or self._run.live]
         later = [self._name_of(other.part) for other in self._others if other not in earlier]
         if later:
             log.warning(
-                "the checks fail with the files of %s, so they are made without", abbreviate_list(later)
+                "the checks fail with the files of %s, so they are empty without", abbreviate_list(later)
             )
         self._others = earlier
         return bool(later)
@@ -243,7 +178,7 @@ class Sharing:
         return sum(not other.is_later for other in self._others)
 
     def union(self) -> StagedTree:
-        """Return the files of all parts. Of two at one path, that of the later part stays."""
+        """Return the files of all parts. Where two have the same path, the later part's file wins."""
         self._held, self._lost, self._yielded = [], [], set()
         if not self._others:
             return self._tree
@@ -260,12 +195,12 @@ class Sharing:
             hidden = superseded(other.files.keys() - own.keys(), own.keys() - yielded)
             lost = (differing - yielded) | hidden
             self._refuse_to_change_pinned(other.part, lost)
-            # An identical file is recorded for the earlier part, which runs first and so can rely on it.
+            # An identical file is recorded for the earlier part, whose container runs first.
             same = (other.files.keys() & own.keys()) - differing if other.is_later else set()
             self._held.append(held := other.files.keys() - lost - same)
             self._lost.append(lost)
             files |= {path: self._old.in_place(other.files[path]) for path in held}
-        files |= self._stand_ins(files)
+        files |= self._orphaned_overrides(files)
         offset = sum(len(other.part.sources) for other in self._others if not other.is_later)
         for path, file in own.items():
             if path not in files and path not in self._yielded:
@@ -275,7 +210,7 @@ class Sharing:
             for path in held:
                 files[path].source = None if (source := files[path].source) is None else indexes[source]
         paths.refuse_file_directory_clash(files)
-        return StagedTree(files, self._tree.directories | self._made_directories())
+        return StagedTree(files, self._tree.directories | self._empty_directories())
 
     def _refuse_to_change_pinned(self, part: Part, lost: Collection[str]) -> None:
         if lost and part.pinned and not self._own.pinned:
@@ -285,8 +220,11 @@ class Sharing:
                 "leave those files out with STORAGE_IGNORE_PATTERNS, or hold this source to one too.",
             )
 
-    def _stand_ins(self, files: Collection[str]) -> dict[str, StagedFile]:
-        """Keep a file that had replaced another part's, until that part's own run can bring that back."""
+    def _orphaned_overrides(self, files: Collection[str]) -> dict[str, StagedFile]:
+        """Return the files that overrode another part's, and that this run no longer delivers.
+
+        They stay until the other part's run brings its own files back, so that the model is never incomplete.
+        """
         found: dict[str, StagedFile] = {}
         for other, held in zip(self._others, self._held, strict=True):
             gone = {p for p in other.part.overridden if p not in files and p not in self._tree.files}
@@ -299,23 +237,25 @@ class Sharing:
                     held.add(file.path)
         return found
 
-    def _made_directories(self) -> set[str]:
+    def _empty_directories(self) -> set[str]:
+        """Return the empty directories that earlier layouts created beside the other parts' files."""
         above = {parent for held in self._held for path in held for parent in paths.parents(path)}
-        return {made for made in self._old.made_directories() if made.rpartition("/")[0] in above}
+        return {empty for empty in self._old.made_directories() if empty.rpartition("/")[0] in above}
 
-    def _indexes_of(self, other: _Other) -> range:
+    def _indexes_of(self, other: _OtherPart) -> range:
+        """Return the indexes of a part's sources in the new manifest."""
         before = self._others[: self._others.index(other)]
-        start = sum(len(one.part.sources) for one in before) + other.is_later * len(self._root.selections)
+        start = sum(len(one.part.sources) for one in before) + other.is_later * len(self._target.mappings)
         return range(start, start + len(other.part.sources))
 
-    def describe(self, alone: Manifest, tree: StagedTree, arrangement: Arrangement) -> Manifest:
+    def add_other_parts(self, alone: Manifest, tree: StagedTree, arrangement: Arrangement) -> Manifest:
         """Return the manifest of the arranged union, given one that names only this run's sources."""
         containers = self._previous.containers
         own = replace(
             self._own,
             sources=tuple(range(len(alone.sources))),
             fingerprint=alone.fingerprint,
-            containers=containers if self._run.live else _with(containers, self._container),
+            containers=containers if self._run.live else _with_container(containers, self._container),
         )
         if not self._others:
             return replace(alone, parts=() if own == alone.all_parts[0] else (own,))
@@ -333,7 +273,8 @@ class Sharing:
         parts, sources, theirs = list[Part](), list[SourceRecord](), set[str]()
         for other, held, lost in zip(self._others, self._held, self._lost, strict=True):
             theirs |= (ours := arranged(held))
-            # A later part checks the union again, and takes back the paths that it shares.
+            # If the model has changed, a later part must run again: it checks the new union, and takes back
+            # the paths that both parts have.
             is_stale = other.is_later and alone.digest != self._old.digest
             overridden = {*other.part.overridden, *(() if other.is_later else arranged(lost))}
             part = replace(
@@ -358,21 +299,92 @@ class Sharing:
         parts.insert(self.position, own)
         sources += (self._old.sources[index] for other in self._others for index in other.part.sources)
         sources[offset:offset] = alone.sources
-        made = self._made_directories() - tree.directories
-        tree.directories |= made
-        changes = (change for change in self._old.changes if change.path in theirs or change.path in made)
+        empty = self._empty_directories() - tree.directories
+        tree.directories |= empty
+        changes = (change for change in self._old.changes if change.path in theirs or change.path in empty)
         layout = replace(alone.layout, changes=tuple(dict.fromkeys((*changes, *alone.layout.changes))))
         return replace(alone, fingerprint=None, sources=tuple(sources), parts=tuple(parts), layout=layout)
 
 
-def confirmed(run: Run, manifest: Manifest, own: Part) -> Manifest:
-    """Return the manifest with this container noted, so that the pod's next one keeps the part."""
-    containers = _with(own.containers, None if run.live else container.identify(run.env))
+def with_this_container(run: Run, manifest: Manifest, own: Part) -> Manifest:
+    """Return the manifest with this container recorded, so that the pod's next container keeps the part."""
+    containers = _with_container(own.containers, None if run.live else container.identify(run.env))
     if containers == own.containers:
         return manifest
     parts = (replace(part, containers=containers) if part == own else part for part in manifest.all_parts)
     return replace(manifest, parts=tuple(parts))
 
 
-def _with(containers: tuple[str, ...], new: Container | None) -> tuple[str, ...]:
+def _with_container(containers: tuple[str, ...], new: ContainerId | None) -> tuple[str, ...]:
     return containers if not new or str(new) in containers else (*containers, str(new))[-_MAX_CONTAINERS:]
+
+
+def _choose_parts(new: Delivery, parts: Sequence[Delivery], *, live: bool) -> tuple[int | None, list[int]]:
+    """Return the index of the part that holds an earlier version of `new`, and those of the parts to keep."""
+    # `watch` takes over from an init container, so it replaces that container's model.
+    siblings = {i for i, p in enumerate(parts) if new.is_sibling_of(p) and not (live and p.role == "model")}
+    same = [
+        index
+        for index, part in enumerate(parts)
+        if part.sources & new.sources and (part.filters == new.filters or index not in siblings)
+    ]
+    if same:
+        names = {container.name for container in new.containers}
+        own = max(
+            same,
+            key=lambda i: (
+                parts[i].filters == new.filters,
+                any(c.name in names for c in parts[i].containers),
+            ),
+        )
+        others = [index for index in range(len(parts)) if index != own]
+        if others and parts[own].role == "support" and new.role == "model":
+            # The old part looked like a tokenizer, but was a model whose weights had yet to be uploaded.
+            return own, [index for index in others if index in siblings or parts[index].role != "model"]
+        return own, others
+    stays = [index in siblings or _complements(new, part, live=live) for index, part in enumerate(parts)]
+    replaced = [part for part, kept in zip(parts, stays, strict=True) if not kept]
+    for index, part in enumerate(parts):
+        if stays[index] and index not in siblings:
+            stays[index] = _is_still_wanted(new, part, replaced, is_later=not all(stays[:index]))
+    return None, [index for index, kept in enumerate(stays) if kept]
+
+
+def _complements(new: Delivery, old: Delivery, *, live: bool) -> bool:
+    """Return whether two parts can make up one model, as weights and a tokenizer do."""
+    if new.role == old.role == "support":
+        return not _conflicts(new, old)
+    if new.role != old.role and (old.role, new.role) != ("adapter", "model"):
+        return True
+    pods = {c.pod for c in new.containers if not (c.name or live or _NUMBERED_POD.fullmatch(c.pod))}
+    if pods.isdisjoint(container.pod for container in old.containers):
+        return False
+    # The pod is the same, and the container is unknown. Two models in one directory replace each other.
+    return new.role != old.role or _model_directories(new).isdisjoint(_model_directories(old))
+
+
+def _is_still_wanted(new: Delivery, old: Delivery, replaced: list[Delivery], *, is_later: bool) -> bool:
+    """Return whether to keep a part that complements `new`, and that this pod has not delivered."""
+    if new.role == "support" and old.role != "support" and any(p.role == "support" for p in replaced):
+        return True  # Only the tokenizer has changed.
+    pods = {container.pod for container in new.containers}
+    if pods and old.containers and pods.isdisjoint(container.pod for container in old.containers):
+        return False
+    # A part that came after the old model will be delivered again, if it is still wanted.
+    replaces_model = any(part.role == "model" for part in replaced)
+    return not (replaces_model and (is_later or _conflicts(new, old)))
+
+
+def _conflicts(new: Delivery, old: Delivery) -> bool:
+    return (new.has_tokenizer and old.has_tokenizer) or any(path in new.paths for path in old.paths)
+
+
+def _model_directories(delivery: Delivery) -> set[str]:
+    directories = map(directory_of, delivery.weights or delivery.paths)
+    return {"" if is_number(top := directory.partition("/")[0]) else top for directory in directories}
+
+
+def _is_weights(name: str) -> bool:
+    if VOCABULARY.fullmatch(name) or (name.endswith(".model") and "token" in name):
+        return False
+    return name.endswith(WEIGHT_SUFFIXES) or bool(_WEIGHTS.fullmatch(name))

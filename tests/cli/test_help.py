@@ -18,7 +18,7 @@ def test_the_main_page_is_grouped_and_names_schemes_servers_and_commands():
 
 @pytest.mark.parametrize("name", help.COMMANDS)
 def test_each_command_has_its_own_page_with_examples_that_parse(name):
-    assert arguments.parse([name, "-h"], Environment({})) == arguments.Request(
+    assert arguments.parse([name, "-h"], Environment({})) == arguments.Invocation(
         name, [], Settings(), help=True
     )
     assert help.page(name).startswith(f"usage: storage-initializer {name} ")

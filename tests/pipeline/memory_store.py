@@ -12,6 +12,10 @@ from initializer.sources.base import Source
 class Body(io.BytesIO):
     checksum = version_id = None
 
+    def chunks(self, size):
+        while data := self.read(size):
+            yield memoryview(data)
+
 
 class MemoryStore(Source):
     """`after_listing` holds functions, of which each listing calls and drops the first."""

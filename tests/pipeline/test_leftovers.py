@@ -2,8 +2,8 @@
 
 import pytest
 
-from initializer.layout.superseded import superseded
-from initializer.pipeline.uploads import StoredFile, group_by_upload
+from initializer.layout.weights import superseded
+from initializer.pipeline.wait import StoredFile, group_by_upload
 from tests.layout.samples import STATE_DICT, XGBOOST_BINARY, XGBOOST_JSON
 from tests.pipeline.dated import DAY, put_earlier, sharded_model, shards, weights
 from tests.support.command import manifest, tree

@@ -1,0 +1,175 @@
+"""How an option is declared, and how a value is checked against its type. The options are in `settings.py`.
+
+An option's type is an annotated type, and pydantic's `TypeAdapter` checks it. The annotations are plain data
+that is handed to pydantic on first use, so a run that sets no option does not spend 0.07 s importing it.
+"""
+
+import functools
+import json
+import os
+import re
+import types
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields
+from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar, Union, get_args, get_origin
+
+if TYPE_CHECKING:
+    from pydantic import ConfigDict, TypeAdapter
+
+T = TypeVar("T")
+
+CommandName = Literal["download", "plan", "inspect", "verify", "lock", "watch"]
+# The headings in --help and in docs/configuration.md, in their order.
+Group = Literal["Which files", "The model server", "Trust", "Transfer", "Limits", "For watch", "Output"]
+# What a change to an option can change. A rerun is "up to date" only if no such option has changed.
+Effect = Literal[
+    # Which of a source's files are taken.
+    "selection",
+    # What is published, or whether the run succeeds.
+    "result",
+    # Only the time or the log; or the option is checked again on every run, as a lock file is.
+    "nothing",
+]
+
+
+@dataclass(frozen=True, eq=False)
+class Accepts:
+    """The annotation of an option's type, which says what values it takes."""
+
+    # Completes the message "set it to ...".
+    description: str
+    # Stands for the value in --help.
+    metavar: str = ""
+    # Converts text to what pydantic can check.
+    from_text: Callable[[str], object] = str
+    # Arguments for pydantic's `Field`.
+    constraints: Mapping[str, Any] = field(default_factory=dict)
+    config: "ConfigDict | None" = None
+    # Converts the value after the check.
+    finish: Callable[[Any], object] = lambda value: value
+
+
+_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12}
+_UNITS |= {"ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
+
+
+def _parse_size(text: str) -> int:
+    word = text.lower().removesuffix("b")
+    number = word.rstrip("kmgti")
+    return int(float(number) * _UNITS[word[len(number) :]])
+
+
+def _parse_seconds(text: str) -> str:
+    return text.removesuffix("s")
+
+
+def _parse_digest(text: str) -> str:
+    return "sha256:" + text.lower().removeprefix("sha256:")
+
+
+def _parse_list(text: str) -> object:
+    text = text.removeprefix("\ufeff")
+    try:
+        value = json.loads(text)
+    except ValueError:
+        # `[ab]*.bin` is a pattern, but `["a", ` is a broken list.
+        return None if text.startswith(('["', "['")) else re.split(r"[,\r\n]", text)
+    return [str(value)] if isinstance(value, str | int | float) else value
+
+
+# An option may also be a `Literal` of words, and any of these may be `| None`.
+Switch = Annotated[bool, Accepts("true or false")]
+Text = Annotated[str, Accepts("text", "TEXT")]
+Name = Annotated[str, Accepts("a name", "NAME", config={"str_to_lower": True})]
+Count = Annotated[int, Accepts("a whole number, 1 or more", "N", constraints={"ge": 1})]
+Size = Annotated[int, Accepts("a size such as 500Mi or 20Gi", "SIZE", _parse_size, {"ge": 1})]
+Seconds = Annotated[
+    float, Accepts("a number of seconds", "SECONDS", _parse_seconds, {"ge": 0, "allow_inf_nan": False})
+]
+PositiveSeconds = Annotated[
+    float, Accepts("more than 0 seconds", "SECONDS", _parse_seconds, {"gt": 0, "allow_inf_nan": False})
+]
+Digest = Annotated[
+    str, Accepts("sha256: and 64 hex digits", "DIGEST", _parse_digest, {"pattern": "^sha256:[0-9a-f]{64}$"})
+]
+TextList = Annotated[
+    tuple[str, ...],
+    Accepts(
+        "a JSON list, or items separated by commas or lines",
+        "LIST",
+        _parse_list,
+        config={"str_strip_whitespace": True},
+        finish=lambda items: tuple(filter(None, items)),
+    ),
+]
+
+
+def option(
+    default: T,
+    *,
+    group: Group,
+    commands: tuple[CommandName, ...],
+    affects: Effect,
+    help: str,
+    metavar: str = "",
+    alias: str | None = None,
+) -> T:
+    """Declare a dataclass field as an option. `Option` explains the arguments."""
+    about = {"group": group, "commands": commands, "affects": affects, "help": help}
+    return field(default=default, metadata=about | {"metavar": metavar, "alias": alias})
+
+
+@dataclass(frozen=True, kw_only=True)
+class Option:
+    """All that a field declares about an option."""
+
+    name: str
+    # Without its annotation, and without `| None`.
+    type: Any
+    accepts: Accepts
+    default: Any
+    group: Group
+    # The commands that use it, and list it in their help. The others accept it and ignore it.
+    commands: tuple[CommandName, ...]
+    affects: Effect
+    help: str
+    # Stands for the value in --help, if the type's own word is too vague.
+    metavar: str
+    # KServe's variable for the same thing.
+    alias: str | None
+
+    @property
+    def flag(self) -> str:
+        return "--" + self.name.replace("_", "-")
+
+    def validate(self, value: object) -> Any:
+        """Return the value in the option's type, or raise ValueError with a description of what it takes."""
+        value = os.fspath(value) if isinstance(value, os.PathLike) else value
+        try:
+            given = self.accepts.from_text(value) if isinstance(value, str) else value
+            return self.accepts.finish(_adapter(self.type, self.accepts).validate_python(given))
+        except (ValueError, KeyError, OverflowError, RecursionError):
+            raise ValueError(self.accepts.description) from None
+
+
+@functools.cache
+def _adapter(value_type: Any, accepts: Accepts) -> "TypeAdapter[Any]":
+    from pydantic import Field, TypeAdapter
+
+    return TypeAdapter(Annotated[value_type, Field(**accepts.constraints)], config=accepts.config)
+
+
+def options_of(declared: type) -> dict[str, Option]:
+    """Return the options that a dataclass declares, by name and in the order of its fields."""
+    options = {}
+    for one in fields(declared):
+        hint: Any = one.type
+        if get_origin(hint) in (Union, types.UnionType):
+            hint = get_args(hint)[0]
+        if get_origin(hint) is Literal:
+            hint = Annotated[hint, Accepts("one of " + ", ".join(get_args(hint)), "NAME", str.lower)]
+        value_type, accepts = get_args(hint)
+        options[one.name] = Option(
+            name=one.name, type=value_type, accepts=accepts, default=one.default, **one.metadata
+        )
+    return options
