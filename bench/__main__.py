@@ -12,12 +12,12 @@ import shlex
 import signal
 import sys
 import tempfile
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from bench import chart, report
-from bench.contenders import CONTENDERS, PEERS, applies
+from bench.contenders import CONTENDERS, PEERS, Contender, applies, other_build
 from bench.shapes import SHAPES, Shape
 from bench.static import Gcs, Hub, Oci
 from bench.stores import LINKS, S3, Azure, Store
@@ -29,15 +29,15 @@ STORES: dict[str, type[Store]] = {"s3": S3, "azure": Azure, "hub": Hub, "gcs": G
 
 
 class Suite(NamedTuple):
+    """One table of results: every tool runs on every shape over every link."""
+
     shapes: Sequence[str]
     tools: Sequence[str]
     links: Sequence[str] = LINKS
 
 
 SUITES = {
-    "table": Suite(
-        ["tiny", "many", "large", "shards"], ["ours", "kserve", "rclone", "s5cmd", "floor-sdk", "floor-disk"]
-    ),
+    "table": Suite(["tiny", "many", "large", "shards"], ["ours", "kserve", "rclone", "s5cmd"]),
     "md5": Suite(["large-md5"], ["ours", "ours-no-md5", "kserve", "s5cmd"]),
     "archive": Suite(["archive"], ["ours", "kserve"]),
     "azure": Suite(["azure-tiny", "azure-many", "azure-shards"], ["ours", "kserve"]),
@@ -46,7 +46,6 @@ SUITES = {
     "sources": Suite(["hub-shards", "gcs-shards", "modelcar"], ["ours", "kserve"]),
     "trainer": Suite(["trainer"], ["ours", "ours-only-needed", "kserve"], ["shaped"]),
     "cores": Suite(["hub-large", "hub-shards"], ["ours", "ours-2-cores"], ["loopback"]),
-    "lock": Suite(["hub-large", "hub-shards", "large"], ["sampled", "sampled-2-cores", "sampled-ulimit"]),
     "ulimit": Suite(["many", "large", "shards"], ["ours", "ours-ulimit"], ["shaped"]),
     "scale": Suite(["many", "many-x10", "large-tenth", "large"], ["ours"], ["loopback"]),
     "crowd": Suite(["crowd"], ["ours", "ours-update"], ["loopback"]),
@@ -69,6 +68,16 @@ def _positive(text: str) -> int:
     return int(text)
 
 
+def _installed_command(text: str) -> Path:
+    """Our command in a checkout that `make install` has set up, or in a virtual environment."""
+    for venv in (Path(text, ".venv"), Path(text)):
+        if (program := venv / "bin/storage-initializer").is_file():
+            return program.absolute()
+    raise argparse.ArgumentTypeError(
+        f"storage-initializer is not installed in {text}: run `make install` there"
+    )
+
+
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         "python -m bench", description=__doc__, epilog="--shapes, --links and --tools replace a suite's own."
@@ -78,6 +87,12 @@ def parse_arguments() -> argparse.Namespace:
     add("--shapes", **_some_of(SHAPES))
     add("--links", **_some_of(LINKS))
     add("--tools", **_some_of(CONTENDERS))
+    add(
+        "--baseline",
+        type=_installed_command,
+        metavar="DIR",
+        help="also race the build in this checkout or virtual environment, as the tool `baseline`",
+    )
     add("--repeats", type=_positive, default=3, metavar="N", help="runs of each case (default: 3)")
     add("--shrink", type=_positive, default=1, metavar="N", help="divide each shape by N, to try the harness")
     add("--output", type=Path, default=ROOT / "build/bench", metavar="DIR", help="default: build/bench")
@@ -92,8 +107,8 @@ def parse_arguments() -> argparse.Namespace:
     return options
 
 
-def race(trials: Sequence[Trial], tools: Sequence[str], repeats: int) -> list[report.Case]:
-    """One shape. Every tool runs once before any runs twice, and each round starts with another."""
+def race(trials: Sequence[Trial], tools: Mapping[str, Contender], repeats: int) -> list[report.Case]:
+    """Race on one shape. Every tool runs once before any runs twice, and each round starts with another."""
     entries = [(trial, _new_case(trial, tool)) for trial in trials for tool in tools if applies(tool, trial)]
     for repeat in range(repeats if entries else 0):
         first = repeat % len(entries)
@@ -102,7 +117,7 @@ def race(trials: Sequence[Trial], tools: Sequence[str], repeats: int) -> list[re
                 continue
             trial.empty(trial.dest)
             try:
-                case["samples"].append(outcome := CONTENDERS[case["tool"]](trial))
+                case["samples"].append(outcome := tools[case["tool"]](trial))
             except RuntimeError as error:
                 case["error"] = outcome = str(error)
             print(f"{case['shape']} {case['link']} {case['tool']}: {outcome}", file=sys.stderr)
@@ -118,13 +133,16 @@ def _new_case(trial: Trial, tool: str) -> report.Case:
 def run_suite(
     suite: Suite, options: argparse.Namespace, trial: Callable[[Shape, str], Trial]
 ) -> report.Results:
-    tools, cases = options.tools or suite.tools, []
+    tools, cases = {name: CONTENDERS[name] for name in options.tools or suite.tools}, []
+    if options.baseline:
+        tools["baseline"] = other_build(options.baseline)
+    programs = {name: tools[name] for name in ("ours", "baseline", *PEERS) if name in tools}
     shapes = [SHAPES[name].shrunk(options.shrink) for name in options.shapes or suite.shapes]
     for store in dict.fromkeys(shape.store for shape in shapes):
         # Unrecorded: it installs each tool, and brings its files into the page cache.
         warm_up = trial(Shape("warm-up", "", 1, 1024, store), "loopback")
         with warm_up.store.holding(warm_up.shape, keep=options.keep):
-            race([warm_up], [tool for tool in tools if tool == "ours" or tool in PEERS], 1)
+            race([warm_up], programs, 1)
     for shape in shapes:
         trials = [trial(shape, link) for link in options.links or suite.links]
         with trials[0].store.holding(shape, keep=options.keep):

@@ -12,10 +12,7 @@ _OURS, _OTHERS = "#1f6feb", "#afb8c1"
 
 def svg(results: Results) -> str:
     panels = {
-        # The floor's wall time includes waiting, so it is no contender here.
-        row: {
-            name: case for name, case in cases.items() if not name.startswith("floor") and not case["error"]
-        }
+        row: {name: case for name, case in cases.items() if not case["error"]}
         for row, cases in rows(results).items()
     }
     titles, links = (list(dict.fromkeys(column)) for column in zip(*panels, strict=True))

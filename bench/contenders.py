@@ -1,14 +1,18 @@
-"""Who runs, and how. Each starts with an empty DEST and returns one sample. Peers keep their defaults."""
+"""The commands that race. Each starts with an empty DEST and returns one sample.
+
+The peers keep their default settings.
+"""
 
 import sys
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 
-from bench.shapes import MIB, NAME_FORMAT
-from bench.stores import BUCKET, PROGRAMS, S5CMD
+from bench.shapes import MIB
+from bench.stores import PROGRAMS, S5CMD
 from bench.trial import Sample, Trial
 from tests.support import tools
+
+Contender = Callable[[Trial], Sample]
 
 PEERS = {"kserve": "kserve-storage==0.21.0", "rclone": "rclone==1.73.3", "s5cmd": S5CMD}
 
@@ -40,27 +44,6 @@ def s5cmd(trial: Trial) -> Sample:
     program = tools.conda(PEERS["s5cmd"]) / "bin/s5cmd"
     copy = ["cp", f"{trial.uri}/*", f"{trial.dest}/"]
     return trial.measure([program, "--endpoint-url", trial.store.url(trial.link), *copy])
-
-
-def floor(trial: Trial, *, with_sdk: bool = False) -> Sample:
-    shape, store = trial.shape, trial.store
-    model = (f"/{BUCKET}/{shape.folder}", trial.dest, shape.count, NAME_FORMAT)
-    return trial.measure(
-        [
-            sys.executable,
-            "-I" if with_sdk else "-IS",
-            PROGRAMS / "floor.py",
-            store.port(trial.link),
-            store.ca,
-            *model,
-            *["--sdk"] * with_sdk,
-        ]
-    )
-
-
-def disk(trial: Trial) -> Sample:
-    words = [sys.executable, "-I", PROGRAMS / "disk.py", trial.dest, trial.shape.count, trial.shape.size]
-    return trial.measure(words, is_model=False)
 
 
 def without_md5(trial: Trial) -> Sample:
@@ -108,32 +91,16 @@ def in_100_mib(trial: Trial) -> Sample:
         return trial.measure(_our_command(trial), cgroup=cgroup)
 
 
-def told_100_mib(trial: Trial) -> Sample:
-    """Linux does not enforce this limit. The command obeys it as it would a cgroup's."""
-    return trial.measure([*_told_100_mib(), *_our_command(trial)])
+def under_ulimit(trial: Trial) -> Sample:
+    """Run under `ulimit -m`. Linux does not enforce that limit, but the command obeys it."""
+    return trial.measure(["/usr/bin/env", "prlimit", f"--rss={100 * MIB}", *_our_command(trial)])
 
 
-def _told_100_mib() -> list[object]:
-    return ["/usr/bin/env", "prlimit", f"--rss={100 * MIB}"]
-
-
-def sampled(trial: Trial, *, two_cores: bool = False, limited: bool = False) -> Sample:
-    sampler, result = trial.scratch / "lock_sampler.so", trial.scratch / "lock_share"
-    if not sampler.exists():
-        tools.call("cc", "-O2", "-shared", "-fPIC", "-o", sampler, PROGRAMS / "lock_sampler.c")
-    words = [sys.executable, "-P", PROGRAMS / "lock_share.py", sampler, result, trial.uri, trial.dest]
-    sample = trial.measure(_told_100_mib() * limited + words, two_cores=two_cores)
-    return sample | {"lock_share": float(result.read_text())}
-
-
-CONTENDERS: dict[str, Callable[[Trial], Sample]] = {
+CONTENDERS: dict[str, Contender] = {
     "ours": ours,
     "kserve": kserve,
     "rclone": rclone,
     "s5cmd": s5cmd,
-    "floor": floor,
-    "floor-sdk": partial(floor, with_sdk=True),
-    "floor-disk": disk,
     "ours-only-needed": only_needed,
     "ours-update": update,
     "ours-no-md5": without_md5,
@@ -143,19 +110,18 @@ CONTENDERS: dict[str, Callable[[Trial], Sample]] = {
     "ours-warm-cache": warm_cache,
     "ours-2-cores": on_two_cores,
     "ours-100MiB": in_100_mib,
-    "ours-ulimit": told_100_mib,
-    "sampled": sampled,
-    "sampled-2-cores": partial(sampled, two_cores=True),
-    "sampled-ulimit": partial(sampled, limited=True),
+    "ours-ulimit": under_ulimit,
 }
 
 
+def other_build(program: Path) -> Contender:
+    """Another installation of our own command, run exactly as `ours` is."""
+    return lambda trial: trial.measure([program, trial.uri, trial.dest])
+
+
 def applies(name: str, trial: Trial) -> bool:
-    shape = trial.shape
-    copies_from_s3 = name in ("rclone", "s5cmd", "floor", "floor-sdk")
-    if copies_from_s3 and (shape.packed or shape.store != "s3"):
+    """Whether this contender can run on the trial's shape and link."""
+    if name in ("rclone", "s5cmd") and (trial.shape.packed or trial.shape.store != "s3"):
         return False
-    # One connection says nothing about a link that limits each; only that link counts its bytes.
-    if name.startswith("floor"):
-        return trial.link == "loopback"
+    # Only the shaped link counts its bytes, which decides when to kill.
     return trial.link == "shaped" or name != "ours-after-kill"

@@ -9,9 +9,12 @@ from bench.shapes import MIB
 Results = dict[str, Any]
 Case = dict[str, Any]
 
-# The most that our time until ready may be, as a share of the peer's.
-_AGAINST_KSERVE = {"tiny": 0.8, "many": 0.1, "large": 0.6, "shards": 0.5}
-_AGAINST_COPIERS_SHAPED = {"many": 0.8, "large": 0.75, "shards": 1.2}
+# The columns of the table of ratios, each with the tools whose fastest we are compared with.
+_COMPARISONS = {
+    "baseline": ["baseline"],
+    "kserve": ["kserve"],
+    "the faster of rclone and s5cmd": ["rclone", "s5cmd"],
+}
 
 
 def median(case: Case, figure: str) -> float:
@@ -31,7 +34,7 @@ def tool_names(results: Results) -> list[str]:
 
 
 def markdown(results: Results) -> str:
-    sections = (write(results) for write in (_costs, _ratios, _lock_shares, _details, _method))
+    sections = (write(results) for write in (_costs, _ratios, _details, _method))
     return "\n\n".join(text for section in sections if (text := "\n".join(section))) + "\n"
 
 
@@ -53,51 +56,20 @@ def _costs(results: Results) -> Iterator[str]:
 
 
 def _ratios(results: Results) -> Iterator[str]:
-    grouped = rows(results)
+    def cell(cases: dict[str, Case], others: Sequence[str]) -> str:
+        times = {name: median(case, "ready_s") for name, case in cases.items() if not case["error"]}
+        best = min((times[name] for name in others if name in times), default=None)
+        return f"{times['ours'] / best:.2f}" if best and "ours" in times else ""
 
-    def cell(title: str, cases: dict[str, Case], peers: Sequence[str], targets: dict[str, float]) -> str:
-        ran = {name: case for name, case in cases.items() if not case["error"]}
-        best = min((median(ran[name], "ready_s") for name in peers if name in ran), default=None)
-        if not best or "ours" not in ran:
-            return ""
-        ratio, target = median(ran["ours"], "ready_s") / best, targets.get(ran["ours"]["shape"])
-        if not target or ratio <= target:
-            return f"{ratio:.2f}" + (f" (meets {target})" if target else "")
-        floors = _floors(grouped.get((title, "loopback"), {})).items()
-        limits = "".join(f"; the {name}'s floor is {seconds / best:.2f}" for name, seconds in floors)
-        return f"{ratio:.2f} (**misses** {target}{limits})"
-
-    if "ours" in tool_names(results) and results["peers"].keys() & tool_names(results):
-        yield "Our time until ready, as a share of the peer's.\n"
+    names = set(tool_names(results))
+    columns = {heading: others for heading, others in _COMPARISONS.items() if names.intersection(others)}
+    if "ours" in names and columns:
+        yield "Our time until ready, as a share of the other's.\n"
         body = (
-            [
-                *(title, link, cell(title, cases, ["kserve"], _AGAINST_KSERVE)),
-                cell(title, cases, ["rclone", "s5cmd"], _AGAINST_COPIERS_SHAPED if link == "shaped" else {}),
-            ]
-            for (title, link), cases in grouped.items()
+            [*row, *(cell(cases, others) for others in columns.values())]
+            for row, cases in rows(results).items()
         )
-        yield from _table(["shape", "link", "kserve", "the faster of rclone and s5cmd"], body)
-
-
-def _floors(cases: dict[str, Case]) -> dict[str, float]:
-    """Estimates of the least seconds until ready that the processor and the disk each allow."""
-    floors = {}
-    if samples := cases.get("floor-sdk", {}).get("samples"):
-        floors["CPU"] = statistics.median(s["cpu_s"] + s["ready_s"] - s["wall_s"] for s in samples)
-    if cases.get("floor-disk", {}).get("samples"):
-        floors["disk"] = median(cases["floor-disk"], "ready_s")
-    return floors
-
-
-def _lock_shares(results: Results) -> Iterator[str]:
-    def cells(case: Case) -> list[str]:
-        shares = [sample["lock_share"] for sample in case["samples"]]
-        figures = f"{statistics.median(shares):.1%}", f"{min(shares):.1%} to {max(shares):.1%}"
-        return [case["title"], case["link"], case["tool"], *figures]
-
-    if cases := [case for case in results["cases"] if any("lock_share" in s for s in case["samples"])]:
-        yield "The share of the transfer's CPU time that is under the interpreter lock.\n"
-        yield from _table(["shape", "link", "tool", "median", "spread"], map(cells, cases))
+        yield from _table(["shape", "link", *columns], body)
 
 
 def _details(results: Results) -> Iterator[str]:
@@ -111,7 +83,7 @@ def _details(results: Results) -> Iterator[str]:
             f"{sent / MIB:.2f} ({sent / case['bytes']:.1%})" if case["link"] == "shaped" else "",
         ]
 
-    yield "The spread, and the far side. Where its CPU seconds near the wall time, it set the pace.\n"
+    yield "The spread, and the server's cost. Where that nears the elapsed time, the server was the limit.\n"
     header = [
         "shape",
         "link",

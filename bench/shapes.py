@@ -14,12 +14,14 @@ import numpy
 from tests.support.command import MANIFEST, tree
 
 KIB, MIB, GIB = 2**10, 2**20, 2**30
-_HUB_CLIENTS_NOTES = ".cache"
+_HUB_CLIENTS_CACHE = ".cache"
 NAME_FORMAT = "part-{:06}.bin"
 
 
 @dataclass(frozen=True)
 class Shape:
+    """A model of `count` files of `size` bytes each, and how it is stored."""
+
     name: str
     title: str
     count: int
@@ -39,7 +41,8 @@ class Shape:
         return self.count * self.size
 
     @property
-    def folder(self) -> str:
+    def prefix(self) -> str:
+        """Where the shape is stored."""
         return f"{self.name}-{self.count}x{self.size}"
 
     def shrunk(self, divisor: int) -> "Shape":
@@ -58,10 +61,10 @@ class Shape:
     def write(self, number: int, file: BinaryIO) -> None:
         file.writelines(self.blocks(number))
 
-    def write_archive(self, file: BinaryIO, folder: str = "") -> None:
+    def write_archive(self, file: BinaryIO, directory: str = "") -> None:
         with tarfile.open(fileobj=file, mode="w:gz", compresslevel=6) as archive:
             for number in range(self.count):
-                member = tarfile.TarInfo(folder + NAME_FORMAT.format(number))
+                member = tarfile.TarInfo(directory + NAME_FORMAT.format(number))
                 member.size = self.size
                 archive.addfile(member, io.BytesIO(b"".join(self.blocks(number))))
 
@@ -73,7 +76,7 @@ class Shape:
                 raise RuntimeError("the weights are missing, or a file has the wrong bytes")
             return
         names = [NAME_FORMAT.format(number) for number in range(self.count)]
-        if odd := (set(os.listdir(dest)) - {MANIFEST, _HUB_CLIENTS_NOTES}) ^ set(names):
+        if odd := (set(os.listdir(dest)) - {MANIFEST, _HUB_CLIENTS_CACHE}) ^ set(names):
             raise RuntimeError(f"{len(odd)} files are missing or extra, such as {min(odd)}")
         for number, name in enumerate(names):
             with open(dest / name, "rb") as file:

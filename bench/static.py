@@ -1,6 +1,6 @@
 """The Hub, GCS and a registry as static files behind nginx, which is cheap enough not to set the pace.
 
-Each holds the replies that its clients ask for, rendered beforehand. There is no authentication.
+Each holds the responses that its clients ask for, rendered beforehand. There is no authentication.
 """
 
 import base64
@@ -42,32 +42,32 @@ http {{
 
 class Static(Store):
     def _start(self, wrapper: Sequence[object], cleanup: contextlib.ExitStack) -> tools.Server:
-        port, config = tools.free_port(), self.folder / "nginx.conf"
+        port, config = tools.free_port(), self.directory / "nginx.conf"
         values = {"port": port, "tls": certificates.loopback(), "commit": _COMMIT, "manifest": _MANIFEST}
-        config.write_text(_CONFIG.format(root=self.folder / "root", **values))
-        command = [*wrapper, nginx(), "-p", self.folder, "-c", config, "-e", "stderr"]
-        return cleanup.enter_context(tools.Server(command, port=port, log=self.folder / "nginx.log"))
+        config.write_text(_CONFIG.format(root=self.directory / "root", **values))
+        command = [*wrapper, nginx(), "-p", self.directory, "-c", config, "-e", "stderr"]
+        return cleanup.enter_context(tools.Server(command, port=port, log=self.directory / "nginx.log"))
 
     @abstractmethod
     def _upload(self, shape: Shape) -> None: ...
 
     def _remove(self, shape: Shape) -> None:
-        shutil.rmtree(self.folder / "root")
+        shutil.rmtree(self.directory / "root")
 
     def env(self, link: str) -> dict[str, str]:
         return dict.fromkeys(("REQUESTS_CA_BUNDLE", "SSL_CERT_FILE"), str(self.ca))
 
     def _file(self, path: str) -> Path:
-        file = self.folder / "root" / path
+        file = self.directory / "root" / path
         file.parent.mkdir(parents=True, exist_ok=True)
         return file
 
-    def _write_model(self, shape: Shape, folder: str) -> list[tuple[str, str, bytes]]:
+    def _write_model(self, shape: Shape, directory: str) -> list[tuple[str, str, bytes]]:
         """Return each file's name, SHA-256 and CRC-32C."""
         written = []
         for number in range(shape.count):
             name, digest, crc = NAME_FORMAT.format(number), hashlib.sha256(), 0
-            with self._file(f"{folder}/{name}").open("wb") as file:
+            with self._file(f"{directory}/{name}").open("wb") as file:
                 for block in shape.blocks(number):
                     file.write(block)
                     digest.update(block)
@@ -78,7 +78,7 @@ class Static(Store):
 
 class Hub(Static):
     def _upload(self, shape: Shape) -> None:
-        name = f"acme/{shape.folder}"
+        name = f"acme/{shape.prefix}"
         files = self._write_model(shape, f"{name}/resolve/{_COMMIT}")
         info = {"id": name, "sha": _COMMIT, "siblings": [{"rfilename": path} for path, _, _ in files]}
         lfs = {"size": shape.size, "pointerSize": 130}
@@ -96,7 +96,7 @@ class Hub(Static):
             self._file(f"api/models/{name}{path}.json").write_text(json.dumps(document))
 
     def uri(self, shape: Shape, link: str) -> str:
-        return f"hf://acme/{shape.folder}"
+        return f"hf://acme/{shape.prefix}"
 
     def env(self, link: str) -> dict[str, str]:
         return super().env(link) | {"HF_ENDPOINT": self.url(link), "HF_HUB_DISABLE_TELEMETRY": "1"}
@@ -106,8 +106,8 @@ class Gcs(Static):
     """Reads carry no x-goog-hash, so kserve-storage checks nothing here. We check the listed CRC-32C."""
 
     def _upload(self, shape: Shape) -> None:
-        bucket = f"storage/v1/b/{shape.folder}"
-        common = {"bucket": shape.folder, "size": str(shape.size), "generation": "1"}
+        bucket = f"storage/v1/b/{shape.prefix}"
+        common = {"bucket": shape.prefix, "size": str(shape.size), "generation": "1"}
         items = [
             common | {"name": f"m/{name}", "crc32c": base64.b64encode(crc).decode()}
             for name, _, crc in self._write_model(shape, f"download/{bucket}/o/m")
@@ -115,7 +115,7 @@ class Gcs(Static):
         self._file(f"{bucket}/o.json").write_text(json.dumps({"kind": "storage#objects", "items": items}))
 
     def uri(self, shape: Shape, link: str) -> str:
-        return f"gs://{shape.folder}/m"
+        return f"gs://{shape.prefix}/m"
 
     def env(self, link: str) -> dict[str, str]:
         return super().env(link) | {"STORAGE_EMULATOR_HOST": self.url(link)}
@@ -125,19 +125,19 @@ class Oci(Static):
     """A modelcar image with one gzip layer."""
 
     def _upload(self, shape: Shape) -> None:
-        def blob(editor: Path, kind: str) -> dict[str, object]:
-            with editor.open("rb") as file:
+        def blob(written: Path, kind: str) -> dict[str, object]:
+            with written.open("rb") as file:
                 digest = f"sha256:{hashlib.file_digest(file, 'sha256').hexdigest()}"
-            size = editor.rename(editor.with_name(digest)).stat().st_size
+            size = written.rename(written.with_name(digest)).stat().st_size
             return {"mediaType": f"application/vnd.oci.image.{kind}", "digest": digest, "size": size}
 
-        layer, config = (self._file(f"v2/acme/{shape.folder}/blobs/{name}") for name in ("layer", "config"))
+        layer, config = (self._file(f"v2/acme/{shape.prefix}/blobs/{name}") for name in ("layer", "config"))
         with layer.open("wb") as file:
             shape.write_archive(file, "models/")
         config.write_text(json.dumps({"os": "linux", "architecture": "amd64"}))
         manifest = {"schemaVersion": 2, "mediaType": _MANIFEST, "config": blob(config, "config.v1+json")}
         manifest["layers"] = [blob(layer, "layer.v1.tar+gzip")]
-        self._file(f"v2/acme/{shape.folder}/manifests/v1").write_text(json.dumps(manifest))
+        self._file(f"v2/acme/{shape.prefix}/manifests/v1").write_text(json.dumps(manifest))
 
     def uri(self, shape: Shape, link: str) -> str:
-        return f"oci://127.0.0.1:{self.port(link)}/acme/{shape.folder}:v1"
+        return f"oci://127.0.0.1:{self.port(link)}/acme/{shape.prefix}:v1"

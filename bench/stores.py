@@ -21,22 +21,24 @@ DELAY_SECONDS = 0.030
 BYTES_PER_SECOND = 50e6
 BUCKET = "models"
 S5CMD = "s5cmd==2.3.0"
-_MOST_FOR_BOTO3 = 5000
+_MAX_FILES_FOR_BOTO3 = 5000
 
 
 class Store(ABC):
-    def __init__(self, folder: Path, core: int, cleanup: contextlib.ExitStack) -> None:
-        self.folder = folder
+    """A running server that holds the shapes, with a relay in front of it for the shaped link."""
+
+    def __init__(self, directory: Path, core: int, cleanup: contextlib.ExitStack) -> None:
+        self.directory = directory
         self.ca = certificates.loopback().ca
-        folder.mkdir(parents=True, exist_ok=True)
+        directory.mkdir(parents=True, exist_ok=True)
         pinned = ("taskset", "--cpu-list", core)
         self._server = self._start(pinned, cleanup)
-        self._counter = folder / "delivered"
+        self._counter = directory / "delivered"
         self._counter.write_bytes(bytes(8))
         port = tools.free_port()
         link = (port, self._server.port, DELAY_SECONDS, BYTES_PER_SECOND, self._counter)
         command = [*pinned, sys.executable, "-P", PROGRAMS / "shaper.py", *link]
-        self._shaper = cleanup.enter_context(tools.Server(command, port=port, log=folder / "shaper.log"))
+        self._shaper = cleanup.enter_context(tools.Server(command, port=port, log=directory / "shaper.log"))
 
     @abstractmethod
     def _start(self, wrapper: Sequence[object], cleanup: contextlib.ExitStack) -> tools.Server: ...
@@ -61,8 +63,8 @@ class Store(ABC):
 
     @contextlib.contextmanager
     def holding(self, shape: Shape, *, keep: bool) -> Iterator[None]:
-        """Unless it is kept, a shape goes after its race, so that the disk holds one at a time."""
-        done = self.folder / f"{shape.folder}.uploaded"
+        """Upload a shape, and remove it afterwards unless it is kept, to spare the disk."""
+        done = self.directory / f"{shape.prefix}.uploaded"
         if not done.exists():
             self._upload(shape)
             done.touch()
@@ -91,19 +93,21 @@ def _cpu_seconds(server: tools.Server) -> float:
 
 
 class Bucket(Store):
+    """A store that is filled through its own API."""
+
     @abstractmethod
     def _put(self, key: str, file: BinaryIO, shape: Shape) -> None: ...
 
     def _upload(self, shape: Shape) -> None:
         def put_one(number: int) -> None:
-            with tempfile.SpooledTemporaryFile(MIB, dir=self.folder) as file:
+            with tempfile.SpooledTemporaryFile(MIB, dir=self.directory) as file:
                 if shape.packed:
                     shape.write_archive(file)
                 else:
                     shape.write(number, file)
                 file.seek(0)
                 name = "model.tar.gz" if shape.packed else NAME_FORMAT.format(number)
-                self._put(f"{shape.folder}/{name}", file, shape)
+                self._put(f"{shape.prefix}/{name}", file, shape)
 
         with ThreadPoolExecutor(8 if shape.size < MIB else 1) as pool:
             list(pool.map(put_one, range(1 if shape.packed else shape.count)))
@@ -111,10 +115,9 @@ class Bucket(Store):
 
 class S3(Bucket):
     def _start(self, wrapper: Sequence[object], cleanup: contextlib.ExitStack) -> tools.Server:
-        self._minio = cleanup.enter_context(Minio(self.folder, tls=True, wrapper=wrapper))
+        self._minio = cleanup.enter_context(Minio(self.directory, tls=True, wrapper=wrapper))
         if not self._minio.client.list_buckets()["Buckets"]:
-            # Public for the floor alone, which signs nothing.
-            self._minio.bucket(BUCKET).make_public()
+            self._minio.bucket(BUCKET)
         return self._minio.server
 
     def _put(self, key: str, file: BinaryIO, shape: Shape) -> None:
@@ -128,31 +131,31 @@ class S3(Bucket):
     def _upload(self, shape: Shape) -> None:
         if shape.directory:
             self._copy_in(shape.directory(), shape)
-        elif shape.count > _MOST_FOR_BOTO3:
-            with tempfile.TemporaryDirectory(dir=self.folder) as folder:
+        elif shape.count > _MAX_FILES_FOR_BOTO3:
+            with tempfile.TemporaryDirectory(dir=self.directory) as directory:
                 for number in range(shape.count):
-                    Path(folder, NAME_FORMAT.format(number)).write_bytes(b"".join(shape.blocks(number)))
-                self._copy_in(Path(folder), shape)
+                    Path(directory, NAME_FORMAT.format(number)).write_bytes(b"".join(shape.blocks(number)))
+                self._copy_in(Path(directory), shape)
         else:
             super()._upload(shape)
 
-    def _copy_in(self, folder: Path, shape: Shape) -> None:
+    def _copy_in(self, directory: Path, shape: Shape) -> None:
         """s5cmd uploads many files far sooner than boto3 does. It sends no CRC, so MD5 is checked."""
         copy = [
             "--log=error",
             "--endpoint-url",
             self.url("loopback"),
             "cp",
-            f"{folder}/",
+            f"{directory}/",
             self.uri(shape, "") + "/",
         ]
         tools.call(tools.conda(S5CMD) / "bin/s5cmd", *copy, env=self.env("loopback"))
 
     def _remove(self, shape: Shape) -> None:
-        shutil.rmtree(next(self.folder.glob(f"*/{BUCKET}/{shape.folder}")))
+        shutil.rmtree(next(self.directory.glob(f"*/{BUCKET}/{shape.prefix}")))
 
     def uri(self, shape: Shape, link: str) -> str:
-        return f"s3://{BUCKET}/{shape.folder}"
+        return f"s3://{BUCKET}/{shape.prefix}"
 
     def env(self, link: str) -> dict[str, str]:
         return self._minio.env(self.url(link)) | {
@@ -164,9 +167,9 @@ class S3(Bucket):
 class Azure(Bucket):
     def _start(self, wrapper: Sequence[object], cleanup: contextlib.ExitStack) -> tools.Server:
         # Azurite saves its index only now and then, so what an earlier run uploaded may be gone.
-        for marker in self.folder.glob("*.uploaded"):
+        for marker in self.directory.glob("*.uploaded"):
             marker.unlink()
-        data = Path(cleanup.enter_context(tempfile.TemporaryDirectory(dir=self.folder)))
+        data = Path(cleanup.enter_context(tempfile.TemporaryDirectory(dir=self.directory)))
         self._azurite = cleanup.enter_context(
             azurite.Azurite(data, tls=True, in_memory=False, wrapper=wrapper)
         )
@@ -177,10 +180,10 @@ class Azure(Bucket):
         self._container.put({key: file.read()})
 
     def _remove(self, shape: Shape) -> None:
-        self._container.delete(*(f"{shape.folder}/{NAME_FORMAT.format(n)}" for n in range(shape.count)))
+        self._container.delete(*(f"{shape.prefix}/{NAME_FORMAT.format(n)}" for n in range(shape.count)))
 
     def uri(self, shape: Shape, link: str) -> str:
-        return self._container.uri(shape.folder)
+        return self._container.uri(shape.prefix)
 
     def env(self, link: str) -> dict[str, str]:
         return self._azurite.env(self.url(link)) | {"REQUESTS_CA_BUNDLE": str(self.ca)}

@@ -20,6 +20,8 @@ Sample = dict[str, float]
 
 @dataclass(frozen=True)
 class Machine:
+    """Which cores the server and the tool run on."""
+
     server_core: int
     tool_core: int
     # With only two cores in all, the second is the server's.
@@ -37,6 +39,8 @@ class Machine:
 
 @dataclass(frozen=True)
 class Trial:
+    """One shape in one store, reached over one link."""
+
     shape: Shape
     store: Store
     link: str
@@ -51,9 +55,9 @@ class Trial:
     def uri(self) -> str:
         return self.store.uri(self.shape, self.link)
 
-    def empty(self, folder: Path) -> None:
-        shutil.rmtree(folder, ignore_errors=True)
-        folder.mkdir(parents=True)
+    def empty(self, directory: Path) -> None:
+        shutil.rmtree(directory, ignore_errors=True)
+        directory.mkdir(parents=True)
 
     def _environment(self, extra: Mapping[str, str] | None = None) -> dict[str, str]:
         defaults = {"PYTHONPATH": None, "STORAGE_RETRY_SECONDS": None, "HOME": self.scratch}
@@ -66,7 +70,6 @@ class Trial:
         *,
         two_cores: bool = False,
         cgroup: Path | None = None,
-        is_model: bool = True,
     ) -> Sample:
         """Run to the end, and check every byte of the output."""
         cores = f"{self.machine.tool_core}" + (f",{self.machine.second_core}" if two_cores else "")
@@ -87,8 +90,7 @@ class Trial:
         spent = {name: round(total - before[name], 3) for name, total in self.store.counters().items()}
         if done.returncode:
             raise RuntimeError(f"exit {done.returncode}: {log.read_text(errors='replace')[-1000:]}")
-        if is_model:
-            self.shape.check(self.dest)
+        self.shape.check(self.dest)
         return json.loads(done.stdout) | spent
 
     def kill_at(self, share: float, command: Sequence[object]) -> None:

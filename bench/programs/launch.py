@@ -21,9 +21,9 @@ if not (child := os.fork()):
 _, status, usage = os.wait4(child, 0)
 wall, cpu = time.perf_counter() - started, usage.ru_utime + usage.ru_stime
 buffer = bytearray(2**20)
-for folder, _, names in os.walk(dest):
+for directory, _, names in os.walk(dest):
     for name in names:
-        with open(f"{folder}/{name}", "rb", buffering=0) as file:
+        with open(f"{directory}/{name}", "rb", buffering=0) as file:
             while file.readinto(buffer):
                 pass
 times = f'"ready_s": {time.perf_counter() - started:.4f}, "wall_s": {wall:.4f}'

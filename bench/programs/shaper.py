@@ -1,7 +1,7 @@
 """`shaper.py PORT UPSTREAM_PORT DELAY BYTES_PER_SECOND COUNTER_FILE`: a distant store, on loopback.
 
 A TCP relay, so TLS runs from end to end. What the client sends is held for DELAY, which a request pays
-once and a TLS handshake once more. Replies are paced for each connection, and moved by splice(2) so that
+once and a TLS handshake once more. Responses are paced for each connection, and moved by splice(2) so that
 they never enter this process. COUNTER_FILE holds the bytes delivered so far.
 """
 
@@ -19,7 +19,7 @@ from collections import deque
 PORT, UPSTREAM_PORT = map(int, sys.argv[1:3])
 DELAY, RATE = map(float, sys.argv[3:5])
 BLOCK = 2**18
-# A reply that this process was late in passing on may catch up by this many seconds.
+# A response that this process was late in passing on may catch up by this many seconds.
 CATCH_UP = 0.02
 
 with open(sys.argv[5], "r+b") as counter_file:
@@ -30,7 +30,7 @@ counting = threading.Lock()
 class Connection:
     def __init__(self, client: socket.socket, server: socket.socket) -> None:
         self.client, self.server = client, server
-        self.reply_is_new = True
+        self.response_is_new = True
 
     def carry_requests(self) -> None:
         held: deque[tuple[float, bytes]] = deque()
@@ -41,7 +41,7 @@ class Connection:
                 wait = held[0][0] - time.monotonic() if held else None
                 if wait is not None and wait < 0.001:
                     time.sleep(max(wait, 0))
-                    self.reply_is_new = True
+                    self.response_is_new = True
                     self.server.sendall(held.popleft()[1])
                 elif readable.poll(wait and int(wait * 1000)):
                     if not (data := self.client.recv(BLOCK)):
@@ -49,7 +49,7 @@ class Connection:
                     held.append((time.monotonic() + DELAY, data))
         _hang_up(self.server)
 
-    def carry_replies(self) -> None:
+    def carry_responses(self) -> None:
         outlet, inlet = os.pipe()
         with contextlib.suppress(OSError):
             fcntl.fcntl(inlet, fcntl.F_SETPIPE_SZ, BLOCK)
@@ -57,8 +57,8 @@ class Connection:
         with contextlib.suppress(OSError):
             while size := os.splice(self.server.fileno(), inlet, BLOCK):
                 now = time.monotonic()
-                due = max(due, now if self.reply_is_new else now - CATCH_UP) + size / RATE
-                self.reply_is_new = False
+                due = max(due, now if self.response_is_new else now - CATCH_UP) + size / RATE
+                self.response_is_new = False
                 if due - now > 0.001:
                     time.sleep(due - now)
                 left = size
@@ -83,7 +83,7 @@ def serve(client: socket.socket) -> None:
         connection = Connection(client, server)
         requests = threading.Thread(target=connection.carry_requests, daemon=True)
         requests.start()
-        connection.carry_replies()
+        connection.carry_responses()
         requests.join()
 
 
