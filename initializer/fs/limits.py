@@ -1,4 +1,4 @@
-"""The container's limits, which may be far below the node's size."""
+"""Reads the container's limits on CPUs, memory and descriptors, which may be far below the node's size."""
 
 import errno
 import math
@@ -13,10 +13,10 @@ from initializer.fs.mounts import file_system_of
 
 MEMORY_FIX = (
     "raise this container's memory limit above the model's size, or use a volume on disk (an emptyDir"
-    " without medium: Memory); an archive or an update needs room for two copies."
+    " without medium: Memory); an archive or an update needs space for two copies."
 )
 # With less memory left than this, our own code cannot stay loaded, and the next write may be killed.
-_MEMORY_RESERVE = 8 * 2**20
+_MIN_FREE_MEMORY_BYTES = 8 * 2**20
 # The lines of memory.stat that count what the kernel can take back. A tmpfs is in none of them.
 _RECLAIMABLE = ("active_file", "inactive_file", "slab_reclaimable")
 
@@ -25,7 +25,7 @@ class MemoryFull(OSError):
     """A volume in memory has reached the memory limit. It is ENOSPC, to be handled as a full disk is."""
 
 
-class MemoryRoom(NamedTuple):
+class FreeMemory(NamedTuple):
     """How many more bytes a volume in memory can take, and the limit that says so."""
 
     size: int
@@ -37,6 +37,7 @@ _left_beside_files: int | None = None
 
 
 def cpu_limit(root: str = "") -> int:
+    """How many CPUs the affinity mask and the cgroups allow. Tests put their own /proc under `root`."""
     cpus = len(os.sched_getaffinity(0))
     for directory in _cgroups(root, "cpu"):
         quota_and_period = _numbers(directory, "cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us")
@@ -64,8 +65,8 @@ def working_memory_limit() -> int | None:
     return min(limit, resident_memory() + _left_beside_files // 2)
 
 
-def memory_room(volume: str | int) -> MemoryRoom | None:
-    """The room on a tmpfs before the kernel kills this container. None on a disk, or with no cgroup limit.
+def memory_room(volume: str | int) -> FreeMemory | None:
+    """What a tmpfs can take before the kernel kills this container. None on a disk, or with no limit.
 
     The pages of a tmpfs are charged to the cgroup that writes them, and only swap can take them away.
     `ulimit -m` kills nothing, so it does not count.
@@ -75,36 +76,39 @@ def memory_room(volume: str | int) -> MemoryRoom | None:
         return None
     swappable = file_system.name == "tmpfs" and "noswap" not in file_system.options
     directories = list(_cgroups("", "memory"))
-    rooms = [room for directory in directories if (room := _room_in(directory))]
-    if not rooms:
+    in_each = [free for directory in directories if (free := _free_in(directory))]
+    if not in_each:
         return None
-    size, limit = min(rooms)
-    return MemoryRoom(max(0, size + (_free_swap(directories) if swappable else 0) - _MEMORY_RESERVE), limit)
+    size, limit = min(in_each)
+    return FreeMemory(
+        max(0, size + (_free_swap(directories) if swappable else 0) - _MIN_FREE_MEMORY_BYTES), limit
+    )
 
 
 def require_memory(directory: str, needed: int, subject: str) -> None:
     """Refuse files that would get this container killed, because their volume is in memory."""
     global _left_beside_files  # noqa: PLW0603
-    room = memory_room(directory)
-    if room and needed > room.size:
+    free = memory_room(directory)
+    if free and needed > free.size:
         raise NoSpace(
-            f"{subject} needs {human_size(needed)}, but {_counted_against(room)},"
-            f" which has room for {human_size(room.size)}",
+            f"{subject} needs {human_size(needed)}, but {_counted_against(free)},"
+            f" which has room for {human_size(free.size)}",
             MEMORY_FIX,
         )
-    _left_beside_files = room.size - needed if room else None
+    _left_beside_files = free.size - needed if free else None
 
 
-def memory_full(room: MemoryRoom) -> MemoryFull:
-    return MemoryFull(errno.ENOSPC, _counted_against(room))
+def memory_full(free: FreeMemory) -> MemoryFull:
+    """The error for a write that would pass the memory limit."""
+    return MemoryFull(errno.ENOSPC, _counted_against(free))
 
 
-def _counted_against(room: MemoryRoom) -> str:
-    limit = human_size(room.limit)
+def _counted_against(free: FreeMemory) -> str:
+    limit = human_size(free.limit)
     return f"the volume is in memory (tmpfs), so its pages count against the memory limit of {limit}"
 
 
-def _room_in(cgroup: str) -> MemoryRoom | None:
+def _free_in(cgroup: str) -> FreeMemory | None:
     """A cgroup's limit, less all that the kernel cannot reclaim."""
     limit = _numbers(cgroup, "memory.max", "memory.limit_in_bytes")
     if not limit or limit[0] >= node_memory():
@@ -116,7 +120,7 @@ def _room_in(cgroup: str) -> MemoryRoom | None:
     reclaimable = sum(counts.get(f"total_{name}", counts.get(name, 0)) for name in _RECLAIMABLE)
     # Version 1 does not say how much of the kernel's own memory is cache.
     reclaimable += sum(_numbers(cgroup, "memory.kmem.usage_in_bytes"))
-    return MemoryRoom(limit[0] - max(0, used - reclaimable), limit[0])
+    return FreeMemory(limit[0] - max(0, used - reclaimable), limit[0])
 
 
 def _free_swap(cgroups: list[str]) -> int:
@@ -135,6 +139,7 @@ def node_memory() -> int:
 
 
 def resident_memory() -> int:
+    """The bytes that this process holds in memory now."""
     pages = _numbers("/proc/self", "statm")
     return pages[1] * resource.getpagesize() if pages else 0
 
@@ -154,7 +159,7 @@ def _cgroups(root: str, controller: str) -> Iterator[str]:
 
 
 def _numbers(directory: str, *names: str) -> list[int]:
-    """No limit is spelled "max" or "-1", so it gives no number."""
+    """The numbers in these files. An absent limit is spelled "max" or "-1", so it gives none."""
     return [int(word) for name in names for word in _text(f"{directory}/{name}").split() if word.isdecimal()]
 
 

@@ -1,7 +1,7 @@
 """Decides what stays in the page cache, which counts against the container's memory limit.
 
-Where the limit has room for the model, its pages stay, so that the server does not read it from the
-disk again. Otherwise they are dropped or never made. Either way few are dirty at a time: the kernel
+Where the model fits in the limit, its pages stay, so that the server does not read it from the
+disk again. Otherwise they are dropped or bypassed. Either way few are dirty at a time: the kernel
 can reclaim clean pages, but on NFS it lets dirty ones grow until the pod is killed.
 
 The pages of a volume in memory cannot be dropped at all, so writing there stops short of the limit.
@@ -19,26 +19,28 @@ from initializer.fs.write_behind import UNSUPPORTED, WriteBehind, sync_data
 # O_DIRECT needs offsets and lengths in whole blocks. No common disk has larger ones.
 BLOCK = 4096
 
-_STEP = 8 * 2**20
+_BYTES_BETWEEN_RELEASES = 8 * 2**20
 # Starting the write-back of each tiny file would cost more than it saves.
-_MIN_RELEASED = 2**20
-_MIN_BETWEEN_SYNCS = 16 * 2**20
-_MIN_BETWEEN_MEMORY_CHECKS = 2**20
-_MAX_BETWEEN_MEMORY_CHECKS = 64 * 2**20
+_MIN_RELEASED_FILE_BYTES = 2**20
+_MIN_BYTES_BETWEEN_SYNCS = 16 * 2**20
+_MIN_BYTES_BETWEEN_CHECKS = 2**20
+_MAX_BYTES_BETWEEN_CHECKS = 64 * 2**20
 _KEEP_SIZE_AND_PUNCH = 0x3
 _SYNC_FILE_RANGE_WRITE = 0x2
 
 
-class _Policy:
+class _PagePolicy:
+    """Whether pages stay in memory, and how often files are synced, for a model of one size."""
+
     def __init__(self, size: int | None) -> None:
-        room = (memory_limit() or node_memory()) - resident_memory()
-        self.bytes_between_syncs = max(_MIN_BETWEEN_SYNCS, room // 4)
-        self._counting = size is None
-        self._left = room * 3 // 4 - (size or 0)
+        free = (memory_limit() or node_memory()) - resident_memory()
+        self.bytes_between_syncs = max(_MIN_BYTES_BETWEEN_SYNCS, free // 4)
+        self._size_is_unknown = size is None
+        self._left = free * 3 // 4 - (size or 0)
 
     def keeps(self, length: int = 0) -> bool:
-        """Where the model's size is not known, pages stay until they have filled the room."""
-        if self._counting:
+        """Whether `length` more bytes stay. For a model of unknown size, they do until memory is full."""
+        if self._size_is_unknown:
             self._left -= length
         return self._left >= 0
 
@@ -54,27 +56,27 @@ class _MemoryGuard:
         left = self._allowance[device] = self._allowance.get(device, 0) - count
         if left >= 0:
             return
-        room = memory_room(descriptor)
-        if room and not room.size:
-            raise memory_full(room)
+        free = memory_room(descriptor)
+        if free and not free.size:
+            raise memory_full(free)
         # A quarter, as our own memory and other volumes may grow too.
-        share = min(room.size // 4, _MAX_BETWEEN_MEMORY_CHECKS) if room else _MAX_BETWEEN_MEMORY_CHECKS
-        self._allowance[device] = max(_MIN_BETWEEN_MEMORY_CHECKS, share)
+        share = min(free.size // 4, _MAX_BYTES_BETWEEN_CHECKS) if free else _MAX_BYTES_BETWEEN_CHECKS
+        self._allowance[device] = max(_MIN_BYTES_BETWEEN_CHECKS, share)
 
 
 # One of each for the process, as the limit is.
-_policy: _Policy | None = None
+_policy: _PagePolicy | None = None
 _guard = _MemoryGuard()
 
 
 def expect(size: int | None) -> bool:
-    """Set the policy for a model of this size, and say whether its pages will stay."""
+    """Set the policy for a model of this size, and return whether its pages will stay."""
     global _policy  # noqa: PLW0603
-    _policy = _Policy(size)
+    _policy = _PagePolicy(size)
     return _policy.keeps()
 
 
-def _current() -> _Policy:
+def _current_policy() -> _PagePolicy:
     if _policy is None:
         expect(None)
     assert _policy
@@ -82,8 +84,8 @@ def _current() -> _Policy:
 
 
 def release(descriptor: int, start: int = 0, length: int = 0) -> None:
-    """Start writing the range's dirty pages, and drop its clean ones unless there is room. Does not wait."""
-    if _current().keeps(length):
+    """Start writing the range's dirty pages, and drop its clean ones unless pages stay. Does not wait."""
+    if _current_policy().keeps(length):
         _libc("sync_file_range")(descriptor, start, length, _SYNC_FILE_RANGE_WRITE)
     else:
         os.posix_fadvise(descriptor, start, length, os.POSIX_FADV_DONTNEED)
@@ -95,13 +97,6 @@ def write_out(descriptor: int, start: int, length: int) -> None:
     release(descriptor, start, length)
 
 
-def reserve(descriptor: int, size: int) -> None:
-    """Allocate a file's blocks at once, if the volume can. os.posix_fallocate would write them instead."""
-    # In memory that could pass the limit in one call, with no chance to say why.
-    if memory_room(descriptor) is None:
-        _libc("fallocate")(descriptor, 0, 0, size)
-
-
 def punch_hole(descriptor: int, start: int, length: int) -> None:
     """Give a range's disk space back, if the volume can."""
     _libc("fallocate")(descriptor, _KEEP_SIZE_AND_PUNCH, start, length)
@@ -109,7 +104,7 @@ def punch_hole(descriptor: int, start: int, length: int) -> None:
 
 @functools.cache
 def _libc(name: str) -> Any:
-    """A function that takes a descriptor and three numbers."""
+    """A Linux call that `os` does not offer, which takes a descriptor and three numbers."""
     from ctypes import CDLL, c_int, c_int64
 
     function = CDLL(None)[name]
@@ -118,6 +113,7 @@ def _libc(name: str) -> Any:
 
 
 def aligned_buffer(size: int) -> memoryview:
+    """A buffer that starts on a page, as O_DIRECT needs."""
     return memoryview(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE))
 
 
@@ -141,33 +137,37 @@ def write_direct(descriptor: int, data: memoryview, offset: int) -> int:
 
 
 class PageFlusher:
-    """Follows a cursor through a file, and applies the policy to the pages behind it."""
+    """Follows a reader or writer through a file, and syncs and releases the pages behind it.
+
+    It also raises MemoryFull before a volume in memory passes the memory limit.
+    """
 
     def __init__(self, descriptor: int, *, writing: bool = True) -> None:
         self._descriptor = descriptor
         self._writing = writing
         self._device = os.fstat(descriptor).st_dev if writing else 0
-        self._behind = WriteBehind(descriptor)
+        self._write_behind = WriteBehind(descriptor)
         self._ahead = 0
         self._reached = 0
         self._released = 0
         self._synced = 0
 
     def wrote_ahead(self, count: int) -> None:
-        """From any thread, for bytes that the cursor will reach only later."""
+        """Report bytes that were written beyond `done_up_to`'s offset. Any thread may call it."""
         self._ahead += count
-        self._behind.wrote(self._ahead)
+        self._write_behind.wrote(self._ahead)
         _guard.wrote(self._descriptor, self._device, count)
 
     def done_up_to(self, offset: int) -> None:
+        """Report that the bytes before `offset` are not needed again."""
         if self._writing:
-            self._behind.wrote(max(offset, self._ahead))
+            self._write_behind.wrote(max(offset, self._ahead))
             # However small a file is, it takes a page.
             _guard.wrote(self._descriptor, self._device, max(BLOCK, offset - max(self._reached, self._ahead)))
         self._reached = offset
-        if offset - self._released < _STEP:
+        if offset - self._released < _BYTES_BETWEEN_RELEASES:
             return
-        if self._writing and offset - self._synced >= _current().bytes_between_syncs:
+        if self._writing and offset - self._synced >= _current_policy().bytes_between_syncs:
             write_out(self._descriptor, self._synced, offset - self._synced)
             self._synced = offset
         else:
@@ -175,7 +175,8 @@ class PageFlusher:
         self._released = offset
 
     def finish(self) -> None:
-        self._behind.finish()
-        if self._reached >= _MIN_RELEASED:
+        """Release the rest after the last byte, and raise if a background sync has failed."""
+        self._write_behind.finish()
+        if self._reached >= _MIN_RELEASED_FILE_BYTES:
             release(self._descriptor, self._released, self._reached - self._released)
-            release(self._descriptor)  # Earlier pages may have been dirty when their turn came.
+            release(self._descriptor)  # Earlier pages may have been dirty when they were first released.

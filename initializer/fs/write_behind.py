@@ -8,14 +8,16 @@ import errno
 import os
 import threading
 
+# What a volume says to a call that it does not implement.
 UNSUPPORTED = (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS)
 
-_MIN_PER_SYNC = 16 * 2**20
+_MIN_BYTES_PER_SYNC = 16 * 2**20
 # The thread ends if nothing arrives for this long.
-_PATIENCE_SECONDS = 0.06
+_MAX_IDLE_SECONDS = 0.06
 
 
 def sync_data(descriptor: int) -> None:
+    """Wait until the file's data is on the disk, if the volume supports that."""
     try:
         os.fdatasync(descriptor)
     except OSError as error:
@@ -23,13 +25,16 @@ def sync_data(descriptor: int) -> None:
             raise
 
 
-def is_on_disk(descriptor: int) -> bool:
-    """Only a block device has a major number. NFS, FUSE and tmpfs have none."""
+def _is_on_disk(descriptor: int) -> bool:
+    """Whether the file is on a block device. NFS, FUSE and tmpfs have no major number."""
     return os.major(os.fstat(descriptor).st_dev) != 0
 
 
 class WriteBehind:
-    """Thread-safe. A writer that gives up need not call `finish`."""
+    """Syncs one file from a background thread, for as long as the file grows.
+
+    It is thread-safe. A writer that gives up need not call `finish`.
+    """
 
     def __init__(self, descriptor: int) -> None:
         self._descriptor = descriptor
@@ -41,31 +46,33 @@ class WriteBehind:
         self._failure: OSError | None = None
 
     def wrote(self, total: int) -> None:
-        """`total` counts all the bytes so far."""
+        """Report that `total` bytes have been written so far, and start the thread if a sync is due."""
         self._written = total
         if not self._running.locked() and self._is_due() and self._running.acquire(blocking=False):
             self._synced = total
             self._start()
 
     def _is_due(self) -> bool:
-        return self._written - self._synced >= _MIN_PER_SYNC
+        return self._written - self._synced >= _MIN_BYTES_PER_SYNC
 
     def _start(self) -> None:
-        """With no thread or descriptor to spare, the sync before publishing does the work."""
+        """Start the thread. With no thread or descriptor to spare, the final sync does its work."""
         with contextlib.suppress(RuntimeError, OSError), contextlib.ExitStack() as unless_started:
             unless_started.callback(self._running.release)
             # A FUSE volume may upload the whole file for each sync.
-            if is_on_disk(self._descriptor):
+            if _is_on_disk(self._descriptor):
                 unless_started.callback(os.close, own := os.dup(self._descriptor))
                 self._finishing = threading.Event()
-                threading.Thread(target=self._follow, args=(own, self._finishing), daemon=True).start()
+                threading.Thread(
+                    target=self._sync_while_growing, args=(own, self._finishing), daemon=True
+                ).start()
                 unless_started.pop_all()
 
-    def _follow(self, descriptor: int, finishing: threading.Event) -> None:
+    def _sync_while_growing(self, descriptor: int, finishing: threading.Event) -> None:
         try:
             with open(descriptor, "rb", 0):
                 sync_data(descriptor)
-                while self._becomes_due(finishing):
+                while self._wait_until_due(finishing):
                     self._synced = self._written
                     sync_data(descriptor)
         except OSError as error:
@@ -73,15 +80,15 @@ class WriteBehind:
         finally:
             self._running.release()
 
-    def _becomes_due(self, finishing: threading.Event) -> bool:
+    def _wait_until_due(self, finishing: threading.Event) -> bool:
         while not self._is_due():
             before = self._written
-            if finishing.wait(_PATIENCE_SECONDS) or self._written == before:
+            if finishing.wait(_MAX_IDLE_SECONDS) or self._written == before:
                 return False
         return not finishing.is_set()
 
     def finish(self) -> None:
-        """After the last write. Wait for the sync that is under way, and raise if any has failed."""
+        """Call after the last write. Wait for the sync that is under way, and raise if any has failed."""
         if self._finishing:
             self._finishing.set()
         with self._running:

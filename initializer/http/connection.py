@@ -95,7 +95,7 @@ class HttpConnection:
         self._multi.setopt(pycurl.M_SOCKETFUNCTION, partial(_watch_socket, self._sockets))
         self._curl.setopt(pycurl.PREREQFUNCTION, self._headers.on_request)
         self._curl.setopt(pycurl.HEADERFUNCTION, self._headers.write)
-        self._curl.setopt(pycurl.WRITEFUNCTION, self._body.write)
+        self._curl.setopt(pycurl.WRITEFUNCTION, self._body.write, use_memoryview=True)
         # The method that libcurl is set to, if it was set with no body.
         self._method = "GET"
         self._last_body_was_long = False

@@ -7,10 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from initializer.core.errors import (
-    BadConfig,
-    Denied,
     InitializerError,
-    NotFound,
     RangeIgnored,
     Transient,
     UnsafeContent,
@@ -19,6 +16,7 @@ from initializer.core.errors import (
 from initializer.core.types import Checksum, Entry
 from initializer.core.urls import Url
 from initializer.http.origin import origin_of
+from initializer.http.status import error_for_response
 
 if TYPE_CHECKING:
     from initializer.http.connection import HttpConnection
@@ -169,25 +167,8 @@ class Response:
         self.close()
 
 
-def failure(response: Response, subject: str, *, detail: str = "", denied_fix: str = "") -> InitializerError:
-    """The error that a response's status stands for. Closes the response."""
-    response.error_text()
-    status = response.status
-    if status in (401, 403, 404) and response.dropped_headers:
-        detail = f"{detail}; {response.redirect_note}".lstrip("; ")
-        denied_fix = f"give the final address, on {origin_of(response.address)}, with credentials for it."
-    cause = f"{subject}: HTTP {status}" + (f" ({detail})" if detail else "")
-    # GitHub and others send 403 when a rate limit is spent.
-    limited = status == 403 and response.headers.get("x-ratelimit-remaining") == "0"
-    if limited or status in (408, 425, 429) or (status >= 500 and status != 501):
-        return Transient(cause, retry_after=response.retry_after)
-    if status in (401, 403):
-        return Denied(f"access denied to {cause}", denied_fix or "give credentials that may read it.")
-    if status in (404, 410):
-        return NotFound(f"nothing found at {cause}", "check the URI.")
-    if status in (412, 416):
-        return changed(subject)
-    return BadConfig(f"unexpected answer for {cause}", "check the URI and the endpoint.")
+# To be deleted once its importers use `error_for_response`.
+failure = error_for_response
 
 
 def range_header(start: int, end: int | None) -> dict[str, str]:
@@ -217,7 +198,7 @@ def pinned_body(response: Response, entry: Entry, start: int, end: int | None) -
             # With no listed size, nothing later would notice that the rest is missing.
             error = Transient(f"the server sent the wrong range of {entry.key}")
     else:
-        error = failure(response, entry.key)
+        error = error_for_response(response, entry.key)
     if error:
         response.close()
         raise error

@@ -1,1 +1,1 @@
-"""Moves listed entries into staging, verified."""
+"""Downloads objects into the work area: in parallel, verified, resumable, and through the cache."""

@@ -1,7 +1,12 @@
-"""Decides whether a finished download is the object that the store described."""
+"""Decides whether a finished download is the object that the store described.
+
+A hint is a weak checksum: a value such as an ETag that is usually the MD5 of the bytes, but that the store
+does not vouch for.
+"""
 
 import itertools
 import threading
+from typing import TYPE_CHECKING
 
 from initializer.core.errors import Corrupt
 from initializer.core.log import log
@@ -11,8 +16,9 @@ from initializer.fs.files import read_file
 from initializer.fs.staging import StagedFile
 from initializer.sources.base import Item
 from initializer.transfer.checksums import Digests, worth_checking
-from initializer.transfer.download import Download
-from initializer.transfer.download import Unverified as Unverified
+
+if TYPE_CHECKING:
+    from initializer.transfer.download import Download
 
 DAMAGE_FIX = "upload it again, and check any proxy on the way."
 _MD5_FIX = f"{DAMAGE_FIX} If this store's ETags are not always MD5s, set STORAGE_MD5=false."
@@ -20,11 +26,21 @@ _MD5_FIX = f"{DAMAGE_FIX} If this store's ETags are not always MD5s, set STORAGE
 # Each costs a pass over the file.
 _MAX_OTHER_CHECKSUMS = 8
 # S3 allows no smaller part but the last, so a smaller object has only one.
-_MIN_PART_SIZE = 5 * 2**20
+_MIN_UPLOAD_PART_BYTES = 5 * 2**20
+
+
+class Unverified(Corrupt):
+    """--require-checksum is set, and there is none to check. Another download would not help."""
+
+    def __init__(self, key: str) -> None:
+        super().__init__(
+            f"{key} has no checksum that could be verified, and --require-checksum is set",
+            "upload it with a checksum, or drop that option and pin the model with --lock.",
+        )
 
 
 class WeakChecksumMismatch(Corrupt):
-    """Only a hint disagrees, so the fault may lie with the hint. `file` is the download, as unverified."""
+    """Only a hint disagrees, so the hint may be what is wrong. `file` is the download, as unverified."""
 
     def __init__(self, key: str, hint: Checksum, file: StagedFile) -> None:
         super().__init__(f"{key} does not match the store's {hint.label} checksum", _MD5_FIX)
@@ -32,8 +48,12 @@ class WeakChecksumMismatch(Corrupt):
         self.file = file
 
 
-def verified(download: Download, digests: Digests) -> StagedFile:
-    """Raise Corrupt if a checksum that the store vouches for disagrees, and Doubtful if only a hint does."""
+def verify_download(download: "Download", digests: Digests) -> StagedFile:
+    """Compare a download with the store's checksums, and return its staged file.
+
+    Raises Corrupt if a checksum that the store vouches for disagrees, and WeakChecksumMismatch if only a
+    hint does.
+    """
     entry = download.entry
     file = StagedFile(
         entry.link_to or download.location,
@@ -49,7 +69,7 @@ def verified(download: Download, digests: Digests) -> StagedFile:
     return file
 
 
-def _matching(download: Download, digests: Digests, file: StagedFile, offered: Checksum) -> Checksum:
+def _matching(download: "Download", digests: Digests, file: StagedFile, offered: Checksum) -> Checksum:
     """Return `offered` if it matches, or else another reading of it or a better checksum that does."""
     if _matches(offered, digests, file):
         return offered
@@ -79,8 +99,12 @@ def _matches(checksum: Checksum, digests: Digests, file: StagedFile) -> bool:
     return digests.match()
 
 
-class Hints:
-    """Judges the files that only a hint is against. They come last, so that order decides nothing."""
+class HintChecker:
+    """Decides whether to accept a file that only a hint disagrees with.
+
+    That depends on whether the store's hints were right for other files. So it is decided after all the
+    downloads, where their order cannot matter.
+    """
 
     def __init__(self, *, waivable: bool) -> None:
         self._waivable = waivable
@@ -88,30 +112,33 @@ class Hints:
         self._matched: dict[str, int] = {}
         self._lock = threading.Lock()
 
-    def note(self, item: Item, file: StagedFile) -> None:
+    def record(self, item: Item, file: StagedFile) -> None:
+        """Remember that the store's MD5 was right for this file, if it was."""
         if file.verified_by.startswith("md5"):
             origin, size = item.source.origin, file.size if file.verified_by == "md5" else 0
             with self._lock:
                 self._matched[origin] = max(size, self._matched.get(origin, 0))
 
-    def may_waive(self, item: Item, doubt: WeakChecksumMismatch) -> bool:
+    def may_waive(self, item: Item, mismatch: WeakChecksumMismatch) -> bool:
         """Whether no other file shows that the hint should have matched."""
         if not self._waivable:
             return False
         matched = self._matched.get(item.source.origin)
-        if matched is None or doubt.hint.may_be_random:
+        if matched is None or mismatch.hint.may_be_random:
             return True
         # Some stores do not mark the ETag of a multipart upload, and only larger files are uploaded so.
-        return doubt.hint.label == "md5" and doubt.file.size > max(matched, _MIN_PART_SIZE)
+        return mismatch.hint.label == "md5" and mismatch.file.size > max(matched, _MIN_UPLOAD_PART_BYTES)
 
     def settle(
-        self, doubtful: list[tuple[Item, WeakChecksumMismatch]]
+        self, mismatches: list[tuple[Item, WeakChecksumMismatch]]
     ) -> tuple[list[tuple[Item, StagedFile]], list[Item]]:
         """Return the files to publish as unverified, and the items that are damaged after all."""
-        if waived := [(item, doubt.file) for item, doubt in doubtful if self.may_waive(item, doubt)]:
+        if waived := [
+            (item, mismatch.file) for item, mismatch in mismatches if self.may_waive(item, mismatch)
+        ]:
             log.warning(
                 "the store's ETag or Content-MD5 is not the MD5 of %s; two downloads agree, and no other "
                 "file shows that it should be, so only the size is verified",
                 abbreviate_list(sorted(item.entry.key for item, _ in waived), 3),
             )
-        return waived, [item for item, doubt in doubtful if not self.may_waive(item, doubt)]
+        return waived, [item for item, mismatch in mismatches if not self.may_waive(item, mismatch)]

@@ -1,28 +1,30 @@
-"""How much to do at once, from the container's limits and not the node's size."""
+"""How much to download at once, from the container's limits and not the node's size."""
 
 import heapq
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from initializer.fs import limits, mapped
+from initializer.fs import limits
+from initializer.http.tls import ca_memory_per_connection
 
 MIB = 2**20
-# How much of a file is received, written and hashed at a time. libcurl may add one more burst.
-LARGE_CHUNK = 960 * 2**10
-SMALL_CHUNK = 170 * 2**10
-_BURST = 176 * 2**10
+# How much of a file is received, written and hashed at a time.
+LARGE_CHUNK_BYTES = 960 * 2**10
+SMALL_CHUNK_BYTES = 170 * 2**10
+# libcurl may deliver this much more than a chunk.
+_BURST_BYTES = 176 * 2**10
 
 # The process stays under this on up to two CPUs, however much it may have. Each further CPU adds a little.
-_MEMORY_AIM = 100 * MIB
-_MEMORY_PER_CPU = 24 * MIB
+_MAX_MEMORY_BYTES = 100 * MIB
+_BYTES_PER_EXTRA_CPU = 24 * MIB
 # For what is not counted below: threads, late imports and the records of files.
-_SLACK = 8 * MIB
-# Less than this would save no run, and slow every one.
-_MIN_ROOM = 12 * MIB
-_MEMORY_PER_CONNECTION = MIB // 5
-_MIN_PART = 2 * MIB
-_USUAL_PART = 8 * MIB
-MAX_PART = 32 * MIB
+_UNCOUNTED_BYTES = 8 * MIB
+# A smaller budget would not save a run from the memory limit, and would slow every run.
+_MIN_MEMORY_BYTES = 12 * MIB
+_BYTES_PER_CONNECTION = MIB // 5
+_MIN_PART_BYTES = 2 * MIB
+_USUAL_PART_BYTES = 8 * MIB
+_MAX_PART_BYTES = 32 * MIB
 # Longer parts save requests, but a model needs this many to keep every stream busy to its end.
 _PARTS_PER_MODEL = 48
 # A store gives one connection 50 to 100 MB/s, and one core handles about ten times that.
@@ -35,56 +37,69 @@ _OTHER_DESCRIPTORS = 24
 
 
 @dataclass(frozen=True)
-class Budget:
+class TransferBudget:
+    """How many connections and buffers fit in the limits on CPUs, memory and file descriptors."""
+
     cpus: int
     # Requests at once. Small files are bound by latency, and use them all.
     connections: int
     # How many of them may carry parts of large files.
     streams: int
+    # The size of a part, where the model's pages cannot stay in memory.
     part_size: int
-    # Parts that may be on their way, or written and not yet hashed.
+    # Parts that may be in flight, or written and not yet hashed.
     window: int
     # How many of those may be held in our own memory, when they are to bypass the page cache.
-    held_parts: int
-    # Our own memory, for connections and buffers.
-    room: int
+    buffered_parts: int
+    # The bytes of our own memory that connections and buffers may take.
+    memory: int
+    # What one connection takes of that, besides its buffer.
+    connection_memory: int
 
     @classmethod
     def within(
         cls,
         cpus: int,
-        memory: int | None,
+        memory_limit: int | None,
         connections: int | None = None,
         *,
         resident: int = 48 * MIB,
         descriptors: int = 2**20,
-    ) -> "Budget":
-        """`connections` is the user's choice, which only the limits lower. `resident` is memory in use."""
-        spare = 2**40 if memory is None else max(_MIN_ROOM, memory - resident - _SLACK)
-        aim = _MEMORY_AIM + _MEMORY_PER_CPU * max(0, cpus - 2)
-        room = spare if connections else min(spare, max(_MIN_ROOM, aim - resident - _SLACK))
+    ) -> "TransferBudget":
+        """The budget for these limits.
+
+        `connections` is the user's choice, which only the limits lower. `resident` is the memory in use.
+        """
+        taken = resident + _UNCOUNTED_BYTES
+        spare = 2**40 if memory_limit is None else max(_MIN_MEMORY_BYTES, memory_limit - taken)
+        ceiling = _MAX_MEMORY_BYTES + _BYTES_PER_EXTRA_CPU * max(0, cpus - 2)
+        memory = spare if connections else min(spare, max(_MIN_MEMORY_BYTES, ceiling - taken))
+        per_connection = _BYTES_PER_CONNECTION + ca_memory_per_connection()
+        per_stream = per_connection + _buffer_size(LARGE_CHUNK_BYTES)
         streams = connections or min(_STREAMS_PER_CPU * cpus, _MAX_CONNECTIONS // 2)
         connections = min(
             connections or min(_CONNECTIONS_PER_CPU * cpus, _MAX_CONNECTIONS),
-            room // _MEMORY_PER_CONNECTION,
+            max(1, memory // per_connection),
             max(1, (descriptors - _OTHER_DESCRIPTORS) // _DESCRIPTORS_PER_CONNECTION),
         )
-        # A quarter of the room is left for the small files beside them.
-        streams = min(streams, connections, room * 3 // 4 // _memory_for(LARGE_CHUNK))
+        # A quarter of the memory is left for the small files beside them.
+        streams = min(streams, connections, max(1, memory * 3 // 4 // per_stream))
         # Parts wait in the page cache or in our memory. Both count against the limit, beside the connections.
-        overhead = min(streams * _memory_for(SMALL_CHUNK), room // 3)
+        overhead = min(streams * (per_connection + _buffer_size(SMALL_CHUNK_BYTES)), memory // 3)
+        overhead = min(max(overhead, streams * per_connection), spare - _MIN_PART_BYTES)
         window = streams + max(2, streams // 2)
-        part_size = max(_MIN_PART, min(_USUAL_PART, (spare - overhead) // window // MIB * MIB))
+        part_size = max(_MIN_PART_BYTES, min(_USUAL_PART_BYTES, (spare - overhead) // window // MIB * MIB))
         window = min(window, (spare - overhead) // part_size)
         streams = min(streams, window)
-        if window * part_size + overhead <= room:
-            held_parts = window
+        if window * part_size + overhead <= memory:
+            buffered_parts = window
         else:
-            held_parts = max(0, room - streams * _memory_for(LARGE_CHUNK)) // part_size
-        return cls(cpus, connections, streams, part_size, window, held_parts, room)
+            buffered_parts = max(0, memory - streams * per_stream) // part_size
+        return cls(cpus, connections, streams, part_size, window, buffered_parts, memory, per_connection)
 
     @classmethod
-    def here(cls, connections: int | None = None) -> "Budget":
+    def here(cls, connections: int | None = None) -> "TransferBudget":
+        """The budget for this process, now."""
         return cls.within(
             limits.cpu_limit(),
             limits.working_memory_limit(),
@@ -93,26 +108,22 @@ class Budget:
             descriptors=limits.descriptor_limit(),
         )
 
-    @property
-    def mappings(self) -> int:
-        """How many files may be mapped at once, to hash them from the page cache."""
-        return min(self.cpus, self.room // 5 // mapped.WINDOW)
-
-    def workers_for(self, chunks: Iterable[int], *, beside_streams: bool) -> int:
+    def small_files_at_once(self, chunk_sizes: Iterable[int], *, beside_streams: bool) -> int:
         """How many whole files to read at once, so that even those with the largest chunks fit."""
-        room, count = self.room // 4 if beside_streams else self.room, 0
-        for chunk in heapq.nlargest(self.connections, chunks):
-            room -= _memory_for(chunk)
-            if count and room < 0:
+        left, count = self.memory // 4 if beside_streams else self.memory, 0
+        for size in heapq.nlargest(self.connections, chunk_sizes):
+            left -= self.connection_memory + _buffer_size(size)
+            if count and left < 0:
                 break
             count += 1
         return count
 
 
-def roomy_part_size(total: int) -> int:
-    """For large files of this size in all. Their pages fit in memory, so the window needs no bound."""
-    return max(_USUAL_PART, min(MAX_PART, total // _PARTS_PER_MODEL // _USUAL_PART * _USUAL_PART))
+def part_size_for(total: int) -> int:
+    """The size of a part for large files of `total` bytes, whose pages all fit in memory."""
+    size = total // _PARTS_PER_MODEL // _USUAL_PART_BYTES * _USUAL_PART_BYTES
+    return max(_USUAL_PART_BYTES, min(_MAX_PART_BYTES, size))
 
 
-def _memory_for(chunk: int) -> int:
-    return _MEMORY_PER_CONNECTION + chunk + min(chunk, _BURST)
+def _buffer_size(chunk_size: int) -> int:
+    return chunk_size + min(chunk_size, _BURST_BYTES)

@@ -21,7 +21,7 @@ class _Hash(Protocol):
 
 
 class Crc:
-    """CRCs of adjacent ranges can be joined, so each range's is computed once, in any order."""
+    """A running CRC. It can append another range's CRC, so ranges may be summed in any order."""
 
     def __init__(self, algorithm: Algorithm) -> None:
         self.value = 0
@@ -40,6 +40,7 @@ class Crc:
 
 @functools.cache
 def crc_functions(algorithm: Algorithm) -> tuple[Callable[[Data, int], int], Callable[[int, int, int], int]]:
+    """The function that extends a CRC with more bytes, and the one that joins two CRCs."""
     if algorithm == "crc32":
         # Ten times as fast as zlib's or awscrt's. ISA-L's is as fast, but leaves the vector
         # registers in a state that slows the next SHA-256 by half on Intel processors.
@@ -52,7 +53,7 @@ def crc_functions(algorithm: Algorithm) -> tuple[Callable[[Data, int], int], Cal
 
 
 class _Composite:
-    """The checksum of the parts' checksums."""
+    """A multipart upload's checksum, which is the checksum of its parts' checksums."""
 
     def __init__(self, algorithm: Algorithm, part_sizes: tuple[int, ...]) -> None:
         self._algorithm = algorithm
@@ -71,7 +72,7 @@ class _Composite:
         self._left -= len(data)
 
     def append_crc(self, crc: int, length: int) -> None:
-        """The range must lie inside one part."""
+        """Add a range by its CRC. The range must lie inside one part."""
         self.update(b"")  # Closes the part before it.
         assert isinstance(self._part, Crc)
         self._part.append_crc(crc, length)
@@ -92,6 +93,8 @@ def _new(algorithm: Algorithm, size: int = 0) -> _Hash:
 
 
 class Digests:
+    """A file's SHA-256, and the digest to compare with the store's `expected` checksum."""
+
     def __init__(self, expected: Checksum | None = None, size: int | None = None) -> None:
         self.expected = expected
         self.size = size
@@ -118,19 +121,22 @@ class Digests:
         return self._crc_edges[bisect.bisect(self._crc_edges, offset)]
 
     def append_crc(self, crc: int, length: int) -> None:
-        """In place of `update`, for a range whose bytes the caller gives to `sha256` alone."""
+        """Add a range by its CRC, in place of `update`. The caller gives its bytes to `sha256` alone."""
         assert isinstance(self.other, Crc | _Composite)
         self.other.append_crc(crc, length)
 
     def match(self) -> bool:
-        """After the last byte."""
+        """Whether the bytes match the expected checksum, if any. Call it after the last byte."""
         if self._matched is None:
             self._matched = not self.expected or (self.other or self.sha256).digest() == self.expected.value
         return self._matched
 
 
 def worth_checking(offered: Iterable[Checksum | None], *, md5: bool) -> list[Checksum]:
-    """All that the store vouches for, or else its hints. MD5 is slow, so it counts only where it is alone."""
+    """Choose the checksums to verify: all that the store vouches for, or else its hints.
+
+    MD5 is slow, so it counts only where it is alone.
+    """
     usable = [checksum for checksum in offered if checksum and (md5 or checksum.algorithm != "md5")]
     if len(usable) < 2:
         return usable

@@ -1,9 +1,10 @@
-"""Fetches many objects at once into staging, each verified, none twice."""
+"""Downloads many objects at once into the work area, and verifies each."""
 
 import contextlib
 import os
 import threading
 from collections.abc import Callable, Sequence
+from concurrent.futures import wait
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
@@ -12,71 +13,79 @@ from initializer.core.errors import Corrupt, RangeIgnored, SourceChanged
 from initializer.core.log import log
 from initializer.core.retry import Cancelled, Retry
 from initializer.core.settings import Settings
+from initializer.core.threads import ThreadPool
 from initializer.fs import pagecache
 from initializer.fs.files import remove_file, require_space
 from initializer.fs.staging import StagedFile
 from initializer.fs.work_area import WorkArea
 from initializer.sources.base import Item
-from initializer.transfer.acceptance import DAMAGE_FIX, Hints, WeakChecksumMismatch, verified
-from initializer.transfer.budget import MIB, Budget
-from initializer.transfer.download import Download, Unverified
+from initializer.transfer.acceptance import (
+    DAMAGE_FIX,
+    HintChecker,
+    Unverified,
+    WeakChecksumMismatch,
+    verify_download,
+)
+from initializer.transfer.budget import MIB, TransferBudget
+from initializer.transfer.download import Download, fetch_stream, hash_in_place
 from initializer.transfer.multipart import PartFetcher
-from initializer.transfer.pace import Pace
 from initializer.transfer.progress import Progress
 from initializer.transfer.reader import can_resume, chunk_size
 from initializer.transfer.resume import ResumeLog
-from initializer.transfer.stream import fetch_stream, hash_in_place
-from initializer.transfer.workers import Workers
 
 if TYPE_CHECKING:
     from initializer.transfer.cache.node_cache import NodeCache
 
-Arrived = Callable[[Item, StagedFile], None]
-Grown = Callable[[Item, int], None]
+OnArrival = Callable[[Item, StagedFile], None]
+OnGrowth = Callable[[Item, int], None]
+_Mismatch = tuple[Item, WeakChecksumMismatch]
 
-_MAX_SINGLE_STREAM = 8 * MIB
-_TRIES_AT_A_DAMAGED_OBJECT = 3
+_MAX_SINGLE_STREAM_BYTES = 8 * MIB
+_MAX_DOWNLOADS_IF_DAMAGED = 3
 
 
 class Downloader:
+    """Gets each file from an interrupted run, from the cache or else from its source."""
+
     def __init__(
         self,
         settings: Settings,
         retry: Retry,
         area: WorkArea,
-        ledger: ResumeLog,
+        resume_log: ResumeLog,
         cache: "NodeCache | None",
     ) -> None:
         self._settings = settings
         self._retry = retry
         self._area = area
-        self._ledger = ledger
+        self._resume_log = resume_log
         self._cache = cache
-        self._hints = Hints(waivable=not settings.require_checksum)
+        self._hints = HintChecker(waivable=not settings.require_checksum)
         self._model_size = 0
-        self._grown: Grown | None = None
+        self._on_growth: OnGrowth | None = None
 
     def reused(self, item: Item, file: StagedFile) -> None:
-        """Learn from a file that needs no download what a fresh run would have learnt from fetching it."""
-        self._hints.note(item, file)
+        """Record how a file that needs no download was verified, to judge hints as a fresh run would."""
+        self._hints.record(item, file)
 
-    def fetch(self, items: Sequence[Item], arrived: Arrived, grown: Grown | None = None) -> None:
-        """Call `arrived`, from any thread, for each item. Raise the first failure.
+    def fetch(self, items: Sequence[Item], on_arrival: OnArrival, on_growth: OnGrowth | None = None) -> None:
+        """Download the items, and call `on_arrival` for each, from any thread. Raise the first error.
 
-        `grown` follows the download of each packed item. It is told how many of the first bytes are on
-        disk, though not yet verified, and zero before each start.
+        `on_growth` follows the download of each archive. It is called with how many of the first bytes are
+        on disk, though not yet verified, and with zero before each start.
         """
         if self._cache:
             self._cache.prepare(items)
         self._check_space(items)
-        self._grown = grown
-        waived, damaged = self._hints.settle(self._fetch_all(items, arrived))
-        self._fetch_all(damaged, arrived)
+        self._on_growth = on_growth
+        waived, damaged = self._hints.settle(self._fetch_all(items, on_arrival))
+        self._fetch_all(damaged, on_arrival)
         for item, file in waived:
-            # With no version it is never reused, so the next run can put right what may be damage.
-            arrived(item, replace(_described(file, item), version=None))
+            # With no version it is never reused, so the next run can repair what may be damage.
+            on_arrival(item, replace(_with_origin(file, item), version=None))
 
     def _check_space(self, items: Sequence[Item]) -> None:
+        """Raise NoSpace unless the items fit, counting what an interrupted run has already written."""
         staged, needed = set(self._area.names()), 0
         for item in items:
             if not item.entry.link_to:
@@ -84,11 +93,11 @@ class Downloader:
                 needed += max(0, -(-(item.entry.size or 0) // pagecache.BLOCK) * pagecache.BLOCK - held)
         require_space(self._area.directory, needed, "the model")
 
-    def _fetch_all(self, items: Sequence[Item], arrived: Arrived) -> list[tuple[Item, WeakChecksumMismatch]]:
-        """Return the files that have not arrived, as two downloads agree and a hint does not."""
-        doubtful: list[tuple[Item, WeakChecksumMismatch]] = []
+    def _fetch_all(self, items: Sequence[Item], on_arrival: OnArrival) -> list[_Mismatch]:
+        """Download the items. Return those held back because two downloads agree and a hint does not."""
+        mismatches: list[_Mismatch] = []
         if not items:
-            return doubtful
+            return mismatches
         large: list[Item] = []
         small: list[Item] = []
         for item in reversed(items):
@@ -96,76 +105,78 @@ class Downloader:
         total = sum(item.entry.size or 0 for item in items)
         self._model_size = max(self._model_size, total)
         keeps_pages = pagecache.expect(self._model_size or None)
-        budget, progress = Budget.here(self._settings.connections), Progress(total)
+        budget, progress = TransferBudget.here(self._settings.connections), Progress(total)
         connections = threading.Semaphore(budget.connections)
-        # Parts that bypass the page cache are too short to be asked for one at a time.
-        in_order = budget.cpus == 1 and keeps_pages and not self._settings.connections
-        pace = Pace(lambda: progress.done) if in_order else None
         in_parts, direct = sum(item.entry.size or 0 for item in large), bool(large) and not keeps_pages
-        parts = PartFetcher(budget, connections, self._ledger, pace, total=in_parts, direct=direct)
-        failures: list[BaseException] = []
+        parts = PartFetcher(budget, connections, self._resume_log, total=in_parts, direct=direct)
+        errors: list[BaseException] = []
 
         def work(queue: list[Item]) -> None:
-            while not failures:
+            while not errors:
                 try:
                     item = queue.pop()
                 except IndexError:
                     return
                 try:
                     download = partial(self._download, item, progress, parts, connections)
-                    arrived(item, self._obtain(item, download, progress))
-                except WeakChecksumMismatch as doubt:
+                    on_arrival(item, self._obtain(item, download, progress))
+                except WeakChecksumMismatch as mismatch:
                     # Without its traceback, which holds the download's buffers.
-                    doubtful.append((item, doubt.with_traceback(None)))
+                    mismatches.append((item, mismatch.with_traceback(None)))
                 except BaseException as error:
-                    failures.append(error)
-                    # After a change, the reads under way are still of use to the next round.
+                    errors.append(error)
+                    # After a change at the source, the next attempt can still use the reads under way.
                     if not isinstance(error, SourceChanged):
                         self._retry.cancel()
 
-        chunks = (chunk_size(item.entry.size) for item in small)
-        for_large = [partial(work, large)] * min(budget.streams, len(large))
-        for_small = [partial(work, small)] * budget.workers_for(chunks, beside_streams=bool(large))
-        with contextlib.closing(parts), contextlib.closing(Workers(len(for_large + for_small))) as workers:
+        chunk_sizes = (chunk_size(item.entry.size) for item in small)
+        queues = [large] * min(budget.streams, len(large))
+        queues += [small] * budget.small_files_at_once(chunk_sizes, beside_streams=bool(large))
+        with contextlib.closing(parts), ThreadPool(len(queues)) as pool:
             try:
-                for _ in workers.run(for_large, for_small, progress.seconds_between_reports):
+                workers = [pool.submit(work, queue) for queue in queues]
+                while wait(workers, progress.seconds_between_reports).not_done:
                     progress.report()
             except BaseException:
                 self._retry.cancel()
                 raise
-        if failures:
-            raise min(failures, key=lambda e: (isinstance(e, Cancelled), isinstance(e, SourceChanged)))
+        if errors:
+            # The first real cause says more than the cancellations that followed it.
+            raise min(errors, key=lambda e: (isinstance(e, Cancelled), isinstance(e, SourceChanged)))
         progress.finish()
-        return doubtful
+        return mismatches
 
     def _obtain(self, item: Item, download: Callable[[], StagedFile], progress: Progress) -> StagedFile:
         location, entry, md5 = self._area.location(item.name), item.entry, self._settings.md5
-        file = self._ledger.take_finished(location, md5=md5) if entry.version else None
+        file = self._resume_log.take_finished(location, md5=md5) if entry.version else None
         if file is None or (file.unchecked and self._settings.require_checksum):
             file = self._cache.obtain(item, location, download, progress) if self._cache else download()
             if entry.version and not file.link:
-                self._ledger.finish(file, md5=md5)
+                self._resume_log.finish(file, md5=md5)
         else:
             progress.advance(file.size)
-        self._hints.note(item, file)
-        return _described(file, item)
+        self._hints.record(item, file)
+        return _with_origin(file, item)
 
     def _download(
         self, item: Item, progress: Progress, parts: PartFetcher, connections: threading.Semaphore
     ) -> StagedFile:
+        """Download and verify one item, starting again if it arrives damaged."""
         entry, location, in_parts = item.entry, self._area.location(item.name), _wants_parts(item)
-        grown = partial(self._grown, item) if self._grown and item.packed else None
-        # The SHA-256 of each download that failed, where only a hint was against it.
+        on_growth = partial(self._on_growth, item) if self._on_growth and item.packed else None
+        # The SHA-256 of each download that failed, if only a hint disagreed with it.
         failed: list[str | None] = []
         while True:
-            download = Download(item.source, entry, location, self._retry, self._settings, progress, grown)
+            download = Download(
+                item.source, entry, location, self._retry, self._settings, progress, on_growth
+            )
             try:
                 if in_parts:
                     digests = parts.fetch(download)
                 else:
                     with connections:
                         digests = hash_in_place(download) if entry.link_to else fetch_stream(download)
-                return verified(download, digests)
+                return verify_download(download, digests)
             except RangeIgnored:
                 if not in_parts:
                     raise
@@ -181,7 +192,7 @@ class Downloader:
                 ):
                     raise
                 failed.append(sha256)
-                if len(failed) == _TRIES_AT_A_DAMAGED_OBJECT:
+                if len(failed) == _MAX_DOWNLOADS_IF_DAMAGED:
                     remove_file(location)
                     raise Corrupt(
                         f"{error.cause}, in {len(failed)} downloads", error.fix or DAMAGE_FIX
@@ -193,10 +204,11 @@ class Downloader:
 
 def _wants_parts(item: Item) -> bool:
     entry = item.entry
-    return can_resume(entry) and not entry.link_to and (entry.size or 0) > _MAX_SINGLE_STREAM
+    return can_resume(entry) and not entry.link_to and (entry.size or 0) > _MAX_SINGLE_STREAM_BYTES
 
 
-def _described(file: StagedFile, item: Item) -> StagedFile:
+def _with_origin(file: StagedFile, item: Item) -> StagedFile:
+    """Fill in where the file came from."""
     entry = item.entry
     file.source, file.key, file.version, file.modified = item.index, entry.key, entry.version, entry.modified
     if file.size == entry.size:

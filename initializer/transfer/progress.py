@@ -10,12 +10,15 @@ _SECONDS_BETWEEN_FRAMES = 0.1
 _SECONDS_BEFORE_FIRST_LINE = 1.0
 _SECONDS_BETWEEN_LINES = 5.0
 
-# Gets every report. It does not propagate, as a program's own handlers would be flooded.
+# The logger of the progress bar, which gets every report. It does not propagate, as it would flood a
+# program's own handlers.
 bar_log = log.getChild("bar")
 bar_log.propagate = False
 
 
 class Progress:
+    """Counts the bytes of one batch of downloads."""
+
     def __init__(self, total: int) -> None:
         self._total = total
         self.done = 0
@@ -30,6 +33,7 @@ class Progress:
         self.done += size
 
     def report(self) -> None:
+        """Update the bar, and write a line to the log if one is due."""
         if bar_log.isEnabledFor(logging.DEBUG):
             self._write(bar_log, logging.DEBUG)
         if time.monotonic() >= self._next_line:

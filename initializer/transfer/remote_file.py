@@ -12,14 +12,16 @@ from initializer.transfer import reader
 if TYPE_CHECKING:
     from _typeshed import WriteableBuffer
 
-_READ_AHEAD = 64 * 2**10
+_READ_AHEAD_BYTES = 64 * 2**10
 
 
-class _Enough(Exception):
-    pass
+class _LimitReached(Exception):
+    """Stops a read that has delivered more than was wanted."""
 
 
 class _MemorySink:
+    """Keeps the bytes from `start` on, and stops the read once they exceed `limit`."""
+
     def __init__(self, start: int, limit: int) -> None:
         self.data = bytearray()
         self._start = start
@@ -31,14 +33,15 @@ class _MemorySink:
     def write(self, data: memoryview, offset: int) -> None:
         self.data += data[max(0, self._start - offset) :]
         if len(self.data) > self._limit:
-            raise _Enough
+            raise _LimitReached
 
 
 def read_whole(source: Source, entry: Entry, retry: Retry, limit: int) -> bytes:
+    """The bytes of a small object. One of over `limit` bytes raises UnsafeContent."""
     sink = _MemorySink(0, limit)
     try:
         reader.read(source, entry, 0, None, sink, retry)
-    except _Enough:
+    except _LimitReached:
         raise UnsafeContent(
             f"{source.uri} is over {limit} bytes", "check that it is the right file."
         ) from None
@@ -46,7 +49,8 @@ def read_whole(source: Source, entry: Entry, retry: Retry, limit: int) -> bytes:
 
 
 def open_remote(source: Source, entry: Entry, retry: Retry) -> BinaryIO:
-    return io.BufferedReader(_RemoteFile(source, entry, retry), _READ_AHEAD)
+    """Open an object as a seekable file that downloads only the ranges that are read."""
+    return io.BufferedReader(_RemoteFile(source, entry, retry), _READ_AHEAD_BYTES)
 
 
 class _RemoteFile(io.RawIOBase):
@@ -80,7 +84,7 @@ class _RemoteFile(io.RawIOBase):
         except RangeIgnored:
             self._ranged = False
             return self.readinto(buffer)
-        except _Enough:
+        except _LimitReached:
             del sink.data[end - start :]
         target[: len(sink.data)] = sink.data
         self._position += len(sink.data)

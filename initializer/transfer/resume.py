@@ -1,4 +1,4 @@
-"""What has been fetched so far, for the run that follows a crash.
+"""The resume log: what has been downloaded so far, for the run that follows a crash.
 
 Nothing here is synced or trusted: each record holds a checksum, and counts only if the bytes on
 disk still have it. So a power cut costs a download, and never a wrong file.
@@ -20,11 +20,11 @@ from initializer.transfer.checksums import CRCS, Crc, Data, crc_functions
 
 # An object's name, the start and end of one unbroken run of its bytes, their CRC, and its index in CRCS.
 _SPAN = struct.Struct("<32sQQQB")
-_MAX_RECORD = 4096
+_MAX_RECORD_BYTES = 4096
 
 
 class Span:
-    """Follows one stream, in one record that each `save` rewrites."""
+    """An unbroken range of a file that one stream has written, with its CRC. `save` rewrites its record."""
 
     def __init__(self, descriptor: int, slot: int, name: str, start: int, algorithm: Algorithm) -> None:
         self._descriptor = descriptor
@@ -45,7 +45,10 @@ class Span:
 
 
 class ResumeLog:
-    """Objects are known by their staged file, whose name is 32 characters long."""
+    """Records the spans of large files, and the files that are finished, in two files of the work area.
+
+    An object is known by the name of its staged file, which is 32 characters long.
+    """
 
     def __init__(self, area: WorkArea) -> None:
         self._spans: dict[str, list[tuple[int, int, int, int]]] = defaultdict(list)
@@ -57,11 +60,11 @@ class ResumeLog:
         self._slots = itertools.count(sum(map(len, self._spans.values())))
         self._finished_file = create_file(area.location("finished"), keep=True, append=True)
         with open(self._finished_file, "rb", closefd=False) as file:
-            lines = iter(lambda: file.readline(_MAX_RECORD), b"")
+            lines = iter(lambda: file.readline(_MAX_RECORD_BYTES), b"")
             self._finished = {line[:32].decode(errors="replace"): line[32:] for line in lines}
 
     def new_span(self, location: str, start: int, algorithm: Algorithm) -> Span:
-        """Given the store's own kind of CRC, one pass over the bytes serves both."""
+        """Begin a span. With the store's own kind of CRC, one pass serves the log and the verification."""
         return Span(self._span_file, next(self._slots), _name(location), start, algorithm)
 
     def take_spans(self, location: str, descriptor: int) -> Iterator[tuple[int, int]]:
@@ -77,7 +80,7 @@ class ResumeLog:
                     yield start, end
 
     def finish(self, file: StagedFile, *, md5: bool) -> None:
-        """`md5` is the setting that the file was checked under."""
+        """Record a verified file. `md5` is the setting that it was checked under."""
         record = json.dumps([file.size, file.sha256, file.verified_by, file.version_id, md5])
         # The line break goes first, so that a record cut short does not spoil the next.
         os.write(self._finished_file, f"\n{_name(file.location)}{record}".encode())

@@ -12,7 +12,8 @@ from hypothesis import strategies as st
 from initializer.core.errors import BadConfig, Transient
 from initializer.core.urls import Url
 from initializer.http.client import redirect_target
-from initializer.http.response import Head, Response, failure
+from initializer.http.response import Head, Response
+from initializer.http.status import error_for_response
 from tests.support.certificates import loopback
 from tests.support.forward_proxy import ForwardProxy
 from tests.support.proxy import FaultProxy, Reply
@@ -123,7 +124,7 @@ def test_a_response_that_trickles_times_out(connect, first: bytes, again: bytes)
 def test_an_error_whose_body_trickles_is_still_reported(connect) -> None:
     pieces = itertools.chain([head(503, {"content-length": 10**6})], itertools.repeat(b"x"))
     with Scripted(lambda _: pieces, pause=0.03) as web:
-        assert "HTTP 503" in str(failure(connect(read_timeout=0.3).request("GET", web.url), "m"))
+        assert "HTTP 503" in str(error_for_response(connect(read_timeout=0.3).request("GET", web.url), "m"))
 
 
 def test_time_that_the_reader_spends_elsewhere_is_no_stall(connect) -> None:
@@ -163,7 +164,7 @@ def response_with(status: int, headers: dict[str, str]) -> Response:
 def test_a_stated_reset_is_passed_to_the_retry_policy(monkeypatch, status, headers, seconds) -> None:
     monkeypatch.setattr(time, "time", lambda: 1_800_000_000)
 
-    assert failure(response_with(status, headers), "m").retry_after == seconds
+    assert error_for_response(response_with(status, headers), "m").retry_after == seconds
 
 
 @pytest.mark.parametrize(
@@ -192,6 +193,6 @@ def test_no_header_value_raises_an_unexpected_error(value: str) -> None:
     ):
         response = response_with(429, {name: value})
         assert all(0 <= (n or 0) <= 10**18 for n in (response.length, *(response.content_range or ())))
-        assert isinstance(failure(response, "m"), Transient)
+        assert isinstance(error_for_response(response, "m"), Transient)
         with contextlib.suppress(BadConfig):
             assert redirect_target(response).scheme == "http"

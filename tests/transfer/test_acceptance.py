@@ -12,7 +12,7 @@ from initializer.core.errors import Corrupt
 from initializer.core.retry import Retry
 from initializer.core.types import Checksum, Entry
 from initializer.sources.base import Source
-from initializer.transfer.acceptance import WeakChecksumMismatch, verified
+from initializer.transfer.acceptance import WeakChecksumMismatch, verify_download
 from initializer.transfer.download import Download
 from initializer.transfer.progress import Progress
 from tests.support.command import Exit, manifest_files, tree
@@ -170,7 +170,7 @@ def test_the_verdict(tmp_path: Path, offered: list[Checksum], others: list[Check
     digests.update(CONTENT)
 
     try:
-        outcome = verified(download, digests).verified_by
+        outcome = verify_download(download, digests).verified_by
     except Corrupt as error:
         outcome = type(error)
 

@@ -5,7 +5,7 @@ import os
 import pytest
 
 from initializer.fs.limits import cpu_limit, memory_limit
-from initializer.transfer.budget import MIB, Budget
+from initializer.transfer.budget import MIB, TransferBudget
 from tests.support.command import write_tree
 
 VERSION_2 = {
@@ -46,7 +46,7 @@ def test_with_no_limit_every_core_that_we_may_run_on_counts(tmp_path, files):
 @pytest.mark.parametrize("cpus", [1, 2, 96])
 @pytest.mark.parametrize("limit", [64, 100, 256, 1024])
 def test_unhashed_parts_leave_room_for_the_process(cpus, limit):
-    budget = Budget.within(cpus, limit * MIB)
+    budget = TransferBudget.within(cpus, limit * MIB)
 
     assert budget.window * budget.part_size <= (limit - 48) * MIB
     assert 1 < budget.streams <= min(budget.window, budget.connections)

@@ -1,1 +1,1 @@
-"""One download per node: objects shared between pods through a directory."""
+"""The node's cache: a directory through which pods share objects, so that each is downloaded once."""

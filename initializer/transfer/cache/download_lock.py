@@ -1,4 +1,4 @@
-"""Lets runs take turns on an object, so that it leaves the store once, and outlives one that is stuck."""
+"""Makes runs wait while one of them downloads an object, unless that one is stuck."""
 
 import contextlib
 import threading
@@ -11,31 +11,34 @@ from initializer.core.types import Entry
 from initializer.fs.mutex import Mutex
 
 _SECONDS_BETWEEN_TRIES = 0.05
-_SECONDS_BEFORE_SAYING_SO = 2.0
+_SECONDS_BEFORE_LOGGING = 2.0
 _SECONDS_BETWEEN_HEARTBEATS = 1.0
-# A holder shows a sign of life only when it has moved this much, so one that trickles falls silent.
-_BYTES_FOR_A_HEARTBEAT = 128 * 2**10
-# A killed holder's flock is freed at once. One that is stuck, or has no flock, is ignored after this long.
+# Refresh the mutex's heartbeat only after this many bytes, so that a stalled download loses the mutex.
+_MIN_BYTES_PER_HEARTBEAT = 128 * 2**10
+# A holder with no heartbeat for this long is ignored. A killed holder's flock is freed at once.
 _SILENT_SECONDS = 10.0
-# However lively a holder looks, the wait ends after a minute more than the object takes at this rate.
-_SLOWEST_BYTES_PER_SECOND = 256 * 2**10
+# Whatever the heartbeat says, the wait ends after the grace period plus the object's time at this rate.
+_MIN_BYTES_PER_SECOND = 256 * 2**10
 _GRACE_SECONDS = 60.0
 
 
 class DownloadLock:
+    """Acquires the mutex of each object that this run downloads, and keeps its heartbeat going."""
+
     def __init__(self, retry: Retry, moved: Callable[[], int]) -> None:
         """`moved` counts the bytes that this run has fetched or copied."""
         self._retry = retry
         self._moved = moved
         self._held: set[Mutex] = set()
-        self._said: set[tuple[str, str]] = set()
+        self._logged: set[tuple[str, str]] = set()
         self._closed = threading.Event()
-        # With no thread to spare, others wait for this run only until it seems silent.
+        # With no thread to spare, others wait for this run only until they miss its heartbeat.
         with contextlib.suppress(RuntimeError):
-            threading.Thread(target=self._show_signs_of_life, daemon=True).start()
+            threading.Thread(target=self._send_heartbeats, daemon=True).start()
 
     @contextlib.contextmanager
-    def turn(self, mutex: Mutex, entry: Entry) -> Iterator[None]:
+    def hold(self, mutex: Mutex, entry: Entry) -> Iterator[None]:
+        """Hold the mutex while the block runs. If the holder is stuck, the block may run without it."""
         with contextlib.suppress(OSError):  # Adding the object will fail as well, and give the warning.
             self._wait(mutex, entry)
         self._held.add(mutex)
@@ -47,39 +50,40 @@ class DownloadLock:
 
     def _wait(self, mutex: Mutex, entry: Entry) -> None:
         heartbeat = None
-        started = heard = time.monotonic()
-        longest = _GRACE_SECONDS + (entry.size or 0) / _SLOWEST_BYTES_PER_SECOND
+        started = last_beat = time.monotonic()
+        max_wait = _GRACE_SECONDS + (entry.size or 0) / _MIN_BYTES_PER_SECOND
         while not mutex.try_acquire():
             now = time.monotonic()
             if (latest := mutex.last_touched()) != heartbeat:
-                heartbeat, heard = latest, now
-            if now - heard > _SILENT_SECONDS or now - started > longest:
-                if holder := self._first_mention(mutex, "stuck"):
+                heartbeat, last_beat = latest, now
+            if now - last_beat > _SILENT_SECONDS or now - started > max_wait:
+                if holder := self._holder_to_log(mutex, "stuck"):
                     log.warning(
                         "%s is stuck on %s in the cache; fetching it without waiting", holder, entry.key
                     )
                 # If another run wins the takeover, it is the one to wait for.
-                if mutex.take_over() or mutex.last_touched() == heartbeat or now - started > longest:
+                if mutex.take_over() or mutex.last_touched() == heartbeat or now - started > max_wait:
                     return
-            if now - started > _SECONDS_BEFORE_SAYING_SO and (holder := self._first_mention(mutex, "busy")):
+            if now - started > _SECONDS_BEFORE_LOGGING and (holder := self._holder_to_log(mutex, "busy")):
                 log.info("waiting for %s to fetch %s into the cache", holder, entry.key)
             self._retry.pause(_SECONDS_BETWEEN_TRIES)
 
-    def _first_mention(self, mutex: Mutex, state: str) -> str | None:
-        if (holder := mutex.holder(), state) in self._said:
+    def _holder_to_log(self, mutex: Mutex, state: str) -> str | None:
+        """The holder's name, unless it was already logged in this state."""
+        if (holder := mutex.holder(), state) in self._logged:
             return None
-        self._said.add((holder, state))
+        self._logged.add((holder, state))
         return holder
 
-    def _show_signs_of_life(self) -> None:
-        shown = 0
+    def _send_heartbeats(self) -> None:
+        at_last_beat = 0
         while not self._closed.wait(_SECONDS_BETWEEN_HEARTBEATS):
-            if (moved := self._moved()) - shown >= _BYTES_FOR_A_HEARTBEAT:
-                shown = moved
+            if (moved := self._moved()) - at_last_beat >= _MIN_BYTES_PER_HEARTBEAT:
+                at_last_beat = moved
                 for mutex in self._held.copy():
                     with contextlib.suppress(OSError):
                         mutex.touch()
-            shown = min(shown, moved)
+            at_last_beat = min(at_last_beat, moved)
 
     def close(self) -> None:
         self._closed.set()

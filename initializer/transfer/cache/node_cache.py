@@ -19,18 +19,21 @@ from initializer.transfer.cache.store import Record, Store, identity_of
 from initializer.transfer.checksums import Digests
 from initializer.transfer.progress import Progress
 
-# Room in the destination for each file's last block, its ledger entry and its line in the manifest.
-_OVERHEAD_FOR_EACH = 8 * 2**10
-_OVERHEAD = 256 * 2**10
-# An archive needs room for itself and for what it unpacks to, which is not known in advance.
-_ROOM_FOR_AN_ARCHIVE = 3
+# Space in the destination for each file's last block, its resume log entry and its line in the manifest.
+_OVERHEAD_BYTES_PER_FILE = 8 * 2**10
+_OVERHEAD_BYTES = 256 * 2**10
+# An archive needs this many times its size: for itself, and for what it unpacks to, which is unknown.
+_ARCHIVE_SPACE_FACTOR = 3
 # What a cache in memory leaves of the memory limit, for buffers and the pages of other volumes.
-_WORKING_MEMORY = 48 * 2**20
+_WORKING_MEMORY_BYTES = 48 * 2**20
 
 
 @contextlib.contextmanager
 def open_cache(settings: Settings, retry: Retry, destinations: Sequence[str]) -> Iterator["NodeCache | None"]:
-    """If the run fails for want of space that the cache holds, empties the cache and raises RoomFreed."""
+    """Open the cache for a run, or warn and yield None.
+
+    If the run fails for lack of space that the cache holds, this empties the cache and raises RoomFreed.
+    """
     directory = os.path.realpath(settings.cache or "")
     if any(f"{directory}/".startswith(f"{destination}/") for destination in destinations):
         raise BadConfig(f"the cache {directory} is inside the destination", "mount it somewhere else.")
@@ -47,14 +50,16 @@ def open_cache(settings: Settings, retry: Retry, destinations: Sequence[str]) ->
         try:
             yield cache
         except (NoSpace, OSError) as error:
-            if is_out_of_space(error) and cache.give_way():
+            if is_out_of_space(error) and cache.empty_for_model():
                 raise RoomFreed(
-                    "the cache took room that the model needs, and was emptied", "run again."
+                    "the cache took space that the model needs, and was emptied", "run again."
                 ) from None
             raise
 
 
 class NodeCache:
+    """One run's use of the cache: what it takes from there, what it adds, and what it evicts."""
+
     def __init__(
         self, store: Store, settings: Settings, retry: Retry, shared_volume: int, *, in_memory: bool = False
     ) -> None:
@@ -69,51 +74,53 @@ class NodeCache:
         self._shared_volume = shared_volume
         # By item name: what this run may add. A model larger than the cache is cached in part.
         self._admitted: set[str] = set()
-        # The size of each hit, and the items that this run will fetch for itself.
+        # By item name: the size of each hit.
         self._supplied: dict[str, int] = {}
+        # The names of the items that this run no longer takes from the cache.
         self._distrusted: set[str] = set()
         self._progress: Progress | None = None
         self._copied = 0
         self._warned = False
-        self._turns = DownloadLock(
+        self._download_lock = DownloadLock(
             retry, lambda: self._copied + (self._progress.done if self._progress else 0)
         )
 
     def prepare(self, items: Sequence[Item]) -> None:
-        """Choose what to add, and make room for it. On a shared volume, the model's own room comes first."""
+        """Choose what to add, and evict for it. On a shared volume, the model's own space comes first."""
         sizes = [(item.entry.size or 0, item.packed) for item in items if not item.entry.link_to]
         model = sum(size for size, _ in sizes)
         if model > self._shared_volume:
             self._shared_volume = 0  # No eviction could make it fit.
-        beside = model + _OVERHEAD + _OVERHEAD_FOR_EACH * len(sizes) if self._shared_volume else 0
+        beside = model + _OVERHEAD_BYTES + _OVERHEAD_BYTES_PER_FILE * len(sizes) if self._shared_volume else 0
         with self._tolerating_failure():
-            room, needed, present = self._store.limit, 0, set()
+            space, needed, present = self._store.limit, 0, set()
             if beside and (capacity := self._store.capacity()) is not None:
-                unpacked = sum(size * (_ROOM_FOR_AN_ARCHIVE - 1) for size, packed in sizes if packed)
-                room = min(room, capacity - beside - unpacked)
-            if memory := self._store.memory_room():
+                unpacked = sum(size * (_ARCHIVE_SPACE_FACTOR - 1) for size, packed in sizes if packed)
+                space = min(space, capacity - beside - unpacked)
+            if memory := self._store.free_memory():
                 # Evicting would free other containers' memory and not ours, so add only what fits.
-                for_model = model * _ROOM_FOR_AN_ARCHIVE if self._in_memory else 0
-                room = min(room, memory.size - _WORKING_MEMORY - for_model)
+                for_model = model * _ARCHIVE_SPACE_FACTOR if self._in_memory else 0
+                space = min(space, memory.size - _WORKING_MEMORY_BYTES - for_model)
             for item in filter(_cacheable, items):
-                if (size := item.entry.size or 0) <= room:
-                    room -= size
+                if (size := item.entry.size or 0) <= space:
+                    space -= size
                     self._admitted.add(item.name)
                     if record := self._find(item):
                         present.add(record.sha256)
                     else:
                         needed += size
             if needed or beside:
-                self._store.make_room(needed, beside=beside, spare=present)
+                self._store.evict(needed, beside=beside, spare=present)
 
     def obtain(
         self, item: Item, location: str, download: Callable[[], StagedFile], progress: Progress
     ) -> StagedFile:
+        """Copy the item from the cache, or else call `download` and add the result."""
         if not _cacheable(item):
             return download()
         self._progress = progress
         if not (record := self._find(item)) and item.name in self._admitted:
-            with self._turns.turn(self._store.mutex(_identity(item)), item.entry):
+            with self._download_lock.hold(self._store.mutex(_identity(item)), item.entry):
                 if not (record := self._find(item)):
                     return self._add(item, download())
         # Copying needs no mutex, so the runs that have waited do it together.
@@ -136,10 +143,10 @@ class NodeCache:
         self._distrusted.add(item.name)
         return self._supplied.pop(item.name, None) is not None
 
-    def give_way(self) -> bool:
+    def empty_for_model(self) -> bool:
         """Empty a cache that shares a destination's volume. Return whether that freed anything."""
         with self._tolerating_failure():
-            return bool(self._shared_volume) and self._store.make_room(0, beside=self._shared_volume)
+            return bool(self._shared_volume) and self._store.evict(0, beside=self._shared_volume)
         return False
 
     def _find(self, item: Item) -> Record | None:
@@ -149,7 +156,8 @@ class NodeCache:
         return record if record and record.size == item.entry.size else None
 
     def _reuse(self, item: Item, record: Record, location: str) -> StagedFile | None:
-        expected = self._ask_the_store(item)
+        """Copy a hit to `location` and verify it. Return None if the item must be downloaded after all."""
+        expected = self._current_checksum(item)
         if expected is None and self._settings.require_checksum:
             return None
         digests = Digests(expected, record.size)
@@ -170,8 +178,8 @@ class NodeCache:
         remove_file(location)
         return None
 
-    def _ask_the_store(self, item: Item) -> Checksum | None:
-        """The checksum to hold a copy to. Raises if this run may list the object but not read it."""
+    def _current_checksum(self, item: Item) -> Checksum | None:
+        """The checksum that a copy must match. Raises if this run may list the object but not read it."""
         source, entry = item.source, item.entry
         checksum = self._retry(lambda: source.checksum(entry))
         # A store that gives more than its listing did has answered a request for the object.
@@ -180,6 +188,7 @@ class NodeCache:
         return checksum if self._usable(checksum) else None
 
     def _other_match(self, item: Item, failed: Checksum, location: str) -> Checksum | None:
+        """Another of the store's checksums that the copy does match, if there is one."""
         others = self._retry(lambda: list(item.source.other_checksums(item.entry, failed)))
         for checksum in filter(self._usable, others):
             digests = Digests(checksum, item.entry.size)
@@ -215,12 +224,12 @@ class NodeCache:
                 )
 
     def close(self) -> None:
-        self._turns.close()
+        self._download_lock.close()
         if supplied := self._supplied.values():
             log.info("the cache supplied %d files, %s", len(supplied), human_size(sum(supplied)))
-        # Runs that fill the cache at the same moment each make room for themselves alone.
+        # Runs that fill the cache at the same moment each evict for themselves alone.
         with self._tolerating_failure():
-            self._store.make_room(0)
+            self._store.evict(0)
         self._store.close()
 
 

@@ -29,33 +29,38 @@ from initializer.fs.staging import create_file, write_at
 
 _FICLONE = 0x40049409
 _ABANDONED_AFTER_SECONDS = 600
-_MAX_RECORD = 4096
+_MAX_RECORD_BYTES = 4096
 _SHA256 = re.compile("[0-9a-f]{64}")
 
 Observer = Callable[[memoryview], None]
 
 
 class Record(NamedTuple):
+    """An entry of the index: which bytes one version of one key holds."""
+
     identity: str
     sha256: str
     size: int
-    # For earlier releases that share the directory. Anybody may have written it, so this one checks for itself.
+    # Never trusted, as anybody may have written it. Releases 0.1 and 0.2 reject a record that lacks it.
     verified_by: str
     version_id: str | None
 
 
 def identity_of(origin: str, entry: Entry) -> str:
+    """The name of an object's record in the index."""
     dated = [] if entry.modified is None else [entry.modified]
     parts = [origin, entry.key, entry.version, entry.size, *dated]
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
 
 
 class Store:
+    """Reads, adds and evicts the cache's files, without following any link."""
+
     def __init__(self, directory: str, limit: int) -> None:
         self.limit = limit
         self._damage_reported = False
-        self._file_mode = _shared(FILE_MODE)
-        make_directory(directory, _shared(DIRECTORY_MODE))
+        self._file_mode = _shared_mode(FILE_MODE)
+        make_directory(directory, _shared_mode(DIRECTORY_MODE))
         with (
             contextlib.ExitStack() as stack,
             Directory.open(directory) as top,
@@ -72,6 +77,7 @@ class Store:
         return Mutex(identity, self._mutexes.descriptor)
 
     def find_for(self, origin: str, entry: Entry) -> Record | None:
+        """The record for an object in a listing."""
         if (record := self.find(identity_of(origin, entry))) or entry.modified is None:
             return record
         # The first release kept no dates. An object that is older than its record was not overwritten since.
@@ -82,9 +88,10 @@ class Store:
         return None
 
     def find(self, identity: str) -> Record | None:
+        """The record of this name, if it is valid and its bytes are still there."""
         try:
             with open(self._index.open_file(identity), "rb") as file:
-                record = Record(**json.loads(file.read(_MAX_RECORD)))
+                record = Record(**json.loads(file.read(_MAX_RECORD_BYTES)))
             named = record.identity == identity and _SHA256.fullmatch(record.sha256)
             if named and isinstance(record.version_id, str | None):
                 status = self._objects.status(record.sha256)
@@ -104,7 +111,10 @@ class Store:
     def copy_out(
         self, record: Record, location: str, *, executable: bool, observe: Observer | None = None
     ) -> bool:
-        """Whether `location` now holds the record's bytes. It is the copy that is hashed and observed."""
+        """Copy the record's bytes to `location`, and return whether the copy has the right SHA-256.
+
+        The copy is what is hashed and observed, as the cached file may change meanwhile.
+        """
         digest = hashlib.sha256()
 
         def read(chunk: memoryview) -> None:
@@ -127,18 +137,19 @@ class Store:
         return digest.hexdigest() == record.sha256
 
     def insert(self, record: Record, location: str, observe: Observer) -> None:
-        """Nothing is synced: a copy that a power cut damages fails its hash, and is fetched again."""
+        """Add a file. Nothing is synced: a copy that a power cut damages fails its hash, and is dropped."""
         # On SMB, a rename onto an object that another run is reading would fail, and delete it.
         present = self._objects.file_system.is_smb and self._objects.status(record.sha256)
         if not (present and present.st_size == record.size):
-            with self._arriving(self._objects, record.sha256) as descriptor:
+            with self._new_file(self._objects, record.sha256) as descriptor:
                 original = os.open(location, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
                 _copy(original, descriptor, record.size, observe, rereads=False)
-        with self._arriving(self._index, record.identity) as descriptor:
+        with self._new_file(self._index, record.identity) as descriptor:
             write_at(descriptor, json.dumps(record._asdict()).encode(), 0)
 
     @contextlib.contextmanager
-    def _arriving(self, directory: Directory, name: str) -> Iterator[int]:
+    def _new_file(self, directory: Directory, name: str) -> Iterator[int]:
+        """Yield a descriptor to write to, and give the file its name only once it is complete."""
         descriptor = self._incoming.create_file(temporary := os.urandom(16).hex(), self._file_mode)
         try:
             # Closed first, as other nodes see a file on a network volume whole only from then on.
@@ -149,7 +160,7 @@ class Store:
             self._incoming.remove(temporary)
             raise
 
-    def memory_room(self) -> limits.MemoryRoom | None:
+    def free_memory(self) -> limits.FreeMemory | None:
         return limits.memory_room(self._objects.descriptor)
 
     def capacity(self) -> int | None:
@@ -157,10 +168,10 @@ class Store:
         free = free_on_volume(self._objects.descriptor)
         return None if free is None else free + sum(status.st_size for status, _ in _files(self._objects))
 
-    def make_room(self, needed: int, *, beside: int = 0, spare: Collection[str] = ()) -> bool:
+    def evict(self, needed: int, *, beside: int = 0, spare: Collection[str] = ()) -> bool:
         """Evict the least recently used until `needed` more bytes fit in the cache, and `beside` next to it.
 
-        No object in `spare` goes. Return whether any did.
+        No object in `spare` goes. Return whether anything was evicted.
         """
         for status, name in _files(self._incoming):
             if abs(time.time() - status.st_mtime) > _ABANDONED_AFTER_SECONDS:
@@ -180,8 +191,8 @@ class Store:
         return evicted
 
 
-def _shared(mode: int) -> int:
-    """Pods run under many UIDs. Each that the umask lets read must also be able to add, touch and evict."""
+def _shared_mode(mode: int) -> int:
+    """The mode, writable by all whom the umask lets read. Pods of many UIDs must add, touch and evict."""
     allowed = mode & ~current_umask()
     return allowed | (allowed & 0o444) >> 1
 
@@ -190,7 +201,7 @@ def _subdirectory(parent: Directory, name: str) -> Directory:
     if (status := parent.status(name)) and not stat.S_ISDIR(status.st_mode):
         log.warning("the cache's %s is a link or a file, so a new directory takes its place", name)
         os.unlink(name, dir_fd=parent.descriptor)
-    parent.make(name, _shared(DIRECTORY_MODE))
+    parent.make(name, _shared_mode(DIRECTORY_MODE))
     return parent.child(name)
 
 
@@ -201,7 +212,7 @@ def _files(directory: Directory) -> Iterator[tuple[os.stat_result, str]]:
 
 
 def _copy(source: int, target: int, size: int, observe: Observer, *, rereads: bool) -> None:
-    """A reflink where the file system has them. Never a hard link, through which a pod could write.
+    """Copy a file, as a reflink where possible. Never as a hard link, through which a pod could write.
 
     Closes `source`. `observe` sees the bytes of a reflink only if `rereads`.
     """

@@ -182,10 +182,10 @@ def test_a_lively_holder_is_waited_for_but_not_without_end(tmp_path, monkeypatch
             now = next(clock)
             holder.release() if now > 40 else os.utime(tmp_path / "mutex", (now, now))
 
-    taking = download_lock.DownloadLock(Watching(Settings()), lambda: 0)
-    with taking.turn(waiter, Entry("a", "a", 1, "1")):
+    lock = download_lock.DownloadLock(Watching(Settings()), lambda: 0)
+    with lock.hold(waiter, Entry("a", "a", 1, "1")):
         assert waiter.held == waits_it_out
-    taking.close()
+    lock.close()
     holder.release()
 
 

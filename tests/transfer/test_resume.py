@@ -1,4 +1,4 @@
-"""The ledger gives back only what the bytes on disk still prove."""
+"""The resume log gives back only what the bytes on disk still prove."""
 
 import contextlib
 import hashlib
@@ -19,11 +19,14 @@ CONTENT = noise(1000)
 
 @pytest.fixture
 def staged(tmp_path: Path) -> Path:
-    """A file of which a killed run had noted two ranges."""
+    """A file of which a killed run had recorded two ranges."""
     file = tmp_path / ("a" * 32)
     file.write_bytes(CONTENT)
-    with contextlib.closing(ResumeLog(WorkArea(str(tmp_path)))) as ledger:
-        late, early = ledger.new_span(str(file), 600, "crc64nvme"), ledger.new_span(str(file), 0, "crc32")
+    with contextlib.closing(ResumeLog(WorkArea(str(tmp_path)))) as resume_log:
+        late, early = (
+            resume_log.new_span(str(file), 600, "crc64nvme"),
+            resume_log.new_span(str(file), 0, "crc32"),
+        )
         early.extend(CONTENT[:100])
         late.extend(CONTENT[600:])
         early.save()
@@ -31,15 +34,17 @@ def staged(tmp_path: Path) -> Path:
         late.save()
         early.save()
         early.extend(CONTENT[300:350])
-        ledger.finish(
+        resume_log.finish(
             StagedFile(str(file), len(CONTENT), hashlib.sha256(CONTENT).hexdigest(), "md5"), md5=True
         )
     return file
 
 
 def recovered(file: Path) -> tuple[list[tuple[int, int]], StagedFile | None]:
-    with contextlib.closing(ResumeLog(WorkArea(str(file.parent)))) as ledger, file.open("rb") as opened:
-        return list(ledger.take_spans(str(file), opened.fileno())), ledger.take_finished(str(file), md5=True)
+    with contextlib.closing(ResumeLog(WorkArea(str(file.parent)))) as resume_log, file.open("rb") as opened:
+        return list(resume_log.take_spans(str(file), opened.fileno())), resume_log.take_finished(
+            str(file), md5=True
+        )
 
 
 def test_the_next_run_finds_the_ranges_and_the_finished_file(staged: Path) -> None:
@@ -64,11 +69,11 @@ def test_bytes_that_never_reached_the_disk_are_not_counted(staged: Path) -> None
 def test_a_record_cut_short_does_not_spoil_later_ones(staged: Path) -> None:
     for name in ("spans", "finished"):
         os.truncate(staged.parent / name, (staged.parent / name).stat().st_size - 3)
-    with contextlib.closing(ResumeLog(WorkArea(str(staged.parent)))) as ledger:
-        span = ledger.new_span(str(staged), 300, "crc32c")
+    with contextlib.closing(ResumeLog(WorkArea(str(staged.parent)))) as resume_log:
+        span = resume_log.new_span(str(staged), 300, "crc32c")
         span.extend(CONTENT[300:400])
         span.save()
-        ledger.finish(
+        resume_log.finish(
             StagedFile(str(staged), len(CONTENT), hashlib.sha256(CONTENT).hexdigest(), "crc32"), md5=True
         )
 
@@ -80,7 +85,7 @@ def test_a_record_cut_short_does_not_spoil_later_ones(staged: Path) -> None:
 
 @settings(derandomize=True, max_examples=50, deadline=None)
 @given(st.binary(max_size=80) | st.sampled_from([b"[" * 4000, b"[1, 2, 3, 4]", b"null"]))
-def test_a_damaged_ledger_proves_nothing(tmp_path_factory: pytest.TempPathFactory, damage: bytes) -> None:
+def test_a_damaged_log_proves_nothing(tmp_path_factory: pytest.TempPathFactory, damage: bytes) -> None:
     file = tmp_path_factory.mktemp("work") / ("a" * 32)
     file.write_bytes(CONTENT)
     for name in ("spans", "finished"):
