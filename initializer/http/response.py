@@ -167,10 +167,6 @@ class Response:
         self.close()
 
 
-# To be deleted once its importers use `error_for_response`.
-failure = error_for_response
-
-
 def range_header(start: int, end: int | None) -> dict[str, str]:
     """The header that asks for [start, end), or no header for a whole object."""
     if start == 0 and end is None:

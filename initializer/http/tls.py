@@ -70,19 +70,11 @@ class Tls:
             ca_file=ca_file, extra_ca_files=tuple(p for p in dict.fromkeys(others) if p and p != ca_file)
         )
 
-    def bundle(self) -> str:
-        """The path of one PEM file that holds the public roots and these CAs, for the SDKs."""
-        with _loading:
-            return _bundle(self._added_certificates())
-
     def trust_store(self) -> TrustStore:
-        """The same CAs as `bundle`, for libcurl."""
-        with _loading:
-            return _trust_store(self._added_certificates())
-
-    def _added_certificates(self) -> tuple[bytes, ...]:
+        """The public roots and these CAs, as they are on disk now."""
         versions = tuple(map(_file_versions, filter(None, (self.ca_file, *self.extra_ca_files))))
-        return _load_added(self.ca_file, self.extra_ca_files, versions)
+        with _loading:
+            return _trust_store(_load_added(self.ca_file, self.extra_ca_files, versions))
 
 
 def mounted_bundle(env: Environment) -> str | None:
@@ -128,14 +120,6 @@ def _load_added(required: str | None, optional: tuple[str, ...], _versions: obje
                 ) from None
             log.warning("going on without the CA bundle %s, which cannot be loaded (%s)", path, reason)
     return tuple(added)
-
-
-@functools.cache
-def _bundle(added: tuple[bytes, ...]) -> str:
-    """Cached by content, because the descriptor is never closed: an SDK may still use it."""
-    if not added:
-        return _public_roots_file()
-    return f"/proc/self/fd/{memory_file('ca-bundle', _joined((*_public_roots(), *added)))}"
 
 
 @functools.cache

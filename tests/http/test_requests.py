@@ -237,7 +237,7 @@ def system_roots(tmp_path: Path, monkeypatch):
     """Replaces the system's bundle and its hashed directory with ones that hold the given CAs."""
 
     def forget() -> None:
-        for name in ("_public_roots", "_load_added", "_trust_store", "_bundle"):
+        for name in ("_public_roots", "_load_added", "_trust_store"):
             getattr(tls_module, name).cache_clear()
 
     def install(in_bundle: list[trustme.CA], in_directory: list[trustme.CA]) -> None:
@@ -280,7 +280,10 @@ def test_the_systems_bundle_decides_which_roots_are_trusted(
 
 
 def roots_in(tls: Tls) -> set[bytes]:
-    return set(ssl.create_default_context(cafile=tls.bundle()).get_ca_certs(binary_form=True))
+    directory, pem = tls.trust_store()
+    hashed = [path.read_text() for path in Path(directory).glob("*.[0-9]")] if directory else []
+    context = ssl.create_default_context(cadata="\n".join([pem.decode(), *hashed]))
+    return set(context.get_ca_certs(binary_form=True))
 
 
 @pytest.mark.parametrize("in_a_directory", [False, True])
@@ -308,4 +311,6 @@ def test_a_bad_bundle_warns_if_mounted_and_fails_if_named(tmp_path: Path, caplog
         assert roots_in(Tls.from_environment(Environment(mounted))) == roots_in(Tls())
     assert "cabundle.crt" in caplog.text
     with pytest.raises(BadConfig, match="no valid certificate"):
-        Tls.from_environment(Environment({"REQUESTS_CA_BUNDLE": str(tmp_path / "cabundle.crt")})).bundle()
+        Tls.from_environment(
+            Environment({"REQUESTS_CA_BUNDLE": str(tmp_path / "cabundle.crt")})
+        ).trust_store()
