@@ -48,7 +48,7 @@ Action = Literal[
 ]
 
 
-class Step(NamedTuple):
+class JournalStep(NamedTuple):
     """One line of the journal."""
 
     action: Action
@@ -60,7 +60,9 @@ class Step(NamedTuple):
     inode: int = 0
 
 
-def apply(dest: Directory, area: WorkArea, gathering: Iterable[Step], visible: Iterable[Step]) -> None:
+def apply(
+    dest: Directory, area: WorkArea, gathering: Iterable[JournalStep], visible: Iterable[JournalStep]
+) -> None:
     """Perform the steps and put the new manifest in place, or undo them all and raise.
 
     The caller has written the steps to JOURNAL, and has synced it, NEW_MANIFEST and the staged files.
@@ -85,7 +87,7 @@ def apply(dest: Directory, area: WorkArea, gathering: Iterable[Step], visible: I
         log.warning("the model is in place, but its manifest may not outlast a power cut: %s", error.strerror)
 
 
-def _gather(dest: Directory, area: WorkArea, steps: Iterable[Step]) -> None:
+def _gather(dest: Directory, area: WorkArea, steps: Iterable[JournalStep]) -> None:
     try:
         _sync_directories(area, {_perform(dest, area, step) for step in steps})
         area.require_lease(confirm=True)
@@ -157,7 +159,7 @@ def _sync_directories(top: Directory, directories: set[str]) -> None:
     )
 
 
-def _perform(dest: Directory, area: WorkArea, step: Step) -> str:
+def _perform(dest: Directory, area: WorkArea, step: JournalStep) -> str:
     """Perform one step, and return the directory that must be synced for it."""
     action, name, path, _ = step
     area.require_lease()
@@ -249,11 +251,11 @@ def _move_back(directory: Directory, path: str, origin: Directory, old_path: str
         directory.rename(path, origin, old_path)
 
 
-def _parse_step(line: object) -> Step:
+def _parse_step(line: object) -> JournalStep:
     match line:
         case [action, str(name), str(path), int(inode)] if action in get_args(Action):
             if is_safe_path(name) and is_safe_path(path):
-                return Step(cast(Action, action), name, path, inode)
+                return JournalStep(cast(Action, action), name, path, inode)
     raise ValueError("its journal is damaged, or is an earlier release's")
 
 

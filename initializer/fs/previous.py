@@ -8,7 +8,6 @@ import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from operator import attrgetter
-from typing import TYPE_CHECKING
 
 from initializer.core import documents, paths
 from initializer.core.errors import Corrupt
@@ -20,6 +19,7 @@ from initializer.core.types import Checksum, Entry
 from initializer.core.version import GENERATOR
 from initializer.fs.directory import Directory
 from initializer.fs.files import read_descriptor, sha256_of_chunks
+from initializer.fs.records import CompressedRecords
 from initializer.fs.staging import UNCHECKED, StagedFile
 from initializer.fs.workspace import Workspace
 
@@ -30,9 +30,6 @@ _STAMP_PERIOD_NS = 10_000_000
 _PROBE = "made-probe"
 _REWRITTEN = "made-manifest"
 
-
-if TYPE_CHECKING:
-    from initializer.fs.records import Records
 
 # Asks the store which checksum it has for an object.
 Offered = Callable[[], Checksum | None]
@@ -49,13 +46,11 @@ class PreviousModel:
         self._settings = settings
         # The manifest without its files, which are in `_records`.
         self._header: Manifest | None = None
-        self._records: Records | None = None
+        self._records: CompressedRecords | None = None
         # The files that this run has hashed, each with its ctime at that moment and its SHA-256.
         self._hashed: dict[str, tuple[int, str]] = {}
         self._disowned: set[str] = set()
         if status := self._dest.status(paths.MANIFEST):
-            from initializer.fs import records
-
             try:
                 if not stat.S_ISREG(status.st_mode):
                     raise Corrupt(f"{workspace.path}/{paths.MANIFEST} is not a file")
@@ -63,9 +58,9 @@ class PreviousModel:
             except Corrupt as error:
                 log.warning("%s; only files that match one of its records count as ours", error.cause)
                 with contextlib.suppress(OSError), open(self._dest.open_file(paths.MANIFEST), "rb") as file:
-                    self._records = records.Records(salvage_files(file))
+                    self._records = CompressedRecords(salvage_files(file))
             else:
-                self._header, self._records = replace(manifest, files=()), records.Records(manifest.files)
+                self._header, self._records = replace(manifest, files=()), CompressedRecords(manifest.files)
         self._stamp = _ManifestStamp(workspace, self.paths()) if self._header else None
 
     @property

@@ -25,7 +25,7 @@ from initializer.fs.diff import (
     with_parents,
 )
 from initializer.fs.directory import Directory
-from initializer.fs.journal import Step
+from initializer.fs.journal import JournalStep
 from initializer.fs.mounts import mount_points
 from initializer.fs.previous import PreviousModel, stamp_manifest
 from initializer.fs.staging import StagedFile, StagedTree
@@ -235,28 +235,28 @@ class Update:
         parent, _, name = path.rpartition("/")
         return f"{self._rebuilt[parent]}/{name}"
 
-    def _gather_steps(self) -> Iterator[Step]:
+    def _gather_steps(self) -> Iterator[JournalStep]:
         """Yield the steps that fill the rebuilt directories. No server can see these."""
         for path in self._arriving:
             if parent_of(path) in self._rebuilt:
-                yield Step("gather", self._staged_name(path), self._path_in_area(path))
+                yield JournalStep("gather", self._staged_name(path), self._path_in_area(path))
 
-    def _visible_steps(self) -> Iterator[Step]:
+    def _visible_steps(self) -> Iterator[JournalStep]:
         """Yield the steps that change DEST, in order."""
         rebuilt, diff = self._rebuilt, self._diff
         old_names = (f"old-{number}" for number in itertools.count())
         # An entry in one of these directories leaves with it, and needs no step of its own.
         gone = rebuilt.keys() | self._dropped
         for path, name in self._kept.items():
-            yield Step("keep", name, path)
+            yield JournalStep("keep", name, path)
         stale = diff.stale - self._kept.keys()
         leaving = (stale - self._files.keys()) | self._obsolete
 
-        def removals() -> Iterator[Step]:
+        def removals() -> Iterator[JournalStep]:
             for path in sorted(leaving, reverse=True):
                 if parent_of(path) not in gone:
                     emptied = path in self._obsolete and path not in self._dropped
-                    yield Step("prune" if emptied else "withdraw", next(old_names), path)
+                    yield JournalStep("prune" if emptied else "withdraw", next(old_names), path)
 
         # Removals come last, so that a server finds both versions in between and never neither. They come
         # first only if a new entry needs one of their names, which on some volumes ignores case.
@@ -266,10 +266,10 @@ class Update:
             yield from removals()
         for path in diff.foreign:
             if parent_of(path) in rebuilt:
-                yield Step("withdraw", self._path_in_area(path), path)
+                yield JournalStep("withdraw", self._path_in_area(path), path)
         for directory, name in rebuilt.items():
             if parent_of(directory) not in rebuilt:
-                yield Step(
+                yield JournalStep(
                     "exchange" if directory in diff.directories else "add",
                     name,
                     directory,
@@ -277,7 +277,7 @@ class Update:
                 )
         for path in self._arriving:
             if parent_of(path) not in rebuilt:
-                yield Step("replace" if path in stale else "add", self._staged_name(path), path)
+                yield JournalStep("replace" if path in stale else "add", self._staged_name(path), path)
         if not reuses_name:
             yield from removals()
 

@@ -14,7 +14,7 @@ _RECORD_FIELDS = tuple(field.name for field in fields(FileRecord))
 _record_values = attrgetter(*_RECORD_FIELDS)
 
 
-class Records:
+class CompressedRecords:
     """A manifest's file records, compressed in blocks: 100,000 of them take 8 MiB in place of 55.
 
     They are sorted by key, as a listing is, so consecutive lookups mostly hit the block that is already open.

@@ -149,8 +149,6 @@ class GeneratedFiles:
             return self.write(read_descriptor(original), executable=executable).location
         return location
 
-    second_name = link_or_copy  # OLD NAME
-
     def write(self, chunks: Iterable[bytes | memoryview], *, executable: bool = False) -> StagedFile:
         """Write and hash a new file. It is removed if anything fails."""
         location, digest, size = self.new_location(), hashlib.sha256(), 0

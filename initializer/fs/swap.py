@@ -71,5 +71,5 @@ def _exchange(dest_path: str, dest: Directory, area: WorkArea) -> None:
 
 
 def _stand_in_name(dest: Directory) -> str:
-    """The name holds DEST's inode, so that recovery can tell which of the two directories is the real one."""
+    """Name the stand-in after DEST's inode, so that recovery can tell which directory is the real DEST."""
     return f"{_PREFIX}{os.fstat(dest.descriptor).st_ino}"
