@@ -59,7 +59,6 @@ class Workspace:
 
     def __init__(self, path: str, *, live: bool = False) -> None:
         self.path = path
-        self.root = path  # OLD NAME
         self.live = live
         self._inside = f"{path}/{paths.WORK}"
         self._outside = f"{os.path.dirname(path).rstrip('/')}/.{os.path.basename(path)}{paths.WORK}"
@@ -166,8 +165,6 @@ class Workspace:
         for name in self.area.names():
             if name.startswith(_GENERATED):
                 self.area.remove(name)
-
-    clear_made = clear_generated  # OLD NAME
 
     def keep_only(self, names: set[str]) -> None:
         """Delete every download but `names`, to free the space that other versions take."""

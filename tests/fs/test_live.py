@@ -14,9 +14,8 @@ from initializer.core.environment import Environment
 from initializer.fs import workspace
 from initializer.fs.directory import Directory
 from initializer.pipeline import steps
-from initializer.pipeline.job import Job
 from initializer.pipeline.publishing import publish_all
-from initializer.pipeline.setup import open_run
+from initializer.pipeline.setup import Job, open_run
 from tests.fs.mounting import in_namespace
 from tests.support.command import MANIFEST, Exit, published, run, tree, write_tree
 from tests.support.quick import quick
@@ -42,7 +41,7 @@ NEW = {
 
 def update(source: Path, dest: Path) -> None:
     with open_run(Job.of([(str(source), str(dest))], initializer.Settings(), Environment({})), "live") as run:
-        publish_all([(run.roots[0], steps.prepare(run, run.roots[0]))])
+        publish_all([(run.targets[0], steps.prepare(run, run.roots[0]))])
 
 
 def under(top: str, files: dict[str, bytes]) -> dict[str, bytes]:

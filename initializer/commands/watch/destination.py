@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
 
-from initializer.commands.verify import verify
+from initializer.commands.verify import compare
 from initializer.commands.watch import state
 from initializer.commands.watch.state import RECORD, ModelVersion, WatchRecord, read_record, write_record
 from initializer.commands.watch.status import Reason
@@ -23,11 +23,10 @@ from initializer.fs.files import reporting_volume_errors
 from initializer.fs.mounts import group_by_target
 from initializer.fs.previous import PreviousModel
 from initializer.fs.workspace import Workspace
-from initializer.pipeline.assembly import Outcome
-from initializer.pipeline.job import Job
 from initializer.pipeline.leftovers import hiding_files
-from initializer.pipeline.publishing import publish_all
-from initializer.pipeline.setup import Target
+from initializer.pipeline.policy import Policy
+from initializer.pipeline.publishing import BuiltModel, publish_all
+from initializer.pipeline.setup import Job, Target
 from initializer.sources import is_model_name, open_source
 from initializer.sources.base import Context
 
@@ -38,8 +37,9 @@ class _ModelExpectations:
     def __init__(self, job: Job) -> None:
         self._job = job
         settings = job.settings
+        self._policy = Policy(settings, job.env)
         pickles = [
-            (rules.pickles, rules.pickle_imports) for rules in job.gate.rules if rules.pickles != "allow"
+            (rules.pickles, rules.pickle_imports) for rules in self._policy.rules if rules.pickles != "allow"
         ]
         options = (
             settings.lock,
@@ -71,7 +71,7 @@ class _ModelExpectations:
         name = str(url)
         with contextlib.suppress(InitializerError), contextlib.ExitStack() as stack:
             stack.callback(retry.cancel)
-            job.gate.check_source(url)
+            self._policy.check_source(url)
             if not is_model_name(url, context):
                 name = stack.enter_context(contextlib.closing(open_source(url, context))).uri
         return printable(name).rstrip("/")
@@ -144,7 +144,7 @@ class WatchedDestination:
         self.manifest, self.not_ready = None, "no_model"
         with contextlib.suppress(InitializerError):
             self.manifest = read_manifest(self.path)
-            stats, found = self._hash_model_stats(), verify(self.path)
+            stats, found = self._hash_model_stats(), compare(self.path, self.manifest)
             self._model_stats = stats
             self._update_readiness([*found.missing, *found.changed])
 
@@ -183,10 +183,9 @@ class WatchedDestination:
             return None
         return self._expectations.mismatch_of(manifest, self.record)
 
-    def publish(self, target: Target, built: Outcome, models: tuple[str, ...]) -> None:
+    def publish(self, target: Target, built: BuiltModel, models: tuple[str, ...]) -> None:
         """Publish a built model. The record and the backup are written first, in case this is killed."""
         workspace, old, new = target.destination.workspace, target.destination.old, built.manifest
-        assert new
         record, checks = read_record(workspace.dest), self._expectations.checks
         accepted = record.accepted if self._settings.notify else None
         current = old.manifest if accepted or checks else None

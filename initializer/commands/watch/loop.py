@@ -16,7 +16,7 @@ from initializer.commands.watch.updater import Updater
 from initializer.core.errors import BadLayout
 from initializer.core.log import log
 from initializer.core.manifest import Manifest
-from initializer.pipeline.job import Job
+from initializer.pipeline.setup import Job
 
 _MAX_SLEEP_SECONDS = 3600.0
 

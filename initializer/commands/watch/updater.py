@@ -23,11 +23,11 @@ from initializer.core.errors import (
 )
 from initializer.core.log import log
 from initializer.core.manifest import Manifest
+from initializer.fs.files import RoomFreed
 from initializer.pipeline import fingerprints, steps
-from initializer.pipeline.job import Job
 from initializer.pipeline.publishing import log_outcome, log_sources
-from initializer.pipeline.setup import Run, open_run
-from initializer.pipeline.uploads import is_incidental
+from initializer.pipeline.setup import Job, Run, open_run
+from initializer.pipeline.wait import is_incidental
 
 _MAX_PAUSE_SECONDS = 600.0
 # For a version that failed a check or that the server refused. A retry costs a whole download and usually
@@ -67,7 +67,7 @@ class Poller:
     def poll(self) -> PollResult:
         settings = self._job.settings
         run = self._run = self._run or self._stack.enter_context(open_run(self._job, "scratch"))
-        (target,), (mapping,) = run.roots, run.roots[0].selections
+        (target,), (mapping,) = run.targets, run.targets[0].mappings
         if not mapping.pin:
             mapping.companions = self.companions
         try:
@@ -87,7 +87,7 @@ class Poller:
             fingerprints.of_sources(run, target), source_fingerprint, listing_hash.hexdigest(), not is_whole
         )
         # An alias, a lock file, a signature or a key can change too, and each is read only when a run opens.
-        if mapping.located.name or run.requirements.lock or run.requirements.signers:
+        if mapping.located.name or run.policy.lock or run.policy.signers:
             self.reset()
         return polled
 
@@ -231,7 +231,10 @@ class Updater:
     def _update(self, polled: PollResult) -> None:
         started, before = time.monotonic(), self._dest.model
         self._poller.reset()
-        fingerprint, manifest = self._job.carry_out(lambda job: self._download(job, polled))
+        try:
+            fingerprint, manifest = self._download(self._job, polled)
+        except RoomFreed as error:
+            fingerprint, manifest = self._download(self._job.without_cache(error), polled)
         changed = not before or before.digest != manifest.digest
         if changed or not self._last_update:
             dest = self._job.destinations[0].strip()
@@ -244,7 +247,7 @@ class Updater:
     def _download(self, job: Job, polled: PollResult) -> tuple[str | None, Manifest]:
         """Download and publish. Return the source's fingerprint as this run saw it, and the manifest."""
         with open_run(job, "live") as run:
-            (target,) = run.roots
+            (target,) = run.targets
             if polled.fingerprint:
                 log_sources(target)
             try:
@@ -254,8 +257,7 @@ class Updater:
                     self._require_same_listing(polled)
             finally:
                 self._status.fetched.inc(run.fetched_bytes)
-                self._poller.companions = target.selections[0].companions
-            assert built.manifest
+                self._poller.companions = target.mappings[0].companions
             if ModelVersion.of(built.manifest) == self._dest.record.refused and not self._may_retry_refused():
                 raise _StillRefused
             self._dest.publish(target, built, self._notifier.models)

@@ -6,7 +6,7 @@ from pathlib import Path
 from initializer import Settings
 from initializer.commands.watch.loop import Watcher
 from initializer.core.environment import Environment
-from initializer.pipeline.job import Job
+from initializer.pipeline.setup import Job
 from tests.support.command import tree
 
 RECORD = ".initializer-watch"
