@@ -1,12 +1,14 @@
 """Reads the model that an earlier run published in DEST, and decides which of its files can be reused."""
 
+import bisect
 import contextlib
+import marshal
 import os
 import stat
 import sys
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import fields, replace
 from operator import attrgetter
 
 from initializer.core import documents, paths
@@ -19,9 +21,13 @@ from initializer.core.types import Checksum, Entry
 from initializer.core.version import GENERATOR
 from initializer.fs.directory import Directory
 from initializer.fs.files import read_descriptor, sha256_of_chunks
-from initializer.fs.records import CompressedRecords
 from initializer.fs.staging import UNCHECKED, StagedFile
 from initializer.fs.workspace import Workspace
+
+_RECORDS_PER_BLOCK = 32
+_RECORD_FIELDS = tuple(field.name for field in fields(FileRecord))
+_record_values = attrgetter(*_RECORD_FIELDS)
+
 
 # A stamp's checksum is a multiple of the step below the period. SMB stores times in steps of 100 ns.
 _STAMP_STEP_NS = 100
@@ -46,7 +52,7 @@ class PreviousModel:
         self._settings = settings
         # The manifest without its files, which are in `_records`.
         self._header: Manifest | None = None
-        self._records: CompressedRecords | None = None
+        self._records: _CompressedRecords | None = None
         # The files that this run has hashed, each with its ctime at that moment and its SHA-256.
         self._hashed: dict[str, tuple[int, str]] = {}
         self._disowned: set[str] = set()
@@ -58,9 +64,9 @@ class PreviousModel:
             except Corrupt as error:
                 log.warning("%s; only files that match one of its records count as ours", error.cause)
                 with contextlib.suppress(OSError), open(self._dest.open_file(paths.MANIFEST), "rb") as file:
-                    self._records = CompressedRecords(salvage_files(file))
+                    self._records = _CompressedRecords(salvage_files(file))
             else:
-                self._header, self._records = replace(manifest, files=()), CompressedRecords(manifest.files)
+                self._header, self._records = replace(manifest, files=()), _CompressedRecords(manifest.files)
         self._stamp = _ManifestStamp(workspace, self.paths()) if self._header else None
 
     @property
@@ -327,3 +333,46 @@ def _stores_exact_times(workspace: Workspace) -> bool:
 def _set_mtime(directory: Directory, path: str, nanoseconds: int) -> None:
     parent, name = directory.at(path)
     os.utime(name, ns=(nanoseconds, nanoseconds), dir_fd=parent, follow_symlinks=False)
+
+
+class _CompressedRecords:
+    """A manifest's file records, compressed in blocks: 100,000 of them take 8 MiB in place of 55.
+
+    They are sorted by key, as a listing is, so consecutive lookups mostly hit the block that is already open.
+    """
+
+    def __init__(self, files: Iterable[FileRecord]) -> None:
+        ordered = sorted(files, key=_record_key)
+        blocks = (
+            ordered[start : start + _RECORDS_PER_BLOCK]
+            for start in range(0, len(ordered), _RECORDS_PER_BLOCK)
+        )
+        self._last_keys: list[str] = []
+        self._blocks: list[bytes] = []
+        for block in blocks:
+            self._last_keys.append(_record_key(block[-1]))
+            self._blocks.append(zlib.compress(marshal.dumps(list(map(_record_values, block))), 1))
+        self._opened: tuple[int, list[FileRecord]] = (-1, [])
+
+    def __iter__(self) -> Iterator[FileRecord]:
+        for number in range(len(self._blocks)):
+            yield from self._block(number)
+
+    def with_key(self, key: str) -> Iterator[FileRecord]:
+        for number in range(bisect.bisect_left(self._last_keys, key), len(self._blocks)):
+            yield from (file for file in self._block(number) if file.key == key)
+            if self._last_keys[number] != key:
+                return
+
+    def _block(self, number: int) -> list[FileRecord]:
+        if self._opened[0] != number:
+            rows = marshal.loads(zlib.decompress(self._blocks[number]))
+            self._opened = (
+                number,
+                [FileRecord(**dict(zip(_RECORD_FIELDS, row, strict=True))) for row in rows],
+            )
+        return self._opened[1]
+
+
+def _record_key(file: FileRecord) -> str:
+    return file.key or ""

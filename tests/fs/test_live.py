@@ -41,7 +41,7 @@ NEW = {
 
 def update(source: Path, dest: Path) -> None:
     with open_run(Job.of([(str(source), str(dest))], initializer.Settings(), Environment({})), "live") as run:
-        publish_all([(run.targets[0], steps.prepare(run, run.roots[0]))])
+        publish_all([(run.targets[0], steps.prepare(run, run.targets[0]))])
 
 
 def under(top: str, files: dict[str, bytes]) -> dict[str, bytes]:
