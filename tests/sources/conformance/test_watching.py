@@ -5,7 +5,7 @@ from pathlib import Path
 from initializer import Settings
 from initializer.commands.watch.loop import Watcher
 from initializer.core.environment import Environment
-from initializer.pipeline.job import Job
+from initializer.pipeline.setup import Job
 from tests.sources.conformance.store import Can, Store, needs
 from tests.support.command import clean_environment, tree
 
