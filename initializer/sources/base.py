@@ -1,7 +1,7 @@
 """The interface of a source. It only lists and reads: other layers retry, verify, unpack and publish."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol
 
@@ -56,8 +56,11 @@ class Body(Protocol):
     # What `Entry.version_id` must be to read these bytes after an overwrite, if the store keeps them.
     version_id: str | None
 
-    def readinto(self, buffer: memoryview, /) -> int:
-        """Fill some of `buffer`. Return 0 at the end; raise Transient if the stream breaks."""
+    def chunks(self, size: int, /) -> Iterator[memoryview]:
+        """Yield the bytes, about `size` at a time. Raise Transient if the stream breaks.
+
+        Call it once. Each chunk is valid only until the next one, so that its buffer can be reused.
+        """
 
     def close(self) -> None: ...
 

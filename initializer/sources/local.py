@@ -212,30 +212,26 @@ class _FileBody:
 
     def __init__(self, entry: Entry, start: int, end: int | None) -> None:
         self._entry = entry
-        self._offset = start
+        self._start = start
         self._end = (entry.size or 0) if end is None else end
         self._descriptor = os.open(entry.key, os.O_RDONLY | os.O_NONBLOCK)
         # A link to the open file itself, wherever its path leads by now.
         self.proc_path = f"/proc/self/fd/{self._descriptor}"
 
     def chunks(self, size: int) -> Iterator[memoryview]:
-        buffer = memoryview(bytearray(size))
-        while count := self.readinto(buffer):
-            yield buffer[:count]
-
-    def readinto(self, buffer: memoryview, /) -> int:
+        buffer, offset = memoryview(bytearray(size)), self._start
         try:
-            count = os.preadv(self._descriptor, [buffer[: self._end - self._offset]], self._offset)
-            # Checked after the read, as a writer may be at work in the file.
-            if not count and _version(os.fstat(self._descriptor)) != self._entry.version:
+            while count := os.preadv(self._descriptor, [buffer[: self._end - offset]], offset):
+                # The server will read a linked file next, so its pages are left in the cache.
+                if not self._entry.link_to:
+                    release(self._descriptor, offset, count)
+                offset += count
+                yield buffer[:count]
+            # Checked after the last read, as the file may have been written to meanwhile.
+            if _version(os.fstat(self._descriptor)) != self._entry.version:
                 raise changed(self._entry.key)
         except OSError as error:
             raise Transient(f"cannot read {self._entry.key}: {error.strerror}") from None
-        # The server will read a linked file next, so its pages are left for it.
-        if count and not self._entry.link_to:
-            release(self._descriptor, self._offset, count)
-        self._offset += count
-        return count
 
     def close(self) -> None:
         os.close(self._descriptor)

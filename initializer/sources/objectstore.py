@@ -13,7 +13,6 @@ from initializer.core.errors import Denied, InitializerError, NotFound, Unavaila
 from initializer.core.log import log
 from initializer.core.paths import too_many_files
 from initializer.core.retry import Retry
-from initializer.core.threads import map_in_parallel as map_in_parallel
 from initializer.core.types import Entry, Snapshot
 from initializer.sources.base import Context, Source
 from initializer.sources.dates import StoreClock

@@ -159,16 +159,11 @@ class _BlocksBody:
 
     def __init__(self, blocks: Iterator[bytes]) -> None:
         self._blocks = blocks
-        self._rest = memoryview(b"")
 
     def chunks(self, size: int) -> Iterator[memoryview]:
-        return map(memoryview, self._blocks)
-
-    def readinto(self, buffer: memoryview, /) -> int:
-        self._rest = self._rest or memoryview(next(self._blocks, b""))
-        count = min(len(buffer), len(self._rest))
-        buffer[:count], self._rest = self._rest[:count], self._rest[count:]
-        return count
+        for block in map(memoryview, self._blocks):
+            for start in range(0, len(block), size):
+                yield block[start : start + size]
 
     def close(self) -> None:
         if isinstance(self._blocks, Generator):

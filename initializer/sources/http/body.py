@@ -82,31 +82,26 @@ class CheckedBody:
         confirm_end: Callable[[int, bytes], None] | None = None,
     ) -> None:
         """`probe` asks for the file's size again. `confirm_end` gets the body's size and its first bytes."""
-        self._confirm_end, self._head = confirm_end, b""
         self.checksum = response.checksum
-        self._response, self._uri, self._min_size, self._probe = response, uri, min_size, probe
-        self._expected = digest_of_range(response)
-        self._digest, self._received = hashlib.sha256(), 0
+        self._response, self._uri, self._min_size = response, uri, min_size
+        self._probe, self._confirm_end = probe, confirm_end
 
     def chunks(self, size: int) -> Iterator[memoryview]:
-        buffer = memoryview(bytearray(size))
-        while count := self.readinto(buffer):
-            yield buffer[:count]
-
-    def readinto(self, buffer: memoryview, /) -> int:
-        count = self._response.readinto(buffer)
-        self._received += count
-        self._head += buffer[: min(count, _HEAD_BYTES - len(self._head))]
-        if self._expected:
-            self._digest.update(buffer[:count])
-            if not count and self._digest.digest() != self._expected:
-                raise Corrupt(f"a range of {self._uri} does not match its Content-Digest")
-        if not count and self._received < self._min_size:
+        expected, digest = digest_of_range(self._response), hashlib.sha256()
+        received, head = 0, b""
+        for chunk in self._response.chunks(size):
+            received += len(chunk)
+            head += chunk[: _HEAD_BYTES - len(head)]
+            if expected:
+                digest.update(chunk)
+            yield chunk
+        if expected and digest.digest() != expected:
+            raise Corrupt(f"a range of {self._uri} does not match its Content-Digest")
+        if received < self._min_size:
             self._probe()  # In case the file has really shrunk.
-            raise Transient(f"{self._uri} ended after {self._received} bytes, where more were due")
-        if not count and self._confirm_end:
-            self._confirm_end(self._received, self._head)
-        return count
+            raise Transient(f"{self._uri} ended after {received} bytes, where more were due")
+        if self._confirm_end:
+            self._confirm_end(received, head)
 
     def close(self) -> None:
         self._response.close()
