@@ -18,8 +18,7 @@ from initializer.http.tls import NotTls, Tls
 from initializer.sources import rest
 from initializer.sources.base import Context
 from initializer.sources.credentials import is_on
-from initializer.sources.oci.cloud_logins import cloud_credential
-from initializer.sources.oci.credentials import DockerToken, find_credential
+from initializer.sources.oci.credentials import DockerToken, cloud_credential, find_credential
 from initializer.sources.oci.image import ImageReference
 
 _PARAMETER = re.compile(r'\b(\w+)\s*=\s*(?:"([^"]*)"|([^\s,]+))')
