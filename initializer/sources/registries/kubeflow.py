@@ -25,7 +25,7 @@ _PAGE = {"pageSize": 1000}
 _NEWEST = {"orderBy": "ID", "sortOrder": "DESC", "pageSize": 1}
 
 
-class _Resource(rest.Document):
+class _RegistryObject(rest.Document):
     id: str
     name: str = ""
     uri: str = ""
@@ -33,8 +33,8 @@ class _Resource(rest.Document):
     artifact_type: str = Field("model-artifact", alias="artifactType")
 
 
-class _ResourceList(rest.Document):
-    items: list[_Resource] = Field(default_factory=list)
+class _RegistryObjects(rest.Document):
+    items: list[_RegistryObject] = Field(default_factory=list)
 
 
 def resolve(url: Url, context: Context) -> Resolved:
@@ -106,31 +106,31 @@ def _with_api_version(api: RestClient) -> RestClient:
     """Find the API's version first, since an unknown version and an unknown model are both HTTP 404."""
     for version in _API_VERSIONS:
         with contextlib.suppress(NotFound):
-            api.call(_ResourceList, f"{version}/registered_models", {"pageSize": 1})
+            api.call(_RegistryObjects, f"{version}/registered_models", {"pageSize": 1})
             return replace(api, base_url=f"{api.base_url}/{version}")
     raise BadConfig(f"{api.base_url} is not the API of a Kubeflow Model Registry", f"check {api.setting}.")
 
 
 def _look_up(api: RestClient, name: str, version_name: str = "") -> Resolved:
     try:
-        model = api.call(_Resource, "registered_model", {"name": name})
+        model = api.call(_RegistryObject, "registered_model", {"name": name})
     except NotFound as error:
         raise _explain_not_found(api, "registered_models", "the registry", "model", name) or error from None
     versions = f"registered_models/{quote(model.id, safe='')}/versions"
     if version_name:
         parent = {"name": version_name, "parentResourceId": model.id}
         try:
-            version = api.call(_Resource, "model_version", parent)
+            version = api.call(_RegistryObject, "model_version", parent)
         except NotFound as error:
             explained = _explain_not_found(api, versions, f"the model {name}", "version", version_name)
             raise explained or error from None
-    elif newest := api.call(_ResourceList, versions, _NEWEST).items:
+    elif newest := api.call(_RegistryObjects, versions, _NEWEST).items:
         version = newest[0]
     else:
         raise NotFound(f"the model {name} has no version", "register a version.")
     artifacts = f"model_versions/{quote(version.id, safe='')}/artifacts"
     query = {"orderBy": "CREATE_TIME", "sortOrder": "DESC", **_PAGE}
-    for artifact in api.call(_ResourceList, artifacts, query).items:
+    for artifact in api.call(_RegistryObjects, artifacts, query).items:
         if artifact.artifact_type != "model-artifact":
             continue
         # PENDING is not an error: Kubeflow's upload job sets it while the URI still names the original.
@@ -149,6 +149,6 @@ def _explain_not_found(api: RestClient, listing: str, owner: str, kind: str, wan
     """Return a NotFound that lists what does exist, or None if that cannot be listed."""
     with contextlib.suppress(InitializerError):
         return not_found_among(
-            owner, kind, wanted, (item.name for item in api.call_once(_ResourceList, listing, _PAGE).items)
+            owner, kind, wanted, (item.name for item in api.call_once(_RegistryObjects, listing, _PAGE).items)
         )
     return None
