@@ -3,6 +3,7 @@
 import re
 import threading
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 from urllib.parse import quote
 
@@ -18,7 +19,7 @@ from initializer.sources.base import Context
 from initializer.sources.s3.config import S3Config
 from initializer.sources.s3.errors import Action, ErrorContext, S3ErrorResponse, error_for
 from initializer.sources.s3.route import BucketRoute
-from initializer.sources.s3.session import AwsSession
+from initializer.sources.s3.session import AwsSession, s3_client
 
 _GLOBAL_ENDPOINT = re.compile(r"https?://s3\.amazonaws\.com")
 _REGIONAL_ENDPOINT = re.compile(r"https?://s3[.-]([a-z]{2}-[a-z-]+-\d+)\.amazonaws\.com(\.cn)?")
@@ -48,6 +49,7 @@ class S3Client:
         self._lock = threading.Lock()
         self._session = AwsSession(context, config)
         self._route: BucketRoute | None = None
+        self._boto3_client: Any = None
         self._allowed_actions: set[Action] = set()
         self._head_is_refused = False
         self.endpoint = self._session.s3_endpoint()
@@ -118,10 +120,12 @@ class S3Client:
         The result is empty after an error, or if the store does not know the call and sends something else.
         """
         self.route()
+        with self._lock:
+            client = self._boto3_client = self._boto3_client or self._new_client(self._session.client)
         if self._config.requester_pays:
             parameters["RequestPayer"] = "requester"
         try:
-            return 200, getattr(self._boto3_client, operation)(Bucket=self._bucket, **parameters)
+            return 200, getattr(client, operation)(Bucket=self._bucket, **parameters)
         except ClientError as error:
             return error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0), {}
         except (InitializerError, Cancelled):
@@ -199,7 +203,7 @@ class S3Client:
         return bool(is_global) and (self._config.prefers_region or any(variants))
 
     def _resolve(self, endpoint: str | None, region: str | None) -> BucketRoute:
-        """Create the boto3 client for this endpoint and region, and return the route that it chooses."""
+        """Return the route that the SDK chooses for this endpoint and region, and use both from now on."""
         config, options = self._config, dict[str, object]()
         # As in KServe: the global endpoint serves another region's bucket only under the bucket's own name.
         if config.virtual_host or (
@@ -211,14 +215,15 @@ class S3Client:
         elif config.accelerate:
             options["use_accelerate_endpoint"] = True
         signature_version = config.signature_version if self._session.credentials else UNSIGNED
-        self._boto3_client = self._session.s3_client(
-            endpoint,
-            region,
+        self._new_client = partial(
+            s3_client,
+            endpoint=endpoint,
+            region=region,
             use_ssl=not (self.endpoint or "").startswith("http:"),
             config=Config(s3=options, signature_version=signature_version),
         )
-        self._client_endpoint = endpoint
-        return BucketRoute(self._session, self._boto3_client, self._bucket)
+        self._client_endpoint, self._boto3_client = endpoint, None
+        return BucketRoute(self._session, self._new_client(self._session.core_client), self._bucket)
 
     def _follow_redirect(self, route: BucketRoute, method: str, error: S3ErrorResponse) -> bool:
         """Move to the region that an error response points to. Return whether to send the request again."""

@@ -1,6 +1,6 @@
-"""Builds and signs S3 requests for listings and objects without going through a boto3 call.
+"""Builds and signs S3 requests for listings and objects without going through an SDK call.
 
-A boto3 call costs over a millisecond of CPU, more than the rest of a small file's download. So the SDK
+An SDK call costs over a millisecond of CPU, more than the rest of a small file's download. So the SDK
 resolves the host, the path and the signing scope once, and each request only fills in its key.
 """
 
@@ -20,7 +20,7 @@ _PLACEHOLDER_KEY = "key"
 
 
 class BucketRoute:
-    """Where one bucket's requests go and how they are signed, as a boto3 client resolved it."""
+    """Where one bucket's requests go and how they are signed, as the SDK's client resolved it."""
 
     def __init__(self, session: AwsSession, client: Any, bucket: str) -> None:
         self._template = template = session.dry_run(client, bucket, _PLACEHOLDER_KEY)

@@ -1,4 +1,7 @@
-"""Loads botocore's data files in a third of the time that its own loader takes."""
+"""A faster loader for botocore's data files, built on its two loader classes.
+
+With the default loader, the download of one small file takes over a tenth longer.
+"""
 
 import contextlib
 import functools
@@ -10,7 +13,7 @@ from botocore.loaders import JSONFileLoader, Loader
 
 
 class _PlainDicts(JSONFileLoader):  # type: ignore[misc]
-    """botocore's builds an OrderedDict for each object, which a dict has made needless."""
+    """Parses JSON into dicts. The default builds OrderedDicts, which are slower and no more ordered."""
 
     def load_file(self, file_path: str) -> Any:
         for suffix, opener in ((".json", open), (".json.gz", gzip.open)):
@@ -20,7 +23,7 @@ class _PlainDicts(JSONFileLoader):  # type: ignore[misc]
 
 
 class _FewServices(Loader):  # type: ignore[misc]
-    """botocore's looks into the directories of 400 services before it loads one."""
+    """Lists only the services that a run can call. The default scans 400 directories to load one."""
 
     def list_available_services(self, type_name: str) -> list[str]:
         return ["ecr", "ecr-public", "s3", "signin", "sso", "sso-oidc", "sts"]
@@ -28,5 +31,5 @@ class _FewServices(Loader):  # type: ignore[misc]
 
 @functools.cache
 def shared_loader() -> Any:
-    """One for the process, so that a second bucket or a renewed session loads nothing again."""
+    """Return the process's one loader, so that a second bucket or a renewed session loads nothing again."""
     return _FewServices([Loader.BUILTIN_DATA_PATH], _PlainDicts(), include_default_search_paths=False)

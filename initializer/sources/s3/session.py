@@ -1,14 +1,13 @@
-"""Sets up boto3 for one run, with the run's variables and its HTTP client. Every SDK event hook is here."""
+"""Sets up the AWS SDK with one run's variables and HTTP client. Every SDK event hook is here."""
 
 import contextlib
 import io
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
 from urllib.parse import parse_qs
 
-import boto3
 import botocore.exceptions
 import urllib3
 from botocore.awsrequest import AWSResponse
@@ -43,7 +42,7 @@ class DryRun(NamedTuple):
 
 
 class AwsSession:
-    """A boto3 session whose methods raise our errors, as does any SDK call inside `translate_errors`."""
+    """An SDK session whose methods raise our errors, as does any SDK call inside `translate_errors`."""
 
     def __init__(self, context: Context, config: S3Config) -> None:
         self._context = replace(context, env=as_botocore_reads(context.env))
@@ -53,7 +52,6 @@ class AwsSession:
         with self.translate_errors():
             self._botocore = self._botocore_session(config.variables)
             self._botocore.register("before-send", self._send)
-            self._boto3 = boto3.Session(botocore_session=self._botocore)
             self._profile = self._botocore.get_scoped_config()
         self._role = self._role or self._profile.get("role_arn")
         self._tls = config.tls
@@ -71,28 +69,21 @@ class AwsSession:
         log.warning("the AWS profile %s does not exist; going on without it", profile)
         return ConfiguredSession({n: value for n, value in variables.items() if n not in _PROFILE_VARIABLES})
 
+    @cached_property
+    def _boto3(self) -> Any:
+        import boto3  # With s3transfer it adds a tenth to a small model's time, and most runs need neither.
+
+        return boto3.Session(botocore_session=self._botocore)
+
     def client(self, service: str, **options: Any) -> Any:
+        """Create a boto3 client."""
         with self.translate_errors():
             return self._boto3.client(service, **options)
 
-    def s3_client(self, endpoint: str | None, region: str | None, **options: Any) -> Any:
-        """Create an S3 client that also accepts names which are valid only on stores other than Amazon's."""
-        # boto3 rejects a `_` in a host or a region, as Compose's service names have, though its endpoint
-        # rules accept one. So it is given a valid spelling, and the real one is put back for the rules.
-        valid_region = region and region.replace("_", "-").replace(".", "-")
-        client = self.client(
-            "s3", endpoint_url=endpoint and endpoint.replace("_", "-"), region_name=valid_region, **options
-        )
-
-        def restore_spelling(builtins: dict[str, Any], **_: object) -> None:
-            builtins["SDK::Endpoint"] = endpoint
-            if region != valid_region:
-                builtins["AWS::Region"] = region
-
-        client.meta.events.register_first("before-endpoint-resolution.s3", restore_spelling)
-        # Ceph's `tenant:bucket` is not a valid name on Amazon. The URI's form has been checked already.
-        client.meta.events.unregister("before-parameter-build.s3", validate_bucket_name)
-        return client
+    def core_client(self, service: str, **options: Any) -> Any:
+        """Create a botocore client, which is enough to resolve an endpoint and to sign."""
+        with self.translate_errors():
+            return self._botocore.create_client(service, **options)
 
     def dry_run(self, client: Any, bucket: str, key: str) -> DryRun:
         """Return the GetObject request that `client` builds. `_send` answers it without the network.
@@ -133,7 +124,7 @@ class AwsSession:
         if self._config.anonymous:
             return None
         with self.translate_errors():
-            return self._boto3.get_credentials()
+            return self._botocore.get_credentials()
 
     def describe_credentials(self) -> str:
         """Say who signs the requests and where the credentials came from, for an error message."""
@@ -214,6 +205,26 @@ class AwsSession:
             f"the AWS SDK cannot use its settings: {error}",
             "correct the URI, the AWS variables, the profile or the token file.",
         )
+
+
+def s3_client(create: Callable[..., Any], endpoint: str | None, region: str | None, **options: Any) -> Any:
+    """Have `create` make an S3 client that also accepts names which are valid only outside Amazon."""
+    # A client rejects a `_` in a host or a region, as Compose's service names have, though its endpoint
+    # rules accept one. So it is given a valid spelling, and the real one is put back for the rules.
+    valid_region = region and region.replace("_", "-").replace(".", "-")
+    client = create(
+        "s3", endpoint_url=endpoint and endpoint.replace("_", "-"), region_name=valid_region, **options
+    )
+
+    def restore_spelling(builtins: dict[str, Any], **_: object) -> None:
+        builtins["SDK::Endpoint"] = endpoint
+        if region != valid_region:
+            builtins["AWS::Region"] = region
+
+    client.meta.events.register_first("before-endpoint-resolution.s3", restore_spelling)
+    # Ceph's `tenant:bucket` is not a valid name on Amazon. The URI's form has been checked already.
+    client.meta.events.unregister("before-parameter-build.s3", validate_bucket_name)
+    return client
 
 
 def _aws_response(url: str, status: int, headers: Mapping[str, str], content: bytes) -> Any:
