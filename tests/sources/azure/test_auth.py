@@ -9,6 +9,8 @@ import pytest
 import trustme
 from cryptography import x509
 
+from initializer.http.client import HttpClient
+from initializer.http.origin import origin_of
 from tests.support.azurite import ACCOUNT, HOST, KEY, Azurite, Container, is_download
 from tests.support.command import Exit, Result, manifest, run, tree
 from tests.support.proxy import ALWAYS, FaultProxy, Status
@@ -229,6 +231,42 @@ def test_each_principal_reads_with_one_token_that_is_never_shown(
     assert (outage.hits, len(entra.issued)) == (1, 1)
     shown = result.output + str(manifest(dest))
     assert [secret for secret in (*entra.issued, CLIENT_SECRET, FEDERATED_TOKEN) if secret in shown] == []
+
+
+@pytest.mark.parametrize("kind", ["managed", "password", "chosen-workload"])
+def test_a_call_that_is_given_variables_uses_their_principal_and_not_the_processs(
+    guarded: tuple[Container, FaultProxy],
+    entra_proxy: FaultProxy,
+    tunnel: Tunnel,
+    tmp_path: Path,
+    dest: Path,
+    monkeypatch: pytest.MonkeyPatch,
+    kind: str,
+) -> None:
+    request = HttpClient.request
+
+    def never_to_a_real_node(client: HttpClient, method: str, url: str, *more: object, **options: object):
+        assert not origin_of(url).host.startswith("169.254.")
+        return request(client, method, url, *more, **options)
+
+    monkeypatch.setattr(HttpClient, "request", never_to_a_real_node)
+    (tmp_path / "token").write_text(FEDERATED_TOKEN)
+    for name, value in (PRINCIPAL | {"AZURE_CLIENT_SECRET": "of-the-process"}).items():
+        monkeypatch.setenv(name, value)
+    tunnel.routes = {HOST: guarded[1].url, "login.microsoftonline.com": entra_proxy.url}
+    env = {"AZURE_CLIENT_ID": CLIENT_ID, "AZURE_POD_IDENTITY_AUTHORITY_HOST": entra_proxy.url}
+    if kind == "password":
+        env |= {"AZURE_TENANT_ID": TENANT, "AZURE_USERNAME": "a@b.test", "AZURE_PASSWORD": CLIENT_SECRET}
+    elif kind == "chosen-workload":
+        env |= PRINCIPAL | {
+            "AZURE_CLIENT_SECRET": "left-over",
+            "AZURE_FEDERATED_TOKEN_FILE": tmp_path / "token",
+        }
+        env["AZURE_TOKEN_CREDENTIALS"] = "WorkloadIdentityCredential"
+
+    quick(guarded[0].uri("m"), dest, tunnel.env() | env).ok()
+
+    assert tree(dest) == MODEL
 
 
 def test_a_token_that_runs_out_during_the_download_is_replaced(
