@@ -93,7 +93,8 @@ class GcsClient:
                 project=None,
                 credentials=AnonymousCredentials(),  # type: ignore[no-untyped-call]
                 _http=session,
-                client_options={"api_endpoint": endpoint},
+                # The endpoint reflects the real universe. Given none, the SDK would read `os.environ`.
+                client_options={"api_endpoint": endpoint, "universe_domain": "googleapis.com"},
             )
         except ValueError as error:
             fix = "correct the GOOGLE_* variables."

@@ -198,6 +198,12 @@ def test_the_sdk_chooses_another_universes_host(
     assert tree(dest) == {"a": b"1"}
 
 
+def test_an_empty_universe_is_unset(gcs_bucket: Bucket, dest: Path) -> None:
+    gcs_bucket.put({"m/a": b"1"})
+
+    run(gcs_bucket.uri("m"), dest, env=gcs_bucket.env() | {"GOOGLE_CLOUD_UNIVERSE_DOMAIN": ""}).ok()
+
+
 def test_an_object_that_may_be_read_but_not_listed_lands(
     gcs_bucket: Bucket, gcs_front: Front, gcs_proxy: FaultProxy, dest: Path
 ) -> None:
