@@ -16,7 +16,7 @@ from initializer.core.log import parse_user_url, redact, register_secret
 from initializer.core.urls import Url
 from initializer.http.client import HttpClient, basic_auth, origin_of
 from initializer.http.tls import Tls
-from initializer.pipeline.job import Job
+from initializer.pipeline.setup import Job
 from initializer.servers.base import ReloadRequest
 
 # A server responds only once it has loaded the model.

@@ -12,7 +12,7 @@ from initializer.commands.watch.endpoint import Endpoint, NotifyResult
 from initializer.core import paths
 from initializer.core.log import log
 from initializer.core.manifest import Manifest
-from initializer.pipeline.job import Job
+from initializer.pipeline.setup import Job
 from initializer.servers import registry
 from initializer.servers.base import ReloadRequest
 
