@@ -1,7 +1,6 @@
 """Turns the command line and the variables into an `Invocation`."""
 
 import argparse
-import os
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -72,9 +71,7 @@ def parse(words: Sequence[str], env: Environment) -> Invocation:
     parser = _parser()
     given = parser.parse_intermixed_args(words)
     operands: list[str] = given.operands
-    # `watch DEST` fetches a local directory of that name, as it did before the command existed.
-    is_directory = operands[:1] == ["watch"] and len(operands) != 3 and os.path.exists("watch")
-    command = operands.pop(0) if operands and operands[0] in COMMANDS and not is_directory else "download"
+    command = operands.pop(0) if operands and operands[0] in COMMANDS else "download"
     if given.help:
         return Invocation(command, operands, Settings(), help=True)
     if about := COMMANDS.get(command):

@@ -73,10 +73,11 @@ def test_a_uri_is_no_destination(tmp_path, uri):
     assert [path.name for path in tmp_path.iterdir()] == ["m"]
 
 
-def test_a_directory_named_watch_is_still_a_source(tmp_path, dest):
+def test_a_directory_with_a_commands_name_is_a_source_only_as_a_path(tmp_path, dest):
     write_tree(tmp_path / "watch", {"a": b"1"})
 
-    run("watch", dest, cwd=tmp_path).ok()
+    run("watch", dest, cwd=tmp_path).fails(Exit.BAD_CONFIG, "watch takes SRC DEST")
+    run("./watch", dest, cwd=tmp_path).ok()
 
     assert tree(dest) == {"a": b"1"}
 
