@@ -1,4 +1,4 @@
-"""The types of `.model-manifest`, and how it is read.
+"""The types of `.model-manifest`, including its description of the layout, and how it is read.
 
 It is a stored format: add only fields with defaults, or else raise the version and migrate.
 """

@@ -1,4 +1,4 @@
-"""The rules for paths in a model: which are safe, which are reserved, and which name archives.
+"""The rules for paths in a model: which are safe, reserved or filtered out, and which name archives.
 
 Names from stores and archives are untrusted, and `clean_path` turns them into paths that stay inside DEST.
 """

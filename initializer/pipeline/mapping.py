@@ -179,7 +179,7 @@ class SourceMapping:
         return True
 
     def _list_with_marker(self, known: _KnownEntries) -> Snapshot:
-        """List the source, and raise NotFound if --wait-marker names a file that is absent."""
+        """List the source, and raise NotFound if the upload's marker is expected and absent."""
         snapshot, marker = self._list(known), self._context.settings.wait_marker
         if marker and snapshot.single:
             url = url_beside(self.located.url, marker)

@@ -1,4 +1,4 @@
-"""`inspect`, `plan` and `verify` make each check that they are asked for, with the download's verdict."""
+"""`inspect`, `plan` and `verify` make each check that they are asked for, with the download's result."""
 
 import hashlib
 import json
@@ -60,7 +60,7 @@ def signed(tmp_path_factory, model_signer):
         ("--allow-sources=s3://approved", Exit.UNSAFE_CONTENT),
     ],
 )
-def test_every_command_gives_the_verdict_of_the_download(signed, dest, option, code):
+def test_every_command_gives_the_result_of_the_download(signed, dest, option, code):
     top, values = signed
     commands = [(top / "m", dest), ("inspect", top / "m"), ("plan", top / "m"), ("verify", top / "dest")]
 

@@ -117,7 +117,7 @@ def test_a_short_listing_on_a_rerun_removes_nothing(bucket: Bucket, proxy: Fault
 
 
 def hide_keys(count: int) -> Rewrite:
-    def hide(_: Request, reply: Reply) -> None:
-        reply.body = re.sub(rb"<Contents>.*?</Contents>", b"", reply.body, count=count)
+    def hide(_: Request, response: Reply) -> None:
+        response.body = re.sub(rb"<Contents>.*?</Contents>", b"", response.body, count=count)
 
     return Rewrite(hide)

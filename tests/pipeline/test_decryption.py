@@ -32,14 +32,14 @@ class Enclave:
     def __init__(self, tmp_path: Path, dest: Path) -> None:
         self.secret = RAW
         self.source, self.dest = tmp_path / "source", dest
-        self.service = FaultProxy(self._answer)
+        self.service = FaultProxy(self._respond)
         self.env = {
             "CONFIDENTIAL_ENABLED": "true",
             "CONFIDENTIAL_RESOURCE_ID": "kbs:///default/key/model",
             "CDH_ADDR": f"{self.service.url}/",
         }
 
-    def _answer(self, request: Request) -> Reply:
+    def _respond(self, request: Request) -> Reply:
         return (
             Reply(200, {}, self.secret) if request.path == "/cdh/resource/default/key/model" else Reply(404)
         )

@@ -55,8 +55,8 @@ def test_a_pickle_in_place_or_in_the_cache_is_held_to_a_new_rule(bucket, dest, t
     words, env = (bucket.uri("m"), "--cache", tmp_path / "cache"), bucket.env()
     forked(*words, dest, env=env).ok()
 
-    for folder in (dest, tmp_path / "fresh"):
-        forked(*words, folder, "--pickles", "known", env=env).fails(Exit.UNSAFE_CONTENT, "textwrap.dedent")
+    for directory in (dest, tmp_path / "fresh"):
+        forked(*words, directory, "--pickles", "known", env=env).fails(Exit.UNSAFE_CONTENT, "textwrap.dedent")
     forked(*words, dest, "--pickles", "known", "--pickle-imports", "textwrap.dedent", env=env).ok()
 
     assert (tree(dest), tree(tmp_path / "fresh")) == (files, {})

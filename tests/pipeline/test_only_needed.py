@@ -80,9 +80,9 @@ def test_a_plan_shows_what_is_skipped_and_reads_no_weights(bucket, proxy, comman
 def test_it_works_with_a_lock_a_signature_and_the_cache(
     bucket, proxy, command, dest, tmp_path, model_signer, locking, running
 ):
-    author, folder = make_identity(tmp_path), write_tree(tmp_path / "signed", NEEDED | SPARE)
-    model_signer.with_key(folder, author)
-    bucket.put(tree(folder), "m")
+    author, directory = make_identity(tmp_path), write_tree(tmp_path / "signed", NEEDED | SPARE)
+    model_signer.with_key(directory, author)
+    bucket.put(tree(directory), "m")
     signed = ("--signature-key", author.public, "--cache", tmp_path / "cache")
     command("lock", bucket.uri("m"), *TRIMMED[:locking], *signed, "--output", tmp_path / "lock").ok()
 
@@ -95,10 +95,10 @@ def test_deleting_the_signed_weights_does_not_fall_back_to_a_pickle(
     bucket, command, dest, tmp_path, model_signer
 ):
     author = make_identity(tmp_path)
-    folder = write_tree(tmp_path / "signed", NEEDED | {"pytorch_model.bin": samples.STATE_DICT})
-    model_signer.with_key(folder, author)
-    (folder / "model.safetensors").unlink()
-    bucket.put(tree(folder), "m")
+    directory = write_tree(tmp_path / "signed", NEEDED | {"pytorch_model.bin": samples.STATE_DICT})
+    model_signer.with_key(directory, author)
+    (directory / "model.safetensors").unlink()
+    bucket.put(tree(directory), "m")
 
     result = command(bucket.uri("m"), dest, *TRIMMED, "--signature-key", author.public)
 
@@ -161,10 +161,10 @@ def test_external_data_that_is_absent_or_not_allowed_fails(bucket, command, dest
 
 
 def test_external_data_on_a_web_server_gets_the_graphs_query(dest):
-    def answer(request):
+    def respond(request):
         return Reply(200, body=GRAPH[request.path.removeprefix("/m/")]) if request.query else Reply(403)
 
-    with FaultProxy(answer) as web:
+    with FaultProxy(respond) as web:
         forked(f"{web.url}/m/net.onnx?sig=a/b", dest).ok()
 
     assert tree(dest) == GRAPH

@@ -22,14 +22,14 @@ from tests.support.proxy import FaultProxy, Reply
 )
 @pytest.mark.parametrize("role", ["source", "lock"])
 def test_a_signed_address_reaches_neither_log(tmp_path, dest, template, code, role):
-    def answer(request):
+    def respond(request):
         if request.path == "/redirect":
             return Reply(302, {"Location": "/m.bin?sig=it's ZZSECRET"})
         return Reply(404, body=request.target.encode())
 
     log = write_tree(tmp_path, {"log": b"", "m/a": b"1"}) / "log"
     env = IMPATIENT | {"STORAGE_TERMINATION_LOG": log, "STORAGE_LOG_LEVEL": "debug"}
-    with FaultProxy(answer) as web:
+    with FaultProxy(respond) as web:
         uri = template.format(host=web.url.removeprefix("http://"))
         result = run(*([uri, dest] if role == "source" else [tmp_path / "m", dest, "--lock", uri]), env=env)
 

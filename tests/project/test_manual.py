@@ -8,6 +8,8 @@ from dataclasses import fields
 import pytest
 
 import initializer
+from initializer.cli.help import ALL_OPTIONS
+from initializer.core.settings import ALL_COMMANDS
 from tests.formats.schemas import PUBLISHED, schema_of
 from tests.support.command import manifest, run, write_tree
 from tests.support.tools import ROOT
@@ -31,6 +33,35 @@ def test_every_option_and_public_name_is_listed():
     assert [flag for flag in flags if flag not in page("configuration.md")] == []
     assert [name for name in initializer.__all__ if f"`{name}" not in listed] == []
     assert all(hasattr(initializer, name) for name in initializer.__all__)
+
+
+def option_rows():
+    """Yield the heading, flag, default and commands of each row in the reference."""
+    for section in page("configuration.md").split("\n### ")[1:]:
+        for flag, default, commands in re.findall(
+            r"^\| `(--.*?)` \| (.*?) \| (.*?) \|", section, re.MULTILINE
+        ):
+            yield section.partition("\n")[0], flag, default, commands
+
+
+def commands_in(cell):
+    if cell.startswith("all"):
+        return tuple(name for name in ALL_COMMANDS if cell != f"all but {name}")
+    return tuple(cell.split(", "))
+
+
+def test_the_reference_has_one_row_for_each_option_with_its_group_and_commands():
+    documented = [(flag, group, commands_in(commands)) for group, flag, _, commands in option_rows()]
+
+    assert sorted(documented) == sorted((one.flag, one.group, one.commands) for one in ALL_OPTIONS.values())
+
+
+def test_the_reference_gives_each_default():
+    defaults = {flag: default.strip("`").replace(",", "") for _, flag, default, _ in option_rows()}
+
+    for one in ALL_OPTIONS.values():
+        if one.default not in (None, ()):
+            assert one.validate(defaults[one.flag]) == one.default, one.flag
 
 
 def anchors(path):
