@@ -10,7 +10,7 @@ from initializer.core import paths
 from initializer.core.environment import Environment
 from initializer.core.errors import BadConfig, BadDestination, Mismatch
 from initializer.core.log import log, parse_user_url
-from initializer.core.manifest import FileRecord, Manifest, model_digest, read_manifest
+from initializer.core.manifest import FileRecord, Manifest, model_digest
 from initializer.core.retry import Retry
 from initializer.core.settings import Settings
 from initializer.core.text import abbreviate_list
@@ -39,11 +39,6 @@ class Verification:
     extra: tuple[str, ...] = ()
     # Those of them that a server would open in place of the model.
     hiding: tuple[str, ...] = ()
-
-
-def verify(dest: str | os.PathLike[str]) -> Verification:
-    """Hash every file that the manifest in `dest` names. A difference is reported, not raised."""
-    return compare(dest, read_manifest(dest))
 
 
 def compare(dest: str | os.PathLike[str], manifest: Manifest) -> Verification:

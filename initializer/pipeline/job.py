@@ -1,5 +1,3 @@
-"""Temporary: the old name."""
+"""Temporary: the old home of Job."""
 
-from initializer.pipeline.setup import Job
-
-__all__ = ["Job"]
+from initializer.pipeline.setup import Job as Job

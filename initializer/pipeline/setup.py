@@ -6,10 +6,10 @@ destinations, grouped into `Target`s.
 
 import contextlib
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Literal, TypeVar
+from typing import TYPE_CHECKING, Literal
 
 from initializer.core.environment import Environment
 from initializer.core.errors import BadConfig, NoSpace
@@ -19,7 +19,7 @@ from initializer.core.retry import Retry
 from initializer.core.settings import DEFAULT_DESTINATION, Settings
 from initializer.core.urls import Url
 from initializer.fs import publish
-from initializer.fs.files import RoomFreed, remove_tree, volume_error
+from initializer.fs.files import remove_tree, volume_error
 from initializer.fs.mounts import group_by_target
 from initializer.fs.previous import PreviousModel
 from initializer.fs.workspace import Workspace
@@ -35,7 +35,6 @@ if TYPE_CHECKING:
     from initializer.policy.lockfile import LockedSource
     from initializer.transfer.cache.node_cache import NodeCache
 
-T = TypeVar("T")  # TEMPORARY
 # Where a run works: in DEST; in DEST while a server is reading it; or in TMPDIR, for one source.
 Place = Literal["destination", "live", "scratch"]
 
@@ -76,16 +75,6 @@ class Job:
         sources, destinations = zip(*given, strict=True)
         return cls(tuple(map(parse_user_url, sources)), destinations, settings, env, discovered)
 
-    @property
-    def gate(self) -> Policy:  # TEMPORARY
-        return Policy(self.settings, self.env)
-
-    def carry_out(self, attempt: "Callable[[Job], T]") -> "T":  # TEMPORARY
-        try:
-            return attempt(self)
-        except RoomFreed as error:
-            return attempt(self.without_cache(error))
-
     def without_cache(self, error: NoSpace) -> "Job":
         """Return the job for a second attempt, after the volume filled and the cache was emptied."""
         log.warning("%s; trying again without the cache", error.cause)
@@ -121,10 +110,6 @@ class Target:
         return OpenDestination(self._stack.enter_context(self._workspace), self._settings)
 
     @property
-    def selections(self) -> list[SourceMapping]:  # TEMPORARY
-        return self.mappings
-
-    @property
     def items(self) -> list[Item]:
         """The objects to fetch, of all mappings."""
         return [item for mapping in self.mappings for item in mapping.needed]
@@ -151,14 +136,6 @@ class Run:
     # A server is already running, and reads DEST.
     live: bool = False
     fetched_bytes: int = 0
-
-    @property
-    def roots(self) -> list[Target]:  # TEMPORARY
-        return self.targets
-
-    @property
-    def requirements(self) -> Policy:  # TEMPORARY
-        return self.policy
 
 
 @contextlib.contextmanager
