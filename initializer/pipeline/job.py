@@ -1,3 +1,0 @@
-"""Temporary: the old home of Job."""
-
-from initializer.pipeline.setup import Job as Job
