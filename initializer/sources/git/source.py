@@ -161,9 +161,9 @@ class _BlocksBody:
         self._blocks = blocks
 
     def chunks(self, size: int) -> Iterator[memoryview]:
-        for block in map(memoryview, self._blocks):
+        for block in self._blocks:
             for start in range(0, len(block), size):
-                yield block[start : start + size]
+                yield memoryview(block)[start : start + size]
 
     def close(self) -> None:
         if isinstance(self._blocks, Generator):

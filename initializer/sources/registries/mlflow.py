@@ -43,7 +43,7 @@ class MlflowName(NamedTuple):
     path: str
 
 
-class _ModelVersion(rest.Document):
+class _RegisteredVersion(rest.Document):
     version: int
     current_stage: str = "None"
 
@@ -56,12 +56,12 @@ class _Registration(rest.Document):
     )
 
 
-class _ModelVersions(rest.Document):
-    model_versions: list[_ModelVersion] = Field(default_factory=list)
+class _RegisteredVersions(rest.Document):
+    model_versions: list[_RegisteredVersion] = Field(default_factory=list)
 
 
 class _AliasResponse(rest.Document):
-    model_version: _ModelVersion
+    model_version: _RegisteredVersion
 
 
 class _Alias(rest.Document):
@@ -226,7 +226,7 @@ def _version(server: RestClient, name: MlflowName) -> str:
         )
         return str(found.model_version.version)
     stages = {} if name.selector.lower() == "latest" else {"stages": name.selector}
-    latest = server.call(_ModelVersions, "mlflow/registered-models/get-latest-versions", query | stages)
+    latest = server.call(_RegisteredVersions, "mlflow/registered-models/get-latest-versions", query | stages)
     if not latest.model_versions:
         raise NotFound(f"the model {name.subject} has no {name.selector} version", "register a version.")
     return str(max(version.version for version in latest.model_versions))
@@ -250,7 +250,9 @@ def _explain_not_found(server: RestClient, name: MlflowName) -> NotFound | None:
             return NotFound(f"{name.selector} is an alias of {name.subject}, not a stage", fix)
         if name.kind != "alias":
             query = {"filter": f"name = {name.subject!r}", "max_results": _MAX_SUGGESTED_NAMES}
-            versions = server.call_once(_ModelVersions, "mlflow/model-versions/search", query).model_versions
+            versions = server.call_once(
+                _RegisteredVersions, "mlflow/model-versions/search", query
+            ).model_versions
             existing = [str(one.version) if name.kind == "version" else one.current_stage for one in versions]
         if name.selector not in existing and name.selector.lower() != "latest":
             return not_found_among(f"the model {name.subject}", name.kind, name.selector, existing)
