@@ -86,7 +86,7 @@ class _SignedRange(NamedTuple):
     digest: bytes
 
 
-class _Resource(NamedTuple):
+class _SignedResource(NamedTuple):
     name: str
     digest: bytes
 
@@ -138,7 +138,7 @@ class _Statement:
 def _compact(item: dict[str, Any]) -> object:
     """Shrink each resource as it is parsed, since there may be 100,000."""
     if isinstance(item.get("digest"), str) and isinstance(item.get("name"), str):
-        return _Resource(item["name"], bytes.fromhex(item["digest"]))
+        return _SignedResource(item["name"], bytes.fromhex(item["digest"]))
     return item
 
 
