@@ -21,7 +21,6 @@ _MAX_RATE_LIMIT_SECONDS = 600.0
 # A shorter Retry-After earns no extra time, because an overloaded server may repeat it for ever.
 _MIN_RATE_LIMIT_SECONDS = 5.0
 _MIN_SECONDS_BETWEEN_WARNINGS = 2.0
-_IF_TRANSIENT = tenacity.retry_if_exception_type(Transient)
 
 
 class Cancelled(Exception):
@@ -38,6 +37,15 @@ class Retry:
         # No request is sent before this time, which a server's Retry-After sets.
         self._not_before = 0.0
         self._next_warning = 0.0
+        # One serves all requests, as it keeps its state for each thread. A request's budget is its argument.
+        self._retrying = tenacity.Retrying(
+            retry=tenacity.retry_if_exception_type(Transient),
+            after=self._record_failure,
+            stop=lambda state: _budget_of(state).is_spent(),
+            wait=self._seconds_to_wait,
+            before_sleep=self._log_retry,
+            sleep=self.pause,
+        )
 
     def __call__(self, attempt: Callable[[], T], progress: Callable[[], int] = lambda: 0) -> T:
         """Call `attempt` until it stops raising Transient, or raise Unavailable when the limits are reached.
@@ -46,34 +54,26 @@ class Retry:
         """
         self.pause(self._not_before - time.monotonic())
         budget = _RetryBudget(progress, self._settings)
-
-        def record_failure(state: tenacity.RetryCallState) -> None:
-            error = state.outcome and state.outcome.exception()
-            assert isinstance(error, Transient)
-            budget.record(error)
-            if error.retry_after:
-                delay = min(error.retry_after, budget.seconds_left())
-                self._not_before = max(self._not_before, time.monotonic() + delay)
-
-        def seconds_to_wait(_: tenacity.RetryCallState) -> float:
-            requested = max(0.0, self._not_before - time.monotonic())
-            return min(budget.seconds_left(), requested + budget.backoff())
-
-        retrying = tenacity.Retrying(
-            retry=_IF_TRANSIENT,
-            after=record_failure,
-            stop=lambda _: budget.is_spent(),
-            wait=seconds_to_wait,
-            before_sleep=lambda _: self._log_retry(budget.last_error),
-            sleep=self.pause,
-        )
         try:
-            return retrying(attempt)
+            return self._retrying(lambda _: attempt(), budget)
         except tenacity.RetryError:
             raise budget.final_error() from None
 
-    def _log_retry(self, error: Transient) -> None:
+    def _record_failure(self, state: tenacity.RetryCallState) -> None:
+        budget, error = _budget_of(state), state.outcome and state.outcome.exception()
+        assert isinstance(error, Transient)
+        budget.record(error)
+        if error.retry_after:
+            delay = min(error.retry_after, budget.seconds_left())
+            self._not_before = max(self._not_before, time.monotonic() + delay)
+
+    def _seconds_to_wait(self, state: tenacity.RetryCallState) -> float:
+        budget, requested = _budget_of(state), max(0.0, self._not_before - time.monotonic())
+        return min(budget.seconds_left(), requested + budget.backoff())
+
+    def _log_retry(self, state: tenacity.RetryCallState) -> None:
         """Warn at a limited rate, as all parallel requests fail at once in an outage."""
+        error = _budget_of(state).last_error
         now = time.monotonic()
         if now < self._next_warning:
             log.debug("%s; retrying", error.cause)
@@ -150,3 +150,8 @@ class _RetryBudget:
             f"{error.cause} (gave up after {self._failures} attempts in {waited:.0f} s)",
             error.fix or "check that the endpoint is right and running, or raise STORAGE_RETRY_SECONDS.",
         )
+
+
+def _budget_of(state: tenacity.RetryCallState) -> _RetryBudget:
+    budget: _RetryBudget = state.args[0]
+    return budget
