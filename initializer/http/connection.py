@@ -30,8 +30,7 @@ _POLL_SECONDS = 0.2
 # libcurl accepts 300 KiB of headers. This bounds trailers too.
 _MAX_HEADER_BYTES = 2**19
 _MAX_CHUNK_BYTES = 2**20
-# One call of libcurl delivers about this much, so a buffer that `readinto` copies from stays small.
-_BURST_BYTES = 160 * 2**10
+_MAX_SHORT_BODY_BYTES = 128 * 2**10
 # Holds a chunk and one more call's data, which older versions of libcurl bound at about 3 MiB.
 _BODY_BUFFER_BYTES = 6 * 2**20
 
@@ -110,8 +109,8 @@ class HttpConnection:
         # libcurl's result code and error text, once the transfer has ended.
         self._result: int | None = None
         self._error_text = ""
-        # The bytes in the body buffer that the caller has taken, and those of the whole body so far.
-        self._taken = self._received = 0
+        # The bytes of the body so far.
+        self._received = 0
         # `_received` when the rate was last found to be enough, and the time spent reading since.
         self._rate_checked_at, self._seconds_reading = 0, 0.0
 
@@ -163,41 +162,30 @@ class HttpConnection:
             self._result, self._error_text = pycurl.E_WRITE_ERROR, "the headers are too long"
 
     def read_chunk(self, size: int) -> memoryview:
-        """About `size` bytes of the body, or none at its end. They are valid until the next read."""
-        return self._take(self._fill(min(size, _MAX_CHUNK_BYTES)))
+        """About `size` bytes of the body, or fewer if they come slowly. They are valid until the next call.
 
-    def readinto(self, buffer: memoryview) -> int:
-        count = min(len(buffer), self._fill(min(len(buffer), _BURST_BYTES)))
-        buffer[:count] = self._take(count)
-        return count
-
-    def _take(self, count: int) -> memoryview:
-        start, self._taken = self._taken, self._taken + count
-        return memoryview(self._body)[start : self._taken]
-
-    def _fill(self, wanted: int) -> int:
-        """Receive about `wanted` bytes, or fewer if they come slowly, and return how many the buffer holds.
-
-        A failed transfer raises only after the caller has taken all that did arrive.
+        The chunk is empty at the body's end. A failed transfer raises after all that did arrive is read.
         """
-        body = self._body
-        while wanted and body.tell() == self._taken and self._result is None:
-            body.seek(0)
-            self._taken = 0
-            started, seconds = time.monotonic(), 0.0
-            while self._result is None and body.tell() < wanted and seconds < _POLL_SECONDS:
-                self._advance(_POLL_SECONDS - seconds)
-                seconds = time.monotonic() - started
-            if self._result is None and self.route.closed.is_set():
-                raise Cancelled
-            self._received += body.tell()
-            self._check_rate(seconds)
-        waiting = body.tell() - self._taken
+        while not self._body.tell() and self._result is None:
+            self._receive(min(max(1, size), _MAX_CHUNK_BYTES))
+        chunk = memoryview(self._body)[: self._body.tell()]
+        self._body.seek(0)
         # Many servers end such a body without closing TLS, and Python's clients accept that. A cut looks
         # the same with or without TLS's closing message, so the caller has to confirm the length anyway.
-        if wanted and not waiting and self._result and not (self.body_ends_at_close and self._tls_was_cut()):
+        if not chunk and self._result and not (self.body_ends_at_close and self._tls_was_cut()):
             raise self._error(in_body=True)
-        return waiting
+        return chunk
+
+    def _receive(self, wanted: int) -> None:
+        """Run libcurl until the empty body buffer holds `wanted` bytes, or it is time to check the rate."""
+        started, seconds = time.monotonic(), 0.0
+        while self._result is None and self._body.tell() < wanted and seconds < _POLL_SECONDS:
+            self._advance(_POLL_SECONDS - seconds)
+            seconds = time.monotonic() - started
+        if self._result is None and self.route.closed.is_set():
+            raise Cancelled
+        self._received += self._body.tell()
+        self._check_rate(seconds)
 
     def _check_rate(self, seconds: float) -> None:
         """Time the transfer out if it is too slow. Only time spent reading counts."""
@@ -211,12 +199,11 @@ class HttpConnection:
     def finish(self) -> bool:
         """End the request, and return whether the connection can carry another."""
         if self._result is None:
-            self._body.seek(0)
             self._advance(0)
         if self._result != pycurl.E_OK:
             return False
         # A connection keeps the pages of its buffer only while it carries long bodies.
-        was_long, self._last_body_was_long = self._last_body_was_long, self._received > _BURST_BYTES
+        was_long, self._last_body_was_long = self._last_body_was_long, self._received > _MAX_SHORT_BODY_BYTES
         if was_long and not self._last_body_was_long:
             self._body.madvise(mmap.MADV_DONTNEED)
         return True

@@ -73,9 +73,6 @@ class Response:
         if connection:
             connection.body_ends_at_close = self.ends_at_close
 
-    def readinto(self, buffer: memoryview, /) -> int:
-        return self._connection.readinto(buffer) if self._connection else 0
-
     def chunks(self, size: int) -> Iterator[memoryview]:
         """Yield the body, about `size` bytes at a time. A chunk is valid until the next, or until `close`."""
         while self._connection and (chunk := self._connection.read_chunk(size)):

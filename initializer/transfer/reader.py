@@ -71,7 +71,7 @@ def read(
             raise Transient(f"the server cannot continue {entry.key}, so it starts again") from None
         try:
             sink.opened(body, offset)
-            for chunk in body.chunks(size):  # type: ignore[attr-defined, unused-ignore]
+            for chunk in body.chunks(size):
                 reached = offset + len(chunk)
                 if limit is not None and reached > limit:
                     raise Corrupt(f"{entry.key} is longer than the {entry.size} bytes that the store lists")

@@ -25,32 +25,18 @@ RESPONSES = {
 }
 
 
-def read_through(response, size: int) -> bytes:
-    """Nothing may be written outside the buffer."""
-    memory, data = bytearray(b"!" * (size + 2)), bytearray()
-    while count := response.readinto(memoryview(memory)[1:-1]):
-        data += memory[1 : 1 + count]
-    assert memory[0] == memory[-1] == ord("!")
-    return bytes(data)
+def read(response, size: int = MIB) -> bytes:
+    return b"".join(map(bytes, response.chunks(size)))
 
 
-READERS = {
-    "chunks": lambda response: b"".join(map(bytes, response.chunks(MIB))),
-    "small-buffer": lambda response: read_through(response, 100_000),
-    "large-buffer": lambda response: read_through(response, 2 * MIB),
-    "exact-buffer": lambda response: read_through(response, len(BODY)),
-    "longer-buffer": lambda response: read_through(response, len(BODY) + 1),
-}
-
-
-@pytest.mark.parametrize("read", READERS.values(), ids=READERS)
+@pytest.mark.parametrize("size", [1, 100_000, MIB, len(BODY) + 1])
 @pytest.mark.parametrize("sent", RESPONSES.values(), ids=RESPONSES)
-def test_every_byte_arrives(connect, sent, read) -> None:
+def test_every_byte_arrives(connect, sent, size: int) -> None:
     with Scripted(lambda _: sent, pause=0.01) as web:
         client = connect({"SSL_CERT_FILE": loopback().ca})
         for url in (web.url, web.tls_url):
             with client.request("GET", url) as response:
-                assert read(response) == BODY
+                assert read(response, size) == BODY
 
 
 def test_a_closed_response_yields_nothing_more(connect) -> None:
@@ -64,18 +50,16 @@ def test_a_closed_response_yields_nothing_more(connect) -> None:
 
 
 def test_what_came_before_a_cut_is_handed_out(connect) -> None:
-    memory, filled = memoryview(bytearray(len(BODY) + 1)), 0
+    received = bytearray()
     with Scripted(lambda _: [SIZED + BODY[: 3 * MIB]]) as web, pytest.raises(Transient, match="closed early"):
-        response = connect().request("GET", web.url)
-        while count := response.readinto(memory[filled:]):
-            filled += count
+        for piece in connect().request("GET", web.url).chunks(MIB):
+            received += piece
 
-    assert memory[:filled] == BODY[: 3 * MIB]
+    assert received == BODY[: 3 * MIB]
 
 
-@pytest.mark.parametrize("read", [READERS["chunks"], READERS["longer-buffer"]], ids=["chunks", "buffer"])
 @pytest.mark.parametrize("again", [b"", b"x"], ids=["silence", "trickle"])
-def test_a_stall_after_a_fast_start_times_out(connect, again: bytes, read) -> None:
+def test_a_stall_after_a_fast_start_times_out(connect, again: bytes) -> None:
     pieces = itertools.chain([SIZED + BODY[:MIB]], itertools.repeat(again))
     with Scripted(lambda _: pieces, pause=0.03) as web, pytest.raises(Transient, match="timed out"):
         read(connect(read_timeout=0.3).request("GET", web.url))

@@ -131,10 +131,10 @@ def test_time_that_the_reader_spends_elsewhere_is_no_stall(connect) -> None:
     content = noise(4 * MIB)
     with FaultProxy(lambda _: Reply(body=content)) as web:
         response = connect(read_timeout=1).request("GET", web.url)
-        response.readinto(memoryview(bytearray(1)))
+        first = bytes(next(response.chunks(1)))
         time.sleep(1.1)
 
-        assert response.read() == content[1:]
+        assert first + response.read() == content
 
 
 def test_repeated_and_folded_headers_are_joined(connect) -> None:
