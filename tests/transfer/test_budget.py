@@ -50,3 +50,13 @@ def test_unhashed_parts_leave_room_for_the_process(cpus, limit):
 
     assert budget.window * budget.part_size <= (limit - 48) * MIB
     assert 1 < budget.streams <= min(budget.window, budget.connections)
+
+
+@pytest.mark.parametrize("resident", [48, 75, 99])
+def test_fewer_connections_run_where_each_holds_all_the_public_roots(monkeypatch, resident):
+    monkeypatch.setattr("initializer.transfer.budget.ca_memory_per_connection", lambda: 2 * MIB)
+
+    budget = TransferBudget.within(1, 100 * MIB, resident=resident * MIB)
+
+    assert 1 <= budget.streams <= budget.connections <= budget.memory // (2 * MIB)
+    assert budget.small_files_at_once([16_000] * 100, beside_streams=False) <= budget.connections
