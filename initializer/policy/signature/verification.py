@@ -37,7 +37,7 @@ class _HashedFile(Protocol):
     sha256: str
 
 
-class ModelFiles(Protocol):
+class SignedTree(Protocol):
     """A fetched model. The caller supplies the bytes, which only a sharded or BLAKE signature needs."""
 
     @property
@@ -46,7 +46,7 @@ class ModelFiles(Protocol):
 
 
 def verify_signature(
-    tree: ModelFiles, signers: TrustedSigners, bundle: bytes | None, wanted: Callable[[str], bool]
+    tree: SignedTree, signers: TrustedSigners, bundle: bytes | None, wanted: Callable[[str], bool]
 ) -> set[str]:
     """Raise Mismatch unless a trusted signer signed these files. With no `bundle`, use model.sig.
 
@@ -60,7 +60,7 @@ def verify_signature(
     return uncovered
 
 
-def _signature_bytes(tree: ModelFiles, given: bytes | None) -> bytes:
+def _signature_bytes(tree: SignedTree, given: bytes | None) -> bytes:
     limit = _MAX_SIGNATURE_BYTES + _MAX_SIGNATURE_BYTES_PER_FILE * len(tree.files)
     if given is None:
         if SIGNATURE not in tree.files:
@@ -98,7 +98,7 @@ class _Statement:
     hash_name: str
     sharded: bool
     ranges: dict[str, list[_SignedRange]]
-    # ModelFiles and directories that the signer left out on purpose.
+    # SignedTree and directories that the signer left out on purpose.
     ignored: frozenset[str]
 
     @classmethod
@@ -150,7 +150,7 @@ def _unsupported(reason: str) -> Mismatch:
 
 
 def _check_files(
-    tree: ModelFiles, statement: _Statement, bundle_sha256: str, wanted: Callable[[str], bool]
+    tree: SignedTree, statement: _Statement, bundle_sha256: str, wanted: Callable[[str], bool]
 ) -> set[str]:
     """Raise Mismatch, naming each file that is changed, missing or not signed.
 
@@ -198,14 +198,14 @@ def _sole_file(present: set[str]) -> str:
     return next(iter(present))
 
 
-def _left_out_by_signer(path: str, tree: ModelFiles, statement: _Statement) -> bool:
+def _left_out_by_signer(path: str, tree: SignedTree, statement: _Statement) -> bool:
     # An empty file has no shards, so a sharded signature cannot list it.
     if statement.sharded and tree.files[path].size == 0:
         return True
     return not statement.ignored.isdisjoint((path, *parents(path)))
 
 
-def _matches(tree: ModelFiles, path: str, ranges: list[_SignedRange], statement: _Statement) -> bool:
+def _matches(tree: SignedTree, path: str, ranges: list[_SignedRange], statement: _Statement) -> bool:
     staged = tree.files[path]
     spans = sorted((start, staged.size if end is None else end, digest) for start, end, digest in ranges)
     # Shards must tile the file, or bytes could be added between or after them.
