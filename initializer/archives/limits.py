@@ -8,9 +8,9 @@ from typing import BinaryIO
 
 from initializer.core import paths
 from initializer.core.errors import UnsafeContent
+from initializer.core.log import human_size
 from initializer.core.retry import Cancelled
 from initializer.core.settings import Settings
-from initializer.core.text import human_size
 from initializer.formats.compression import CHUNK_BYTES
 from initializer.formats.reading import damaged
 from initializer.formats.zip import DIRECTORY_ENTRY_SIGNATURE

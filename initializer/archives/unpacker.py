@@ -16,8 +16,7 @@ from initializer.core.retry import Cancelled
 from initializer.core.settings import Settings
 from initializer.core.threads import ThreadPool
 from initializer.fs.files import free_space
-from initializer.fs.staging import GeneratedFiles, StagedFile, StagedTree
-from initializer.fs.work_area import WorkArea
+from initializer.fs.staging import GeneratedFiles, StagedFile, StagedTree, WorkArea
 from initializer.sources.base import Item
 
 # A smaller archive is unpacked after its download.

@@ -8,8 +8,7 @@ import sys
 import time
 
 from initializer.cli import termination
-from initializer.core.log import log
-from initializer.core.text import human_size
+from initializer.core.log import human_size, log
 
 _EXTRA_FIELDS = ("code", "digest", "files", "bytes", "exit_code", "cause", "fix", "version")
 _MAX_BAR_COLUMNS = 24

@@ -10,10 +10,9 @@ from initializer.cli.console import show
 from initializer.core import documents
 from initializer.core.environment import Environment
 from initializer.core.errors import BadConfig, Mismatch
-from initializer.core.layout import Layout
-from initializer.core.log import log, printable
+from initializer.core.log import abbreviate_list, human_size, log, printable
+from initializer.core.manifest import Layout
 from initializer.core.settings import DEFAULT_DESTINATION, variable_for
-from initializer.core.text import abbreviate_list, human_size
 from initializer.core.version import GENERATOR, __version__
 from initializer.fs.files import reporting_volume_errors
 
@@ -111,7 +110,7 @@ def _refuse_errors(layout: Layout) -> None:
 
 
 def _render(layout: Layout) -> str:
-    from initializer.layout.render import render
+    from initializer.cli.render import render
 
     return "\n".join(map(printable, render(layout).rstrip("\n").split("\n")))
 

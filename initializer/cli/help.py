@@ -6,9 +6,9 @@ import textwrap
 from dataclasses import dataclass
 from typing import NamedTuple, get_args
 
+from initializer.core.log import human_size
 from initializer.core.options import Group, Option, Switch, Text, option, options_of
 from initializer.core.settings import DEFAULT_DESTINATION, OPTIONS
-from initializer.core.text import human_size
 
 _WIDTH = 100
 _SUMMARY_COLUMN = 32

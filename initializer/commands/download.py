@@ -4,7 +4,7 @@ import time
 from dataclasses import replace
 
 from initializer.core.manifest import Manifest
-from initializer.fs.files import RoomFreed
+from initializer.fs.files import CacheEmptied
 from initializer.pipeline.publishing import log_outcome, log_sources, publish_all, update_outer_manifests
 from initializer.pipeline.setup import Job, open_run
 from initializer.pipeline.steps import prepare
@@ -23,7 +23,7 @@ def download_all(job: Job) -> dict[str, Manifest]:
                 for mapping in target.mappings:
                     mapping.forget_listing()
             publish_all(models)
-    except RoomFreed as error:
+    except CacheEmptied as error:
         return download_all(job.without_cache(error))
     for target, model in models:
         update_outer_manifests(target.path, model.manifest, job.settings)

@@ -8,8 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-from initializer.core.layout import Layout
-from initializer.core.manifest import SourceRecord
+from initializer.core.manifest import Layout, SourceRecord
 from initializer.layout.editor import Arrangement
 from initializer.pipeline import fingerprints, steps, views
 from initializer.pipeline.mapping import refuse_clashes

@@ -9,11 +9,10 @@ from dataclasses import dataclass, replace
 from initializer.core import paths
 from initializer.core.environment import Environment
 from initializer.core.errors import BadConfig, BadDestination, Mismatch
-from initializer.core.log import log, parse_user_url
+from initializer.core.log import abbreviate_list, log, parse_user_url
 from initializer.core.manifest import FileRecord, Manifest, model_digest
 from initializer.core.retry import Retry
 from initializer.core.settings import Settings
-from initializer.core.text import abbreviate_list
 from initializer.fs.files import remove_tree, reporting_volume_errors, sha256_of
 from initializer.fs.staging import StagedFile, StagedTree
 from initializer.pipeline.leftovers import hiding_files

@@ -8,10 +8,26 @@ that looks secret can also be part of a model's name.
 import logging
 import re
 import threading
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from urllib.parse import quote
 
 from initializer.core.urls import Url
+
+
+def abbreviate_list(items: Iterable[object], most: int = 10, separator: str = ", ") -> str:
+    """Join the first few items and count the rest, so that a message stays readable."""
+    every = list(items)
+    hidden = len(every) - most
+    return separator.join(map(str, every[:most])) + (f" and {hidden} more" if hidden > 0 else "")
+
+
+def human_size(size: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if size < 1024:
+            return f"{size:.0f} B" if unit == "B" else f"{size:.1f} {unit}"
+        size /= 1024
+    return f"{size:.1f} TiB"
+
 
 _SECRET_NAME = re.compile(r"SECRET|TOKEN(?!I[SZ]ER)|PASS|_KEY$|CONNECTION_STRING|_SAS_URL$", re.I)
 _PUBLIC_NAME = re.compile(r"_(FILE|DIR|PATH|CREDENTIALS)$", re.I)

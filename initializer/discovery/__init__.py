@@ -13,8 +13,8 @@ from typing import Any
 from initializer.core.compat import PROFILES
 from initializer.core.environment import Environment
 from initializer.core.errors import BadConfig, InitializerError
-from initializer.core.layout import Discovered, DiscoveredSetting
 from initializer.core.log import log
+from initializer.core.manifest import Discovered, DiscoveredSetting
 from initializer.core.paths import parents
 from initializer.core.settings import DEFAULT_DESTINATION, Settings, variable_for
 from initializer.discovery.container import PREDICTOR, Launch, ServerContainer, paths_in

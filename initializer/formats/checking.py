@@ -6,14 +6,14 @@ from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from initializer.core.layout import Finding
-from initializer.core.text import abbreviate_list
+from initializer.core.log import abbreviate_list
+from initializer.core.manifest import Finding
 from initializer.formats.kinds import UNKNOWN, kind_by_content, placeholder_code
 from initializer.formats.reading import (
     UPLOAD_AGAIN,
     FileReference,
     FormatError,
-    Missing,
+    MissingFiles,
     Open,
     Reader,
     Severity,
@@ -192,7 +192,7 @@ def _missing(
         count = f"{total} {noun}, of which {len(names)} are" if total > 1 else "a file that is"
         message = f"{path} names {count} missing: {abbreviate_list(sorted(names), 8)}"
         fix = "upload what is missing, or wait for the upload to end; check that no pattern leaves it out."
-        yield Missing(
+        yield MissingFiles(
             severity=severity, code=code, message=message, fix=fix, path=path, names=(*names.values(),)
         )
 

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Container
 
-from initializer.core.text import abbreviate_list
+from initializer.core.log import abbreviate_list
 from initializer.formats import tar
 from initializer.formats.compression import compression_of, open_decompressed
 from initializer.formats.kinds import ZIP_TAIL_BYTES

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import BinaryIO, Literal, NamedTuple
 
-from initializer.core.layout import Finding
+from initializer.core.manifest import Finding
 
 # Returns a seekable file for a path. Raises OSError if the bytes are not available, as during `plan`.
 Open = Callable[[str], BinaryIO]
@@ -44,7 +44,7 @@ class Unchecked(Exception):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Missing(Finding):
+class MissingFiles(Finding):
     """A finding that lists the missing files, so that they can be compared with the user's patterns."""
 
     # Relative to the directory of `path`, the file that names them, so they stay right when that is moved.

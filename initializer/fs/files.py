@@ -10,19 +10,19 @@ from collections.abc import Iterable, Iterator
 
 from initializer.core import paths
 from initializer.core.errors import BadConfig, BadDestination, InitializerError, NoSpace
-from initializer.core.text import human_size
+from initializer.core.log import human_size
 from initializer.fs import limits
 from initializer.fs.directory import Directory, add_mode
 from initializer.fs.mounts import FileSystem, file_system_of
 from initializer.fs.pagecache import PageFlusher
 
-CHUNK = 256 * 2**10
+CHUNK_BYTES = 256 * 2**10
 
 # The errors of object store mounts that can only stream whole files. A lack of permission is EACCES instead.
 _UNSUPPORTED_BY_FUSE = (errno.EPERM, errno.ESPIPE, errno.EBADF, errno.ENOTSUP, errno.ENOSYS)
 
 
-class RoomFreed(NoSpace):
+class CacheEmptied(NoSpace):
     """The volume was full and the cache on it has been emptied, so a retry without the cache may succeed."""
 
 
@@ -42,7 +42,7 @@ def read_descriptor(descriptor: int, max_bytes: int = sys.maxsize) -> Iterator[m
     try:
         size, offset = min(max_bytes, os.fstat(descriptor).st_size), 0
         pages = PageFlusher(descriptor, writing=False)
-        for chunk in read_range(descriptor, 0, size, memoryview(bytearray(min(size, CHUNK)))):
+        for chunk in read_range(descriptor, 0, size, memoryview(bytearray(min(size, CHUNK_BYTES)))):
             yield chunk
             offset += len(chunk)
             pages.done_up_to(offset)
@@ -88,7 +88,7 @@ def remove_tree(location: str) -> None:
 
 def free_space(directory: str | int) -> int | None:
     """Return how many bytes this container can still write. On a tmpfs, its memory limit counts too."""
-    free, memory = free_on_volume(directory), limits.memory_room(directory)
+    free, memory = free_on_volume(directory), limits.free_memory(directory)
     return memory.size if memory and (free is None or memory.size < free) else free
 
 

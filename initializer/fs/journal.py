@@ -20,7 +20,7 @@ from initializer.core.errors import BadDestination
 from initializer.core.log import log
 from initializer.fs.directory import Directory
 from initializer.fs.files import read_descriptor, sha256_of_chunks
-from initializer.fs.work_area import WorkArea, sync_all
+from initializer.fs.staging import WorkArea, sync_all
 
 # Names in the work area.
 JOURNAL = "journal"

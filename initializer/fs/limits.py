@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from initializer.core.errors import NoSpace
-from initializer.core.text import human_size
+from initializer.core.log import human_size
 from initializer.fs.mounts import file_system_of
 
 MEMORY_FIX = (
@@ -65,7 +65,7 @@ def working_memory_limit() -> int | None:
     return min(limit, resident_memory() + _left_beside_files // 2)
 
 
-def memory_room(volume: str | int) -> FreeMemory | None:
+def free_memory(volume: str | int) -> FreeMemory | None:
     """What a tmpfs can take before the kernel kills this container. None on a disk, or with no limit.
 
     The pages of a tmpfs are charged to the cgroup that writes them, and only swap can take them away.
@@ -88,7 +88,7 @@ def memory_room(volume: str | int) -> FreeMemory | None:
 def require_memory(directory: str, needed: int, subject: str) -> None:
     """Refuse files that would get this container killed, because their volume is in memory."""
     global _left_beside_files  # noqa: PLW0603
-    free = memory_room(directory)
+    free = free_memory(directory)
     if free and needed > free.size:
         raise NoSpace(
             f"{subject} needs {human_size(needed)}, but {_counted_against(free)},"

@@ -13,11 +13,11 @@ import mmap
 import os
 from typing import Any
 
-from initializer.fs.limits import memory_full, memory_limit, memory_room, node_memory, resident_memory
+from initializer.fs.limits import free_memory, memory_full, memory_limit, node_memory, resident_memory
 from initializer.fs.write_behind import UNSUPPORTED, WriteBehind, sync_data
 
 # O_DIRECT needs offsets and lengths in whole blocks. No common disk has larger ones.
-BLOCK = 4096
+BLOCK_BYTES = 4096
 
 _BYTES_BETWEEN_RELEASES = 8 * 2**20
 # Starting the write-back of each tiny file would cost more than it saves.
@@ -56,7 +56,7 @@ class _MemoryGuard:
         left = self._allowance[device] = self._allowance.get(device, 0) - count
         if left >= 0:
             return
-        free = memory_room(descriptor)
+        free = free_memory(descriptor)
         if free and not free.size:
             raise memory_full(free)
         # A quarter, as our own memory and other volumes may grow too.
@@ -122,7 +122,7 @@ def write_direct(descriptor: int, data: memoryview, offset: int) -> int:
 
     The caller writes the rest in the usual way. That is everything on a volume that refuses O_DIRECT.
     """
-    size = 0 if offset % BLOCK else len(data) - len(data) % BLOCK
+    size = 0 if offset % BLOCK_BYTES else len(data) - len(data) % BLOCK_BYTES
     try:
         # Opened anew, as the flag would apply to every duplicate of a descriptor.
         direct = os.open(f"/proc/self/fd/{descriptor}", os.O_WRONLY | os.O_DIRECT)
@@ -163,7 +163,9 @@ class PageFlusher:
         if self._writing:
             self._write_behind.wrote(max(offset, self._ahead))
             # However small a file is, it takes a page.
-            _guard.wrote(self._descriptor, self._device, max(BLOCK, offset - max(self._reached, self._ahead)))
+            _guard.wrote(
+                self._descriptor, self._device, max(BLOCK_BYTES, offset - max(self._reached, self._ahead))
+            )
         self._reached = offset
         if offset - self._released < _BYTES_BETWEEN_RELEASES:
             return

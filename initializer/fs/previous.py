@@ -13,9 +13,16 @@ from operator import attrgetter
 
 from initializer.core import documents, paths
 from initializer.core.errors import Corrupt
-from initializer.core.layout import Change
 from initializer.core.log import log
-from initializer.core.manifest import FileRecord, Manifest, Part, SourceRecord, read_manifest, salvage_files
+from initializer.core.manifest import (
+    Change,
+    FileRecord,
+    Manifest,
+    Part,
+    SourceRecord,
+    read_manifest,
+    salvage_files,
+)
 from initializer.core.settings import Settings
 from initializer.core.types import Checksum, Entry
 from initializer.core.version import GENERATOR
@@ -38,7 +45,7 @@ _REWRITTEN = "made-manifest"
 
 
 # Asks the store which checksum it has for an object.
-Offered = Callable[[], Checksum | None]
+ChecksumLookup = Callable[[], Checksum | None]
 
 
 class PreviousModel:
@@ -109,11 +116,11 @@ class PreviousModel:
     def paths(self) -> Iterator[str]:
         return (file.path for file in self.files())
 
-    def made_directories(self) -> list[str]:
+    def created_directories(self) -> list[str]:
         """Return the empty directories that were created for the server's layout."""
         return [one.path for one in self.changes if one.action == "mkdir" and paths.is_plain(one.path)]
 
-    def intact(self, file: FileRecord) -> bool:
+    def is_intact(self, file: FileRecord) -> bool:
         """Whether a file is as we published it. It is hashed unless the manifest's stamp covers it."""
         try:
             if not (status := self._dest.status(file.path)):
@@ -149,9 +156,9 @@ class PreviousModel:
             return False
         for file in self.files():
             was_waived = file.verified_by in UNCHECKED and file.version is None
-            if (was_waived and self._header.is_of(own, file)) or not self.intact(file):
+            if (was_waived and self._header.is_of(own, file)) or not self.is_intact(file):
                 return False
-        if not all(map(self._dest.is_directory, self.made_directories())):
+        if not all(map(self._dest.is_directory, self.created_directories())):
             return False
         self._restamp()
         return True
@@ -163,7 +170,7 @@ class PreviousModel:
 
     def rewrite(self, manifest: Manifest) -> None:
         """Replace the manifest with one that names the same files or fewer, and change nothing else."""
-        area, intact = self._workspace.area, all(map(self.intact, manifest.files))
+        area, intact = self._workspace.area, all(map(self.is_intact, manifest.files))
         area.write_text(_REWRITTEN, documents.encode(manifest))
         area.sync(_REWRITTEN)
         area.require_lease(confirm=True)
@@ -179,7 +186,7 @@ class PreviousModel:
         entry = Entry(file.path, file.key or "", file.size, file.version, modified=file.modified)
         return replace(self._staged(file, entry), key=file.key)
 
-    def copy_of(self, origin: str, entry: Entry, offered: Offered) -> StagedFile | None:
+    def copy_of(self, origin: str, entry: Entry, offered: ChecksumLookup) -> StagedFile | None:
         """Return the published copy of an object, if downloading it again would give the same file."""
         if not (self._header and self._records) or entry.version is None:
             return None
@@ -190,14 +197,14 @@ class PreviousModel:
             if (
                 size_matches
                 and file.link == entry.link_to
-                and self.intact(file)
+                and self.is_intact(file)
                 and self._is_same_version(file, entry, offered)
             ):
                 return self._staged(file, entry)
         return None
 
     def members_of(
-        self, fingerprint: str | None, archives: Sequence[tuple[Entry, Offered]]
+        self, fingerprint: str | None, archives: Sequence[tuple[Entry, ChecksumLookup]]
     ) -> dict[str, StagedFile] | None:
         """Return the files that a source's archives unpacked to, if neither has changed."""
         if not (self._header and fingerprint):
@@ -206,7 +213,7 @@ class PreviousModel:
             return None
         same = {i for i, source in enumerate(self.sources) if source.fingerprint == fingerprint}
         members = [file for file in self.files() if file.source in same and file.member is not None]
-        if not members or self._sources_may_overlap() or not all(map(self.intact, members)):
+        if not members or self._sources_may_overlap() or not all(map(self.is_intact, members)):
             return None
         entries = {entry.key: (entry, offered) for entry, offered in archives}
         for key, file in {file.key: file for file in members}.items():
@@ -214,7 +221,7 @@ class PreviousModel:
                 return None
         return {file.member or "": self._staged(file, entries[file.key or ""][0]) for file in members}
 
-    def _is_same_version(self, file: FileRecord, entry: Entry, offered: Offered) -> bool:
+    def _is_same_version(self, file: FileRecord, entry: Entry, offered: ChecksumLookup) -> bool:
         """Whether the file is of this version of the object, and was checked as this run would check it."""
         assert self._header
         if file.version != entry.version:

@@ -28,8 +28,7 @@ from initializer.fs.directory import Directory
 from initializer.fs.journal import JournalStep
 from initializer.fs.mounts import mount_points
 from initializer.fs.previous import PreviousModel, stamp_manifest
-from initializer.fs.staging import StagedFile, StagedTree
-from initializer.fs.work_area import sync_all
+from initializer.fs.staging import StagedFile, StagedTree, sync_all
 from initializer.fs.workspace import Workspace
 
 _MAX_LOGGED_FILES = 50
@@ -66,7 +65,7 @@ def commit_all(updates: Sequence["Update"]) -> None:
 
 def foreign_names(workspace: Workspace, old: PreviousModel) -> list[str]:
     """Return the names at the top of DEST that are not ours. A directory's name ends in "/"."""
-    ours = itertools.chain(old.paths(), old.made_directories(), workspace.leftovers)
+    ours = itertools.chain(old.paths(), old.created_directories(), workspace.leftovers)
     tops = {path.partition("/")[0] for path in ours}
     return sorted(
         name + "/" * directory
@@ -95,7 +94,7 @@ class Update:
         displaced = {*edited, *hiding}
         needed = with_parents(itertools.chain(map(parent_of, tree.files), tree.directories))
         old_directories = with_parents(
-            itertools.chain(map(parent_of, owned | displaced), old.made_directories())
+            itertools.chain(map(parent_of, owned | displaced), old.created_directories())
         )
         self._diff = diff = diff_destination(
             workspace, tree.files, self._arriving, needed, owned, displaced, old_directories
@@ -116,7 +115,7 @@ class Update:
         """Leave unchanged files in place. Return the old model's other files, as (intact, edited)."""
         owned, edited = set[str](), set[str]()
         for record in old.files():
-            new, intact = self._files.get(record.path), old.intact(record)
+            new, intact = self._files.get(record.path), old.is_intact(record)
             same = new and (new.sha256, new.link) == (record.sha256, record.link)
             if new and same and intact and self._has_mode_of(record.path, new):
                 self._arriving.pop(record.path, None)

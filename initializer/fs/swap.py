@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator
 
 from initializer.core.log import log
 from initializer.fs.directory import Directory
-from initializer.fs.work_area import WorkArea
+from initializer.fs.staging import WorkArea
 
 _PREFIX = "stand-in-"
 

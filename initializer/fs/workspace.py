@@ -15,10 +15,9 @@ from initializer.core.log import log
 from initializer.fs import journal, swap
 from initializer.fs.directory import REMOVED, Directory
 from initializer.fs.files import is_out_of_space, make_directory
-from initializer.fs.lease import Lease
 from initializer.fs.mounts import mount_points
-from initializer.fs.staging import GeneratedFiles
-from initializer.fs.work_area import WorkArea
+from initializer.fs.mutex import Lease
+from initializer.fs.staging import GeneratedFiles, WorkArea
 
 # The longest that `finish` waits for the volume's clock to advance.
 _MAX_CLOCK_TICK_SECONDS = 0.02

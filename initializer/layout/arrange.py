@@ -6,7 +6,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
-from initializer.core.layout import Finding
+from initializer.core.manifest import Finding
 from initializer.core.paths import join
 from initializer.layout.editor import CannotArrange, LayoutEditor
 from initializer.layout.names import directory_of, is_number, listed, name_of, outermost, suffix_of

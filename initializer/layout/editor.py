@@ -5,9 +5,8 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from initializer.core.filters import path_filter
-from initializer.core.layout import Change, Finding, Layout
-from initializer.core.paths import is_reserved, join, parents
+from initializer.core.manifest import Change, Finding, Layout
+from initializer.core.paths import is_reserved, join, parents, path_filter
 from initializer.core.settings import Settings
 from initializer.layout.names import directory_of
 from initializer.layout.view import LayoutView, Tree

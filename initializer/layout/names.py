@@ -3,8 +3,8 @@
 import re
 from collections.abc import Collection, Iterable
 
+from initializer.core.log import abbreviate_list
 from initializer.core.paths import parents
-from initializer.core.text import abbreviate_list
 
 PICKLE_SUFFIXES = (".joblib", ".pkl", ".pickle")
 COMPRESSED_PICKLE_SUFFIXES = tuple(

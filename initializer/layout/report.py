@@ -3,9 +3,9 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
-from initializer.core.layout import Finding, Model
+from initializer.core.manifest import Finding, Model
 from initializer.core.paths import join, parents
-from initializer.formats.reading import Missing
+from initializer.formats.reading import MissingFiles
 from initializer.layout.editor import LayoutEditor
 from initializer.layout.names import describe_directory, directory_of, listed
 from initializer.layout.view import MAX_CONFIG_BYTES
@@ -147,5 +147,7 @@ def report_broken_reference(report: LoadReport, source: str, target: str) -> Non
     message = f"{source} names {target}, which is not there"
     name = target.removeprefix(f"{directory_of(source)}/")
     report.findings.append(
-        Missing(severity="error", code="missing-file", message=message, fix=fix, path=source, names=(name,))
+        MissingFiles(
+            severity="error", code="missing-file", message=message, fix=fix, path=source, names=(name,)
+        )
     )

@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from initializer.core.errors import BadConfig
-from initializer.core.layout import Serialiser
+from initializer.core.manifest import Serialiser
 from initializer.layout.editor import LayoutEditor
 from initializer.layout.names import COMPRESSED_PICKLE_SUFFIXES, PICKLE_SUFFIXES
 from initializer.layout.recognition import Recognised

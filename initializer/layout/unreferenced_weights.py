@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import islice
 
-from initializer.core.layout import Finding
+from initializer.core.manifest import Finding
 from initializer.core.paths import join
 from initializer.formats import UNKNOWN, kind_by_name
 from initializer.layout.editor import LayoutEditor

@@ -10,7 +10,7 @@ from itertools import islice
 from typing import Any, BinaryIO
 
 from initializer import formats
-from initializer.core.layout import Discovered
+from initializer.core.manifest import Discovered
 from initializer.core.paths import join
 from initializer.layout.names import (
     RELEVANT_ENDINGS,

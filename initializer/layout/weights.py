@@ -8,8 +8,8 @@ from itertools import filterfalse, islice
 from typing import BinaryIO, NamedTuple
 
 from initializer import formats
-from initializer.core.layout import Finding
-from initializer.formats.reading import Missing
+from initializer.core.manifest import Finding
+from initializer.formats.reading import MissingFiles
 from initializer.layout.editor import LayoutEditor
 from initializer.layout.names import directory_of, listed, name_of
 from initializer.layout.report import LoadReport
@@ -50,7 +50,7 @@ def series_of(paths: Iterable[str]) -> dict[tuple[str, int, str], list[str]]:
     return series
 
 
-def incomplete_series(paths: Iterable[str]) -> Iterator[Missing]:
+def incomplete_series(paths: Iterable[str]) -> Iterator[MissingFiles]:
     """Yield an error for each series that lacks a shard. Names decide, as an index is often uploaded last."""
     for (stem, total, suffix), present in series_of(paths).items():
         if len(present) < total:
@@ -58,7 +58,7 @@ def incomplete_series(paths: Iterable[str]) -> Iterator[Missing]:
             message = f"only {len(present)} of {total} shards {stem}-*{suffix} are there: {listed(names)}"
             start, count = f"{name_of(stem)}-", names[0].rpartition("-of-")[2]
             expected = (f"{start}{number:05}-of-{count}" for number in range(1, total + 1))
-            yield Missing(
+            yield MissingFiles(
                 severity="error",
                 code="missing-shard",
                 message=message,
@@ -70,7 +70,7 @@ def incomplete_series(paths: Iterable[str]) -> Iterator[Missing]:
 
 def is_left_out(editor: LayoutEditor, finding: Finding) -> bool:
     """Whether the user's patterns explain every file that a finding reports as missing."""
-    if not isinstance(finding, Missing):
+    if not isinstance(finding, MissingFiles):
         return editor.is_filtered and finding.code == "missing-file"
     return all(editor.leaves_out(name, finding.path or "") for name in finding.names)
 

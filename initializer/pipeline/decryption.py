@@ -24,8 +24,8 @@ from initializer.http.status import error_for_response
 from initializer.http.tls import Tls
 from initializer.pipeline.policy import JWE_SUFFIX, has_jwe_suffix
 from initializer.pipeline.setup import Run
-from initializer.policy.encryption import cipher
-from initializer.policy.encryption.envelope import decode, looks_encrypted, read_envelope
+from initializer.policy import jwe_cipher
+from initializer.policy.jwe import decode, looks_encrypted, read_envelope
 
 _SEGMENT = r"(?!\.+(?:/|$))[\w.-]+"
 _RESOURCE = re.compile(rf"kbs:///({_SEGMENT}/{_SEGMENT}/{_SEGMENT})", re.ASCII)
@@ -46,7 +46,7 @@ def decrypt_files(run: Run, tree: StagedTree, generated: GeneratedFiles) -> None
     for path, file in sorted(encrypted.items()):
         with file.open() as stream:
             envelope = read_envelope(stream, path)
-            blocks = cipher.plaintext(envelope, keys(), run.settings.max_unpacked_size)
+            blocks = jwe_cipher.plaintext(envelope, keys(), run.settings.max_unpacked_size)
             plain = generated.write(blocks, executable=bool(os.fstat(stream.fileno()).st_mode & 0o100))
         plain_path = path[: -len(JWE_SUFFIX)] if has_jwe_suffix(path) else path
         if has_jwe_suffix(plain_path) or _holds_jwe(plain, in_doubt=False):

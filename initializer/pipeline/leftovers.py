@@ -14,13 +14,12 @@ from collections.abc import Collection, Iterable, Iterator
 from functools import cached_property
 
 from initializer.core import paths
-from initializer.core.layout import Layout
-from initializer.core.manifest import Manifest
+from initializer.core.manifest import Layout, Manifest
 from initializer.core.types import Entry
 from initializer.fs.directory import Directory
 from initializer.fs.files import read_descriptor
 from initializer.fs.mounts import mount_points
-from initializer.fs.previous import Offered, PreviousModel
+from initializer.fs.previous import ChecksumLookup, PreviousModel
 from initializer.fs.staging import StagedFile
 from initializer.layout.names import SAVED_MODEL, TRITON_FILES, directory_of, is_number, name_of
 from initializer.layout.weights import superseded
@@ -140,7 +139,7 @@ def _scan(dest: Directory, directory: str) -> list[tuple[str, bool]]:
 class AdoptingPreviousModel(PreviousModel):
     """The model in DEST, where a leftover also replaces a download if it has the store's checksum."""
 
-    def copy_of(self, origin: str, entry: Entry, offered: Offered) -> StagedFile | None:
+    def copy_of(self, origin: str, entry: Entry, offered: ChecksumLookup) -> StagedFile | None:
         if file := super().copy_of(origin, entry, offered):
             return file
         is_plain = entry.encoding == "plain" and not entry.link_to and paths.is_plain(entry.path)
@@ -154,7 +153,7 @@ class AdoptingPreviousModel(PreviousModel):
         """The paths of our own large files. The manifest already shows that they are of another version."""
         return {file.path for file in self.files() if file.size >= _MIN_ADOPTED_BYTES and file.key}
 
-    def _adopt(self, entry: Entry, offered: Offered) -> StagedFile | None:
+    def _adopt(self, entry: Entry, offered: ChecksumLookup) -> StagedFile | None:
         status = self._dest.status(entry.path)
         if not (status and stat.S_ISREG(status.st_mode) and status.st_size == entry.size):
             return None

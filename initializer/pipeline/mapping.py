@@ -12,11 +12,10 @@ from typing import TYPE_CHECKING, NamedTuple
 from initializer.core import paths
 from initializer.core.compat import PROFILES
 from initializer.core.errors import BadConfig, Denied, NotFound, SourceChanged, Transient, UnsafeContent
-from initializer.core.filters import FIX_FILTERS, path_filter, unmatched_patterns
-from initializer.core.log import log, printable
+from initializer.core.log import abbreviate_list, log, printable
+from initializer.core.paths import FIX_FILTERS, path_filter, unmatched_patterns
 from initializer.core.retry import Retry
 from initializer.core.settings import Settings
-from initializer.core.text import abbreviate_list
 from initializer.core.types import Entry, Snapshot
 from initializer.core.urls import Url
 from initializer.fs.previous import PreviousModel

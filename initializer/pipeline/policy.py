@@ -11,22 +11,21 @@ from typing import TYPE_CHECKING, BinaryIO, NamedTuple
 
 from initializer.core.environment import Environment, is_service_variable
 from initializer.core.errors import BadConfig, Mismatch, NotFound
-from initializer.core.filters import path_filter
-from initializer.core.log import log, parse_user_url
+from initializer.core.log import abbreviate_list, log, parse_user_url
 from initializer.core.manifest import Manifest
+from initializer.core.paths import path_filter
 from initializer.core.settings import GATE_VARIABLES, Settings, parse_option
-from initializer.core.text import abbreviate_list
 from initializer.core.urls import Url
 from initializer.fs.staging import StagedFile, StagedTree
 from initializer.pipeline.wait import Waiter, is_weights
 from initializer.policy.lockfile import Lockfile, is_checksum_list, parse_checksum_list, parse_lock
 from initializer.sources import open_source
 from initializer.sources.base import Context, Item
-from initializer.transfer.acceptance import Unverified
 from initializer.transfer.remote_file import read_whole
+from initializer.transfer.verification import Unverified
 
 if TYPE_CHECKING:
-    from initializer.policy.signature.signers import TrustedSigners
+    from initializer.policy.signers import TrustedSigners
 
 JWE_SUFFIX = ".jwe"
 
@@ -84,7 +83,7 @@ class Policy:
             return data
 
         if settings.signature_key or settings.signature_ca:
-            from initializer.policy.signature.signers import TrustedSigners
+            from initializer.policy.signers import TrustedSigners
 
             self.signers = TrustedSigners.from_pem(
                 _read_pem("STORAGE_SIGNATURE_KEY", settings.signature_key),
@@ -143,7 +142,7 @@ class Policy:
     def verify_signature(self, tree: StagedTree, skipped: Collection[str]) -> None:
         """Verify the signature, and remove the files that it ignores, so that no later step sees them."""
         if self.signers:
-            from initializer.policy.signature.verification import verify_signature
+            from initializer.policy.signature import verify_signature
 
             passes = path_filter(self._settings)
             for path in verify_signature(

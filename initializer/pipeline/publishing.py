@@ -13,11 +13,9 @@ from functools import cached_property
 
 from initializer.core import paths
 from initializer.core.errors import InitializerError
-from initializer.core.layout import Layout
-from initializer.core.log import log
-from initializer.core.manifest import FileRecord, Manifest, model_digest, read_manifest
+from initializer.core.log import human_size, log
+from initializer.core.manifest import FileRecord, Layout, Manifest, model_digest, read_manifest
 from initializer.core.settings import Settings
-from initializer.core.text import human_size
 from initializer.fs import publish
 from initializer.fs.diff import parent_of, with_parents
 from initializer.fs.previous import PreviousModel

@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING, Literal
 
 from initializer.core.environment import Environment
 from initializer.core.errors import BadConfig, NoSpace
-from initializer.core.layout import Discovered
 from initializer.core.log import log, parse_user_url, printable
+from initializer.core.manifest import Discovered
 from initializer.core.retry import Retry
 from initializer.core.settings import DEFAULT_DESTINATION, Settings
 from initializer.core.urls import Url

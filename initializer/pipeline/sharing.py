@@ -15,9 +15,8 @@ from typing import Literal
 
 from initializer.core import paths
 from initializer.core.errors import Mismatch
-from initializer.core.log import log
+from initializer.core.log import abbreviate_list, log
 from initializer.core.manifest import FileRecord, Manifest, Part, SourceRecord, model_digest
-from initializer.core.text import abbreviate_list
 from initializer.fs.staging import StagedFile, StagedTree
 from initializer.layout.editor import Arrangement
 from initializer.layout.names import WEIGHT_SUFFIXES, directory_of, is_number, name_of
@@ -131,7 +130,7 @@ class SharedDestination:
                 log.warning("leaving out the files of %s, which are not signed", self._name_of(part))
                 continue
             files = {file.path: file for file in old.files_of(part)}
-            if damaged := {path for path, file in files.items() if not old.intact(file)}:
+            if damaged := {path for path, file in files.items() if not old.is_intact(file)}:
                 message = "%s must be fetched again, as these files are missing or changed: %s"
                 log.warning(message, self._name_of(part), abbreviate_list(sorted(damaged)))
                 old.disown(damaged)
@@ -229,7 +228,7 @@ class SharedDestination:
         for other, held in zip(self._others, self._held, strict=True):
             gone = {p for p in other.part.overridden if p not in files and p not in self._tree.files}
             for file in self._old.files() if gone else ():
-                if file.path in gone and file.path not in found and self._old.intact(file):
+                if file.path in gone and file.path not in found and self._old.is_intact(file):
                     log.warning("%s stays until %s is fetched again", file.path, self._name_of(other.part))
                     other.part = replace(other.part, fingerprint=None)
                     record = replace(file, source=other.part.sources[0], key=None, version=None, member=None)
@@ -240,7 +239,7 @@ class SharedDestination:
     def _empty_directories(self) -> set[str]:
         """Return the empty directories that earlier layouts created beside the other parts' files."""
         above = {parent for held in self._held for path in held for parent in paths.parents(path)}
-        return {empty for empty in self._old.made_directories() if empty.rpartition("/")[0] in above}
+        return {empty for empty in self._old.created_directories() if empty.rpartition("/")[0] in above}
 
     def _indexes_of(self, other: _OtherPart) -> range:
         """Return the indexes of a part's sources in the new manifest."""

@@ -20,11 +20,10 @@ from initializer.core.errors import (
     UnsafeContent,
     UploadInProgress,
 )
-from initializer.core.filters import FIX_FILTERS, path_filter
-from initializer.core.layout import Layout
-from initializer.core.manifest import Manifest, model_digest
+from initializer.core.log import abbreviate_list
+from initializer.core.manifest import Layout, Manifest, model_digest
+from initializer.core.paths import FIX_FILTERS, path_filter
 from initializer.core.settings import Settings
-from initializer.core.text import abbreviate_list
 from initializer.core.version import GENERATOR
 from initializer.fs.staging import GeneratedFiles, StagedFile, StagedTree
 from initializer.layout.editor import Arrangement

@@ -9,9 +9,8 @@ from collections.abc import Callable, Collection, Iterable
 from dataclasses import replace
 from typing import BinaryIO
 
-from initializer.core.log import log
+from initializer.core.log import abbreviate_list, human_size, log
 from initializer.core.paths import without_archive_suffix
-from initializer.core.text import abbreviate_list, human_size
 from initializer.fs.staging import StagedTree
 from initializer.layout.view import Tree
 from initializer.layout.weights import companions

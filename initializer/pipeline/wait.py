@@ -21,10 +21,8 @@ from initializer.core.errors import (
     Unavailable,
     UploadInProgress,
 )
-from initializer.core.filters import path_filter
-from initializer.core.log import log
-from initializer.core.paths import parents
-from initializer.core.text import abbreviate_list
+from initializer.core.log import abbreviate_list, log
+from initializer.core.paths import parents, path_filter
 from initializer.core.types import Snapshot
 from initializer.layout.names import WEIGHT_SUFFIXES, directory_of, name_of
 from initializer.layout.weights import series_of, superseded

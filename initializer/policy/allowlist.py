@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from urllib.parse import unquote
 
 from initializer.core.errors import UnsafeContent
-from initializer.core.text import abbreviate_list
+from initializer.core.log import abbreviate_list
 from initializer.core.urls import Url
 
 _DEFAULT_PORTS = {"http": ":80", "https": ":443"}

@@ -14,7 +14,7 @@ from typing import Literal
 
 from initializer.core import documents
 from initializer.core.errors import BadConfig, Mismatch
-from initializer.core.text import abbreviate_list
+from initializer.core.log import abbreviate_list
 from initializer.core.types import Encoding, Entry, Snapshot
 
 _CHECKSUM_LIST_NAME = re.compile(

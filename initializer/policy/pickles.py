@@ -12,7 +12,7 @@ from importlib import resources
 from typing import BinaryIO, NamedTuple
 
 from initializer.core.errors import UnsafeContent
-from initializer.core.text import abbreviate_list
+from initializer.core.log import abbreviate_list
 from initializer.formats import Open, tar
 from initializer.formats.compression import compression_of, decompressed_head, open_decompressed
 from initializer.formats.kinds import ZIP_SIGNATURE

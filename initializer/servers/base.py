@@ -4,8 +4,7 @@ from collections.abc import Callable, Collection, Iterable
 from typing import NamedTuple
 from urllib.parse import quote
 
-from initializer.core.layout import Layout
-from initializer.core.manifest import Manifest
+from initializer.core.manifest import Layout, Manifest
 from initializer.core.settings import Settings
 from initializer.layout.editor import LayoutEditor
 from initializer.layout.recognition import Recognised

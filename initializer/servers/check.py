@@ -6,7 +6,7 @@ from dataclasses import fields, replace
 from typing import NamedTuple
 
 from initializer.core.errors import BadConfig
-from initializer.core.layout import Finding, Layout
+from initializer.core.manifest import Finding, Layout
 from initializer.core.paths import join
 from initializer.core.settings import Settings
 from initializer.formats import UNKNOWN

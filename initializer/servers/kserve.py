@@ -7,7 +7,7 @@ directory for a model.
 import re
 from collections.abc import Collection, Iterable
 
-from initializer.core.layout import Layout, Model
+from initializer.core.manifest import Layout, Model
 from initializer.core.paths import LOST_AND_FOUND, join
 from initializer.layout.arrange import lift_model_file, likelier_model, rename
 from initializer.layout.editor import LayoutEditor

@@ -1,6 +1,6 @@
 """TensorFlow Serving with --model_base_path, which serves the highest of the numbered directories."""
 
-from initializer.core.layout import Model
+from initializer.core.manifest import Model
 from initializer.core.paths import join
 from initializer.layout.arrange import lift, model_name
 from initializer.layout.editor import LayoutEditor

@@ -4,7 +4,7 @@ import json
 import posixpath
 import re
 
-from initializer.core.layout import Model
+from initializer.core.manifest import Model
 from initializer.core.paths import join
 from initializer.formats.model_archive import MANIFEST, files_named_by
 from initializer.formats.reading import FormatError

@@ -38,7 +38,7 @@ class Context:
     def profile(self) -> Profile:
         return PROFILES[self.settings.compat]
 
-    def transport(self, tls: "Tls | None" = None) -> "HttpClient":
+    def http_client(self, tls: "Tls | None" = None) -> "HttpClient":
         """Return a new HTTP client that obeys the proxy and CA variables, and is closed with the run."""
         from initializer.http.client import HttpClient
         from initializer.http.tls import Tls

@@ -116,7 +116,7 @@ class _Adapter(BaseAdapter):
 def metadata_client(context: Context) -> HttpClient:
     """Return a client for the node's metadata service. A proxy would hide the pod's address from it."""
     settings = replace(context.settings, connect_timeout=_METADATA_CONNECT_SECONDS)
-    return replace(context, env=Environment({}), settings=settings).transport()
+    return replace(context, env=Environment({}), settings=settings).http_client()
 
 
 def send_token_request(

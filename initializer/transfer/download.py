@@ -11,9 +11,9 @@ from initializer.fs.pagecache import PageFlusher
 from initializer.fs.staging import create_file, write_at
 from initializer.sources.base import Body, Source
 from initializer.transfer import reader
-from initializer.transfer.acceptance import Unverified
 from initializer.transfer.checksums import Digests, worth_checking
 from initializer.transfer.progress import Progress
+from initializer.transfer.verification import Unverified
 
 
 @dataclass(slots=True)

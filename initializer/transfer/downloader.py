@@ -16,22 +16,21 @@ from initializer.core.settings import Settings
 from initializer.core.threads import ThreadPool
 from initializer.fs import pagecache
 from initializer.fs.files import remove_file, require_space
-from initializer.fs.staging import StagedFile
-from initializer.fs.work_area import WorkArea
+from initializer.fs.staging import StagedFile, WorkArea
 from initializer.sources.base import Item
-from initializer.transfer.acceptance import (
-    DAMAGE_FIX,
-    HintChecker,
-    Unverified,
-    WeakChecksumMismatch,
-    verify_download,
-)
 from initializer.transfer.budget import MIB, TransferBudget
 from initializer.transfer.download import Download, fetch_stream, hash_in_place
 from initializer.transfer.multipart import PartFetcher
 from initializer.transfer.progress import Progress
 from initializer.transfer.reader import can_resume, chunk_size
 from initializer.transfer.resume import ResumeLog
+from initializer.transfer.verification import (
+    DAMAGE_FIX,
+    HintChecker,
+    Unverified,
+    WeakChecksumMismatch,
+    verify_download,
+)
 
 if TYPE_CHECKING:
     from initializer.transfer.cache.node_cache import NodeCache
@@ -90,7 +89,9 @@ class Downloader:
         for item in items:
             if not item.entry.link_to:
                 held = os.lstat(self._area.location(item.name)).st_blocks * 512 if item.name in staged else 0
-                needed += max(0, -(-(item.entry.size or 0) // pagecache.BLOCK) * pagecache.BLOCK - held)
+                needed += max(
+                    0, -(-(item.entry.size or 0) // pagecache.BLOCK_BYTES) * pagecache.BLOCK_BYTES - held
+                )
         require_space(self._area.directory, needed, "the model")
 
     def _fetch_all(self, items: Sequence[Item], on_arrival: OnArrival) -> list[_Mismatch]:

@@ -153,7 +153,7 @@ def divide(size: int, kept: Sequence[tuple[int, int]], part_size: int) -> Iterat
     """
     cursor = 0
     for start, end in [*kept, (size, size)]:
-        kept_up_to = min(end, size - 1) // pagecache.BLOCK * pagecache.BLOCK
+        kept_up_to = min(end, size - 1) // pagecache.BLOCK_BYTES * pagecache.BLOCK_BYTES
         for stop, missing in ((min(start, size), True), (kept_up_to, False)):
             while cursor < stop:
                 yield cursor, (cursor := min(cursor + part_size, stop)), missing

@@ -3,8 +3,7 @@
 import logging
 import time
 
-from initializer.core.log import log
-from initializer.core.text import human_size
+from initializer.core.log import human_size, log
 
 _SECONDS_BETWEEN_FRAMES = 0.1
 _SECONDS_BEFORE_FIRST_LINE = 1.0

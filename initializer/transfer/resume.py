@@ -12,10 +12,9 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from initializer.core.types import Algorithm
-from initializer.fs.files import CHUNK, read_range, sha256_of
+from initializer.fs.files import CHUNK_BYTES, read_range, sha256_of
 from initializer.fs.pagecache import release
-from initializer.fs.staging import StagedFile, create_file, write_at
-from initializer.fs.work_area import WorkArea
+from initializer.fs.staging import StagedFile, WorkArea, create_file, write_at
 from initializer.transfer.checksums import CRCS, Crc, Data, crc_functions
 
 # An object's name, the start and end of one unbroken run of its bytes, their CRC, and its index in CRCS.
@@ -69,7 +68,7 @@ class ResumeLog:
 
     def take_spans(self, location: str, descriptor: int) -> Iterator[tuple[int, int]]:
         """The ranges that an earlier run left whole, by their start. They may overlap."""
-        buffer = memoryview(bytearray(CHUNK))
+        buffer = memoryview(bytearray(CHUNK_BYTES))
         for start, end, expected, kind in sorted(self._spans.pop(_name(location), ())):
             if kind < len(CRCS) and start < end <= os.fstat(descriptor).st_size:
                 crc = Crc(CRCS[kind])

@@ -19,8 +19,7 @@ from hypothesis import strategies as st
 from initializer import Corrupt, Settings, UnsafeContent
 from initializer.archives.unpacker import Unpacker
 from initializer.core.types import Entry
-from initializer.fs.staging import GeneratedFiles, StagedFile
-from initializer.fs.work_area import WorkArea
+from initializer.fs.staging import GeneratedFiles, StagedFile, WorkArea
 from initializer.sources.base import Item
 from tests.support.samples import noise, tar_member, tar_of, zip_of
 

@@ -11,7 +11,7 @@ import initializer
 from initializer.core import documents
 from initializer.core.types import Entry
 from initializer.policy.lockfile import Lockfile, parse_lock
-from initializer.transfer.cache.store import Store, identity_of
+from initializer.transfer.cache.store import CacheStore, identity_of
 from tests.formats.schemas import schema_of
 from tests.support.command import Exit, manifest, run, tree, write_tree
 
@@ -68,7 +68,7 @@ def test_a_lock_is_read_whole_and_holds_a_run(sample, bucket, tmp_path):
 
 
 def test_a_cache_still_supplies_its_objects(tmp_path):
-    store = Store(str(shutil.copytree(SAMPLES / "cache-1", tmp_path / "cache")), limit=2**20)
+    store = CacheStore(str(shutil.copytree(SAMPLES / "cache-1", tmp_path / "cache")), limit=2**20)
     entry = Entry("", "repository/echo/1/model.py", 12, "13b3e883135ea3bd7b259dc65d174b5a")
 
     record = store.find(identity_of("http://127.0.0.1:12274/models", entry))

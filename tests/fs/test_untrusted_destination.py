@@ -100,7 +100,7 @@ def test_a_manifest_dated_in_the_future_does_not_hide_an_edit(tmp_path, dest):
 
     with Workspace(str(dest)) as workspace:
         old = PreviousModel(workspace, Settings())
-        assert {file.path: old.intact(file) for file in old.files()} == {"a": False, "sub/b": True}
+        assert {file.path: old.is_intact(file) for file in old.files()} == {"a": False, "sub/b": True}
 
 
 def test_a_tree_is_removed_without_following_its_links(tmp_path, outside):

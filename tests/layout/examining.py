@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from initializer.core.layout import Layout
+from initializer.core.manifest import Layout
 from initializer.core.settings import Settings
 from initializer.layout.view import Tree
 from initializer.servers.check import examine

@@ -154,7 +154,7 @@ def test_a_holder_that_lost_its_turn_does_not_publish(guest: Guest, cluster: Clu
     guest.sh(f"touch {source}/READY").ok()
     first.send(signal.SIGCONT)
 
-    first.wait().fails(Exit.BAD_DESTINATION, "lost its turn")
+    first.wait().fails(Exit.BAD_DESTINATION, "lost its lease")
     assert guest.published(there) == VERSIONS[2]
 
 

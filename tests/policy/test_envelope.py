@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from jwcrypto import jwe, jwk
 
 from initializer import InitializerError
-from initializer.policy.encryption.cipher import plaintext
-from initializer.policy.encryption.envelope import looks_encrypted, read_envelope
+from initializer.policy.jwe import looks_encrypted, read_envelope
+from initializer.policy.jwe_cipher import plaintext
 
 KEY = jwk.JWK(kty="oct", k="A" * 43)
 SEEDED = settings(max_examples=150, derandomize=True, database=None, deadline=None)

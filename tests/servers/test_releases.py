@@ -5,9 +5,10 @@ import json
 import pytest
 
 from initializer.core.settings import Settings
-from initializer.layout import Tree, examine
 from initializer.layout.runtime import RENAMED_MODULES
+from initializer.layout.view import Tree
 from initializer.policy.pickles import refuse_pickles
+from initializer.servers.check import examine
 from tests.servers.environments import KSERVE_0_8, KSERVE_0_8_WITH_NEWER_JOBLIB, RELEASES
 from tests.servers.serving import PROGRAMS
 from tests.support import tools

@@ -74,10 +74,10 @@ def _child(
 
 
 def expire_after(seconds: float) -> None:
-    """For `before`: shorten the time after which a silent holder loses its turn."""
-    from initializer.fs import lease
+    """For `before`: shorten the time after which a silent holder loses its lease."""
+    from initializer.fs import mutex
 
-    lease.EXPIRY_SECONDS = seconds
+    mutex.EXPIRY_SECONDS = seconds
 
 
 def become(uid: int) -> None:

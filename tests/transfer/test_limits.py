@@ -123,9 +123,9 @@ OFFSETS = st.integers(0, 50_000)
 @settings(derandomize=True, max_examples=200, deadline=None)
 @given(st.integers(1, 50_000), st.lists(st.tuples(OFFSETS, OFFSETS).map(sorted).map(tuple), max_size=4))
 def test_parts_tile_the_file_and_skip_only_what_was_kept(size: int, kept: list[tuple[int, int]]) -> None:
-    parts = list(divide(size, sorted(kept), 2 * pagecache.BLOCK))
+    parts = list(divide(size, sorted(kept), 2 * pagecache.BLOCK_BYTES))
 
     assert [0, *(end for _, end, _ in parts)] == [*(start for start, _, _ in parts), size]
-    assert all(0 < end - start <= 2 * pagecache.BLOCK for start, end, _ in parts)
+    assert all(0 < end - start <= 2 * pagecache.BLOCK_BYTES for start, end, _ in parts)
     assert all(missing or any(a <= start and end <= b for a, b in kept) for start, end, missing in parts)
     assert parts[-1][2]

@@ -9,8 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from initializer.fs.staging import StagedFile
-from initializer.fs.work_area import WorkArea
+from initializer.fs.staging import StagedFile, WorkArea
 from initializer.transfer.resume import ResumeLog
 from tests.support.samples import noise
 

@@ -14,10 +14,9 @@ from initializer.commands.watch.state import RECORD, ModelVersion, WatchRecord, 
 from initializer.commands.watch.status import Reason
 from initializer.core import paths
 from initializer.core.errors import BadDestination, InitializerError
-from initializer.core.log import log, printable
+from initializer.core.log import abbreviate_list, log, printable
 from initializer.core.manifest import FileRecord, Manifest, read_manifest
 from initializer.core.retry import Retry
-from initializer.core.text import abbreviate_list
 from initializer.fs.directory import Directory
 from initializer.fs.files import reporting_volume_errors
 from initializer.fs.mounts import group_by_target
@@ -152,7 +151,7 @@ class WatchedDestination:
         if file.link:  # Its target is in the source, which may change.
             return os.path.islink(f"{self.path}/{file.path}")
         # A server that imports the model's code rewrites these.
-        return "__pycache__/" in file.path or previous.intact(file)
+        return "__pycache__/" in file.path or previous.is_intact(file)
 
     def _update_readiness(self, damaged: list[str]) -> None:
         if not self.manifest:

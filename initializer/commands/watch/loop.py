@@ -54,7 +54,7 @@ class Watcher:
     def round(self) -> None:
         """Reconcile the server with DEST, and then DEST with the source."""
         # The server comes first, as it must hear of what DEST holds even if the store is down.
-        self._notifier.find_lost_adapters()
+        self._notifier.find_lost_models()
         self.reconcile_server()
         self._updater.reconcile()
         if self._dest.is_stale:

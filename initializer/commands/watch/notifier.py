@@ -101,7 +101,7 @@ class Notifier:
         if self._requests and self._requests.unchanged_warning and not self.waiting():
             log.warning("%s", self._requests.unchanged_warning)
 
-    def find_lost_adapters(self) -> None:
+    def find_lost_models(self) -> None:
         """Schedule a new load of each model that the server has lost, as it may when it restarts."""
         if self._endpoint and self._requests and any(self._loaded.values()):
             loaded = self._requests.loaded_models(self._endpoint.get_json)

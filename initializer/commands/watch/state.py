@@ -18,8 +18,7 @@ from initializer.fs import publish
 from initializer.fs.directory import Directory
 from initializer.fs.files import read_descriptor, sha256_of, sha256_of_chunks
 from initializer.fs.previous import PreviousModel
-from initializer.fs.staging import StagedFile, StagedTree
-from initializer.fs.work_area import sync_all
+from initializer.fs.staging import StagedFile, StagedTree, sync_all
 from initializer.fs.workspace import Workspace
 from initializer.pipeline import leftovers
 
@@ -126,7 +125,7 @@ def prepare_rollback(workspace: Workspace, current: PreviousModel, manifest: Man
     in_place = {
         file.path
         for file in current.files()
-        if (file.path, file.sha256) in wanted and not file.link and current.intact(file)
+        if (file.path, file.sha256) in wanted and not file.link and current.is_intact(file)
     }
     for file in manifest.files:
         location = file.link or (file.path if file.path in in_place else _backup_name(file))

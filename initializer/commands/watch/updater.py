@@ -23,7 +23,7 @@ from initializer.core.errors import (
 )
 from initializer.core.log import log
 from initializer.core.manifest import Manifest
-from initializer.fs.files import RoomFreed
+from initializer.fs.files import CacheEmptied
 from initializer.pipeline import fingerprints, steps
 from initializer.pipeline.publishing import log_outcome, log_sources
 from initializer.pipeline.setup import Job, Run, open_run
@@ -233,7 +233,7 @@ class Updater:
         self._poller.reset()
         try:
             fingerprint, manifest = self._download(self._job, polled)
-        except RoomFreed as error:
+        except CacheEmptied as error:
             fingerprint, manifest = self._download(self._job.without_cache(error), polled)
         changed = not before or before.digest != manifest.digest
         if changed or not self._last_update:

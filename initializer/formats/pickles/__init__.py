@@ -4,8 +4,8 @@ import contextlib
 import re
 from typing import BinaryIO
 
-from initializer.core.layout import Serialiser
-from initializer.core.text import abbreviate_list
+from initializer.core.log import abbreviate_list
+from initializer.core.manifest import Serialiser
 from initializer.formats.compression import compression_of, open_decompressed
 from initializer.formats.pickles.machine import PickleScan, walk
 from initializer.formats.reading import (

@@ -4,8 +4,7 @@ import secrets
 from collections.abc import Callable, Collection, Iterable
 from fnmatch import fnmatchcase
 
-from initializer.core.layout import Layout
-from initializer.core.manifest import Manifest
+from initializer.core.manifest import Layout, Manifest
 from initializer.layout.editor import LayoutEditor
 from initializer.layout.names import directory_of, listed, name_of
 from initializer.layout.report import LoadReport

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from initializer.core.layout import Model
+from initializer.core.manifest import Model
 from initializer.core.paths import join
 from initializer.core.settings import Settings
 from initializer.layout.arrange import at_most_one, lift, likelier_model, loadable_name

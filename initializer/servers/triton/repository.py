@@ -3,9 +3,9 @@
 import graphlib
 from collections.abc import Iterator, Mapping, Sequence
 
-from initializer.core.layout import Model
+from initializer.core.log import human_size
+from initializer.core.manifest import Model
 from initializer.core.paths import LOST_AND_FOUND
-from initializer.core.text import human_size
 from initializer.layout.editor import LayoutEditor
 from initializer.layout.names import describe_directory, directory_of, listed
 from initializer.layout.recognition import triton_models

@@ -139,7 +139,7 @@ def locate(url: Url, service: Service, context: Context) -> tuple[Account, Azure
     in_string = _if_for_account(name, in_string)
     in_service_url = _if_for_account(name, _service_url(env, service))
     endpoint = in_service_url.endpoint or in_string.endpoint or in_uri.endpoint
-    http = context.transport()
+    http = context.http_client()
 
     credentials = [
         one for place in (in_uri, in_service_url, in_string) for one in place.credentials(service, name)

@@ -31,7 +31,7 @@ _LISTED_FIELDS = (
 def create(url: Url, context: Context) -> Source:
     bucket, _, path = url.reveal().removeprefix("gs:").lstrip("/").partition("/")
     endpoint = _endpoint(context.env)
-    http = context.transport()
+    http = context.http_client()
     if endpoint.scheme == "https":
         credentials, how_to_sign_in = default_credentials(context, http), GIVE_CREDENTIALS
     else:

@@ -48,7 +48,7 @@ class GitRemote:
         self.url = str(url).partition("#")[0].rstrip("/")
         # With a password in it, the address that is contacted may not be the one that was admitted.
         context.admit(Url(self.url))
-        self.http: HttpClient = parent.http if parent else context.transport()
+        self.http: HttpClient = parent.http if parent else context.http_client()
         self._trusted, self._parent = origin_of(self.url), parent
         self._netrc: Netrc = parent._netrc if parent else Netrc(context.env)
         # GIT_PASSWORD names no host, so it is only for one that the pod's owner named.

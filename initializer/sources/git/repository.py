@@ -13,8 +13,8 @@ from functools import partial
 from urllib.parse import urlsplit
 
 from initializer.core.errors import BadConfig, InitializerError, NotFound, Unavailable, UnsafeContent
-from initializer.core.filters import path_filter
 from initializer.core.log import log, parse_user_url
+from initializer.core.paths import path_filter
 from initializer.core.retry import Retry
 from initializer.core.settings import Settings
 from initializer.core.urls import Url

@@ -6,8 +6,8 @@ from collections.abc import Generator, Iterator, Mapping
 from urllib.parse import parse_qsl, unquote
 
 from initializer.core.errors import BadConfig, NotFound
-from initializer.core.filters import path_filter
 from initializer.core.log import log
+from initializer.core.paths import path_filter
 from initializer.core.types import Checksum, Entry, Snapshot
 from initializer.core.urls import Url
 from initializer.sources.base import Body, Context, Source

@@ -188,7 +188,7 @@ class WebHdfsClient:
         self._clock = clock
         self._config = config
         self._kerberos = Kerberos(config.principal, config.keytab) if config.principal else None
-        self._http = context.transport(config.tls)
+        self._http = context.http_client(config.tls)
         self._active = 0
 
     def document(self, kind: type[T], operation: str, path: str, **parameters: object) -> T:

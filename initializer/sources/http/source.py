@@ -40,7 +40,7 @@ class HttpSource(Source):
         origin_of(url)
         parts = urlsplit(self._url.reveal())
         self._allow_page = context.settings.allow_broken
-        self._http = context.transport(tls)
+        self._http = context.http_client(tls)
         self._credentials = HostCredentials(context, self._url, headers)
         self._pinned_digest = digest_in_fragment(parts.fragment)
         self._name = unquote(parts.path).rpartition("/")[2]

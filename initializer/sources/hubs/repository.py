@@ -42,7 +42,7 @@ class HubRepository(Source):
         self._repository = match[1]
         self._revision = unquote(match[2] or "").strip("/") or default_revision
         self._credential = credential
-        self._http = context.transport()
+        self._http = context.http_client()
         self._redirects = RedirectCache(self._http)
 
     @abstractmethod

@@ -41,7 +41,7 @@ class RegistryClient:
         self._uses_cloud = False
         self._scheme = "https"
         self._manifest_was_read = False
-        self._http = context.transport(replace(_tls(context), verify=not self._insecure))
+        self._http = context.http_client(replace(_tls(context), verify=not self._insecure))
         self._redirects = RedirectCache(self._http)
         self._lock = threading.Lock()
         self._authorization: dict[str, str] = {}

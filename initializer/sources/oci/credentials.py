@@ -184,7 +184,7 @@ def _ecr(context: Context, region: str) -> Credential:
 def _artifact_registry(context: Context) -> Credential:
     from initializer.sources.gcs.auth import pod_credential
 
-    if not (credential := pod_credential(context, context.transport(), _GOOGLE_SCOPES)):
+    if not (credential := pod_credential(context, context.http_client(), _GOOGLE_SCOPES)):
         return Credential.anonymous(
             f"check the name; if it is private, use Workload Identity, {_PULL_SECRET}"
         )
@@ -198,7 +198,7 @@ def _acr(context: Context, host: str) -> Credential:
 
     if not (principal := Principal.from_environment(context.env)).client_id:
         return Credential.anonymous(f"check the name; if it is private, set AZURE_CLIENT_ID, {_PULL_SECRET}")
-    http = context.transport()
+    http = context.http_client()
     credential = principal.credential(context, http, _ACR_SCOPE)
     form = {"grant_type": "access_token", "service": host, "access_token": credential.token().value}
     headers = {"content-type": "application/x-www-form-urlencoded"}

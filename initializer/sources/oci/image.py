@@ -8,8 +8,7 @@ from typing import NamedTuple
 from pydantic import Field
 
 from initializer.core.errors import BadConfig, NotFound
-from initializer.core.log import log
-from initializer.core.text import abbreviate_list
+from initializer.core.log import abbreviate_list, log
 from initializer.core.types import Checksum, Entry
 from initializer.core.urls import Url
 from initializer.sources import rest

@@ -111,7 +111,7 @@ def gcs(remote: Remote, context: Context, tls: Tls) -> Source:
     from initializer.sources.gcs.client import GcsConfig
     from initializer.sources.gcs.source import GcsSource
 
-    http_client = context.transport(tls)
+    http_client = context.http_client(tls)
     if remote.flag("anonymous"):
         credentials = [ANONYMOUS]
     elif text := remote.get("service_account_credentials"):
@@ -185,7 +185,7 @@ def _azure_account(
         given.endpoint or f"{given.account}.{service}.core.windows.net",
         remote.describe("endpoint" if given.endpoint else "account"),
     )
-    http_client = context.transport(tls)
+    http_client = context.http_client(tls)
     credentials = given.credentials(service, given.account)
     if not credentials and (principal := _azure_principal(remote)):
         if endpoint.scheme != "https":

@@ -27,7 +27,7 @@ class _SharedClientContext(Context):
 
     shared_client: HttpClient
 
-    def transport(self, tls: Tls | None = None) -> HttpClient:
+    def http_client(self, tls: Tls | None = None) -> HttpClient:
         return self.shared_client
 
 
@@ -54,7 +54,7 @@ class IndexSource(Source):
         self, context: Context, url: Url, path: str, headers: Mapping[str, str], tls: Tls, *, no_slash: bool
     ) -> None:
         """`no_slash` is for servers whose links to directories do not end in `/`."""
-        self._http = context.transport(tls)
+        self._http = context.http_client(tls)
         values = {field.name: getattr(context, field.name) for field in fields(Context)}
         self._context = _SharedClientContext(**values, shared_client=self._http)
         self._headers, self._tls, self._no_slash = dict(headers), tls, no_slash

@@ -7,7 +7,7 @@ from urllib.parse import urlencode
 
 from initializer.core.documents import to_json
 from initializer.core.errors import BadConfig, NotFound
-from initializer.core.text import abbreviate_list
+from initializer.core.log import abbreviate_list
 from initializer.core.urls import Url
 from initializer.http.client import HttpClient, origin_of
 from initializer.http.response import Response
@@ -109,7 +109,7 @@ def connect_to_mlflow(context: Context, variable: str = TRACKING_URI) -> RestCli
         client_cert=env.get("MLFLOW_TRACKING_CLIENT_CERT_PATH"),
     )
     workspace = {"X-MLFLOW-WORKSPACE": env["MLFLOW_WORKSPACE"]} if "MLFLOW_WORKSPACE" in env else {}
-    return RestClient(context, context.transport(tls), f"{server}/api/2.0", credential, variable, workspace)
+    return RestClient(context, context.http_client(tls), f"{server}/api/2.0", credential, variable, workspace)
 
 
 def connect_to_mlflow_at(context: Context, server: Url) -> RestClient:
@@ -128,4 +128,4 @@ def connect_to_mlflow_at(context: Context, server: Url) -> RestClient:
         )
         or Credential.anonymous(fix)
     )
-    return RestClient(context, context.transport(), base_url, credential, "the server's address")
+    return RestClient(context, context.http_client(), base_url, credential, "the server's address")

@@ -61,7 +61,7 @@ def resolve(url: Url, context: Context) -> Resolved:
         )
     trusted = base is not None and origin_of(base) == origin_of(server)
     credential = _credential(context) if trusted else Credential.anonymous(_FIX)
-    api = RestClient(context, context.transport(), f"{server}/api/model_registry", credential, setting)
+    api = RestClient(context, context.http_client(), f"{server}/api/model_registry", credential, setting)
     with contextlib.closing(api.http):
         return _look_up(_with_api_version(api), *parts)
 

@@ -113,7 +113,7 @@ class ArtifactProxy(ObjectStore):
         self._service = service
         self._mode: _ReadMode | None = None
         # The store gets neither MLflow's client certificate nor its TLS settings.
-        self._store = context.transport()
+        self._store = context.http_client()
         self._links: dict[str, _PresignedLink] = {}
 
     def _nodes(self, directory: str) -> list[_ArtifactInfo]:

@@ -57,7 +57,7 @@ class AwsSession:
         self._tls = config.tls
         if not self._tls.ca_file and (in_profile := self._profile.get("ca_bundle")):
             self._tls = replace(self._tls, extra_ca_files=(*self._tls.extra_ca_files, in_profile))
-        self.http = self._context.transport(self._tls)
+        self.http = self._context.http_client(self._tls)
 
     def _botocore_session(self, variables: Mapping[str, str]) -> ConfiguredSession:
         """Create the session. A missing profile is dropped if the credentials do not depend on it."""
@@ -165,7 +165,7 @@ class AwsSession:
         url, http = Url(request.url), self.http
         if not self._tls.verify and service != "s3" and is_amazon(url):
             # S3_VERIFY_SSL covers only the store. The pod's token must not go to an impostor.
-            http = self._context.transport(replace(self._tls, verify=True))
+            http = self._context.http_client(replace(self._tls, verify=True))
         response = http.request(request.method, url, headers, body, follow_redirects=False)
         content = response.read(_MAX_RESPONSE_BYTES)
         return _aws_response(request.url, response.status, response.headers, content)

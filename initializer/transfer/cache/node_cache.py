@@ -5,17 +5,16 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 
 from initializer.core.errors import BadConfig, NoSpace
-from initializer.core.log import log
+from initializer.core.log import human_size, log
 from initializer.core.retry import Retry
 from initializer.core.settings import Settings
-from initializer.core.text import human_size
 from initializer.core.types import Checksum
 from initializer.fs import limits
-from initializer.fs.files import RoomFreed, is_out_of_space, read_file, remove_file
+from initializer.fs.files import CacheEmptied, is_out_of_space, read_file, remove_file
 from initializer.fs.staging import StagedFile
 from initializer.sources.base import Item
 from initializer.transfer.cache.download_lock import DownloadLock
-from initializer.transfer.cache.store import Record, Store, identity_of
+from initializer.transfer.cache.store import CacheRecord, CacheStore, identity_of
 from initializer.transfer.checksums import Digests
 from initializer.transfer.progress import Progress
 
@@ -32,26 +31,26 @@ _WORKING_MEMORY_BYTES = 48 * 2**20
 def open_cache(settings: Settings, retry: Retry, destinations: Sequence[str]) -> Iterator["NodeCache | None"]:
     """Open the cache for a run, or warn and yield None.
 
-    If the run fails for lack of space that the cache holds, this empties the cache and raises RoomFreed.
+    If the run fails for lack of space that the cache holds, this empties the cache and raises CacheEmptied.
     """
     directory = os.path.realpath(settings.cache or "")
     if any(f"{directory}/".startswith(f"{destination}/") for destination in destinations):
         raise BadConfig(f"the cache {directory} is inside the destination", "mount it somewhere else.")
     try:
-        store = Store(directory, settings.cache_size)
+        store = CacheStore(directory, settings.cache_size)
     except OSError as error:
         log.warning("going on without the cache %s: %s", directory, error.strerror)
         yield None
         return
     shared = [path for path in destinations if os.stat(path).st_dev == store.device]
     volume = (usage := os.statvfs(shared[0])).f_blocks * usage.f_frsize if shared else 0
-    in_memory = any(limits.memory_room(path) for path in destinations)
+    in_memory = any(limits.free_memory(path) for path in destinations)
     with contextlib.closing(NodeCache(store, settings, retry, volume, in_memory=in_memory)) as cache:
         try:
             yield cache
         except (NoSpace, OSError) as error:
             if is_out_of_space(error) and cache.empty_for_model():
-                raise RoomFreed(
+                raise CacheEmptied(
                     "the cache took space that the model needs, and was emptied", "run again."
                 ) from None
             raise
@@ -61,7 +60,13 @@ class NodeCache:
     """One run's use of the cache: what it takes from there, what it adds, and what it evicts."""
 
     def __init__(
-        self, store: Store, settings: Settings, retry: Retry, shared_volume: int, *, in_memory: bool = False
+        self,
+        store: CacheStore,
+        settings: Settings,
+        retry: Retry,
+        shared_volume: int,
+        *,
+        in_memory: bool = False,
     ) -> None:
         """`shared_volume` is the size of the cache's volume if a destination is on it too, else 0.
 
@@ -149,13 +154,13 @@ class NodeCache:
             return bool(self._shared_volume) and self._store.evict(0, beside=self._shared_volume)
         return False
 
-    def _find(self, item: Item) -> Record | None:
+    def _find(self, item: Item) -> CacheRecord | None:
         record = (
             None if item.name in self._distrusted else self._store.find_for(item.source.origin, item.entry)
         )
         return record if record and record.size == item.entry.size else None
 
-    def _reuse(self, item: Item, record: Record, location: str) -> StagedFile | None:
+    def _reuse(self, item: Item, record: CacheRecord, location: str) -> StagedFile | None:
         """Copy a hit to `location` and verify it. Return None if the item must be downloaded after all."""
         expected = self._current_checksum(item)
         if expected is None and self._settings.require_checksum:
@@ -205,7 +210,9 @@ class NodeCache:
         # A run that skips MD5 must not spread bytes that were damaged on the way.
         if item.name in self._admitted and (self._settings.md5 or not file.unchecked):
             with self._tolerating_failure():
-                record = Record(_identity(item), file.sha256, file.size, file.verified_by, file.version_id)
+                record = CacheRecord(
+                    _identity(item), file.sha256, file.size, file.verified_by, file.version_id
+                )
                 self._store.insert(record, file.location, self._count)
         return file
 

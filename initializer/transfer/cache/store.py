@@ -35,7 +35,7 @@ _SHA256 = re.compile("[0-9a-f]{64}")
 Observer = Callable[[memoryview], None]
 
 
-class Record(NamedTuple):
+class CacheRecord(NamedTuple):
     """An entry of the index: which bytes one version of one key holds."""
 
     identity: str
@@ -53,7 +53,7 @@ def identity_of(origin: str, entry: Entry) -> str:
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
 
 
-class Store:
+class CacheStore:
     """Reads, adds and evicts the cache's files, without following any link."""
 
     def __init__(self, directory: str, limit: int) -> None:
@@ -76,7 +76,7 @@ class Store:
     def mutex(self, identity: str) -> Mutex:
         return Mutex(identity, self._mutexes.descriptor)
 
-    def find_for(self, origin: str, entry: Entry) -> Record | None:
+    def find_for(self, origin: str, entry: Entry) -> CacheRecord | None:
         """The record for an object in a listing."""
         if (record := self.find(identity_of(origin, entry))) or entry.modified is None:
             return record
@@ -87,11 +87,11 @@ class Store:
                 return self.find(undated)
         return None
 
-    def find(self, identity: str) -> Record | None:
+    def find(self, identity: str) -> CacheRecord | None:
         """The record of this name, if it is valid and its bytes are still there."""
         try:
             with open(self._index.open_file(identity), "rb") as file:
-                record = Record(**json.loads(file.read(_MAX_RECORD_BYTES)))
+                record = CacheRecord(**json.loads(file.read(_MAX_RECORD_BYTES)))
             named = record.identity == identity and _SHA256.fullmatch(record.sha256)
             if named and isinstance(record.version_id, str | None):
                 status = self._objects.status(record.sha256)
@@ -109,7 +109,7 @@ class Store:
         self._index.remove(identity)
 
     def copy_out(
-        self, record: Record, location: str, *, executable: bool, observe: Observer | None = None
+        self, record: CacheRecord, location: str, *, executable: bool, observe: Observer | None = None
     ) -> bool:
         """Copy the record's bytes to `location`, and return whether the copy has the right SHA-256.
 
@@ -136,7 +136,7 @@ class Store:
                 self._objects.remove(record.sha256)
         return digest.hexdigest() == record.sha256
 
-    def insert(self, record: Record, location: str, observe: Observer) -> None:
+    def insert(self, record: CacheRecord, location: str, observe: Observer) -> None:
         """Add a file. Nothing is synced: a copy that a power cut damages fails its hash, and is dropped."""
         # On SMB, a rename onto an object that another run is reading would fail, and delete it.
         present = self._objects.file_system.is_smb and self._objects.status(record.sha256)
@@ -161,7 +161,7 @@ class Store:
             raise
 
     def free_memory(self) -> limits.FreeMemory | None:
-        return limits.memory_room(self._objects.descriptor)
+        return limits.free_memory(self._objects.descriptor)
 
     def capacity(self) -> int | None:
         """The volume's free space if the cache were empty."""

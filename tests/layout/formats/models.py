@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from initializer import formats
-from initializer.core.layout import Finding
+from initializer.core.manifest import Finding
 from initializer.core.settings import Settings
 from initializer.layout.view import Tree
 from initializer.servers.check import examine

@@ -10,8 +10,8 @@ import pytest
 
 from initializer.core.errors import Mismatch
 from initializer.fs.staging import StagedFile, StagedTree
-from initializer.policy.signature.signers import TrustedSigners
-from initializer.policy.signature.verification import verify_signature
+from initializer.policy.signature import verify_signature
+from initializer.policy.signers import TrustedSigners
 from tests.policy.signature.keys import make_authority, make_identity
 from tests.support.command import tree
 

@@ -19,7 +19,7 @@ from initializer.core.retry import Retry
 from initializer.core.types import Entry
 from initializer.fs.mutex import Mutex
 from initializer.transfer.cache import download_lock
-from initializer.transfer.cache.store import Record, Store
+from initializer.transfer.cache.store import CacheRecord, CacheStore
 from tests.fs.dated_store import DatedStore, env_for
 from tests.fs.mounting import SHELL_COMMAND, in_namespace
 from tests.support.command import manifest_files, run, start, tree, write_tree
@@ -190,15 +190,15 @@ def test_a_lively_holder_is_waited_for_but_not_without_end(tmp_path, monkeypatch
 
 
 @SEEDED
-@given(st.sampled_from(Record._fields), json_values("0" * 64, "../index", "md5"))
+@given(st.sampled_from(CacheRecord._fields), json_values("0" * 64, "../index", "md5"))
 def test_a_record_with_any_value_finds_its_own_bytes_or_nothing(tmp_path_factory, name, value):
     folder, digest = tmp_path_factory.mktemp("cache"), hashlib.sha256(b"weights").hexdigest()
-    record = Record("1" * 64, digest, 7, "md5", None)._asdict() | {name: value}
+    record = CacheRecord("1" * 64, digest, 7, "md5", None)._asdict() | {name: value}
     write_tree(
         folder / "v1", {f"objects/{digest}": b"weights", f"index/{'1' * 64}": json.dumps(record).encode()}
     )
 
-    with contextlib.closing(Store(str(folder), 2**20)) as store:
+    with contextlib.closing(CacheStore(str(folder), 2**20)) as store:
         found = store.find("1" * 64)
 
     assert found is None or (found.sha256, found.size) == (digest, 7)

@@ -14,7 +14,7 @@ from jwcrypto.jwk import JWK
 from initializer.core.errors import BadConfig, Corrupt, Denied, UnsafeContent
 from initializer.formats.compression import decompress
 from initializer.formats.reading import FormatError
-from initializer.policy.encryption.envelope import Envelope, malformed
+from initializer.policy.jwe import Envelope, malformed
 
 _KEY_BITS = {
     "A128GCM": 128,

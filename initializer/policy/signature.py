@@ -11,10 +11,9 @@ from dataclasses import dataclass
 from typing import Any, BinaryIO, NamedTuple, Protocol
 
 from initializer.core.errors import Mismatch
-from initializer.core.log import log
+from initializer.core.log import abbreviate_list, log
 from initializer.core.paths import SIGNATURE, parents
-from initializer.core.text import abbreviate_list
-from initializer.policy.signature.signers import TrustedSigners, read_bundle
+from initializer.policy.signers import TrustedSigners, read_bundle
 
 # The name under which a model that is one file is signed.
 _WHOLE_MODEL = "."

@@ -9,8 +9,7 @@ import threading
 from typing import TYPE_CHECKING
 
 from initializer.core.errors import Corrupt
-from initializer.core.log import log
-from initializer.core.text import abbreviate_list
+from initializer.core.log import abbreviate_list, log
 from initializer.core.types import Checksum
 from initializer.fs.files import read_file
 from initializer.fs.staging import StagedFile

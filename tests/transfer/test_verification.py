@@ -12,9 +12,9 @@ from initializer.core.errors import Corrupt
 from initializer.core.retry import Retry
 from initializer.core.types import Checksum, Entry
 from initializer.sources.base import Source
-from initializer.transfer.acceptance import WeakChecksumMismatch, verify_download
 from initializer.transfer.download import Download
 from initializer.transfer.progress import Progress
+from initializer.transfer.verification import WeakChecksumMismatch, verify_download
 from tests.support.command import Exit, manifest_files, tree
 from tests.support.minio import Bucket, is_download
 from tests.support.proxy import ALWAYS, FaultProxy, Flip, Rewrite, Status

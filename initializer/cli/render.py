@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from initializer.core.layout import Change, Layout, Model
 from initializer.core.log import redact
+from initializer.core.manifest import Change, Layout, Model
 
 _MAX_SHOWN_CHANGES = 50
 

@@ -1,1 +1,0 @@
-"""Decrypts KServe's JWE-encrypted models."""

@@ -1,1 +1,0 @@
-"""Checks an OpenSSF Model Signing signature."""
