@@ -99,7 +99,9 @@ def test_a_kill_while_a_kill_is_being_undone_is_recovered_from(tmp_path: Path) -
     for first in itertools.count(1):
         crashed = write_tree(tmp_path / f"crashed-{first}", FOREIGN)
         initializer.download(old, crashed, env={})
-        if f"os.rename ('manifest', '{MANIFEST}')" in forked(new, crashed, kill_at=first).output:
+        killed = forked(new, crashed, kill_at=first)
+        assert killed.code == -signal.SIGKILL, "the run ended, and was never about to publish its manifest"
+        if f"manifest', '{MANIFEST}')" in killed.output:
             break
 
     for second in itertools.count(1):

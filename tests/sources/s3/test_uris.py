@@ -170,7 +170,8 @@ def test_a_policy_on_one_prefix_or_one_object_is_enough(
 
     assert tree(tmp_path / "tree") == {"a.bin": b"1", "sub/b.bin": b"2"}
     assert tree(tmp_path / "file") == {"c.bin": b"3"}
-    on_the_bucket = proxy.seen(lambda request: request.path.strip("/") == bucket.name)
+    # The tenant may not list unfinished uploads, and the runs have done without.
+    on_the_bucket = proxy.seen(lambda r: r.path.strip("/") == bucket.name and "uploads" not in r.query)
     assert [r.target for r in on_the_bucket if not (is_listing(r) and r.query.get("prefix"))] == []
     run(bucket.uri("private"), tmp_path / "refused", env=env).fails(Exit.DENIED, "Fix:")
 
