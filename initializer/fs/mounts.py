@@ -18,6 +18,8 @@ _LOCAL = frozenset(
 )
 _NFS = ("nfs", "nfs4")
 _SMB = ("cifs", "smb3")
+# For a kernel that does not list the option.
+_CLOSETIMEO_SECONDS = 5.0
 
 
 class FileSystem(NamedTuple):
@@ -35,6 +37,12 @@ class FileSystem(NamedTuple):
     @property
     def is_smb(self) -> bool:
         return self.name in _SMB
+
+    @property
+    def handle_cache_seconds(self) -> float:
+        """For how long an SMB client keeps a closed file open on the server, in case it is opened again."""
+        values = (option.partition("=") for option in self.options)
+        return next((float(value) for name, _, value in values if name == "closetimeo"), _CLOSETIMEO_SECONDS)
 
     @property
     def is_fuse(self) -> bool:

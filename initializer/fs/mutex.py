@@ -37,6 +37,8 @@ _LOCAL, _NO_SCOPE = "local", "none"
 _SETTLE_SECONDS = 1.0
 # A new mutex file denies other UIDs until its creator has changed its mode, so EACCES is retried this often.
 _MAX_DENIED_OPENS = 20
+# SMB closes a cached handle in the background, so the wait for that is longer than the mount says.
+_HANDLE_CACHE_FACTOR = 1.5
 
 
 class _HolderRecord(NamedTuple):
@@ -62,7 +64,9 @@ class Mutex:
         # The tokens that the file may hold while it is ours. Until we have written ours, that includes the
         # previous holder's.
         self._tokens: set[str | None] = set()
-        self._may_write = False
+        self._may_write = self._has_created = self._has_stale_handle = False
+        # The token in the last mutex file whose flock we found free.
+        self._unlocked_token: str | None = None
         self._heartbeats = self._denied_opens = 0
         # Whether the mutex was taken from a holder that is not known to be dead.
         self.was_taken_over = False
@@ -78,7 +82,10 @@ class Mutex:
 
     def try_acquire(self) -> bool:
         """Take the mutex if it is free or its holder is known to be dead, and return whether that worked."""
-        return self._acquire(expired=False, force=False)
+        unlocked_before = self._unlocked_token
+        if self._acquire(expired=False, force=False):
+            return True
+        return self._unlocked_token != unlocked_before and self._acquire(expired=False, force=False)
 
     def take_over(self, *, force: bool = False) -> bool:
         """Take the mutex from a holder whose heartbeat has stopped, but which may still be running.
@@ -89,10 +96,24 @@ class Mutex:
         return self._acquire(expired=True, force=force)
 
     def _acquire(self, *, expired: bool, force: bool) -> bool:
+        if self._has_stale_handle:
+            self._has_stale_handle = False
+            time.sleep(self._file_system.handle_cache_seconds * _HANDLE_CACHE_FACTOR)
+        try:
+            return self._open_and_claim(expired=expired, force=force)
+        except OSError:
+            # A mount of an object store may fail only when we reopen the file that an earlier try created.
+            if self._has_created:
+                self._remove()
+            raise
+        finally:
+            self._has_created &= self._file_system.is_fuse and not self.held
+
+    def _open_and_claim(self, *, expired: bool, force: bool) -> bool:
         if (opened := self._open()) is None:
             return False
         descriptor, created = opened
-        failed = False
+        self._has_created |= created
         try:
             if self._claim(descriptor, created=created, expired=expired, force=force):
                 self._descriptor = descriptor
@@ -100,15 +121,11 @@ class Mutex:
             # SMB's locks are mandatory, so only the holder can even read the file.
             is_locked = error.errno == errno.EACCES and self._file_system.is_smb and not created
             if not (is_locked or error.errno in _GONE):
-                failed = True
                 raise
         finally:
             if not self.held:
                 with contextlib.suppress(OSError):
                     os.close(descriptor)
-            # Remove it after closing it, as an object store mount cannot delete a file that is being written.
-            if failed and created:
-                self._remove()
         return self.held
 
     def _claim(self, descriptor: int, *, created: bool, expired: bool, force: bool) -> bool:
@@ -134,6 +151,11 @@ class Mutex:
             return True
         if not self._may_write:
             self._remove()
+            return False
+        if not (created or expired) and record.token != self._unlocked_token:
+            # The holder may just have released it, while NFS still shows the name and record from its cache.
+            # So it counts as abandoned only on a second try, whose exclusive create always asks the server.
+            self._unlocked_token = record.token
             return False
         self.was_taken_over = not (created or self._is_abandoned(descriptor, record))
         if self.was_taken_over:
@@ -204,7 +226,7 @@ class Mutex:
 
     def _open_existing(self, flags: int) -> tuple[int, bool] | None:
         try:
-            descriptor = os.open(self._location, flags, dir_fd=self._directory)
+            descriptor = self._reopen(flags)
         except OSError as error:
             self._denied_opens += error.errno == errno.EACCES
             if error.errno not in (*_GONE, errno.EACCES) or self._denied_opens > _MAX_DENIED_OPENS:
@@ -212,6 +234,21 @@ class Mutex:
             return None
         self._denied_opens = 0
         return descriptor, False
+
+    def _reopen(self, flags: int) -> int:
+        """Open the existing mutex file, and notice if SMB has a stale handle on it.
+
+        An open that races with the holder's removal can leave the SMB client with a handle on the deleted
+        file, and other opens of that name then fail with ENOENT or EINVAL. The client keeps a closed handle
+        for as long as it is opened again soon, so the next try first leaves the file alone.
+        """
+        try:
+            return os.open(self._location, flags, dir_fd=self._directory)
+        except OSError as error:
+            if not self._file_system.is_smb or error.errno not in (*_GONE, errno.EINVAL):
+                raise
+            self._has_stale_handle = True
+            raise OSError(errno.ESTALE, os.strerror(errno.ESTALE), self._location) from None
 
     def _status(self) -> os.stat_result:
         return os.lstat(self._location, dir_fd=self._directory)
@@ -244,7 +281,7 @@ class Mutex:
 
     def _contents(self) -> tuple[bytes, int]:
         """Return the file's bytes and mtime. It is opened anew, which makes NFS ask its server."""
-        descriptor = os.open(self._location, _NO_LINK_NO_WAIT, dir_fd=self._directory)
+        descriptor = self._reopen(_NO_LINK_NO_WAIT)
         try:
             return os.pread(descriptor, _RECORD_BYTES, 0), os.fstat(descriptor).st_mtime_ns
         finally:

@@ -59,7 +59,7 @@ def smb_locks() -> None:
         except BlockingIOError:
             raise os_error(errno.EACCES) from None
 
-    mount_as("cifs")
+    mount_as("cifs", "closetimeo=0.1")
     fcntl.flock = flock
 
 

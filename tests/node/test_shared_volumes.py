@@ -128,6 +128,18 @@ def test_replicas_on_two_nodes_take_turns(guest: Guest, cluster: Cluster, kind: 
     assert guest.tree(there) == VERSIONS[2]
 
 
+@pytest.mark.parametrize("kind", ["nfs", "nfs-nolock", "smb", "smb-nobrl"])
+def test_the_mutex_passes_between_two_nodes_many_times(guest: Guest, cluster: Cluster, kind: str) -> None:
+    """A release races with the other node's polls, whose client may show a file that is gone."""
+    here, there = cluster.dest(kind), cluster.dest(kind, "b")
+    program = "import sys; from tests.node.inside.volumes import *; print(take_turns(sys.argv[1], 20))"
+    python = f"PYTHONPATH=/checkout timeout 120 /opt/venv/bin/python -c '{program}'"
+
+    script = f"rm -rf /tmp/holder; mkdir -p {here}; {python} {here} & {python} {there}; wait $!"
+
+    assert sum(map(int, guest.sh(script).ok().stdout.split())) > 10
+
+
 @pytest.mark.parametrize(
     ("kind", "node", "at_once"),
     [("nfs", "b", True), ("smb", "b", True), ("nfs-nolock", "a", True), ("nfs-nolock", "b", False)],

@@ -174,7 +174,9 @@ class CacheStore:
         No object in `spare` goes. Return whether anything was evicted.
         """
         for status, name in _files(self._incoming):
-            if abs(time.time() - status.st_mtime) > _ABANDONED_AFTER_SECONDS:
+            # NFS version 3 keeps the verifier of an exclusive create in the new file's mtime, for a moment.
+            written = status.st_mtime if status.st_size else status.st_ctime
+            if abs(time.time() - written) > _ABANDONED_AFTER_SECONDS:
                 self._incoming.remove(name)
         objects = sorted(_files(self._objects), key=lambda found: found[0].st_mtime_ns)
         free = free_on_volume(self._objects.descriptor)

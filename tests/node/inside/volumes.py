@@ -2,7 +2,9 @@
 
 import itertools
 import os
+import random
 import threading
+import time
 from typing import Any
 
 _objects: dict[int, Any] = {}
@@ -58,3 +60,20 @@ def directories(path: str) -> list[str]:
     """As Triton finds its models, and a model's versions: it fails on a name that it cannot stat."""
     names = sorted(os.listdir(path))
     return [name for name in names if os.stat(f"{path}/{name}").st_mode & 0o040000]
+
+
+def take_turns(directory: str, seconds: float) -> int:
+    """Take DEST's mutex again and again, and return how often. Fails if two processes hold it at once."""
+    from initializer.fs import mutex
+
+    mutex.EXPIRY_SECONDS = 6
+    end, turns = time.monotonic() + seconds, 0
+    while time.monotonic() < end:
+        with mutex.Lease(directory) as lease:
+            os.mkdir("/tmp/holder")
+            time.sleep(0.05)
+            lease.require(confirm=True)
+            os.rmdir("/tmp/holder")
+        turns += 1
+        time.sleep(random.random() / 10)
+    return turns

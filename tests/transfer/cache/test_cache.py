@@ -9,6 +9,7 @@ import stat
 
 import pytest
 
+from initializer.transfer.cache.store import CacheStore
 from tests.support.command import Exit, manifest, published, run, start, tree
 from tests.support.minio import allow, is_download
 from tests.support.proxy import Flip, Stall
@@ -193,3 +194,16 @@ def test_every_uid_that_the_umask_lets_read_may_use_and_evict_what_one_has_cache
 
 def test_a_cache_inside_the_destination_is_refused(node, dest):
     run(node.bucket.uri("m"), dest, "--cache", dest / "cache", env=node.env).fails(Exit.BAD_CONFIG, "cache")
+
+
+def test_a_copy_that_another_node_has_just_begun_is_not_cleared(tmp_path) -> None:
+    """On NFS version 3, a new file's mtime is arbitrary until its creator has set its attributes."""
+    store, incoming = CacheStore(str(tmp_path), 2**20), tmp_path / "v1/incoming"
+    for name, content in {"new": b"", "abandoned": b"half"}.items():
+        (incoming / name).write_bytes(content)
+        os.utime(incoming / name, (1000, 1000))
+
+    store.evict(0)
+    store.close()
+
+    assert os.listdir(incoming) == ["new"]
