@@ -9,13 +9,14 @@ ARGS ?=
 
 BIN := $(VENV)/bin
 READY := $(VENV)/.installed
+LOWEST := build/lowest
 PYTEST := $(BIN)/python -m pytest -rsfE
 COMPILE := $(BIN)/uv pip compile --quiet --universal --python-version 3.11 --generate-hashes --no-header
 
 # Tests start the command hundreds of times, and each start would compile every import again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: help install demo test soak test-servers test-image test-cluster test-node lint bench lock clean
+.PHONY: help install demo test test-quick test-lowest soak test-servers test-image test-cluster test-node lint bench lock clean
 
 help: ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 15
@@ -27,6 +28,17 @@ demo: $(READY) ## Fetch a scikit-learn model from MinIO, load it and predict
 
 test: $(READY) ## Run the tests, against real servers on loopback
 	$(PYTEST) --numprocesses $(WORKERS) --dist worksteal $(ARGS)
+
+test-quick: $(READY) ## Run the tests that need no server, in under two minutes
+	$(PYTEST) --numprocesses $(WORKERS) --dist worksteal --quick $(ARGS)
+
+test-lowest: $(READY) ## Run the tests on the lowest versions that pyproject.toml allows
+	mkdir -p build
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(LOWEST)
+	$(BIN)/uv pip compile --quiet --python $(LOWEST) --resolution lowest-direct pyproject.toml > $(LOWEST).txt
+	$(BIN)/uv pip install --quiet --python $(LOWEST) --requirements $(LOWEST).txt --requirements requirements/dev.in \
+		--editable .
+	$(LOWEST)/bin/python -m pytest -rsfE --numprocesses $(WORKERS) --dist worksteal $(ARGS)
 
 soak: $(READY) ## Cross features at random for longer; EXAMPLES=1000 sets how long
 	SOAK_EXAMPLES=$(EXAMPLES) $(PYTEST) --timeout 0 tests/soak $(ARGS)

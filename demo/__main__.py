@@ -57,5 +57,5 @@ def main(scratch: Path) -> None:
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory(prefix="demo-") as folder:
-        main(Path(folder))
+    with tempfile.TemporaryDirectory(prefix="demo-") as directory:
+        main(Path(directory))

@@ -21,6 +21,7 @@ jobs:
       matrix:
         include:
           - {python: "3.11", targets: lint test}
+          - {python: "3.11", targets: test-lowest}
           - {python: "3.15", targets: test}
           - {python: "3.11", targets: test-cluster}
     steps:

@@ -36,7 +36,7 @@ _BYTES_BETWEEN_SAVES = 2 * MIB
 
 
 @dataclass(slots=True)
-class _Part:
+class _PartProgress:
     start: int
     end: int
     # False for bytes that an earlier run left.
@@ -87,10 +87,10 @@ class PartFetcher:
         hasher = _OrderedHasher(download.new_digests(), self._checksum_pool)
         descriptor = create_file(download.location, executable=download.entry.executable, keep=True)
         flusher, abandoned = pagecache.PageFlusher(descriptor), threading.Event()
-        in_window: deque[_Part] = deque()
+        in_window: deque[_PartProgress] = deque()
         self._active.add(descriptor)
 
-        def request(part: _Part) -> None:
+        def request(part: _PartProgress) -> None:
             in_window.append(part)
             if not part.missing:
                 download.count(part.end - part.start)
@@ -111,7 +111,7 @@ class PartFetcher:
                 # Only a file with no part in the window may block, so that the window always drains.
                 share = self._share_of_window()
                 while waiting and len(in_window) < share and self._window.acquire(blocking=not in_window):
-                    request(_Part(*waiting.popleft()))
+                    request(_PartProgress(*waiting.popleft()))
                 part = in_window[0]
                 if part.arrival:
                     part.arrival.result()
@@ -169,7 +169,7 @@ class _OrderedHasher:
         self._checksum_pool = checksum_pool
         self._read_buffer: memoryview | None = None
 
-    def catch_up(self, part: _Part, descriptor: int, offset: int) -> None:
+    def catch_up(self, part: _PartProgress, descriptor: int, offset: int) -> None:
         """Hash the bytes up to `offset`, which arrived before it was this part's turn."""
         if self.cursor >= offset:
             return
@@ -180,7 +180,7 @@ class _OrderedHasher:
         for chunk in read_range(descriptor, self.cursor, offset, self._read_buffer):
             self.update(part, chunk)
 
-    def update(self, part: _Part, data: memoryview) -> None:
+    def update(self, part: _PartProgress, data: memoryview) -> None:
         digests = self.digests
         if not digests.other or (digests.crc_algorithm and part.missing):  # The spans have the CRC.
             digests.sha256.update(data)
@@ -192,7 +192,7 @@ class _OrderedHasher:
             digests.update(data)
         self.cursor += len(data)
 
-    def finish(self, part: _Part, descriptor: int) -> None:
+    def finish(self, part: _PartProgress, descriptor: int) -> None:
         """Hash the rest of a part that has arrived, and add its CRCs to the store's checksum."""
         self.catch_up(part, descriptor, part.end)
         if self.digests.crc_algorithm:
@@ -205,7 +205,7 @@ class _PartSink:
     """Takes one part to the disk, the resume log and the file's digests."""
 
     download: Download
-    part: _Part
+    part: _PartProgress
     resume_log: ResumeLog
     # A duplicate, so that the file's thread can give up without waiting for a stalled part.
     descriptor: int

@@ -13,7 +13,7 @@ spec:
     accessModes: [ReadWriteOnce]
     storageClassName: local-storage
     capacity: {storage: 100Gi}
-    # Must be the folder that KServe's node agent mounts.
+    # Must be the directory that KServe's node agent mounts.
     local: {path: /models}
     nodeAffinity:
       required:

@@ -7,7 +7,7 @@ spec:
   capacity: {storage: 100Gi}
   storageClassName: ""
   claimRef: {namespace: models, name: model-cache}
-  # With no nodeAffinity, each pod gets this folder on whichever node it runs.
+  # With no nodeAffinity, each pod gets this directory on whichever node it runs.
   # fsGroup does not apply to it. On each node: install -d -o 1000 -m 0700 /var/cache/storage-initializer
   hostPath: {path: /var/cache/storage-initializer, type: DirectoryOrCreate}
 ---

@@ -1,7 +1,13 @@
 """The pod that each controller would make of a resource.
 
 The controllers are Go programs that ship only as images, so this restates the parts that touch the init
-container: KServe 0.20, KFServing 0.6.1 and Seldon Core 1.18. docs/kubernetes.md names the source files.
+container: KServe 0.20, KFServing 0.6.1 and Seldon Core 1.18.
+
+In KServe, pkg/webhook/admission/pod/storage_initializer_injector.go chooses and merges the init container,
+pkg/controller/v1alpha2/llmisvc/workload_storage.go writes an LLMInferenceService's, and
+pkg/controller/v1alpha1/localmodelnode/controller.go starts the cache's job. KFServing's injector has the same
+path. Seldon's are model_initializer_injector.go and seldondeployment_prepackaged_servers.go, in
+operator/controllers.
 """
 
 import json

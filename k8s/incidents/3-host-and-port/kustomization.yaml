@@ -1,5 +1,5 @@
 # Triton's own S3 client can list a repository behind a proxy as empty.
-# Here the same host:port URIs are downloaded first, and Triton reads local folders.
+# Here the same host:port URIs are downloaded first, and Triton reads local directories.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 resources:
