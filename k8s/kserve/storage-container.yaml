@@ -54,7 +54,7 @@ spec:
       - name: STORAGE_IGNORE_PATTERNS
         valueFrom: {fieldRef: {fieldPath: "metadata.annotations['storage-initializer/ignore-patterns']"}}
       - name: STORAGE_UNPACK
-        valueFrom: {fieldRef: {fieldPath: "metadata.annotations['storage-initializer/archives']"}}
+        valueFrom: {fieldRef: {fieldPath: "metadata.annotations['storage-initializer/unpack']"}}
       - name: STORAGE_COMPAT
         valueFrom: {fieldRef: {fieldPath: "metadata.annotations['storage-initializer/compat']"}}
       - name: STORAGE_PVC_MOUNT
