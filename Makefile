@@ -10,6 +10,10 @@ ARGS ?=
 BIN := $(VENV)/bin
 READY := $(VENV)/.installed
 LOWEST := build/lowest
+# What `test-quick` takes its tests from. It leaves out those that repeat a run hundreds of times.
+QUICK := $(addprefix tests/,archives cli core discovery formats fs http layout policy project/test_manual.py \
+	pipeline/test_fetch.py pipeline/test_fingerprints.py sources/test_registry.py) \
+	--ignore tests/fs/test_crashes.py --ignore tests/fs/test_live.py
 PYTEST := $(BIN)/python -m pytest -rsfE
 COMPILE := $(BIN)/uv pip compile --quiet --universal --python-version 3.11 --generate-hashes --no-header
 
@@ -29,8 +33,8 @@ demo: $(READY) ## Fetch a scikit-learn model from MinIO, load it and predict
 test: $(READY) ## Run the tests, against real servers on loopback
 	$(PYTEST) --numprocesses $(WORKERS) --dist worksteal $(ARGS)
 
-test-quick: $(READY) ## Run the tests that need no server, in under two minutes
-	$(PYTEST) --numprocesses $(WORKERS) --dist worksteal --quick $(ARGS)
+test-quick: $(READY) ## Run the quick tests that need no server, in under two minutes
+	$(PYTEST) --numprocesses $(WORKERS) --dist worksteal --no-servers $(QUICK) $(ARGS)
 
 test-lowest: $(READY) ## Run the tests on the lowest versions that pyproject.toml allows
 	mkdir -p build

@@ -91,9 +91,9 @@ def _weights() -> bytes:
 
 
 def _trainer_directory() -> Path:
-    from tests.mutation.families.huggingface import trainer_folder
+    from tests.mutation.families.huggingface import trainer_directory
 
-    return trainer_folder()
+    return trainer_directory()
 
 
 SHAPES = {
