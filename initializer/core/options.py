@@ -77,9 +77,11 @@ def _parse_list(text: str) -> object:
     return [str(value)] if isinstance(value, str | int | float) else value
 
 
+_ANY_TEXT = Accepts("text", "TEXT")
+
 # An option may also be a `Literal` of words, and any of these may be `| None`.
 Switch = Annotated[bool, Accepts("true or false")]
-Text = Annotated[str, Accepts("text", "TEXT")]
+Text = Annotated[str, _ANY_TEXT]
 Name = Annotated[str, Accepts("a name", "NAME", config={"str_to_lower": True})]
 Count = Annotated[int, Accepts("a whole number, 1 or more", "N", constraints={"ge": 1})]
 Size = Annotated[int, Accepts("a size such as 500Mi or 20Gi", "SIZE", _parse_size, {"ge": 1})]
@@ -145,6 +147,8 @@ class Option:
     def validate(self, value: object) -> Any:
         """Return the value in the option's type, or raise ValueError with a description of what it takes."""
         value = os.fspath(value) if isinstance(value, os.PathLike) else value
+        if self.accepts is _ANY_TEXT and isinstance(value, str):
+            return value  # There is nothing to check, so pydantic need not be imported.
         try:
             given = self.accepts.from_text(value) if isinstance(value, str) else value
             return self.accepts.finish(_adapter(self.type, self.accepts).validate_python(given))

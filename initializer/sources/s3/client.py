@@ -122,6 +122,13 @@ class S3Client:
         self.route()
         with self._lock:
             client = self._boto3_client = self._boto3_client or self._new_client(self._session.client)
+        return self._call(client, operation, parameters)
+
+    def call_botocore(self, operation: str, **parameters: Any) -> tuple[int, dict[str, Any]]:
+        """Like `call`, with the route's client. It is for common calls, as boto3 is slow to import."""
+        return self._call(self.route().client, operation, parameters)
+
+    def _call(self, client: Any, operation: str, parameters: dict[str, Any]) -> tuple[int, dict[str, Any]]:
         if self._config.requester_pays:
             parameters["RequestPayer"] = "requester"
         try:

@@ -24,7 +24,7 @@ class BucketRoute:
 
     def __init__(self, session: AwsSession, client: Any, bucket: str) -> None:
         self._template = template = session.dry_run(client, bucket, _PLACEHOLDER_KEY)
-        self._client = client  # Its signer refers to it only weakly.
+        self.client = client
         self._credentials = session.credentials
         self._bucket = bucket
         signing = template.context.get("signing", {})

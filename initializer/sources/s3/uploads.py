@@ -54,7 +54,7 @@ class UploadFinder:
 
     def _list(self, prefix: str) -> list[_Upload]:
         parameters = {"Prefix": prefix} if prefix else {}
-        status, page = self._client.call("list_multipart_uploads", EncodingType="url", **parameters)
+        status, page = self._client.call_botocore("list_multipart_uploads", EncodingType="url", **parameters)
         if status in (400, 403, 405, 501):
             self._denied_prefixes.add(prefix)
         decode = unquote_plus if page.get("EncodingType") == "url" else str
@@ -68,7 +68,9 @@ class UploadFinder:
         """Return the date of the newest part, or None if the bucket has no such upload any more."""
         latest, position = upload.started, dict[str, int]()
         for _ in range(_MAX_PAGES):
-            status, page = self._client.call("list_parts", Key=upload.key, UploadId=upload.id, **position)
+            status, page = self._client.call_botocore(
+                "list_parts", Key=upload.key, UploadId=upload.id, **position
+            )
             if status == 404:
                 return None
             if status != 200:
