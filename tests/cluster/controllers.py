@@ -41,7 +41,10 @@ def from_kserve(cluster: Cluster, service: Object, storage_container: Object) ->
         "env": env + settings["container"].get("env", []),
     }
     mount = os.path.commonpath([dest for _, dest in pairs])
-    return _serving_pod(service, predictor["model"], initializer, mount)
+    pod = _serving_pod(service, predictor["model"], initializer, mount)
+    name = service["metadata"]["name"]
+    pod["metadata"]["labels"] = {"component": "predictor", "serving.kserve.io/inferenceservice": name}
+    return pod
 
 
 def from_local_model_cache(cluster: Cluster, cache: Object, storage_container: Object) -> Object:

@@ -222,8 +222,8 @@ def test_the_storage_container_can_stay_installed(cluster, installer, node):
     pod["spec"]["initContainers"][0] |= only(render("kserve"), "ClusterStorageContainer")["spec"]["container"]
     pod = cluster.admit(pod)
     env = Environment(node.invocation(pod, pod["spec"]["initContainers"][0])[1])
-    assert Settings.from_environment(env) == Settings(enforce=False, wait=5)
-    assert env["STORAGE_SERVER_IMAGE"] == stock.sklearnserver()["image"]
+    image = stock.sklearnserver()["image"]
+    assert Settings.from_environment(env) == Settings(enforce=False, wait=5, server_image=image)
 
 
 def test_the_image_is_named_in_one_place(installer, initializers):

@@ -28,6 +28,8 @@ def run_with_auto(cluster, installer, store, node):
         for container in pod["spec"]["containers"]:
             container["args"], variables = node.invocation(pod, container)
             referenced = [variable for variable in container.get("env", []) if "valueFrom" in variable]
+            for variable in referenced:
+                variables.pop(variable["name"], None)
             container["env"] = stock.variables(**variables) + referenced
         (pod,) = cluster.apply([pod])
         for own in pod["spec"]["initContainers"]:
