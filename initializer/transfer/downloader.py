@@ -14,7 +14,7 @@ from initializer.core.log import log
 from initializer.core.retry import Cancelled, Retry
 from initializer.core.settings import Settings
 from initializer.core.threads import ThreadPool
-from initializer.fs import pagecache
+from initializer.fs import limits, pagecache
 from initializer.fs.files import remove_file, require_space
 from initializer.fs.staging import StagedFile, WorkArea
 from initializer.sources.base import Item
@@ -108,7 +108,9 @@ class Downloader:
         keeps_pages = pagecache.expect(self._model_size or None)
         budget, progress = TransferBudget.here(self._settings.connections), Progress(total)
         connections = threading.Semaphore(budget.connections)
-        in_parts, direct = sum(item.entry.size or 0 for item in large), bool(large) and not keeps_pages
+        # A volume in memory has no page cache to bypass, and buffers would take space from its files.
+        direct = bool(large) and not keeps_pages and not limits.free_memory(self._area.directory)
+        in_parts = sum(item.entry.size or 0 for item in large)
         parts = PartFetcher(budget, connections, self._resume_log, total=in_parts, direct=direct)
         errors: list[BaseException] = []
 

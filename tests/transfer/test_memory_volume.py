@@ -169,3 +169,14 @@ def test_a_cache_in_memory_leaves_the_room_to_the_model(container: Container, bu
     assert "WARNING" not in result.output
     assert digests(tree(container.dest)) == digests(FITS)
     assert _allocated(container.memory / "cache") < MIB
+
+
+def test_parts_go_straight_to_a_volume_in_memory(container: Container, bucket: Bucket, proxy: FaultProxy):
+    """Buffers of our own would count against the limit twice. They show as short parts, of 2 MiB."""
+    bucket.put(TOO_LARGE, "m")
+    tight = V2 | {"memory.max": 100 * MIB, "memory.current": 64 * MIB}
+
+    container.run(bucket.uri("m"), container.dest, cgroup=tight, env=bucket.env(proxy.url)).ok()
+
+    assert digests(tree(container.dest)) == digests(TOO_LARGE)
+    assert len(proxy.seen(is_download)) == 3
