@@ -9,7 +9,7 @@ from initializer.http.tls import ca_memory_per_connection
 
 MIB = 2**20
 # How much of a file is received, written and hashed at a time. Larger chunks leave memory for fewer streams.
-LARGE_CHUNK_BYTES = 480 * 2**10
+LARGE_CHUNK_BYTES = 960 * 2**10
 SMALL_CHUNK_BYTES = 170 * 2**10
 # libcurl may deliver this much more than a chunk.
 _BURST_BYTES = 176 * 2**10

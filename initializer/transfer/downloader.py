@@ -3,8 +3,9 @@
 import contextlib
 import os
 import threading
+import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import wait
+from concurrent.futures import Future, wait
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
@@ -41,6 +42,9 @@ _Mismatch = tuple[Item, WeakChecksumMismatch]
 
 _MAX_SINGLE_STREAM_BYTES = 8 * MIB
 _MAX_DOWNLOADS_IF_DAMAGED = 3
+# Workers for small files start in steps, each after the process has used under half a core for this long.
+_WORKERS_PER_STEP = 12
+_STEP_SECONDS = 0.015
 
 
 class Downloader:
@@ -133,11 +137,15 @@ class Downloader:
                         self._retry.cancel()
 
         chunk_sizes = (chunk_size(item.entry.size) for item in small)
-        queues = [large] * min(budget.streams, len(large))
-        queues += [small] * budget.small_files_at_once(chunk_sizes, beside_streams=bool(large))
-        with contextlib.closing(parts), ThreadPool(len(queues)) as pool:
+        for_large = min(budget.streams, len(large))
+        for_small = budget.small_files_at_once(chunk_sizes, beside_streams=bool(large))
+        with contextlib.closing(parts), ThreadPool(for_large + for_small) as pool:
             try:
-                workers = [pool.submit(work, queue) for queue in queues]
+                workers = [pool.submit(work, large) for _ in range(for_large)]
+                for number in range(1, for_small + 1):
+                    workers.append(pool.submit(work, small))
+                    if number % _WORKERS_PER_STEP == 0 and not large:
+                        _wait_while_cpu_is_busy(workers, progress)
                 while wait(workers, progress.seconds_between_reports).not_done:
                     progress.report()
             except BaseException:
@@ -203,6 +211,20 @@ class Downloader:
                 (log.debug if sha256 else log.warning)("%s; fetching it again", error.cause)
             download.start_again()
             remove_file(location)
+
+
+def _wait_while_cpu_is_busy(workers: Sequence[Future[None]], progress: Progress) -> None:
+    """Return when the workers mostly wait for the store, or have ended.
+
+    More workers help only against latency. With a near store, their handshakes cost nearly a tenth more.
+    """
+    while True:
+        started, used = time.monotonic(), time.process_time()
+        if not wait(workers, _STEP_SECONDS).not_done:
+            return
+        if time.process_time() - used < (time.monotonic() - started) / 2:
+            return
+        progress.report()
 
 
 def _wants_parts(item: Item) -> bool:
