@@ -10,10 +10,11 @@ ARGS ?=
 BIN := $(VENV)/bin
 READY := $(VENV)/.installed
 LOWEST := build/lowest
-# What `test-quick` takes its tests from. It leaves out those that repeat a run hundreds of times.
+# What `test-quick` takes its tests from. It leaves out the slowest files, and one that needs MLServer.
 QUICK := $(addprefix tests/,archives cli core discovery formats fs http layout policy project/test_manual.py \
 	pipeline/test_fetch.py pipeline/test_fingerprints.py sources/test_registry.py) \
-	--ignore tests/fs/test_crashes.py --ignore tests/fs/test_live.py
+	$(addprefix --ignore=tests/,archives/test_archives.py archives/test_unsafe_content.py fs/test_crashes.py \
+	fs/test_live.py layout/formats/test_pickles.py layout/triton/test_config.py)
 PYTEST := $(BIN)/python -m pytest -rsfE
 COMPILE := $(BIN)/uv pip compile --quiet --universal --python-version 3.11 --generate-hashes --no-header
 
