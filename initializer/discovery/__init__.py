@@ -16,7 +16,7 @@ from initializer.core.errors import BadConfig, InitializerError
 from initializer.core.log import log
 from initializer.core.manifest import Discovered, DiscoveredSetting
 from initializer.core.paths import parents
-from initializer.core.settings import DEFAULT_DESTINATION, Settings, variable_for
+from initializer.core.settings import DEFAULT_DESTINATION, OPTIONS, Settings, variable_for
 from initializer.discovery.container import PREDICTOR, Launch, ServerContainer, paths_in
 from initializer.discovery.images import ImageEntry, ImageTable
 from initializer.servers import registry
@@ -109,7 +109,8 @@ def _apply(
             change: dict[str, Any] = {name: candidate.value}
             check_settings(changed := replace(settings, **change))
         except BadConfig:
-            log.warning("the %s from %s cannot be used here, and is ignored", _flag(name), candidate.evidence)
+            flag = OPTIONS[name].flag
+            log.warning("the %s from %s cannot be used here, and is ignored", flag, candidate.evidence)
         else:
             settings = changed
             applied.append(candidate)
@@ -120,15 +121,11 @@ def _log(discovered: Discovered) -> None:
     origin = "the Kubernetes API" if discovered.read_from == "pod" else "STORAGE_SERVER_IMAGE"
     log.info("the server's image is %s, according to %s", discovered.image, origin)
     for setting in discovered.settings:
-        log.info("using %s %s, from %s", _flag(setting.name), setting.value, setting.evidence)
+        log.info("using %s %s, from %s", OPTIONS[setting.name].flag, setting.value, setting.evidence)
     if discovered.plain_because:
         log.info("the model gets a plain verified copy, because %s", discovered.plain_because)
     if discovered.uncertain_because:
         log.info("the model is checked but not arranged, because %s", discovered.uncertain_because)
-
-
-def _flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
 
 
 def _targets_of(destinations: Sequence[str]) -> list[str]:
