@@ -57,8 +57,12 @@ def _install(prefix: Path, *arguments: str) -> None:
     tools.uv("pip", "install", "--python", prefix / "bin/python", *arguments)
 
 
+# tritonclient 2.76 needs protobuf 7 without declaring it, and MLServer holds protobuf below 7.
+_MLSERVER = ("mlserver==1.7.1", "tritonclient==2.75.0")
+
+
 def mlserver() -> Path:
-    libraries = ("mlserver==1.7.1", "scikit-learn==1.5.2", "xgboost-cpu==2.1.4", "lightgbm==4.6.0")
+    libraries = (*_MLSERVER, "scikit-learn==1.5.2", "xgboost-cpu==2.1.4", "lightgbm==4.6.0")
     runtimes = ("mlserver-sklearn==1.7.1", "mlserver-xgboost==1.7.1", "mlserver-lightgbm==1.7.1")
 
     def build(folder: Path) -> None:
@@ -73,7 +77,7 @@ def mlserver() -> Path:
 def mlflow() -> Path:
     return tools.python_env(
         "mlflow==2.22.1",
-        "mlserver==1.7.1",
+        *_MLSERVER,
         "mlserver-mlflow==1.7.1",
         "scikit-learn==1.5.2",
         "setuptools==80.9.0",
@@ -140,7 +144,7 @@ def mlflow_flavors() -> Path:
     """Today's MLflow with the libraries of its common flavors, and MLServer's runtimes for them."""
     libraries = (
         *("mlflow==3.18.2", "skops==0.16.0", "catboost==1.2.10", "xgboost-cpu==2.1.4", "lightgbm==4.6.0"),
-        *("scikit-learn==1.5.2", "mlserver==1.7.1", "onnx", "onnxruntime==1.23.2", "statsmodels"),
+        *("scikit-learn==1.5.2", *_MLSERVER, "onnx", "onnxruntime==1.23.2", "statsmodels"),
     )
     runtimes = (
         "mlserver-mlflow==1.7.1",

@@ -7,8 +7,10 @@
     port = free_port()
     with Server([program, "--port", port], port=port, log=tmp_path / "log") as server: ...
 
-Pin every version. An installation is named after its pins, so changing one installs anew. It is made
-once, whichever process asks first; the others wait. Nothing needs root, and a failure is an error.
+Pin every version. What a pinned package depends on is resolved as of `RELEASED_BEFORE`, so a fresh machine
+installs the same packages as an old one. An installation is named after its pins and that date, so changing
+either installs anew. It is made once, whichever process asks first; the others wait. Nothing needs root, and
+a failure is an error.
 """
 
 import asyncio
@@ -26,11 +28,14 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from datetime import datetime
 from pathlib import Path
 from typing import Self
 
 ROOT = Path(__file__).resolve().parents[2]
 TOOLS = Path(os.environ.get("TEST_TOOLS_DIR") or ROOT / ".tools")
+# Later releases are invisible to uv, npm and conda. Move it forward to use a newer package.
+RELEASED_BEFORE = "2026-12-31T00:00:00Z"
 
 _THIS_PYTHON = "{}.{}".format(*sys.version_info)
 # Servers and peers run on the Python of their own images, whichever one runs the tests.
@@ -51,7 +56,7 @@ def locked(name: str) -> Iterator[None]:
 def cached(pins: Sequence[str], build: Callable[[Path], object]) -> Path:
     """The folder that `build` filled for these pins, now or in an earlier run."""
     label = re.sub(r"[^\w.]+", "-", pins[0]).strip("-")[:40]
-    folder = TOOLS / f"{label}-{hashlib.sha256(repr(list(pins)).encode()).hexdigest()[:8]}"
+    folder = TOOLS / f"{label}-{hashlib.sha256(repr([*pins, RELEASED_BEFORE]).encode()).hexdigest()[:8]}"
     complete = folder / ".complete"
     if not complete.exists():
         with locked(folder.name):
@@ -83,12 +88,18 @@ def conda(*specs: str) -> Path:
 async def _install_from_conda_forge(prefix: str, specs: list[str]) -> None:
     import rattler
 
-    records = await rattler.solve(["conda-forge"], specs, virtual_packages=rattler.VirtualPackage.detect())
+    records = await rattler.solve(
+        ["conda-forge"],
+        specs,
+        virtual_packages=rattler.VirtualPackage.detect(),
+        exclude_newer=datetime.fromisoformat(RELEASED_BEFORE),
+    )
     await rattler.install(records, target_prefix=prefix, show_progress=False)
 
 
 def uv(*arguments: object, cwd: Path | None = None) -> str:
-    return call(sys.executable, "-m", "uv", *arguments, env={"UV_PYTHON_DOWNLOADS": "never"}, cwd=cwd)
+    env = {"UV_PYTHON_DOWNLOADS": "never", "UV_EXCLUDE_NEWER": RELEASED_BEFORE}
+    return call(sys.executable, "-m", "uv", *arguments, env=env, cwd=cwd)
 
 
 def interpreter(version: str = _THIS_PYTHON) -> Path:
@@ -127,8 +138,8 @@ def npm(*packages: str) -> Path:
     """The folder that holds these npm packages' programs."""
 
     def build(folder: Path) -> None:
-        quiet = ("--no-audit", "--no-fund", "--ignore-scripts")
-        call("npm", "install", "--prefix", folder, *quiet, *packages, env={"PATH": node_path()})
+        options = ("--no-audit", "--no-fund", "--ignore-scripts", f"--before={RELEASED_BEFORE}")
+        call("npm", "install", "--prefix", folder, *options, *packages, env={"PATH": node_path()})
 
     return cached(packages, build) / "node_modules/.bin"
 
