@@ -57,9 +57,8 @@ def _parser() -> _Parser:
     parser.add_argument("--json", action="store_true")
     parser.add_argument("-o", "--output")
     for option in OPTIONS.values():
-        parser.add_argument(
-            option.flag, action=argparse.BooleanOptionalAction if option.type is bool else "store"
-        )
+        flags = (option.flag, "-n") if option.name == "namespace" else (option.flag,)
+        parser.add_argument(*flags, action=argparse.BooleanOptionalAction if option.type is bool else "store")
     return parser
 
 
@@ -75,8 +74,10 @@ def parse(words: Sequence[str], env: Environment) -> Invocation:
     if given.help:
         return Invocation(command, operands, Settings(), help=True)
     if about := COMMANDS.get(command):
-        if not about.min_operands <= len(operands) <= (about.max_operands or len(operands)):
-            parser.error(f"{command} takes {about.operands}, and was given {len(operands)} arguments")
+        max_operands = len(operands) if about.max_operands is None else about.max_operands
+        if not about.min_operands <= len(operands) <= max_operands:
+            takes = about.operands or "only options"
+            parser.error(f"{command} takes {takes}, and was given {len(operands)} arguments")
     elif len(operands) == 1:
         operands.append(DEFAULT_DESTINATION)
     elif not operands or len(operands) % 2:

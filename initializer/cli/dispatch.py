@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import replace
+from importlib import import_module
 from typing import TYPE_CHECKING
 
 from initializer.cli import help, termination
@@ -51,7 +52,9 @@ def run(invocation: Invocation, env: Environment) -> None:
                 f"{name} is not one of our variables, so its check would not be made", f"name it {ours}."
             )
         log.warning("%s is not one of our variables, and is ignored; did you mean %s?", name, ours)
-    commands[invocation.command](invocation, env)
+    # A command with more to print has a module of its own, named after it.
+    command = commands.get(invocation.command) or import_module(f"initializer.cli.{invocation.command}").run
+    command(invocation, env)
 
 
 def _job(invocation: Invocation, env: Environment) -> "Job":

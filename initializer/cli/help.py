@@ -21,7 +21,7 @@ class _PrintOptions:
     json: Switch = option(
         False,
         group="Output",
-        commands=("download", "plan", "inspect", "verify"),
+        commands=("download", "plan", "inspect", "verify", "push", "releases", "status"),
         affects="nothing",
         help="print the result as JSON",
     )
@@ -96,6 +96,34 @@ COMMANDS = {
         summary="Keep DEST current, as a sidecar, and tell the server of each change.",
         examples=("watch s3://models/iris /mnt/models --server mlserver --notify http://127.0.0.1:8080",),
     ),
+    "push": Command(
+        operands="SRC TARGET",
+        min_operands=2,
+        max_operands=2,
+        summary="Check a model, and release it so that no reader sees half of it.",
+        examples=("push ./export s3://models/churn --server mlserver",),
+    ),
+    "releases": Command(
+        operands="URI",
+        min_operands=1,
+        max_operands=1,
+        summary="List what push has released under a name.",
+        examples=("releases s3://models/churn",),
+    ),
+    "status": Command(
+        operands="",
+        min_operands=0,
+        max_operands=0,
+        summary="List a cluster's model pods, with what each one runs.",
+        examples=("status", "status --namespace prod --json"),
+    ),
+    "webhook": Command(
+        operands="",
+        min_operands=0,
+        max_operands=0,
+        summary="Serve the admission webhook that the Helm chart installs.",
+        examples=("webhook --settings /etc/storage-initializer --listen :10250",),
+    ),
 }
 
 
@@ -106,7 +134,7 @@ def page(name: str) -> str:
 
     command = COMMANDS.get(name, _DOWNLOAD)
     words = "storage-initializer" + (f" {name}" if name in COMMANDS else "")
-    sections = [f"usage: {words} [options] {command.operands}", command.summary]
+    sections = [f"usage: {words} [options] {command.operands}".rstrip(), command.summary]
     if command is _DOWNLOAD:
         sections.append(_section("Commands, each with its own --help", *_other_commands()))
     sections.append(_section("Examples", *(f"  storage-initializer {line}" for line in command.examples)))

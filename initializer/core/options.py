@@ -18,9 +18,13 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-CommandName = Literal["download", "plan", "inspect", "verify", "lock", "watch"]
+CommandName = Literal[
+    "download", "plan", "inspect", "verify", "lock", "watch", "push", "releases", "status", "webhook"
+]
 # The headings in --help and in docs/configuration.md, in their order.
-Group = Literal["Which files", "The model server", "Trust", "Transfer", "Limits", "For watch", "Output"]
+Group = Literal[
+    "Which files", "The model server", "Trust", "Transfer", "Limits", "For watch", "In a cluster", "Output"
+]
 # What a change to an option can change. A rerun is "up to date" only if no such option has changed.
 Effect = Literal[
     # Which of a source's files are taken.

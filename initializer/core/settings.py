@@ -30,16 +30,20 @@ from initializer.core.options import (
 T = TypeVar("T")
 
 DEFAULT_DESTINATION = "/mnt/models"
-ALL_COMMANDS: tuple[CommandName, ...] = get_args(CommandName)
+# The commands that read a model's files.
+MODEL_COMMANDS: tuple[CommandName, ...] = ("download", "plan", "inspect", "verify", "lock", "watch", "push")
 
 
 def _all_but(excluded: CommandName) -> tuple[CommandName, ...]:
-    return tuple(name for name in ALL_COMMANDS if name != excluded)
+    return tuple(name for name in MODEL_COMMANDS if name != excluded)
 
 
 # The commands that take a SRC, and those that write to DEST.
 _FETCHING = _all_but("verify")
 _PUBLISHING: tuple[CommandName, ...] = ("download", "watch")
+# The commands that may make requests to a store, and every command.
+_CONNECTING: tuple[CommandName, ...] = (*MODEL_COMMANDS, "releases")
+_ALL: tuple[CommandName, ...] = get_args(CommandName)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,7 +54,7 @@ class Settings:
     allow_patterns: TextList = option(
         (),
         group="Which files",
-        commands=ALL_COMMANDS,
+        commands=MODEL_COMMANDS,
         affects="selection",
         metavar="PATTERNS",
         help="fetch only these paths",
@@ -58,7 +62,7 @@ class Settings:
     ignore_patterns: TextList = option(
         (),
         group="Which files",
-        commands=ALL_COMMANDS,
+        commands=MODEL_COMMANDS,
         affects="selection",
         metavar="PATTERNS",
         help="never fetch these paths",
@@ -180,12 +184,12 @@ class Settings:
         help="deliver exactly the files in this lock file",
     )
     expect_digest: Digest | None = option(
-        None, group="Trust", commands=ALL_COMMANDS, affects="nothing", help="require this model digest"
+        None, group="Trust", commands=MODEL_COMMANDS, affects="nothing", help="require this model digest"
     )
     signature_key: Text | None = option(
         None,
         group="Trust",
-        commands=ALL_COMMANDS,
+        commands=MODEL_COMMANDS,
         affects="nothing",
         metavar="FILE",
         help="require a signature by this key",
@@ -193,7 +197,7 @@ class Settings:
     signature_ca: Text | None = option(
         None,
         group="Trust",
-        commands=ALL_COMMANDS,
+        commands=MODEL_COMMANDS,
         affects="nothing",
         metavar="FILE",
         help="require a signer under these roots",
@@ -201,7 +205,7 @@ class Settings:
     signature: Text | None = option(
         None,
         group="Trust",
-        commands=ALL_COMMANDS,
+        commands=MODEL_COMMANDS,
         affects="nothing",
         metavar="FILE|URI",
         help="the signature (default: model.sig)",
@@ -216,14 +220,14 @@ class Settings:
     require_checksum: Switch = option(
         False,
         group="Trust",
-        commands=ALL_COMMANDS,
+        commands=MODEL_COMMANDS,
         affects="result",
         help="fail on a file that no checksum covers",
     )
     allow_sources: TextList = option(
         (),
         group="Trust",
-        commands=ALL_COMMANDS,
+        commands=MODEL_COMMANDS,
         affects="nothing",
         metavar="PREFIXES",
         help="fetch only from these URIs",
@@ -231,7 +235,7 @@ class Settings:
     pickles: Literal["allow", "known", "none"] = option(
         "allow",
         group="Trust",
-        commands=ALL_COMMANDS,
+        commands=MODEL_COMMANDS,
         affects="result",
         metavar="MODE",
         help="allow, known or none",
@@ -239,7 +243,7 @@ class Settings:
     pickle_imports: TextList = option(
         (),
         group="Trust",
-        commands=ALL_COMMANDS,
+        commands=MODEL_COMMANDS,
         affects="result",
         metavar="NAMES",
         help="more imports that count as known",
@@ -288,14 +292,14 @@ class Settings:
     retry_seconds: Seconds = option(
         50.0,
         group="Transfer",
-        commands=ALL_COMMANDS,
+        commands=_CONNECTING,
         affects="nothing",
         help="how long to retry with no progress",
     )
     max_attempts: Count | None = option(
         None,
         group="Transfer",
-        commands=ALL_COMMANDS,
+        commands=_CONNECTING,
         affects="nothing",
         help="how often to try with no progress",
         alias="S3_MAX_ATTEMPTS",
@@ -303,7 +307,7 @@ class Settings:
     connect_timeout: PositiveSeconds = option(
         15.0,
         group="Transfer",
-        commands=ALL_COMMANDS,
+        commands=_CONNECTING,
         affects="nothing",
         help="time to connect",
         alias="S3_CONNECT_TIMEOUT",
@@ -311,7 +315,7 @@ class Settings:
     read_timeout: PositiveSeconds = option(
         30.0,
         group="Transfer",
-        commands=ALL_COMMANDS,
+        commands=_CONNECTING,
         affects="nothing",
         help="give up a request that stalls for this long",
         alias="S3_READ_TIMEOUT",
@@ -344,17 +348,66 @@ class Settings:
     )
     listen: Text | None = option(
         None,
-        group="For watch",
-        commands=("watch",),
+        group="In a cluster",
+        commands=("watch", "webhook"),
         affects="nothing",
         metavar="[HOST]:PORT",
-        help="serve /ready and /metrics here",
+        help="serve requests, /ready and /metrics here",
+    )
+
+    settings: Text | None = option(
+        None,
+        group="In a cluster",
+        commands=("webhook",),
+        affects="nothing",
+        metavar="DIR",
+        help="the mounted ConfigMap",
+    )
+    tls_cert: Text | None = option(
+        None,
+        group="In a cluster",
+        commands=("webhook",),
+        affects="nothing",
+        metavar="FILE",
+        help="the certificate (default: make and rotate one)",
+    )
+    tls_key: Text | None = option(
+        None,
+        group="In a cluster",
+        commands=("webhook",),
+        affects="nothing",
+        metavar="FILE",
+        help="the certificate's key",
+    )
+    kubeconfig: Text | None = option(
+        None,
+        group="In a cluster",
+        commands=("status",),
+        affects="nothing",
+        metavar="FILE",
+        help="the kubeconfig (default: as kubectl finds it)",
+    )
+    context: Text | None = option(
+        None,
+        group="In a cluster",
+        commands=("status",),
+        affects="nothing",
+        metavar="NAME",
+        help="the context in the kubeconfig",
+    )
+    namespace: Text | None = option(
+        None,
+        group="In a cluster",
+        commands=("status",),
+        affects="nothing",
+        metavar="NAME",
+        help="only this namespace (default: all); also -n",
     )
 
     log_format: Literal["text", "json"] = option(
         "text",
         group="Output",
-        commands=ALL_COMMANDS,
+        commands=_ALL,
         affects="nothing",
         metavar="FORMAT",
         help="text or json",
@@ -362,7 +415,7 @@ class Settings:
     log_level: Literal["debug", "info", "warning", "error"] = option(
         "info",
         group="Output",
-        commands=ALL_COMMANDS,
+        commands=_ALL,
         affects="nothing",
         metavar="LEVEL",
         help="debug, info, warning or error",
@@ -370,7 +423,7 @@ class Settings:
     termination_log: Text = option(
         "/dev/termination-log",
         group="Output",
-        commands=ALL_COMMANDS,
+        commands=_ALL,
         affects="nothing",
         metavar="FILE",
         help="also write the result here, if it exists",

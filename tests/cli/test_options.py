@@ -12,7 +12,7 @@ from initializer import Settings
 from initializer.cli import arguments, help
 from initializer.core.compat import PROFILES
 from initializer.core.environment import Environment
-from initializer.core.settings import ALL_COMMANDS, OPTIONS
+from initializer.core.settings import MODEL_COMMANDS, OPTIONS
 from tests.support.command import Exit, clean_environment, run, write_tree
 from tests.support.tools import ROOT
 
@@ -48,7 +48,7 @@ def test_one_new_field_is_a_flag_a_variable_and_a_line_of_help(tmp_path):
     assert "--nap" not in command("inspect", "--help").ok().stdout
 
 
-@pytest.mark.parametrize("command", ALL_COMMANDS)
+@pytest.mark.parametrize("command", MODEL_COMMANDS)
 def test_a_commands_help_has_a_line_for_exactly_the_options_that_it_uses(command):
     listed = re.findall(r"^  (--[\w-]+)", help.page(command), re.MULTILINE)
 
@@ -56,7 +56,7 @@ def test_a_commands_help_has_a_line_for_exactly_the_options_that_it_uses(command
 
 
 @pytest.mark.parametrize(
-    "words", ["a b", "plan a", "inspect a", "verify", "lock a", "watch a b"], ids=ALL_COMMANDS
+    "words", ["a b", "plan a", "inspect a", "verify", "lock a", "watch a b", "push a b"], ids=MODEL_COMMANDS
 )
 def test_a_command_accepts_the_options_that_it_does_not_use(words):
     flags = "--notify=http://127.0.0.1 --cache=/c --server=auto --wait=1 --lock=l --json --output=o"

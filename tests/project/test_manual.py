@@ -9,7 +9,7 @@ import pytest
 
 import initializer
 from initializer.cli.help import ALL_OPTIONS
-from initializer.core.settings import ALL_COMMANDS
+from initializer.core.settings import MODEL_COMMANDS
 from tests.formats.schemas import PUBLISHED, schema_of
 from tests.support.command import manifest, run, write_tree
 from tests.support.tools import ROOT
@@ -45,9 +45,10 @@ def option_rows():
 
 
 def commands_in(cell):
-    if cell.startswith("all"):
-        return tuple(name for name in ALL_COMMANDS if cell != f"all but {name}")
-    return tuple(cell.split(", "))
+    first, *others = cell.split(", ")
+    if first.startswith("all"):
+        return (*(name for name in MODEL_COMMANDS if first != f"all but {name}"), *others)
+    return (first, *others)
 
 
 def test_the_reference_has_one_row_for_each_option_with_its_group_and_commands():
