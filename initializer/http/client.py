@@ -17,6 +17,7 @@ from initializer.core.version import __version__
 from initializer.http.origin import URL_PUNCTUATION, Origin
 from initializer.http.origin import origin_of as origin_of
 from initializer.http.proxy import proxy_for
+from initializer.http.request_body import RequestBody
 from initializer.http.response import Response
 from initializer.http.tls import Tls
 
@@ -109,7 +110,7 @@ class HttpClient:
         method: str,
         url: Url | str,
         headers: Mapping[str, str] | None = None,
-        body: bytes | None = None,
+        body: bytes | RequestBody | None = None,
         *,
         follow_redirects: bool = True,
         credentials_for: Callable[[Url], Mapping[str, str]] | None = None,
@@ -145,7 +146,9 @@ class HttpClient:
             url = target
         raise BadConfig(f"{url} redirects more than {_MAX_REDIRECTS} times", "give the final address.")
 
-    def _send(self, method: str, url: Url, headers: dict[str, str], body: bytes | None) -> Response:
+    def _send(
+        self, method: str, url: Url, headers: dict[str, str], body: bytes | RequestBody | None
+    ) -> Response:
         if self._closed.is_set():
             raise Cancelled
         origin = origin_of(url)

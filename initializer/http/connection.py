@@ -20,6 +20,7 @@ from initializer.core.errors import BadConfig, InitializerError, Transient
 from initializer.core.retry import Cancelled
 from initializer.core.urls import Url
 from initializer.http.origin import target_of
+from initializer.http.request_body import RequestBody
 from initializer.http.response import Head
 from initializer.http.route import HttpRoute
 
@@ -78,6 +79,25 @@ class _HeaderBuffer(io.BytesIO):
         return None
 
 
+class _BodyReader:
+    """Hands a `RequestBody` to libcurl, in the pieces that it asks for."""
+
+    def __init__(self, body: RequestBody) -> None:
+        self._chunks = filter(None, body.chunks())
+        self._chunk = io.BytesIO()
+        # pycurl would print an exception that left its callback, so `send` raises it.
+        self.error: Exception | None = None
+
+    def read(self, size: int) -> bytes | int:
+        try:
+            if not (piece := self._chunk.read(size)):
+                self._chunk = io.BytesIO(next(self._chunks, b""))
+            return piece or self._chunk.read(size)
+        except Exception as error:
+            self.error = error
+            return pycurl.READFUNC_ABORT
+
+
 class HttpConnection:
     """Sends a request and reads its response, as often as the server allows. Not thread-safe."""
 
@@ -114,19 +134,25 @@ class HttpConnection:
         # `_received` when the rate was last found to be enough, and the time spent reading since.
         self._rate_checked_at, self._seconds_reading = 0, 0.0
 
-    def send(self, method: str, url: Url, headers: Mapping[str, str], body: bytes | None) -> Head:
+    def send(
+        self, method: str, url: Url, headers: Mapping[str, str], body: bytes | RequestBody | None
+    ) -> Head:
         """Send a request, and wait for the final response's headers."""
         self._reset(url)
         # As part of the URL, libcurl would respell the target's escapes, which a signature may cover.
         self._curl.setopt(pycurl.REQUEST_TARGET, self.route.target_prefix + target_of(url))
         self._curl.setopt(pycurl.HTTPHEADER, _header_lines(url, headers))
+        reader, uploaded = None, 0
         if method != self._method or body is not None:
-            self._set_method(method, body)
+            reader = self._set_method(method, body)
         self._multi.add_handle(self._curl)
         self._advance(0)
         while not (self._headers.tell() and (head := self._headers.final_head())):
             if self._result is not None:
-                raise self._error()
+                raise (reader and reader.error) or self._error()
+            # The wait for the response starts when the body's last byte goes out.
+            if body and (total := self._curl.getinfo(pycurl.SIZE_UPLOAD_T)) > uploaded:
+                uploaded, self._headers.sent_at = total, time.monotonic()
             # libcurl times the connecting. Interim responses do not extend this deadline.
             sent_at = self._headers.sent_at
             if sent_at is not None and time.monotonic() - sent_at > self.route.settings.read_timeout:
@@ -139,14 +165,20 @@ class HttpConnection:
         self._received = self._rate_checked_at = self._body.tell()
         return head
 
-    def _set_method(self, method: str, body: bytes | None) -> None:
-        self._method = method if body is None else ""
-        if body is None and method not in ("POST", "PUT"):
-            self._curl.setopt(pycurl.NOBODY if method == "HEAD" else pycurl.HTTPGET, 1)
-        else:
-            self._curl.setopt(pycurl.NOBODY, 0)
+    def _set_method(self, method: str, body: bytes | RequestBody | None) -> _BodyReader | None:
+        self._method, reader = method if body is None else "", None
+        self._curl.setopt(pycurl.HTTPGET, 1)  # Undoes NOBODY and UPLOAD.
+        if isinstance(body, RequestBody):
+            reader = _BodyReader(body)
+            self._curl.setopt(pycurl.UPLOAD, 1)
+            self._curl.setopt(pycurl.INFILESIZE_LARGE, body.size)
+            self._curl.setopt(pycurl.READFUNCTION, reader.read)
+        elif body is not None or method in ("POST", "PUT"):
             self._curl.setopt(pycurl.POSTFIELDS, body or b"")
+        elif method == "HEAD":
+            self._curl.setopt(pycurl.NOBODY, 1)
         self._curl.setopt(pycurl.CUSTOMREQUEST, method)
+        return reader
 
     def _advance(self, seconds: float) -> None:
         """Wait up to this long for a socket or one of libcurl's timers, and let libcurl do what it can."""
