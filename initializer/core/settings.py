@@ -113,6 +113,14 @@ class Settings:
         metavar="NAME",
         help="the class that pytorchserver imports",
     )
+    model_file: Text | None = option(
+        None,
+        group="The model server",
+        commands=_FETCHING,
+        affects="result",
+        metavar="PATH",
+        help="for llamacpp: the file in DEST that it is given",
+    )
     version_policy: Text | None = option(
         None,
         group="The model server",
@@ -152,6 +160,14 @@ class Settings:
         affects="nothing",
         metavar="FILE",
         help="more images for server discovery",
+    )
+    base_image: Text | None = option(
+        None,
+        group="The model server",
+        commands=("push",),
+        affects="nothing",
+        metavar="URI",
+        help="for an OCI target: the image under the model",
     )
     only_needed: Switch = option(
         False,
@@ -247,6 +263,21 @@ class Settings:
         affects="result",
         metavar="NAMES",
         help="more imports that count as known",
+    )
+    in_place: Switch = option(
+        False,
+        group="Trust",
+        commands=("verify",),
+        affects="nothing",
+        help="check every file, and use no manifest",
+    )
+    source: Text | None = option(
+        None,
+        group="Trust",
+        commands=("verify",),
+        affects="nothing",
+        metavar="URI",
+        help="with --in-place: where the files came from",
     )
 
     wait: Seconds = option(
@@ -346,6 +377,21 @@ class Settings:
         metavar="URL",
         help="POST here after each change",
     )
+    notify_server: Name | None = option(
+        None,
+        group="For watch",
+        commands=("watch",),
+        affects="nothing",
+        help="call this server's API (default: --server)",
+    )
+    notify_model: Text | None = option(
+        None,
+        group="For watch",
+        commands=("watch",),
+        affects="nothing",
+        metavar="NAME",
+        help="the name to reload (default: --model-name)",
+    )
     listen: Text | None = option(
         None,
         group="In a cluster",
@@ -444,13 +490,20 @@ class Settings:
                     # For boto3, S3_MAX_ATTEMPTS=0 means no second attempt.
                     no_retries = (variable, text) == ("S3_MAX_ATTEMPTS", "0")
                     values[name] = 1 if no_retries else parse_option(name, text, variable)
+        # Filters and archives go by these options to keep a signed model whole, so the gate's count too.
+        if not any(map(values.get, _SIGNER_OPTIONS)):
+            values |= {name: env.get(GATE_VARIABLES[name], "").strip() or None for name in _SIGNER_OPTIONS}
         return cls(**values)
 
 
 OPTIONS = options_of(Settings)
+_SIGNER_OPTIONS = ("signature_key", "signature_ca")
+# Stored fingerprints were made without these options, so they count only when they are set.
+_FINGERPRINTED_IF_SET = ("model_file",)
 # The gate: the variables with which a cluster sets these options so that a pod cannot loosen them.
 GATE_VARIABLES = {
-    name: f"STORAGE_POLICY_{name.upper()}" for name in ("allow_sources", "pickles", "pickle_imports")
+    name: f"STORAGE_POLICY_{name.upper()}"
+    for name in ("allow_sources", "pickles", "pickle_imports", *_SIGNER_OPTIONS)
 }
 
 
@@ -460,7 +513,8 @@ def variable_for(name: str) -> str:
 
 def values_affecting(effect: Effect, settings: Settings) -> tuple[object, ...]:
     """Return the values of the options with this effect, in the order of their fields."""
-    return tuple(getattr(settings, name) for name, declared in OPTIONS.items() if declared.affects == effect)
+    values = {name: getattr(settings, name) for name, one in OPTIONS.items() if one.affects == effect}
+    return tuple(value for name, value in values.items() if value or name not in _FINGERPRINTED_IF_SET)
 
 
 def parse_option(name: str, value: object, given_as: str) -> Any:

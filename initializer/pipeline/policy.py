@@ -39,13 +39,15 @@ _MAX_DATE_SKEW_SECONDS = 1.0
 
 
 class Rules(NamedTuple):
-    """The rules on sources and pickles, as one party has set them."""
+    """The rules on sources, pickles and signers, as one party has set them."""
 
     # What the names of their variables start with.
     prefix: str
     allow_sources: tuple[str, ...]
     pickles: str
     pickle_imports: tuple[str, ...]
+    signature_key: str | None
+    signature_ca: str | None
 
 
 class Policy:
@@ -56,7 +58,8 @@ class Policy:
     """
 
     lock: Lockfile | None
-    signers: "TrustedSigners | None"
+    # Of each party that requires a signature. All of them must accept its signer.
+    signers: "tuple[TrustedSigners, ...]"
     _signature: bytes | None
     # CONFIDENTIAL_ENABLED is true.
     decrypts: bool
@@ -67,30 +70,23 @@ class Policy:
         self._settings = settings
         # The cluster's rules, which no option loosens. A model must pass both these and the options.
         self.gate = _read_gate(env)
-        self.rules = (
-            self.gate,
-            Rules("STORAGE_", settings.allow_sources, settings.pickles, settings.pickle_imports),
-        )
+        own = Rules("STORAGE_", **{name: getattr(settings, name) for name in GATE_VARIABLES})
+        self.rules = (self.gate, own)
 
     def load(self, context: Context, waiter: Waiter) -> None:
         """Read the keys, the signature and the lock file."""
         settings, digest = self._settings, hashlib.sha256()
-        self.lock = self.signers = self._signature = None
+        self.lock = self._signature = None
 
         def read(uri: str, what: str, max_bytes: int) -> bytes:
             data = waiter.until_found(lambda: _read_uri(uri, what, max_bytes, context))
             digest.update(hashlib.sha256(data).digest())
             return data
 
-        if settings.signature_key or settings.signature_ca:
-            from initializer.policy.signers import TrustedSigners
-
-            self.signers = TrustedSigners.from_pem(
-                _read_pem("STORAGE_SIGNATURE_KEY", settings.signature_key),
-                _read_pem("STORAGE_SIGNATURE_CA", settings.signature_ca),
-            )
-            digest.update(self.signers.as_pem())
-        elif settings.signature:
+        self.signers = tuple(_read_signers(r) for r in self.rules if r.signature_key or r.signature_ca)
+        for signers in self.signers:
+            digest.update(signers.as_pem())
+        if settings.signature and not self.signers:
             raise BadConfig(
                 "STORAGE_SIGNATURE is set, but there is nothing to check it against",
                 "set STORAGE_SIGNATURE_KEY or STORAGE_SIGNATURE_CA.",
@@ -141,14 +137,20 @@ class Policy:
 
     def verify_signature(self, tree: StagedTree, skipped: Collection[str]) -> None:
         """Verify the signature, and remove the files that it ignores, so that no later step sees them."""
-        if self.signers:
-            from initializer.policy.signature import verify_signature
+        if ignored := self.check_signature(tree, skipped):
+            names = abbreviate_list(sorted(ignored))
+            log.warning("not publishing what the signature does not vouch for: %s", names)
+        for path in ignored:
+            del tree.files[path]
 
-            passes = path_filter(self._settings)
-            for path in verify_signature(
-                tree, self.signers, self._signature, lambda p: passes(p) and p not in skipped
-            ):
-                del tree.files[path]
+    def check_signature(self, tree: StagedTree, skipped: Collection[str]) -> set[str]:
+        """Raise Mismatch unless the files are signed as required. Return those that the signer ignored."""
+        if not self.signers:
+            return set()
+        from initializer.policy.signature import verify_signature
+
+        passes = path_filter(self._settings)
+        return verify_signature(tree, self.signers, self._signature, lambda p: passes(p) and p not in skipped)
 
     def refuse_ciphertext(self, paths: Iterable[str]) -> None:
         """Raise BadConfig for an encrypted file. Only names are checked, as every plain run calls this."""
@@ -208,6 +210,14 @@ def _read_uri(uri: str, what: str, max_bytes: int, context: Context) -> bytes:
         raise NotFound(f"cannot read {what}: {error.cause}", error.fix) from None
     finally:
         source.close()
+
+
+def _read_signers(rules: Rules) -> "TrustedSigners":
+    from initializer.policy.signers import TrustedSigners
+
+    keys = _read_pem(f"{rules.prefix}SIGNATURE_KEY", rules.signature_key)
+    roots = _read_pem(f"{rules.prefix}SIGNATURE_CA", rules.signature_ca)
+    return TrustedSigners.from_pem(keys, roots, rules.prefix)
 
 
 def _read_pem(variable: str, value: str | None) -> bytes | None:

@@ -6,7 +6,7 @@ the digest of each file or shard.
 
 import hashlib
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, BinaryIO, NamedTuple, Protocol
 
@@ -22,7 +22,7 @@ _STATEMENT_TYPE = "https://in-toto.io/Statement/v1"
 _PREDICATE_TYPE = "https://model_signing/signature/v1.0"
 _HASHES = ("sha256", "blake2b", "blake3")
 # model-signing 1.0 skips these by default, and does not record that it did.
-_GIT_PATHS = (".git", ".gitattributes", ".github", ".gitignore")
+GIT_PATHS = (".git", ".gitattributes", ".github", ".gitignore")
 
 _CHUNK_BYTES = 2**20
 
@@ -45,17 +45,17 @@ class SignedTree(Protocol):
 
 
 def verify_signature(
-    tree: SignedTree, signers: TrustedSigners, bundle: bytes | None, wanted: Callable[[str], bool]
+    tree: SignedTree, signers: Sequence[TrustedSigners], bundle: bytes | None, wanted: Callable[[str], bool]
 ) -> set[str]:
-    """Raise Mismatch unless a trusted signer signed these files. With no `bundle`, use model.sig.
+    """Raise Mismatch unless a signer whom all `signers` trust signed these files, in `bundle` or model.sig.
 
     A signed file may be absent only if it was not `wanted`. Return the files that the signer
     left out on purpose, which nothing vouches for.
     """
     signed = read_bundle(_signature_bytes(tree, bundle))
-    signer = signers.identify(signed)
+    names = [trusted.identify(signed) for trusted in signers]
     uncovered = _check_files(tree, _Statement.parse(signed.payload), signed.bundle_sha256, wanted)
-    log.info("signature verified: signed by %s", signer)
+    log.info("signature verified: signed by %s", names[0])
     return uncovered
 
 
@@ -130,7 +130,7 @@ class _Statement:
         (subject,) = statement["subject"]
         if subject["digest"]["sha256"] != model_digest.hexdigest():
             raise _unsupported("its model digest disagrees with its list of files")
-        ignored = frozenset(path.rstrip("/") for path in serialization.get("ignore_paths", _GIT_PATHS))
+        ignored = frozenset(path.rstrip("/") for path in serialization.get("ignore_paths", GIT_PATHS))
         return cls(hash_name, method == "shards", ranges, ignored)
 
 
@@ -180,10 +180,6 @@ def _check_files(
         )
     if present == unlisted:
         raise Mismatch("none of the fetched files is signed", "widen the allow and ignore patterns.")
-    if uncovered:
-        log.warning(
-            "not publishing what the signature does not vouch for: %s", abbreviate_list(sorted(uncovered))
-        )
     return uncovered
 
 

@@ -96,17 +96,23 @@ class TrustedSigners:
 
     keys: tuple[ec.EllipticCurvePublicKey, ...]
     roots: tuple[x509.Certificate, ...]
+    # What the names of the variables that gave them start with.
+    prefix: str
 
     @classmethod
-    def from_pem(cls, keys: bytes | None, roots: bytes | None) -> "TrustedSigners":
+    def from_pem(cls, keys: bytes | None, roots: bytes | None, prefix: str = "STORAGE_") -> "TrustedSigners":
         """Load the keys and roots. Raise BadConfig for any that could verify nothing."""
-        for variable, pem in (("STORAGE_SIGNATURE_KEY", keys), ("STORAGE_SIGNATURE_CA", roots)):
+        for variable, pem in ((f"{prefix}SIGNATURE_KEY", keys), (f"{prefix}SIGNATURE_CA", roots)):
             if b"PRIVATE KEY-----" in (pem or b""):
                 raise BadConfig(
                     f"{variable} holds a private key",
                     "give pods only the public half (`openssl pkey -pubout`) or the root certificate.",
                 )
-        return cls(() if keys is None else _load_keys(keys), () if roots is None else _load_roots(roots))
+        return cls(
+            () if keys is None else _load_keys(keys, prefix),
+            () if roots is None else _load_roots(roots, prefix),
+            prefix,
+        )
 
     def as_pem(self) -> bytes:
         roots = (root.public_bytes(serialization.Encoding.PEM) for root in self.roots)
@@ -115,16 +121,16 @@ class TrustedSigners:
     def identify(self, signed: SignedPayload) -> str:
         """Return the signer's name, or raise Mismatch. With both keys and roots, both must accept it."""
         if not self.roots:
-            return _listed_signer(signed, self.keys)
+            return _listed_signer(signed, self.keys, self.prefix)
         if self.keys:
-            _listed_signer(signed, self.keys)
+            _listed_signer(signed, self.keys, self.prefix)
         try:
-            return _certified_signer(signed, self.roots)
+            return _certified_signer(signed, self.roots, self.prefix)
         except _CERTIFICATE_ERRORS:
             raise Mismatch("the signature's certificate cannot be read", "sign the model again.") from None
 
 
-def _load_keys(pem: bytes) -> tuple[ec.EllipticCurvePublicKey, ...]:
+def _load_keys(pem: bytes, prefix: str) -> tuple[ec.EllipticCurvePublicKey, ...]:
     blocks = _PUBLIC_KEY_BLOCK.findall(pem)
     try:
         loaded = [serialization.load_pem_public_key(block) for block in blocks]
@@ -132,25 +138,25 @@ def _load_keys(pem: bytes) -> tuple[ec.EllipticCurvePublicKey, ...]:
         loaded = []
     if not loaded:
         raise BadConfig(
-            "STORAGE_SIGNATURE_KEY holds no readable public key",
-            "give the PEM that `openssl pkey -pubout` writes; a certificate goes in STORAGE_SIGNATURE_CA.",
+            f"{prefix}SIGNATURE_KEY holds no readable public key",
+            f"give the PEM that `openssl pkey -pubout` writes; a certificate goes in {prefix}SIGNATURE_CA.",
         )
     keys = tuple(key for key in map(_as_signing_key, loaded) if key)
     if len(keys) < len(loaded):
         raise BadConfig(
-            "STORAGE_SIGNATURE_KEY holds a kind of key that model signatures do not use",
+            f"{prefix}SIGNATURE_KEY holds a kind of key that model signatures do not use",
             "give an elliptic-curve key on P-256, P-384 or P-521.",
         )
     return keys
 
 
-def _load_roots(pem: bytes) -> tuple[x509.Certificate, ...]:
+def _load_roots(pem: bytes, prefix: str) -> tuple[x509.Certificate, ...]:
     try:
         return tuple(x509.load_pem_x509_certificates(pem))
     except _CERTIFICATE_ERRORS:
         raise BadConfig(
-            "STORAGE_SIGNATURE_CA holds no readable certificate",
-            "give the root certificates as PEM; a bare public key goes in STORAGE_SIGNATURE_KEY.",
+            f"{prefix}SIGNATURE_CA holds no readable certificate",
+            f"give the root certificates as PEM; a bare public key goes in {prefix}SIGNATURE_KEY.",
         ) from None
 
 
@@ -174,25 +180,25 @@ def _signed_by(signed: SignedPayload, key: ec.EllipticCurvePublicKey) -> bool:
     return False
 
 
-def _listed_signer(signed: SignedPayload, keys: tuple[ec.EllipticCurvePublicKey, ...]) -> str:
+def _listed_signer(signed: SignedPayload, keys: tuple[ec.EllipticCurvePublicKey, ...], prefix: str) -> str:
     for key in keys:
         if _signed_by(signed, key):
             return f"the key sha256:{hashlib.sha256(_key_pem(key)).hexdigest()}"
     raise Mismatch(
-        "the signature was not made by the key in STORAGE_SIGNATURE_KEY, or was altered since",
+        f"the signature was not made by the key in {prefix}SIGNATURE_KEY, or was altered since",
         "sign the model with that key and model-signing 1.0 or later, or configure the signer's key.",
     )
 
 
-def _certified_signer(signed: SignedPayload, roots: tuple[x509.Certificate, ...]) -> str:
+def _certified_signer(signed: SignedPayload, roots: tuple[x509.Certificate, ...], prefix: str) -> str:
     if not signed.certificates:
         raise Mismatch(
-            "the signature has no certificate to check against STORAGE_SIGNATURE_CA",
-            "sign with `model_signing sign certificate`, or use STORAGE_SIGNATURE_KEY instead.",
+            f"the signature has no certificate to check against {prefix}SIGNATURE_CA",
+            f"sign with `model_signing sign certificate`, or use {prefix}SIGNATURE_KEY instead.",
         )
     leaf, *intermediates = map(x509.load_der_x509_certificate, signed.certificates)
     name = leaf.subject.rfc4514_string()[:200] or "an unnamed signer"
-    _check_chain(name, leaf, intermediates, roots)
+    _check_chain(name, leaf, intermediates, roots, prefix)
     if not _may_sign(leaf):
         raise Mismatch(
             f"the certificate of {name} is not for signing",
@@ -214,6 +220,7 @@ def _check_chain(
     leaf: x509.Certificate,
     intermediates: list[x509.Certificate],
     roots: tuple[x509.Certificate, ...],
+    prefix: str,
 ) -> None:
     # The library's default policies are the web's, which demand host names and TLS usages.
     anything = verification.ExtensionPolicy.permit_all()
@@ -233,7 +240,7 @@ def _check_chain(
     except verification.VerificationError as error:
         log.debug("certificate chain refused: %s", error)
         raise Mismatch(
-            f"the certificate of {name} has no valid chain to a root in STORAGE_SIGNATURE_CA",
+            f"the certificate of {name} has no valid chain to a root in {prefix}SIGNATURE_CA",
             "configure the signer's root, and sign with every intermediate in --certificate_chain.",
         ) from None
 
