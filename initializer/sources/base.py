@@ -1,5 +1,6 @@
-"""The interface of a source. It only lists and reads: other layers retry, verify, unpack and publish."""
+"""The interface of a source. It lists and reads: other layers retry, verify, unpack and publish."""
 
+import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -7,6 +8,7 @@ from typing import TYPE_CHECKING, Protocol
 
 from initializer.core.compat import PROFILES, Profile, SourceKind
 from initializer.core.environment import Environment
+from initializer.core.errors import BadConfig
 from initializer.core.retry import Retry
 from initializer.core.settings import Settings
 from initializer.core.types import Checksum, Entry, Snapshot
@@ -15,6 +17,9 @@ from initializer.core.urls import Url
 if TYPE_CHECKING:
     from initializer.http.client import HttpClient
     from initializer.http.tls import Tls
+    from initializer.sources.store import Store
+
+_SMALL_READ_BYTES = 2**16
 
 
 @dataclass
@@ -33,6 +38,10 @@ class Context:
     admit: Callable[[Url], None] = lambda _: None
     # A model registry's entry chose the host, so credentials that are tied to no host must not be sent.
     from_registry: bool = False
+    # Nothing is published, so files on this machine are hashed where they are, and not copied.
+    in_place: bool = False
+    # The source is opened for its `store`, so it asks for tokens that may write.
+    writes: bool = False
 
     @property
     def profile(self) -> Profile:
@@ -65,6 +74,17 @@ class Body(Protocol):
     def close(self) -> None: ...
 
 
+def read_small(body: Body, max_bytes: int) -> bytes:
+    """Read and close a body, but stop after `max_bytes` + 1."""
+    data = bytearray()
+    with contextlib.closing(body):
+        for chunk in body.chunks(_SMALL_READ_BYTES):
+            data += chunk[: max_bytes + 1 - len(data)]
+            if len(data) > max_bytes:
+                break
+    return bytes(data)
+
+
 class Source(ABC):
     """One URI's files.
 
@@ -93,6 +113,31 @@ class Source(ABC):
 
         Raise SourceChanged if that version is gone, and RangeIgnored if ranges do not work.
         """
+
+    @property
+    def directory_key(self) -> str | None:
+        """The key or absolute path that the URI names, taken as a directory and with no trailing slash.
+
+        It is None unless the source has `read_key` and `entry_at`, which take such keys.
+        """
+        return None
+
+    def read_key(self, key: str, max_bytes: int) -> bytes | None:
+        """Read a small object with one request and no listing. Return None if there is none.
+
+        A larger one is cut off after `max_bytes` + 1. A miss does not affect how the source lists later.
+        """
+        raise NotImplementedError
+
+    def entry_at(self, key: str, size: int) -> Entry:
+        """Return an entry with no version and no path, with which `open` reads whatever the key holds."""
+        raise NotImplementedError
+
+    def store(self) -> "Store":
+        """Return the means to write at and below the URI."""
+        raise BadConfig(
+            f"{self.uri} cannot be written to", "give a path in S3, GCS or Azure Blob, or on a volume."
+        )
 
     def checksum(self, entry: Entry) -> Checksum | None:
         """Return the best checksum for an entry that is read in ranges, whose responses carry none."""

@@ -57,6 +57,7 @@ class LocalSource(Source):
         is_on_claim = _is_inside(path, os.path.abspath(settings.pvc_mount))
         # Only a volume that the server mounts too can be linked to. rclone always copied.
         self._linked = is_on_claim and context.profile.links_claim
+        self._in_place = context.in_place
         real, claim = os.path.realpath(path), os.path.realpath(settings.pvc_mount)
         self._claim = claim if is_on_claim or _is_inside(real, claim) else None
         for destination in context.destinations:
@@ -165,8 +166,40 @@ class LocalSource(Source):
             status.st_size,
             _version(status),
             executable=bool(status.st_mode & stat.S_IXUSR),
-            link_to=location if self._linked else None,
+            link_to=self._link_to(location),
         )
+
+    def _link_to(self, location: str) -> str | None:
+        return location if self._linked or self._in_place else None
+
+    @property
+    def directory_key(self) -> str:
+        return self._path
+
+    def read_key(self, key: str, max_bytes: int) -> bytes | None:
+        try:
+            if not os.path.isfile(key):
+                os.lstat(key)  # Raises if a permission hides it.
+                return None
+            self._refuse_link_out(key)
+            with open(key, "rb") as file:
+                return file.read(min(max_bytes, os.fstat(file.fileno()).st_size) + 1)
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        except OSError as error:
+            raise self._unreadable(error) from None
+
+    def entry_at(self, key: str, size: int) -> Entry:
+        try:
+            self._refuse_link_out(key)
+        except OSError as error:
+            raise self._unreadable(error) from None
+        return Entry("", key, size, None, link_to=self._link_to(key))
+
+    def _refuse_link_out(self, location: str) -> None:
+        """Raise for a file that a listing would leave out."""
+        if self._is_forbidden(location, os.stat(self._path).st_dev):
+            raise _outside_claim(location)
 
     def _unreadable(self, error: OSError) -> InitializerError:
         location = error.filename or self._path
@@ -185,7 +218,7 @@ class LocalSource(Source):
     def written_at(self, entry: Entry) -> float | None:
         """Use the modification time, as the change time also moves when the kubelet applies an fsGroup."""
         _size, _, times = (entry.version or "").partition("-")
-        return int(times.rpartition("-")[0]) / 1e9
+        return int(times.rpartition("-")[0]) / 1e9 if times else None
 
     def now(self) -> float | None:
         return time.time()
@@ -228,7 +261,8 @@ class _FileBody:
                 offset += count
                 yield buffer[:count]
             # Checked after the last read, as the file may have been written to meanwhile.
-            if _version(os.fstat(self._descriptor)) != self._entry.version:
+            status = os.fstat(self._descriptor)
+            if status.st_size != self._entry.size or self._entry.version not in (None, _version(status)):
                 raise changed(self._entry.key)
         except OSError as error:
             raise Transient(f"cannot read {self._entry.key}: {error.strerror}") from None

@@ -79,6 +79,10 @@ def pages(retry: Retry, fetch: Callable[[str], Page], subject: str) -> Iterator[
         tokens.add(hash(token))
 
 
+class NoSuchKey(Exception):
+    """Ends a `read_key` inside `CredentialChain.run`, which would take a result for a working credential."""
+
+
 class ObjectStore(Source):
     """A source that finds its files through `stat`, `walk` and `children`. It fills in `Entry.path`."""
 
@@ -130,6 +134,17 @@ class ObjectStore(Source):
 
     def now(self) -> float | None:
         return self.clock.now()
+
+    def key_as_directory(self) -> str | None:
+        """Return the `directory_key` for a subclass that has `read_key`."""
+        if self.last_reading and self.last_reading[1]:
+            return self.last_reading[0]
+        parts = [part for part in self.path.split("/") if part]
+        # A proxy or a store may resolve these, and would then serve another directory.
+        return None if {".", ".."} & set(parts) else "/".join(parts)
+
+    def entry_at(self, key: str, size: int) -> Entry:
+        return Entry("", key, size, None)
 
     def spellings(self) -> Iterator[str]:
         """Yield the keys that the path may mean. It comes first as typed, as a key may hold `//` or `%`."""

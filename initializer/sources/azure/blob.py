@@ -10,7 +10,7 @@ from initializer.core.types import Entry, Snapshot
 from initializer.core.urls import Url
 from initializer.sources.azure.account import Account, AzureLocation, locate
 from initializer.sources.azure.service import AzureStore
-from initializer.sources.base import Context, Source
+from initializer.sources.base import Context, Source, read_small
 from initializer.sources.objectstore import Page, pages
 
 
@@ -34,6 +34,14 @@ class BlobSource(AzureStore):
     def snapshot(self) -> Snapshot:
         return self.pinned_snapshot(self.spellings()) if self.pinned else super().snapshot()
 
+    @property
+    def directory_key(self) -> str | None:
+        return None if self.pinned else self.key_as_directory()
+
+    def read_key(self, key: str, max_bytes: int) -> bytes | None:
+        response = self.request("GET", key, {}, {})
+        return read_small(response, max_bytes) if response else None
+
     def walk(self, prefix: str) -> Iterator[Entry]:
         for page in pages(self.context.retry, partial(self._page, prefix, ""), self.uri):
             yield from self.with_etags(page.entries)
@@ -48,7 +56,7 @@ class BlobSource(AzureStore):
     def pin_of(self, entry: Entry) -> tuple[dict[str, str], dict[str, str]]:
         if entry.version_id:
             return {"versionid": entry.version_id}, {}
-        return {}, {"if-match": f'"{entry.version}"'}
+        return {}, {"if-match": f'"{entry.version}"'} if entry.version else {}
 
     def _page(self, prefix: str, delimiter: str, marker: str) -> Page:
         query = {"prefix": prefix, "delimiter": delimiter, "marker": marker, **self.version_query("")}

@@ -28,7 +28,7 @@ from initializer.sources.azure.errors import AzureErrorResponse, error_for_objec
 from initializer.sources.azure.listing import Garbled, entry_from_properties, md5_property, read_page
 from initializer.sources.base import Context
 from initializer.sources.credentials import Credential, CredentialChain, CredentialRefused, refused_on_error
-from initializer.sources.objectstore import Page
+from initializer.sources.objectstore import NoSuchKey, Page
 from initializer.sources.pins import VersionedStore
 from initializer.sources.sdk_session import ReadResponse, SdkSession
 
@@ -163,18 +163,18 @@ class AzureStore(VersionedStore):
     def read_version(self, method: str, entry: Entry, headers: Mapping[str, str]) -> Response:
         """Request a listed entry, and raise SourceChanged unless it is still the version that was listed."""
         query, conditions = self.pin_of(entry)
-        response = self._request(method, entry.key, query, {**conditions, **headers})
+        response = self.request(method, entry.key, query, {**conditions, **headers})
         if not response:
             raise changed(entry.key)
         # A request for a version ID is pinned by that ID, so its ETag needs no check.
-        if not (entry.version_id or response.headers.get("etag", "").strip('"') == entry.version):
+        if not (entry.version_id or entry.version in (None, response.headers.get("etag", "").strip('"'))):
             response.close()
             raise changed(entry.key)
         return response
 
     def list_page(self, directory: str, query: Mapping[str, str]) -> Page:
         """List one page of a share's directory, or with "" of the container. If absent, it is empty."""
-        if not (response := self._request("GET", directory.rstrip("/"), {"comp": "list", **query}, {})):
+        if not (response := self.request("GET", directory.rstrip("/"), {"comp": "list", **query}, {})):
             if query.get("marker"):
                 raise changed(self.uri)
             return Page([], [], "")
@@ -230,7 +230,7 @@ class AzureStore(VersionedStore):
                 raise self._garbled()
             yield bytes(chunk)
 
-    def _request(
+    def request(
         self, method: str, key: str, query: Mapping[str, str], headers: Mapping[str, str]
     ) -> Response | None:
         """Send a request, and return None if there is no such object. An empty key means the container."""
@@ -243,9 +243,14 @@ class AzureStore(VersionedStore):
             if response.status in (200, 206):
                 return response
             self._raise_unless_absent(response, credential, key, listing="comp" in query)
-            return None
+            if "comp" in query:
+                return None
+            raise NoSuchKey
 
-        return self._with_each_credential(attempt)
+        try:
+            return self._with_each_credential(attempt)
+        except NoSuchKey:
+            return None
 
     def _with_each_credential(self, attempt: Callable[[Credential], T]) -> T:
         """Make a request through the credential chain, and once more if the API version was too new."""

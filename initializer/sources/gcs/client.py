@@ -24,6 +24,7 @@ from initializer.http.status import error_for_response
 from initializer.sources.credentials import Credential, CredentialChain, CredentialRefused
 from initializer.sources.dates import StoreClock
 from initializer.sources.gcs.auth import GIVE_CREDENTIALS
+from initializer.sources.objectstore import NoSuchKey
 from initializer.sources.sdk_session import ReadResponse, SdkSession
 
 T = TypeVar("T")
@@ -130,21 +131,24 @@ class GcsClient:
         return self._chain.run(attempt)
 
     def download(self, key: str, generation: str, headers: Mapping[str, str]) -> Response | None:
-        """Request an object's bytes. Return None if that generation does not exist."""
+        """Request an object's bytes. Return None if that generation, or for "" the object, is absent."""
         query = {"alt": "media", "generation": generation, "userProject": self._config.user_project}
         encoded = urlencode({name: value for name, value in query.items() if value})
         url = f"{self.bucket_url}/o/{quote(key, safe='')}?{encoded}"
 
-        def attempt(credential: Credential) -> Response | None:
+        def attempt(credential: Credential) -> Response:
             response = self._chain.send(credential, "GET", url, headers)
             if response.status in (200, 206):
                 return response
             failed = ReadResponse(response, response.error_text().encode())
             if response.status == 404:
-                return None
+                raise NoSuchKey
             raise self._error_for(failed, credential, f"gs://{self._bucket}/{key}", "storage.objects.get")
 
-        return self._chain.run(attempt)
+        try:
+            return self._chain.run(attempt)
+        except NoSuchKey:
+            return None
 
     def _error_for_sdk(
         self, error: Exception, session: SdkSession, credential: Credential, subject: str, permission: str

@@ -12,7 +12,7 @@ from initializer.core.errors import BadConfig, Denied, NotFound, changed
 from initializer.core.types import Checksum, Entry, Snapshot
 from initializer.core.urls import Url
 from initializer.http.response import Response, pinned_body, range_header
-from initializer.sources.base import Context, Source
+from initializer.sources.base import Context, Source, read_small
 from initializer.sources.credentials import ANONYMOUS
 from initializer.sources.endpoints import checked_endpoint
 from initializer.sources.gcs.auth import GIVE_CREDENTIALS, QUOTA_PROJECT, default_credentials
@@ -99,6 +99,14 @@ class GcsSource(VersionedStore):
         self.pin_is_confirmed |= version == self.pinned == entry.version
         return replace(entry, version_id=version) if version else entry
 
+    @property
+    def directory_key(self) -> str | None:
+        return None if self.pinned else self.key_as_directory()
+
+    def read_key(self, key: str, max_bytes: int) -> bytes | None:
+        response = self._client.download(key, "", {})
+        return read_small(response, max_bytes) if response else None
+
     def walk(self, prefix: str) -> Iterator[Entry]:
         for page in pages(self.context.retry, partial(self._page, prefix, None), self.uri):
             yield from page.entries
@@ -130,16 +138,16 @@ class GcsSource(VersionedStore):
         headers = {"accept-encoding": "gzip"} | range_header(start, end)
         if not (response := self._client.download(entry.key, generation, headers)):
             raise changed(entry.key)
-        if response.headers.get("x-goog-generation", generation) != generation:
+        if generation and response.headers.get("x-goog-generation", generation) != generation:
             response.close()
             raise changed(entry.key)
-        response.version_id = generation
+        response.version_id = generation or None
         response.checksum = checksum_in(response.headers.get("x-goog-hash", ""))
         return pinned_body(response, entry, start, end)
 
     def probe(self, entry: Entry) -> None:
         found = self.stat_version(entry.key, _generation(entry))
-        if found is None or found.version != _generation(entry):
+        if found is None or _generation(entry) not in ("", found.version):
             raise changed(entry.key)
 
 

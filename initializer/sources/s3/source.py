@@ -1,7 +1,8 @@
 """The source for s3:// URIs, on Amazon or on any store that speaks its protocol."""
 
+import contextlib
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from urllib.parse import parse_qsl
@@ -11,7 +12,7 @@ from initializer.core.log import log
 from initializer.core.retry import Retry
 from initializer.core.types import Checksum, Entry, Snapshot
 from initializer.core.urls import Url
-from initializer.sources.base import Body, Context
+from initializer.sources.base import Body, Context, read_small
 from initializer.sources.objectstore import Page, pages
 from initializer.sources.pins import VersionedStore
 from initializer.sources.s3.checksums import bare_etag, is_hash
@@ -128,13 +129,38 @@ class S3Source(VersionedStore):
             raise self._client.error(response, self.uri)
         headers = response.headers
         self.clock.update(headers)
-        if headers.get("content-type", "").startswith("text/html") and "etag" not in headers:
+        if _is_web_page(headers):
             raise self._not_s3()
         self._objects.are_transformed |= headers.get("etag", "").startswith("W/")
         self.pin_is_confirmed |= version == self.pinned == headers.get("x-amz-version-id")
         etag = bare_etag(headers.get("etag", "")) or None
         modified = seconds_of(headers.get("last-modified", ""))
         return Entry("", key, size_of(response), etag, version_id=version or None, modified=modified)
+
+    @property
+    def directory_key(self) -> str | None:
+        return None if self.pinned else self.key_as_directory()
+
+    def read_key(self, key: str, max_bytes: int) -> bytes | None:
+        if self._untried_clients:
+            with contextlib.suppress(InitializerError):
+                return self._read_with(self._untried_clients[0], key, max_bytes)
+            return self._read_with(self._untried_clients[1], key, max_bytes)
+        return self._read_with(self._client, key, max_bytes)
+
+    def _read_with(self, client: S3Client, key: str, max_bytes: int) -> bytes | None:
+        response = client.request("GET", key, {}, {})
+        if isinstance(response, S3ErrorResponse):
+            if response.status == 404 or response.code in _INVALID_KEY_CODES:
+                return None
+            raise client.error(response, f"s3://{self._bucket}/{key}")
+        data = read_small(response, max_bytes)
+        if _is_web_page(response.headers):
+            raise self._not_s3()
+        if self._untried_clients:
+            self._use(client)
+            self._untried_clients = []
+        return data
 
     def walk(self, prefix: str) -> Iterator[Entry]:
         for page in pages(self.context.retry, partial(self._page, {"prefix": prefix}), self.uri):
@@ -188,3 +214,7 @@ class S3Source(VersionedStore):
 
     def other_checksums(self, entry: Entry, failed: Checksum) -> Iterable[Checksum]:
         return self._objects.other_checksums(entry, failed)
+
+
+def _is_web_page(headers: Mapping[str, str]) -> bool:
+    return headers.get("content-type", "").startswith("text/html") and "etag" not in headers
