@@ -25,7 +25,7 @@ def download(
     variables = Environment(env)
     pair = (os.fspath(src), os.fspath(dest))
     job = Job.of([pair], settings or Settings.from_environment(variables), variables)
-    (manifest,) = download_all(job).values()
+    (manifest,) = download_all(job).manifests.values()
     return manifest
 
 

@@ -67,7 +67,7 @@ def _job(invocation: Invocation, env: Environment) -> "Job":
 def _download(invocation: Invocation, env: Environment) -> None:
     from initializer.commands.download import download_all
 
-    manifests = download_all(_job(invocation, env))
+    manifests = download_all(_job(invocation, env)).manifests
     termination.write_success(list(manifests.values()), invocation.settings.termination_log)
     if invocation.json:
         for _, manifest in sorted(manifests.items()):
@@ -161,4 +161,6 @@ def _watch(invocation: Invocation, env: Environment) -> None:
     from initializer.commands.watch.loop import watch
 
     path = invocation.settings.termination_log
-    watch(_job(invocation, env), lambda manifest: termination.write_success([manifest], path))
+    watch(
+        _job(invocation, env), lambda outcome: termination.write_success([*outcome.manifests.values()], path)
+    )

@@ -3,15 +3,15 @@
 import time
 from dataclasses import replace
 
-from initializer.core.manifest import Manifest
 from initializer.fs.files import CacheEmptied
+from initializer.pipeline.outcome import Outcome
 from initializer.pipeline.publishing import log_outcome, log_sources, publish_all, update_outer_manifests
 from initializer.pipeline.setup import Job, open_run
 from initializer.pipeline.steps import prepare
 
 
-def download_all(job: Job) -> dict[str, Manifest]:
-    """Fill every DEST of the job. Return each target's manifest by its path, the server's own model first."""
+def download_all(job: Job) -> Outcome:
+    """Fill every DEST of the job."""
     started, models = time.monotonic(), []
     try:
         with open_run(job) as run:
@@ -28,4 +28,4 @@ def download_all(job: Job) -> dict[str, Manifest]:
     for target, model in models:
         update_outer_manifests(target.path, model.manifest, job.settings)
         log_outcome(target.path, model.manifest, time.monotonic() - started, changed=bool(model.tree))
-    return {target.path: model.manifest for target, model in models}
+    return Outcome.of(run, {target.path: model.manifest for target, model in models}, started)

@@ -10,6 +10,7 @@ from initializer.core.types import Entry
 from initializer.core.version import GENERATOR
 from initializer.fs.staging import StagedFile
 from initializer.pipeline import steps
+from initializer.pipeline.publishing import describe_digests
 from initializer.pipeline.setup import Job, open_run
 from initializer.policy.lockfile import LockedFile, LockedSource, Lockfile
 
@@ -21,7 +22,8 @@ def make_lock(uris: Sequence[str], settings: Settings, env: Environment) -> Lock
     sources: list[LockedSource] = []
     files: list[LockedFile] = []
     for position, uri in enumerate(uris):
-        with open_run(Job.of([(uri, DEFAULT_DESTINATION)], settings, env), "scratch") as run:
+        job = replace(Job.of([(uri, DEFAULT_DESTINATION)], settings, env), wants_source_files=True)
+        with open_run(job, "scratch") as run:
             model = steps.prepare(run, run.targets[0])
         assert model.objects
         (mapping,), (record,) = run.targets[0].mappings, model.manifest.sources
@@ -33,6 +35,7 @@ def make_lock(uris: Sequence[str], settings: Settings, env: Environment) -> Lock
                 single=mapping.snapshot.single,
                 archive_name=mapping.snapshot.archive_name,
                 digest=model.manifest.digest,
+                source_digest=record.source_digest,
                 name=record.name,
                 version=record.version,
                 location=str(location) if record.name and not location.secrets else None,
@@ -40,7 +43,7 @@ def make_lock(uris: Sequence[str], settings: Settings, env: Environment) -> Lock
             )
         )
         files += (_locked_file(position, item.entry, model.objects[item.name]) for item in mapping.needed)
-        log.info("locked %s at %s", record.uri, model.manifest.digest)
+        log.info("locked %s at %s", record.uri, describe_digests(model.manifest))
     return Lockfile(schema_version=1, generator=GENERATOR, sources=tuple(sources), files=tuple(files))
 
 

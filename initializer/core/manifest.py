@@ -10,7 +10,7 @@ import itertools
 import os
 import stat
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import BinaryIO, Literal
 
 from initializer.core import documents, paths
@@ -139,6 +139,9 @@ class SourceRecord:
     companions: tuple[str, ...] = ()
     # Listed, and left out: by --only-needed, or as older weights that would hide newer ones.
     skipped: tuple[str, ...] = ()
+    # The digest of its files after unpacking, and before decrypting or arranging. None in an older manifest.
+    # Stored fingerprints hash this record's repr, which therefore leaves it out.
+    source_digest: str | None = field(default=None, repr=False)
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -188,6 +191,8 @@ class Manifest:
     schema_version: Literal[1]
     generator: str
     digest: str
+    # That of the first source.
+    source_digest: str | None = None
     fingerprint: str | None = None
     # Whether MD5 was checked where a store offered nothing else. None if the writer did not say.
     md5: bool | None = None
@@ -213,9 +218,14 @@ class Manifest:
         """Return whether a file belongs to a part."""
         return len(self.parts) < 2 or file.source in part.sources or file.path in part.generated
 
+    def digests_of(self, part: Part) -> tuple[str | None, ...]:
+        """Return the digests that name a part. A source's own does only if the part has no other source."""
+        sole = (source for index, source in enumerate(self.sources) if part.sources == (index,))
+        return (part.digest, *(source.source_digest for source in sole))
+
     def has_digest(self, digest: str | None) -> bool:
-        """Return whether `digest` is None, that of the whole model, or that of one part."""
-        return digest in (None, self.digest) or any(part.digest == digest for part in self.parts)
+        """Return whether `digest` is None, or names the whole model or one part."""
+        return digest in (None, self.digest) or any(digest in self.digests_of(p) for p in self.all_parts)
 
 
 def model_digest(sha256_by_path: Mapping[str, str]) -> str:

@@ -33,13 +33,19 @@ from initializer.transfer.resume import ResumeLog
 if TYPE_CHECKING:
     from initializer.archives.unpacker import Unpacker
 
-# The files of a mapping's archives, by path.
-_Members = dict[str, StagedFile]
-
 _MAX_CHANGES = 4
 # After more files than this, idle connections are closed, as the following steps need their memory.
 _MAX_FILES_WITH_IDLE_CONNECTIONS = 10_000
 _PAUSE_SECONDS_PER_CHANGE = 0.2
+
+
+class PublishedMembers(NamedTuple):
+    """What a mapping's archives unpacked to in an earlier run, which has checked them."""
+
+    # By path.
+    files: dict[str, StagedFile]
+    # None in an older manifest.
+    source_digest: str | None
 
 
 class Fetched(NamedTuple):
@@ -48,7 +54,7 @@ class Fetched(NamedTuple):
     # By item name: downloaded now, or published by an earlier run.
     objects: Mapping[str, StagedFile]
     # For each mapping, the members of its archives, if an earlier run has published them.
-    published_members: list[_Members | None]
+    published_members: list[PublishedMembers | None]
     # Set if there are archives to unpack.
     unpacker: "Unpacker | None"
 
@@ -188,14 +194,21 @@ class ConsistentFetcher:
             wait_until_settled(self._run, mapping)
         return bool(changed)
 
-    def _published_members(self, mapping: SourceMapping) -> _Members | None:
+    def _published_members(self, mapping: SourceMapping) -> PublishedMembers | None:
         """Return the files in DEST that came out of the same archives, if they can be reused."""
         old = self._target.destination.old
         archives = [(i.entry, functools.partial(self._store_checksum, i)) for i in mapping.items if i.packed]
         if self._run.policy.decrypts or not (old.exists and archives):
             return None
-        members = old.members_of(fingerprints.source_record(self._run, mapping).fingerprint, archives)
-        return members if members and self._may_reuse(members.values()) else None
+        fingerprint = fingerprints.source_record(self._run, mapping).fingerprint
+        if not (files := old.members_of(fingerprint, archives)):
+            return None
+        digest = next(record.source_digest for record in old.sources if record.fingerprint == fingerprint)
+        # With no recorded digest, the members must give it, and these options may have left some out.
+        is_partial = self._run.policy.signers or any(part.filters or part.overridden for part in old.parts)
+        if (is_partial and not digest) or not self._may_reuse(files.values()):
+            return None
+        return PublishedMembers(files, digest)
 
     def _published_copy(self, item: Item) -> StagedFile | None:
         """Return the file in DEST that holds this object's bytes, if it can be reused."""
@@ -208,7 +221,7 @@ class ConsistentFetcher:
         self._reused_unchecked |= unchecked and self._may_reuse_unchecked
         return self._may_reuse_unchecked or not unchecked
 
-    def _missing(self, members: list[_Members | None], *, same_round: bool = False) -> list[Item]:
+    def _missing(self, members: list[PublishedMembers | None], *, same_round: bool = False) -> list[Item]:
         """Return the items to download, and discard the downloads that the listing no longer has.
 
         A change to an object with no version cannot be seen, so it is downloaded once in every round.

@@ -13,7 +13,7 @@ from initializer.core.manifest import Manifest, SourceRecord
 from initializer.core.settings import values_affecting
 from initializer.core.version import __version__
 from initializer.layout.weights import superseded
-from initializer.pipeline import leftovers, sharing
+from initializer.pipeline import digests, leftovers, sharing
 from initializer.pipeline.mapping import SourceMapping, staged_name
 from initializer.pipeline.setup import Run, Target
 from initializer.sources.base import Item
@@ -22,7 +22,9 @@ from initializer.sources.base import Item
 def source_record(run: Run, mapping: SourceMapping) -> SourceRecord:
     """Return the manifest's record of a source. Equal fingerprints in two records mean the same files."""
     key = run.policy.decrypts and run.env.get("CONFIDENTIAL_RESOURCE_ID", True)
-    options = (run.policy.fingerprint, key, values_affecting("selection", run.settings))
+    options: tuple[object, ...] = (run.policy.fingerprint, key, values_affecting("selection", run.settings))
+    if mapping.verification_digest:
+        options += (mapping.verification_digest,)
     objects = _hash((_version_name(i), i.path, i.archive_name, i.entry.link_to) for i in mapping.items)
     versioned = all(item.entry.version for item in mapping.items)
     return SourceRecord(
@@ -35,6 +37,7 @@ def source_record(run: Run, mapping: SourceMapping) -> SourceRecord:
         version=mapping.located.version,
         companions=mapping.companions,
         skipped=tuple(sorted(mapping.skipped)),
+        source_digest=mapping.source_digest,
     )
 
 
@@ -68,7 +71,7 @@ def current_manifest(run: Run, target: Target) -> Manifest | None:
         return None
     own = next(part for part in manifest.all_parts if part.fingerprint == fingerprint)
     # A file with no checksum may have been damaged in transit, so a new download could match the digest.
-    if run.settings.expect_digest not in (None, manifest.digest, own.digest):
+    if not digests.is_expected(run, manifest, own):
         return None
     dest, delivered = destination.workspace.dest, {file.path for file in manifest.files}
     # A file of ours that another run replaced must come back once the replacement is gone.

@@ -52,7 +52,10 @@ class SourceMapping:
     # All that the patterns or the lock file select, including what is then skipped.
     items: list[Item]
 
-    def __init__(self, index: int, located: Located, directory: str, context: Context) -> None:
+    def __init__(
+        self, index: int, located: Located, directory: str, context: Context, *, in_place: bool = False
+    ) -> None:
+        """With `in_place`, a local source's files are hashed where they are, and not copied."""
         # Its place among the target's mappings.
         self.index = index
         self.located = located
@@ -72,6 +75,11 @@ class SourceMapping:
         self.skipped: frozenset[str] = frozenset()
         # When the --wait-marker file was written.
         self.marker_date: float | None = None
+        # The digest that KServe expects of this source.
+        self.verification_digest: str | None = None
+        # Known once the items are fetched and unpacked.
+        self.source_digest: str | None = None
+        self._in_place = in_place and self.source.local_path is not None
         self._companion_sources: dict[str, Source] = {}
         self._context = context
         self._not_in_lock: list[str] = []
@@ -225,14 +233,16 @@ class SourceMapping:
     def _select(self, snapshot: Snapshot) -> list[Entry]:
         """Return the entries that belong to the model, by the lock file or else by the patterns."""
         if self.pin:
-            return list(self.pin.resolve(snapshot).entries)
-        if snapshot.single:
-            return list(snapshot.entries)
-        return _filter_entries(snapshot.entries, self.source.uri, self._context.settings)
+            entries = list(self.pin.resolve(snapshot).entries)
+        elif snapshot.single:
+            entries = list(snapshot.entries)
+        else:
+            entries = _filter_entries(snapshot.entries, self.source.uri, self._context.settings)
+        return [replace(e, link_to=e.key) for e in entries] if self._in_place else entries
 
     def _use(self, snapshot: Snapshot) -> None:
         """Make `snapshot` the current listing, and derive the items from it."""
-        entries = self._select(snapshot)
+        entries, self.source_digest = self._select(snapshot), None
         earlier, self._not_in_lock = self._not_in_lock, self.pin.unnamed(snapshot) if self.pin else []
         if self._not_in_lock and self._not_in_lock != earlier:
             log.info("leaving out what the lock does not name: %s", abbreviate_list(self._not_in_lock))

@@ -40,6 +40,8 @@ class BuiltModel:
     objects: Mapping[str, StagedFile] | None = None
     # Foreign files in DEST that a loader would open in place of the model's.
     hiding: Collection[str] = ()
+    # The files after unpacking, and before any other step. It is kept only if the job wants it.
+    source_tree: StagedTree | None = None
 
     @cached_property
     def manifest(self) -> Manifest:
@@ -182,10 +184,22 @@ def log_outcome(dest: str, manifest: Manifest, seconds: float, *, changed: bool)
         "s" * (len(files) != 1),
         human_size(size),
         f"{unchecked} with no checksum from the source" if unchecked else "verified",
-        manifest.digest,
+        describe_digests(manifest),
         seconds,
-        extra={"digest": manifest.digest, "files": len(files), "bytes": size},
+        extra={
+            "digest": manifest.digest,
+            "source_digest": manifest.source_digest,
+            "files": len(files),
+            "bytes": size,
+        },
     )
+
+
+def describe_digests(manifest: Manifest) -> str:
+    """Return the model's digest, and its sole source's where that is another."""
+    if len(manifest.sources) > 1 or manifest.source_digest in (None, manifest.digest):
+        return manifest.digest
+    return f"{manifest.digest}, source digest {manifest.source_digest}"
 
 
 def _log_layout(layout: Layout, *, with_changes: bool) -> None:

@@ -16,7 +16,7 @@ from initializer.core.errors import BadConfig, NoSpace
 from initializer.core.log import log, parse_user_url, printable
 from initializer.core.manifest import Discovered
 from initializer.core.retry import Retry
-from initializer.core.settings import DEFAULT_DESTINATION, Settings
+from initializer.core.settings import DEFAULT_DESTINATION, Settings, parse_option
 from initializer.core.urls import Url
 from initializer.fs import publish
 from initializer.fs.files import remove_tree, volume_error
@@ -51,6 +51,10 @@ class Job:
     discovered: Discovered | None
     # False for a caller that polls, which gets UploadInProgress at once.
     waits_for_uploads: bool = True
+    # KServe's VERIFICATION_DIGEST, which the server's own model must have.
+    verification_digest: str | None = None
+    # For a caller that publishes nothing: local files are read in place, and the unarranged tree is kept.
+    wants_source_files: bool = False
 
     @classmethod
     def of(cls, pairs: Iterable[tuple[str, str]], settings: Settings, env: Environment) -> "Job":
@@ -73,7 +77,9 @@ class Job:
         if settings.only_needed and not settings.server:
             log.warning("--only-needed has no --server (STORAGE_SERVER) to go by, so nothing is skipped")
         sources, destinations = zip(*given, strict=True)
-        return cls(tuple(map(parse_user_url, sources)), destinations, settings, env, discovered)
+        urls = tuple(map(parse_user_url, sources))
+        digest = parse_option("expect_digest", env.get("VERIFICATION_DIGEST"), "VERIFICATION_DIGEST")
+        return cls(urls, destinations, settings, env, discovered, verification_digest=digest)
 
     def without_cache(self, error: NoSpace) -> "Job":
         """Return the job for a second attempt, after the volume filled and the cache was emptied."""
@@ -127,6 +133,7 @@ class Run:
     job: Job
     settings: Settings
     env: Environment
+    context: Context
     retry: Retry
     waiter: Waiter
     policy: Policy
@@ -174,13 +181,14 @@ def open_run(job: Job, place: Place = "destination") -> Iterator[Run]:
                 locked = lock.sources[pair.position] if lock else None
                 located = _locate(job.sources[pair.position], locked, own, waiter)
                 policy.check_source(located.url)
-                mapping = SourceMapping(index, located, pair.directory, own)
+                mapping = SourceMapping(index, located, pair.directory, own, in_place=job.wants_source_files)
                 stack.callback(mapping.close)
                 target.mappings.append(mapping)
                 if lock:
                     mapping.apply_lock(lock, pair.position)
         targets.sort(key=lambda one: (one.path != DEFAULT_DESTINATION, grouped[one.path][0].position))
-        run = Run(job, settings, env, retry, waiter, policy, targets, live=place == "live")
+        targets[0].mappings[0].verification_digest = job.verification_digest
+        run = Run(job, settings, env, context, retry, waiter, policy, targets, live=place == "live")
         if settings.cache and not scratch:
             from initializer.transfer.cache.node_cache import open_cache
 

@@ -93,7 +93,8 @@ class SharedDestination:
         self._own = Part(
             filters=hashlib.sha256(ascii(patterns).encode()).hexdigest()[:16] if any(patterns) else None,
             signed=bool(run.policy.signers),
-            pinned=bool(run.policy.signers or run.settings.lock or run.settings.expect_digest),
+            pinned=bool(run.policy.signers or run.settings.lock or run.settings.expect_digest)
+            or any(mapping.verification_digest for mapping in target.mappings),
         )
         sources = frozenset((m.located.name or m.uri, m.directory or ".") for m in target.mappings)
         self.delivery = Delivery(sources, self._own.filters, tree.files, [*filter(None, [self._container])])
@@ -302,7 +303,14 @@ class SharedDestination:
         tree.directories |= empty
         changes = (change for change in self._old.changes if change.path in theirs or change.path in empty)
         layout = replace(alone.layout, changes=tuple(dict.fromkeys((*changes, *alone.layout.changes))))
-        return replace(alone, fingerprint=None, sources=tuple(sources), parts=tuple(parts), layout=layout)
+        return replace(
+            alone,
+            source_digest=sources[0].source_digest,
+            fingerprint=None,
+            sources=tuple(sources),
+            parts=tuple(parts),
+            layout=layout,
+        )
 
 
 def with_this_container(run: Run, manifest: Manifest, own: Part) -> Manifest:

@@ -28,7 +28,7 @@ from initializer.core.version import GENERATOR
 from initializer.fs.staging import GeneratedFiles, StagedFile, StagedTree
 from initializer.layout.editor import Arrangement
 from initializer.layout.names import WEIGHT_SUFFIXES
-from initializer.pipeline import fingerprints, leftovers, publishing, views
+from initializer.pipeline import digests, fingerprints, leftovers, publishing, views
 from initializer.pipeline.fetch import ConsistentFetcher, Fetched, open_fetcher
 from initializer.pipeline.mapping import SourceMapping, clash_error
 from initializer.pipeline.policy import check_checksum_lists
@@ -47,6 +47,7 @@ def build_model(run: Run, target: Target, fetcher: ConsistentFetcher) -> BuiltMo
     check_checksum_lists(target.items, fetched.objects)
     check_lock(target, fetched)
     tree = unpack(run, target, fetched)
+    source_tree = StagedTree(dict(tree.files), set(tree.directories)) if run.job.wants_source_files else None
     run.policy.check_required_checksums((file.key or "a file", file) for file in tree.files.values())
     run.policy.verify_signature(tree, target.skipped)
     decrypt(run, target, tree)
@@ -59,7 +60,7 @@ def build_model(run: Run, target: Target, fetcher: ConsistentFetcher) -> BuiltMo
             run.policy.check_pickles(arranged.tree.sizes(), arranged.tree.open)
             model = describe(run, target, shared, arranged, fetched)
             check_digest(run, target, shared, model)
-            return model
+            return replace(model, source_tree=source_tree)
         except (Unloadable, Mismatch, UnsafeContent) as error:
             # The cause may be in files that a later init container will replace, once this one has ended.
             first_error = first_error or error
@@ -134,13 +135,21 @@ def check_lock(target: Target, fetched: Fetched) -> None:
 
 
 def unpack(run: Run, target: Target, fetched: Fetched) -> StagedTree:
-    """Return the files of all mappings by their paths, with each archive replaced by its members."""
+    """Return the files of all mappings by their paths, with each archive replaced by its members.
+
+    This also gives each mapping its source digest, and checks its VERIFICATION_DIGEST.
+    """
     tree = StagedTree()
     for mapping in target.mappings:
         tree.directories.update(mapping.directories())
-        members = fetched.published_members[mapping.index]
-        if members is None:
-            members = _unpack_archives(mapping, fetched, tree.directories, run.settings)
+        if published := fetched.published_members[mapping.index]:
+            members, recorded = published
+            mapping.source_digest = recorded or digests.source_digest(mapping, fetched.objects, members)
+        else:
+            members = _unpack_archives(mapping, fetched, tree.directories)
+            mapping.source_digest = digests.source_digest(mapping, fetched.objects, members)
+            digests.check_verification_digest(mapping, fetched.objects, members)
+            members = _filter_members(mapping, members, run.settings)
         for file in members.values():
             file.source = mapping.index
         _add_files(tree, members.items())
@@ -152,7 +161,7 @@ def unpack(run: Run, target: Target, fetched: Fetched) -> StagedTree:
 
 
 def _unpack_archives(
-    mapping: SourceMapping, fetched: Fetched, directories: set[str], settings: Settings
+    mapping: SourceMapping, fetched: Fetched, directories: set[str]
 ) -> dict[str, StagedFile]:
     """Return the files in the mapping's archives, and add the archives' directories to `directories`."""
     if not (packed := [item for item in mapping.items if item.packed]):
@@ -160,17 +169,23 @@ def _unpack_archives(
     assert fetched.unpacker
     unpacked = fetched.unpacker.unpack_all([(i, fetched.objects[i.name]) for i in packed], mapping.directory)
     directories |= unpacked.directories
-    members = unpacked.files
-    if not packed[0].archive_name:
-        # The patterns apply to the files in an image's layers, and not to those in a sole archive.
-        passes, start = path_filter(settings), len(mapping.directory)
-        members = {path: file for path, file in members.items() if passes(path[start:].lstrip("/"))}
-    if members or len(packed) < len(mapping.items):
-        return members
-    if unpacked.files:
-        raise NotFound(f"the filters leave none of the files in {mapping.source.uri}", FIX_FILTERS)
+    if unpacked.files or len(packed) < len(mapping.items):
+        return unpacked.files
     where = " under /models" if packed[0].entry.encoding == "layer" else ""
     raise NotFound(f"{mapping.source.uri} holds no files{where}", "pack the model again with its files.")
+
+
+def _filter_members(
+    mapping: SourceMapping, members: dict[str, StagedFile], settings: Settings
+) -> dict[str, StagedFile]:
+    """Apply the patterns to the files in an image's layers. They do not apply inside a sole archive."""
+    if not members or mapping.items[0].archive_name:
+        return members
+    passes, start = path_filter(settings), len(mapping.directory)
+    members = {path: file for path, file in members.items() if passes(path[start:].lstrip("/"))}
+    if members or not all(item.packed for item in mapping.items):
+        return members
+    raise NotFound(f"the filters leave none of the files in {mapping.source.uri}", FIX_FILTERS)
 
 
 def _add_files(tree: StagedTree, files: Iterable[tuple[str, StagedFile]]) -> None:
@@ -274,6 +289,7 @@ def describe(
         schema_version=1,
         generator=GENERATOR,
         digest=model_digest(tree.hashes()),
+        source_digest=target.mappings[0].source_digest,
         fingerprint=fingerprints.of_model(run, target, _remaining_foreign(target, tree.files, hiding)),
         md5=run.settings.md5,
         sources=tuple(fingerprints.source_record(run, mapping) for mapping in target.mappings),
@@ -292,6 +308,5 @@ def describe(
 
 def check_digest(run: Run, target: Target, shared: SharedDestination, model: BuiltModel) -> None:
     """Raise Mismatch unless --expect-digest names the whole model, or this run's part of it."""
-    own = model.header.all_parts[shared.position]
-    if run.settings.expect_digest not in (None, model.header.digest, own.digest):
+    if not digests.is_expected(run, model.header, model.header.all_parts[shared.position]):
         raise run.policy.digest_error(model.manifest, target.destination.old.manifest)

@@ -46,6 +46,8 @@ class LockedSource:
     uri: str
     # What the manifest's digest is, given the options that the lock was written with.
     digest: str
+    # The manifest's source digest, which no such option changes.
+    source_digest: str | None = None
     revision: str | None = None
     single: bool = False
     archive_name: str | None = None
@@ -56,6 +58,8 @@ class LockedSource:
     location: str | None = None
     # Listed, and left out by --only-needed.
     skipped: tuple[str, ...] = ()
+    # In a release's own lock: the directories that hold no file.
+    directories: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -70,6 +74,8 @@ class LockedFile:
     version: str | None = None
     version_id: str | None = None
     encoding: Encoding = "plain"
+    # In a release's own lock, as an object store keeps no mode.
+    executable: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -98,7 +104,17 @@ def parse_lock(data: bytes, name: str) -> Lockfile:
             f"{name} is not a lock file ({error})",
             "write one with `storage-initializer lock SRC`, or with sha256sum as UTF-8.",
         ) from None
-    return lock
+    return _in_lower_case(lock)
+
+
+def _in_lower_case(lock: Lockfile) -> Lockfile:
+    """Return the lock with lower-case hex digits. PowerShell and certutil print upper-case ones."""
+    files = (f if f.sha256 == f.sha256.lower() else replace(f, sha256=f.sha256.lower()) for f in lock.files)
+    sources = (
+        replace(one, digest=one.digest.lower(), source_digest=one.source_digest and one.source_digest.lower())
+        for one in lock.sources
+    )
+    return replace(lock, sources=tuple(sources), files=tuple(files))
 
 
 def _from_checksum_list(listed: Mapping[str, str]) -> Lockfile:

@@ -40,12 +40,13 @@ class _ModelExpectations:
         pickles = [
             (rules.pickles, rules.pickle_imports) for rules in self._policy.rules if rules.pickles != "allow"
         ]
-        options = (
+        options: tuple[object, ...] = (
             settings.lock,
             settings.signature_key,
             settings.signature_ca,
             settings.require_checksum,
             pickles,
+            *filter(None, [job.verification_digest]),
         )
         # A hash of the trust options, which a manifest does not show, or None if none is set. It is stored in
         # the record, so its input must keep this exact form.

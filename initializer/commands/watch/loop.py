@@ -15,13 +15,13 @@ from initializer.commands.watch.status import FailureLog, Reason, WatchStatus
 from initializer.commands.watch.updater import Updater
 from initializer.core.errors import BadLayout
 from initializer.core.log import log
-from initializer.core.manifest import Manifest
+from initializer.pipeline.outcome import Outcome
 from initializer.pipeline.setup import Job
 
 _MAX_SLEEP_SECONDS = 3600.0
 
 
-def watch(job: Job, on_published: Callable[[Manifest], None]) -> NoReturn:
+def watch(job: Job, on_published: Callable[[Outcome], None]) -> NoReturn:
     """Run a round at each interval, and retry notifications in between. Only a signal ends it."""
     watcher = Watcher(job, on_published)
     while True:
@@ -38,9 +38,9 @@ def watch(job: Job, on_published: Callable[[Manifest], None]) -> NoReturn:
 
 
 class Watcher:
-    """The state of one `watch` process. `on_published` is called with each manifest that it publishes."""
+    """The state of one `watch` process. `on_published` is called for each model that it publishes."""
 
-    def __init__(self, job: Job, on_published: Callable[[Manifest], None]) -> None:
+    def __init__(self, job: Job, on_published: Callable[[Outcome], None]) -> None:
         self._on_published = on_published
         self._dest = dest = WatchedDestination(job)
         self._notifier = Notifier(job)
@@ -116,7 +116,7 @@ class Watcher:
             )
             self.status.rollbacks.inc()
             self._updater.record_rollback(refused.digest, crashed=bool(refusal and refusal.crashed))
-            self._on_published(dest.manifest)
+            self._on_published(Outcome({dest.path: dest.manifest}, dest.manifest.source_digest))
             self._update_status()
             self._notify()
 

@@ -22,9 +22,9 @@ from initializer.core.errors import (
     UploadInProgress,
 )
 from initializer.core.log import log
-from initializer.core.manifest import Manifest
 from initializer.fs.files import CacheEmptied
 from initializer.pipeline import fingerprints, steps
+from initializer.pipeline.outcome import Outcome
 from initializer.pipeline.publishing import log_outcome, log_sources
 from initializer.pipeline.setup import Job, Run, open_run
 from initializer.pipeline.wait import is_incidental
@@ -122,7 +122,7 @@ class Updater:
         dest: WatchedDestination,
         notifier: Notifier,
         status: WatchStatus,
-        on_published: Callable[[Manifest], None],
+        on_published: Callable[[Outcome], None],
     ) -> None:
         # A download never waits for an upload, as the next round tries again.
         self._job = replace(job, settings=replace(job.settings, wait=0.0), waits_for_uploads=False)
@@ -232,20 +232,22 @@ class Updater:
         started, before = time.monotonic(), self._dest.model
         self._poller.reset()
         try:
-            fingerprint, manifest = self._download(self._job, polled)
+            fingerprint, outcome = self._download(self._job, polled, started)
         except CacheEmptied as error:
-            fingerprint, manifest = self._download(self._job.without_cache(error), polled)
+            fingerprint, outcome = self._download(self._job.without_cache(error), polled, started)
+        (manifest,) = outcome.manifests.values()
         changed = not before or before.digest != manifest.digest
-        if changed or not self._last_update:
+        # A new release may differ only in files that the filters leave out.
+        if changed or not self._last_update or (before and before.source_digest != manifest.source_digest):
             dest = self._job.destinations[0].strip()
             log_outcome(dest, manifest, time.monotonic() - started, changed=changed)
-            self._on_published(manifest)
+            self._on_published(outcome)
         if ModelVersion.of(manifest) != self._dest.record.refused:
             self._refusal_backoff = Backoff()
         self._last_update = _LastUpdate(fingerprint, polled.listing_hash, manifest.digest)
 
-    def _download(self, job: Job, polled: PollResult) -> tuple[str | None, Manifest]:
-        """Download and publish. Return the source's fingerprint as this run saw it, and the manifest."""
+    def _download(self, job: Job, polled: PollResult, started: float) -> tuple[str | None, Outcome]:
+        """Download and publish. Return the source's fingerprint as this run saw it, and the outcome."""
         with open_run(job, "live") as run:
             (target,) = run.targets
             if polled.fingerprint:
@@ -261,7 +263,7 @@ class Updater:
             if ModelVersion.of(built.manifest) == self._dest.record.refused and not self._may_retry_refused():
                 raise _StillRefused
             self._dest.publish(target, built, self._notifier.models)
-        return fingerprint, built.manifest
+        return fingerprint, Outcome.of(run, {target.path: built.manifest}, started)
 
     def _require_same_listing(self, polled: PollResult) -> None:
         """Poll again to see if the source changed, since a download can add files that no listing shows."""

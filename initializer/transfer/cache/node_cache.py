@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 
 from initializer.core.errors import BadConfig, NoSpace
 from initializer.core.log import human_size, log
@@ -89,6 +89,11 @@ class NodeCache:
         self._download_lock = DownloadLock(
             retry, lambda: self._copied + (self._progress.done if self._progress else 0)
         )
+
+    @property
+    def hit_sizes(self) -> Collection[int]:
+        """The size of each file that the cache has supplied."""
+        return self._supplied.values()
 
     def prepare(self, items: Sequence[Item]) -> None:
         """Choose what to add, and evict for it. On a shared volume, the model's own space comes first."""
@@ -232,7 +237,7 @@ class NodeCache:
 
     def close(self) -> None:
         self._download_lock.close()
-        if supplied := self._supplied.values():
+        if supplied := self.hit_sizes:
             log.info("the cache supplied %d files, %s", len(supplied), human_size(sum(supplied)))
         # Runs that fill the cache at the same moment each evict for themselves alone.
         with self._tolerating_failure():
