@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.node import disks, images
+from tests.node import cluster, disks, images
 from tests.node.guest import Guest
 
 
@@ -31,7 +31,8 @@ def guest(
 ) -> Iterator[Guest]:
     """One guest for all tests, so each test uses paths of its own and unmounts what it mounts."""
     needs_images = any("engines" in item.fixturenames for item in request.session.items)
-    drives = [f"file={images.kept(checkout_disk)}/images.img,snapshot=on"] if needs_images else []
+    kept = [images.kept(checkout_disk) / "images.img", cluster.disk()] if needs_images else []
+    drives = [f"file={disk},snapshot=on" for disk in kept]
     with Guest(tmp_path_factory.mktemp("guest"), checkout_disk, *drives) as running:
         yield running
 

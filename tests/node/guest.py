@@ -36,7 +36,7 @@ _KERNEL_OPTIONS = (
 )
 _MINIO = f"""
 MINIO_ROOT_USER={ADMIN.access_key} MINIO_ROOT_PASSWORD={ADMIN.secret_key} MINIO_UPDATE=off MINIO_BROWSER=off \
-    MINIO_API_REQUESTS_MAX=2000 minio server /store/data --address 127.0.0.1:9000 > /var/log/minio.log 2>&1 &
+    MINIO_API_REQUESTS_MAX=2000 minio server /store/data --address :9000 > /var/log/minio.log 2>&1 &
 until curl -sf {store.ENDPOINT}/minio/health/cluster; do kill -0 $! || {{ cat /var/log/minio.log; exit 1; }}; sleep 1; done
 """  # noqa: E501
 

@@ -1,4 +1,4 @@
-"""A real kubelet on containerd in the guest, with no API server. It runs static pods."""
+"""A real kubelet on containerd in the guest, which runs static pods. `cluster.py` joins it to an API server."""
 
 import json
 import secrets
@@ -29,17 +29,17 @@ _CONFIG = {
 _PODS = "curl -sf http://127.0.0.1:10255/pods"
 _START = f"""
 mkdir -p {_CONFIG["staticPodPath"]}
-kubelet --config /etc/kubernetes/kubelet.json > /var/log/kubelet.log 2>&1 &
+kubelet --config /etc/kubernetes/kubelet.json $FLAGS > /var/log/kubelet.log 2>&1 &
 echo $! > /run/kubelet.pid
 until {_PODS}; do kill -0 $! || {{ tail -20 /var/log/kubelet.log; exit 1; }}; sleep 1; done
 """
 
 
 class Kubelet:
-    def __init__(self, guest: Guest) -> None:
+    def __init__(self, guest: Guest, *flags: str) -> None:
         self._guest = guest
         guest.write_tree("/etc/kubernetes", {"kubelet.json": json.dumps(_CONFIG).encode()})
-        guest.sh(_START).ok()
+        guest.sh(_START, {"FLAGS": " ".join(flags)}).ok()
 
     def start(self, spec: Mapping[str, Any], annotations: Mapping[str, str] | None = None) -> "Pod":
         return Pod(self._guest, spec, annotations or {})
