@@ -13,6 +13,7 @@ from initializer.core.log import log, register_secret
 from initializer.core.urls import Url
 from initializer.http.client import REDIRECTS, origin_of
 from initializer.http.redirects import RedirectCache
+from initializer.http.request_body import RequestBody
 from initializer.http.response import Response
 from initializer.http.tls import NotTls, Tls
 from initializer.sources import rest
@@ -31,8 +32,9 @@ class _TokenResponse(rest.Document):
 
 
 class RegistryClient:
-    def __init__(self, context: Context, reference: ImageReference) -> None:
+    def __init__(self, context: Context, reference: ImageReference, *, pushes: bool = False) -> None:
         self._reference = reference
+        self._pushes = pushes
         self._credential = find_credential(context.env, reference)
         self._insecure = is_on(_INSECURE, context.env.get(_INSECURE, ""))
         self._context = context
@@ -40,39 +42,76 @@ class RegistryClient:
         self._may_use_cloud = self._credential.is_anonymous and not self._insecure
         self._uses_cloud = False
         self._scheme = "https"
-        self._manifest_was_read = False
+        self._has_responded = self._manifest_was_read = False
         self._http = context.http_client(replace(_tls(context), verify=not self._insecure))
         self._redirects = RedirectCache(self._http)
         self._lock = threading.Lock()
         self._authorization: dict[str, str] = {}
 
     def manifest(self, target: str, media_types: Sequence[str], subject: str) -> Response:
-        """Return a manifest's response. The pod's cloud credential is tried last: public images need none."""
+        response = self.call("GET", f"manifests/{target}", subject, {"Accept": ", ".join(media_types)})
+        self._manifest_was_read = True
+        return response
+
+    def call(
+        self,
+        method: str,
+        address: Url | str,
+        subject: str,
+        headers: Mapping[str, str] | None = None,
+        body: bytes | RequestBody | None = None,
+        *,
+        allow: Sequence[int] = (),
+    ) -> Response:
+        """Send a request to a URL, or to a path in the repository. Raise unless it succeeds or is in `allow`.
+
+        The pod's cloud credential is tried last, as public images need none.
+        """
+        send = partial(self._call, method, address, subject, headers or {}, body, allow)
+        used_cloud = self._uses_cloud
         try:
-            return self._manifest(target, media_types, subject)
+            return send()
         except Denied as denied:
-            if not (
-                credential := self._may_use_cloud and cloud_credential(self._context, self._reference.host)
-            ):
+            may_use_cloud = self._may_use_cloud and not used_cloud
+            if not (credential := may_use_cloud and cloud_credential(self._context, self._reference.host)):
                 raise
             if credential.is_anonymous:
                 raise Denied(denied.cause, credential.fix) from None
         self._credential, self._authorization, self._uses_cloud = credential, {}, True
-        return self._manifest(target, media_types, subject)
+        return send()
 
-    def _manifest(self, target: str, media_types: Sequence[str], subject: str) -> Response:
-        if self._insecure and not self._manifest_was_read:
+    def _call(
+        self,
+        method: str,
+        address: Url | str,
+        subject: str,
+        headers: Mapping[str, str],
+        body: bytes | RequestBody | None,
+        allow: Sequence[int],
+    ) -> Response:
+        if self._insecure and not self._has_responded:
             self._scheme = "http" if self._speaks_plain_http() else "https"
         try:
-            response = self._get(self._url(f"manifests/{target}"), {"Accept": ", ".join(media_types)})
+            response = self._send(method, self._url(address) if isinstance(address, str) else address, headers, body)
         except NotTls as error:
             if self._insecure:
                 raise Transient(f"{self._reference.host} speaks neither plain HTTP nor TLS") from None
             raise BadConfig(error.cause, f"set {_INSECURE}=true to allow plain HTTP.") from None
-        if response.status != 200:
-            raise self.error_for(response, subject)
-        self._manifest_was_read = True
+        self._has_responded |= response.status in (200, 404)
+        if response.status not in ((200,) if method == "GET" else (200, 201, 202, *allow)):
+            raise self._push_error(response, subject) if method != "GET" else self.error_for(response, subject)
         return response
+
+    def _push_error(self, response: Response, subject: str) -> InitializerError:
+        detail = rest.error_message(response)
+        if response.status == 404:
+            return NotFound(
+                f"the registry takes no push to {subject} ({detail or 'HTTP 404'})",
+                "create the repository first.",
+            )
+        fix = "log in with `docker login`, as someone who may push, to a Docker config with no credential helper."
+        credential = self._credential if self._uses_cloud else replace(self._credential, fix=fix)
+        return credential.error_for(response, f"a push to {subject}", detail)
 
     def _speaks_plain_http(self) -> bool:
         """Try plain HTTP. To KServe "insecure" means that, but its docs also mean untrusted certificates."""
@@ -86,7 +125,7 @@ class RegistryClient:
 
     def blob(self, digest: str, ranged: Mapping[str, str]) -> Response:
         url = self._url(f"blobs/{digest}")
-        return self._redirects.get(url, ranged, partial(self._get, url, ranged))
+        return self._redirects.get(url, ranged, partial(self._send, "GET", url, ranged))
 
     def error_for(self, response: Response, subject: str) -> InitializerError:
         """Return the error for a response from the registry, or from a link that it redirected to."""
@@ -108,19 +147,24 @@ class RegistryClient:
     def _url(self, path: str) -> str:
         return f"{self._scheme}://{self._reference.host}/v2/{self._reference.repository}/{path}"
 
-    def _get(self, url: str, headers: Mapping[str, str]) -> Response:
+    def _send(
+        self, method: str, url: Url | str, headers: Mapping[str, str], body: bytes | RequestBody | None = None
+    ) -> Response:
+        request = partial(self._http.request, method, url, body=body, follow_redirects=method != "HEAD")
+        # A host that the registry names or redirects to neither gets its password nor may ask for it.
+        if origin_of(url) != (registry := origin_of(self._url(""))):
+            return request(headers)
         used = self._authorization
-        response = self._http.request("GET", url, {**headers, **used})
+        response = request({**headers, **used})
         challenge = response.headers.get("www-authenticate")
-        # A host that we were redirected to may not ask for the registry's password.
-        if response.status != 401 or not challenge or origin_of(response.address) != origin_of(url):
+        if response.status != 401 or not challenge or origin_of(response.address) != registry:
             return response
         response.error_text()
         with self._lock:
             # When a token expires, all threads come here, and the first renews it for the rest.
             if self._authorization is used:
                 self._authorization = self._authorization_for(challenge)
-        return self._http.request("GET", url, {**headers, **self._authorization})
+        return request({**headers, **self._authorization})
 
     def _authorization_for(self, challenge: str) -> dict[str, str]:
         """Return the headers that meet a WWW-Authenticate challenge."""
@@ -137,7 +181,7 @@ class RegistryClient:
         return {"Authorization": f"Bearer {token or self._token(parameters, basic)}"}
 
     def _token(self, parameters: Mapping[str, str], basic: Mapping[str, str]) -> str:
-        """Ask the token service that a Bearer challenge names for a token to pull with."""
+        """Ask the token service that a Bearer challenge names for a token."""
         realm = rest.link(Url(self._url("")), parameters.get("realm", ""))
         refresh = self._credential.identity_token if isinstance(self._credential, DockerToken) else ""
         if self._uses_cloud and origin_of(realm) != origin_of(self._url("")):
@@ -147,7 +191,9 @@ class RegistryClient:
                 f"{self._reference.host} asks for its password over plain HTTP, at {realm}",
                 f"give its token service TLS, or set {_INSECURE}=true.",
             )
-        query = {"scope": parameters.get("scope") or f"repository:{self._reference.repository}:pull"}
+        scope = f"repository:{self._reference.repository}:pull"
+        # One token serves all requests of a push, whichever of them met the challenge.
+        query = {"scope": f"{scope},push" if self._pushes else parameters.get("scope") or scope}
         if "service" in parameters:
             query["service"] = parameters["service"]
         if refresh:

@@ -3,7 +3,7 @@
 import os
 import re
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from pydantic import Field
 
@@ -21,18 +21,19 @@ _REFERENCE = re.compile(
     r"(?::(?P<tag>\w[\w.-]{0,127}))?(?:@(?P<digest>\w+:\w+))?",
     re.ASCII,
 )
+INDEX = "application/vnd.oci.image.index.v1+json"
+MANIFEST = "application/vnd.oci.image.manifest.v1+json"
+CONFIG = "application/vnd.oci.image.config.v1+json"
+TAR_LAYER = "application/vnd.oci.image.layer.v1.tar"
 MEDIA_TYPES = (
-    "application/vnd.oci.image.index.v1+json",
-    "application/vnd.oci.image.manifest.v1+json",
+    INDEX,
+    MANIFEST,
     "application/vnd.docker.distribution.manifest.list.v2+json",
     "application/vnd.docker.distribution.manifest.v2+json",
 )
 
 _ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64", "armv7l": "arm", "i686": "386"}
-_IMAGE_CONFIGS = (
-    "application/vnd.oci.image.config.v1+json",
-    "application/vnd.docker.container.image.v1+json",
-)
+_IMAGE_CONFIGS = (CONFIG, "application/vnd.docker.container.image.v1+json")
 _IMAGE_LAYER = re.compile(r"application/vnd\.(oci\.image\.layer|docker\.image\.rootfs)\..*\btar\b")
 _MODEL_TAR = re.compile(
     r"application/vnd\.(cncf\.model|cnai\.model|kitops\.modelkit)\..*\.tar(\+gzip|\+zstd)?$"
@@ -111,6 +112,11 @@ class ImageManifest(rest.Document):
     manifests: list[_Descriptor] | None = None
     config: _Descriptor | None = None
     layers: list[_Layer] = Field(default_factory=list)
+    annotations: dict[str, Any] = Field(default_factory=dict)
+
+
+def descriptor(media_type: str, digest: str, size: int) -> dict[str, Any]:
+    return {"mediaType": media_type, "digest": digest, "size": size}
 
 
 def choose_platform(manifests: list[_Descriptor], uri: str) -> str:
