@@ -92,7 +92,9 @@ class Cluster:
         }
         files = {
             "kubernetes/ca.pem": authority.cert_pem.bytes(),
-            "kubernetes/server.pem": authority.issue_cert(_API_ADDRESS).private_key_and_cert_chain_pem.bytes(),
+            "kubernetes/server.pem": authority.issue_cert(
+                _API_ADDRESS
+            ).private_key_and_cert_chain_pem.bytes(),
             "kubernetes/tokens.csv": f"{token},admin,admin,system:masters\n".encode(),
             "kubernetes/admin.json": json.dumps(kubeconfig).encode(),
             "cni/net.d/pods.conflist": json.dumps(_POD_NETWORK).encode(),
@@ -117,8 +119,8 @@ class Cluster:
     def log(self, pod: str, container: str, phrase: str) -> str:
         """Return a container's output once it holds the phrase. `pod` is the start of the pod's name."""
         read = f"cut -d ' ' -f 4- /var/log/pods/*_{pod}*/{container}/*.log"
-        wait = f"until {read} 2> /dev/null | grep -c '{phrase}' > /dev/null; do test $SECONDS -lt 400; sleep 3; done"
-        return self.sh(f"{wait}; {read}").stdout
+        has_phrase = f"{read} 2> /dev/null | grep '{phrase}' > /dev/null"
+        return self.sh(f"until {has_phrase}; do test $SECONDS -lt 400; sleep 3; done; {read}").stdout
 
     def stop(self) -> None:
         self.sh("kubectl delete deployments,pods --all --all-namespaces --grace-period 1")

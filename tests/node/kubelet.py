@@ -1,4 +1,4 @@
-"""A real kubelet on containerd in the guest, which runs static pods. `cluster.py` joins it to an API server."""
+"""A real kubelet on containerd in the guest. It runs static pods, or joins `cluster.py`'s API server."""
 
 import json
 import secrets

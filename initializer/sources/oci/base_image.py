@@ -54,7 +54,9 @@ class BaseImage:
         wanted = (
             self._repository.manifest(child.digest).parsed
             for child in top.manifests or ()
-            if child.platform and child.platform.os == "linux" and child.platform.architecture in _ARCHITECTURES
+            if child.platform
+            and child.platform.os == "linux"
+            and child.platform.architecture in _ARCHITECTURES
             if parse_digest(child.digest)
         )
         by_architecture: dict[str, Base] = {}
@@ -87,4 +89,8 @@ class BaseImage:
 
 def _oci_type(media_type: str) -> str:
     """Return OCI's name for a layer's type, since an OCI manifest may not hold Docker's."""
-    return f"{TAR_LAYER}+gzip" if media_type == "application/vnd.docker.image.rootfs.diff.tar.gzip" else media_type
+    return (
+        f"{TAR_LAYER}+gzip"
+        if media_type == "application/vnd.docker.image.rootfs.diff.tar.gzip"
+        else media_type
+    )

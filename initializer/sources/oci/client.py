@@ -92,14 +92,18 @@ class RegistryClient:
         if self._insecure and not self._has_responded:
             self._scheme = "http" if self._speaks_plain_http() else "https"
         try:
-            response = self._send(method, self._url(address) if isinstance(address, str) else address, headers, body)
+            response = self._send(
+                method, self._url(address) if isinstance(address, str) else address, headers, body
+            )
         except NotTls as error:
             if self._insecure:
                 raise Transient(f"{self._reference.host} speaks neither plain HTTP nor TLS") from None
             raise BadConfig(error.cause, f"set {_INSECURE}=true to allow plain HTTP.") from None
         self._has_responded |= response.status in (200, 404)
         if response.status not in ((200,) if method == "GET" else (200, 201, 202, *allow)):
-            raise self._push_error(response, subject) if method != "GET" else self.error_for(response, subject)
+            raise (
+                self._push_error(response, subject) if method != "GET" else self.error_for(response, subject)
+            )
         return response
 
     def _push_error(self, response: Response, subject: str) -> InitializerError:
@@ -109,7 +113,7 @@ class RegistryClient:
                 f"the registry takes no push to {subject} ({detail or 'HTTP 404'})",
                 "create the repository first.",
             )
-        fix = "log in with `docker login`, as someone who may push, to a Docker config with no credential helper."
+        fix = "name a Docker config in KSERVE_OCI_DOCKER_CONFIG that holds a credential which may push."
         credential = self._credential if self._uses_cloud else replace(self._credential, fix=fix)
         return credential.error_for(response, f"a push to {subject}", detail)
 

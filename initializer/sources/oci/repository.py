@@ -45,7 +45,9 @@ def digest_of(content: bytes) -> str:
 class Repository:
     """`uri` names the repository, or an image in it, in messages."""
 
-    def __init__(self, context: Context, reference: ImageReference, uri: str, *, pushes: bool = False) -> None:
+    def __init__(
+        self, context: Context, reference: ImageReference, uri: str, *, pushes: bool = False
+    ) -> None:
         self.client = RegistryClient(context, reference, pushes=pushes)
         self._retry = context.retry
         self._uri = uri

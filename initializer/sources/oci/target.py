@@ -119,7 +119,9 @@ class OciTarget(PushTarget):
         """Store the image for one architecture, and return its entry for the index."""
         platform = {"architecture": base.architecture, "os": "linux"}
         diff_ids = [*base.diff_ids, *(layer["digest"] for layer in layers)]
-        config = _encode(platform | {"config": base.settings, "rootfs": {"type": "layers", "diff_ids": diff_ids}})
+        config = _encode(
+            platform | {"config": base.settings, "rootfs": {"type": "layers", "diff_ids": diff_ids}}
+        )
         self._repository.put_document(config)
         manifest = _encode(
             {
@@ -136,8 +138,8 @@ class OciTarget(PushTarget):
         """Record the push in a tag, and move the name's tag unless another push gets there first.
 
         Registries have no conditional write. So each push adds its record and then looks for new ones: of two
-        that race, at least one sees the other. The one with the later record gives way. The earlier one cannot
-        know whether it was seen, so it waits to learn whether the tag moves.
+        that race, at least one sees the other. The one with the later record gives way. The earlier one
+        cannot know whether it was seen, so it waits to learn whether the tag moves.
         """
         digest = digest_of(index)
         own_uri = self._uri_of(digest)
@@ -156,10 +158,8 @@ class OciTarget(PushTarget):
         added = filter(None, map(_RECORD.fullmatch, self._repository.tags() - self._known_tags))
         rivals = [found.string for found in added if found["tag"] == tag and found["image"] != image]
         if rivals and min(rivals) < record and is_due():
-            raise BadDestination(
-                f"another push to {self.uri} began to move the tag while this one ran, so it was left alone",
-                f"this release is whole; to make it the current one all the same, push {own_uri} to {self.uri}.",
-            )
+            rival = self._repository.manifest(min(rivals))
+            raise lost_race(self.uri, self._uri_of(rival.digest), own_uri)
         deadline = time.monotonic() + _RIVAL_SECONDS
         while rivals and is_due() and time.monotonic() < deadline:
             self._context.retry.pause(_RIVAL_SECONDS / 10)
@@ -185,7 +185,9 @@ class OciTarget(PushTarget):
                 current=bool(current and current.digest == index.digest),
             )
 
-        if found := list(filter(None, map_in_parallel(describe, first_records.values(), _DEFAULT_CONNECTIONS))):
+        if found := list(
+            filter(None, map_in_parallel(describe, first_records.values(), _DEFAULT_CONNECTIONS))
+        ):
             return found
         raise NotFound(f"nothing has been pushed to {self.uri}", "check the URI, or push a model to it.")
 
