@@ -220,18 +220,18 @@ class CredentialChain:
         """Whether the store has accepted it before, which rules out a wrong key or a firewall."""
         return credential in self._worked
 
-    def send(self, credential: Credential, method: str, url: str, headers: Mapping[str, str]) -> Response:
+    def send(self, credential: Credential, method: str, url: str, headers: Mapping[str, str], body: bytes | None = None) -> Response:
         """Add the credential to a request, and send it. Call this inside `run`."""
         sent = dict(headers)
         with refused_on_error():
             signed_url = credential.authorize(method, url, sent)
-        return self.send_authorized(credential, method, signed_url, sent)
+        return self.send_authorized(credential, method, signed_url, sent, body)
 
     def send_authorized(
-        self, credential: Credential, method: str, url: Url, headers: Mapping[str, str]
+        self, credential: Credential, method: str, url: Url, headers: Mapping[str, str], body: bytes | None = None
     ) -> Response:
         """Send a request that already carries the credential. Raise Transient if its token has expired."""
-        response = self._client.request(method, url, headers)
+        response = self._client.request(method, url, headers, body)
         if credential.has_expired(headers, response.status):
             response.error_text()
             raise Transient(f"the token of {credential.name} has run out")

@@ -6,6 +6,7 @@ import re
 import stat
 import time
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 from urllib.parse import unquote
 
 from initializer.core import paths
@@ -26,8 +27,11 @@ from initializer.fs.pagecache import release
 from initializer.sources.base import Body, Context, Source
 from initializer.sources.objectstore import nearest_names
 
+if TYPE_CHECKING:
+    from initializer.sources.store import Store
+
 # Where NetApp, btrfs, CephFS and ZFS show past states of a volume.
-_SNAPSHOT_DIRECTORIES = (".snapshot", ".snapshots", ".snap", ".zfs")
+SNAPSHOT_DIRECTORIES = (".snapshot", ".snapshots", ".snap", ".zfs")
 
 
 def create(url: Url, context: Context) -> Source:
@@ -41,7 +45,8 @@ def create(url: Url, context: Context) -> Source:
     elif uri.startswith("file:/"):
         path = re.sub(r"^file:(//(localhost(?=/))?)?", "", uri)
         path = path if os.path.lexists(path) else unquote(path)
-    return LocalSource(context, "/" + os.path.abspath(path).lstrip("/"))
+    claim_uri = str(url).rstrip("/") if uri.startswith("pvc:/") else None
+    return LocalSource(context, "/" + os.path.abspath(path).lstrip("/"), claim_uri)
 
 
 class LocalSource(Source):
@@ -49,8 +54,10 @@ class LocalSource(Source):
 
     origin = "file://"
 
-    def __init__(self, context: Context, path: str) -> None:
+    def __init__(self, context: Context, path: str, claim_uri: str | None = None) -> None:
         self.uri = f"file://{path}"
+        self._claim_uri = claim_uri
+        self._context = context
         self.local_path = self._path = path
         self._settings = settings = context.settings
         self._retry = context.retry
@@ -146,7 +153,7 @@ class LocalSource(Source):
                 log.warning(
                     "leaving out %s, which is a special file or a link to a directory above it", location
                 )
-            elif os.path.basename(path) not in _SNAPSHOT_DIRECTORIES:
+            elif os.path.basename(path) not in SNAPSHOT_DIRECTORIES:
                 directories.append(path)
                 ancestors[status.st_dev, status.st_ino] = self._children(path)
                 if len(directories) > self._settings.max_files:
@@ -164,7 +171,7 @@ class LocalSource(Source):
             path,
             location,
             status.st_size,
-            _version(status),
+            version_of(status),
             executable=bool(status.st_mode & stat.S_IXUSR),
             link_to=self._link_to(location),
         )
@@ -195,6 +202,11 @@ class LocalSource(Source):
         except OSError as error:
             raise self._unreadable(error) from None
         return Entry("", key, size, None, link_to=self._link_to(key))
+
+    def store(self) -> "Store":
+        from initializer.sources.local_store import DirectoryStore
+
+        return DirectoryStore(self, self._context, self._claim_uri or self.uri)
 
     def _refuse_link_out(self, location: str) -> None:
         """Raise for a file that a listing would leave out."""
@@ -262,7 +274,7 @@ class _FileBody:
                 yield buffer[:count]
             # Checked after the last read, as the file may have been written to meanwhile.
             status = os.fstat(self._descriptor)
-            if status.st_size != self._entry.size or self._entry.version not in (None, _version(status)):
+            if status.st_size != self._entry.size or self._entry.version not in (None, version_of(status)):
                 raise changed(self._entry.key)
         except OSError as error:
             raise Transient(f"cannot read {self._entry.key}: {error.strerror}") from None
@@ -290,7 +302,7 @@ def _outside_claim(location: str) -> UnsafeContent:
     )
 
 
-def _version(status: os.stat_result) -> str:
+def version_of(status: os.stat_result) -> str:
     return f"{status.st_size}-{status.st_mtime_ns}-{status.st_ctime_ns}"
 
 

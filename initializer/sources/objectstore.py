@@ -9,7 +9,7 @@ from operator import attrgetter
 from typing import NamedTuple
 from urllib.parse import unquote
 
-from initializer.core.errors import Denied, InitializerError, NotFound, Unavailable
+from initializer.core.errors import BadConfig, Denied, InitializerError, NotFound, Unavailable
 from initializer.core.log import log
 from initializer.core.paths import too_many_files
 from initializer.core.retry import Retry
@@ -142,6 +142,10 @@ class ObjectStore(Source):
         parts = [part for part in self.path.split("/") if part]
         # A proxy or a store may resolve these, and would then serve another directory.
         return None if {".", ".."} & set(parts) else "/".join(parts)
+
+    def not_a_directory(self) -> BadConfig:
+        """Return the error for writing to a URI that has no `directory_key`."""
+        return BadConfig(f"{self.uri} cannot be written to", "give a path with no version, `.` or `..` in it.")
 
     def entry_at(self, key: str, size: int) -> Entry:
         return Entry("", key, size, None)

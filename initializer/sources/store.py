@@ -13,6 +13,7 @@ from initializer.sources.target import Advance, ModelFile
 
 # A file of up to this size is sent in one request, and a larger one in parts of this size.
 PART_BYTES = 8 * 2**20
+_MAX_BYTES_IN_FLIGHT = 64 * 2**20
 # A pointer or a lock file may be replaced, so no cache may serve it unasked. Google's would, for an hour.
 NO_CACHE = "no-cache"
 
@@ -79,8 +80,8 @@ class Store(ABC):
         """
 
     @abstractmethod
-    def copy(self, original: Entry, path: str, streams: int) -> None:
-        """Copy an object from `walk` inside the store. Raise Exists as `upload` does."""
+    def copy(self, original: Entry, path: str, file: ModelFile, streams: int) -> None:
+        """Copy an object that holds `file` inside the store. Raise Exists as `upload` does."""
 
     def sync(self, directory: str) -> None:  # noqa: B027 - an object store has done so when it responds
         """Make the files below `directory` survive a power cut."""
@@ -125,3 +126,14 @@ class KeyStore(Store):
         if data is None:
             raise SourceChanged(f"{self.uri_of(path)} was deleted while it was being read", "run again.")
         return Document(data, entry.version or "")
+
+
+def parts_within_limit(size: int, max_parts: int, streams: int) -> tuple[int, int]:
+    """Return the size of a file's parts, and how many to send at once.
+
+    A store limits the number of parts, so a huge file has larger ones. Fewer of those are in memory at once.
+    """
+    part_bytes = PART_BYTES * max(1, -(-size // (max_parts * PART_BYTES)))
+    if part_bytes == PART_BYTES:
+        return part_bytes, streams
+    return part_bytes, max(1, min(streams, _MAX_BYTES_IN_FLIGHT // part_bytes))

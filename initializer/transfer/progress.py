@@ -1,9 +1,13 @@
 """Reports a transfer's progress: now and then to the log, and often to whoever draws a bar."""
 
+import contextlib
 import logging
+import threading
 import time
+from collections.abc import Iterator
 
 from initializer.core.log import human_size, log
+from initializer.core.threads import ThreadPool
 
 _SECONDS_BETWEEN_FRAMES = 0.1
 _SECONDS_BEFORE_FIRST_LINE = 1.0
@@ -16,7 +20,7 @@ bar_log.propagate = False
 
 
 class Progress:
-    """Counts the bytes of one batch of downloads."""
+    """Counts the bytes of one batch of downloads or uploads."""
 
     def __init__(self, total: int) -> None:
         self._total = total
@@ -38,6 +42,23 @@ class Progress:
         if time.monotonic() >= self._next_line:
             self._next_line = time.monotonic() + _SECONDS_BETWEEN_LINES
             self._write(log, logging.INFO)
+
+    @contextlib.contextmanager
+    def reporting(self) -> Iterator[None]:
+        """Report from a thread of its own, for a caller that blocks until the transfer ends."""
+        ended = threading.Event()
+
+        def report_until_ended() -> None:
+            while not ended.wait(self.seconds_between_reports):
+                self.report()
+
+        with ThreadPool(1) as pool:
+            pool.try_submit(report_until_ended)
+            try:
+                yield
+            finally:
+                ended.set()
+        self.finish()
 
     def finish(self) -> None:
         if self._total:

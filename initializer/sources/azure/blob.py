@@ -2,16 +2,30 @@
 
 from collections.abc import Iterator, Mapping
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from azure.storage.blob import BlobClient
 
+from initializer.core.errors import Transient
+from initializer.http.status import error_for_response
+from initializer.sources.azure.auth import SasToken
+from initializer.sources.credentials import Credential, CredentialRefused
+from initializer.sources.sdk_session import ReadResponse
 from initializer.core.types import Entry, Snapshot
 from initializer.core.urls import Url
 from initializer.sources.azure.account import Account, AzureLocation, locate
 from initializer.sources.azure.service import AzureStore
 from initializer.sources.base import Context, Source, read_small
 from initializer.sources.objectstore import Page, pages
+
+if TYPE_CHECKING:
+    from initializer.sources.store import Store
+
+_COPY_SOURCE = "x-ms-copy-source"
+# The last is for blocks that were dropped when another writer completed the same blob.
+_CONDITION_CODES = ("BlobAlreadyExists", "ConditionNotMet", "TargetConditionNotMet", "InvalidBlockList")
+_SAS_FIX = "make a SAS token with read, write and list permission (sp=rwl)."
+_ROLE_FIX = "give it the role Storage Blob Data Contributor."
 
 
 def create(url: Url, context: Context) -> Source:
@@ -41,6 +55,44 @@ class BlobSource(AzureStore):
     def read_key(self, key: str, max_bytes: int) -> bytes | None:
         response = self.request("GET", key, {}, {})
         return read_small(response, max_bytes) if response else None
+
+    def store(self) -> "Store":
+        from initializer.sources.azure.store import BlobStore
+
+        if self.directory_key is None:
+            raise self.not_a_directory()
+        return BlobStore(self, self.context)
+
+    def send_write(
+        self, key: str, method: str, url: Url, headers: dict[str, str], body: bytes | None
+    ) -> ReadResponse:
+        """Send a request that the SDK has built to write a blob. Raise Exists if its condition fails."""
+        from initializer.sources.store import Exists
+
+        def attempt(credential: Credential) -> ReadResponse:
+            # An account key's signature covers the length.
+            sent = headers | {"x-ms-version": self._api_version, "content-length": str(len(body or b""))}
+            if isinstance(credential, SasToken) and (original := sent.get(_COPY_SOURCE)):
+                sent[_COPY_SOURCE] = credential.authorize("GET", original, {}).reveal()
+            response = self._chain.send(credential, method, url.reveal(), sent, body)
+            if response.status < 300:
+                return ReadResponse(response, response.read())
+            code = response.headers.get("x-ms-error-code", "")
+            if code in _CONDITION_CODES or (code == "BlobNotFound" and "if-match" in sent):
+                response.close()
+                raise Exists
+            if code == "Md5Mismatch":
+                response.close()
+                raise Transient(f"{self.container}/{key} was damaged on its way to the store")
+            try:
+                self._raise_unless_absent(response, credential, key, listing=False)
+            except CredentialRefused as refused:
+                if code == "AuthorizationPermissionMismatch":
+                    refused.error.fix = _SAS_FIX if isinstance(credential, SasToken) else _ROLE_FIX
+                raise
+            raise error_for_response(response, f"{self.container}/{key}", detail=code)
+
+        return self._with_each_credential(attempt)
 
     def walk(self, prefix: str) -> Iterator[Entry]:
         for page in pages(self.context.retry, partial(self._page, prefix, ""), self.uri):

@@ -30,8 +30,10 @@ GIVE_CREDENTIALS = (
     "mount a service account key and name it in GOOGLE_APPLICATION_CREDENTIALS, or use Workload Identity."
 )
 QUOTA_PROJECT = "GOOGLE_CLOUD_QUOTA_PROJECT"
-_READ_ONLY_SCOPES = ("https://www.googleapis.com/auth/devstorage.read_only",)
+_STORAGE_SCOPE = "https://www.googleapis.com/auth/devstorage"
 _MAX_FILE_BYTES = 2**20
+# A longer value is the key itself, in base64.
+_MAX_PATH_CHARACTERS = 1000
 _DEFAULT_TOKEN_SECONDS = 3600.0
 
 
@@ -44,9 +46,9 @@ def default_credentials(context: Context, http: HttpClient) -> list[Credential]:
 
 
 def pod_credential(
-    context: Context, http: HttpClient, scopes: Sequence[str] = _READ_ONLY_SCOPES
+    context: Context, http: HttpClient, scopes: Sequence[str] = ()
 ) -> OAuthCredential | None:
-    """Return the first credential that exists, searching in the SDK's order."""
+    """Return the first credential that exists, in the SDK's order. With no `scopes`, it is for storage."""
     env = context.env
     if path := env.get(environment_vars.CREDENTIALS):
         return from_file(path, environment_vars.CREDENTIALS, context, http, scopes)
@@ -66,10 +68,10 @@ def pod_credential(
 
 
 def from_file(
-    path: str, setting: str, context: Context, http: HttpClient, scopes: Sequence[str] = _READ_ONLY_SCOPES
+    path: str, setting: str, context: Context, http: HttpClient, scopes: Sequence[str] = ()
 ) -> OAuthCredential:
     """Return the credential in a JSON file, which `setting` names. The file is read on first use."""
-    if path.startswith("{"):
+    if "{" in path or len(path) > _MAX_PATH_CHARACTERS:
         register_secret(path)
         path = "<JSON, where the name of a file is expected>"
     source = f"{path}, by {setting}"
@@ -88,7 +90,7 @@ def from_file(
 
 def from_json(text: str, source: str, context: Context, http: HttpClient) -> OAuthCredential:
     """Return the credential whose JSON is in the setting `source` itself."""
-    fetch = partial(_token_from_json, text, source, context, http, _READ_ONLY_SCOPES)
+    fetch = partial(_token_from_json, text, source, context, http, ())
     return OAuthCredential("the Google credentials", source, fetch)
 
 
@@ -96,6 +98,7 @@ def _token_from_json(
     text: str | bytes, source: str, context: Context, http: HttpClient, scopes: Sequence[str]
 ) -> AccessToken:
     who = f"the Google credentials in {source}"
+    scopes = scopes or [f"{_STORAGE_SCOPE}.{'read_write' if context.writes else 'read_only'}"]
     try:
         info = json.loads(text, object_hook=_register_secrets)
     except (ValueError, RecursionError):

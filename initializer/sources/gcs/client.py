@@ -17,6 +17,7 @@ from google.cloud import storage  # type: ignore[import-untyped]
 
 from initializer.core.errors import BadConfig, Denied, Transient
 from initializer.core.log import redact
+from initializer.core.retry import Retry
 from initializer.core.urls import Url
 from initializer.http.client import HttpClient
 from initializer.http.response import Response
@@ -46,7 +47,7 @@ _BAD_REQUESTS = {
         "store it under a Google-managed or Cloud KMS key.",
     ),
 }
-_WIDEN_SCOPES = "give the node the storage-ro access scope, or use Workload Identity."
+_WIDEN_SCOPES = "give the node the storage-ro access scope (to push, storage-rw), or use Workload Identity."
 _FORBIDDEN_FIXES = {
     "serviceusage.services.use": "grant it roles/serviceusage.serviceUsageConsumer on the billed project.",
     "vpcservicecontrols": "admit it to the VPC Service Controls perimeter.",
@@ -77,12 +78,13 @@ class GcsConfig:
 class GcsClient:
     """A thread-safe client for one bucket, which tries each credential in turn."""
 
-    def __init__(self, config: GcsConfig, bucket: str, clock: StoreClock) -> None:
+    def __init__(self, config: GcsConfig, bucket: str, clock: StoreClock, retry: Retry) -> None:
         endpoint = str(config.endpoint).rstrip("/").removesuffix(_API_PATH)
         self.bucket_url = f"{endpoint}{_API_PATH}/b/{bucket}"
         self._config = config
         self._bucket = bucket
         self._clock = clock
+        self._retry = retry
         self._chain = CredentialChain(config.http, config.credentials)
         self._sdk = {one: self._sdk_bucket(endpoint, one) for one in config.credentials}
 
@@ -103,17 +105,37 @@ class GcsClient:
         return client.bucket(self._bucket, user_project=self._config.user_project or None), session
 
     def _send_for_sdk(
-        self, credential: Credential, method: str, url: Url, headers: dict[str, str], _: bytes | None
+        self, credential: Credential, method: str, url: Url, headers: dict[str, str], body: bytes | None
     ) -> ReadResponse:
         if f"/b/{self._bucket}/o" not in url.reveal():
             # To label its traces, the SDK asks for the bucket's metadata in the background. A reader needs
             # no right to that, and each denied request would be a line in the bucket's audit log.
             raise exceptions.Forbidden("the bucket's metadata is not read")  # type: ignore[no-untyped-call]
-        response = self._chain.send(credential, method, url.reveal(), headers)
+        send = partial(self._send, credential, method, url, headers, body)
+        return self._send_chunk(send, url) if method == "PUT" else send()
+
+    def _send(
+        self, credential: Credential, method: str, url: Url, headers: dict[str, str], body: bytes | None
+    ) -> ReadResponse:
+        response = self._chain.send(credential, method, url.reveal(), headers, body)
         if response.status >= 300:
             return ReadResponse(response, response.error_text().encode())
         self._clock.update(response.headers)
         return ReadResponse(response, response.read())
+
+    def _send_chunk(self, send: Callable[[], ReadResponse], url: Url) -> ReadResponse:
+        """Retry one chunk of a resumable upload, so that a failure does not start the file again."""
+
+        def attempt() -> ReadResponse:
+            received = send()
+            if isinstance(error := error_for_response(received.response, str(url)), Transient):
+                raise error
+            return received
+
+        received = self._retry(attempt)
+        if received.response.status in (404, 410):
+            raise Transient(f"the store has forgotten an upload to {url}")
+        return received
 
     def call(self, operation: Callable[[Any], T], subject: str, permission: str) -> T | None:
         """Call `operation` with the SDK's Bucket. Return None if what it asks for does not exist."""
@@ -173,6 +195,8 @@ class GcsClient:
         for phrase, (state, fix) in _BAD_REQUESTS.items():
             if status == 400 and phrase in text:
                 return Denied(f"{subject} {state}", fix)
+        if status == 400 and "match calculated" in text:
+            return Transient(f"{subject} was damaged on its way to the store")
         if status not in (401, 403):
             return error_for_response(failed.response, subject, detail=message)
         outcome = f"HTTP {status}" + (f" ({message})" if message else "")
@@ -183,7 +207,8 @@ class GcsClient:
         elif status == 401:
             fix = "give current credentials; Google does not accept this token."
         else:
-            grant = f"grant it {permission} on the bucket, which roles/storage.objectViewer includes."
+            role = "objectUser" if "create" in permission else "objectViewer"
+            grant = f"grant it {permission} on the bucket, which roles/storage.{role} includes."
             fix = next((fix for phrase, fix in _FORBIDDEN_FIXES.items() if phrase in text), grant)
         return CredentialRefused(Denied(f"access to {subject} is denied to {credential}: {outcome}", fix))
 

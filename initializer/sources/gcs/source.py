@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from initializer.core.environment import Environment
 from initializer.core.errors import BadConfig, Denied, NotFound, changed
@@ -19,6 +19,9 @@ from initializer.sources.gcs.auth import GIVE_CREDENTIALS, QUOTA_PROJECT, defaul
 from initializer.sources.gcs.client import GcsClient, GcsConfig
 from initializer.sources.objectstore import Page, pages
 from initializer.sources.pins import VERSION_ID, VersionedStore, split_pin
+
+if TYPE_CHECKING:
+    from initializer.sources.store import Store
 
 _BUCKET = re.compile(r"[a-z0-9]([a-z0-9._-]*[a-z0-9])?", re.I)
 # As gsutil writes it. A generation is a timestamp, so a directory named `run#2` is not taken for one.
@@ -71,7 +74,7 @@ class GcsSource(VersionedStore):
             raise BadConfig(f"{self.uri} is not UTF-8", "correct the URI.")
         self._bucket = bucket
         self._inflate = config.inflate
-        self._client = GcsClient(config, bucket, self.clock)
+        self._client = GcsClient(config, bucket, self.clock, context.retry)
         self.origin = self._client.bucket_url
         self.prefers_directory = config.prefers_directory
 
@@ -106,6 +109,13 @@ class GcsSource(VersionedStore):
     def read_key(self, key: str, max_bytes: int) -> bytes | None:
         response = self._client.download(key, "", {})
         return read_small(response, max_bytes) if response else None
+
+    def store(self) -> "Store":
+        from initializer.sources.gcs.store import GcsStore
+
+        if self.directory_key is None:
+            raise self.not_a_directory()
+        return GcsStore(self, self.context, self._client)
 
     def walk(self, prefix: str) -> Iterator[Entry]:
         for page in pages(self.context.retry, partial(self._page, prefix, None), self.uri):

@@ -10,16 +10,18 @@ from urllib.parse import quote
 from botocore import UNSIGNED
 from botocore.config import Config
 from botocore.exceptions import ClientError
+from botocore.parsers import ResponseParserError
 
 from initializer.core.errors import BadConfig, Denied, InitializerError, Transient
 from initializer.core.log import log, register_secret
 from initializer.core.retry import Cancelled
-from initializer.http.response import Response, range_header
+from initializer.core.urls import Url
+from initializer.http.response import Head, Response, range_header
 from initializer.sources.base import Context
 from initializer.sources.s3.config import S3Config
 from initializer.sources.s3.errors import Action, ErrorContext, S3ErrorResponse, error_for
 from initializer.sources.s3.route import BucketRoute
-from initializer.sources.s3.session import AwsSession, s3_client
+from initializer.sources.s3.session import TOKEN_HEADERS, AwsSession, s3_client
 
 _GLOBAL_ENDPOINT = re.compile(r"https?://s3\.amazonaws\.com")
 _REGIONAL_ENDPOINT = re.compile(r"https?://s3[.-]([a-z]{2}-[a-z-]+-\d+)\.amazonaws\.com(\.cn)?")
@@ -30,7 +32,6 @@ _REGION = re.compile(r"[A-Za-z0-9][A-Za-z0-9-]{0,62}")
 _REDIRECT_STATUSES = (301, 302, 307)
 _WRONG_REGION_CODES = ("PermanentRedirect", "IllegalLocationConstraintException")
 _EXPIRED_CODES = ("ExpiredToken", "TokenRefreshRequired")
-_TOKEN_HEADERS = ("x-amz-security-token", "x-amz-s3session-token")
 # Enough for a change of region, a change of host, and the request that succeeds.
 _MAX_SENDS = 3
 
@@ -50,6 +51,8 @@ class S3Client:
         self._session = AwsSession(context, config)
         self._route: BucketRoute | None = None
         self._boto3_client: Any = None
+        # The clients that write, by whether they sign a request's body.
+        self._writers: dict[bool, Any] = {}
         self._allowed_actions: set[Action] = set()
         self._head_is_refused = False
         self.endpoint = self._session.s3_endpoint()
@@ -91,7 +94,7 @@ class S3Client:
             url, sent = route.signed(method, key, encoded, headers)
         response = self._session.http.request(method, url, sent, follow_redirects=False)
         if response.status not in (200, 206):
-            for name in _TOKEN_HEADERS:
+            for name in TOKEN_HEADERS:
                 register_secret(sent.get(name))  # An error response may quote the token.
         return response
 
@@ -140,6 +143,35 @@ class S3Client:
         except Exception as error:  # The SDK's parser fails on a foreign document with almost any class.
             log.debug("the response to %s cannot be read (%s)", operation, type(error).__name__)
             return 0, {}
+
+    def write(
+        self, operation: str, parameters: dict[str, Any], *, signs_body: bool
+    ) -> dict[str, Any] | S3ErrorResponse:
+        """Have botocore make one attempt at a call that writes to the bucket, and return its result."""
+        route = self.route()
+        with self._lock:
+            if not (client := self._writers.get(signs_body)):
+                options = {**(self._sdk_config.s3 or {}), "payload_signing_enabled": signs_body}
+                config = self._sdk_config.merge(Config(s3=options))
+                client = self._writers[signs_body] = self._new_client(self._session.core_client, config=config)
+        parameters = parameters | {"Bucket": self._bucket}
+        if self._config.requester_pays:
+            parameters["RequestPayer"] = "requester"
+        with self._session.translate_errors():
+            try:
+                result: dict[str, Any] = getattr(client, operation)(**parameters)
+                return result
+            except ResponseParserError:
+                raise Transient(f"the response to {operation} cannot be read", "check the endpoint.") from None
+            except ClientError as failure:
+                if failure.operation_name != client.meta.method_to_api_mapping[operation]:
+                    raise  # It is a token service's.
+                error = _error_response(failure.response, route)
+        if self._follow_redirect(route, "PUT", error):
+            raise Transient(f"the bucket {self._bucket} is in another region")
+        if error.code in _EXPIRED_CODES and self._renew_credentials(route):
+            raise Transient("the AWS credentials have expired", "check the provider that should renew them.")
+        return error
 
     def error(self, response: S3ErrorResponse, subject: str) -> InitializerError:
         """Return the error to raise for an error response about `subject`."""
@@ -222,14 +254,15 @@ class S3Client:
         elif config.accelerate:
             options["use_accelerate_endpoint"] = True
         signature_version = config.signature_version if self._session.credentials else UNSIGNED
+        self._sdk_config = Config(s3=options, signature_version=signature_version)
         self._new_client = partial(
             s3_client,
             endpoint=endpoint,
             region=region,
             use_ssl=not (self.endpoint or "").startswith("http:"),
-            config=Config(s3=options, signature_version=signature_version),
+            config=self._sdk_config,
         )
-        self._client_endpoint, self._boto3_client = endpoint, None
+        self._client_endpoint, self._boto3_client, self._writers = endpoint, None, {}
         return BucketRoute(self._session, self._new_client(self._session.core_client), self._bucket)
 
     def _follow_redirect(self, route: BucketRoute, method: str, error: S3ErrorResponse) -> bool:
@@ -275,6 +308,14 @@ class S3Client:
                     return False
                 self._session, self._route = AwsSession(self._context, self._config), None
         return True
+
+
+def _error_response(parsed: dict[str, Any], route: BucketRoute) -> S3ErrorResponse:
+    """Return our form of the error that botocore has read for a write."""
+    metadata = parsed.get("ResponseMetadata", {})
+    head = Head(metadata.get("HTTPStatusCode", 0), list(metadata.get("HTTPHeaders", {}).items()))
+    fields = {name: text for name, text in parsed.get("Error", {}).items() if isinstance(text, str)}
+    return S3ErrorResponse(Response(Url(route.host), head, None, lambda _: None), "s3:PutObject", fields)
 
 
 def _is_amazons_general_endpoint(endpoint: str | None) -> bool:

@@ -13,7 +13,7 @@ from initializer.http.response import Response
 from initializer.http.status import error_for_response
 from initializer.sources.s3.config import S3Config
 
-Action = Literal["s3:ListBucket", "s3:GetObject", "s3:GetObjectVersion"]
+Action = Literal["s3:ListBucket", "s3:GetObject", "s3:GetObjectVersion", "s3:PutObject"]
 
 _TOKEN_FIX = "check AWS_SESSION_TOKEN, which must belong to these keys."
 _FIXES = {

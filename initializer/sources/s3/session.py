@@ -25,8 +25,10 @@ from initializer.sources.s3.config import S3Config, endpoint_named, is_amazon, s
 from initializer.sources.s3.errors import is_retryable
 from initializer.sources.s3.sdk_config import ConfiguredSession
 
+TOKEN_HEADERS = ("x-amz-security-token", "x-amz-s3session-token")
+
 _PROFILE_VARIABLES = ("AWS_PROFILE", "AWS_DEFAULT_PROFILE")
-_SET_BY_HTTP_CLIENT = ("content-length", "user-agent")
+_SET_BY_HTTP_CLIENT = ("content-length", "expect", "user-agent")
 _MAX_RESPONSE_BYTES = 2**21
 
 
@@ -160,14 +162,20 @@ class AwsSession:
             if name.lower() not in _SET_BY_HTTP_CLIENT
         }
         body = request.body.encode() if isinstance(request.body, str) else request.body
-        for token in parse_qs((body or b"").decode()).get("WebIdentityToken", ()):
-            register_secret(token)
+        if isinstance(body, io.BytesIO):  # The SDK wraps an object's bytes.
+            body = body.getvalue()
+        elif body and service != "s3":
+            for token in parse_qs(body.decode()).get("WebIdentityToken", ()):
+                register_secret(token)
         url, http = Url(request.url), self.http
         if not self._tls.verify and service != "s3" and is_amazon(url):
             # S3_VERIFY_SSL covers only the store. The pod's token must not go to an impostor.
             http = self._context.http_client(replace(self._tls, verify=True))
         response = http.request(request.method, url, headers, body, follow_redirects=False)
         content = response.read(_MAX_RESPONSE_BYTES)
+        if response.status >= 300:
+            for name in TOKEN_HEADERS:
+                register_secret(headers.get(name))  # An error response may quote the token.
         return _aws_response(request.url, response.status, response.headers, content)
 
     @contextlib.contextmanager

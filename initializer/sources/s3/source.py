@@ -2,9 +2,10 @@
 
 import contextlib
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import TYPE_CHECKING, TypeVar
 from urllib.parse import parse_qsl
 
 from initializer.core.errors import BadConfig, InitializerError, NotFound, Transient, Unavailable
@@ -22,6 +23,11 @@ from initializer.sources.s3.errors import S3ErrorResponse
 from initializer.sources.s3.listing import NotAListing, parse_page, seconds_of
 from initializer.sources.s3.objects import ObjectReader, size_of
 from initializer.sources.s3.uploads import UploadFinder
+
+if TYPE_CHECKING:
+    from initializer.sources.store import Store
+
+T = TypeVar("T")
 
 # MinIO stores no key with "//" or "..", and refuses to look for one.
 _INVALID_KEY_CODES = ("XMinioInvalidObjectName", "XMinioInvalidResourceName", "KeyTooLongError")
@@ -60,7 +66,7 @@ class S3Source(VersionedStore):
         self._uploads = UploadFinder(client)
 
     def snapshot(self) -> Snapshot:
-        found = self._try_both_clients() if self._untried_clients else self._find()
+        found = self._try_both_clients(self._find) if self._untried_clients else self._find()
         self._wait_for_dates(found)
         if not self._objects.are_transformed:
             return found
@@ -91,7 +97,7 @@ class S3Source(VersionedStore):
             log.warning("no key holds the URI's ? or #, so its path is taken to be %s", self.path_as_url)
         return found
 
-    def _try_both_clients(self) -> Snapshot:
+    def _try_both_clients(self, list_once: Callable[[], T]) -> T:
         """List with the ambiguous flags on and then off, once each, and keep the client that works."""
         retrying, names, errors = self.context, self._ambiguous_flags, list[InitializerError]()
         single_attempt = replace(retrying, retry=Retry(replace(retrying.settings, max_attempts=1)))
@@ -99,7 +105,7 @@ class S3Source(VersionedStore):
             self._use(client)
             try:
                 self.context = single_attempt
-                found = self._find()
+                found = list_once()
             except InitializerError as error:
                 errors.append(error)
                 continue
@@ -161,6 +167,16 @@ class S3Source(VersionedStore):
             self._use(client)
             self._untried_clients = []
         return data
+
+    def store(self) -> "Store":
+        from initializer.sources.s3.store import S3Store
+
+        if self.directory_key is None:
+            raise self.not_a_directory()
+        if self._untried_clients:
+            list_once = partial(self.children, f"{self.directory_key}/".lstrip("/"))
+            self.context.retry(partial(self._try_both_clients, list_once))
+        return S3Store(self, self.context, self._client, self._bucket)
 
     def walk(self, prefix: str) -> Iterator[Entry]:
         for page in pages(self.context.retry, partial(self._page, {"prefix": prefix}), self.uri):
