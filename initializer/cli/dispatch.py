@@ -18,6 +18,7 @@ from initializer.core.version import GENERATOR, __version__
 from initializer.fs.files import reporting_volume_errors
 
 if TYPE_CHECKING:
+    from initializer.pipeline.outcome import Outcome
     from initializer.pipeline.setup import Job
 
 
@@ -67,10 +68,10 @@ def _job(invocation: Invocation, env: Environment) -> "Job":
 def _download(invocation: Invocation, env: Environment) -> None:
     from initializer.commands.download import download_all
 
-    manifests = download_all(_job(invocation, env)).manifests
-    termination.write_success(list(manifests.values()), invocation.settings.termination_log)
+    outcome = download_all(_job(invocation, env))
+    termination.write_success(outcome, invocation.settings.termination_log)
     if invocation.json:
-        for _, manifest in sorted(manifests.items()):
+        for _, manifest in sorted(outcome.manifests.items()):
             show(documents.to_json(manifest))
 
 
@@ -160,7 +161,8 @@ def _lock(invocation: Invocation, env: Environment) -> None:
 def _watch(invocation: Invocation, env: Environment) -> None:
     from initializer.commands.watch.loop import watch
 
-    path = invocation.settings.termination_log
-    watch(
-        _job(invocation, env), lambda outcome: termination.write_success([*outcome.manifests.values()], path)
-    )
+    def report(outcome: "Outcome") -> None:
+        # Kubernetes shows no termination message while a container runs, so `status` looks for this line.
+        log.info("result: %s", termination.write_success(outcome, invocation.settings.termination_log))
+
+    watch(_job(invocation, env), report)

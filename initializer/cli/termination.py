@@ -4,14 +4,15 @@ import contextlib
 import json
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from initializer.core.manifest import Manifest
+    from initializer.pipeline.outcome import Outcome
 
 # Kubernetes keeps the end of a longer message, and the cause is at the start.
 _MAX_MESSAGE_BYTES = 4096
+_MAX_VALUE_BYTES = 800
 _MAX_WARNINGS = 6
 _MAX_WARNING_CHARACTERS = 500
 
@@ -41,25 +42,48 @@ class WarningCollector(logging.Handler):
 warnings = WarningCollector()
 
 
-def write_success(manifests: Sequence["Manifest"], path: str) -> None:
-    """Write the result as JSON. The first manifest is that of the server's own model.
-
-    Warnings are dropped until the line fits, as truncated JSON could not be parsed.
-    """
-    own, (texts, more) = manifests[0], warnings.take()
+def write_success(outcome: "Outcome", path: str) -> str:
+    """Write the result of a download as a line of JSON, and return that."""
+    own, *others = manifests = list(outcome.manifests.values())
+    # The manifest may also name the sources of other runs.
+    source = min(own.sources, key=lambda one: one.source_digest != outcome.source_digest)
     result: dict[str, object] = {
         "digest": own.digest,
-        "revision": own.revision,
+        "source": source.name or source.uri,
+        "source_digest": outcome.source_digest,
+        "revision": source.version or source.revision,
         "server": own.layout.server,
+        "bytes": sum(file.size for manifest in manifests for file in manifest.files),
+        "fetched_bytes": outcome.fetched_bytes,
+        "cache_hits": outcome.cache_hits,
+        "seconds": None if outcome.seconds is None else round(outcome.seconds, 2),
     }
-    if len(manifests) > 1:
-        result["other_digests"] = [other.digest for other in manifests[1:10]]
+    if others:
+        result["other_digests"] = [other.digest for other in others[:9]]
+    return write_result(result, path)
+
+
+def write_result(result: Mapping[str, object], path: str) -> str:
+    """Write these fields and the run's warnings as a line of JSON, and return it.
+
+    Long values are cut and warnings dropped until the line fits, as truncated JSON could not be parsed.
+    """
+    texts, more = warnings.take()
+    result = {name: _shorten(value) if isinstance(value, str) else value for name, value in result.items()}
     while True:
         line = json.dumps(result | {"warnings": texts + [f"and {more} more in the log"] * bool(more)})
         if len(line) < _MAX_MESSAGE_BYTES or not texts:
             break
         texts, more = texts[:-1], more + 1
     write(line, path)
+    return line
+
+
+def _shorten(text: str) -> str:
+    kept = text[:_MAX_VALUE_BYTES]
+    while len(json.dumps(kept)) > _MAX_VALUE_BYTES:
+        kept = kept[:-1]
+    return text if kept == text else f"{kept}..."
 
 
 def write(text: str, path: str) -> None:

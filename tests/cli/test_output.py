@@ -98,8 +98,54 @@ def test_the_termination_log_is_never_created_and_success_leaves_one_result(
     assert not (tmp_path / "log").exists()
 
     run(write_tree(tmp_path, {"log": b"", "source/a": b"1"}) / "source", dest, env=env).ok()
-    result = {"digest": manifest(dest)["digest"], "revision": None, "server": None, "warnings": []}
-    assert json.loads((tmp_path / "log").read_text()) == result
+    result, digest = json.loads((tmp_path / "log").read_text()), manifest(dest)["digest"]
+    assert result.pop("seconds") >= 0
+    assert result == {
+        "digest": digest,
+        "source": manifest(dest)["sources"][0]["uri"],
+        "source_digest": digest,
+        "revision": None,
+        "server": None,
+        "bytes": 1,
+        "fetched_bytes": 1,
+        "cache_hits": 0,
+        "warnings": [],
+    }
+
+
+def test_the_result_counts_what_the_cache_supplied(bucket: Bucket, tmp_path: Path) -> None:
+    bucket.put({"m/a": noise(2 * MIB), "m/b": noise(3 * MIB)})
+    log = write_tree(tmp_path, {"log": b""}) / "log"
+    env = bucket.env() | {"STORAGE_TERMINATION_LOG": log, "STORAGE_CACHE": write_tree(tmp_path / "cache", {})}
+    counts = []
+
+    for dest in ("first", "second"):
+        run(bucket.uri("m"), tmp_path / dest, env=env).ok()
+        counts.append(
+            [json.loads(log.read_text())[name] for name in ("bytes", "fetched_bytes", "cache_hits")]
+        )
+
+    assert counts == [[5 * MIB, 5 * MIB, 0], [5 * MIB, 0, 2]]
+
+
+def test_the_result_names_its_own_source_where_several_runs_fill_one_directory(
+    tmp_path: Path, dest: Path
+) -> None:
+    write_tree(tmp_path, {"log": b"", "base/a": b"1", "adapter/b": b"2"})
+    env = {"STORAGE_TERMINATION_LOG": tmp_path / "log"}
+
+    for source in ("base", "adapter"):
+        run(tmp_path / source, dest, env=env).ok()
+        assert json.loads((tmp_path / "log").read_text())["source"].endswith(source)
+
+
+def test_a_long_source_leaves_the_result_whole(tmp_path: Path, dest: Path) -> None:
+    source = write_tree(tmp_path.joinpath(*["模" * 80] * 12), {"a": b"1"})
+    log = write_tree(tmp_path, {"log": b""}) / "log"
+
+    run(source, dest, env={"STORAGE_TERMINATION_LOG": log}).ok()
+
+    assert json.loads(log.read_text())["source"].endswith("...")
 
 
 def test_a_closed_log_does_not_stop_the_download(tmp_path: Path, dest: Path) -> None:
