@@ -220,7 +220,14 @@ class CredentialChain:
         """Whether the store has accepted it before, which rules out a wrong key or a firewall."""
         return credential in self._worked
 
-    def send(self, credential: Credential, method: str, url: str, headers: Mapping[str, str], body: bytes | None = None) -> Response:
+    def send(
+        self,
+        credential: Credential,
+        method: str,
+        url: str,
+        headers: Mapping[str, str],
+        body: bytes | None = None,
+    ) -> Response:
         """Add the credential to a request, and send it. Call this inside `run`."""
         sent = dict(headers)
         with refused_on_error():
@@ -228,7 +235,12 @@ class CredentialChain:
         return self.send_authorized(credential, method, signed_url, sent, body)
 
     def send_authorized(
-        self, credential: Credential, method: str, url: Url, headers: Mapping[str, str], body: bytes | None = None
+        self,
+        credential: Credential,
+        method: str,
+        url: Url,
+        headers: Mapping[str, str],
+        body: bytes | None = None,
     ) -> Response:
         """Send a request that already carries the credential. Raise Transient if its token has expired."""
         response = self._client.request(method, url, headers, body)

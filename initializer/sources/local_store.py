@@ -123,7 +123,10 @@ class DirectoryStore(Store):
     def _new_file(self, path: str, file: ModelFile) -> Iterator[int]:
         """Yield a descriptor to fill. The file then appears at `path`, unless one is there."""
         location = self.key_of(path)
-        with self._temporary_file(self.prefix, location, executable=file.executable) as (descriptor, temporary):
+        with self._temporary_file(self.prefix, location, executable=file.executable) as (
+            descriptor,
+            temporary,
+        ):
             yield descriptor
             os.fsync(descriptor)
             try:
@@ -134,7 +137,9 @@ class DirectoryStore(Store):
                 os.rename(temporary, location)
 
     @contextlib.contextmanager
-    def _temporary_file(self, top: str, location: str, *, executable: bool = False) -> Iterator[tuple[int, str]]:
+    def _temporary_file(
+        self, top: str, location: str, *, executable: bool = False
+    ) -> Iterator[tuple[int, str]]:
         """Yield the descriptor and the path of a hidden file in `top`, which is to become `location`."""
         temporary = os.path.join(top, _TEMPORARY + os.urandom(8).hex())
         with reporting_volume_errors(top):

@@ -145,7 +145,9 @@ class ObjectStore(Source):
 
     def not_a_directory(self) -> BadConfig:
         """Return the error for writing to a URI that has no `directory_key`."""
-        return BadConfig(f"{self.uri} cannot be written to", "give a path with no version, `.` or `..` in it.")
+        return BadConfig(
+            f"{self.uri} cannot be written to", "give a path with no version, `.` or `..` in it."
+        )
 
     def entry_at(self, key: str, size: int) -> Entry:
         return Entry("", key, size, None)

@@ -2,24 +2,22 @@
 
 from collections.abc import Iterator, Mapping
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from azure.storage.blob import BlobClient
 
 from initializer.core.errors import Transient
-from initializer.http.status import error_for_response
-from initializer.sources.azure.auth import SasToken
-from initializer.sources.credentials import Credential, CredentialRefused
-from initializer.sources.sdk_session import ReadResponse
 from initializer.core.types import Entry, Snapshot
 from initializer.core.urls import Url
+from initializer.http.status import error_for_response
 from initializer.sources.azure.account import Account, AzureLocation, locate
+from initializer.sources.azure.auth import SasToken
 from initializer.sources.azure.service import AzureStore
 from initializer.sources.base import Context, Source, read_small
+from initializer.sources.credentials import Credential, CredentialRefused
 from initializer.sources.objectstore import Page, pages
-
-if TYPE_CHECKING:
-    from initializer.sources.store import Store
+from initializer.sources.sdk_session import ReadResponse
+from initializer.sources.store import Exists, Store
 
 _COPY_SOURCE = "x-ms-copy-source"
 # The last is for blocks that were dropped when another writer completed the same blob.
@@ -56,7 +54,7 @@ class BlobSource(AzureStore):
         response = self.request("GET", key, {}, {})
         return read_small(response, max_bytes) if response else None
 
-    def store(self) -> "Store":
+    def store(self) -> Store:
         from initializer.sources.azure.store import BlobStore
 
         if self.directory_key is None:
@@ -67,7 +65,6 @@ class BlobSource(AzureStore):
         self, key: str, method: str, url: Url, headers: dict[str, str], body: bytes | None
     ) -> ReadResponse:
         """Send a request that the SDK has built to write a blob. Raise Exists if its condition fails."""
-        from initializer.sources.store import Exists
 
         def attempt(credential: Credential) -> ReadResponse:
             # An account key's signature covers the length.

@@ -35,7 +35,9 @@ class BlobStore(KeyStore):
         settings = ContentSettings("application/json", cache_control=NO_CACHE)
         blob = self._blob(path, retries=False, max_single_put_size=len(data))
         try:
-            self._ask(partial(blob.upload_blob, data, content_settings=settings, validate_content=True, **options))
+            self._ask(
+                partial(blob.upload_blob, data, content_settings=settings, validate_content=True, **options)
+            )
         except Exists:
             return False
         return True

@@ -45,9 +45,7 @@ def default_credentials(context: Context, http: HttpClient) -> list[Credential]:
     return [ANONYMOUS, credential] if credential.guessed else [credential, ANONYMOUS]
 
 
-def pod_credential(
-    context: Context, http: HttpClient, scopes: Sequence[str] = ()
-) -> OAuthCredential | None:
+def pod_credential(context: Context, http: HttpClient, scopes: Sequence[str] = ()) -> OAuthCredential | None:
     """Return the first credential that exists, in the SDK's order. With no `scopes`, it is for storage."""
     env = context.env
     if path := env.get(environment_vars.CREDENTIALS):

@@ -94,7 +94,12 @@ class GcsStore(KeyStore):
 
 def _upload(blob: Any, stream: object, size: int, generation: int | None, content_type: str) -> bool:
     blob.upload_from_file(
-        stream, size=size, content_type=content_type, if_generation_match=generation, checksum="crc32c", retry=None
+        stream,
+        size=size,
+        content_type=content_type,
+        if_generation_match=generation,
+        checksum="crc32c",
+        retry=None,
     )
     return True
 

@@ -153,7 +153,9 @@ class S3Client:
             if not (client := self._writers.get(signs_body)):
                 options = {**(self._sdk_config.s3 or {}), "payload_signing_enabled": signs_body}
                 config = self._sdk_config.merge(Config(s3=options))
-                client = self._writers[signs_body] = self._new_client(self._session.core_client, config=config)
+                client = self._writers[signs_body] = self._new_client(
+                    self._session.core_client, config=config
+                )
         parameters = parameters | {"Bucket": self._bucket}
         if self._config.requester_pays:
             parameters["RequestPayer"] = "requester"
@@ -162,7 +164,9 @@ class S3Client:
                 result: dict[str, Any] = getattr(client, operation)(**parameters)
                 return result
             except ResponseParserError:
-                raise Transient(f"the response to {operation} cannot be read", "check the endpoint.") from None
+                raise Transient(
+                    f"the response to {operation} cannot be read", "check the endpoint."
+                ) from None
             except ClientError as failure:
                 if failure.operation_name != client.meta.method_to_api_mapping[operation]:
                     raise  # It is a token service's.

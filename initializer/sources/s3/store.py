@@ -4,8 +4,8 @@ import base64
 import hashlib
 from typing import TYPE_CHECKING, Any
 
-from s3transfer.manager import TransferConfig, TransferManager
-from s3transfer.subscribers import BaseSubscriber
+from s3transfer.manager import TransferConfig, TransferManager  # type: ignore[import-untyped]
+from s3transfer.subscribers import BaseSubscriber  # type: ignore[import-untyped]
 
 from initializer.core.errors import BadConfig, Denied, InitializerError, Transient
 from initializer.core.log import log
@@ -65,7 +65,9 @@ class S3Store(KeyStore):
         part_bytes, streams = parts_within_limit(file.size, _MAX_PARTS, streams)
         with self._manager(part_bytes, streams, advance) as manager:
             options = dict(_SHA256) if self._sends_checksums else {}
-            manager.upload(file.open(), self._bucket, self.key_of(path), options, [_Known(file.size)]).result()
+            manager.upload(
+                file.open(), self._bucket, self.key_of(path), options, [_Known(file.size)]
+            ).result()
 
     def copy(self, original: Entry, path: str, file: ModelFile, streams: int) -> None:
         def copy_with(options: dict[str, str]) -> None:
@@ -124,7 +126,9 @@ class S3Store(KeyStore):
         if isinstance(error, Denied) and "kms:Decrypt" in error.fix:
             error.fix = error.fix.replace("kms:Decrypt", "kms:GenerateDataKey and kms:Decrypt")
         elif isinstance(error, BadConfig) and "checksum" in failed.detail.lower():
-            error.fix = "for a store that takes no SHA-256, set AWS_REQUEST_CHECKSUM_CALCULATION=when_required."
+            error.fix = (
+                "for a store that takes no SHA-256, set AWS_REQUEST_CHECKSUM_CALCULATION=when_required."
+            )
         return error
 
 
@@ -153,7 +157,9 @@ class _TransferClient:
         self._store_checks_parts = False
 
     def _call(self, operation: str, parameters: dict[str, Any], *, signs_body: bool = True) -> dict[str, Any]:
-        return self._store.context.retry(lambda: self._store.call(operation, parameters, signs_body=signs_body))
+        return self._store.context.retry(
+            lambda: self._store.call(operation, parameters, signs_body=signs_body)
+        )
 
     def create_multipart_upload(self, **parameters: Any) -> dict[str, Any]:
         created = self._call("create_multipart_upload", parameters)
