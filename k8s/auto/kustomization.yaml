@@ -1,48 +1,41 @@
-# The whole installation, for Kubernetes 1.34 and 1.35 with the MutatingAdmissionPolicy feature gate on.
-# From 1.36, apply ../auto-1.36 instead. Name your image in settings.yaml.
+# The installation of ../chart, for those who use no Helm. Name your image in settings.yaml, or in an overlay.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
+namespace: storage-initializer
 resources:
-  - settings.yaml
-  - policy.yaml
-# components:
-#   - ../components/node-cache
-#   - ../components/only-needed
-#   - ../components/registries
-#   - ../components/server-limits
-replacements:
-  - source: {name: settings, fieldPath: data.image}
-    targets:
-      - select: {kind: MutatingAdmissionPolicy}
-        fieldPaths: ["spec.variables.[name=^image$].expression"]
-        options: {delimiter: "'''", index: 1}
-  - source: {name: settings, fieldPath: data.replaces}
-    targets:
-      - select: {kind: MutatingAdmissionPolicy}
-        fieldPaths: ["spec.variables.[name=^replaces$].expression"]
-        options: {delimiter: "'''", index: 1}
-  - source: {name: settings, fieldPath: data.options}
-    targets:
-      - select: {kind: MutatingAdmissionPolicy}
-        fieldPaths: ["spec.variables.[name=^options$].expression"]
-        options: {delimiter: "'''", index: 1}
-  - source: {name: settings, fieldPath: data.image-table}
-    targets:
-      - select: {kind: MutatingAdmissionPolicy}
-        fieldPaths: ["spec.variables.[name=^imageTable$].expression"]
-        options: {delimiter: "'''", index: 1}
-  - source: {name: settings, fieldPath: data.allow-sources}
-    targets:
-      - select: {kind: MutatingAdmissionPolicy}
-        fieldPaths: ["spec.variables.[name=^allowSources$].expression"]
-        options: {delimiter: "'''", index: 1}
-  - source: {name: settings, fieldPath: data.pickles}
-    targets:
-      - select: {kind: MutatingAdmissionPolicy}
-        fieldPaths: ["spec.variables.[name=^pickles$].expression"]
-        options: {delimiter: "'''", index: 1}
-  - source: {name: settings, fieldPath: data.pickle-imports}
-    targets:
-      - select: {kind: MutatingAdmissionPolicy}
-        fieldPaths: ["spec.variables.[name=^pickleImports$].expression"]
-        options: {delimiter: "'''", index: 1}
+  - webhook.yaml
+patches:
+  - path: settings.yaml
+  # The webhook mounts the ConfigMap, so it is applied even if settings.yaml marks it as local.
+  - patch: |-
+      apiVersion: v1
+      kind: ConfigMap
+      metadata:
+        name: settings
+        annotations: {config.kubernetes.io/local-config: null}
+configurations:
+  - fields.yaml
+# Kustomize prints that `vars` is deprecated. Its successor, `replacements`, would copy these values before
+# an overlay has patched them, and so would lose the overlay's image and gate.
+vars:
+  - name: SETTINGS_IMAGE
+    objref: &settings {apiVersion: v1, kind: ConfigMap, name: settings}
+    fieldref: {fieldPath: data.image}
+  - name: SETTINGS_OPTIONS
+    objref: *settings
+    fieldref: {fieldPath: data.options}
+  - name: SETTINGS_ALLOW_SOURCES
+    objref: *settings
+    fieldref: {fieldPath: data.allow-sources}
+  - name: SETTINGS_PICKLES
+    objref: *settings
+    fieldref: {fieldPath: data.pickles}
+  - name: SETTINGS_PICKLE_IMPORTS
+    objref: *settings
+    fieldref: {fieldPath: data.pickle-imports}
+  - name: SETTINGS_SIGNATURE_KEY
+    objref: *settings
+    fieldref: {fieldPath: data.signature-key}
+  - name: SETTINGS_SIGNATURE_CA
+    objref: *settings
+    fieldref: {fieldPath: data.signature-ca}

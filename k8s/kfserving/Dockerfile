@@ -1,4 +1,4 @@
-# KFServing passes no variable of yours to the init container, so options go in an image:
+# Without the webhook, KFServing passes no variable of yours to the init container, so options go in an image:
 #   docker build --build-arg STORAGE_SERVER=auto -t YOUR_IMAGE:TAG k8s/kfserving
 ARG IMAGE=registry.example/storage-initializer:0.3.0
 FROM ${IMAGE}

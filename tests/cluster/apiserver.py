@@ -1,34 +1,65 @@
 """A real kube-apiserver and etcd on loopback. With no kubelet, it validates and admits but runs nothing."""
 
 import contextlib
+import http.client
 import json
 import secrets
+import ssl
 import subprocess
 from collections.abc import Iterator
 from pathlib import Path
 
-from tests.cluster.manifests import Object
+from tests.cluster import network
+from tests.cluster.manifests import Object, helm_program
 from tests.support import certificates, tools
 
+# The newest release that conda-forge has, and the oldest that the chart supports.
 VERSION = "1.34.3"
+OLDEST_VERSION = "1.30.3"
 
 
 class Refused(Exception):
-    """kubectl failed; the text is what it printed."""
+    """kubectl or Helm failed; the text is what it printed."""
 
 
 class Cluster:
-    def __init__(self, folder: Path, port: int, token: str) -> None:
+    def __init__(self, folder: Path, port: int, token: str, services: network.Services) -> None:
         program = tools.conda(f"kubernetes-client=={VERSION}") / "bin/kubectl"
         self.port = port
-        self.command = [program, f"--server=https://127.0.0.1:{port}", f"--token={token}"]
-        self.command += [f"--certificate-authority={certificates.loopback().ca}"]
+        self.services = services
+        self._token = token
+        self._tls = ssl.create_default_context(cafile=certificates.loopback().ca)
+        self.kubeconfig = self.write_kubeconfig(folder / "kubeconfig", token)
+        self.command = [program, f"--kubeconfig={self.kubeconfig}"]
         self._env = {"HOME": str(folder)}
+
+    def write_kubeconfig(self, file: Path, token: str) -> Path:
+        server = f"https://127.0.0.1:{self.port}"
+        address = {"server": server, "certificate-authority": str(certificates.loopback().ca)}
+        config = {
+            "apiVersion": "v1",
+            "kind": "Config",
+            "clusters": [{"name": "test", "cluster": address}],
+            "users": [{"name": "test", "user": {"token": token}}],
+            "contexts": [{"name": "test", "context": {"cluster": "test", "user": "test"}}],
+            "current-context": "test",
+        }
+        file.touch(0o600)
+        file.write_text(json.dumps(config))
+        return file
 
     def kubectl(self, *arguments: object, objects: list[Object] | None = None) -> str:
         text = "\n---\n".join(map(json.dumps, objects or []))
-        words = [*map(str, [*self.command, *arguments]), *(["--filename=-"] if objects else [])]
-        done = subprocess.run(words, input=text, env=self._env, capture_output=True, text=True, check=False)
+        return self._run([*self.command, *arguments, *(["--filename=-"] if objects else [])], text)
+
+    def helm(self, *arguments: object) -> str:
+        return self._run([helm_program(), f"--kubeconfig={self.kubeconfig}", *arguments], "")
+
+    def _run(self, command: list[object], text: str) -> str:
+        words = list(map(str, command))
+        done = subprocess.run(
+            words, input=text, env=self._env, capture_output=True, text=True, check=False, timeout=120
+        )
         if done.returncode:
             raise Refused(done.stderr)
         return done.stdout
@@ -41,6 +72,18 @@ class Cluster:
 
     def admit(self, pod: Object) -> Object:
         return self.apply([pod], "--dry-run=server")[0]
+
+    def create(self, pod: Object) -> Object:
+        """Store a pod with one request and no process, so that many can be sent at once."""
+        connection = http.client.HTTPSConnection("127.0.0.1", self.port, context=self._tls, timeout=120)
+        headers = {"authorization": f"Bearer {self._token}", "content-type": "application/json"}
+        with contextlib.closing(connection):
+            path = f"/api/v1/namespaces/{pod['metadata']['namespace']}/pods"
+            connection.request("POST", path, json.dumps(pod), headers)
+            answer = json.load(connection.getresponse())
+        if answer["kind"] != "Pod":
+            raise Refused(answer["message"])
+        return answer
 
     def get(self, kind: str, name: str, namespace: str) -> Object:
         return json.loads(self.kubectl("get", kind, name, "--namespace", namespace, "--output=json"))
@@ -76,7 +119,7 @@ class Cluster:
 
 
 @contextlib.contextmanager
-def serve(folder: Path) -> Iterator[Cluster]:
+def serve(folder: Path, *flags: str, version: str = OLDEST_VERSION) -> Iterator[Cluster]:
     store_port, peer_port, port = (tools.free_port() for _ in range(3))
     store, peer = f"http://127.0.0.1:{store_port}", f"http://127.0.0.1:{peer_port}"
     token, tls = secrets.token_hex(16), certificates.loopback()
@@ -91,7 +134,7 @@ def serve(folder: Path) -> Iterator[Cluster]:
         f"--initial-cluster=default={peer}",
     ]
     apiserver = [
-        tools.conda(f"kubernetes-server=={VERSION}") / "bin/kube-apiserver",
+        tools.conda(f"kubernetes-server=={version}") / "bin/kube-apiserver",
         f"--etcd-servers={store}",
         "--bind-address=127.0.0.1",
         "--advertise-address=127.0.0.1",
@@ -105,14 +148,15 @@ def serve(folder: Path) -> Iterator[Cluster]:
         f"--service-account-key-file={tls.key}",
         f"--service-account-signing-key-file={tls.key}",
         "--service-cluster-ip-range=10.0.0.0/24",
-        "--feature-gates=MutatingAdmissionPolicy=true",
-        "--runtime-config=admissionregistration.k8s.io/v1beta1=true",
+        f"--egress-selector-config-file={folder / 'egress.json'}",
         # Its finalizers would wait for a controller manager.
         "--disable-admission-plugins=StorageObjectInUseProtection",
+        *flags,
     ]
-    cluster = Cluster(folder, port, token)
     with (
+        network.serve(folder / "egress.json") as services,
         tools.Server(etcd, port=store_port, log=folder / "etcd.log", health="/health"),
-        tools.Server(apiserver, port=port, log=folder / "apiserver.log", ready=cluster.is_ready),
     ):
-        yield cluster
+        cluster = Cluster(folder, port, token, services)
+        with tools.Server(apiserver, port=port, log=folder / "apiserver.log", ready=cluster.is_ready):
+            yield cluster

@@ -1,4 +1,5 @@
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -53,13 +54,14 @@ def stock_controllers(cluster: Cluster) -> Iterator[None]:
 @pytest.fixture(scope="session")
 def installer(
     cluster: Cluster, stock_controllers: None, tmp_path_factory: pytest.TempPathFactory
-) -> Installer:
-    return Installer(cluster, tmp_path_factory.mktemp("installations"))
+) -> Iterator[Installer]:
+    with closing(Installer(cluster, tmp_path_factory.mktemp("installations"))) as installer:
+        yield installer
 
 
 @pytest.fixture
 def auto(installer: Installer) -> None:
-    """k8s/auto as it is shipped."""
+    """The chart, with no value but the image."""
     installer.install()
 
 

@@ -10,41 +10,31 @@ path. Seldon's are model_initializer_injector.go and seldondeployment_prepackage
 operator/controllers.
 """
 
-import json
-import os
-
+from tests.cluster import stock
 from tests.cluster.apiserver import Cluster
 from tests.cluster.manifests import Object
 
 MODELS = "/mnt/models"
+_VOLUME = "provision-location"
 # The controller would choose the server's image, and nothing here pulls it.
 _SERVER_IMAGE = "server.example/server:1"
 
 
 def from_deployment(deployment: Object) -> Object:
     template = deployment["spec"]["template"]
-    return _pod(deployment, template["spec"])
+    return _pod(deployment, template["spec"], template["metadata"].get("annotations"))
 
 
-def from_kserve(cluster: Cluster, service: Object, storage_container: Object) -> Object:
-    predictor, settings = service["spec"]["predictor"], storage_container["spec"]
-    if several := predictor.get("storageUris"):
-        assert settings["supportsMultiModelDownload"]
-        pairs = [(item["uri"], item["mountPath"]) for item in several]
-    else:
-        pairs = [(predictor["model"]["storageUri"], MODELS)]
-    assert settings["workloadType"] == "initContainer"
-    assert supports(storage_container, pairs[0][0])
-    env = _account_variables(cluster, _namespace(service), predictor, "serving.kserve.io")
-    initializer = settings["container"] | {
-        "args": [word for pair in pairs for word in pair],
-        "env": env + settings["container"].get("env", []),
-    }
-    mount = os.path.commonpath([dest for _, dest in pairs])
-    pod = _serving_pod(service, predictor["model"], initializer, mount)
-    name = service["metadata"]["name"]
-    pod["metadata"]["labels"] = {"component": "predictor", "serving.kserve.io/inferenceservice": name}
-    return pod
+def from_kserve(cluster: Cluster, service: Object) -> Object:
+    predictor = service["spec"]["predictor"]
+    several = {item["mountPath"]: item["uri"] for item in predictor.get("storageUris", [])}
+    pairs = several or {MODELS: predictor["model"]["storageUri"]}
+    # The chart's ClusterStorageContainer named default has this context.
+    context = {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}, "runAsNonRoot": True}
+    initializer = stock.initializer("storage-initializer", stock.KSERVE_INITIALIZER, pairs, _VOLUME)
+    server = {"name": "kserve-container", "image": _SERVER_IMAGE}
+    server["securityContext"] = predictor["model"]["securityContext"]
+    return _serving_pod(cluster, service, server, initializer | {"securityContext": context})
 
 
 def from_local_model_cache(cluster: Cluster, cache: Object, storage_container: Object) -> Object:
@@ -66,21 +56,12 @@ def from_local_model_cache(cluster: Cluster, cache: Object, storage_container: O
     return _pod({"metadata": {"name": cache["metadata"]["name"], "namespace": namespace}}, spec)
 
 
-def from_kfserving(cluster: Cluster, service: Object, config_map: Object) -> Object:
-    predictor, config = service["spec"]["predictor"], json.loads(config_map["data"]["storageInitializer"])
-    server = predictor["pytorch"]
-    initializer = {
-        "name": "storage-initializer",
-        "image": config["image"],
-        "args": [server["storageUri"], MODELS],
-        "env": _account_variables(cluster, _namespace(service), predictor, "serving.kubeflow.org"),
-        "resources": {
-            "requests": {"cpu": config["cpuRequest"], "memory": config["memoryRequest"]},
-            "limits": {"cpu": config["cpuLimit"], "memory": config["memoryLimit"]},
-        },
-        "securityContext": server.get("securityContext"),
-    }
-    return _serving_pod(service, server, initializer, MODELS)
+def from_kfserving(cluster: Cluster, service: Object) -> Object:
+    model = service["spec"]["predictor"]["pytorch"]
+    context, pairs = {"securityContext": model["securityContext"]}, {MODELS: model["storageUri"]}
+    initializer = stock.initializer("storage-initializer", stock.KFSERVING_INITIALIZER, pairs, _VOLUME)
+    server = {"name": "kfserving-container", **stock.pytorchserver(model["modelClassName"])}
+    return _serving_pod(cluster, service, server | context, initializer | context)
 
 
 def from_seldon(deployment: Object, helm_values: Object) -> Object:
@@ -130,17 +111,20 @@ def _account_variables(cluster: Cluster, namespace: str, spec: Object, prefix: s
     ]
 
 
-def _serving_pod(service: Object, server: Object, initializer: Object, folder: str) -> Object:
-    predictor, mount = service["spec"]["predictor"], {"name": "provision-location", "mountPath": folder}
-    container = {"name": "server", "image": _SERVER_IMAGE, "securityContext": server.get("securityContext")}
+def _serving_pod(cluster: Cluster, service: Object, server: Object, initializer: Object) -> Object:
+    predictor, group = service["spec"]["predictor"], service["apiVersion"].partition("/")[0]
+    env = _account_variables(cluster, _namespace(service), predictor, group)
     spec = {
         "serviceAccountName": predictor["serviceAccountName"],
         "securityContext": predictor.get("securityContext"),
-        "initContainers": [initializer | {"volumeMounts": [mount]}],
-        "containers": [container | {"volumeMounts": [mount | {"readOnly": True}]}],
-        "volumes": [{"name": mount["name"], "emptyDir": {}}],
+        "initContainers": [initializer | {"env": env}],
+        "containers": [server | {"volumeMounts": [initializer["volumeMounts"][0] | {"readOnly": True}]}],
+        "volumes": [{"name": _VOLUME, "emptyDir": {}}],
     }
-    return _pod(service, spec, service["metadata"].get("annotations"))
+    pod = _pod(service, spec, service["metadata"].get("annotations"))
+    name = service["metadata"]["name"]
+    pod["metadata"]["labels"] = {"component": "predictor", f"{group}/inferenceservice": name}
+    return pod
 
 
 def _namespace(resource: Object) -> str:

@@ -1,62 +1,109 @@
-"""Installs k8s/auto as an operator would: edit settings.yaml, list components, and apply."""
+"""Installs the webhook as an operator would, with Helm or with an overlay of k8s/auto."""
 
+import json
 import shutil
-from collections.abc import Sequence
+from collections.abc import Callable
 from pathlib import Path
 
 import yaml
 
 from tests.cluster import stock
-from tests.cluster.apiserver import Cluster
-from tests.cluster.manifests import K8S
+from tests.cluster.apiserver import Cluster, Refused
+from tests.cluster.manifests import CHART, IMAGE, K8S, NAME, NAMESPACE, Object
+from tests.cluster.replicas import Replicas
 from tests.support import tools
 
-_MARK = "test.example/installation"
+STAMP = "storage-initializer/admitted"
+DIGEST = "sha256:" + "0" * 64
+PIN = {"storage-initializer/expect-digest": DIGEST}
+# A namespace with a pin. Only the chart's policy can refuse its pods while the webhook is down.
+PINNED_NAMESPACE = "pinned"
+
+
+def overlay(folder: Path, settings: Object | None = None, **fields: object) -> Path:
+    """Write a kustomization on k8s/auto that patches `settings`, and has these other fields."""
+    shutil.copytree(K8S / "auto", folder / "auto", dirs_exist_ok=True)
+    patch = {
+        "apiVersion": "v1",
+        "kind": "ConfigMap",
+        "metadata": {"name": "settings"},
+        "data": settings or {},
+    }
+    kustomization = {"resources": ["../auto"], "patches": [{"patch": yaml.safe_dump(patch)}], **fields}
+    (folder / "overlay").mkdir(exist_ok=True)
+    (folder / "overlay/kustomization.yaml").write_text(yaml.safe_dump(kustomization))
+    return folder / "overlay"
 
 
 class Installer:
     def __init__(self, cluster: Cluster, folder: Path) -> None:
         self._cluster, self._folder = cluster, folder
+        self.replicas = Replicas(cluster, folder)
+        self._uninstall: Callable[[], object] | None = None
         self._current: object = None
-        self._count = 0
+        cluster.add_namespace(PINNED_NAMESPACE, "baseline", annotations=PIN)
 
-    def install(self, components: Sequence[str] = (), **settings: str) -> None:
-        """Returns once the API server uses it, in place of the installation before."""
-        if self._current == (components, settings):
+    def install(self, **values: object) -> None:
+        """Have the chart serve with these values, in place of the installation before."""
+        if self._current == values and self.replicas.running:
             return
-        self._count += 1
-        base = shutil.copytree(K8S, self._folder / str(self._count)) / "auto"
-        values = yaml.safe_load((base / "settings.yaml").read_text())
-        values["data"] |= {name.replace("_", "-"): value for name, value in settings.items()}
-        (base / "settings.yaml").write_text(yaml.safe_dump(values))
-        text = (base / "kustomization.yaml").read_text()
-        for line in ("components:", *(f"  - ../components/{name}" for name in components)):
-            assert f"# {line}\n" in text
-            text = text.replace(f"# {line}\n", f"{line}\n")
-        (base / "kustomization.yaml").write_text(text + self._marking_patch())
-        self._cluster.kubectl("apply", "--warnings-as-errors", "--kustomize", base)
-        tools.wait_until(lambda: self._mark_in_force() == str(self._count), "the policy to take effect")
-        self._current = (components, settings)
+        self.upgrade(**values)
+        self.start(1)
+        self._current = values
+
+    def upgrade(self, **values: object) -> None:
+        """Run Helm, and leave the replicas as they are."""
+        if self._uninstall != self._helm_uninstall:
+            self.remove()
+        (self._folder / "values.json").write_text(json.dumps({"image": IMAGE} | values))
+        self.helm(
+            "upgrade", "--install", NAME, CHART, "--create-namespace", "-f", self._folder / "values.json"
+        )
+
+    def helm(self, *arguments: object) -> str:
+        self._current, self._uninstall = None, self._helm_uninstall
+        return self._cluster.helm(*arguments, "-n", NAMESPACE)
+
+    def apply(self, kustomization: Path) -> None:
+        """Run `kubectl apply -k`, and leave the replicas as they are."""
+        if self._uninstall == self._helm_uninstall:
+            self.remove()
+        self._current, self._uninstall = None, self._kubectl_delete
+        self._cluster.kubectl("apply", "--warnings-as-errors", "--kustomize", kustomization)
+
+    def start(self, count: int | None = None) -> None:
+        """Roll the Deployment out, and return once the API server calls it and accepts its answers."""
+        self.replicas.roll_out(NAMESPACE, count)
+        tools.wait_until(lambda: self._probe() == "stamped", "the webhook to take effect", 60)
+
+    def wait_for_policy(self) -> None:
+        """A policy takes effect about a second after it is stored. The webhook must be down."""
+        tools.wait_until(
+            lambda: "ValidatingAdmissionPolicy" in self._probe(), "the policy to take effect", 60
+        )
 
     def remove(self) -> None:
-        if self._current:
-            self._cluster.kubectl("delete", "--kustomize", self._folder / str(self._count) / "auto")
-            tools.wait_until(lambda: self._mark_in_force() is None, "the policy to be gone")
-            self._current = None
+        self.replicas.kill_all()
+        if self._uninstall:
+            self._uninstall()
+            tools.wait_until(lambda: self._probe() == "untouched", "the policy to be gone", 60)
+        self._current = self._uninstall = None
 
-    def _marking_patch(self) -> str:
-        """A policy takes effect a moment after it is stored, so each installation marks a probe pod."""
-        patch = (
-            f'JSONPatch{{op: "add", path: "/metadata/annotations", value: {{"{_MARK}": "{self._count}"}}}}'
-        )
-        expression = f'object.metadata.?name.orValue("") == "probe" ? [{patch}] : []'
-        mutation = {"patchType": "JSONPatch", "jsonPatch": {"expression": expression}}
-        operations = yaml.safe_dump([{"op": "add", "path": "/spec/mutations/-", "value": mutation}])
-        return yaml.safe_dump(
-            {"patches": [{"target": {"kind": "MutatingAdmissionPolicy"}, "patch": operations}]}
-        )
+    def close(self) -> None:
+        self.replicas.kill_all()
 
-    def _mark_in_force(self) -> str | None:
-        probe = stock.seldon(stock.mlserver_node("node", "s3://models/m"))
-        probe["metadata"]["name"] = "probe"
-        return self._cluster.admit(probe)["metadata"].get("annotations", {}).get(_MARK)
+    def _helm_uninstall(self) -> None:
+        self._cluster.helm("uninstall", NAME, "-n", NAMESPACE)
+
+    def _kubectl_delete(self) -> None:
+        """All of k8s/auto but its namespace, whose deletion would wait for a controller manager."""
+        selector = f"--selector=app.kubernetes.io/name={NAME}"
+        self._cluster.kubectl("delete", "--ignore-not-found", selector, "--kustomize", K8S / "auto")
+
+    def _probe(self) -> str:
+        pod = stock.within(PINNED_NAMESPACE, stock.seldon(stock.mlserver_node("node", "s3://models/m")))
+        try:
+            admitted = self._cluster.admit(pod)
+        except Refused as error:
+            return str(error)
+        return "stamped" if STAMP in admitted["metadata"].get("annotations", {}) else "untouched"

@@ -86,6 +86,8 @@ class Node:
                     value = self._secret(pod, reference)[reference["key"]]
                 case {"fieldRef": {"fieldPath": "status.hostIP"}}:
                     value = "127.0.0.1"
+                case {"fieldRef": {"fieldPath": path}} if "[" not in path:
+                    value = pod["metadata"][path.removeprefix("metadata.")]
                 case {"fieldRef": {"fieldPath": path}}:
                     kind, key = re.fullmatch(r"metadata\.(\w+)\['(.+)']", path).groups()
                     value = pod["metadata"].get(kind, {}).get(key, "")
@@ -102,6 +104,17 @@ class Node:
                 raise
             data = {}
         return {key: base64.b64decode(value).decode() for key, value in data.items()}
+
+
+def report_status(cluster: Cluster, pod: Object, message: str) -> None:
+    """Record, as the kubelet would, that the pod's one init container ended well with this message."""
+    (own,), metadata = pod["spec"]["initContainers"], pod["metadata"]
+    status = {"name": own["name"], "image": own["image"], "imageID": "", "ready": True, "restartCount": 0}
+    status["state"] = {"terminated": {"exitCode": 0, "message": message}}
+    patch = json.dumps({"status": {"initContainerStatuses": [status]}})
+    cluster.kubectl(
+        "patch", "pod", metadata["name"], "-n", metadata["namespace"], "--subresource=status", "-p", patch
+    )
 
 
 def _expand(text: str, env: dict[str, str]) -> str:

@@ -160,12 +160,37 @@ def seldon(*nodes: GraphNode, image: str = RCLONE_INITIALIZER, roles: Sequence[s
     return pod
 
 
+def plain(server: Object) -> Object:
+    """A pod of a Deployment that no controller knows."""
+    return _pod({"app": "chat"}, [{"name": "server", **server}])
+
+
+def within(namespace: str, pod: Object) -> Object:
+    pod["metadata"]["namespace"] = namespace
+    return pod
+
+
 def annotated(pod: Object, scope: str = "", **options: str) -> Object:
     prefix = f"{scope}.storage-initializer" if scope else "storage-initializer"
     pod["metadata"]["annotations"] |= {f"{prefix}/{name.replace('_', '-')}": v for name, v in options.items()}
     return pod
 
 
+def images(pod: Object) -> list[str]:
+    return [own["image"] for own in pod["spec"].get("initContainers", [])]
+
+
 def _pod(labels: Object, containers: list[Object]) -> Object:
     metadata = {"name": f"pod-{next(_numbers)}", "namespace": NAMESPACE, "labels": labels, "annotations": {}}
     return {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": {"containers": containers}}
+
+
+URI = "s3://models/iris"
+# A new pod of each controller.
+PODS = {
+    "kserve": lambda: kserve(sklearnserver(), URI),
+    "kserve with several URIs": lambda: kserve(tritonserver(), {"/mnt/a": URI, "/mnt/b": URI}),
+    "kfserving": lambda: kfserving(pytorchserver("Net"), URI),
+    "llm": lambda: llm(URI),
+    "seldon": lambda: seldon(mlserver_node("a", URI), triton_node("b", URI)),
+}

@@ -1,19 +1,17 @@
 """A real API server stores each base, and is strict enough for that to mean something."""
 
 import json
-import shutil
 
 import pytest
-import yaml
 
 from tests.cluster import controllers
 from tests.cluster.apiserver import Refused
-from tests.cluster.manifests import BASES, IMAGE, K8S, POLICY_BASES, load, only, render
+from tests.cluster.manifests import BASES, load, only, render
 
 pytestmark = pytest.mark.cluster
 
 
-@pytest.mark.parametrize("base", [base for base in BASES if base not in POLICY_BASES])
+@pytest.mark.parametrize("base", [base for base in BASES if base != "auto"])
 def test_a_base_is_stored_and_its_pods_are_admitted(cluster, apply, base):
     stored = apply(base)
     assert [item["kind"] for item in stored] == [item["kind"] for item in render(base)]
@@ -31,7 +29,7 @@ def test_the_namespace_refuses_a_host_path(cluster):
 @pytest.mark.parametrize(
     ("base", "field"),
     [
-        ("kserve", "supportsMultiModelDownload"),
+        ("registries", "supportsMultiModelDownload"),
         ("kserve-several-models", "storageUris"),
         ("incidents/4-pytorch-class-file", "modelClassName"),
         ("seldon", "modelUri"),
@@ -41,33 +39,6 @@ def test_a_misspelt_field_is_refused(cluster, base, field):
     misspelt = json.loads(json.dumps(render(base)).replace(field, f"{field}x"))
     with pytest.raises(Refused, match=f"{field}x"):
         cluster.apply(misspelt, "--dry-run=server")
-
-
-INSTALLED = {
-    "apiVersion": "v1",
-    "kind": "ConfigMap",
-    "metadata": {"name": "inferenceservice-config", "namespace": "default"},
-    "data": {"predictors": "{}", "storageInitializer": '{"image": "other:1"}'},
-}
-
-
-def assert_only_the_initializer_changed(config_map):
-    assert config_map["data"]["predictors"] == "{}"
-    assert json.loads(config_map["data"]["storageInitializer"])["image"] == IMAGE
-
-
-def test_kfservings_config_is_patched_in_place(cluster, apply):
-    apply([INSTALLED])
-    target = ("configmap", "inferenceservice-config")
-    cluster.kubectl("patch", *target, "--patch-file", K8S / "kfserving/patch.yaml")
-    assert_only_the_initializer_changed(cluster.get(*target, "default"))
-
-
-def test_kfservings_config_is_patched_as_a_component(apply, tmp_path):
-    shutil.copytree(K8S / "kfserving", tmp_path / "initializer")
-    (tmp_path / "installed.yaml").write_text(yaml.safe_dump(INSTALLED))
-    (tmp_path / "kustomization.yaml").write_text("resources: [installed.yaml]\ncomponents: [initializer]\n")
-    assert_only_the_initializer_changed(only(apply(render(tmp_path)), "ConfigMap"))
 
 
 def test_seldons_own_init_container_cannot_pass_restricted(cluster):

@@ -1,4 +1,4 @@
-"""The five founding incidents, in a cluster whose whole installation is k8s/auto."""
+"""The five founding incidents, in a cluster whose whole installation is the chart."""
 
 import json
 

@@ -5,7 +5,7 @@ import signal
 import pytest
 
 from tests.cluster import controllers, models
-from tests.cluster.manifests import load, only, render
+from tests.cluster.manifests import load, only
 from tests.support import tools
 from tests.support.command import Exit, manifest, published, start, tree
 
@@ -13,12 +13,8 @@ pytestmark = pytest.mark.cluster
 
 
 @pytest.fixture
-def kserve_pod(cluster, apply):
-    def make(base, storage_container="kserve"):
-        settings = only(apply(storage_container), "ClusterStorageContainer")
-        return controllers.from_kserve(cluster, only(apply(base), "InferenceService"), settings)
-
-    return make
+def kserve_pod(auto, cluster, apply):
+    return lambda base: controllers.from_kserve(cluster, only(apply(base), "InferenceService"))
 
 
 def seldon_pod(stored):
@@ -61,16 +57,6 @@ def test_kserve_with_several_models(kserve_pod, store, node):
     assert tree(folder / "base") == {"vocab.txt": b"base"}
     assert tree(folder / "adapter") == {"vocab.txt": b"adapter"}
     assert manifest(folder / "base")["layout"]["server"] is None
-
-
-def test_kserve_with_one_server_for_the_cluster(kserve_pod, store, node):
-    store.put("models/iris", {"model.joblib": models.joblib_file()})
-    settings, service = render("kserve"), render("incidents/2-newer-joblib")
-    settings[0]["spec"]["container"]["env"] = [{"name": "STORAGE_SERVER", "value": "sklearnserver"}]
-    del service[0]["metadata"]["annotations"]
-    result, folder, _ = node.initialize(kserve_pod(service, settings))
-    result.ok()
-    assert manifest(folder)["layout"]["server"] == "sklearnserver"
 
 
 def test_kserve_pins_a_model_by_annotation(kserve_pod, store, node):
@@ -142,13 +128,10 @@ def test_incident_3_repositories_by_host_and_port(apply, store, node):
     assert tree(folder / "shared") == models.triton(add=1)
 
 
-def test_incident_4_a_doubled_class_file_is_named(cluster, apply, store, node):
+def test_incident_4_a_doubled_class_file_is_named(auto, cluster, apply, store, node):
     store.put("models/cifar10", models.pytorch("cifar10.py", "copy.py"))
     service = only(apply("incidents/4-pytorch-class-file"), "InferenceService")
-    pod = controllers.from_kfserving(cluster, service, *load("kfserving/patch.yaml"))
-    node.initialize(pod)[0].ok("cifar10.py", "copy.py")
-    # What k8s/kfserving/Dockerfile adds.
-    pod["spec"]["initContainers"][0]["env"].append({"name": "STORAGE_SERVER", "value": "pytorchserver"})
+    pod = controllers.from_kfserving(cluster, service)
     node.initialize(pod)[0].fails(Exit.BAD_LAYOUT, "cifar10.py", "copy.py")
 
 

@@ -1,6 +1,5 @@
-"""Pods that k8s/auto has changed, run against MinIO: discovery, a gradual roll-out, and the gate."""
+"""Pods that the webhook has changed, run against MinIO: discovery, a gradual roll-out, and the gate."""
 
-import json
 import os
 import re
 import shlex
@@ -8,6 +7,7 @@ import shlex
 import pytest
 
 from tests.cluster import models, stock
+from tests.cluster.node import report_status
 from tests.cluster.stock import annotated
 from tests.cluster.uncertain import UNCERTAIN, uncertain_pod
 from tests.layout.samples import SAVED_MODEL, TRANSFORMER, under
@@ -116,14 +116,14 @@ def test_seldons_rclone_remote_and_its_packed_file_survive_the_swap(auto, store,
 
 
 def test_an_operator_adds_an_image(installer, node, iris):
-    installer.install(image_table="[\"team/ranker\"]\nserver = 'seldon-sklearn'\n")
+    installer.install(imageTable="[\"team/ranker\"]\nserver = 'seldon-sklearn'\n")
     finished = node.initialize(stock.kserve({"image": "mirror.example/team/ranker:3"}, IRIS))
     assert (finished.summary["server"], list(tree(finished.folder))) == ("seldon-sklearn", ["model.joblib"])
 
 
-def test_replicas_share_the_node_cache(cluster, installer, apply, node, store, iris):
-    installer.install(["node-cache", "only-needed"])
-    cluster.add_namespace("cached", "baseline", {"storage-initializer/cache-claim": "model-cache"})
+def test_replicas_share_the_node_cache(cluster, installer, node, iris):
+    cluster.add_namespace("cached", "baseline")
+    installer.install(nodeCache={"namespaces": ["cached"]}, options={"only-needed": True})
     secret = cluster.get("secret", "model-store", stock.NAMESPACE)
     cluster.apply([secret | {"metadata": {"name": "model-store", "namespace": "cached"}}])
     for server, name in (({"image": "team/unknown:1"}, "iris.joblib"), (stock.sklearnserver(), None)):
@@ -132,11 +132,13 @@ def test_replicas_share_the_node_cache(cluster, installer, apply, node, store, i
         finished = node.initialize(pod)
         assert finished.summary["server"] == (None if name else "sklearnserver")
         assert list(tree(finished.folder).values()) == [models.joblib_file()]
-    assert list(tree(node.folder / "claims/model-cache").values()).count(models.joblib_file()) == 1
+    assert (
+        list(tree(node.folder / "claims/storage-initializer-cache").values()).count(models.joblib_file()) == 1
+    )
 
 
 def test_a_week_of_watching_lists_what_would_fail(cluster, installer, node, iris):
-    installer.install(options="enforce=false")
+    installer.install(options={"enforce": False})
     summaries = {}
     for tag in ("v0.8.0", "v0.20.0"):
         (pod,) = cluster.apply([stock.kserve(stock.sklearnserver(tag), IRIS)])
@@ -161,17 +163,6 @@ def test_a_week_of_watching_lists_what_would_fail(cluster, installer, node, iris
     node.initialize(enforced).result.fails(Exit.BAD_LAYOUT, "joblib 1.1.0")
 
 
-def report_status(cluster, pod, message):
-    """The kubelet's job."""
-    (own,) = pod["spec"]["initContainers"]
-    status = {"name": own["name"], "image": own["image"], "imageID": "", "ready": True, "restartCount": 0}
-    status["state"] = {"terminated": {"exitCode": 0, "message": message}}
-    patch = json.dumps({"status": {"initContainerStatuses": [status]}})
-    cluster.kubectl(
-        "patch", "pod", pod["metadata"]["name"], "-n", stock.NAMESPACE, "--subresource=status", "-p", patch
-    )
-
-
 def run_documented(cluster, home, page):
     """The rows that a page's listing prints."""
     (script,) = re.findall(r"```sh\n(kubectl get pods [^`]*)```", (tools.ROOT / "docs" / page).read_text())
@@ -190,7 +181,7 @@ LOOSER |= {f"policy_{name}": value for name, value in LOOSER.items()}
 
 @pytest.mark.parametrize("route", ["annotation", "secret", "variable", "opting out"])
 def test_no_model_loosens_the_gate(cluster, installer, store, node, iris, route):
-    installer.install(allow_sources="s3://models/iris, s3://models/odd", pickles="known")
+    installer.install(gate={"allowSources": ["s3://models/iris", "s3://models/odd"], "pickles": "known"})
     store.put("models/iris-2", iris)
     store.put("models/odd", {"model.pkl": b"\x80\x02cposix\nsystem\nq\x00."})
     variables = {f"STORAGE_{name.upper()}": value for name, value in LOOSER.items()}

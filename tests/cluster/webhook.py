@@ -46,6 +46,10 @@ class _Handler(BaseHTTPRequestHandler):
         pass
 
 
+class _Server(ThreadingHTTPServer):
+    request_queue_size = 1024
+
+
 def _configuration(port: int) -> Object:
     authority = base64.b64encode(Path(certificates.loopback().ca).read_bytes()).decode()
     webhooks = [
@@ -68,7 +72,8 @@ def _configuration(port: int) -> Object:
     return {
         "apiVersion": "admissionregistration.k8s.io/v1",
         "kind": "MutatingWebhookConfiguration",
-        "metadata": {"name": "inferenceservice"},
+        # Webhooks are called in the order of these names. Ours has the harder task if it comes first.
+        "metadata": {"name": "the-inferenceservice"},
         "webhooks": webhooks,
     }
 
@@ -77,8 +82,8 @@ def _configuration(port: int) -> Object:
 def serve(cluster: Cluster) -> Iterator[None]:
     tls, context = certificates.loopback(), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     context.load_cert_chain(tls.certificate, tls.key)
-    with ThreadingHTTPServer(("127.0.0.1", tools.free_port()), _Handler) as server:
-        server.socket = context.wrap_socket(server.socket, server_side=True)
+    with _Server(("127.0.0.1", tools.free_port()), _Handler) as server:
+        server.socket = context.wrap_socket(server.socket, server_side=True, do_handshake_on_connect=False)
         threading.Thread(target=server.serve_forever, daemon=True).start()
         try:
             cluster.apply([_configuration(server.server_port)])

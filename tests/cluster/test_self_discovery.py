@@ -1,12 +1,11 @@
-"""Discovery in a cluster that cannot run k8s/auto: the pod reads itself, or its runtime is annotated."""
+"""Discovery in a cluster without the webhook, where the pod reads itself."""
 
 import shutil
 
 import pytest
-import yaml
 
-from tests.cluster import controllers, models, stock
-from tests.cluster.manifests import IMAGE, K8S, load, only, render
+from tests.cluster import models, stock
+from tests.cluster.manifests import IMAGE, K8S
 from tests.cluster.uncertain import UNCERTAIN, uncertain_pod
 from tests.support import certificates, tools
 from tests.support.command import Exit, manifest, tree, write_tree
@@ -88,7 +87,7 @@ def test_a_pod_reads_itself(run_with_auto, role):
         (stock.seldon(stock.mlserver_node("a" * 60, IRIS), roles=["model", "explainer"]), "predictor"),
     ],
 )
-def test_it_finds_the_same_container_and_role_as_the_policy(run_with_auto, role, pod, expected):
+def test_it_finds_the_same_container_and_role_as_the_webhook(run_with_auto, role, pod, expected):
     (finished,) = run_with_auto(pod, STORAGE_ENFORCE="false")
     finished.result.ok()
     found = manifest(finished.folder)["discovered"]
@@ -123,44 +122,3 @@ def test_a_failure_is_a_warning(run_with_auto, fault):
     (finished,) = run_with_auto(stock.kserve(stock.sklearnserver("v0.8.0"), IRIS), **extra)
     finished.result.ok("no server was discovered", "k8s/self-discovery" if fault == "no role" else "gave up")
     assert list(tree(finished.folder)) == ["iris.joblib"]
-
-
-def installed_runtimes():
-    spec = {
-        "annotations": {"prometheus.kserve.io/port": "8080"},
-        "containers": [{"name": "kserve-container"}],
-    }
-    return [patch | {"spec": spec} for patch in load("kserve-runtimes/patches.yaml")]
-
-
-@pytest.mark.parametrize("way", ["in place", "as a component"])
-def test_an_annotated_runtime_names_the_server(cluster, installer, apply, store, node, tmp_path, way):
-    installer.remove()
-    if way == "in place":
-        apply(installed_runtimes())
-        manager = ("--server-side", "--field-manager", "storage-initializer")
-        cluster.kubectl("apply", *manager, "-f", K8S / "kserve-runtimes/patches.yaml")
-    else:
-        shutil.copytree(K8S / "kserve-runtimes", tmp_path / "base/patches")
-        (tmp_path / "base/installed.yaml").write_text(yaml.safe_dump_all(installed_runtimes()))
-        (tmp_path / "base/kustomization.yaml").write_text(
-            "resources: [installed.yaml]\ncomponents: [patches]"
-        )
-        apply(render(tmp_path / "base"))
-    runtime = cluster.get("clusterservingruntime", "kserve-mlserver", "default")["spec"]
-    assert runtime["containers"] and "prometheus.kserve.io/port" in runtime["annotations"]
-
-    store.put("models/iris", {"iris.joblib": models.joblib_file()})
-    (service,) = render("incidents/2-newer-joblib")
-    service["metadata"]["annotations"] = runtime["annotations"]
-    pod = controllers.from_kserve(cluster, service, only(apply("kserve"), "ClusterStorageContainer"))
-    finished = node.initialize(pod)
-    assert finished.summary["server"] == "mlserver"
-    # This route cannot see whether MLSERVER_MODEL_URI names the file.
-    assert list(tree(finished.folder)) == ["iris.joblib"]
-    (warning,) = finished.summary["warnings"]
-    assert "has no model.joblib" in warning
-
-    service["metadata"]["annotations"] |= {"storage-initializer/server": "mlserver"}
-    pod = controllers.from_kserve(cluster, service, only(render("kserve"), "ClusterStorageContainer"))
-    assert list(tree(node.initialize(pod).folder)) == ["model.joblib"]

@@ -1,3 +1,5 @@
+{{- if .Values.registries }}
+# Makes KServe accept the names of models in MLflow and the Kubeflow Model Registry.
 apiVersion: serving.kserve.io/v1alpha1
 kind: ClusterStorageContainer
 metadata:
@@ -11,9 +13,10 @@ spec:
     - prefix: mlflow-artifacts:/
     - prefix: mlflow://
     - prefix: model-registry://
-  # With no image here, KServe uses its stock one, which the policy replaces.
+  # With no image here, KServe uses its stock one, which the webhook replaces.
   container:
     name: storage-initializer
     # MLFLOW_TRACKING_URI, MODEL_REGISTRY_BASE_URL and their credentials, from the model's namespace.
     envFrom:
       - secretRef: {name: model-registry, optional: true}
+{{- end }}

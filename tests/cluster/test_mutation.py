@@ -1,4 +1,4 @@
-"""What k8s/auto does to pods on a real API server, and what it leaves alone."""
+"""What the webhook does to pods on a real API server, and what it leaves alone."""
 
 import copy
 import re
@@ -9,18 +9,9 @@ from initializer.core.environment import Environment
 from initializer.core.settings import OPTIONS, Settings, variable_for
 from tests.cluster import stock
 from tests.cluster.manifests import IMAGE, only, render
-from tests.cluster.stock import annotated
+from tests.cluster.stock import PODS, URI, annotated
 
 pytestmark = pytest.mark.cluster
-
-URI = "s3://models/iris"
-PODS = {
-    "kserve": lambda: stock.kserve(stock.sklearnserver(), URI),
-    "kserve with several URIs": lambda: stock.kserve(stock.tritonserver(), {"/mnt/a": URI, "/mnt/b": URI}),
-    "kfserving": lambda: stock.kfserving(stock.pytorchserver("Net"), URI),
-    "llm": lambda: stock.llm(URI),
-    "seldon": lambda: stock.seldon(stock.mlserver_node("a", URI), stock.triton_node("b", URI)),
-}
 
 
 def settings_of(container):

@@ -1,0 +1,9 @@
+# Where an overlay's `images` and the `vars` of kustomization.yaml apply.
+images:
+  - {kind: ConfigMap, path: data/image}
+varReference:
+  - {kind: ConfigMap, path: data/stamp}
+  - {kind: Deployment, path: spec/template/metadata/annotations}
+  - {kind: Deployment, path: spec/template/spec/containers/image}
+  - {kind: MutatingWebhookConfiguration, path: webhooks/matchConditions/expression}
+  - {kind: ValidatingAdmissionPolicy, path: spec/variables/expression}
