@@ -21,6 +21,7 @@ class ImageEntry:
 
     __pydantic_config__ = {"extra": "forbid"}  # noqa: RUF012
 
+    aliases: Sequence[str] = ()
     server: str = ""
     libraries: Mapping[str, str] = field(default_factory=dict)
     needs_path: bool = False
@@ -49,10 +50,11 @@ class ImageTable:
             log.warning("the image table in STORAGE_IMAGE_TABLE is ignored: %s", error)
             added = {}
         self._entries: dict[str, Any] = {}
-        for name, fields in (*built_in.items(), *added.items()):
-            known = self._entries.get(_flattened(name), {})
-            libraries = known.get("libraries", {}) | fields.get("libraries", {})
-            self._entries[_flattened(name)] = known | fields | {"libraries": libraries}
+        for title, fields in (*built_in.items(), *added.items()):
+            for name in map(_flattened, (title, *fields.get("aliases", ()))):
+                known = self._entries.get(name, {})
+                libraries = known.get("libraries", {}) | fields.get("libraries", {})
+                self._entries[name] = known | fields | {"libraries": libraries}
 
     def find(self, image: str) -> ImageEntry | None:
         """Return the longest entry whose name ends the image's repository, so that any mirror matches."""

@@ -1,6 +1,6 @@
 """The base class of every model server's rules, and the requests that reload a running server."""
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import NamedTuple
 from urllib.parse import quote
 
@@ -9,6 +9,9 @@ from initializer.core.settings import Settings
 from initializer.layout.editor import LayoutEditor
 from initializer.layout.recognition import Recognised
 from initializer.layout.report import LoadReport
+
+# Sends a GET for a path to the running server, and returns its parsed response, or None after any failure.
+GetJson = Callable[[str], object]
 
 
 class ReloadRequest(NamedTuple):
@@ -40,10 +43,14 @@ class ReloadRequests:
         """Return the request that loads or reloads a model. `directory` is absolute."""
         return ReloadRequest(f"/v2/repository/models/{quote(name, safe='')}/load", {})
 
+    def load_steps(self, name: str, directory: str, get_json: GetJson) -> Sequence[ReloadRequest]:
+        """Return the requests that load or reload a model in this server as it is now, to be sent in turn."""
+        return [self.load(name, directory)]
+
     def unload(self, name: str) -> ReloadRequest:
         return ReloadRequest(f"/v2/repository/models/{quote(name, safe='')}/unload", {})
 
-    def loaded_models(self, get_json: Callable[[str], object]) -> Collection[object] | None:
+    def loaded_models(self, get_json: GetJson) -> Collection[object] | None:
         """Ask the server for the names of its loaded models, or return None if they are not known.
 
         Only a server that loses its models when it restarts needs this. Most read DEST when they start.

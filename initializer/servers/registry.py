@@ -26,6 +26,8 @@ class LaunchSpec:
     has_positional_path: bool = False
     # The image's entrypoint takes a path too, so a first word that is not a shell or a script is that path.
     entrypoint_takes_path: bool = False
+    # The path names one file inside DEST, which discovery passes on as --model-file.
+    opens_file: bool = False
     # Each path adds a repository, and does not replace the one before it.
     takes_several_paths: bool = False
     # Other variables that decide what is loaded.
@@ -37,6 +39,16 @@ class LaunchSpec:
     option_variables: Mapping[str, str] = field(default_factory=dict)
     # Flags that can turn off image and audio input, so that the model needs no processor.
     text_only_flags: tuple[str, ...] = ()
+    # For a server that can reload: its default HTTP port, and the flag and variable that set another.
+    port: int | None = None
+    port_flag: str = ""
+    port_variable: str = ""
+    # The flag and variable that make it require an API key.
+    key_flag: str = ""
+    key_variable: str = ""
+    # The flag and the variables without which it refuses requests to reload.
+    reload_flag: str = ""
+    reload_variables: Mapping[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -47,7 +59,8 @@ class ServerSpec:
     name: str
     # The subclass of Server, as "module:Class" inside this package.
     rules: str
-    # A model in one of these formats is checked against this server, even if none is named.
+    # A model in one of these formats is checked against this server, even if none is named. A server that
+    # only repeats another's verdict, or that suits few models in its format, has none.
     formats: tuple[str, ...]
     # Other values for --server. Any name may also start with "kserve-", as KServe's runtimes do.
     aliases: tuple[str, ...] = ()
@@ -83,6 +96,8 @@ SERVERS = (
             has_positional_path=True,
             name_variable="MLSERVER_MODEL_NAME",
             option_variables={"mlserver_runtime": "MLSERVER_MODEL_IMPLEMENTATION"},
+            port=8080,
+            port_variable="MLSERVER_HTTP_PORT",
         ),
     ),
     ServerSpec("seldon-sklearn", "seldon:SeldonSklearn", ("pickle",), launch=_SELDON),
@@ -90,6 +105,12 @@ SERVERS = (
     ServerSpec("sklearnserver", "kserve:SklearnServer", ("pickle",), launch=_KSERVE),
     ServerSpec("xgbserver", "kserve:XGBoostServer", ("xgboost",), launch=_KSERVE),
     ServerSpec("lgbserver", "kserve:LightGBMServer", ("lightgbm",), launch=_KSERVE),
+    ServerSpec(
+        "predictiveserver",
+        "predictiveserver:PredictiveServer",
+        (),
+        launch=replace(_KSERVE, program="predictiveserver"),
+    ),
     ServerSpec(
         "pytorchserver",
         "pytorchserver:PyTorchServer",
@@ -119,7 +140,12 @@ SERVERS = (
         options=("version_policy",),
         config_file="config.pbtxt",
         launch=LaunchSpec(
-            "tritonserver", {"--model-repository": "", "--model-store": ""}, takes_several_paths=True
+            "tritonserver",
+            {"--model-repository": "", "--model-store": ""},
+            takes_several_paths=True,
+            port=8000,
+            port_flag="--http-port",
+            reload_flag="--model-control-mode=explicit",
         ),
     ),
     ServerSpec(
@@ -152,7 +178,51 @@ SERVERS = (
             has_positional_path=True,
             entrypoint_takes_path=True,
             text_only_flags=("--language-model-only", "--limit-mm-per-prompt"),
+            port=8000,
+            port_flag="--port",
+            key_flag="--api-key",
+            key_variable="VLLM_API_KEY",
+            reload_flag="--enable-lora",
+            reload_variables={"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "True"},
         ),
+    ),
+    ServerSpec(
+        "sglang",
+        "huggingface.sglang:SGLang",
+        (),
+        launch=LaunchSpec(
+            r"sglang serve|sglang\.launch_server",
+            {"--model-path": "", "--model": ""},
+            has_positional_path=True,
+        ),
+    ),
+    ServerSpec(
+        "tei",
+        "huggingface.tei:TextEmbeddingsInference",
+        (),
+        aliases=("text-embeddings-inference",),
+        launch=LaunchSpec("text-embeddings-router", {"--model-id": ""}, path_variables={"MODEL_ID": ""}),
+    ),
+    ServerSpec(
+        "llamacpp",
+        "llamacpp:LlamaCpp",
+        ("gguf",),
+        aliases=("llama.cpp", "llama-cpp", "llama-server"),
+        options=("model_file",),
+        launch=LaunchSpec(
+            "llama-server",
+            {"-m": "", "--model": ""},
+            path_variables={"LLAMA_ARG_MODEL": ""},
+            opens_file=True,
+            other_variables=("LLAMA_ARG_MODEL_URL", "LLAMA_ARG_HF_REPO", "LLAMA_ARG_DOCKER_REPO"),
+        ),
+    ),
+    ServerSpec(
+        "ovms",
+        "ovms:OpenVinoModelServer",
+        ("openvino",),
+        aliases=("openvino", "openvino-model-server"),
+        launch=LaunchSpec("ovms", {"--model-path": ""}),
     ),
 )
 NAMES = tuple(spec.name for spec in SERVERS)

@@ -24,6 +24,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:invalid escape sequence")
 
 TREES = [
     *(files for _, files, _ in (*ARRANGED, *REFUSED)),
+    *({"q4.gguf": s.GGUF}, s.TRANSFORMER | {"tokenizer.json": b"{}"}),
     *(RESNET, {"config.pbtxt": CONFIG}, {"config.pbtxt": ENSEMBLE % 1}, {"net.onnx": s.ONNX}),
     {"config.pbtxt": CONFIG + b"version_policy { specific { versions: [1] } }", "1/model.py": b""},
     {"model.safetensors.index.json": s.shard_index("a.safetensors"), "model.pkl": zlib.compress(s.PICKLE)},

@@ -32,7 +32,7 @@ SKLEARN = ["mlserver", "seldon-sklearn", "sklearnserver"]
             ["huggingface", "transformers", "vllm"],
         ),
         ({"model_index.json": b"{}"} | under("unet", s.TRANSFORMER), "diffusers", ".", []),
-        ({"q4.gguf": s.GGUF}, "gguf", "q4.gguf", []),
+        ({"q4.gguf": s.GGUF}, "gguf", "q4.gguf", ["llamacpp"]),
         ({"weights": noise(999)}, "unknown", "weights", []),
         ({"model.joblib": noise(999), "b/c": b""}, "unknown", ".", []),
     ],

@@ -109,11 +109,12 @@ def test_each_row_names_a_class_and_options_that_exist(spec):
     assert all(registry.find(name) is spec for name in (spec.name, *spec.aliases))
     options = (*spec.options, *spec.launch.option_flags, *spec.launch.option_variables)
     assert all(getattr(Settings(), option) is None for option in options)
+    assert bool(spec.launch.port) == bool(spec.load().reload_requests)
 
 
 SERVER_NAMES = {name for spec in registry.SERVERS for name in (spec.name, *spec.aliases)}
 # These also name a format, a source or a Python package.
-HOMONYMS = {"huggingface", "mlflow", "torchserve", "transformers", "triton"}
+HOMONYMS = {"huggingface", "mlflow", "openvino", "torchserve", "transformers", "triton"}
 SHARED_MODULES = {f"initializer.servers.{name}" for name in ("base", "check", "fitting", "registry")}
 
 

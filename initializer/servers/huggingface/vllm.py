@@ -1,7 +1,8 @@
 """vLLM with its default load format. It chooses weights by suffix, where transformers chooses by name."""
 
+import re
 import secrets
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from fnmatch import fnmatchcase
 
 from initializer.core.manifest import Layout, Manifest
@@ -9,7 +10,7 @@ from initializer.layout.editor import LayoutEditor
 from initializer.layout.names import directory_of, listed, name_of
 from initializer.layout.report import LoadReport
 from initializer.layout.weights import is_stale_index, series_of
-from initializer.servers.base import ReloadRequest, ReloadRequests, Server
+from initializer.servers.base import GetJson, ReloadRequest, ReloadRequests, Server
 from initializer.servers.huggingface import transformers, weights
 from initializer.servers.huggingface.config import (
     ADAPTER_CONFIG,
@@ -22,7 +23,10 @@ from initializer.servers.huggingface.config import (
 from initializer.servers.huggingface.weights import SAFETENSORS_INDEX
 
 _RANDOM_PATH_BITS = 32
-_MISTRAL_WEIGHTS = "consolidated*.safetensors"
+# The first releases that are known to have load_inplace, and to forget it once the adapter has loaded.
+_HAS_IN_PLACE = (0, 16)
+_FORGETS_IN_PLACE = (0, 35)
+MISTRAL_WEIGHTS = "consolidated*.safetensors"
 _MISTRAL_INDEX = "consolidated.safetensors.index.json"
 
 
@@ -43,17 +47,39 @@ class _AdapterRequests(ReloadRequests):
         requests that span a reload fill the old key with the new weights' blocks, for a rollback to find.
         """
         path = directory + "".join(secrets.choice(("/.", "//")) for _ in range(_RANDOM_PATH_BITS))
-        body = {"lora_name": name, "lora_path": path, "load_inplace": True}
-        return ReloadRequest("/v1/load_lora_adapter", body)
+        return ReloadRequest("/v1/load_lora_adapter", {"lora_name": name, "lora_path": path})
+
+    def load_steps(self, name: str, directory: str, get_json: GetJson) -> Sequence[ReloadRequest]:
+        """Replace an adapter in place, which keeps the old one if the new one cannot be loaded.
+
+        Older releases remember load_inplace. They then read the adapter from disk for every token, and die
+        if it is damaged or gone. So there it is unloaded afterwards, and loaded again without the flag.
+        """
+        load, loaded = self.load(name, directory), self.loaded_models(get_json)
+        if loaded is not None and name not in loaded:
+            return [load]
+        in_place = load._replace(body=load.body | {"load_inplace": True})
+        release = _release(get_json("/version"))
+        if release and release >= _FORGETS_IN_PLACE:
+            return [in_place]
+        afresh = [self.unload(name), self.load(name, directory)]
+        return afresh if release and release < _HAS_IN_PLACE and loaded else [in_place, *afresh]
 
     def unload(self, name: str) -> ReloadRequest:
         return ReloadRequest("/v1/unload_lora_adapter", {"lora_name": name})
 
-    def loaded_models(self, get_json: Callable[[str], object]) -> Collection[object] | None:
+    def loaded_models(self, get_json: GetJson) -> Collection[object] | None:
         match get_json("/v1/models"):
             case {"data": list(cards)}:
                 return [card.get("id") for card in cards if isinstance(card, dict)]
         return None
+
+
+def _release(response: object) -> tuple[int, int] | None:
+    """Parse vLLM's version. A build from source with no tags calls itself 0.1.devN, which says nothing."""
+    version = response.get("version") if isinstance(response, dict) else None
+    match = re.match(r"(\d{1,4})\.(\d{1,4})\.\d", str(version))
+    return (int(match[1]), int(match[2])) if match else None
 
 
 class Vllm(Server):
@@ -71,7 +97,7 @@ class Vllm(Server):
         else:
             report_no_config(editor, report, "")
             return
-        _open_weights(editor, report, is_mistral=is_mistral)
+        open_weights_by_suffix(editor, report, names, is_mistral=is_mistral)
         if config is not None:
             weights.ignore_other_weights(editor, report, "")
         if is_mistral:
@@ -108,23 +134,25 @@ class Vllm(Server):
         if not any(path.startswith(("model", "pytorch_model")) for path in ours):
             return ()
         # vLLM prefers Mistral's format. Otherwise it loads every safetensors file, unless it has an index.
-        pattern = _MISTRAL_WEIGHTS if SAFETENSORS_INDEX in ours else "*.safetensors"
+        pattern = MISTRAL_WEIGHTS if SAFETENSORS_INDEX in ours else "*.safetensors"
         return _matching([path for path in others if "/" not in path], pattern)
 
 
 def _mistral_weights(editor: LayoutEditor) -> list[str]:
     """Return the files in Mistral's format. One at any depth makes vLLM choose that format."""
-    return [path for path in editor.relevant if fnmatchcase(name_of(path), _MISTRAL_WEIGHTS)]
+    return [path for path in editor.relevant if fnmatchcase(name_of(path), MISTRAL_WEIGHTS)]
 
 
 def _matching(names: list[str], pattern: str) -> list[str]:
     return [name for name in names if fnmatchcase(name, pattern) and not name.startswith(".")]
 
 
-def _open_weights(editor: LayoutEditor, report: LoadReport, *, is_mistral: bool) -> None:
-    names = editor.files_in("")
+def open_weights_by_suffix(
+    editor: LayoutEditor, report: LoadReport, names: list[str], *, is_mistral: bool = False
+) -> None:
+    """Open the weights that the loader chooses from these files in the top directory."""
     index = _MISTRAL_INDEX if is_mistral else SAFETENSORS_INDEX
-    found = _matching(names, _MISTRAL_WEIGHTS if is_mistral else "*.safetensors")
+    found = _matching(names, MISTRAL_WEIGHTS if is_mistral else "*.safetensors")
     if not found and not is_mistral:
         found = _matching(names, "*.bin") or _matching(names, "*.pt")
         found = [name for name in found if not name.endswith(weights.TRAINING_STATE)]
@@ -134,7 +162,7 @@ def _open_weights(editor: LayoutEditor, report: LoadReport, *, is_mistral: bool)
         weights.open_weights(editor, report, index)
     elif not found:
         wanted = (
-            f"{_MISTRAL_WEIGHTS}, which another directory has"
+            f"{MISTRAL_WEIGHTS}, which another directory has"
             if is_mistral
             else "*.safetensors, *.bin or *.pt weights"
         )
@@ -152,7 +180,7 @@ def _check_overlap(editor: LayoutEditor, report: LoadReport, paths: list[str], *
     """Check files that vLLM loads as one model. If two hold a tensor, it keeps the one read last."""
     from initializer.formats.safetensors import find_conflict
 
-    message = f"with no index, vLLM will load all of {listed(paths)} as one model"
+    message = f"with no index, the server will load all of {listed(paths)} as one model"
     fix = "remove those that are not the model's, or leave them out with STORAGE_IGNORE_PATTERNS."
     if conflict := find_conflict({path: editor.files[path] for path in paths}, editor.open):
         first, second, tensor = conflict
