@@ -19,6 +19,7 @@ class ModelServer(FaultProxy):
         self.dest = dest
         # The files of each model by its name. A hook loads all of DEST under "".
         self.loaded: dict[str, dict[str, bytes]] = {}
+        self.vllm_version = "0.35.0"
         super().__init__(self._answer)
 
     def posts(self) -> list[Request]:
@@ -27,6 +28,8 @@ class ModelServer(FaultProxy):
     def _answer(self, request: Request) -> Reply:
         if request.path == "/v1/models":
             return Reply(200, body=json.dumps({"data": [{"id": name} for name in self.loaded]}).encode())
+        if request.path == "/version":
+            return Reply(200, body=json.dumps({"version": self.vllm_version}).encode())
         body = json.loads(request.body)
         if request.path.startswith("/v1/"):
             name, directory = body["lora_name"], body.get("lora_path")

@@ -5,11 +5,12 @@ import math
 import os
 import time
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from initializer.commands.watch.endpoint import Endpoint, NotifyResult
 from initializer.core import paths
+from initializer.core.errors import BadConfig
 from initializer.core.log import log
 from initializer.core.manifest import Manifest
 from initializer.pipeline.setup import Job
@@ -64,11 +65,18 @@ class Notifier:
 
     def __init__(self, job: Job) -> None:
         self._settings = settings = job.settings
+        if settings.notify_server and not registry.load(settings.notify_server).reload_requests:
+            names = ", ".join(spec.name for spec in registry.SERVERS if spec.launch.port)
+            raise BadConfig(
+                f"{settings.notify_server!r} is not a server that can reload a model",
+                f"set --notify-server (STORAGE_NOTIFY_SERVER) to one of {names}.",
+            )
+        server = registry.load(settings.notify_server or settings.server)
         self._dest = os.path.abspath(job.destinations[0].strip())
         self._endpoint = Endpoint(job, settings.notify) if settings.notify else None
         uses_api = self._endpoint and self._endpoint.is_base_url
         # None for a plain notification, which covers all of DEST as one model with the name "".
-        self._requests = registry.load(settings.server).reload_requests if uses_api else None
+        self._requests = server.reload_requests if uses_api else None
         self._manifest: Manifest | None = None
         self._previous_digest: str | None = None
         # The models in DEST, and those that the server has loaded. None means that it may have any version.
@@ -91,7 +99,9 @@ class Notifier:
         previous = earlier.digest if earlier else self._previous_digest
         self._previous_digest = previous if previous != manifest.digest else None
         if self._requests:
-            default_name = self._settings.model_name or os.path.basename(self._dest)
+            default_name = (
+                self._settings.notify_model or self._settings.model_name or os.path.basename(self._dest)
+            )
             self._wanted = _models_in(manifest, self._requests.model_directories(manifest, default_name))
         else:
             self._wanted = {"": _ModelFiles("", manifest.digest)}
@@ -158,9 +168,12 @@ class Notifier:
         refusal = None
         for name in self._pending():
             model = self._wanted.get(name)
-            result = self._endpoint.post(self._request_for(name, model))
+            for request in self._requests_for(name, model):
+                result = self._endpoint.post(request)
+                if not (is_done := 200 <= (result.status or 0) < 300):
+                    break
             # A server responds to an unload with an error if it never had the model, which is just as good.
-            if 200 <= (result.status or 0) < 300 or (not model and result.status in (400, _NOT_FOUND)):
+            if is_done or (not model and result.status in (400, _NOT_FOUND)):
                 self._record_done(name, model)
             elif model and result.crashed:
                 return result
@@ -174,11 +187,13 @@ class Notifier:
                     break
         return refusal
 
-    def _request_for(self, name: str, model: _ModelFiles | None) -> ReloadRequest:
+    def _requests_for(self, name: str, model: _ModelFiles | None) -> Sequence[ReloadRequest]:
+        assert self._endpoint
         if self._requests and model:
-            return self._requests.load(name, paths.join(self._dest, model.directory))
+            directory = paths.join(self._dest, model.directory)
+            return self._requests.load_steps(name, directory, self._endpoint.get_json)
         if self._requests:
-            return self._requests.unload(name)
+            return [self._requests.unload(name)]
         assert self._manifest
         source = self._manifest.sources[0]
         body: dict[str, object] = {
@@ -188,7 +203,7 @@ class Notifier:
             "source": source.name or source.uri,
             "destination": self._dest,
         }
-        return ReloadRequest("", body)
+        return [ReloadRequest("", body)]
 
     def _record_done(self, name: str, model: _ModelFiles | None) -> None:
         assert self._endpoint

@@ -159,6 +159,33 @@ def test_vllm_is_told_of_each_adapter_that_came_changed_or_went(watching, bucket
     assert (len(server.posts()), tree(dest)["changed/adapter_model.safetensors"]) == (2, safetensors(3))
 
 
+@pytest.mark.parametrize(
+    ("version", "steps"),
+    [
+        ("0.35.0", ["in place"]),
+        ("0.32.0+cpu", ["in place", "unload", "load"]),
+        ("0.1.dev1+gabcdef", ["in place", "unload", "load"]),
+        ("0.11.2", ["unload", "load"]),
+    ],
+)
+def test_vllm_is_not_left_to_remember_load_inplace(watching, bucket, server, version, steps):
+    server.vllm_version = version
+    watcher = watching(ADAPTER, notify_server="vllm", notify_model="chat", notify=server.url)
+    bucket.put({"adapter_model.safetensors": safetensors(3)}, "m")
+
+    watcher.rounds(2)
+
+    bodies = [json.loads(request.body) for request in server.posts()]
+    sent = ["in place" if "load_inplace" in b else "load" if "lora_path" in b else "unload" for b in bodies]
+    assert sent == ["load", *steps]
+    assert server.loaded["chat"]["adapter_model.safetensors"] == safetensors(3)
+
+
+def test_a_server_that_cannot_reload_is_no_value_for_notify_server(tmp_path, dest):
+    result = run("watch", tmp_path, dest, "--notify-server=llamacpp", "--notify=http://127.0.0.1:9")
+    result.fails(Exit.BAD_CONFIG, "one of mlserver, triton, vllm")
+
+
 def test_vllm_never_gets_one_path_twice_as_its_prefix_cache_is_keyed_by_it(watching, bucket, server, dest):
     watcher = watching(under("a", ADAPTER), server="vllm", notify=server.url)
     for weights in (safetensors(3), ADAPTER["adapter_model.safetensors"]):
