@@ -31,6 +31,8 @@ class Checksum:
     hint: bool = False
     # The store also gives random values this form, so the hint may be wrong where other files' were right.
     may_be_random: bool = False
+    # It is the SHA-256 in a release's lock file, and not the store's.
+    from_lock: bool = False
 
     @property
     def label(self) -> str:

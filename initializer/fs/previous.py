@@ -2,6 +2,7 @@
 
 import bisect
 import contextlib
+import itertools
 import marshal
 import os
 import stat
@@ -9,6 +10,7 @@ import sys
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import fields, replace
+from functools import cached_property
 from operator import attrgetter
 
 from initializer.core import documents, paths
@@ -190,6 +192,8 @@ class PreviousModel:
         """Return the published copy of an object, if downloading it again would give the same file."""
         if not (self._header and self._records) or entry.version is None:
             return None
+        if entry.checksum and entry.checksum.from_lock and not entry.link_to:
+            return self._copy_with(self._records, entry.checksum.value.hex(), entry)
         for file in self._records.with_key(entry.key):
             if file.source is None or self.sources[file.source].origin != origin or file.member is not None:
                 continue
@@ -201,6 +205,16 @@ class PreviousModel:
                 and self._is_same_version(file, entry, offered)
             ):
                 return self._staged(file, entry)
+        return None
+
+    def _copy_with(self, records: "_CompressedRecords", sha256: str, entry: Entry) -> StagedFile | None:
+        """Return a published file with this SHA-256, whatever its path and its source."""
+        for file in itertools.chain(records.with_key(entry.key), records.with_sha256(sha256)):
+            if (file.sha256, file.size, file.link) == (sha256, entry.size, None) and self.is_intact(file):
+                status = self._dest.status(file.path)
+                if status and (status.st_mode & stat.S_IXUSR or not entry.executable):
+                    own = replace(file, verified_by="sha256", version_id=None, member=None)
+                    return self._staged(own, entry)
         return None
 
     def members_of(
@@ -370,6 +384,15 @@ class _CompressedRecords:
             yield from (file for file in self._block(number) if file.key == key)
             if self._last_keys[number] != key:
                 return
+
+    def with_sha256(self, sha256: str) -> Iterator[FileRecord]:
+        if (number := self._blocks_by_sha256.get(hash(sha256))) is not None:
+            yield from (file for file in self._block(number) if file.sha256 == sha256)
+
+    @cached_property
+    def _blocks_by_sha256(self) -> dict[int, int]:
+        """The keys are hashes, as the strings would take three times the memory."""
+        return {hash(f.sha256): number for number in range(len(self._blocks)) for f in self._block(number)}
 
     def _block(self, number: int) -> list[FileRecord]:
         if self._opened[0] != number:

@@ -9,8 +9,10 @@ from collections.abc import Mapping
 from initializer.core import paths
 from initializer.core.errors import Mismatch
 from initializer.core.manifest import Manifest, Part, model_digest
+from initializer.core.release import LOCKS, RELEASES
 from initializer.fs.staging import StagedFile
 from initializer.pipeline.mapping import SourceMapping
+from initializer.pipeline.releases import Release
 from initializer.pipeline.setup import Run
 
 
@@ -19,8 +21,10 @@ def source_digest(
 ) -> str:
     """Return the digest of a mapping's `objects`, with its archives replaced by their `members`.
 
-    A file that was skipped counts if a lock file gives its SHA-256.
+    A file that was skipped counts if a lock file gives its SHA-256, as a release's does for every file.
     """
+    if isinstance(source := mapping.items[0].source, Release):
+        return source.digest
     start = len(mapping.directory) + bool(mapping.directory)
     hashes = {path[start:]: file.sha256 for path, file in members.items()}
     for position, item in enumerate(mapping.items):
@@ -28,7 +32,13 @@ def source_digest(
         if file and not item.packed:
             # The item's own path depends on DEST and on --compat.
             hashes[paths.clean_path(item.entry.path, len(item.entry.path))] = file.sha256
-    return model_digest(hashes)
+    digest = model_digest(hashes)
+    if mapping.release not in (None, digest):
+        raise Mismatch(
+            f"the files that were fetched from {mapping.uri} do not have the digest in its name",
+            f"let the push finish. To filter a release, allow reading the {LOCKS}/ beside its {RELEASES}/.",
+        )
+    return digest
 
 
 def is_expected(run: Run, manifest: Manifest, own: Part) -> bool:

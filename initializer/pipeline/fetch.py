@@ -29,6 +29,7 @@ from initializer.pipeline.wait import FIX_UPLOAD, wait_for_more_files, wait_unti
 from initializer.sources.base import Item
 from initializer.transfer.downloader import Downloader
 from initializer.transfer.resume import ResumeLog
+from initializer.transfer.verification import RELEASE_FIX, ReleaseMismatch
 
 if TYPE_CHECKING:
     from initializer.archives.unpacker import Unpacker
@@ -37,6 +38,10 @@ _MAX_CHANGES = 4
 # After more files than this, idle connections are closed, as the following steps need their memory.
 _MAX_FILES_WITH_IDLE_CONNECTIONS = 10_000
 _PAUSE_SECONDS_PER_CHANGE = 0.2
+
+
+class _IncompleteRelease(Mismatch):
+    """A file of a release is missing, or has another size than its lock file gives."""
 
 
 class PublishedMembers(NamedTuple):
@@ -119,6 +124,8 @@ class ConsistentFetcher:
             if changes > _MAX_CHANGES:
                 if pin := mappings[0].pin:
                     raise pin.mismatch([change.cause])
+                if all(mapping.is_fixed for mapping in mappings) and any(m.release for m in mappings):
+                    raise _IncompleteRelease(f"a release differs from its lock: {change.cause}", RELEASE_FIX)
                 cause = f"{mappings[0].source.uri} did not hold still for {changes} tries: {change.cause}"
                 raise SourceChanged(cause, FIX_UPLOAD)
             log.warning("%s; fetching what differs", change.cause)
@@ -130,6 +137,8 @@ class ConsistentFetcher:
         """
         self.close()
         self._workspace.clear_generated()
+        if isinstance(error, ReleaseMismatch):
+            raise error
         if isinstance(error, BadLayout | Mismatch) and wait_for_more_files(
             self._run, self._target.mappings, quiet_seconds, error.cause
         ):
@@ -138,7 +147,8 @@ class ConsistentFetcher:
             if isinstance(error, Corrupt | UnsafeContent):
                 raise error
             self._run.waiter.pause_or_raise(error)
-            while not self._list_again(self._target.mappings):
+            # A prefix that is being copied gains files that its pointer has long named.
+            while not (self._list_again(self._target.mappings) or isinstance(error, _IncompleteRelease)):
                 self._run.waiter.pause_or_raise(error)
         except InitializerError:
             if not (self._drop_unverified_copies(error) and self._complete):

@@ -37,7 +37,7 @@ def source_record(run: Run, mapping: SourceMapping) -> SourceRecord:
         version=mapping.located.version,
         companions=mapping.companions,
         skipped=tuple(sorted(mapping.skipped)),
-        source_digest=mapping.source_digest,
+        source_digest=mapping.source_digest or mapping.release,
     )
 
 

@@ -14,11 +14,13 @@ from initializer.core.compat import PROFILES
 from initializer.core.errors import BadConfig, Denied, NotFound, SourceChanged, Transient, UnsafeContent
 from initializer.core.log import abbreviate_list, log, printable
 from initializer.core.paths import FIX_FILTERS, path_filter, unmatched_patterns
+from initializer.core.release import split_release_directory
 from initializer.core.retry import Retry
 from initializer.core.settings import Settings
 from initializer.core.types import Entry, Snapshot
 from initializer.core.urls import Url
 from initializer.fs.previous import PreviousModel
+from initializer.pipeline.releases import LastSeen, Release, ReleaseFinder
 from initializer.pipeline.wait import StoredFile, Waiter, find_stale_weights
 from initializer.sources import open_source, url_beside
 from initializer.sources.base import Context, Item, Source
@@ -53,15 +55,16 @@ class SourceMapping:
     items: list[Item]
 
     def __init__(
-        self, index: int, located: Located, directory: str, context: Context, *, in_place: bool = False
+        self, index: int, located: Located, directory: str, context: Context, last_seen: LastSeen
     ) -> None:
-        """With `in_place`, a local source's files are hashed where they are, and not copied."""
         # Its place among the target's mappings.
         self.index = index
         self.located = located
         # Its DEST, relative to the target.
         self.directory = directory
-        self.source = open_source(located.url, context)
+        # While the URI names a release, `source` is that release.
+        self.source = self._store = open_source(located.url, context)
+        self._releases = ReleaseFinder(self._store, context, last_seen)
         # The URI as a manifest or a lock file stores it.
         self.uri = printable(self.source.uri)
         # This source's part of the lock file.
@@ -79,7 +82,6 @@ class SourceMapping:
         self.verification_digest: str | None = None
         # Known once the items are fetched and unpacked.
         self.source_digest: str | None = None
-        self._in_place = in_place and self.source.local_path is not None
         self._companion_sources: dict[str, Source] = {}
         self._context = context
         self._not_in_lock: list[str] = []
@@ -88,6 +90,18 @@ class SourceMapping:
     def needed(self) -> list[Item]:
         """The items that are fetched."""
         return [item for item in self.items if item.path not in self.skipped] if self.skipped else self.items
+
+    @property
+    def release(self) -> str | None:
+        """The digest of the release that the URI names, if it names one."""
+        return self.source.digest if isinstance(self.source, Release) else self._releases.unlocked_digest
+
+    @property
+    def name(self) -> str:
+        """The name that the URI suggests for the model. A release has that of its prefix."""
+        address = self._store.uri.partition("?")[0].rstrip("/")
+        prefix, _ = split_release_directory(address) or (address, None)
+        return paths.without_archive_suffix(prefix.rpartition("/")[2])
 
     @property
     def is_fixed(self) -> bool:
@@ -104,7 +118,8 @@ class SourceMapping:
         self.pin = Pin(lock, position, self.uri, functools.cache(self._can_read))
         self.companions = tuple(file.path for file in self.pin.files[1:]) if locked.single else ()
         self.skip(())
-        if locked.revision:
+        self._releases.locked = locked
+        if locked.revision and not locked.release:
             self.source.pin(locked.revision)
 
     def list_first(self, waiter: Waiter, old: PreviousModel | None) -> None:
@@ -114,17 +129,16 @@ class SourceMapping:
             self.companions = next((record.companions for record in records), ())
 
         def known() -> Iterable[Entry]:
-            return old.entries_from(self.uri, self.source.origin) if old else ()
+            return old.entries_from(self.uri, self._store.origin) if old else ()
 
         self._use(waiter.until_complete(self.uri, lambda: self._list_with_marker(known)))
 
     def list_again(self, waiter: Waiter) -> bool:
         """List the source, and return whether the model has changed. Filtered files do not count."""
-        earlier = self.snapshot
-        snapshot = waiter.until_complete(
-            self.uri, lambda: self._list_with_marker(lambda: earlier.entries), earlier
-        )
-        changed = self._select(snapshot) != [item.entry for item in self.items]
+        earlier, release = self.snapshot, self.release
+        known = earlier.entries if self.source is self._store else ()
+        snapshot = waiter.until_complete(self.uri, lambda: self._list_with_marker(lambda: known), earlier)
+        changed = self.release != release or self._select(snapshot) != [item.entry for item in self.items]
         if changed:
             self._use(snapshot)
         self.snapshot = snapshot
@@ -171,15 +185,17 @@ class SourceMapping:
     def forget_listing(self) -> None:
         """Free the listing after the last fetch. At 100,000 files, publishing needs that memory."""
         self.items, self.snapshot = [], replace(self.snapshot, entries=())
-        self.source.forget_listing()
+        self.source = self._store
+        self._store.forget_listing()
+        self._releases.forget()
 
     def close(self) -> None:
-        for source in (self.source, *self._companion_sources.values()):
+        for source in (self._store, *self._companion_sources.values()):
             source.close()
 
     def _can_read(self, past: Entry) -> bool:
         try:
-            self._context.retry(lambda: self.source.probe(past))
+            self._context.retry(lambda: self._store.probe(past))
         except (SourceChanged, NotFound, Denied, BadConfig) as error:
             log.warning("cannot read the locked version of %s (%s)", past.key, error.cause)
             return False
@@ -187,7 +203,8 @@ class SourceMapping:
 
     def _list_with_marker(self, known: _KnownEntries) -> Snapshot:
         """List the source, and raise NotFound if the upload's marker is expected and absent."""
-        snapshot, marker = self._list(known), self._context.settings.wait_marker
+        snapshot = self._list(known)
+        marker = None if self.release else self._context.settings.wait_marker
         if marker and snapshot.single:
             url = url_beside(self.located.url, marker)
             with contextlib.closing(open_source(url, self._context)) as other:
@@ -203,7 +220,7 @@ class SourceMapping:
 
     def _list(self, known: _KnownEntries) -> Snapshot:
         try:
-            snapshot = _list_source(self.source, self._context.retry, known)
+            snapshot = self._find_files(known)
         except NotFound:
             if not self.pin or self.pin.needs_listing:
                 raise
@@ -217,6 +234,14 @@ class SourceMapping:
             snapshot = replace(snapshot, entries=(*snapshot.entries, *found))
         self._select(snapshot)  # If files are missing, raise here, where the caller can wait for them.
         return snapshot
+
+    def _find_files(self, known: _KnownEntries) -> Snapshot:
+        """Return the files of the release that the URI names, or else the store's listing."""
+        list_store = functools.partial(_list_source, self._store, self._context.retry, known)
+        # A lock file that names every stored version gets those, whatever the prefix holds by now.
+        found = list_store() if self.pin and not self.pin.needs_listing else self._releases.find(list_store)
+        self.source = found if isinstance(found, Release) else self._store
+        return found.snapshot() if isinstance(found, Release) else found
 
     def _find_companion(self, name: str) -> Entry | None:
         """Return None if the file is absent. The layout check then says what that means for the server."""
@@ -233,12 +258,10 @@ class SourceMapping:
     def _select(self, snapshot: Snapshot) -> list[Entry]:
         """Return the entries that belong to the model, by the lock file or else by the patterns."""
         if self.pin:
-            entries = list(self.pin.resolve(snapshot).entries)
-        elif snapshot.single:
-            entries = list(snapshot.entries)
-        else:
-            entries = _filter_entries(snapshot.entries, self.source.uri, self._context.settings)
-        return [replace(e, link_to=e.key) for e in entries] if self._in_place else entries
+            return list(self.pin.resolve(snapshot).entries)
+        if snapshot.single:
+            return list(snapshot.entries)
+        return _filter_entries(snapshot.entries, self.source.uri, self._context.settings)
 
     def _use(self, snapshot: Snapshot) -> None:
         """Make `snapshot` the current listing, and derive the items from it."""
@@ -250,7 +273,7 @@ class SourceMapping:
         if snapshot.single and (sources := self._companion_sources):
             self.items = [replace(i, source=sources.get(i.entry.path, i.source)) for i in self.items]
         self.snapshot = snapshot
-        self.stale_weights = frozenset() if self.pin else self._find_stale_weights()
+        self.stale_weights = frozenset() if self.pin or self.release else self._find_stale_weights()
         self.skip(())
 
     def _place(self, snapshot: Snapshot, entries: list[Entry]) -> list[Item]:
@@ -261,7 +284,9 @@ class SourceMapping:
         profile = PROFILES[
             source.compat if source.compat and settings.compat == "kserve" else settings.compat
         ]
-        unpack = source.kind in profile.unpacks if settings.unpack is None else settings.unpack
+        # A release holds an archive only if it was pushed to stay one.
+        by_default = source.kind in profile.unpacks and not self.release
+        unpack = by_default if settings.unpack is None else settings.unpack
         items = []
         for entry in entries:
             name = entry.key if snapshot.single and source.kind in profile.keeps_whole_key else entry.path

@@ -26,6 +26,7 @@ from initializer.fs.workspace import Workspace
 from initializer.pipeline.leftovers import AdoptingPreviousModel
 from initializer.pipeline.mapping import Located, SourceMapping
 from initializer.pipeline.policy import Policy
+from initializer.pipeline.releases import LastSeen
 from initializer.pipeline.wait import Waiter
 from initializer.servers.check import check_settings
 from initializer.sources import is_model_name, registries
@@ -55,6 +56,8 @@ class Job:
     verification_digest: str | None = None
     # For a caller that publishes nothing: local files are read in place, and the unarranged tree is kept.
     wants_source_files: bool = False
+    # For a caller that polls one source: what its runs have learnt about it.
+    last_seen: LastSeen | None = None
 
     @classmethod
     def of(cls, pairs: Iterable[tuple[str, str]], settings: Settings, env: Environment) -> "Job":
@@ -176,12 +179,15 @@ def open_run(job: Job, place: Place = "destination") -> Iterator[Run]:
         for target in targets:
             for index, pair in enumerate(grouped[target.path]):
                 own = replace(
-                    context, scratch=f"{context.scratch}-{pair.position}", admit=policy.check_source
+                    context,
+                    scratch=f"{context.scratch}-{pair.position}",
+                    admit=policy.check_source,
+                    in_place=job.wants_source_files,
                 )
                 locked = lock.sources[pair.position] if lock else None
                 located = _locate(job.sources[pair.position], locked, own, waiter)
                 policy.check_source(located.url)
-                mapping = SourceMapping(index, located, pair.directory, own, in_place=job.wants_source_files)
+                mapping = SourceMapping(index, located, pair.directory, own, job.last_seen or LastSeen())
                 stack.callback(mapping.close)
                 target.mappings.append(mapping)
                 if lock:

@@ -309,4 +309,7 @@ def describe(
 def check_digest(run: Run, target: Target, shared: SharedDestination, model: BuiltModel) -> None:
     """Raise Mismatch unless --expect-digest names the whole model, or this run's part of it."""
     if not digests.is_expected(run, model.header, model.header.all_parts[shared.position]):
-        raise run.policy.digest_error(model.manifest, target.destination.old.manifest)
+        error = run.policy.digest_error(model.manifest, target.destination.old.manifest)
+        if any(mapping.release for mapping in target.mappings):
+            error.fix = "update the digest. To stay on one release, give its own URI, or --lock."
+        raise error

@@ -10,7 +10,6 @@ from dataclasses import replace
 from typing import BinaryIO
 
 from initializer.core.log import abbreviate_list, human_size, log
-from initializer.core.paths import without_archive_suffix
 from initializer.fs.staging import StagedTree
 from initializer.layout.view import Tree
 from initializer.layout.weights import companions
@@ -65,12 +64,11 @@ def open_in_store(run: Run, item: Item) -> BinaryIO:
 
 def _with_context(run: Run, target: Target, tree: Tree) -> Tree:
     """Add what the layout rules need to know about the run, besides its files."""
-    last_part = target.mappings[0].source.uri.partition("?")[0].rstrip("/").rpartition("/")[2]
     # A running server that is handed adapters has its base model from somewhere else.
     are_adapters = run.live and registry.load(run.settings.server).takes_as_adapters(tree.files)
     return replace(
         tree,
-        name_hint=without_archive_suffix(last_part),
+        name_hint=target.mappings[0].name,
         pairs=tuple(mapping.directory for mapping in target.mappings),
         discovered=run.job.discovered,
         mount_name=os.path.basename(target.path),

@@ -61,6 +61,11 @@ class LockedSource:
     # In a release's own lock: the directories that hold no file.
     directories: tuple[str, ...] = ()
 
+    @property
+    def release(self) -> str | None:
+        """The digest of the release that was locked, if the source was one."""
+        return self.revision if self.revision == self.source_digest else None
+
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class LockedFile:
@@ -156,7 +161,7 @@ class Pin:
         for file in self.files:
             # Layers share a path, and come in order.
             now = listed[file.path].pop() if listed.get(file.path) else None
-            if past := self._past_version(file, now):
+            if not (current and current.revision) and (past := self._past_version(file, now)):
                 entries.append(past)
             elif now is None:
                 differing.append(f"{file.path or file.key} (missing)")

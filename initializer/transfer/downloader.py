@@ -28,6 +28,7 @@ from initializer.transfer.resume import ResumeLog
 from initializer.transfer.verification import (
     DAMAGE_FIX,
     HintChecker,
+    ReleaseMismatch,
     Unverified,
     WeakChecksumMismatch,
     verify_download,
@@ -175,7 +176,7 @@ class Downloader:
         """Download and verify one item, starting again if it arrives damaged."""
         entry, location, in_parts = item.entry, self._area.location(item.name), _wants_parts(item)
         on_growth = partial(self._on_growth, item) if self._on_growth and item.packed else None
-        # The SHA-256 of each download that failed, if only a hint disagreed with it.
+        # The SHA-256 of each download that failed, if only a hint or a lock file disagreed with it.
         failed: list[str | None] = []
         while True:
             download = Download(
@@ -194,6 +195,13 @@ class Downloader:
                 in_parts = False
             except Unverified:
                 raise
+            except ReleaseMismatch as error:
+                # Two downloads that agree show that the stored file is wrong, and was not damaged on the way.
+                if error.sha256 in failed or len(failed) + 1 == _MAX_DOWNLOADS_IF_DAMAGED:
+                    remove_file(location)
+                    raise
+                failed.append(error.sha256)
+                log.warning("%s; fetching it again", error.cause)
             except Corrupt as error:
                 sha256 = error.file.sha256 if isinstance(error, WeakChecksumMismatch) else None
                 if (

@@ -8,7 +8,7 @@ import itertools
 import threading
 from typing import TYPE_CHECKING
 
-from initializer.core.errors import Corrupt
+from initializer.core.errors import Corrupt, Mismatch
 from initializer.core.log import abbreviate_list, log
 from initializer.core.types import Checksum
 from initializer.fs.files import read_file
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 DAMAGE_FIX = "upload it again, and check any proxy on the way."
 _MD5_FIX = f"{DAMAGE_FIX} If this store's ETags are not always MD5s, set STORAGE_MD5=false."
+RELEASE_FIX = "delete any changed file from the release and push the model again, or push another release."
 
 # Each costs a pass over the file.
 _MAX_OTHER_CHECKSUMS = 8
@@ -47,11 +48,19 @@ class WeakChecksumMismatch(Corrupt):
         self.file = file
 
 
+class ReleaseMismatch(Mismatch):
+    """A file differs from its release's lock file. `sha256` is that of the download."""
+
+    def __init__(self, uri: str, path: str, sha256: str) -> None:
+        super().__init__(f"{uri} differs from its release's lock: {path} (changed)", RELEASE_FIX)
+        self.sha256 = sha256
+
+
 def verify_download(download: "Download", digests: Digests) -> StagedFile:
     """Compare a download with the store's checksums, and return its staged file.
 
-    Raises Corrupt if a checksum that the store vouches for disagrees, and WeakChecksumMismatch if only a
-    hint does.
+    Raises Corrupt if a checksum that the store vouches for disagrees, WeakChecksumMismatch if only a hint
+    does, and ReleaseMismatch if a release's lock file does.
     """
     entry = download.entry
     file = StagedFile(
@@ -73,6 +82,8 @@ def _matching(download: "Download", digests: Digests, file: StagedFile, offered:
     if _matches(offered, digests, file):
         return offered
     source, entry = download.source, download.entry
+    if offered.from_lock:
+        raise ReleaseMismatch(source.uri, entry.path, file.sha256)
     others = download.retry(
         lambda: list(itertools.islice(source.other_checksums(entry, offered), _MAX_OTHER_CHECKSUMS))
     )

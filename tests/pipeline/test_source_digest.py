@@ -1,9 +1,7 @@
 """One digest names a model wherever it lands and however it is arranged."""
 
 import hashlib
-import io
 import json
-import tarfile
 
 import pytest
 
@@ -15,26 +13,15 @@ from initializer.core import documents
 from initializer.core.environment import Environment
 from initializer.pipeline.checked import open_checked
 from initializer.pipeline.setup import Job
+from tests.pipeline.released import digest_of
 from tests.support.command import MANIFEST, manifest, published, tree, write_tree
+from tests.support.samples import tar_of
 
 MODEL = {"digits.joblib": b"\x80\x04}\x94.", "labels.txt": b"0 1"}
 
 
 def sha256(data):
     return hashlib.sha256(data).hexdigest()
-
-
-def digest_of(files):
-    return "sha256:" + sha256("".join(f"{sha256(files[p])}  {p}\0" for p in sorted(files)).encode())
-
-
-def tar_of(files):
-    with tarfile.open(fileobj=(packed := io.BytesIO()), mode="w") as tar:
-        for path, content in files.items():
-            member = tarfile.TarInfo(path)
-            member.size = len(content)
-            tar.addfile(member, io.BytesIO(content))
-    return packed.getvalue()
 
 
 def download(source, dest, env=None, **options):

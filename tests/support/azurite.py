@@ -20,7 +20,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from tests.support import certificates, tools
-from tests.support.wire import Request
+from tests.support.wire import Request, is_pointer
 
 if TYPE_CHECKING:
     from azure.storage.blob import ContainerClient
@@ -35,7 +35,7 @@ def is_listing(request: Request) -> bool:
 
 
 def is_download(request: Request) -> bool:
-    return request.method == "GET" and not is_listing(request)
+    return request.method == "GET" and not (is_listing(request) or is_pointer(request))
 
 
 class Azurite:

@@ -19,7 +19,7 @@ from typing import Any, Self
 from urllib.parse import quote
 
 from tests.support import tools
-from tests.support.wire import Reply, Request
+from tests.support.wire import Reply, Request, is_pointer
 
 HOST = "storage.googleapis.com"
 
@@ -29,7 +29,7 @@ def is_listing(request: Request) -> bool:
 
 
 def is_download(request: Request) -> bool:
-    return request.query.get("alt") == "media"
+    return request.query.get("alt") == "media" and not is_pointer(request)
 
 
 def error_reply(status: int, message: str) -> Reply:
@@ -128,7 +128,7 @@ class Front:
         item = json.loads(described.body) if described.status == 200 else {}
         if not item or request.query.get("generation", item["generation"]) != item["generation"]:
             return error_reply(404, "No such object")
-        if not is_download(request):
+        if not (is_download(request) or is_pointer(request)):
             return self._forward(request)
         stored_gzip = item.get("contentEncoding") == "gzip"
         if stored_gzip and "gzip" not in request.headers.get("accept-encoding", ""):
@@ -144,7 +144,7 @@ class Front:
     def _forward(self, request: Request) -> Reply:
         reply = self._emulator.ask(request.method, request.target, request.headers)
         # Clients follow an object's link, which would lead past this front.
-        if not is_download(request):
+        if not (is_download(request) or is_pointer(request)):
             reply.body = reply.body.replace(
                 self._emulator.url.encode(), f"http://{request.headers['host']}".encode()
             )

@@ -26,7 +26,7 @@ import botocore.exceptions
 from botocore.config import Config
 
 from tests.support import certificates, tools
-from tests.support.wire import Request
+from tests.support.wire import Request, is_pointer
 
 KMS_KEY = "test-key"
 
@@ -65,7 +65,8 @@ def is_listing(request: Request) -> bool:
 
 
 def is_download(request: Request) -> bool:
-    return _reads_objects(request) and not is_listing(request) and "attributes" not in request.query
+    is_other = is_listing(request) or is_pointer(request) or "attributes" in request.query
+    return _reads_objects(request) and not is_other
 
 
 def scope(request: Request) -> tuple[str, str]:

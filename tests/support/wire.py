@@ -46,6 +46,11 @@ class Request:
         return int(match[1]) if match else 0
 
 
+def is_pointer(request: Request) -> bool:
+    """Whether it asks for a release's pointer, as the first request for any directory in a store does."""
+    return request.path.endswith("/.model-release")
+
+
 @dataclass
 class Reply:
     status: int = 200

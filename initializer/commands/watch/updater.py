@@ -26,6 +26,7 @@ from initializer.fs.files import CacheEmptied
 from initializer.pipeline import fingerprints, steps
 from initializer.pipeline.outcome import Outcome
 from initializer.pipeline.publishing import log_outcome, log_sources
+from initializer.pipeline.releases import LastSeen
 from initializer.pipeline.setup import Job, Run, open_run
 from initializer.pipeline.wait import is_incidental
 
@@ -125,7 +126,8 @@ class Updater:
         on_published: Callable[[Outcome], None],
     ) -> None:
         # A download never waits for an upload, as the next round tries again.
-        self._job = replace(job, settings=replace(job.settings, wait=0.0), waits_for_uploads=False)
+        settings = replace(job.settings, wait=0.0)
+        self._job = replace(job, settings=settings, waits_for_uploads=False, last_seen=LastSeen())
         self._dest, self._notifier, self._status = dest, notifier, status
         self._on_published = on_published
         self._poller = Poller(self._job)
