@@ -9,6 +9,7 @@ from typing import Any
 from initializer.core import log
 from initializer.core.errors import BadConfig
 from initializer.core.settings import boolean, parse_setting
+from initializer.core.urls import unquoted
 
 
 def is_service_variable(name: str) -> bool:
@@ -42,17 +43,22 @@ class Environment(Mapping[str, str]):
 
     def flag(self, name: str) -> bool | None:
         """Return a variable as a boolean, or None if it is unset."""
-        return parse_setting(name, self[name], boolean) if name in self else None
+        return parse_setting(name, unquoted(self[name]), boolean) if name in self else None
 
     def json_object(self, name: str) -> dict[str, Any]:
         """Return a variable as a JSON object, which is empty if it is unset."""
+        text, place = unquoted(self.get(name, "").removeprefix("\ufeff")) or "{}", ""
         try:
-            value = json.loads(self.get(name, "{}"))
-        except ValueError:
-            value = None
-        if not isinstance(value, dict):
-            raise BadConfig(f"{name} is not a JSON object", 'write it as {"name": "value"}.')
-        return value
+            if isinstance(value := json.loads(text), dict):
+                return value
+        except json.JSONDecodeError as error:
+            place = f" (line {error.lineno}, column {error.colno}: {error.msg})"
+        except (ValueError, RecursionError):
+            pass
+        from initializer.core.mistakes import explained
+
+        fix = 'write it as {"name": "value"}.'
+        raise explained(BadConfig(f"{name} is not a JSON object{place}", fix), {"it": text})
 
     def storage_config_values(self, *types: str) -> dict[str, Any]:
         """Return KServe's storage secret with its overrides, if it is for one of these types of store."""

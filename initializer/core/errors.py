@@ -11,18 +11,28 @@ class InitializerError(Exception):
     exit_code: ClassVar[int] = 1
 
     def __init__(self, cause: str, fix: str = "") -> None:
+        super().__init__()
+        self.restate(cause, fix)
+
+    def restate(self, cause: str, fix: str) -> None:
+        """Replace the message, for a caller that knows more about the failure."""
         self.cause = redact(cause).rstrip(". ")
         self.fix = redact(fix)
-        super().__init__(self.cause, self.fix)
+        self.args = (self.cause, self.fix)
 
     def __str__(self) -> str:
-        return f"{self.cause}. Fix: {self.fix}" if self.fix else self.cause
+        stop = "" if self.cause.endswith("?") else "."
+        return f"{self.cause}{stop} Fix: {self.fix}" if self.fix else self.cause
 
 
 class BadConfig(InitializerError):
     """An argument, a variable or a URI cannot be used."""
 
     exit_code = 2
+
+
+class UnknownSource(BadConfig):
+    """No kind of source and no rclone remote has the name that a URI begins with."""
 
 
 class NotFound(InitializerError):
@@ -57,6 +67,10 @@ class SourceChanged(InitializerError):
 
 class UploadInProgress(SourceChanged):
     """The store shows that the model's files are still being written."""
+
+
+class Resized(SourceChanged):
+    """An object arrives with another size than was listed, and nothing shows that it was overwritten."""
 
 
 class UnsafeContent(InitializerError):
@@ -99,6 +113,12 @@ class Transient(Unavailable):
 
 class RangeIgnored(Unavailable):
     """The server sent a whole file for a range, so that file must be read in one request."""
+
+
+ENCODING_FIX = (
+    "If a CDN inflates an object that is stored with Content-Encoding: gzip, "
+    "read from the store itself, or upload the object with no encoding."
+)
 
 
 def changed(subject: str) -> SourceChanged:

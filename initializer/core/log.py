@@ -11,7 +11,7 @@ import threading
 from collections.abc import Iterable, Mapping
 from urllib.parse import quote
 
-from initializer.core.urls import Url
+from initializer.core.urls import QUOTES, Url
 
 
 def abbreviate_list(items: Iterable[object], most: int = 10, separator: str = ", ") -> str:
@@ -33,7 +33,7 @@ _SECRET_NAME = re.compile(r"SECRET|TOKEN(?!I[SZ]ER)|PASS|_KEY$|CONNECTION_STRING
 _PUBLIC_NAME = re.compile(r"_(FILE|DIR|PATH|CREDENTIALS)$", re.I)
 _USERINFO = re.compile(r"(?<!models)(?<!mlflow)(://)[^/\s]*@")
 _QUERY = re.compile(r"(https?://[^\s?]*)\?\S*[^\s'\".,:;)]", re.I)
-_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u200b\u2028-\u202e\u2066-\u2069\ufeff\ud800-\udfff]")
 # Shorter values ("true", "minio") would blank out ordinary words.
 _MIN_SECRET_CHARACTERS = 6
 # `watch` is handed new tokens for months, and the oldest have long expired.
@@ -49,8 +49,11 @@ def register_secret(secret: str | None, *, lasting: bool = False) -> None:
     secret = (secret or "").strip()
     if len(secret) < _MIN_SECRET_CHARACTERS:
         return
+    # A server may escape the quotes that an env file has left around it.
+    bare = secret.strip(QUOTES)
+    bare = bare if len(bare) >= _MIN_SECRET_CHARACTERS else secret
     with _mutex:
-        for spelling in (secret, quote(secret, safe="", errors="replace")):
+        for spelling in (secret, bare, quote(secret, safe="", errors="replace")):
             if lasting:
                 _lasting_secrets.add(spelling)
             else:

@@ -4,6 +4,7 @@ An option's type is an annotated type, and pydantic's `TypeAdapter` checks it. T
 that is handed to pydantic on first use, so a run that sets no option does not spend 0.07 s importing it.
 """
 
+import contextlib
 import functools
 import json
 import os
@@ -12,6 +13,8 @@ import types
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
 from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar, Union, get_args, get_origin
+
+from initializer.core.urls import QUOTES, unquoted
 
 if TYPE_CHECKING:
     from pydantic import ConfigDict, TypeAdapter
@@ -55,6 +58,21 @@ class Accepts:
 
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12}
 _UNITS |= {"ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
+_SECONDS_IN = {
+    **dict.fromkeys(("ms", "msec"), 0.001),
+    **dict.fromkeys(("s", "sec", "secs", "second", "seconds"), 1),
+    **dict.fromkeys(("m", "min", "mins", "minute", "minutes"), 60),
+    **dict.fromkeys(("h", "hr", "hrs", "hour", "hours"), 3600),
+    **dict.fromkeys(("d", "day", "days"), 86400),
+}
+# Other programs' words for the same choice.
+_SYNONYMS = {
+    **dict.fromkeys(("trace", "verbose"), "debug"),
+    **dict.fromkeys(("information", "notice"), "info"),
+    "warn": "warning",
+    **dict.fromkeys(("err", "critical", "fatal"), "error"),
+    **dict.fromkeys(("plain", "console"), "text"),
+}
 
 
 def _parse_size(text: str) -> int:
@@ -63,22 +81,63 @@ def _parse_size(text: str) -> int:
     return int(float(number) * _UNITS[word[len(number) :]])
 
 
-def _parse_seconds(text: str) -> str:
-    return text.removesuffix("s")
+def _parse_count(text: str) -> object:
+    if re.fullmatch(r"\d{1,3}(,\d{3})+", text):
+        return text.replace(",", "")
+    return float(text) if "e+" in text else text  # Helm writes a million as 1e+06.
+
+
+def _parse_seconds(text: str) -> object:
+    """Read a duration such as 1h30m or 5 minutes. Anything else is left to be read as a number."""
+    term = r"(\d{1,18}(?:\.\d+)?|\.\d+) ?([a-z]+) ?"
+    if not re.fullmatch(f"(?:{term})+", text := text.lower()):
+        return text
+    return sum(float(number) * _SECONDS_IN[unit] for number, unit in re.findall(term, text))
 
 
 def _parse_digest(text: str) -> str:
-    return "sha256:" + text.lower().removeprefix("sha256:")
+    """Also read it as it follows an image's name, and as `sha256sum` prints it for its input."""
+    return "sha256:" + re.sub(r"^@?sha-?256[:=-] ?|\s\s?\*?-$", "", text.lower())
+
+
+def _parse_choice(text: str) -> str:
+    return _SYNONYMS.get(text.lower(), text.lower())
 
 
 def _parse_list(text: str) -> object:
+    """Read a list as JSON, Python, YAML, Helm or a shell writes it. Return None for one that is broken."""
     text = text.removeprefix("\ufeff")
-    try:
-        value = json.loads(text)
-    except ValueError:
-        # `[ab]*.bin` is a pattern, but `["a", ` is a broken list.
-        return None if text.startswith(('["', "['")) else re.split(r"[,\r\n]", text)
-    return [str(value)] if isinstance(value, str | int | float) else value
+    with contextlib.suppress(ValueError):
+        if isinstance(value := json.loads(text), list | dict | None):
+            return value
+    # `[ab]` and `[ab]*.[ch]` are patterns.
+    if re.fullmatch(rf"\[(\s*[{QUOTES}].*|(?=.*[\s.,*/])[^\[\]]*)\]", text, re.DOTALL):
+        text = text[1:-1] if re.search(f"[,{QUOTES}]", text) else ",".join(text[1:-1].split())
+    lines = (line.strip().removeprefix("- ") for line in re.split("[\r\n]", text))
+    # A comma between braces separates a pattern's alternatives.
+    found = (re.findall(r"(?:\{[^{}]*\}|[^,])+", line) for line in lines if not line.startswith("# "))
+    items = [unquoted(word) for line in found for item in line for word in _words_of(item.strip())]
+    if any(re.match(rf"\[?[{QUOTES}]", item) for item in items):
+        return None
+    return [alternative for item in items for alternative in _alternatives_of(item)]
+
+
+def _words_of(item: str) -> list[str]:
+    """Split at spaces and semicolons, but only between URIs or patterns, as a name may hold either."""
+    words = re.findall(r"[^;\s]+", item)
+    if "://" in item:
+        return words if all("://" in word for word in words) else [item]
+    bare = [word.strip(QUOTES) for word in words]
+    are_patterns = all(re.search(r"\*|\.\w+$|/$", word) for word in bare)
+    return words if are_patterns and any(word.startswith("*") for word in bare) else [item]
+
+
+def _alternatives_of(item: str) -> list[str]:
+    """Expand `*.{json,bin}` as a shell would."""
+    match = re.fullmatch(r"([^{}]*)\{([^{}]*)\}([^{}]*)", item)
+    if not (match and "," in match[2]):
+        return [item]
+    return [match[1] + unquoted(middle) + match[3] for middle in match[2].split(",")]
 
 
 _ANY_TEXT = Accepts("text", "TEXT")
@@ -87,13 +146,20 @@ _ANY_TEXT = Accepts("text", "TEXT")
 Switch = Annotated[bool, Accepts("true or false")]
 Text = Annotated[str, _ANY_TEXT]
 Name = Annotated[str, Accepts("a name", "NAME", config={"str_to_lower": True})]
-Count = Annotated[int, Accepts("a whole number, 1 or more", "N", constraints={"ge": 1})]
+Count = Annotated[int, Accepts("a whole number, 1 or more", "N", _parse_count, {"ge": 1})]
 Size = Annotated[int, Accepts("a size such as 500Mi or 20Gi", "SIZE", _parse_size, {"ge": 1})]
+_DURATION = "or a duration such as 2m or 1h30m"
 Seconds = Annotated[
-    float, Accepts("a number of seconds", "SECONDS", _parse_seconds, {"ge": 0, "allow_inf_nan": False})
+    float,
+    Accepts(
+        f"a number of seconds, {_DURATION}", "SECONDS", _parse_seconds, {"ge": 0, "allow_inf_nan": False}
+    ),
 ]
 PositiveSeconds = Annotated[
-    float, Accepts("more than 0 seconds", "SECONDS", _parse_seconds, {"gt": 0, "allow_inf_nan": False})
+    float,
+    Accepts(
+        f"more than 0 seconds, {_DURATION}", "SECONDS", _parse_seconds, {"gt": 0, "allow_inf_nan": False}
+    ),
 ]
 Digest = Annotated[
     str, Accepts("sha256: and 64 hex digits", "DIGEST", _parse_digest, {"pattern": "^sha256:[0-9a-f]{64}$"})
@@ -151,6 +217,8 @@ class Option:
     def validate(self, value: object) -> Any:
         """Return the value in the option's type, or raise ValueError with a description of what it takes."""
         value = os.fspath(value) if isinstance(value, os.PathLike) else value
+        if isinstance(value, str) and not (value := unquoted(value)):
+            return self.default
         if self.accepts is _ANY_TEXT and isinstance(value, str):
             return value  # There is nothing to check, so pydantic need not be imported.
         try:
@@ -175,7 +243,7 @@ def options_of(declared: type) -> dict[str, Option]:
         if get_origin(hint) in (Union, types.UnionType):
             hint = get_args(hint)[0]
         if get_origin(hint) is Literal:
-            hint = Annotated[hint, Accepts("one of " + ", ".join(get_args(hint)), "NAME", str.lower)]
+            hint = Annotated[hint, Accepts("one of " + ", ".join(get_args(hint)), "NAME", _parse_choice)]
         value_type, accepts = get_args(hint)
         options[one.name] = Option(
             name=one.name, type=value_type, accepts=accepts, default=one.default, **one.metadata

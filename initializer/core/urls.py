@@ -7,7 +7,17 @@ secrets in its arguments before it has loaded any source.
 import re
 from typing import NamedTuple
 
+# Straight quotes, and the curly ones that a word processor or a chat puts in their place.
+QUOTES = "'\"`\u2018\u2019\u201c\u201d\u201e\xab\xbb"
+# These come along unseen when text is copied: the byte order mark, joiners and marks of direction.
+INVISIBLE = (
+    "\xad\u200b\u200c\u200d\u200e\u200f\u202a\u202b\u202c\u202d\u202e\u2060\u2066\u2067\u2068\u2069\ufeff"
+)
+
+_ENCLOSED = re.compile(rf"[{INVISIBLE}]*([{QUOTES}<])(.*)[{QUOTES}>][{INVISIBLE}]*", re.DOTALL)
 _SCHEME = re.compile(r"([A-Za-z][\w+.-]*):/+")
+# A web address that has lost its scheme, and kept a password or a query.
+_WITHOUT_SCHEME = re.compile(r"[^/\s:]+:[^/\s]*@[\w-]+\.[\w.:-]+/|[\w-]+\.[\w.:-]+/[^?]*\?.*=")
 _HOST_AND_PORT = re.compile(r"(\[[^\]]*\]|[^:]*)(:\d*)?")
 # rclone's `remote,option=value:path`, where a value may be quoted.
 _CONNECTION_STRING = re.compile(r"""(:?[\w.+@ -]+),(?:"[^"]*"|'[^']*'|[^:"'])*(:.*)?""", re.DOTALL)
@@ -18,8 +28,20 @@ _PUBLIC_PARAMETERS = {
 }
 # In these, `?` is an ordinary character of a name.
 _WITHOUT_QUERY = ("file", "pvc")
-# In these, `@` starts an alias.
-_WITHOUT_USER = re.compile(r"(models|runs|mlflow):/|mlflow-artifacts:/(?!/)", re.I)
+# In these, `@` starts an alias, or ends a container's name.
+_WITHOUT_USER = re.compile(r"(models|runs|mlflow):/|mlflow-artifacts:/(?!/)|(wasb|abfs)s?://[\w$-]+@", re.I)
+
+
+def unquoted(text: str) -> str:
+    """Return a value without the spaces around it, and the quotes that an env file keeps.
+
+    `"a", "b"` has no quotes around it, but `"["a", "b"]"` has.
+    """
+    while match := _ENCLOSED.fullmatch(text := text.strip()):
+        if match[1] == "<" or (match[1] in match[2] and not match[2].startswith(("[", "{"))):
+            break
+        text = match[2]
+    return text
 
 
 class _Redacted(NamedTuple):
@@ -41,11 +63,15 @@ class Url:
 
     @classmethod
     def typed(cls, text: str) -> "Url":
-        """Read an address as a person gave it, with stray spaces or quotes around it."""
-        text = text.strip()
-        if text[:1] in ("'", '"') and text.endswith(text[0]) and _SCHEME.match(text[1:]):
-            text = text[1:-1].strip()
-        return cls(text)
+        """Read an address as a person gave it, with stray spaces or quotes around it.
+
+        Only what cannot be part of a name is dropped, so a path stays as it is, and so does a key's end.
+        """
+        bare = text = text.strip()
+        while match := _ENCLOSED.fullmatch(bare):
+            bare = match[2].strip()
+        bare = bare.lstrip(f"{INVISIBLE} ")
+        return cls(bare if _SCHEME.match(bare) else text)
 
     def reveal(self) -> str:
         """Return the whole text, with its secrets."""
@@ -86,7 +112,10 @@ def _redact(text: str) -> _Redacted:
     start = text.find("://") + 3
     if start < 3:
         if not (match := _SCHEME.match(text)):
-            return _Redacted(text, ())
+            if not _WITHOUT_SCHEME.match(text):
+                return _Redacted(text, ())
+            whole = _redact(f"https://{text}")
+            return _Redacted(whole.shown.removeprefix("https://"), whole.secrets)
         start = match.end()
     head, rest = text[:start], text[start:]
     if head.partition(":")[0].lower() in _WITHOUT_QUERY:

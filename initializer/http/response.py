@@ -7,8 +7,10 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from initializer.core.errors import (
+    ENCODING_FIX,
     InitializerError,
     RangeIgnored,
+    Resized,
     Transient,
     UnsafeContent,
     changed,
@@ -52,6 +54,7 @@ class Response:
     version_id: str | None = None
     # The names of the headers that were dropped on a redirect to another server.
     dropped_headers: Sequence[str] = ()
+    _error_text: str | None = None
 
     def __init__(
         self,
@@ -104,10 +107,21 @@ class Response:
 
     def error_text(self) -> str:
         """The start of an error's body, or nothing if it cannot be read. Closes the response."""
-        try:
-            return self._read_up_to(_MAX_ERROR_BYTES).decode(errors="replace")
-        except Transient:
-            return ""
+        if self._error_text is None:
+            try:
+                self._error_text = self._read_up_to(_MAX_ERROR_BYTES).decode(errors="replace")
+            except Transient:
+                self._error_text = ""
+        return self._error_text
+
+    @property
+    def explanation(self) -> str:
+        """What the server says of an error, short and safe to show, or "". Closes the response."""
+        from initializer.http.explanation import explanation_in
+
+        # Any other body is content, which may be a key.
+        text = self.error_text()
+        return explanation_in(text, self.address) if self.status >= 300 else ""
 
     @property
     def length(self) -> int | None:
@@ -180,7 +194,7 @@ def pinned_body(response: Response, entry: Entry, start: int, end: int | None) -
         if start or end not in (None, entry.size):
             error = RangeIgnored(f"the server ignores ranges for {entry.key}")
         elif entry.size is not None and response.length not in (None, entry.size):
-            error = changed(entry.key)
+            error = _other_size(response, entry)
     elif response.status == 206:
         first, last, total = response.content_range or (None, None, None)
         if None not in (total, entry.size) and total != entry.size:
@@ -196,6 +210,18 @@ def pinned_body(response: Response, entry: Entry, start: int, end: int | None) -
         response.close()
         raise error
     return response
+
+
+def _other_size(response: Response, entry: Entry) -> InitializerError:
+    """Return the error for a whole object of another size than was listed."""
+    etag = response.headers.get("etag", "").removeprefix("W/").strip('"')
+    if etag not in (entry.version or "") and entry.encoding != "gzip":
+        return changed(entry.key)
+    return Resized(
+        f"{entry.key} arrives as {response.length} bytes where the store lists {entry.size}, so it is being "
+        "overwritten, or its Content-Encoding is changed on the way",
+        f"let any upload end. {ENCODING_FIX}",
+    )
 
 
 def _seconds_until(date: str) -> float | None:

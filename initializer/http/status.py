@@ -34,9 +34,12 @@ def error_for_status(
 def error_for_response(
     response: "Response", subject: str, *, detail: str = "", denied_fix: str = ""
 ) -> InitializerError:
-    """Like `error_for_status`, with what the headers and any redirect add. Closes the response."""
+    """Like `error_for_status`, with what the response and any redirect add. Closes the response.
+
+    With no `detail`, the explanation is taken from the body.
+    """
     response.error_text()
-    status = response.status
+    status, detail = response.status, detail or response.explanation
     if status in (401, 403, 404) and response.dropped_headers:
         detail = f"{detail}; {response.redirect_note}".lstrip("; ")
         denied_fix = f"give the final address, on {origin_of(response.address)}, with credentials for it."

@@ -11,10 +11,10 @@ from typing import NamedTuple, TypeVar
 from urllib.parse import unquote
 
 from initializer.core.environment import Environment
-from initializer.core.errors import BadConfig, InitializerError, Transient
+from initializer.core.errors import BadConfig, Denied, InitializerError, Transient
 from initializer.core.log import log, register_secret
 from initializer.core.settings import boolean
-from initializer.core.urls import Url
+from initializer.core.urls import INVISIBLE, Url, unquoted
 from initializer.http.client import HttpClient, basic_auth
 from initializer.http.response import Response
 from initializer.http.status import error_for_response
@@ -47,6 +47,8 @@ class Credential:
     is_user: bool = False
     # Nothing says that the pod has this credential, so its failure is not worth a warning.
     guessed: bool = False
+    # What the user gave, by its name in a sentence. It is examined for mistakes after a refusal.
+    given: Mapping[str, str] = field(default_factory=dict, repr=False)
 
     @staticmethod
     def anonymous(fix: str) -> "Credential":
@@ -56,16 +58,18 @@ class Credential:
     def basic(user: str, password: str, source: str, fix: str) -> "Credential":
         # People give a token as the user, with no password or a dummy one, so only a short name is shown.
         name = f"the user {user}" if password and len(user) <= _MAX_SHOWN_USER_CHARACTERS else "the user"
-        return Credential(name, source, fix, {"Authorization": basic_auth(user, password)}, is_user=True)
+        headers = {"Authorization": basic_auth(user, password)}
+        given = {"the password": password, "the user's name": user}
+        return Credential(name, source, fix, headers, is_user=True, given=given)
 
     @staticmethod
     def bearer(token: str | None, source: str, fix: str) -> "Credential":
         """A fixed bearer token. With no token, the credential is anonymous."""
-        if not token:
+        if not (token := bare_token(token or "")):
             return Credential.anonymous(fix)
-        token = "".join(token.splitlines())  # `base64` wraps long lines.
         register_secret(token)
-        return Credential("the token", source, fix, {"Authorization": f"Bearer {token}"})
+        headers = {"Authorization": f"Bearer {token}"}
+        return Credential("the token", source, fix, headers, given={"the token": token})
 
     def __str__(self) -> str:
         return f"{self.name} (from {self.source})" if self.source else self.name
@@ -104,8 +108,15 @@ class Credential:
     def error_for(self, response: Response, subject: str, detail: str = "") -> InitializerError:
         """Return the error for a response, naming this credential if it was refused. Closes the response."""
         if response.status in (401, 403) and not response.dropped_headers:
-            detail = f"{detail.rstrip('.')}; {self.how_we_asked}".lstrip("; ")
-        return error_for_response(response, subject, detail=detail, denied_fix=self.fix)
+            detail = f"{(detail or response.explanation).rstrip('.')}; {self.how_we_asked}".lstrip("; ")
+        error = error_for_response(response, subject, detail=detail, denied_fix=self.fix)
+        return self.with_mistakes(error) if isinstance(error, Denied) else error
+
+    def with_mistakes(self, error: InitializerError) -> InitializerError:
+        """Add to the error for a refusal what seems to have happened to the secret, such as quoting."""
+        from initializer.core.mistakes import explained
+
+        return explained(error, self.given)
 
 
 ANONYMOUS = Credential()
@@ -214,7 +225,8 @@ class CredentialChain:
                 self._prefer(credential, errors)
             return result
         # The useful fix is for the credential that got furthest, or else for the first that was given.
-        raise errors[min(self._credentials, key=lambda one: (one.is_anonymous, one not in self._worked))]
+        best = min(self._credentials, key=lambda one: (one.is_anonymous, one not in self._worked))
+        raise errors[best] if best in self._worked else best.with_mistakes(errors[best])
 
     def has_worked(self, credential: Credential) -> bool:
         """Whether the store has accepted it before, which rules out a wrong key or a firewall."""
@@ -256,6 +268,12 @@ class CredentialChain:
             self._logged.add(accepted)
             how = "anonymously" if accepted.is_anonymous else f"with {accepted.name}"
             (log.debug if refused.guessed else log.warning)("%s; reading %s instead", error.cause, how)
+
+
+def bare_token(text: str) -> str:
+    """Return a token without what none can hold: quotes, the header's first word, or line breaks."""
+    # `base64` wraps long lines.
+    return re.sub(rf"(?i)^bearer +|[\r\n{INVISIBLE}]", "", unquoted(text))
 
 
 def user_and_password(url: Url) -> tuple[str, str]:
@@ -310,7 +328,7 @@ def _read_netrc(path: str) -> dict[str, tuple[str, str | None, str | None]]:
 def is_on(name: str, text: str) -> bool:
     """Read a switch that KServe reads too. As there, a value that is not understood means false."""
     try:
-        return boolean(text or "false")
+        return boolean(unquoted(text) or "false")
     except ValueError:
         log.warning("%s is neither true nor false, so it is taken as false", name)
         return False
@@ -322,7 +340,8 @@ def read_token(path: str, variable: str) -> str:
         with open(path, encoding="utf-8-sig", errors="replace") as file:
             return file.read(_MAX_TOKEN_CHARACTERS).strip()
     except OSError as error:
+        shown = path if os.path.dirname(path) else "a file"  # The variable may hold the token itself.
         raise BadConfig(
-            f"{variable} names {path}, which cannot be read ({error.strerror})",
+            f"{variable} names {shown}, which cannot be read ({error.strerror})",
             "mount the token there, readable by this UID.",
         ) from None

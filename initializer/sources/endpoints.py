@@ -4,7 +4,7 @@ import contextlib
 import re
 
 from initializer.core.errors import BadConfig
-from initializer.core.urls import Url
+from initializer.core.urls import Url, unquoted
 from initializer.http.client import origin_of
 
 # Stricter than urlsplit, which reads https://s3://models as the host s3.
@@ -13,7 +13,7 @@ _ENDPOINT = re.compile(r"https?://([^/?#\s]*@)?(\[\S+\]|[\w-]+(\.[\w-]+)*\.?)(:\
 
 def checked_endpoint(text: str, setting: str, default_scheme: str = "https") -> Url:
     """Return the address with a scheme and no trailing slash. `setting` is where it came from."""
-    scheme, mark, rest = Url.typed(text).reveal().partition("://")
+    scheme, mark, rest = Url.typed(unquoted(text)).reveal().partition("://")
     address = f"{scheme.lower()}://{rest}" if mark else f"{default_scheme}://{scheme}"
     with contextlib.suppress(BadConfig):
         if _ENDPOINT.fullmatch(address) and origin_of(address):

@@ -3,13 +3,15 @@
 A source's module is imported only when a URI needs it, so a run loads only its own store's SDK.
 """
 
+import contextlib
 import importlib
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from urllib.parse import quote
 
-from initializer.core.errors import BadConfig
+from initializer.core.environment import Environment
+from initializer.core.errors import BadConfig, Denied, NotFound, Unavailable, UnknownSource
 from initializer.core.urls import Url
 from initializer.sources.base import Context, Source
 from initializer.sources.pins import VERSION_ID, split_pin
@@ -40,6 +42,7 @@ class SourceSpec:
 
 
 _HTTP = ("http", "https")
+_HADOOP = ("s3a", "s3n", "wasb", "wasbs", "abfs", "abfss")
 _AZURE_HOST = r"https?://[^/]+\.{}\.(core\.[^/:?]+|storage\.azure\.net)(:\d+)?(/|\?|$)"
 _AZURE = re.compile(_AZURE_HOST.format("(blob|file)"), re.I)
 # A version belongs to one blob, whereas a share's snapshot holds all its files.
@@ -123,8 +126,37 @@ SOURCES = [
 ]
 
 
+def standard_form(url: Url, env: Environment) -> Url:
+    """Return a URI in Hadoop's form as the address that is fetched, and any other as it is.
+
+    Call it before the address is judged. An rclone remote of the same name as the scheme comes first.
+    """
+    if url.scheme not in _HADOOP or _is_rclone_remote(url, env):
+        return url
+    from initializer.sources.hadoop import from_hadoop
+
+    return from_hadoop(url) or url
+
+
+@contextlib.contextmanager
+def explaining_address(url: Url) -> Iterator[None]:
+    """Wrap an address's first use. If that fails for a console's page or a slip, say what to write."""
+    try:
+        yield
+    except (BadConfig, NotFound, Denied, Unavailable) as error:
+        from initializer.sources.addresses import explain
+
+        explain(error, url)
+        raise
+
+
 def open_source(url: Url, context: Context) -> Source:
     """Return the source that reads `url`. A model registry's name must be resolved first."""
+    with explaining_address(url):
+        return _open_source(url, context)
+
+
+def _open_source(url: Url, context: Context) -> Source:
     if not url.reveal():
         raise BadConfig("the source is empty", "give a URI such as s3://bucket/model.")
     lowered = Url(url.scheme + url.reveal()[len(url.scheme) :])
@@ -135,7 +167,7 @@ def open_source(url: Url, context: Context) -> Source:
             if source is not None:
                 return source
     known = ", ".join(dict.fromkeys(f"{name}://" for spec in SOURCES for name in spec.schemes if name))
-    raise BadConfig(
+    raise UnknownSource(
         f"{url.scheme}:// is not a known kind of source",
         f"use a path or one of {known}, or define a remote in RCLONE_CONFIG_{url.scheme.upper()}_TYPE.",
     )
@@ -158,11 +190,13 @@ def resolver_for(url: Url) -> str | None:
 
 def is_model_name(url: Url, context: Context) -> bool:
     """Whether a model registry must say where this is. An rclone remote of the same name comes first."""
-    if not resolver_for(url):
-        return False
+    return bool(resolver_for(url)) and not _is_rclone_remote(url, context.env)
+
+
+def _is_rclone_remote(url: Url, env: Environment) -> bool:
     from initializer.sources.rclone.config import defined_remotes, read_config_file
 
-    return url.scheme not in map(str.lower, defined_remotes(context.env, read_config_file(context.env)))
+    return url.scheme in map(str.lower, defined_remotes(env, read_config_file(env)))
 
 
 def url_beside(url: Url, name: str) -> Url:

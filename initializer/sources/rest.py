@@ -4,7 +4,7 @@ import re
 from typing import Annotated, Any, TypeVar, cast
 from urllib.parse import urljoin
 
-from pydantic import AliasChoices, AliasPath, BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from initializer.core import documents
 from initializer.core.errors import BadConfig, Denied, InitializerError
@@ -35,14 +35,6 @@ class Document(BaseModel):
         return {k: v for k, v in data.items() if v is not None} if isinstance(data, dict) else data
 
 
-class _ErrorMessage(Document):
-    message: str = Field(
-        validation_alias=AliasChoices(
-            "message", "Message", AliasPath("errors", 0, "message"), AliasPath("errors", 0, "code")
-        )
-    )
-
-
 def parsed(kind: type[T], document: object, subject: str, fix: str) -> T:
     """Check decoded JSON against `kind`, a TypedDict or a model, and raise BadConfig if it differs."""
     try:
@@ -68,9 +60,8 @@ def excerpt(text: str) -> str:
 
 
 def error_message(response: Response) -> str:
-    """Return the message in a JSON error response, or an empty string. Closes the response."""
-    body = optional(_ErrorMessage, response.error_text())
-    return excerpt(body.message) if body else ""
+    """Return the message in an error response, or an empty string. Closes the response."""
+    return response.explanation
 
 
 def link_error(response: Response, subject: str) -> InitializerError:
@@ -78,8 +69,9 @@ def link_error(response: Response, subject: str) -> InitializerError:
     error = error_for_response(response, subject)
     if isinstance(error, Denied):
         host = origin_of(response.address).host
+        outcome = ": ".join(filter(None, (f"HTTP {response.status}", response.explanation)))
         return Denied(
-            f"access denied to {subject}: {host} refused the link that we were sent (HTTP {response.status})",
+            f"access denied to {subject}: {host} refused the link that we were sent ({outcome})",
             f"let the pod reach {host} through any proxy or firewall.",
         )
     return error

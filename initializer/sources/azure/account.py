@@ -24,6 +24,7 @@ from initializer.sources.credentials import (
     Credential,
     MalformedCredential,
     OAuthCredential,
+    bare_token,
 )
 from initializer.sources.endpoints import checked_endpoint
 from initializer.sources.pins import one_version
@@ -99,9 +100,10 @@ class ConnectionSettings:
                 return cls()  # It is only for the other service.
             client = sdk.service_client_from_string(service, text, account, key)
         except ValueError:
-            raise BadConfig(
-                f"{source} is not a connection string", "write it as AccountName=NAME;AccountKey=KEY."
-            ) from None
+            from initializer.core.mistakes import explained
+
+            fix = "write it as AccountName=NAME;AccountKey=KEY."
+            raise explained(BadConfig(f"{source} is not a connection string", fix), {"it": text}) from None
         found = cls.from_url(client.url, f"the endpoint in {source}")
         return cls(
             source,
@@ -198,7 +200,7 @@ def _tokens(context: Context, http: HttpClient, endpoint: str) -> list[Credentia
     tokens: list[Credential] = []
     if (principal := Principal.from_environment(context.env)).client_id:
         tokens.append(principal.credential(context, http))
-    if token := context.env.get("AZURE_ACCESS_TOKEN"):
+    if token := bare_token(context.env.get("AZURE_ACCESS_TOKEN", "")):
         tokens.append(
             OAuthCredential("the access token", "AZURE_ACCESS_TOKEN", lambda: AccessToken(token, math.inf))
         )

@@ -16,7 +16,7 @@ from azure.core.rest import HttpRequest
 from initializer.core.environment import Environment
 from initializer.core.errors import BadConfig, Denied, Transient
 from initializer.core.log import register_secret
-from initializer.core.urls import Url
+from initializer.core.urls import Url, unquoted
 from initializer.http.client import HttpClient
 from initializer.sources.azure import sdk
 from initializer.sources.base import Context
@@ -49,7 +49,7 @@ _OTHER_THAN_MANAGED = (
 
 def key_or_sas(service: sdk.Service, account: str, secret: str, source: str) -> Credential:
     """Let the SDK tell which of the two a secret is, as KServe takes both in one variable."""
-    register_secret(secret, lasting=True)
+    register_secret(secret := unquoted(secret), lasting=True)
     if sdk.service_client(service, credential=secret).credential is None:
         return SasToken(secret, source)
     return account_key(service, account, secret, source)
@@ -70,7 +70,7 @@ class AccountKey(Credential):
     """Signs each request with the account's key, using the SDK's signing policy."""
 
     def __init__(self, service: sdk.Service, account: str, key: str, source: str) -> None:
-        super().__init__("the account key", source)
+        super().__init__("the account key", source, given={"the key": key})
         self.for_sdk = sdk_credentials.AzureNamedKeyCredential(account, key)
         self._policy = sdk.service_client(service, credential=self.for_sdk).credential
 
@@ -175,7 +175,10 @@ class Principal:
                     raise Denied(f"{who} is incomplete", "set AZURE_TENANT_ID and AZURE_CLIENT_ID.") from None
                 raise
 
-        return OAuthCredential(name, self.source, fetch)
+        credential = OAuthCredential(name, self.source, fetch)
+        names = ("AZURE_CLIENT_SECRET", "AZURE_CLIENT_ID", "AZURE_TENANT_ID")
+        credential.given = {name: self.variables.get(name, "") for name in names}
+        return credential
 
     def _node_service_url(self, url: Url) -> Url:
         """Apply AZURE_POD_IDENTITY_AUTHORITY_HOST, which the SDK reads only from `os.environ`."""

@@ -44,6 +44,11 @@ class AzureErrorResponse(NamedTuple):
         code = response.headers.get("x-ms-error-code") or element("Code")
         return cls(response, redact(code)[:_MAX_CODE_CHARACTERS], element("HeaderName"))
 
+    @property
+    def detail(self) -> str:
+        """The code, and the message of Azure or of a gateway. A response to HEAD has only the code."""
+        return self.response.explanation or self.code
+
     def refuses(self, credential: Credential) -> bool:
         """Whether the credential is at fault, so that another one may work."""
         # To a stranger, a private container is "not found" and a private account is a conflict.

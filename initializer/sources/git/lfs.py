@@ -177,10 +177,10 @@ class LfsStore:
         return _DownloadLink(url, headers)
 
     def _error_for(self, response: Response) -> InitializerError:
-        detail = rest.error_message(response)
         if response.status in (404, 501):
+            outcome = f"HTTP {response.status}" + (response.explanation and f" ({response.explanation})")
             return NotFound(
-                f"the repository holds LFS pointers, but {self._batch_url} sends HTTP {response.status}",
+                f"the repository holds LFS pointers, but {self._batch_url} sends {outcome}",
                 "enable LFS on the server, and check that these credentials may read it.",
             )
-        return self._credential().error_for(response, str(self._batch_url), detail)
+        return self._credential().error_for(response, str(self._batch_url))

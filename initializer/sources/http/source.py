@@ -75,8 +75,10 @@ class HttpSource(Source):
             self._pause(1)
             response = self._probe()
         archive_name = self._archive_name(response)
-        is_page = response.headers.get("content-type", "").lower().startswith("text/html")
-        if is_page and not (archive_name or self._allow_page or self._name.endswith((".html", ".htm"))):
+        is_page = _is_html(response)
+        # Some servers send every file as text/html, and no archive starts as a page does.
+        may_be_archive = archive_name and not (is_page and response.error_text().lstrip()[:1] in "<")
+        if is_page and not (may_be_archive or self._allow_page or self._name.endswith((".html", ".htm"))):
             note = response.redirect_note and f" ({response.redirect_note})"
             raise NotFound(
                 f"{self.uri} answers with a web page (text/html), not a model{note}",
@@ -124,7 +126,7 @@ class HttpSource(Source):
             response = self._get({})
         if response.status not in (200, 206):
             raise self._credentials.error_for(response, self.uri)
-        if response.status == 206:
+        if response.status == 206 or _is_html(response):
             response.error_text()
         response.close()
         self._probed = _representation_of(response)
@@ -210,6 +212,10 @@ class _ChangeCounter:
 def _representation_of(response: Response) -> _Representation:
     size = (response.content_range or (0, 0, None))[2] if response.status == 206 else response.length
     return _Representation(size, response.headers.get("content-encoding", "").lower() or "identity")
+
+
+def _is_html(response: Response) -> bool:
+    return response.headers.get("content-type", "").lower().startswith("text/html")
 
 
 def _validators(response: Response) -> tuple[str | None, ...]:

@@ -14,7 +14,7 @@ from initializer.core.urls import Url
 from initializer.http.response import Response
 from initializer.sources import rest
 from initializer.sources.base import Context, Source
-from initializer.sources.credentials import Credential
+from initializer.sources.credentials import Credential, bare_token
 from initializer.sources.endpoints import checked_endpoint
 from initializer.sources.hubs.repository import IF_PRIVATE, HubRepository
 
@@ -62,7 +62,7 @@ def create(url: Url, context: Context) -> Source:
 class ModelScopeSource(HubRepository):
     def __init__(self, context: Context, url: Url, sites: Sequence[str]) -> None:
         """The first of `sites` that has the repository serves it."""
-        token = context.env.get("MODELSCOPE_API_TOKEN")
+        token = bare_token(context.env.get("MODELSCOPE_API_TOKEN", ""))
         credential = Credential.bearer(token, "MODELSCOPE_API_TOKEN", IF_PRIVATE + _TOKEN_FIX)
         if token:
             # Older endpoints read the cookie, and newer ones the header.
@@ -127,7 +127,7 @@ class ModelScopeSource(HubRepository):
         return f"{self._api}?{urlencode(query, errors='replace')}"
 
     def _error_for(self, response: Response, subject: str) -> InitializerError:
-        detail = rest.error_message(response)
+        detail = response.explanation
         if response.status == 404:
             return self._not_found(subject, detail or "HTTP 404")
         return self._credential.error_for(response, subject, detail)

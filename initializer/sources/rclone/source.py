@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
-from initializer.core.errors import BadConfig
+from initializer.core.errors import BadConfig, UnknownSource
 from initializer.core.log import log
 from initializer.core.settings import boolean, parse_setting
 from initializer.core.urls import Url
@@ -106,7 +106,7 @@ def _type_of(remote: Remote) -> str | None:
     defined = defined_remotes(remote.env, remote.sections)
     others = f" (the remotes are {', '.join(defined)})" if defined else ""
     if only_rclone_reads_it:
-        raise BadConfig(
+        raise UnknownSource(
             f"no rclone remote is named {name}{others}",
             f"set {remote.variable('type')} and the remote's other options, or name a file in RCLONE_CONFIG.",
         )

@@ -3,7 +3,6 @@
 import importlib
 import re
 from typing import NamedTuple
-from urllib.parse import quote
 
 from initializer.core.errors import BadConfig, UnsafeContent
 from initializer.core.urls import Url
@@ -12,7 +11,6 @@ from initializer.sources.registry import remote_schemes, resolver_for
 
 _MAX_CHAINED_NAMES = 4
 _LOCAL = re.compile(r"(file|pvc):|[a-z]:[\\/]|[^:]*(/|$)", re.I)
-_HADOOP_AZURE = re.compile(r"(?:wasbs|abfss)://([\w$-]+)@(\w+)\.(?:blob|dfs)\.([\w.-]+)(/.*)?", re.I)
 
 
 class Resolved(NamedTuple):
@@ -73,9 +71,10 @@ def checked_location(location: Url, name: Url) -> Url:
 
     A local path or an rclone remote could expose the pod's secrets.
     """
+    from initializer.sources.hadoop import from_hadoop
+
+    location = from_hadoop(location) or location
     text = location.reveal()
-    if azure := _HADOOP_AZURE.fullmatch(text):
-        return Url(f"https://{azure[2]}.blob.{azure[3]}/{azure[1]}{quote(azure[4] or '', errors='replace')}")
     if text.lower().startswith((*(f"{scheme}://" for scheme in remote_schemes()), "mlflow-artifacts:/")):
         return location
     if _LOCAL.match(text):

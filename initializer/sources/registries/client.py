@@ -6,7 +6,7 @@ from typing import TypeVar
 from urllib.parse import urlencode
 
 from initializer.core.documents import to_json
-from initializer.core.errors import BadConfig, NotFound
+from initializer.core.errors import BadConfig, Denied, InitializerError, NotFound
 from initializer.core.log import abbreviate_list
 from initializer.core.urls import Url
 from initializer.http.client import HttpClient, origin_of
@@ -22,6 +22,10 @@ TRACKING_URI, REGISTRY_URI = "MLFLOW_TRACKING_URI", "MLFLOW_REGISTRY_URI"
 
 _USER, _PASSWORD, _TOKEN = "MLFLOW_TRACKING_USERNAME", "MLFLOW_TRACKING_PASSWORD", "MLFLOW_TRACKING_TOKEN"
 _MLFLOW_FIX = f"set {_TOKEN}, or {_USER} and {_PASSWORD}, to a credential that may read it."
+
+
+class HostRefused(Denied):
+    """MLflow does not answer to this host name. By default it takes only localhost and private addresses."""
 
 
 @dataclass
@@ -53,12 +57,24 @@ class RestClient:
         subject, fix = f"{self.base_url}/{path}", f"check {self.setting}."
         if response.status == 200:
             return rest.parsed(kind, response.json(), f"the response of {subject}", fix)
-        detail = rest.error_message(response)
         if response.status == 404:
             raise NotFound(
-                f"nothing found at {subject} ({detail or 'HTTP 404'})", f"check the URI and {self.setting}."
+                f"nothing found at {subject} ({response.explanation or 'HTTP 404'})",
+                f"check the URI and {self.setting}.",
             )
-        raise self.credential.error_for(response, subject, detail)
+        raise self.error_for(response, subject)
+
+    def error_for(self, response: Response, subject: str) -> InitializerError:
+        """Return the error for an error response. Closes the response."""
+        if response.status != 403 or not response.explanation.startswith("Invalid Host header"):
+            return self.credential.error_for(response, subject)
+        origin = origin_of(response.address)
+        # As in the Host header, which MLflow compares whole.
+        host = str(origin).removesuffix(":443" if origin.scheme == "https" else ":80").partition("://")[2]
+        return HostRefused(
+            f"MLflow does not answer to the name {host}: HTTP 403 ({response.explanation})",
+            f"add {host} to the server's --allowed-hosts (MLFLOW_SERVER_ALLOWED_HOSTS).",
+        )
 
     def call(self, kind: type[T], path: str, query: Mapping[str, object], *, post: bool = False) -> T:
         """Like `call_once`, with retries."""
@@ -83,7 +99,7 @@ def mlflow_address(context: Context, variable: str) -> Url:
     if given.scheme not in ("http", "https"):
         raise BadConfig(
             f"{variable} is not " + ("an HTTP address" if given.reveal() else "set"),
-            "set it to the MLflow server, such as http://mlflow:5000. Databases and Databricks are not read.",
+            "set it to the MLflow server's HTTP address. Databases and Databricks are not read.",
         )
     return checked_endpoint(given.reveal(), variable)
 

@@ -97,6 +97,8 @@ def _at_http_address(url: Url, context: Context) -> Source:
     proxy = ArtifactProxy(context, service, url, unquote(path.partition("?")[0]))
     try:
         is_file = context.retry(partial(proxy.find, proxy.path.strip("/")))
+    except client.HostRefused:
+        raise
     except (Denied, NotFound, BadConfig):
         return http.create(url, context)  # A gateway may let only this address through.
     # The HTTP source is used for a single file, unless that needs the credential in MLflow's variables.
@@ -206,7 +208,7 @@ class ArtifactProxy(ObjectStore):
         if mode is not _ReadMode.SIGNED:
             response = self._service.send(f"{_ARTIFACTS}/{quote(key)}", ranged)
             if response.status in (400, 401, 403):
-                raise self._service.credential.error_for(response, subject, rest.error_message(response))
+                raise self._service.error_for(response, subject)
             return response
         for renew in (False, True):
             try:
@@ -217,7 +219,7 @@ class ArtifactProxy(ObjectStore):
             # Stores differ in how they say that a link has expired.
             if response.status not in (400, 401, 403):
                 return response
-            response.close()
+            response.error_text()
         raise rest.link_error(response, subject)
 
     def open(self, entry: Entry, start: int, end: int | None) -> Body:

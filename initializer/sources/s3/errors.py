@@ -1,20 +1,28 @@
 """Turns an S3 error response into one of our errors, with only the fixes that can apply."""
 
+import contextlib
+import re
 from collections.abc import Set
 from typing import Any, Literal, NamedTuple
+from urllib.parse import urlsplit
 
 from botocore.awsrequest import AWSResponse
 from botocore.parsers import RestXMLParser
 from botocore.retries.standard import RetryContext, ThrottledRetryableChecker, TransientRetryableChecker
 
-from initializer.core.errors import Denied, InitializerError, NotFound, Transient
+from initializer.core.errors import BadConfig, Denied, InitializerError, NotFound, Transient
 from initializer.core.log import redact
+from initializer.http.client import REDIRECTS, origin_of, redirect_target
 from initializer.http.response import Response
 from initializer.http.status import error_for_response
 from initializer.sources.s3.config import S3Config
 
 Action = Literal["s3:ListBucket", "s3:GetObject", "s3:GetObjectVersion", "s3:PutObject"]
 
+_CONSOLE_FIX = "set AWS_ENDPOINT_URL to the API's port (MinIO's is 9000), and not to a console's."
+
+# MinIO's console says so with a 400 or a 403, in words that vary by release.
+_WRONG_PORT = re.compile(r"\b(API|Console) port\b")
 _TOKEN_FIX = "check AWS_SESSION_TOKEN, which must belong to these keys."
 _FIXES = {
     "InvalidAccessKeyId": "check the key, and that the endpoint is the store that issued it.",
@@ -61,7 +69,8 @@ class S3ErrorResponse(NamedTuple):
     def detail(self) -> str:
         """The code and the store's message, safe to show."""
         message = self.fields.get("Message", "") if self.code == self.fields.get("Code") else ""
-        return redact(": ".join(filter(None, (self.code, message))))[:400]
+        # With no code, the response is a gateway's.
+        return redact(": ".join(filter(None, (self.code, message))))[:400] or self.response.explanation
 
 
 def is_retryable(parsed: dict[str, Any]) -> bool:
@@ -87,6 +96,8 @@ class ErrorContext(NamedTuple):
     is_anonymous: bool
     # The actions that the store has allowed in this run.
     allowed_actions: Set[Action]
+    # The SDK's, to be examined for mistakes if they are refused.
+    credentials: Any = None
 
 
 def error_for(failed: S3ErrorResponse, subject: str, context: ErrorContext) -> InitializerError:
@@ -101,17 +112,56 @@ def error_for(failed: S3ErrorResponse, subject: str, context: ErrorContext) -> I
         return Denied(
             f"{subject} is archived (Glacier)", "restore it, or copy it to a storage class that is online."
         )
+    if _WRONG_PORT.search(detail):
+        return BadConfig(
+            f"{context.host} is a console, and not S3's API: HTTP {failed.status} ({detail})", _CONSOLE_FIX
+        )
+    if failed.status in REDIRECTS:
+        return _redirect_error(failed, subject)
     error = error_for_response(failed.response, subject, detail=detail)
     parsed = {"Error": failed.fields, "ResponseMetadata": {"HTTPStatusCode": failed.status}}
     if is_retryable(parsed) and not isinstance(error, Transient):
         return Transient(f"{subject}: {detail}")
     if code in _FIXES or isinstance(error, Denied):
         status = f"HTTP {failed.status}" + (f" ({detail})" if detail else "")
-        return Denied(
+        error = Denied(
             f"access denied to {subject} for {context.caller}: {status} from {context.host}",
             _FIXES.get(code) or _permission_fix(failed, context),
         )
-    return error
+    is_about_keys = code in _FIXES or (failed.status in (400, 401, 403) and code != "AccessDenied")
+    return _with_mistakes(error, context) if is_about_keys and not context.allowed_actions else error
+
+
+def _with_mistakes(error: InitializerError, context: ErrorContext) -> InitializerError:
+    from initializer.core.mistakes import explained
+
+    if context.credentials is None:
+        return error
+    keys = context.credentials.get_frozen_credentials()
+    given = {"the access key": keys.access_key, "its secret key": keys.secret_key, "its token": keys.token}
+    return explained(error, given)
+
+
+def _redirect_error(failed: S3ErrorResponse, subject: str) -> BadConfig:
+    """Explain a redirect to no other region. It is not followed, as a signature covers the host and path."""
+    response = failed.response
+    outcome = f"HTTP {failed.status}" + (f" ({failed.detail})" if failed.detail else "")
+    cause = f"{origin_of(response.address)} redirects the request for {subject}"
+    with contextlib.suppress(BadConfig):
+        if "location" in response.headers:
+            asked, target = response.address, redirect_target(response)
+            path = urlsplit(str(asked)).path
+            endpoint = str(target).removesuffix(path)
+            fix = (
+                "set AWS_ENDPOINT_URL to the store's own address, and not to a console's or a sign-in page's."
+            )
+            if endpoint != str(target) and target != asked:
+                fix = f"set AWS_ENDPOINT_URL to {endpoint}, if that is your store."
+            return BadConfig(f"{cause} to {target}: {outcome}", fix)
+    return BadConfig(
+        f"{cause}: {outcome}",
+        "set AWS_ENDPOINT_URL and AWS_DEFAULT_REGION to those of the bucket's own region.",
+    )
 
 
 def _permission_fix(failed: S3ErrorResponse, context: ErrorContext) -> str:
