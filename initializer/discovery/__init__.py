@@ -4,10 +4,8 @@ Moving a file breaks a server that was given its path. So a model is arranged on
 load the target itself.
 """
 
-import posixpath
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from fnmatch import fnmatchcase
 from typing import Any
 
 from initializer.core.compat import PROFILES
@@ -15,15 +13,12 @@ from initializer.core.environment import Environment
 from initializer.core.errors import BadConfig, InitializerError
 from initializer.core.log import log
 from initializer.core.manifest import Discovered, DiscoveredSetting
-from initializer.core.paths import parents
-from initializer.core.settings import DEFAULT_DESTINATION, OPTIONS, Settings, variable_for
-from initializer.discovery.container import PREDICTOR, Launch, ServerContainer, paths_in
+from initializer.core.settings import OPTIONS, Settings, variable_for
+from initializer.discovery.conclusions import Conclusions, conclude
+from initializer.discovery.container import ServerContainer
 from initializer.discovery.images import ImageEntry, ImageTable
 from initializer.servers import registry
 from initializer.servers.check import check_settings
-
-# The admission policy truncates the arguments and the variables at 30,000 characters.
-_MAX_UNTRUNCATED_CHARACTERS = 29_000
 
 
 def discover(
@@ -33,34 +28,35 @@ def discover(
 
     This never fails. What cannot be found is logged, and the model then gets a plain verified copy.
     """
-    container, discovered = _find_container(settings, env, pairs), None
+    table, discovered = ImageTable(settings.image_table), None
+    container = ServerContainer.from_environment(env) if "STORAGE_SERVER_IMAGE" in env else None
+    given = container and Conclusions.from_environment(env, container.image, table.find(container.image))
+    if not given and (not container or (container.known == "pod" and settings.server == "auto")):
+        container = _ask_the_api(settings, env, pairs, container, table)
     # --server-image and --server auto only say where to search. From here on, `discovered` holds the image.
     settings = replace(
         settings, server_image=None, server=None if settings.server == "auto" else settings.server
     )
     if container:
-        table = ImageTable(settings.image_table)
-        entry = table.find(container.image) or ImageEntry()
-        targets, is_named = _targets_of([dest for _, dest in pairs]), bool(settings.server)
-        plain_because = _reason_for_plain_copy(container, entry, targets)
-        candidates = [] if plain_because else list(_candidates(container, entry, settings))
+        entry, is_named = table.find(container.image) or ImageEntry(), bool(settings.server)
+        found = given or conclude(container, entry, [dest for _, dest in pairs])
+        candidates = [] if found.plain_because else list(_candidates(container.image, entry, found, settings))
         replaced = table.find(env.get("STORAGE_SERVER_INITIALIZER", ""))
         if replaced and replaced.compat in PROFILES:
             evidence = "the initializer that was replaced"
             candidates.append(DiscoveredSetting(name="compat", value=replaced.compat, evidence=evidence))
         settings, applied = _apply(settings, env, candidates)
-        plain_because = plain_because or "its server does not suit the other settings"
+        plain_because = found.plain_because or "its server does not suit the other settings"
         # A user who names the server, or asks us to write its configuration, says that it loads the target.
         is_named |= registry.load(settings.server).is_configured_by_us(settings)
-        is_guessed = settings.server and not is_named
         discovered = Discovered(
             read_from=container.read_from,
             image=container.image,
             role=container.role,
             settings=applied,
             plain_because=None if settings.server else plain_because,
-            uncertain_because=_reason_for_uncertainty(container, entry, targets) if is_guessed else None,
-            text_only=_may_be_text_only(container),
+            uncertain_because=found.uncertain_because if settings.server and not is_named else None,
+            text_only=found.text_only,
         )
         _log(discovered)
     # A cluster may set --only-needed everywhere, but it is safe only for a server whose path is known.
@@ -69,14 +65,15 @@ def discover(
     return settings, discovered
 
 
-def _find_container(
-    settings: Settings, env: Environment, pairs: Sequence[tuple[str, str]]
+def _ask_the_api(
+    settings: Settings,
+    env: Environment,
+    pairs: Sequence[tuple[str, str]],
+    from_variables: ServerContainer | None,
+    table: ImageTable,
 ) -> ServerContainer | None:
-    """Read the server's container from the variables. With --server auto, ask the API for what they lack."""
-    from_variables = ServerContainer.from_environment(env) if "STORAGE_SERVER_IMAGE" in env else None
-    if from_variables and not (from_variables.known == "pod" and settings.server == "auto"):
-        return from_variables
-    from initializer.discovery.pod import read_own_pod
+    """Read the server's container from this pod, for --server auto. Fall back on what the variables say."""
+    from initializer.discovery.own_pod import read_own_pod
 
     try:
         own = read_own_pod(settings, env, pairs)
@@ -87,7 +84,6 @@ def _find_container(
             log.warning("no server was discovered, so the model gets a plain verified copy: %s", error)
         return from_variables
     # An annotation may opt out, or name the stock image that an unknown one is built on.
-    table = ImageTable(settings.image_table)
     if from_variables and not (table.find(from_variables.image) and table.find(own.image)):
         return replace(own, image=from_variables.image)
     return own
@@ -128,125 +124,18 @@ def _log(discovered: Discovered) -> None:
         log.info("the model is checked but not arranged, because %s", discovered.uncertain_because)
 
 
-def _targets_of(destinations: Sequence[str]) -> list[str]:
-    """Return the destinations that are inside no other. The server's rules apply to the first."""
-    directories = list(dict.fromkeys(map(posixpath.abspath, destinations)))
-    targets = (directory for directory in directories if set(directories).isdisjoint(parents(directory)))
-    return sorted(targets, key=lambda target: target != DEFAULT_DESTINATION)
-
-
-def _reason_for_plain_copy(
-    container: ServerContainer, entry: ImageEntry, targets: Sequence[str]
-) -> str | None:
-    """Say why the server's rules do not apply, or return None if it loads each target as a whole.
-
-    The reason quotes no argument, since arguments may hold keys.
-    """
-    if container.role != PREDICTOR:
-        return f"the pod is its service's {container.role}"
-    if not entry.server:
-        return "the image table names no server for the image"
-    if flag := next(filter(container.has_flag, entry.plain_with), None):
-        return f"the server runs with {flag}"
-    if container.volume == "remounted":
-        return "the server mounts the model's volume at another path"
-    if container.volume == "reused":
-        return "a later init container mounts the model's volume, and may add to it or read from it"
-    launch = Launch(container, entry.server)
-    given = [(posixpath.normpath(path), expected) for path, expected in launch.paths() if _is_literal(path)]
-    named = container.paths() | {path for path, _ in given}
-    for target in targets:
-        inside = [posixpath.relpath(path, target) for path in named if path.startswith(f"{target}/")]
-        if not all(any(fnmatchcase(path, usual) for usual in entry.opens) for path in inside):
-            return f"the server is given a path inside {target}, which arranging could move"
-    if {*targets} <= container.paths() - container.paths(with_adapters=False):
-        return "only adapters are fetched, and the server's model comes from elsewhere"
-    for target in targets:
-        if launch.spec.takes_several_paths and given:
-            is_loaded = (target, "") in given
-        elif target != targets[0]:
-            is_loaded = target in named
-        elif given:
-            is_loaded = all(path == posixpath.join(target, expected).rstrip("/") for path, expected in given)
-        else:
-            is_loaded = bool(launch.paths()) or _is_default(target, targets, container, entry, launch)
-        if not is_loaded:
-            return f"the server is not told to load {target}"
-    return None
-
-
-def _reason_for_uncertainty(
-    container: ServerContainer, entry: ImageEntry, targets: Sequence[str]
-) -> str | None:
-    """Say why a server that seems to load each target may still open another path, or return None."""
-    if container.known == "pod":
-        return "the server's arguments and variables are not known here"
-    if max(len(container.arguments), len(container.variables)) > _MAX_UNTRUNCATED_CHARACTERS:
-        return "the server's arguments or variables are too long to be read whole"
-    launch = Launch(container, entry.server)
-    if not launch.is_recognised:
-        return "the container runs a command of its own"
-    if not paths_in(launch.preamble).isdisjoint(targets):
-        return "a script uses the destination before it starts the server"
-    if name := launch.unknown_variable():
-        return f"the value of the server's variable {name} is not known"
-    if not all(_is_literal(path) for path, _ in launch.paths()):
-        return "the server's path is relative, or comes from a variable whose value is not known"
-    if launch.has_unknown_arguments():
-        return "some of the server's arguments come from a variable whose value is not known"
-    return None
-
-
-def _may_be_text_only(container: ServerContainer) -> bool:
-    return any(container.has_flag(flag) for spec in registry.SERVERS for flag in spec.launch.text_only_flags)
-
-
-def _is_literal(path: str) -> bool:
-    """Whether a path is known from its text alone. A model's name on a hub counts, and is not in DEST."""
-    return not path.startswith(".") and "$" not in path and "`" not in path
-
-
-def _is_default(
-    target: str, targets: Sequence[str], container: ServerContainer, entry: ImageEntry, launch: Launch
-) -> bool:
-    """Whether the server loads `target` although none of its own flags or variables names a path."""
-    if entry.needs_path and container.known == "container":
-        return not launch.is_recognised and target in container.paths()
-    if target == DEFAULT_DESTINATION or target in container.paths():
-        return True
-    return len(targets) == 1 and DEFAULT_DESTINATION not in container.paths()
-
-
 def _candidates(
-    container: ServerContainer, entry: ImageEntry, settings: Settings
+    image: str, entry: ImageEntry, found: Conclusions, settings: Settings
 ) -> Iterator[DiscoveredSetting]:
-    """Yield the values that the container suggests for our options. The first usable one for each counts."""
-    launches = [spec.launch for spec in registry.SERVERS]
-
-    def from_flag(option: str, flag: str) -> tuple[str, str | None, str]:
-        return option, container.flag_value(flag), f"the argument {flag}"
-
-    def from_variable(option: str, name: str) -> tuple[str, str | None, str]:
-        return option, container.values.get(name), name
-
-    candidates = [
-        ("server", entry.server, "the image"),
-        ("runtime", entry.libraries_of(container.image), "the image's version"),
-    ]
-    if not _keeps_own_model_name(container, settings.server or entry.server, settings):
-        # This argument is KServe's convention, which any server may follow.
-        candidates.append(from_flag("model_name", "--model_name"))
-        candidates += (from_variable("model_name", launch.name_variable) for launch in launches)
-        candidates.append(("model_name", container.service, "the service's name"))
-    candidates += (from_flag(*item) for launch in launches for item in launch.option_flags.items())
-    candidates += (from_variable(*item) for launch in launches for item in launch.option_variables.items())
-    for name, value, evidence in candidates:
-        # Kubernetes or a shell replaces `$(NAME)` and `$NAME` with something that we cannot see.
-        if value and "$" not in value:
-            yield DiscoveredSetting(name=name, value=value, evidence=evidence)
+    """Yield the values that the pod suggests for our options. The first usable one for each counts."""
+    yield DiscoveredSetting(name="server", value=entry.server, evidence="the image")
+    if libraries := entry.libraries_of(image):
+        yield DiscoveredSetting(name="runtime", value=libraries, evidence="the image's version")
+    keeps_name = _keeps_own_model_name(found, settings.server or entry.server, settings)
+    yield from (one for one in found.settings if not (keeps_name and one.name == "model_name"))
 
 
-def _keeps_own_model_name(container: ServerContainer, server: str, settings: Settings) -> bool:
+def _keeps_own_model_name(found: Conclusions, server: str, settings: Settings) -> bool:
     """Whether the server takes its model's name from a variable, which a name that we wrote would override.
 
     Such a server gets a name from us only if we configure it and the variable is known to be unset.
@@ -254,5 +143,4 @@ def _keeps_own_model_name(container: ServerContainer, server: str, settings: Set
     spec = registry.find(server)
     if not spec or not (name := spec.launch.name_variable):
         return False
-    may_be_set = container.known != "container" or name in container.values or container.is_withheld(name)
-    return may_be_set or not spec.load().is_configured_by_us(settings)
+    return name in found.name_variables or not spec.load().is_configured_by_us(settings)

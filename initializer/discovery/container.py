@@ -13,6 +13,8 @@ from initializer.servers import registry
 from initializer.servers.registry import LaunchSpec
 
 PREDICTOR = "predictor"
+# The variable in which the webhook hands over its `Conclusions`.
+CONCLUSIONS_VARIABLE = "STORAGE_SERVER_CONCLUSIONS"
 # Among the withheld names, this stands for envFrom, which may set any variable.
 ANY_NAME = "*"
 # `$(NAME)`, which Kubernetes expands, or a shell's `${NAME}` or `$NAME`.
@@ -22,8 +24,10 @@ _REFERENCE = re.compile(r"\$\((\w+)\)|\$\{(\w+)\}|\$([A-Za-z_]\w*)")
 _PATH = re.compile(r"""(?:(?<![\w/.:-])|(?<=file://))/[^\s"',;=\\)\]}]+""")
 # The flags for adapters and for a draft model, with every value up to the next flag.
 _ADAPTER_ARGUMENTS = re.compile(r"--(?:lora.modules|speculative.config).*?(?=\s--|\Z)", re.DOTALL)
+# Arguments are read up to this length, and so are variables, as a pod waits for its admission meanwhile.
+_MAX_CHARACTERS = 30_000
 # Expansion stops here, as variables that refer to each other can multiply without bound.
-_MAX_EXPANDED_CHARACTERS = 2**18
+_MAX_EXPANDED_CHARACTERS = 2**16
 _SHELL_OR_SCRIPT = re.compile(r"\S*(?:sh|\.py|python[\d.]*)(?: |$)")
 _HOLDS_ARGUMENTS = re.compile("ARG|OPT|FLAG|PARAM", re.IGNORECASE)
 
@@ -41,9 +45,9 @@ class ServerContainer:
     role: str = PREDICTOR
     # The name by which clients call the model: the InferenceService's, or the Seldon node's.
     service: str = ""
-    # The command and arguments, one on each line, and NAME=value lines. Both may hold keys.
+    # The command and arguments, one on each line, and each variable's name and value. Both may hold keys.
     arguments: str = field(default="", repr=False)
-    variables: str = field(default="", repr=False)
+    variables: tuple[tuple[str, str], ...] = field(default=(), repr=False)
     # The names of the variables that are set to a value that we were not given.
     withheld: frozenset[str] = frozenset()
     # "remounted" if it has the model's volume at another path or subPath than we do, and "reused" if a
@@ -52,14 +56,15 @@ class ServerContainer:
 
     @classmethod
     def from_environment(cls, env: Environment) -> Self:
-        """Read the variables that the admission policy in k8s/auto sets, or the few that k8s/kserve can."""
+        """Read the STORAGE_SERVER_* variables, with which a manifest can describe its server."""
 
         def has(*names: str) -> bool:
             return any(f"STORAGE_SERVER_{name}" in env for name in names)
 
-        # An empty variable counts as unset, but the admission policy always names the initializer that it
-        # replaced.
-        is_read = has("ARGS", "ENV", "WITHHELD_ENV", "INITIALIZER")
+        # An empty variable counts as unset, so INITIALIZER alone stands for a server with no arguments.
+        # The webhook sets it too, but keeps the arguments to itself.
+        is_read = has("ARGS", "ENV", "WITHHELD_ENV", "INITIALIZER") and CONCLUSIONS_VARIABLE not in env
+        lines = env.get("STORAGE_SERVER_ENV", "")
         return cls(
             read_from="variables",
             image=env["STORAGE_SERVER_IMAGE"],
@@ -67,35 +72,44 @@ class ServerContainer:
             role=env.get("STORAGE_SERVER_ROLE", PREDICTOR).lower(),
             service=env.get("STORAGE_SERVER_SERVICE", ""),
             arguments=env.get("STORAGE_SERVER_ARGS", ""),
-            variables=env.get("STORAGE_SERVER_ENV", ""),
+            variables=tuple(re.findall(r"^(\w+)=(.*?)(?=^\w+=|\Z)", lines, re.MULTILINE | re.DOTALL)),
             withheld=frozenset(env.get("STORAGE_SERVER_WITHHELD_ENV", "").split()),
             volume=env.get("STORAGE_SERVER_VOLUME", ""),
         )
+
+    @property
+    def is_too_long(self) -> bool:
+        """Whether some of the arguments or variables are not read."""
+        return max(len(self.arguments), sum(len(value) for _, value in self.variables)) > _MAX_CHARACTERS
 
     @cached_property
     def values(self) -> Mapping[str, str]:
         """The variables by name, each expanded from those before it as Kubernetes does."""
         values: dict[str, str] = {}
-        max_length = _MAX_EXPANDED_CHARACTERS
-        for name, value in re.findall(r"^(\w+)=(.*?)(?=^\w+=|\Z)", self.variables, re.MULTILINE | re.DOTALL):
-            values[name] = _expand(value.strip(), values, max_length)
-            max_length -= len(values[name])
+        max_length, unread = _MAX_EXPANDED_CHARACTERS, _MAX_CHARACTERS
+        for name, value in self.variables:
+            values[name] = _expand(value[:unread].strip(), values, max_length)
+            max_length, unread = max_length - len(values[name]), max(0, unread - len(value))
         return values
 
     @cached_property
     def assigned(self) -> frozenset[str]:
         """The variables that a shell script in the arguments gives a value of its own."""
-        return frozenset(re.findall(r"(?<![^\s;&|(\"'])(\w+)\+?=", self.arguments))
+        return frozenset(re.findall(r"(?<![^\s;&|(\"'])(\w+)\+?=", self.arguments[:_MAX_CHARACTERS]))
 
     @cached_property
     def command(self) -> str:
         """The arguments, with each variable that we know replaced by its value."""
         known = {name: value for name, value in self.values.items() if name not in self.assigned}
-        return _expand(self.arguments, known, _MAX_EXPANDED_CHARACTERS)
+        return _expand(self.arguments[:_MAX_CHARACTERS], known, _MAX_EXPANDED_CHARACTERS)
 
     def is_withheld(self, name: str) -> bool:
         """Whether the pod may set this variable to a value that we were not given."""
         return name in self.withheld or (ANY_NAME in self.withheld and name not in self.values)
+
+    def may_set(self, name: str) -> bool:
+        """Whether this variable is set, or may be."""
+        return self.known != "container" or name in self.values or self.is_withheld(name)
 
     def has_flag(self, flag: str) -> bool:
         """Whether the server is given `--name` or `--name=value`. Servers take both `--a-b` and `--a_b`.

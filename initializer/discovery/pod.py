@@ -1,169 +1,187 @@
-"""Reads this pod from the Kubernetes API, for `--server auto` without the admission policy.
+"""A pod, and what its labels and names say of its model server. The webhook and `--server auto` share this.
 
-The server's container and the pod's role are chosen by the same rules as in k8s/auto/policy.yaml.
+The models name only the fields that we use, and keep the others as they are.
 """
 
-import base64
-import contextlib
-import json
-from collections.abc import Sequence
-from dataclasses import replace
-from pathlib import Path
-from typing import Any
-from urllib.parse import quote
+from typing import Any, ClassVar
 
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic.alias_generators import to_camel
 
-from initializer.core.environment import Environment
-from initializer.core.errors import BadConfig, NotFound
-from initializer.core.log import register_secret
-from initializer.core.retry import Retry
-from initializer.core.settings import Settings
 from initializer.discovery.container import ANY_NAME, PREDICTOR, ServerContainer
-from initializer.http.client import HttpClient
-from initializer.http.status import error_for_response
-from initializer.http.tls import Tls
 
-_ACCOUNT_DIR = "/var/run/secrets/kubernetes.io/serviceaccount"
-_CONTAINER_NAMES = ("kserve-container", "worker-container", "kfserving-container", "main")
+# What KServe and KFServing call their init container.
+INITIALIZER_CONTAINER = "storage-initializer"
+# The names of the containers that the webhook adds after a download start with these.
+WATCH_CONTAINER = "storage-initializer-watch"
+VERIFY_CONTAINER = "storage-initializer-verify"
+# In KServe, KFServing and an LLMInferenceService. The last one's tokenizer runs beside a `main` of no model.
+SERVER_CONTAINERS = ("kserve-container", "worker-container", "kfserving-container", "tokenizer", "main")
+ROLES = (PREDICTOR, "transformer", "explainer", "tokenizer")
+
 _SERVICE_LABELS = ("serving.kserve.io/inferenceservice", "serving.kubeflow.org/inferenceservice")
 _SELDON_SUFFIX = "-model-initializer"
-# Discovery is optional, so an API server that does not respond must not delay the download for long.
-_TIMEOUT_SECONDS = 3.0
-_NAME_SERVER_FIX = "name the server with --server (STORAGE_SERVER)."
+_MAX_NAME_CHARACTERS = 63
 
 
-class _Variable(BaseModel):
+class _Object(BaseModel):
+    model_config: ClassVar[ConfigDict] = ConfigDict(
+        extra="allow", alias_generator=to_camel, populate_by_name=True
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_nulls(cls, data: object) -> object:
+        """Kubernetes takes a null for an absent field."""
+        return {k: v for k, v in data.items() if v is not None} if isinstance(data, dict) else data
+
+    def to_json_object(self) -> dict[str, Any]:
+        return self.model_dump(by_alias=True, exclude_defaults=True)
+
+
+class Variable(_Object):
     name: str
-    value: str = ""
-    value_from: dict[str, Any] | None = Field(None, alias="valueFrom")
+    value: str = Field(default="", repr=False)
+    value_from: dict[str, Any] | None = None
 
 
-class _ContainerSpec(BaseModel):
+class Mount(_Object):
+    # The volume's.
+    name: str
+    mount_path: str
+    sub_path: str = ""
+    sub_path_expr: str = ""
+    read_only: bool = False
+
+    @property
+    def place(self) -> tuple[str, ...]:
+        """Equal for two mounts that show the same files at the same path."""
+        return self.name, self.mount_path, self.sub_path, self.sub_path_expr
+
+
+class Volume(_Object):
+    name: str
+    persistent_volume_claim: dict[str, Any] | None = None
+    image: dict[str, Any] | None = None
+
+    @property
+    def kind(self) -> str:
+        """The field that holds the volume's source, such as "emptyDir"."""
+        return next((key for key in self.to_json_object() if key != "name"), "emptyDir")
+
+
+class Resources(_Object):
+    requests: dict[str, str | int | float] = {}
+    limits: dict[str, str | int | float] = {}
+
+
+class Container(_Object):
     name: str
     image: str = ""
-    command: list[str] = []
-    args: list[str] = []
-    env: list[_Variable] = []
-    env_from: list[dict[str, Any]] = Field([], alias="envFrom")
-    mounts: list[dict[str, Any]] = Field([], alias="volumeMounts")
+    command: list[str] = Field(default=[], repr=False)
+    args: list[str] = Field(default=[], repr=False)
+    env: list[Variable] = []
+    env_from: list[dict[str, Any]] = []
+    volume_mounts: list[Mount] = []
+    resources: Resources = Resources()
+    security_context: dict[str, Any] = {}
+    # "Always" makes an init container a sidecar.
+    restart_policy: str = ""
+    termination_message_policy: str = ""
+
+    @property
+    def follows_a_download(self) -> bool:
+        """Whether this is named as a container that the webhook adds to watch or check a model."""
+        return self.name.startswith((WATCH_CONTAINER, VERIFY_CONTAINER))
+
+    def written_mounts_shared_with(self, other: "Container") -> list[Mount]:
+        volumes = {mount.name for mount in other.volume_mounts}
+        return [mount for mount in self.volume_mounts if not mount.read_only and mount.name in volumes]
 
 
-class _PodSpec(BaseModel):
-    containers: list[_ContainerSpec]
-    init_containers: list[_ContainerSpec] = Field([], alias="initContainers")
+class PodSpec(_Object):
+    containers: list[Container] = Field(min_length=1)
+    init_containers: list[Container] = []
+    volumes: list[Volume] = []
+    security_context: dict[str, Any] = {}
+    image_pull_secrets: list[dict[str, Any]] = []
 
 
-class _PodMetadata(BaseModel):
+class Metadata(_Object):
+    name: str = ""
+    namespace: str = ""
     labels: dict[str, str] = {}
+    annotations: dict[str, str] = {}
+
+    @property
+    def is_seldon(self) -> bool:
+        return "seldon-deployment-id" in self.labels
+
+    @property
+    def is_llm_service(self) -> bool:
+        return self.labels.get("app.kubernetes.io/part-of") == "llminferenceservice"
+
+    @property
+    def inference_service(self) -> str | None:
+        return next((self.labels[label] for label in _SERVICE_LABELS if label in self.labels), None)
+
+    @property
+    def has_controller(self) -> bool:
+        """Whether KServe, KFServing or Seldon has made the pod."""
+        return self.is_seldon or self.is_llm_service or self.inference_service is not None
+
+    @property
+    def role(self) -> str:
+        """The pod's role in its service. A pod of no controller is a predictor."""
+        labels = self.labels
+        if self.is_llm_service:
+            component = labels.get("app.kubernetes.io/component", "")
+            return PREDICTOR if component.startswith("llminferenceservice-workload") else "tokenizer"
+        if self.inference_service is not None:
+            return labels.get("component", PREDICTOR)
+        # Seldon also puts the explainer's label on a model's pod that has a sidecar.
+        if "seldon.io/model" in labels:
+            return PREDICTOR
+        if "seldon.io/explainer" in labels:
+            return "explainer"
+        transforms = "seldon.io/transformer" in labels or "seldon.io/output-transformer" in labels
+        return "transformer" if transforms else PREDICTOR
 
 
-class _Pod(BaseModel):
-    metadata: _PodMetadata
-    spec: _PodSpec
+class Pod(_Object):
+    metadata: Metadata = Metadata()
+    spec: PodSpec
 
+    def is_named_for(self, initializer: Container, server: Container) -> bool:
+        """Whether a controller would give these names to an initializer and to its server."""
+        seldon_name = (server.name + _SELDON_SUFFIX)[:_MAX_NAME_CHARACTERS].removesuffix("-")
+        if initializer.name == seldon_name:
+            return True
+        return initializer.name == INITIALIZER_CONTAINER and server.name in SERVER_CONTAINERS
 
-def read_own_pod(settings: Settings, env: Environment, pairs: Sequence[tuple[str, str]]) -> ServerContainer:
-    """Return the server's container. Raise InitializerError if the pod cannot be read or does not show it."""
-    pod = _fetch(settings, env)
-    labels, (own, server) = pod.metadata.labels, _server_of(pod.spec, pairs)
-    withheld = {variable.name for variable in server.env if variable.value_from}
-    service = next((labels[label] for label in _SERVICE_LABELS if label in labels), "")
-    return ServerContainer(
-        read_from="pod",
-        image=server.image,
-        role=_role(labels),
-        service=server.name if "seldon-deployment-id" in labels else service,
-        arguments="\n".join(server.command + server.args),
-        variables="\n".join(f"{v.name}={v.value}" for v in server.env if v.name not in withheld),
-        withheld=frozenset({*withheld, ANY_NAME} if server.env_from else withheld),
-        volume=_volume_use(pod.spec, own, server),
-    )
+    def init_containers_after(self, initializer: Container) -> list[Container]:
+        """Return the init containers that start later, but for those that the webhook adds."""
+        names = [container.name for container in self.spec.init_containers]
+        later = self.spec.init_containers[names.index(initializer.name) + 1 :]
+        return [container for container in later if not container.follows_a_download]
 
+    def describe_server(self, initializer: Container, server: Container) -> ServerContainer:
+        withheld = {variable.name for variable in server.env if variable.value_from}
+        return ServerContainer(
+            read_from="pod",
+            image=server.image,
+            role=self.metadata.role,
+            service=server.name if self.metadata.is_seldon else self.metadata.inference_service or "",
+            arguments="\n".join(server.command + server.args),
+            variables=tuple((one.name, one.value) for one in server.env if one.name not in withheld),
+            withheld=frozenset({*withheld, ANY_NAME} if server.env_from else withheld),
+            volume=self._volume_use(initializer, server),
+        )
 
-def _fetch(settings: Settings, env: Environment) -> _Pod:
-    if not (host := env.get("KUBERNETES_SERVICE_HOST")):
-        raise BadConfig("this is not a pod, as KUBERNETES_SERVICE_HOST is not set", _NAME_SERVER_FIX)
-    account = Path(env.get("STORAGE_SERVER_ACCOUNT_DIR", _ACCOUNT_DIR))
-    token, namespace, name = _read_token(account)
-    authority = f"{f'[{host}]' if ':' in host else host}:{env.get('KUBERNETES_SERVICE_PORT', '443')}"
-    url = f"https://{authority}/api/v1/namespaces/{quote(namespace)}/pods/{quote(name)}"
-    limits = dict.fromkeys(("retry_seconds", "connect_timeout", "read_timeout"), _TIMEOUT_SECONDS)
-    short_timeouts = replace(settings, **limits)  # type: ignore[arg-type]
-    # No variables are passed on: a proxy that is set for the store must not carry the pod's token.
-    client = HttpClient(Environment({}), short_timeouts, Tls(ca_file=str(account / "ca.crt")))
-
-    def get() -> bytes:
-        response = client.request("GET", url, {"authorization": f"Bearer {token}"}, follow_redirects=False)
-        if response.status != 200:
-            fix = "apply k8s/self-discovery in this namespace, which lets a pod read itself."
-            raise error_for_response(response, f"the pod {namespace}/{name}", denied_fix=fix)
-        return response.read()
-
-    try:
-        with contextlib.closing(client):
-            return _Pod.model_validate_json(Retry(short_timeouts)(get))
-    except ValidationError:
-        raise BadConfig(f"{authority} did not respond with a pod", _NAME_SERVER_FIX) from None
-
-
-def _read_token(account: Path) -> tuple[str, str, str]:
-    """Return the token, and the namespace and pod in its claims. The host name may differ from the pod's."""
-    try:
-        token = (account / "token").read_text().strip()
-        register_secret(token)
-        claims = json.loads(base64.urlsafe_b64decode(token.split(".")[1] + "=="))["kubernetes.io"]
-        return token, str(claims["namespace"]), str(claims["pod"]["name"])
-    except (OSError, ValueError, LookupError, TypeError):
-        raise NotFound(
-            f"{account} holds no token that names a pod",
-            "set automountServiceAccountToken to true on the pod or its service account.",
-        ) from None
-
-
-def _server_of(spec: _PodSpec, pairs: Sequence[tuple[str, str]]) -> tuple[_ContainerSpec, _ContainerSpec]:
-    """Return our own container, and the one that shares a volume with it. Among several, its name decides."""
-    sources = {source for source, _ in pairs}
-    # Each node of a Seldon graph has an initializer, and only their URIs tell them apart.
-    initializers = [own for own in spec.init_containers if sources <= {*own.command, *own.args}]
-    servers: list[tuple[_ContainerSpec, _ContainerSpec]] = []
-    for own in initializers or spec.init_containers:
-        volumes = {mount.get("name") for mount in own.mounts if not mount.get("readOnly")}
-        sharing = [c for c in spec.containers if any(mount.get("name") in volumes for mount in c.mounts)]
-        named = [c for c in sharing if c.name in (*_CONTAINER_NAMES, own.name.removesuffix(_SELDON_SUFFIX))]
-        servers += ((own, server) for server in named[:1] or sharing)
-    if len({server.name for _, server in servers}) != 1:
-        raise NotFound("the pod does not show which of its containers loads this model", _NAME_SERVER_FIX)
-    return servers[0]
-
-
-def _volume_use(spec: _PodSpec, own: _ContainerSpec, server: _ContainerSpec) -> str:
-    """Return the value for ServerContainer.volume, from the volumes that we share with the server."""
-
-    def volumes(container: _ContainerSpec) -> list[object]:
-        return [mount.get("name") for mount in container.mounts]
-
-    def place(mount: dict[str, Any]) -> list[object]:
-        return [mount.get(key) for key in ("name", "mountPath", "subPath", "subPathExpr")]
-
-    mounts = [m for m in own.mounts if not m.get("readOnly") and m.get("name") in volumes(server)]
-    if any(place(mount) not in map(place, server.mounts) for mount in mounts):
-        return "remounted"
-    later = spec.init_containers[spec.init_containers.index(own) + 1 :]
-    return "reused" if any(m.get("name") in volumes(other) for m in mounts for other in later) else ""
-
-
-def _role(labels: dict[str, str]) -> str:
-    if labels.get("app.kubernetes.io/part-of") == "llminferenceservice":
-        is_workload = labels.get("app.kubernetes.io/component", "").startswith("llminferenceservice-workload")
-        return PREDICTOR if is_workload else "tokenizer"
-    if any(label in labels for label in _SERVICE_LABELS):
-        return labels.get("component", PREDICTOR)
-    # Seldon also puts the explainer's label on a model's pod that has a sidecar.
-    if "seldon.io/model" in labels:
-        return PREDICTOR
-    if "seldon.io/explainer" in labels:
-        return "explainer"
-    return (
-        "transformer" if {"seldon.io/transformer", "seldon.io/output-transformer"} & {*labels} else PREDICTOR
-    )
+    def _volume_use(self, initializer: Container, server: Container) -> str:
+        """Return the value for ServerContainer.volume, from the volumes that the two containers share."""
+        mounts = initializer.written_mounts_shared_with(server)
+        if not {mount.place for mount in mounts} <= {mount.place for mount in server.volume_mounts}:
+            return "remounted"
+        later = {mount.name for one in self.init_containers_after(initializer) for mount in one.volume_mounts}
+        return "reused" if any(mount.name in later for mount in mounts) else ""

@@ -20,7 +20,7 @@ LLM_SCRIPT = (
 
 
 def outcome(image, arguments, variables="", withheld=""):
-    """As under the policy, which always names the initializer that it replaced."""
+    """Naming the initializer says that the arguments are known, even if there are none."""
     facts = {"server_env": variables, "server_withheld_env": withheld, "server_initializer": "stock"}
     settings, discovered = found(image, *arguments, only_needed="true", **facts)
     verdict = "plain" if not settings.server else "uncertain" if discovered.uncertain_because else "certain"
@@ -170,7 +170,7 @@ def test_a_settings_file_that_was_asked_for_gets_a_name_only_if_the_server_has_n
         ({"iris.joblib": s.PICKLE}, "seldonio/mlserver", "mlserver", {"model.joblib": s.PICKLE}),
     ],
 )
-def test_without_the_policy_a_model_is_arranged_only_on_request(
+def test_without_the_arguments_a_model_is_arranged_only_on_request(
     deliver, dest, files, image, server, arranged
 ):
     deliver(files, image, service="a").ok("arguments and variables are not known", f"--server {server}")
@@ -179,7 +179,7 @@ def test_without_the_policy_a_model_is_arranged_only_on_request(
     assert tree(dest) == arranged
 
 
-def test_without_the_policy_damage_and_a_library_that_cannot_load_the_model_are_refused(deliver):
+def test_without_the_arguments_damage_and_a_library_that_cannot_load_the_model_are_refused(deliver):
     deliver({"model.joblib": s.PICKLE[:-3]}, SKLEARN, service="a").fails(Exit.BAD_LAYOUT, "model.joblib")
     files = {"model.joblib": s.dumped(s.fitted_tree())}
     deliver(files, f"{SKLEARN}:v0.8.0", service="a").fails(Exit.BAD_LAYOUT, "joblib 1.1.0")

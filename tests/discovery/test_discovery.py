@@ -1,4 +1,4 @@
-"""What the initializer makes of the variables that the admission policy sets."""
+"""What the initializer makes of the variables that describe its server."""
 
 import logging
 import tomllib
@@ -74,7 +74,8 @@ def test_only_a_known_release_gives_library_versions(image, pin):
 def test_every_entry_of_the_table_is_a_usable_setting():
     table = tomllib.loads((ROOT / "initializer/discovery/images.toml").read_text())
     for name, entry in table.items():
-        assert found(name)[0].server == entry.get("server")
+        arguments = ["-m", "/mnt/models/a.gguf"] if entry.get("server") == "llamacpp" else []
+        assert found(name, *arguments)[0].server == entry.get("server")
         for tag, pins in entry.get("libraries", {}).items():
             assert found(f"{name}:{tag}")[0].runtime == pins
 
