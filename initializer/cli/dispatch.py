@@ -1,7 +1,6 @@
 """Runs the chosen command and prints its result. Each imports only what it needs, for a fast start."""
 
 import os
-from dataclasses import replace
 from importlib import import_module
 from typing import TYPE_CHECKING
 
@@ -10,8 +9,8 @@ from initializer.cli.arguments import Invocation, near_misses
 from initializer.cli.console import show
 from initializer.core import documents
 from initializer.core.environment import Environment
-from initializer.core.errors import BadConfig, Mismatch
-from initializer.core.log import abbreviate_list, human_size, log, printable
+from initializer.core.errors import BadConfig
+from initializer.core.log import human_size, log, printable
 from initializer.core.manifest import Layout
 from initializer.core.settings import DEFAULT_DESTINATION, variable_for
 from initializer.core.version import GENERATOR, __version__
@@ -38,7 +37,6 @@ def run(invocation: Invocation, env: Environment) -> None:
         "download": _download,
         "plan": _plan,
         "inspect": _inspect,
-        "verify": _verify,
         "lock": _lock,
         "watch": _watch,
     }
@@ -117,34 +115,6 @@ def _render(layout: Layout) -> str:
     from initializer.cli.render import render
 
     return "\n".join(map(printable, render(layout).rstrip("\n").split("\n")))
-
-
-def _verify(invocation: Invocation, env: Environment) -> None:
-    from initializer.commands.verify import PolicyAudit, compare
-    from initializer.core.manifest import read_manifest
-
-    dest, *_ = (*invocation.operands, DEFAULT_DESTINATION)
-    audit, manifest = PolicyAudit(invocation.settings, env), read_manifest(dest)
-    found = compare(dest, manifest)
-    differences = [
-        *(f"missing: {path}" for path in found.missing),
-        *(f"changed: {path}" for path in found.changed),
-        *(f"hides the model: {path}" for path in found.hiding),
-    ]
-    is_trusted = False
-    try:
-        if differences:
-            raise Mismatch(
-                f"{dest} differs from its manifest ({abbreviate_list(differences)})", "fetch the model again."
-            )
-        with reporting_volume_errors(dest):
-            audit.check(dest, manifest)
-        is_trusted = True
-    finally:
-        lines = differences or [f"all files ({found.files}) match {found.digest}"]
-        lines += (f"not in the manifest: {path}" for path in found.extra)
-        text = "\n".join(map(printable, lines))
-        show(documents.to_json(replace(found, ok=is_trusted), indent=2) if invocation.json else text)
 
 
 def _lock(invocation: Invocation, env: Environment) -> None:

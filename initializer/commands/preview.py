@@ -97,7 +97,9 @@ def _is_readable_in_store(run: Run, target: Target) -> bool:
 
 def _checks_need_download(run: Run, target: Target) -> bool:
     """Return whether a download would make a check that ranged requests cannot."""
-    if run.policy.needs_hashes or (run.policy.checks_pickles and not _is_readable_in_store(run, target)):
+    if run.policy.needs_hashes or run.job.verification_digest:
+        return True
+    if run.policy.checks_pickles and not _is_readable_in_store(run, target):
         return True
     return any(item.source.written_at(item.entry) for item in checksum_lists(target.items))
 

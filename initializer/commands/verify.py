@@ -1,25 +1,34 @@
-"""`verify`: compares the files in DEST with its manifest, and applies the trust options to them."""
+"""`verify`: compares the files in DEST with its manifest, and applies the trust options to them.
+
+With --in-place it applies them to files that somebody else has put there, and uses no manifest.
+"""
 
 import contextlib
 import os
+import posixpath
 import stat
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
 from initializer.core import paths
 from initializer.core.environment import Environment
-from initializer.core.errors import BadConfig, BadDestination, Mismatch
+from initializer.core.errors import BadConfig, BadDestination, Denied, Mismatch
 from initializer.core.log import abbreviate_list, log, parse_user_url
-from initializer.core.manifest import FileRecord, Manifest, model_digest
+from initializer.core.manifest import FileRecord, Layout, Manifest, SourceRecord, model_digest
 from initializer.core.retry import Retry
-from initializer.core.settings import Settings
+from initializer.core.settings import Settings, parse_option
+from initializer.core.threads import map_in_parallel
+from initializer.core.urls import Url
+from initializer.core.version import GENERATOR
 from initializer.fs.files import remove_tree, reporting_volume_errors, sha256_of
+from initializer.fs.limits import cpu_limit
 from initializer.fs.staging import StagedFile, StagedTree
 from initializer.pipeline.leftovers import hiding_files
 from initializer.pipeline.policy import Policy
 from initializer.pipeline.setup import scratch_path
 from initializer.pipeline.wait import Waiter
 from initializer.policy.lockfile import Lockfile
+from initializer.sources import open_source
 from initializer.sources.base import Context
 
 # The files that a layout can create. The manifest is not signed, so it may call no other file generated.
@@ -38,6 +47,17 @@ class Verification:
     extra: tuple[str, ...] = ()
     # Those of them that a server would open in place of the model.
     hiding: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class InPlaceVerification:
+    """What `verify --in-place` found in a directory that has passed."""
+
+    ok: bool = True
+    # None if no rule needed the files to be hashed, or to be listed.
+    digest: str | None = None
+    files: int | None = None
+    source: str | None = None
 
 
 def compare(dest: str | os.PathLike[str], manifest: Manifest) -> Verification:
@@ -101,7 +121,7 @@ class PolicyAudit:
     """
 
     def __init__(self, settings: Settings, env: Environment) -> None:
-        self._settings, self._policy = settings, Policy(settings, env)
+        self._settings, self._env, self._policy = settings, env, Policy(settings, env)
         context = Context(env, settings, Retry(settings), scratch_path(env))
         try:
             self._policy.load(context, Waiter(context))
@@ -118,6 +138,87 @@ class PolicyAudit:
         self._policy.check_required_checksums(published.files.items())
         self._check_whole_or_part(dest, manifest)
         self._policy.check_pickles(published.sizes(), published.open)
+
+    def check_in_place(self, dest: str) -> InPlaceVerification:
+        """Raise if the files that a server would find in `dest` break a rule. Nothing is written.
+
+        A manifest there is ignored, as whoever put the files there could have written it.
+        """
+        policy, settings = self._policy, self._settings
+        source = parse_user_url(settings.source) if settings.source else None
+        if limits_sources := any(rules.allow_sources for rules in policy.rules):
+            if not source:
+                raise BadConfig(
+                    "the allowed sources cannot be checked, as the source is unknown", "set --source."
+                )
+            policy.check_source(source)
+        name = str(source) if source else None
+        kserves = parse_option("expect_digest", self._env.get("VERIFICATION_DIGEST"), "VERIFICATION_DIGEST")
+        needs_hashes = policy.needs_hashes or bool(kserves)
+        if limits_sources and not (needs_hashes or policy.checks_pickles):
+            return InPlaceVerification(source=name)
+        # Hashing a large model delays its server, so pickles are checked without it.
+        needs_hashes |= not policy.checks_pickles
+        try:
+            tree = self._read_in_place(dest, name, with_hashes=needs_hashes)
+            digest = self._check_pins_in_place(tree, name or dest, kserves) if needs_hashes else None
+            policy.check_pickles(tree.sizes(), tree.open)
+        except OSError as error:
+            kind = Denied if isinstance(error, PermissionError) else BadDestination
+            fix = f"check the volume, and that UID {os.getuid()} may read it."
+            raise kind(f"cannot read {error.filename or dest}: {error.strerror}", fix) from None
+        return InPlaceVerification(digest=digest, files=len(tree.files), source=name)
+
+    def _read_in_place(self, dest: str, source: str | None, *, with_hashes: bool) -> StagedTree:
+        """List a directory as a download from it would, but with no filter, since the server sees it all."""
+        context = Context(self._env, Settings(max_files=self._settings.max_files), Retry(self._settings), "")
+        with contextlib.closing(open_source(Url(os.path.abspath(dest)), context)) as local:
+            snapshot = context.retry(local.snapshot)
+        locations = [entry.key for entry in snapshot.entries]
+        hashes = (
+            map_in_parallel(sha256_of, locations, cpu_limit()) if with_hashes else ("" for _ in locations)
+        )
+        tree = StagedTree()
+        for entry, sha256 in zip(snapshot.entries, hashes, strict=True):
+            # A mount of one file has the name of its mount point.
+            path = posixpath.basename(source) if snapshot.single and source else entry.path
+            tree.files[path] = StagedFile(entry.key, entry.size or 0, sha256, "none")
+        return tree
+
+    def _check_pins_in_place(self, tree: StagedTree, source: str, verification_digest: str | None) -> str:
+        """Check the digests, the lock file and the signature, and return the files' digest."""
+        policy, expected = self._policy, self._settings.expect_digest
+        files = tuple(
+            FileRecord(path=path, size=file.size, sha256=file.sha256, verified_by=file.verified_by)
+            for path, file in tree.files.items()
+        )
+        found = Manifest(
+            schema_version=1,
+            generator=GENERATOR,
+            digest=model_digest(tree.hashes()),
+            sources=(SourceRecord(uri=source),),
+            layout=Layout(kind="tree", path="."),
+            files=files,
+        )
+        if expected not in (None, found.digest):
+            raise policy.digest_error(found, None)
+        sole = f"sha256:{files[0].sha256}" if len(files) == 1 else None
+        if verification_digest not in (None, found.digest, sole):
+            raise Mismatch(
+                f"the digest is {sole or found.digest}, and VERIFICATION_DIGEST is {verification_digest}",
+                "restore the model, or update verification.digest in the service.",
+            )
+        if policy.lock:
+            _check_lock(policy.lock, found)
+        # A download leaves out what the signer ignored. Here it stays, so only git's own files may.
+        if unsigned := sorted(p for p in policy.check_signature(tree, ()) if not _is_harmless(p, tree)):
+            raise Mismatch(
+                f"the signature does not vouch for {abbreviate_list(unsigned)}",
+                "remove those files, or sign the model again without ignoring them.",
+            )
+        if not (expected or verification_digest or policy.lock or policy.signers):
+            policy.check_required_checksums(tree.files.items())
+        return found.digest
 
     def _check_whole_or_part(self, dest: str, manifest: Manifest) -> None:
         """Check the whole model, or else each part, as one run's pins cover only its own files."""
@@ -136,11 +237,8 @@ class PolicyAudit:
 
     def _check_pins(self, dest: str, manifest: Manifest) -> None:
         """Check the digest, the lock file and the signature."""
-        if self._settings.expect_digest not in (None, manifest.digest):
-            raise Mismatch(
-                f"the model's digest is {manifest.digest}, not {self._settings.expect_digest}",
-                "fetch the expected model, or update the digest.",
-            )
+        if (expected := self._settings.expect_digest) not in (None, manifest.digest):
+            _check_source_digest(manifest, expected)
         if lock := self._policy.lock:
             _check_lock(lock, manifest)
         if self._policy.signers:
@@ -166,12 +264,39 @@ def _parts_of(manifest: Manifest) -> Iterator[Manifest]:
         yield replace(manifest, digest=digest, sources=sources, parts=(), files=files)
 
 
+def _check_source_digest(manifest: Manifest, expected: str | None) -> None:
+    """Raise unless the files had this digest before they were arranged. The stated one could be forged."""
+    if [source.source_digest for source in manifest.sources] != [expected]:
+        raise Mismatch(
+            f"the model's digest is {manifest.digest}, not {expected}",
+            "fetch the expected model, or update the digest.",
+        )
+    originals = _before_arranging(manifest, "the source digest")
+    # --compat kfserving keeps a single object's whole key.
+    names = [{path: file.sha256 for path, file in originals.items()}]
+    names += [
+        {posixpath.basename(path): file.sha256} for path, file in originals.items() if len(originals) == 1
+    ]
+    if expected not in [model_digest(hashes) for hashes in names]:
+        raise BadConfig(
+            "the source digest cannot be checked here, as DEST lacks some of the source's files as they were",
+            f"if the download was held to it, give its own digest, {manifest.digest}.",
+        )
+
+
+def _is_harmless(path: str, tree: StagedTree) -> bool:
+    """Whether a file is empty, or is one of those that git keeps and that no server opens."""
+    from initializer.policy.signature import GIT_PATHS
+
+    return path.partition("/")[0] in GIT_PATHS or not tree.files[path].size
+
+
 def _check_lock(lock: Lockfile, manifest: Manifest) -> None:
     """Compare the model with a lock file: by its digest or, if that differs, file by file.
 
     The digests are equal only if the lock file was written with the download's options.
     """
-    if manifest.digest in (source.digest for source in lock.sources):
+    if any(manifest.digest in (source.digest, source.source_digest) for source in lock.sources):
         return
     fix = "fetch the model again with this lock."
     if unpacked := [file.path for file in manifest.files if file.member]:

@@ -172,8 +172,13 @@ class Policy:
     def digest_error(self, new: Manifest, old: Manifest | None) -> Mismatch:
         """Return the error for a model that differs from --expect-digest. `old` is what DEST holds."""
         expected = self._settings.expect_digest
-        cause = f"the model's digest is {new.digest}, not {expected}"
-        if old and old.digest == expected:
+        other = (
+            ""
+            if new.source_digest in (None, new.digest)
+            else f" and its source digest is {new.source_digest}"
+        )
+        cause = f"the model's digest is {new.digest}{other}, not {expected}"
+        if old and old.has_digest(expected):
             before, after = ({(file.path, file.sha256) for file in one.files} for one in (old, new))
             cause += "; these files differ: " + abbreviate_list(sorted({path for path, _ in before ^ after}))
         else:

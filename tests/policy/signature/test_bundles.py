@@ -43,7 +43,7 @@ def verify(model, root, bundle):
     def check(content):
         data = content if isinstance(content, bytes) else json.dumps(content).encode()
         verify_signature(
-            staged(model), TrustedSigners.from_pem(None, root.certificate.read_bytes()), data, bool
+            staged(model), [TrustedSigners.from_pem(None, root.certificate.read_bytes())], data, bool
         )
 
     check(bundle)
