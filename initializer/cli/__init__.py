@@ -34,7 +34,7 @@ def _main(words: Sequence[str]) -> int:
 
     def stop(number: int, _: FrameType | None) -> None:
         # A rerun recovers from every state on disk, so there is nothing to clean up.
-        if command == "watch":
+        if command in ("watch", "webhook"):
             log.info("stopped by %s", signal.Signals(number).name)
             os._exit(0)
         reason = f"stopped by {signal.Signals(number).name}. Fix: run it again; fetched bytes are kept."
