@@ -10,8 +10,8 @@ from initializer.admission.draft import (
     add_mount,
     escaped,
     is_inside,
-    read_only,
     set_variables,
+    share_mount,
     value_of,
 )
 from initializer.admission.initializers import Download
@@ -34,6 +34,7 @@ from initializer.policy.allowlist import require_allowed
 # These describe one model, where the other pins are rules for any model.
 _EXACT_PINS = {"expect_digest", "lock", "signature"}
 _EXACT_VARIABLES = (*map(variable_for, sorted(_EXACT_PINS)), "VERIFICATION_DIGEST")
+_GIVE_URI = f"give the model by a storageUri, a modelUri or {annotation_for('uri')}."
 # Volumes whose content is configuration, such as a chat template that is laid over a model.
 _CONFIGURATION_KINDS = ("configMap", "secret", "projected", "downwardAPI")
 
@@ -99,14 +100,13 @@ def _check_for(
         _refuse_sidecars(inner)
         if inner is place or not _is_configuration(draft, inner):
             _check_sources(draft, check, inner)
-    if source := place.sources[0]:
-        check.args.append(f"--source={escaped(str(Url.typed(source)))}")
-    check.args.append(escaped(place.directory))
+    # Even an empty flag hides the variable, which an annotation could set.
+    check.args += [escaped(f"--source={Url.typed(place.sources[0] or '')}"), escaped(place.directory)]
     # The check sees what the server does, including the claim that links may lead to.
     for mount in server.volume_mounts:
         is_linked = is_inside(mount.mount_path, Settings.pvc_mount)
         if mount is place.mount or is_linked or is_inside(mount.mount_path, place.directory):
-            add_mount(check, read_only(mount))
+            share_mount(check, mount, server)
     for mount in (mount for one in lenders for mount in one.volume_mounts if mount.read_only):
         if not is_inside(mount.mount_path, place.directory):
             add_mount(check, mount)
@@ -167,7 +167,7 @@ def _check_sources(draft: Draft, rules: Container, place: Place) -> None:
         raise BadConfig(
             f"only some sources are allowed, and the pod does not show from where {origin} "
             f"gets {place.directory}",
-            f"give the model by a storageUri, a modelUri or {annotation_for('uri')}.",
+            _GIVE_URI,
         )
     _require_allowed(rules, filter(None, place.sources))
     draft.warnings += (
@@ -213,5 +213,5 @@ def _refuse_unseen_model(draft: Draft, server: Container, rules: Container, *, i
         raise BadConfig(
             f"the container {server.name} gets no model from an init container or a volume at "
             f"{DEFAULT_DESTINATION}, so the pod's pins or the cluster's gate cannot be enforced",
-            f"give the model by a storageUri, a modelUri or {annotation_for('uri')}.",
+            _GIVE_URI,
         )

@@ -29,6 +29,11 @@ from initializer.discovery.pod import Container, Metadata, Pod
 
 Object = Mapping[str, Any]
 
+# Mounts and containers are compared in pairs, and other pods wait for their admission meanwhile.
+_MAX_CONTAINERS = 128
+_MAX_MOUNTS = 512
+_MAX_WARNINGS = 20
+
 
 @dataclass(frozen=True)
 class Decision:
@@ -73,6 +78,9 @@ def review(pod: Object, namespace: Object | None, settings: AdmissionSettings) -
         return Decision(refusal=f"the pod cannot be read ({printable(documents.first_error(error))})")
     if not is_model_pod(pod):
         return Decision()
+    containers = (*parsed.spec.init_containers, *parsed.spec.containers)
+    if len(containers) > _MAX_CONTAINERS or sum(len(one.volume_mounts) for one in containers) > _MAX_MOUNTS:
+        return Decision(refusal=f"the pod has over {_MAX_CONTAINERS} containers or {_MAX_MOUNTS} mounts")
     before = parsed.to_json_object()
     draft = Draft(parsed, space, settings, PodOptions(parsed, space, settings))
     try:
@@ -84,7 +92,7 @@ def review(pod: Object, namespace: Object | None, settings: AdmissionSettings) -
     annotations[names.ADMITTED] = settings.stamp
     if word == "pending":
         del annotations[names.ADMITTED]
-    warnings = tuple(dict.fromkeys(map(printable, draft.warnings)))
+    warnings = tuple(dict.fromkeys(map(printable, draft.warnings)))[:_MAX_WARNINGS]
     return Decision(list(_patch(before, parsed.to_json_object())), warnings)
 
 

@@ -44,8 +44,14 @@ def add_mount(container: Container, mount: Mount) -> None:
         container.volume_mounts.append(mount)
 
 
-def read_only(mount: Mount) -> Mount:
-    return mount.model_copy(update={"read_only": True})
+def share_mount(container: Container, mount: Mount, owner: Container, *, read_only: bool = True) -> None:
+    """Let a container see what `owner` does through a mount, without its propagation and other privileges."""
+    same = mount.model_dump(include={"name", "mount_path", "sub_path", "sub_path_expr"})
+    add_mount(container, Mount(**same, read_only=read_only))
+    # The kubelet expands a subPathExpr from the container's own variables.
+    needed = {one.name: one for one in owner.env if f"$({one.name})" in mount.sub_path_expr}
+    needed = {name: variable for name, variable in needed.items() if not name.startswith("STORAGE_")}
+    container.env = [*needed.values(), *(one for one in container.env if one.name not in needed)]
 
 
 def escaped(text: str) -> str:
@@ -102,7 +108,7 @@ class Draft:
         for name in _FILE_OPTIONS:
             path = value_of(container, variable_for(name)).strip().removeprefix("file://")
             if path.startswith("/") and not mount_of(container, path) and (mount := mount_of(server, path)):
-                add_mount(container, read_only(mount))
+                share_mount(container, mount, server)
         if secret := self.options.request("secret", server.name):
             if not re.fullmatch(OBJECT_NAME, secret):
                 raise BadConfig(

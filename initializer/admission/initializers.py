@@ -56,7 +56,8 @@ def is_stock_image(image: str) -> bool:
 
 
 def _repository(image: str) -> str:
-    return re.sub(r":[^/]*$", "", image.partition("@")[0])
+    registry, slash, name = image.partition("@")[0].rpartition("/")
+    return registry + slash + name.partition(":")[0]
 
 
 def entry_for(image: str, container: Container | None = None) -> ImageEntry:

@@ -31,6 +31,7 @@ _PIN_VARIABLES = {
 }
 # Annotations that the webhook acts on, or writes, and that are not options of the initializer.
 _REQUESTS = ("enabled", "uri", "secret", "volume", "container", "watch", "status", "admitted")
+_WHOLE_POD_REQUESTS = ("enabled", "uri", "container")
 _NAMESPACE_REQUESTS = ("secret",)
 # KServe copies a service's annotations to its transformer and explainer, so these stop at the predictor.
 _PREDICTOR_ONLY = (
@@ -119,6 +120,8 @@ class PodOptions:
         scopes = {"", *ROLES, *(container.name for container in self._pod.spec.containers)}
         for scope, options in self._scopes.items():
             yield from _mistakes(options, f"the annotation {scope}{'.' * bool(scope)}", _REQUESTS)
+            for name in options.keys() & _WHOLE_POD_REQUESTS if scope not in ("", *ROLES) else ():
+                yield f"the annotation {scope}.{annotation_for(name)} is ignored, as it takes no scope"
             if scope not in scopes and pins_among(options):
                 yield f"the pins for {scope} do not apply here, as this pod has no such role or container"
 

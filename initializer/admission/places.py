@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from initializer.admission.draft import Draft, is_inside, mount_of
 from initializer.admission.initializers import is_ours, pairs_of
 from initializer.core.settings import DEFAULT_DESTINATION, Settings
+from initializer.discovery.container import PREDICTOR
 from initializer.discovery.pod import Container, Mount, Pod
 
 _INTERNAL = "internal.serving.kserve.io"
@@ -62,7 +63,7 @@ def find_places(draft: Draft, server: Container) -> list[Place]:
 
 def _directories(draft: Draft, server: Container) -> dict[str, Mount]:
     """Return the directories in which a server may look for a model, each with its mount."""
-    pod = draft.pod
+    pod, usual = draft.pod, mount_of(server, DEFAULT_DESTINATION)
     found: dict[str, Mount] = {}
     for mount in server.volume_mounts:
         path, writers = posixpath.normpath(mount.mount_path), _writers(pod, mount)
@@ -72,18 +73,18 @@ def _directories(draft: Draft, server: Container) -> dict[str, Mount]:
             is_inside(path, DEFAULT_DESTINATION)
             or is_inside(path, _ADAPTERS)
             or (is_kserves and pod.metadata.has_controller)
-            or mount is mount_of(server, DEFAULT_DESTINATION)
+            or (writers and mount is usual)
             or any(is_ours(draft, one) or pod.is_named_for(one, server) for one in writers)
         ):
             # A mount such as /mnt is a place for models, and not a model.
             named = [posixpath.normpath(dest) for one in writers for _, dest in pairs_of(one)]
             named = [dest for dest in named if dest.startswith("/") and mount_of(server, dest) is mount]
             if not named or path == DEFAULT_DESTINATION:
-                named = [DEFAULT_DESTINATION if mount is mount_of(server, DEFAULT_DESTINATION) else path]
+                named = [DEFAULT_DESTINATION if mount is usual else path]
             found |= dict.fromkeys(named, mount)
-    filled = [mount for mount in server.volume_mounts if _writers(pod, mount)]
-    if not found and len(filled) == 1:
-        found[posixpath.normpath(filled[0].mount_path)] = filled[0]
+    # A volume at /mnt may be there for something else, so it counts only where a model has to be.
+    if usual and not found and pod.metadata.role == PREDICTOR:
+        found[DEFAULT_DESTINATION] = usual
     return found
 
 
@@ -149,6 +150,10 @@ def _source_of_volume(draft: Draft, mount: Mount, directory: str) -> str | None:
     if not volume or not volume.persistent_volume_claim:
         return None
     claim = volume.persistent_volume_claim.get("claimName")
-    if claim == annotations.get(f"{_INTERNAL}/localmodel-pvc-name"):
+    # KServe sets this annotation when a LocalModelCache has the service's model.
+    is_cache = claim == annotations.get(f"{_INTERNAL}/localmodel-pvc-name") and mount.sub_path.startswith(
+        "models/"
+    )
+    if is_cache and draft.pod.metadata.has_controller:
         return storage_uri(draft.pod) or annotations.get(f"{_INTERNAL}/localmodel-sourceuri")
     return f"pvc://{claim}{_path_in_volume(mount, directory)}".rstrip("/")

@@ -1,6 +1,8 @@
 """Finds the containers of a pod that may load a model."""
 
-from initializer.admission.draft import Draft, mount_of
+import posixpath
+
+from initializer.admission.draft import Draft
 from initializer.admission.initializers import entry_for
 from initializer.admission.options import annotation_for
 from initializer.core.errors import BadConfig
@@ -35,8 +37,12 @@ def choose_server(draft: Draft, containers: list[Container]) -> Container:
 
     def likelihood(container: Container) -> tuple[bool, ...]:
         words = (*container.command, *container.args, *(variable.value for variable in container.env))
+        # The first term also keeps the choice the same when the pod comes back with its volume.
         return (
-            bool(mount_of(container, DEFAULT_DESTINATION)),
+            any(
+                posixpath.normpath(mount.mount_path) == DEFAULT_DESTINATION
+                for mount in container.volume_mounts
+            ),
             bool(entry_for(container.image).server),
             any(DEFAULT_DESTINATION in word for word in words),
             container.name not in _NOT_SERVERS,

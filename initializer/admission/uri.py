@@ -3,7 +3,7 @@
 import posixpath
 import re
 
-from initializer.admission.draft import Draft, add_mount, escaped, mount_of, read_only
+from initializer.admission.draft import Draft, add_mount, escaped, mount_of, share_mount
 from initializer.admission.initializers import Download, is_ours, is_stock
 from initializer.admission.options import annotation_for
 from initializer.admission.servers import choose_server
@@ -35,7 +35,7 @@ def add_download(draft: Draft, uri: str, servers: list[Container], *, has_storag
         )
     if not container:
         container = draft.new_container(INITIALIZER_CONTAINER, arguments, server)
-        container.volume_mounts.append(_mount_model_volume(draft, server))
+        share_mount(container, _mount_model_volume(draft, server), server, read_only=False)
         _mount_local_source(draft, uri, container, server)
         pod.spec.init_containers.append(container)
     elif not is_ours(draft, container) and not is_stock(draft, container):
@@ -44,7 +44,7 @@ def add_download(draft: Draft, uri: str, servers: list[Container], *, has_storag
 
 
 def _mount_model_volume(draft: Draft, server: Container) -> Mount:
-    """Give the server the model's volume if it lacks it, and return the download's mount of that volume."""
+    """Give the server the model's volume if it lacks it, and return its mount of that volume."""
     name, annotation = draft.options.request("volume", server.name), annotation_for("volume")
     mount = mount_of(server, DEFAULT_DESTINATION)
     if mount and mount.name != name and posixpath.normpath(mount.mount_path) != DEFAULT_DESTINATION:
@@ -68,12 +68,7 @@ def _mount_model_volume(draft: Draft, server: Container) -> Mount:
     if not mount:
         mount = Mount(name=name or _MODEL_VOLUME, mount_path=DEFAULT_DESTINATION, read_only=True)
         server.volume_mounts.append(mount)
-    return Mount(
-        name=mount.name,
-        mount_path=mount.mount_path,
-        sub_path=mount.sub_path,
-        sub_path_expr=mount.sub_path_expr,
-    )
+    return mount
 
 
 def _mount_local_source(draft: Draft, uri: str, container: Container, server: Container) -> None:
@@ -87,4 +82,4 @@ def _mount_local_source(draft: Draft, uri: str, container: Container, server: Co
         for one in (container, server):
             add_mount(one, Mount(name=_CLAIM_VOLUME, mount_path=Settings.pvc_mount, read_only=True))
     elif (path := uri.removeprefix("file://")).startswith("/") and (mount := mount_of(server, path)):
-        add_mount(container, read_only(mount))
+        share_mount(container, mount, server)

@@ -21,6 +21,7 @@ from initializer.pipeline.wait import Waiter, is_weights
 from initializer.policy.lockfile import Lockfile, is_checksum_list, parse_checksum_list, parse_lock
 from initializer.sources import open_source
 from initializer.sources.base import Context, Item
+from initializer.sources.registry import explaining_address, standard_form
 from initializer.transfer.remote_file import read_whole
 from initializer.transfer.verification import Unverified
 
@@ -30,7 +31,7 @@ if TYPE_CHECKING:
 JWE_SUFFIX = ".jwe"
 
 # A signature and a lock file are read into memory, and take about 250 bytes for each file of the model.
-_MAX_SIGNATURE_BYTES = 32 * 2**20
+MAX_SIGNATURE_BYTES = 32 * 2**20
 _MAX_LOCK_BYTES = 256 * 2**20
 _MAX_PEM_BYTES = 4 * 2**20
 _MAX_CHECKSUM_LIST_BYTES = 16 * 2**20
@@ -79,7 +80,7 @@ class Policy:
         self.lock = self._signature = None
 
         def read(uri: str, what: str, max_bytes: int) -> bytes:
-            data = waiter.until_found(lambda: _read_uri(uri, what, max_bytes, context))
+            data = waiter.until_found(lambda: read_uri(uri, what, max_bytes, context))
             digest.update(hashlib.sha256(data).digest())
             return data
 
@@ -93,7 +94,7 @@ class Policy:
             )
         if settings.signature:
             try:
-                self._signature = read(settings.signature, "the signature", _MAX_SIGNATURE_BYTES)
+                self._signature = read(settings.signature, "the signature", MAX_SIGNATURE_BYTES)
             except NotFound as error:
                 raise Mismatch(error.cause, error.fix) from None
         if settings.lock:
@@ -204,10 +205,13 @@ def _read_gate(env: Environment) -> Rules:
     return Rules("STORAGE_POLICY_", **values)
 
 
-def _read_uri(uri: str, what: str, max_bytes: int, context: Context) -> bytes:
-    source = open_source(parse_user_url(uri), context)
+def read_uri(uri: str, what: str, max_bytes: int, context: Context) -> bytes:
+    """Return the content of one small file in any store. `what` names it in errors."""
+    url = standard_form(parse_user_url(uri), context.env)
+    source = open_source(url, context)
     try:
-        snapshot = context.retry(source.snapshot)
+        with explaining_address(url):
+            snapshot = context.retry(source.snapshot)
         if not snapshot.single:
             raise BadConfig(f"{what} {source.uri} is a directory", "name one file.")
         return read_whole(source, snapshot.entries[0], context.retry, max_bytes)
