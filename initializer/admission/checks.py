@@ -209,6 +209,8 @@ def _refuse_unseen_model(draft: Draft, server: Container, rules: Container, *, i
     needs_model = is_only_model and metadata.role == PREDICTOR
     if metadata.is_seldon:
         needs_model = needs_model and "seldon.io/model" in metadata.labels
+    elif not metadata.has_controller:
+        own, needs_model = draft.options.annotated(server.name), False
     if pins_among(own) or (needs_model and pins_in(rules.env)):
         raise BadConfig(
             f"the container {server.name} gets no model from an init container or a volume at "

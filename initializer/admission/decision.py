@@ -52,7 +52,7 @@ def is_model_pod(pod: Object) -> bool:
     except ValidationError:
         return False
     scopes = by_scope(metadata.annotations)
-    asks = any(scopes[""].get(name, "").strip() for name in ("uri", "watch"))
+    asks = "watch" in scopes[""] or bool(scopes[""].get("uri", "").strip())
     return metadata.has_controller or asks or any(map(pins_among, scopes.values()))
 
 

@@ -141,6 +141,7 @@ def test_a_modelcar_from_an_allowed_repository_is_admitted():
 def test_a_pod_that_needs_no_model_is_admitted_with_its_services_pins():
     transformer = mount(no_model("transformer"), "/mnt", "data", claim("data"))
     assert admit(annotated(transformer, expect_digest=DIGEST), pickles="none").containers == []
+    assert admit(annotated(stock.plain({}), watch="false"), pickles="none").status.startswith("skipped")
     graph = stock.seldon(stock.mlserver_node("a", URI))
     graph["spec"]["containers"].append({"name": "router", "image": "team/router"})
     assert admit(annotated(graph, expect_digest=DIGEST), pickles="none").names == ["a-model-initializer"]
