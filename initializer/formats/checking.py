@@ -50,6 +50,7 @@ _FORMATS = {
     "xgboost": _FormatSpec("boosters.read_xgboost", "XGBoost's save_model"),
     "lightgbm": _FormatSpec("boosters.read_lightgbm", "LightGBM's save_model"),
     "pickle": _FormatSpec("pickles.read", "joblib.dump"),
+    "sentencepiece": _FormatSpec("sentencepiece.read", "the tokenizer's save_pretrained"),
     "python": _FormatSpec("python_source.read", "a text editor"),
     "tensorrt": _FormatSpec(None, "TensorRT's builder"),
 }
@@ -161,7 +162,7 @@ def _refuse_placeholder(reader: Reader) -> None:
         raise FormatError(code, detail, "run `git lfs pull` in the clone, and upload the file again.")
     if code:
         fix = "a login or error page was saved in its place: use the file's direct link, with credentials."
-        raise FormatError(code, "is an HTML or XML page, not a model", fix)
+        raise FormatError(code, "is a web page or an error message, not a model", fix)
 
 
 def _resolve(path: str, reference: FileReference) -> str:

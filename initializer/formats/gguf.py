@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from typing import Literal
 
-from initializer.formats.reading import FileReference, Reader, Unchecked, WrongFormat, damaged
+from initializer.formats.reading import FileReference, FormatError, Reader, Unchecked, WrongFormat, damaged
 
 _STRING, _ARRAY = 8, 9
 # The width in bytes of each other type of metadata value.
@@ -49,6 +49,8 @@ _MAX_KEY_BYTES = 2**16
 _MAX_DIMENSIONS = 64
 _MAX_PARTS = 1000
 _MAX_DEPTH = 16
+_PART_NAME = re.compile(r"(.*)-(\d{5})-of-(\d{5})\.gguf")
+_KEPT_NUMBERS = (b"general.alignment", b"split.count", b"split.no")
 
 
 def read(reader: Reader) -> Iterator[FileReference]:
@@ -60,22 +62,38 @@ def read(reader: Reader) -> Iterator[FileReference]:
         raise Unchecked(f"it is in version {version} of GGUF")
     tensors, pairs = header.number(8), header.number(8)
     numbers = header.metadata(pairs)
-    yield from _parts(reader.path, numbers.get(b"split.count", 0))
+    count, number = numbers.get(b"split.count", 0), numbers.get(b"split.no", 0) + 1
+    name = _PART_NAME.fullmatch(posixpath.basename(reader.path))
+    if name and int(name[3]) == count:
+        yield from _parts(name[1], count)
     if not (alignment := numbers.get(b"general.alignment", 32)):
         raise damaged("its alignment is zero")
     length = max((header.tensor_end() for _ in range(tensors)), default=0)
+    end = reader.position + -reader.position % alignment + length
     if length:
-        reader.require_size(reader.position + -reader.position % alignment + length)
+        reader.require_size(end)
+    if count > 1 and (not name or (int(name[2]), int(name[3])) != (number, count)):
+        raise _misnamed_part(reader, number, count, end + -end % alignment)
 
 
-def _parts(path: str, count: int) -> Iterator[FileReference]:
+def _parts(stem: str, count: int) -> Iterator[FileReference]:
     """Yield the parts of a split model, which llama.cpp finds by their names."""
-    match = re.fullmatch(r"(.*)-\d{5}-of-\d{5}\.gguf", posixpath.basename(path))
-    if match and 1 < count <= _MAX_PARTS:
-        for number in range(1, count + 1):
-            yield FileReference(
-                f"{match[1]}-{number:05}-of-{count:05}.gguf", "gguf", code_if_missing="missing-shard"
-            )
+    for number in range(1, count + 1) if 1 < count <= _MAX_PARTS else ():
+        yield FileReference(f"{stem}-{number:05}-of-{count:05}.gguf", "gguf", code_if_missing="missing-shard")
+
+
+def _misnamed_part(reader: Reader, number: int, count: int, end: int) -> FormatError:
+    """Explain a part whose name gives other numbers than its header. Its tensors take it up to `end`."""
+    detail = f"is part {number} of a model that was split into {count}"
+    fix = (
+        f"upload all {count} parts under their own names, such as NAME-{number:05}-of-{count:05}.gguf, "
+        "or join them with `llama-gguf-split --merge`."
+    )
+    if end + 4 <= reader.size:
+        reader.seek(end)
+        if reader.take(4) == b"GGUF":
+            return FormatError("split-file", f"{detail}, with other parts appended, as by cat", fix)
+    return FormatError("split-file", f"{detail}, and its name does not say so", fix)
 
 
 class _GgufHeader:
@@ -86,14 +104,14 @@ class _GgufHeader:
         return self._reader.number(width, self._order)
 
     def metadata(self, pairs: int) -> dict[bytes, int]:
-        """Return the alignment and the number of parts, if they are set. Skip every other value."""
+        """Return the alignment and the numbers of a part, if they are set. Skip every other value."""
         numbers = {}
         for _ in range(pairs):
             self._reader.budget.step()
             if (length := self.number(8)) > _MAX_KEY_BYTES:
                 raise damaged("a key in its metadata is too long")
             key, kind = self._reader.take(length), self.number(4)
-            if key in (b"general.alignment", b"split.count") and kind in _WIDTHS:
+            if key in _KEPT_NUMBERS and kind in _WIDTHS:
                 numbers[key] = self.number(_WIDTHS[kind])
             else:
                 self._skip_values(kind, 1, 0)

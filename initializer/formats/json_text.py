@@ -25,6 +25,7 @@ _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
 _DEPTH_CHANGE = {ord("["): 1, ord("{"): 1, ord("]"): -1, ord("}"): -1}
 
 _STRING_VALUE = re.compile(rb'"\s*:\s*("[^"\\]{0,500}+(?:\\.[^"\\]{0,500}+){0,50}+")')
+_STRING_PAIR = re.compile(rb'[{,]\s*"([^"\\]{1,1000})"\s*:\s*"([^"\\]{1,500})"')
 _MAX_SHARDS = 50_000
 
 
@@ -40,6 +41,8 @@ def parse(reader: Reader, *, may_continue: bool = False) -> Any:
     `may_continue` allows other bytes after the value.
     """
     refuse_byte_order_mark(reader.head)
+    if (comment := re.match(rb"(\s*)(?://|/\*|#)", reader.head)) and not _is_binary(reader.head):
+        raise _has_comment(comment[1].count(b"\n") + 1)
     if not re.match(rb'\s*(?:[-\d"\[{]|true|false|null|$)', reader.head) or _is_binary(reader.head):
         raise WrongFormat
     if reader.size > MAX_PARSED_BYTES:
@@ -51,6 +54,8 @@ def parse(reader: Reader, *, may_continue: bool = False) -> Any:
     except UnicodeDecodeError as error:
         raise FormatError("damaged", f"is not UTF-8 at byte {error.start}", "save it as UTF-8.") from None
     except json.JSONDecodeError as error:
+        if error.doc.startswith(("//", "/*", "#"), error.pos):
+            raise _has_comment(error.lineno) from None
         if error.msg == "Extra data":
             raise _too_long() from None
         reader.seek(0)
@@ -92,6 +97,10 @@ def _is_binary(head: bytes) -> bool:
     return len(re.findall(rb"[\x01-\x08\x0e-\x1f]", head)) > 8
 
 
+def _has_comment(line: int) -> FormatError:
+    return FormatError("damaged", f"has a comment at line {line}, which JSON does not allow", "remove it.")
+
+
 def _too_long() -> FormatError:
     return FormatError("too-long", "has more text after the end of its JSON")
 
@@ -101,13 +110,20 @@ def read_shard_index(reader: Reader) -> Iterator[FileReference]:
     index = parse(reader)
     if reader.size > MAX_PARSED_BYTES:
         names = _scan_weight_map(reader)
-    elif isinstance(index, dict) and isinstance(weight_map := index.get("weight_map"), dict):
-        names = {name for name in weight_map.values() if isinstance(name, str)}
+    elif isinstance(index, dict) and isinstance(shards := index.get("weight_map"), dict):
+        names = {name for name in shards.values() if isinstance(name, str)}
     else:
         raise damaged("it has no weight_map")
     for name in sorted(names):
         kind = "pytorch" if name.endswith(".bin") else kind_by_name(name)
         yield FileReference(name, kind, code_if_missing="missing-shard")
+
+
+def weight_map(reader: Reader) -> Iterator[tuple[str, str]]:
+    """Yield each tensor's name and shard from an index of any size. A name with an escape is left out."""
+    for match in reader.matches(_STRING_PAIR, reader.size):
+        if match[2].endswith((b".safetensors", b".bin")):
+            yield match[1].decode(errors="replace"), match[2].decode(errors="replace")
 
 
 def _scan_weight_map(reader: Reader) -> Collection[str]:

@@ -55,6 +55,11 @@ _BY_NAME = re.compile("|".join(f"({pattern})$" for _, pattern in _NAMES))
 _WITHOUT_SIGNATURE = ("onnx", "xgboost", "tensorrt", "savedmodel")
 _ZIPPED = ("pytorch", "keras", "skops", "torchserve")
 _WEB_PAGE = rb"(?:<\?xml[^>]*>\s*|<!--.*?-->\s*){0,3}<(?:!doctype\s+html|html|head|body|error)[\s>]"
+# What the Hugging Face Hub answers in plain text, which `curl -o` saves under the file's name.
+_HUB_ERROR = (
+    rb"access to model \S+ is restricted|(?:found|temporary redirect)\. redirecting to "
+    rb"|(?:invalid username or password\.|(?:entry|repository) not found)\s*$"
+)
 
 
 def kind_by_name(path: str) -> str:
@@ -104,4 +109,4 @@ def placeholder_code(head: bytes) -> str | None:
     text = head.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
     if text.startswith((b"version https://git-lfs.github.com/spec/", b"version https://hawser.github.com/")):
         return "lfs-pointer"
-    return "error-page" if text.startswith(b"<") and re.match(_WEB_PAGE, text, re.DOTALL) else None
+    return "error-page" if re.match(_WEB_PAGE + b"|" + _HUB_ERROR, text, re.DOTALL) else None

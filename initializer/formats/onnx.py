@@ -3,6 +3,7 @@
 import contextlib
 import re
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from initializer.formats import protobuf
 from initializer.formats.reading import (
@@ -17,7 +18,8 @@ from initializer.formats.reading import (
 
 # Protobuf field numbers in ModelProto, GraphProto and TensorProto.
 _IR_VERSION, _GRAPH, _OPSET_IMPORT = 1, 7, 8
-_INPUT, _OUTPUT = 11, 12
+_INITIALIZER, _INPUT, _OUTPUT, _SPARSE_INITIALIZER = 5, 11, 12, 15
+_TENSOR_NAME = 8
 _EXTERNAL_DATA, _DATA_LOCATION = 13, 14
 # By message, the numbers of the fields through which a tensor can be reached.
 _PATHS_TO_TENSORS = {
@@ -32,7 +34,23 @@ _PATHS_TO_TENSORS = {
 _USUAL_START = re.compile(rb"\x08[\x01-\x1f][\x12\x1a\x22\x28\x32\x3a]")
 _MAX_DEPTH = 100
 # Each name is kept, so a high cost bounds their memory.
-_STEPS_PER_NAME = 100
+_STEPS_PER_NAME = 20
+
+
+class Value(NamedTuple):
+    """An input or an output, as the graph declares it."""
+
+    # A TensorProto.DataType, or None for a sequence, a map or anything else that is not a tensor.
+    element_type: int | None
+    # -1 stands for a dimension of any size. Empty for a scalar, and if no shape is declared.
+    shape: tuple[int, ...]
+
+
+class Signature(NamedTuple):
+    inputs: dict[str, Value]
+    outputs: dict[str, Value]
+    # The inputs that have no default value. None if that is not known.
+    required: list[str] | None
 
 
 def read(reader: Reader) -> Iterator[FileReference]:
@@ -55,18 +73,58 @@ def read(reader: Reader) -> Iterator[FileReference]:
         yield from (FileReference(name, min_size=size) for name, size in sizes.items())
 
 
-def tensor_names(path: str, size: int, open: Open) -> tuple[list[str], list[str]] | None:
-    """Return the names of the graph's inputs and of its outputs, or None if they cannot be read."""
-    names: dict[int, list[str]] = {_INPUT: [], _OUTPUT: []}
+def signature(path: str, size: int, open: Open) -> Signature | None:
+    """Return the graph's inputs and outputs, or None if they cannot be read."""
+    values: dict[int, dict[str, Value]] = {_INPUT: {}, _OUTPUT: {}}
+    defaults: set[str] = set()
+    has_sparse_defaults = False
     with contextlib.suppress(OSError, FormatError, Unchecked), open(path) as file:
         reader = Reader(path, size, file)
-        for graph_end in (end for number, end in protobuf.messages(reader, size) if number == _GRAPH):
+        for graph_end in _fields_numbered(reader, size, _GRAPH):
             for number, end in protobuf.messages(reader, graph_end):
-                if number in names:
+                has_sparse_defaults |= number == _SPARSE_INITIALIZER
+                if number == _INITIALIZER:
                     reader.budget.step(_STEPS_PER_NAME)
-                    names[number] += protobuf.texts(reader, end, 1)
-        return (names[_INPUT], names[_OUTPUT]) if names[_OUTPUT] else None
+                    # The name comes before the data, which stopping here leaves unread.
+                    name_end = next(_fields_numbered(reader, end, _TENSOR_NAME), reader.position)
+                    defaults.add(protobuf.text(reader, name_end))
+                elif number in values:
+                    reader.budget.step(_STEPS_PER_NAME)
+                    values[number].update([_value(reader, end)])
+        required = None if has_sparse_defaults else [n for n in values[_INPUT] if n not in defaults]
+        return Signature(values[_INPUT], values[_OUTPUT], required) if values[_OUTPUT] else None
     return None
+
+
+def _fields_numbered(reader: Reader, end: int, wanted: int) -> Iterator[int]:
+    return (field_end for number, field_end in protobuf.messages(reader, end) if number == wanted)
+
+
+def _value(reader: Reader, end: int) -> tuple[str, Value]:
+    """Read a ValueInfoProto: a name, and a type whose field 1 describes a tensor."""
+    name, value = "", Value(0, ())
+    for number, field_end in protobuf.messages(reader, end):
+        if number == 1:
+            name = protobuf.text(reader, field_end)
+        elif number == 2:
+            for kind, kind_end in protobuf.messages(reader, field_end):
+                # Field 6 is a description.
+                if kind != 6:
+                    value = _tensor_type(reader, kind_end) if kind == 1 else Value(None, ())
+    return name, value
+
+
+def _tensor_type(reader: Reader, end: int) -> Value:
+    element_type, shape = 0, []
+    for field in protobuf.fields(reader, end):
+        if field.number == 1 and not field.has_bytes:
+            element_type = field.value
+        elif field.number == 2 and field.has_bytes:
+            for dimension_end in _fields_numbered(reader, field.value, 1):
+                sizes = [size.value for size in protobuf.fields(reader, dimension_end) if size.number == 1]
+                # Some exporters write -1, which reads as a huge number, for a dimension of any size.
+                shape.append(sizes[0] if sizes and 0 < sizes[0] < 2**63 else -1)
+    return Value(element_type, tuple(shape))
 
 
 def _check_top_level(reader: Reader) -> None:

@@ -1,6 +1,7 @@
 """What the readers of all formats share: a bounded cursor, a work budget, and the errors that end a check."""
 
 import codecs
+import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import BinaryIO, Literal, NamedTuple
@@ -62,6 +63,14 @@ class FileReference(NamedTuple):
     code_if_missing: str | None = "missing-file"
     # A warning if some loaders manage without the file.
     severity: Severity = "error"
+
+
+class Tensor(NamedTuple):
+    """What a header says of one tensor of a checkpoint."""
+
+    shape: tuple[int, ...]
+    # Quantisers pack several weights into one integer, so only a float tensor has its layer's own shape.
+    is_float: bool
 
 
 class ArchiveMember(NamedTuple):
@@ -159,6 +168,16 @@ class Reader:
         for block in self.blocks(end):
             window = window[-_OVERLAP_BYTES:] + block
             yield window
+
+    def matches(self, pattern: re.Pattern[bytes], end: int) -> Iterator[re.Match[bytes]]:
+        """Yield each match once. The pattern must match only short texts, and no prefix of one."""
+        window = b""
+        for block in self.blocks(end):
+            window, consumed = window + block, 0
+            for match in pattern.finditer(window):
+                consumed = match.end()
+                yield match
+            window = window[max(consumed, len(window) - _OVERLAP_BYTES) :]
 
 
 def refuse_byte_order_mark(head: bytes) -> None:

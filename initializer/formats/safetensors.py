@@ -4,12 +4,12 @@ import contextlib
 import json
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from itertools import islice
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from initializer.formats.json_text import MAX_PARSED_BYTES
-from initializer.formats.reading import FormatError, Open, Reader, WrongFormat, damaged
+from initializer.formats.reading import FormatError, Open, Reader, Tensor, Unchecked, WrongFormat, damaged
 
 # The limit that the safetensors library sets.
 _MAX_HEADER_BYTES = 100_000_000
@@ -18,6 +18,7 @@ _MAX_TENSORS = 20_000
 _MAX_SAMPLES = 32
 _SAMPLE_BYTES = 4096
 _TENSOR_END = re.compile(rb'(?<!\\)"data_offsets"\s*:\s*\[\s*\d+\s*,\s*(\d{1,20})\s*\]')
+_ENTRY = re.compile(rb'[{,]\s*("[^"\\]{1,1000}")\s*:\s*(\{[^{}]{1,500}\})')
 
 
 def read(reader: Reader) -> None:
@@ -39,13 +40,28 @@ def read(reader: Reader) -> None:
         )
 
 
-def tensor_names(path: str, size: int, open: Open) -> list[str] | None:
-    """Return the tensors' names, or None if the header cannot be read or is too long to parse."""
-    with contextlib.suppress(OSError, FormatError, ValueError, TypeError, RecursionError), open(path) as file:
-        reader = Reader(path, size, file)
-        if (length := reader.number(8)) <= MAX_PARSED_BYTES:
-            return [name for name in json.loads(reader.take(length)) if name != "__metadata__"]
-    return None
+def tensors(reader: Reader) -> Iterator[tuple[str, Tensor]]:
+    """Yield each tensor with its name. Raise Unchecked at the end unless they account for the whole file."""
+    unaccounted = reader.size - (start := 8 + reader.number(8))
+    reader.require_size(start)
+    try:
+        for name, entry in _entries(reader, start):
+            if name != "__metadata__":
+                first, last = entry["data_offsets"]
+                unaccounted -= last - first
+                yield name, Tensor(tuple(map(int, entry["shape"])), entry["dtype"].startswith(("F", "BF")))
+    except (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError):
+        raise damaged("its safetensors header cannot be parsed") from None
+    if unaccounted:
+        raise Unchecked("some of its tensors could not be read")
+
+
+def _entries(reader: Reader, end: int) -> Iterator[tuple[str, Any]]:
+    if end - reader.position <= MAX_PARSED_BYTES:
+        yield from json.loads(reader.take(end - reader.position)).items()
+    else:
+        for match in reader.matches(_ENTRY, end):
+            yield json.loads(match[1]), json.loads(match[2])
 
 
 def find_conflict(sizes: Mapping[str, int], open: Open) -> tuple[str, str, str] | None:

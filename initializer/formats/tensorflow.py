@@ -4,6 +4,7 @@ A SavedModel is a protobuf graph, an index of its variables, and the shards that
 a FlatBuffer, in which everything that an offset points to must lie inside the file.
 """
 
+import contextlib
 import posixpath
 import re
 from collections.abc import Iterator, Mapping
@@ -13,6 +14,7 @@ from initializer.formats import protobuf
 from initializer.formats.reading import (
     FileReference,
     FormatError,
+    Open,
     Reader,
     Unchecked,
     WrongFormat,
@@ -35,7 +37,8 @@ _BUFFER_OFFSET, _BUFFER_SIZE = 1, 2
 _SAVEDMODEL_START = re.compile(rb"\x08\x01|\x12[\x80-\xff]{0,4}[\x00-\x7f]\x0a")
 # Protobuf field numbers in SavedModel, MetaGraphDef and the messages inside that.
 _META_GRAPH = 2
-_GRAPH, _SAVER, _ASSET = 2, 3, 6
+_META_INFO, _GRAPH, _SAVER, _ASSET = 1, 2, 3, 6
+_TAGS = 4
 _NODE, _OP, _FILE_NAME = 1, 2, 2
 _VARIABLE_OPS = ("VarHandleOp", "VariableV2", "Variable")
 
@@ -103,6 +106,19 @@ def read_savedmodel(reader: Reader) -> Iterator[FileReference]:
     if has_saver:
         code = "missing-file" if has_variables else None
         yield FileReference("variables/variables.index", "variables-index", code_if_missing=code)
+
+
+def graph_tags(path: str, size: int, open: Open) -> list[set[str]]:
+    """Return the tags of each graph in saved_model.pb, or nothing if they cannot be read."""
+    with contextlib.suppress(OSError, FormatError, Unchecked), open(path) as file:
+        reader = Reader(path, size, file)
+        return [_tags(reader, end) for n, end in protobuf.messages(reader, size) if n == _META_GRAPH]
+    return []
+
+
+def _tags(reader: Reader, end: int) -> set[str]:
+    infos = (info_end for number, info_end in protobuf.messages(reader, end) if number == _META_INFO)
+    return {tag for info_end in infos for tag in protobuf.texts(reader, info_end, _TAGS)}
 
 
 def _has_variables(reader: Reader, end: int) -> bool:

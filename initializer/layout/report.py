@@ -12,7 +12,7 @@ from initializer.layout.view import MAX_CONFIG_BYTES
 
 # The codes which mean that a model is damaged, whichever server reads it.
 BAD_BYTES = frozenset({"lfs-pointer", "error-page", "truncated", "too-long", "damaged"})
-MISSING = frozenset({"missing-shard", "missing-file"})
+MISSING = frozenset({"missing-shard", "missing-file", "missing-tensor"})
 DAMAGE = BAD_BYTES | MISSING
 _MAX_VALIDATED_FILES = 1000
 

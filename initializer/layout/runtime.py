@@ -9,8 +9,9 @@ from typing import NamedTuple
 
 from initializer.core.errors import BadConfig
 from initializer.core.manifest import Serialiser
+from initializer.formats.kinds import LEGACY_XGBOOST
 from initializer.layout.editor import LayoutEditor
-from initializer.layout.names import COMPRESSED_PICKLE_SUFFIXES, PICKLE_SUFFIXES
+from initializer.layout.names import COMPRESSED_PICKLE_SUFFIXES, PICKLE_SUFFIXES, listed
 from initializer.layout.recognition import Recognised
 from initializer.layout.report import LoadReport
 
@@ -79,7 +80,16 @@ def check_serialisers(
         message = "the model brings its own libraries, so the server's were not compared"
         report.note("runtime-unchecked", message)
     elif editor.settings.runtime:
-        _compare_with_runtime(editor.settings.runtime, serialisers, requirements, report, loaded)
+        _compare_with_runtime(
+            editor.settings.runtime,
+            serialisers,
+            requirements,
+            report,
+            loaded,
+            has_booster=found.format == "xgboost",
+        )
+        if pin := parse_pins(editor.settings.runtime).get("xgboost"):
+            _check_boosters(editor, report, found, pin)
     return serialisers
 
 
@@ -101,13 +111,40 @@ def _read_serialisers(
         return ()
     from initializer.formats import pickles
 
-    serialisers = tuple(
-        pickles.describe(p, editor.files[p], editor.open, max_bytes // len(paths)) for p in paths
-    )
-    for serialiser in serialisers:
+    described = [pickles.describe(p, editor.files[p], editor.open, max_bytes // len(paths)) for p in paths]
+    for serialiser, imports in described:
+        if serialiser.path in loaded and editor.settings.server and found.format == "pickle":
+            _check_imports(editor, report, serialiser.path, imports)
         if facts := _written_by(serialiser):
             report.note("written-by", f"{serialiser.path} was written with {facts}", path=serialiser.path)
-    return serialisers
+    return tuple(serialiser for serialiser, _ in described)
+
+
+def _check_imports(editor: LayoutEditor, report: LoadReport, path: str, imports: Sequence[str]) -> None:
+    """Warn of imports that a server's stock image does not have. An image built on it may have them."""
+    pins = parse_pins(editor.settings.runtime) if editor.settings.runtime else {}
+    known = {name.replace("-", "_") for name in pins}
+    names = [name[:100] for name in imports if name.partition(".")[0].lower() not in known]
+    if names and not report.brings_libraries:
+        message = f"{path} imports {listed(names)}, which the server's stock image is unlikely to have"
+        fix = "install that in the server's image, and name it in --runtime (STORAGE_RUNTIME)."
+        report.warn("needs-module", message, fix, path)
+
+
+def _check_boosters(editor: LayoutEditor, report: LoadReport, found: Recognised, pin: _Release) -> None:
+    """Check that the runtime's XGBoost reads the form in which each booster was saved."""
+    loaded = [path for path, formats in report.opened.items() if "xgboost" in (formats or ())]
+    for path in loaded or [found.path] * (found.format == "xgboost"):
+        head = (editor.head(path) if path in editor.files else None) or b""
+        if re.match(LEGACY_XGBOOST, head, re.DOTALL) and pin.since(3, 1):
+            form, needed = "old binary format", "3.0 or earlier"
+        elif re.match(rb"\{[iUIlL]", head) and pin.before(1, 6):
+            form, needed = "UBJSON format", "1.6 or later"
+        else:
+            continue
+        message = f"{path} is in XGBoost's {form}, which the runtime's xgboost {pin.text} cannot load"
+        fix = f"serve it with xgboost {needed}, or load it there and save it again as model.json."
+        report.error("runtime-mismatch", message, fix, path)
 
 
 def parse_pins(text: str) -> dict[str, _Release]:
@@ -131,6 +168,8 @@ def _compare_with_runtime(
     requirements: Sequence[str],
     report: LoadReport,
     loaded: Collection[str],
+    *,
+    has_booster: bool,
 ) -> None:
     """Report each conflict: as an error in a file that is `loaded`, and as a warning in any other."""
     pins = parse_pins(runtime)
@@ -141,9 +180,8 @@ def _compare_with_runtime(
         if (version := _Release.parse(declared.get(name, ""))) and version.other_series_than(pin):
             message = f"the MLflow model declares {name} {version.text}, and the runtime has {pin.text}"
             report.warn("runtime-differs", message, "use the declared version, or log the model again.")
-    if unused := [
-        name for name in pins if name not in declared and not (serialisers and name in _COMPARED_LIBRARIES)
-    ]:
+    compared = {*declared, *(_COMPARED_LIBRARIES if serialisers else ()), *["xgboost"] * has_booster}
+    if unused := [name for name in pins if name not in compared]:
         report.note("runtime-unchecked", f"nothing in the model shows which {', '.join(unused)} it needs")
 
 

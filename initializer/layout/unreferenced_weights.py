@@ -1,5 +1,6 @@
 """Checks the weights that no server's rules lead to, such as those that a model's own code opens."""
 
+import contextlib
 import re
 from collections.abc import Iterator
 from dataclasses import replace
@@ -8,6 +9,7 @@ from itertools import islice
 from initializer.core.manifest import Finding
 from initializer.core.paths import join
 from initializer.formats import UNKNOWN, kind_by_name
+from initializer.formats.reading import Unchecked
 from initializer.layout.editor import LayoutEditor
 from initializer.layout.names import SAVED_MODEL, WEIGHT_SUFFIXES, directory_of, name_of, suffix_of
 from initializer.layout.recognition import Recognised
@@ -27,6 +29,7 @@ _SHARD_INDEX = re.compile(r".*\.index(?:\.\w+)?\.json")
 _COMPONENT_FORMATS = {".safetensors": ("safetensors",), ".bin": ("pytorch",)}
 # Pipelines are commonly loaded with these set to None, so their weights may be left behind on purpose.
 _OPTIONAL_COMPONENTS = ("safety_checker", "text_encoder_3", "image_encoder")
+_PARTIAL = ("missing-shard", "missing-tensor")
 _MAX_COMPONENTS = 32
 _MAX_COMPONENT_FILES = 200
 _MAX_VALIDATED_FILES = 1000
@@ -62,7 +65,7 @@ def find_incomplete_weights(editor: LayoutEditor, found: Recognised, report: Loa
         finding
         for finding in check_weights(editor)
         if finding.severity == "error" and not report.is_ignored(path := finding.path or "")
-        if finding.code == "missing-shard" or path.endswith(".safetensors")
+        if finding.code in _PARTIAL or path.endswith(".safetensors")
         # A tokenizer's directory often holds the index or the pointers of weights that are not needed.
         if not is_wholly_absent(editor, finding)
     ]
@@ -88,6 +91,7 @@ def check_weights(editor: LayoutEditor) -> list[Finding]:
         checked = editor.validate(path, _formats_by_name(path))
         report.opened |= dict.fromkeys(checked.opened[1:])
         findings = [f for f in checked.findings if f.code != "wrong-format" or path.endswith(".safetensors")]
+        findings += _lost_tensors(editor, path)
         if not any(f.severity == "error" and f.code in DAMAGE for f in findings):
             intact.append(path)
         report.findings += findings
@@ -103,7 +107,7 @@ def check_weights(editor: LayoutEditor) -> list[Finding]:
     _report_partial_series(editor, report, partial, no_whole_model=not any_whole)
 
     def is_fatal(finding: Finding) -> bool:
-        is_partial = finding.code == "missing-shard" and not is_wholly_absent(editor, finding)
+        is_partial = finding.code in _PARTIAL and not is_wholly_absent(editor, finding)
         return finding.code in DAMAGE and not (any_whole if is_partial else any_intact)
 
     return [
@@ -213,4 +217,20 @@ def _damage_by_set(editor: LayoutEditor, directory: str) -> Iterator[list[Findin
 
 def _damage(editor: LayoutEditor, path: str) -> list[Finding]:
     formats = _COMPONENT_FORMATS.get(path[path.rindex(".") :], ("shard-index",))
-    return [f for f in editor.validate(path, formats).findings if f.severity == "error" and f.code in DAMAGE]
+    damage = [
+        f for f in editor.validate(path, formats).findings if f.severity == "error" and f.code in DAMAGE
+    ]
+    return damage or _lost_tensors(editor, path)
+
+
+def _lost_tensors(editor: LayoutEditor, path: str) -> list[Finding]:
+    """Return the error if this is an index whose shards are all there, and lack tensors that it names."""
+    if not _SHARD_INDEX.fullmatch(path):
+        return []
+    from initializer.layout.checkpoint import check_shards, read_checkpoint
+
+    shards = editor.references(path, "shard-index")
+    with contextlib.suppress(Unchecked):
+        if all(shard in editor.files for shard in shards) and (checkpoint := read_checkpoint(editor, shards)):
+            return [f for f in check_shards(editor, checkpoint, path, {}) if f.severity == "error"]
+    return []

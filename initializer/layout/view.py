@@ -3,11 +3,11 @@
 import io
 import json
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, TypeVar, cast
 
 from initializer import formats
 from initializer.core.manifest import Discovered
@@ -31,6 +31,8 @@ _MAX_CANDIDATES = 64
 _NEVER_MODELS = (".md", ".py", ".yaml", ".yml", ".csv", ".png", ".jpg", ".html", ".ipynb", ".pbtxt", ".zip")
 # These suffixes are also used for a second format.
 _OTHER_FORMAT_BY_SUFFIX = {".pt": "torchscript", ".pth": "torchscript", ".bst": "lightgbm"}
+
+_Result = TypeVar("_Result")
 
 
 @dataclass(frozen=True)
@@ -59,6 +61,8 @@ class Tree:
     auxiliary: bool = False
     # What discovery learnt about the server.
     discovered: Discovered | None = None
+    # If the tree holds an adapter: the run's other targets, in their stores. One may hold its base model.
+    other_targets: Sequence["Tree"] = ()
 
 
 class _PathIndex:
@@ -153,6 +157,7 @@ class LayoutView(_PathIndex):
         self._origins: dict[str, str] = {}
         self._writes: dict[str, tuple[bytes, str]] = {}
         self._checked: dict[tuple[str, tuple[str, ...]], formats.Checked] = {}
+        self._remembered: dict[Hashable, object] = {}
         # These caches are keyed by source path, so that they outlast a move.
         self._formats: dict[str, str] = {}
         self._heads: dict[str, bytes | None] = {}
@@ -222,6 +227,12 @@ class LayoutView(_PathIndex):
             self._checked[path, accepted] = formats.check(path, self.files, self.open, *accepted)
         return self._checked[path, accepted]
 
+    def remembered(self, key: Hashable, compute: Callable[[], _Result]) -> _Result:
+        """Return what `compute` gives for the files as they are now. Several servers' rules ask the same."""
+        if key not in self._remembered:
+            self._remembered[key] = compute()
+        return cast(_Result, self._remembered[key])
+
     def references(self, path: str, format: str) -> tuple[str, ...]:
         """Return the paths that a file refers to, whether or not they exist."""
         return formats.references(path, self.files[path], self.open, format)
@@ -256,4 +267,5 @@ class LayoutView(_PathIndex):
     def _replace_files(self, files: Mapping[str, int]) -> None:
         super()._replace_files(files)
         self._checked.clear()
+        self._remembered.clear()
         self.__dict__.pop("_candidates", None)

@@ -34,11 +34,19 @@ def is_config(item: Item) -> bool:
 def staged(run: Run, target: Target, tree: StagedTree) -> Tree:
     """Return a view of fetched files, beside the foreign files in DEST."""
     replaced = {path.partition("/")[0] for path in tree.files}
+    has_adapters = any(path.endswith("adapter_config.json") for path in tree.files)
     return replace(
         _with_context(run, target, Tree(tree.sizes(), tree.open, tree.directories)),
+        other_targets=_others_in_store(run, target) if has_adapters else (),
         foreign=[name for name in target.destination.foreign if name.rstrip("/") not in replaced],
         unpacked=any(item.packed for item in target.items),
     )
+
+
+def _others_in_store(run: Run, target: Target) -> list[Tree]:
+    """Return a view of each of the run's other targets that has been listed."""
+    listed = (t for t in run.targets if t is not target and all(hasattr(m, "items") for m in t.mappings))
+    return [in_store(run, other, (item for item in other.items if not item.packed)) for other in listed]
 
 
 def in_store(run: Run, target: Target, readable: Iterable[Item]) -> Tree:

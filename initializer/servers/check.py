@@ -12,6 +12,7 @@ from initializer.core.settings import Settings
 from initializer.formats import UNKNOWN
 from initializer.layout import unreferenced_weights
 from initializer.layout.arrange import MODEL_NAME, backslash_names
+from initializer.layout.diagnosis import explain
 from initializer.layout.editor import Arrangement, CannotArrange, LayoutEditor
 from initializer.layout.names import WEIGHT_SUFFIXES, listed, name_of
 from initializer.layout.recognition import Recognised, is_adapters, recognise
@@ -39,6 +40,7 @@ _PLACEMENT = frozenset(
         "no-class",
     }
 )
+_PATH = re.compile(r"[^\s,;:]+")
 _NEURAL_NETWORK_FORMATS = ("huggingface", "savedmodel")
 
 
@@ -92,6 +94,7 @@ def examine(tree: Tree, settings: Settings) -> Arrangement:
         servers = ()
     requirements = _requirements(editor, found)
     serialisers = check_serialisers(editor, found, requirements, report)
+    explain(editor, report)
     path = report.file or found.path
     by_joblib = path.endswith(".joblib") or any(s.joblib and s.path == path for s in serialisers)
     layout = Layout(
@@ -104,7 +107,10 @@ def examine(tree: Tree, settings: Settings) -> Arrangement:
         serialisers=serialisers,
         requirements=requirements,
         findings=_sorted_and_capped(
-            [_apply_switches(_storable(f), editor.settings) for f in report.findings]
+            [
+                _with_source_path(editor, _apply_switches(_storable(f), editor.settings))
+                for f in report.findings
+            ]
         ),
         changes=editor.changes(),
     )
@@ -127,14 +133,10 @@ def _is_auxiliary(editor: LayoutEditor, server: Server) -> bool:
 def _for_server(editor: LayoutEditor, name: str) -> _Examination:
     """Arrange the model for the named server, and report whatever would stop it from loading."""
     editor, report = fit(editor, registry.load(name))
-    report.findings = [_with_source_path(editor, finding) for finding in report.findings]
     found = recognise(editor)
     others = [n for n in _likely_servers(editor, found) if n != name and not _check_with(editor, n).errors]
     servers = tuple(others) if report.errors else (name, *others)
-    if any(editor.tree.pairs) and editor.named("adapter_config.json"):
-        from initializer.servers.huggingface.weights import check_mapped_adapters
-
-        report.findings += check_server(editor, check_mapped_adapters).findings
+    report.findings += _check_further_adapters(editor, report)
     if any(p in editor.files and editor.head(p) is None for p in list(report.opened)[:_MAX_PROBED_FILES]):
         report.note("names-only", "weights were not read, so their formats are judged by their names")
     return _Examination(editor, found, report, servers)
@@ -192,6 +194,8 @@ def _check_without_server(editor: LayoutEditor, found: Recognised) -> _Examinati
         report.findings += _check_adapters(editor)
     elif not servers:
         report.findings += _find_damage(editor, found, reports)
+    if servers and found.format == "huggingface" and not is_adapters(editor, found):
+        report.findings += _check_further_adapters(editor, report)
     if failures and not report.errors:
         _report_failures(editor, report, failures, some_server_loads=bool(servers))
     if found.format == UNKNOWN and not reports and not report.errors:
@@ -224,7 +228,19 @@ def _check_adapters(editor: LayoutEditor) -> list[Finding]:
     report = check_server(editor, check_adapters)
     # A server may load only some of many adapters. It does load a sole one, or those in an auxiliary target.
     is_loaded = editor.tree.auxiliary or "adapter_config.json" in editor.files
-    return report.findings if is_loaded and _damage_among(editor, report.errors) else report.as_warnings()
+    is_unusable = _damage_among(editor, report.errors) or any(
+        e.code == "adapter-mismatch" for e in report.errors
+    )
+    return report.findings if is_loaded and is_unusable else report.as_warnings()
+
+
+def _check_further_adapters(editor: LayoutEditor, report: LoadReport) -> list[Finding]:
+    """Check the adapters in directories of a model, which its server's rules have not opened."""
+    if all(path in report.opened or "/" not in path for path in editor.named("adapter_config.json")):
+        return []
+    from initializer.servers.huggingface.weights import check_further_adapters
+
+    return check_further_adapters(editor, report)
 
 
 def _report_failures(
@@ -261,7 +277,8 @@ def _find_damage(editor: LayoutEditor, found: Recognised, reports: dict[str, Loa
         damage = damage or damage_here
     if not damage:
         return unreferenced_weights.check_weights(editor)
-    others = (_check_with(editor, name) for name in registry.NAMES if name not in reports)
+    likely = (spec.name for spec in registry.SERVERS if spec.formats)
+    others = (_check_with(editor, name) for name in likely if name not in reports)
     if any(_loads_another_model(editor, other, found, damage) for other in others):
         return []
     if unreferenced_weights.has_intact_export(editor):
@@ -301,18 +318,20 @@ def _requirements(editor: LayoutEditor, found: Recognised) -> tuple[str, ...]:
 
 
 def _with_source_path(editor: LayoutEditor, finding: Finding) -> Finding:
-    """Add a moved file's source path to an error. The model is not published, so no other path exists."""
-    if finding.severity != "error" or not finding.path or editor.origin(finding.path) == finding.path:
-        return finding
-    return replace(finding, message=f"{finding.message} (it is {editor.origin(finding.path)} in the source)")
+    """Name a moved file as the source does in an error. Nothing is published, so no other path exists."""
+    return _at_source_path(editor, finding) if finding.severity == "error" else finding
 
 
 def _at_source_path(arranged: LayoutEditor, finding: Finding) -> Finding:
-    """Replace the path in a finding with the source path, since the arrangement was only a trial."""
-    if finding.path is None:
+    """Replace the paths in a finding with those of the source, for an arrangement that is not published."""
+    if not arranged.is_changed:
         return finding
-    origin = arranged.origin(finding.path)
-    return replace(finding, path=origin, message=finding.message.replace(finding.path, origin, 1))
+    message = _PATH.sub(lambda word: arranged.origin(word[0]), finding.message)
+    origin = arranged.origin(finding.path) if finding.path else None
+    # A path with a space or a comma in it is not one word.
+    if finding.path and origin and origin not in message:
+        message = message.replace(finding.path, origin, 1)
+    return replace(finding, path=origin, message=message)
 
 
 def _storable(finding: Finding) -> Finding:
@@ -331,7 +350,9 @@ def _apply_switches(finding: Finding, settings: Settings) -> Finding:
     if not settings.enforce or (may_allow and settings.allow_broken):
         return replace(finding, severity="warning")
     switch = " To publish it as it is, set --allow-broken (STORAGE_ALLOW_BROKEN)."
-    return replace(finding, fix=finding.fix + switch) if may_allow else finding
+    # Any other damage may be an upload that has not ended, which nobody should publish.
+    is_final = finding.code in ("lfs-pointer", "error-page")
+    return replace(finding, fix=finding.fix + switch) if may_allow and is_final else finding
 
 
 def _sorted_and_capped(findings: list[Finding]) -> tuple[Finding, ...]:

@@ -1,12 +1,15 @@
 """TensorFlow Serving with --model_base_path, which serves the highest of the numbered directories."""
 
+import re
+
 from initializer.core.manifest import Model
 from initializer.core.paths import join
 from initializer.layout.arrange import lift, model_name
 from initializer.layout.editor import LayoutEditor
+from initializer.layout.mount import path_in_mount
 from initializer.layout.names import SAVED_MODEL, directory_of, is_number, listed, name_of
 from initializer.layout.recognition import saved_model_bases
-from initializer.layout.report import LoadReport, report_missing
+from initializer.layout.report import LoadReport, report_broken_reference, report_missing
 from initializer.servers.base import Server
 
 # What a version may hold, in the order that the server prefers, and each file's format.
@@ -18,6 +21,7 @@ class TensorFlowServing(Server):
     def check(self, editor: LayoutEditor, report: LoadReport) -> None:
         if path := _server_config(editor):
             report.unchecked(path, "it chooses the models and their versions by the server's own paths")
+            _check_base_paths(editor, report, path)
             return
         if not (versions := _versions(editor)):
             wanted = "numbered version directory, such as 1/, around the SavedModel"
@@ -45,6 +49,8 @@ class TensorFlowServing(Server):
             )
 
     def arrange(self, editor: LayoutEditor) -> None:
+        if _server_config(editor):
+            return
         lite = [directory_of(path) for path in editor.named("model.tflite")]
         bases = saved_model_bases(editor) or [directory_of(f) if is_number(name_of(f)) else f for f in lite]
         lift(editor, bases, "SavedModels")
@@ -59,11 +65,37 @@ def _open_version(editor: LayoutEditor, report: LoadReport, directory: str) -> N
         return
     path = join(directory, name)
     report.opens(path, *_GRAPHS[name])
+    if name == "saved_model.pb":
+        check_tags(editor, report, path)
     if name == "model.tflite":
         fix = "start the server with --prefer_tflite_model."
         report.note(
             "needs-server-option", f"{path} is a TFLite model, with no SavedModel beside it", fix, path
         )
+
+
+def check_tags(editor: LayoutEditor, report: LoadReport, path: str) -> None:
+    """Check for the graph that a server loads unless it is told otherwise: the one tagged `serve` alone."""
+    from initializer.formats.tensorflow import graph_tags
+
+    graphs = graph_tags(path, editor.files[path], editor.open)
+    if graphs and {"serve"} not in graphs:
+        found = listed([f"[{listed(sorted(tag[:50] for tag in tags))}]" for tags in graphs])
+        # A tag such as gpu or tpu beside it is meant for a server that is given those tags.
+        add_finding = report.warn if any("serve" in tags for tags in graphs) else report.error
+        message = f"the server loads the graph whose only tag is serve, and {path} has the tags {found}"
+        add_finding(
+            "no-serve-tag", message, "export it with tags=['serve'], as tf.saved_model.save does.", path
+        )
+
+
+def _check_base_paths(editor: LayoutEditor, report: LoadReport, config: str) -> None:
+    """Check that each base_path inside DEST exists. With a version at the top, the file may be unused."""
+    text = (editor.read_config(config) or b"").decode(errors="replace")
+    for named in re.findall(r"""^[^#\n]*?\bbase_path\s*:\s*["']([^"'\\\n]+)["']""", text, re.MULTILINE):
+        directory = path_in_mount(editor, named)
+        if directory and not editor.is_directory(directory) and not _versions(editor):
+            report_broken_reference(report, config, directory[:300])
 
 
 def _server_config(editor: LayoutEditor) -> str | None:

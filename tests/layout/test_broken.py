@@ -25,10 +25,10 @@ LARGE_HEADER = safetensors(tensors=20_000)
             under("1", s.SAVED_MODEL | {"variables/variables.index": s.LFS_POINTER}),
             "variables.index is a Git",
         ),
-        ({"model.joblib": b"\xef\xbb\xbf\n <!DOCTYPE html>\n<title>Sign in</title>"}, "HTML or XML page"),
+        ({"model.joblib": b"\xef\xbb\xbf\n <!DOCTYPE html>\n<title>Sign in</title>"}, "a web page"),
         (
             {"model.pt": b'<?xml version="1.0"?>\n<Error><Code>AccessDenied</Code></Error>'},
-            "HTML or XML page",
+            "a web page",
         ),
         ({"a.safetensors": safetensors()[:-1]}, f"needs at least {len(safetensors())}"),
         ({"a.safetensors": safetensors()[:20]}, "has 20 bytes"),
@@ -44,7 +44,11 @@ LARGE_HEADER = safetensors(tensors=20_000)
     ],
 )
 def test_a_broken_file_stops_the_run(tmp_path, files, phrase):
-    deliver(tmp_path, files).refused(phrase, "--allow-broken")
+    delivery = deliver(tmp_path, files)
+    delivery.refused(phrase)
+    # Every other kind of damage may be an upload that has not ended.
+    is_placeholder = "LFS pointer" in delivery.result.stderr or "web page" in phrase
+    assert ("--allow-broken" in delivery.result.stderr) == is_placeholder
 
 
 def test_the_switch_publishes_it_with_a_warning(tmp_path):

@@ -62,7 +62,12 @@ def test_a_file_too_large_to_mend_is_named_as_the_cause():
 
 
 def test_an_error_in_a_file_that_was_moved_gives_its_name_in_the_source():
-    assert "(it is v1/a.pkl in the source)" in examined({"v1/a.pkl": s.PICKLE[:-3]}, "seldon-sklearn").text
+    cut = examined({"v1/a b.pkl": s.PICKLE[:-3]}, "seldon-sklearn")
+    too_new = examined({"v1/a.pkl": s.dumped(s.fitted_tree())}, "seldon-sklearn", runtime="joblib==1.1")
+    for result, name in ((cut, "v1/a b.pkl"), (too_new, "v1/a.pkl")):
+        error = result.layout.findings[0]
+        assert (error.severity, error.path) == ("error", name)
+        assert error.message.startswith(f"{name} ")
 
 
 def test_a_server_that_will_load_the_scaler_is_warned_about():

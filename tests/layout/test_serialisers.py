@@ -100,7 +100,7 @@ def test_a_file_that_cannot_be_inflated_does_not_pass_in_silence(tmp_path):
 def test_a_pickle_that_is_cut_short(tmp_path):
     files = {"model.joblib": dumped(fitted_tree())[:-2]}
     deliver(tmp_path, files, "--server", "mlserver").refused("does not end as a pickle does")
-    deliver(tmp_path, files).refused("does not end as a pickle does", "--allow-broken")
+    deliver(tmp_path, files).refused("does not end as a pickle does")
 
 
 def test_nothing_is_unpickled(tmp_path):

@@ -2,12 +2,13 @@
 
 import contextlib
 import re
-from typing import BinaryIO
+import sys
+from typing import BinaryIO, NamedTuple
 
 from initializer.core.log import abbreviate_list
 from initializer.core.manifest import Serialiser
 from initializer.formats.compression import compression_of, open_decompressed
-from initializer.formats.pickles.machine import PickleScan, walk
+from initializer.formats.pickles.machine import UNREADABLE, PickleScan, walk
 from initializer.formats.reading import (
     FormatError,
     Open,
@@ -30,12 +31,20 @@ _REPORTED_LIBRARIES = (
     "cloudpickle",
     "__main__",
 )
+# Pickles of protocol 2 and below use these names, and Python maps them to today's.
+_PYTHON_2_MODULES = ("__builtin__", "copy_reg")
 _MAX_MODULES = 64
 # An opcode takes 2 or 3 microseconds.
 _DEFAULT_STEPS, _MAX_STEPS = 200_000, 1_500_000
 _TAIL_BYTES = 64 * 1024
 _VERSION = r"\d{1,4}\.\d{1,4}(?:\.\d{1,4}|\.?(?:dev|rc|post|a|b)\d{1,4}){0,4}"
 _VERSION_IN_BYTES = re.compile(rb"_sklearn_version.{1,20}?(%b)" % _VERSION.encode(), re.DOTALL)
+
+
+class Description(NamedTuple):
+    serialiser: Serialiser
+    # What it imports from outside the standard library and the libraries that `serialiser` reports.
+    other_imports: tuple[str, ...]
 
 
 def read(reader: Reader) -> None:
@@ -78,8 +87,8 @@ def refuse_script_imports(scan: PickleScan, severity: Severity = "error") -> Non
         raise FormatError("needs-training-script", detail, fix, severity)
 
 
-def describe(path: str, size: int, open: Open, budget_bytes: int) -> Serialiser:
-    """Return which libraries wrote a pickle, as far as about `budget_bytes` of its opcodes show."""
+def describe(path: str, size: int, open: Open, budget_bytes: int) -> Description:
+    """Describe a pickle, as far as about `budget_bytes` of its opcodes show."""
     scan, compression = PickleScan(), None
     with contextlib.suppress(OSError, FormatError), open(path) as file:
         reader = Reader(path, size, file)
@@ -94,7 +103,7 @@ def describe(path: str, size: int, open: Open, budget_bytes: int) -> Serialiser:
                 scan.scikit_learn = scan.scikit_learn or match[1].decode()
     modules = {i.module for i in scan.imports if i.module.partition(".")[0] in _REPORTED_LIBRARIES}
     version = re.match(_VERSION, scan.scikit_learn or "")
-    return Serialiser(
+    serialiser = Serialiser(
         path=path,
         compression=compression,
         pickle_protocol=scan.protocol,
@@ -103,6 +112,9 @@ def describe(path: str, size: int, open: Open, budget_bytes: int) -> Serialiser:
         numpy=_numpy_generation(modules),
         modules=tuple(sorted(modules)[:_MAX_MODULES]),
     )
+    usual = {*sys.stdlib_module_names, *_PYTHON_2_MODULES, *_REPORTED_LIBRARIES, *_SCRIPT_MODULES, UNREADABLE}
+    others = sorted(str(i) for i in scan.imports if i.module.partition(".")[0] not in usual)
+    return Description(serialiser, tuple(others))
 
 
 def _content(reader: Reader, compression: str | None) -> BinaryIO:

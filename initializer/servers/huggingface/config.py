@@ -21,6 +21,16 @@ ADAPTER_CONFIG = "adapter_config.json"
 _TYPE_KEYS = ("model_type", "pretrained_cfg", "speculators_config")
 _PROCESSOR_CONFIGS = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
 _VOCABULARY = re.compile(r"vocab|tokenizer\.model|tekken|\.(?:model|spm|tiktoken|codes|tokenizer)$")
+_SENTENCEPIECE = (
+    "tokenizer.model",
+    "spiece.model",
+    "sentencepiece.bpe.model",
+    "sentencepiece.model",
+    "spm.model",
+    "source.spm",
+    "target.spm",
+)
+_VOCABULARY_START_BYTES = 64 * 1024
 # Their tokens are bytes or characters, so they have no vocabulary file.
 _WITHOUT_VOCABULARY = ("byt5", "canine", "perceiver", "dia", "myt5")
 _MULTIMODAL_KEYS = ("vision_config", "audio_config", "image_size", "num_channels", "num_mel_bins")
@@ -46,9 +56,33 @@ def report_no_config(editor: LayoutEditor, report: LoadReport, directory: str) -
         message = f"this is an adapter{f' for {base}' if base else ''}, and the server needs a whole model"
         fix = "serve the base model and mount this beside it as an adapter, or merge the two with PEFT."
         report.error("no-config", message, fix, adapter)
+    elif (params := join(directory, "params.json")) in editor.files and (
+        own := _own_format(editor, directory)
+    ):
+        report.error(
+            "no-config",
+            f"{params} and {own[0]} are {own[1]}, and the server needs Hugging Face's",
+            own[2],
+            params,
+        )
     else:
-        near = [] if directory or "model_index.json" in editor.files else editor.named(CONFIG, "params.json")
+        near = [] if directory or "model_index.json" in editor.files else editor.named(CONFIG)
         report_missing(editor, report, directory, CONFIG, near)
+
+
+def _own_format(editor: LayoutEditor, directory: str) -> tuple[str, str, str] | None:
+    """Return the weights that go with a params.json, the name of their format, and what to do about it."""
+    other = "point the URI at the model's release in Hugging Face's format, which has a config.json"
+    for name in editor.files_in(directory):
+        if re.fullmatch(r"consolidated.*\.safetensors", name):
+            return name, "in Mistral's format", f"set --server vllm, or {other}."
+        if re.fullmatch(r"consolidated.*\.pth", name):
+            return (
+                name,
+                "in Meta's original format",
+                f"{other}, or convert it with transformers' convert_llama_weights_to_hf.py.",
+            )
+    return None
 
 
 def check_config(
@@ -119,7 +153,11 @@ def _takes_text(config: dict[str, Any], *, has_processor: bool) -> bool:
     """Whether the model needs a tokenizer. For images, audio or time series, a vocabulary may hold codes."""
     if "text_config" in config or ("vision_config" in config and "vocab_size" in config):
         return True
-    return "vocab_size" in config and not has_processor and "chronos_config" not in config
+    # A config may leave out a vocab_size that is its class's default.
+    is_text = "vocab_size" in config or bool(
+        re.search(r"For(?:Causal|Masked)LM", str(config.get("architectures")))
+    )
+    return is_text and not has_processor and "chronos_config" not in config
 
 
 def _open_tokenizer(editor: LayoutEditor, report: LoadReport, directory: str, model_type: str) -> bool:
@@ -137,14 +175,47 @@ def _open_tokenizer(editor: LayoutEditor, report: LoadReport, directory: str, mo
         report.opens(join(directory, "tokenizer.json"), "json")
         return True
     vocabularies = [name for name in names if _VOCABULARY.search(name)]
-    for name in {"vocab.txt", "vocab.json", "tokenizer.model", "spiece.model"}.intersection(vocabularies):
-        report.opens(join(directory, name), *(("json",) if name.endswith(".json") else ()))
+    _open_vocabularies(
+        editor,
+        report,
+        directory,
+        vocabularies,
+        has_own_code=(settings is None and path in editor.files) or "auto_map" in (settings or {}),
+    )
     if settings is None and path in editor.files:
         return True
     kinds = (model_type, str((settings or {}).get("tokenizer_class")).lower().removesuffix("tokenizer"))
     return (
         bool(vocabularies) or "auto_map" in (settings or {}) or any(k in _WITHOUT_VOCABULARY for k in kinds)
     )
+
+
+def _open_vocabularies(
+    editor: LayoutEditor, report: LoadReport, directory: str, names: list[str], *, has_own_code: bool
+) -> None:
+    """Open the files that a tokenizer is built from when there is no tokenizer.json."""
+    # Beside a vocabulary of words or of merges, a SentencePiece model may be unused.
+    is_sentencepiece = not has_own_code and {"vocab.txt", "merges.txt"}.isdisjoint(
+        editor.visible_in(directory)
+    )
+    for name in names:
+        if name in _SENTENCEPIECE:
+            report.opens(join(directory, name), *["sentencepiece"] * is_sentencepiece)
+        elif name in ("vocab.txt", "vocab.json"):
+            report.opens(join(directory, name), *["json"] * name.endswith(".json"))
+    # Only a byte-level BPE vocabulary writes a space as this letter, and it needs merges to split words.
+    if (
+        names == ["vocab.json"]
+        and is_sentencepiece
+        and (path := join(directory, "vocab.json")) in editor.files
+    ):
+        start = editor.read(path, 0, _VOCABULARY_START_BYTES) or b""
+        if re.search(rb'"(?:\xc4\xa0|\\u0120)\w', start):
+            message = f"{path} is a vocabulary for byte-level BPE, and has no merges.txt beside it"
+            add_finding = report.warn if editor.tree.one_of_several else report.error
+            add_finding(
+                "no-tokenizer", message, "upload all that the tokenizer's save_pretrained wrote.", path
+            )
 
 
 def _follow_preprocessor_code(

@@ -7,6 +7,7 @@ from initializer.layout.report import LoadReport, check_server
 from initializer.servers.base import Server
 from initializer.servers.huggingface import vllm, weights
 from initializer.servers.huggingface.config import CONFIG, check_config, check_preprocessors, report_no_config
+from initializer.servers.huggingface.tensors import check_tensors
 
 _PIPELINES = ("model_index.json", "modular_model_index.json")
 
@@ -23,6 +24,7 @@ class SGLang(Server):
         else:
             config = check_config(editor, report, "", imports_model=False)
             _open_weights(editor, report)
+            check_tensors(editor, report, "", config)
             if config is not None and any(name.endswith((".safetensors", ".bin", ".pt")) for name in names):
                 weights.ignore_other_weights(editor, report, "")
             # Whether it loads a processor depends on the architecture and on several flags.

@@ -7,6 +7,7 @@ from initializer.layout.report import LoadReport, check_server
 from initializer.servers.base import Server
 from initializer.servers.huggingface import transformers, weights
 from initializer.servers.huggingface.config import CONFIG, open_json, report_no_config
+from initializer.servers.huggingface.tensors import check_tensors
 
 _TOKENIZER = "tokenizer.json"
 _POOLING = "1_Pooling/config.json"
@@ -90,6 +91,7 @@ def _load_with_transformers(editor: LayoutEditor, report: LoadReport) -> None:
 def _load_with_candle(editor: LayoutEditor, report: LoadReport) -> None:
     if path := next((path for path in _FOR_CANDLE if path in editor.files), None):
         weights.open_weights(editor, report, path)
+        check_tensors(editor, report, "", open_json(editor, report, CONFIG))
 
 
 def _load_with_onnx_runtime(editor: LayoutEditor, report: LoadReport) -> None:

@@ -1,14 +1,19 @@
 """Any server that calls from_pretrained on DEST, through transformers or sentence-transformers."""
 
+import contextlib
 import json
 import posixpath
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from initializer.core.manifest import Finding
 from initializer.core.paths import join
+from initializer.formats.reading import Unchecked
 from initializer.layout.arrange import rename
+from initializer.layout.checkpoint import check_shards, read_checkpoint
 from initializer.layout.editor import LayoutEditor
+from initializer.layout.mount import path_in_mount
 from initializer.layout.names import listed
 from initializer.layout.report import DAMAGE, LoadReport, check_server, report_broken_reference
 from initializer.layout.weights import is_unused_index, series_of
@@ -22,14 +27,15 @@ from initializer.servers.huggingface.config import (
     open_json,
     report_no_config,
 )
+from initializer.servers.huggingface.tensors import check_tensors
 from initializer.servers.huggingface.weights import SAFETENSORS, SAFETENSORS_INDEX, open_weights
 
 _MAX_MODULES = 64
 _SENTENCE_SETTINGS = ("sentence_bert_config.json", "config_sentence_transformers.json")
 # In the order that transformers tries them, unless the configuration's transformers_weights names a file.
 _WEIGHTS = (SAFETENSORS, SAFETENSORS_INDEX, "pytorch_model.bin", "pytorch_model.bin.index.json")
-_MOUNT = "/mnt/models/"
 _MAX_INDEXED_TENSORS = 50_000
+_INDEX_END_BYTES = 64 * 1024
 
 
 class Transformers(Server):
@@ -53,6 +59,11 @@ def check_pretrained(editor: LayoutEditor, report: LoadReport, directory: str) -
     # sentence-transformers may keep its encoder in a directory, or have none.
     if CONFIG in names or not _has_no_encoder_at_top(editor, directory):
         check_with_preprocessors(editor, report, directory)
+    # With PEFT installed, transformers applies an adapter that lies beside the model.
+    if ADAPTER_CONFIG in names:
+        report.findings += check_server(
+            editor, partial(weights.check_adapter, directory=directory)
+        ).as_warnings()
     check_sentence_modules(editor, report, directory)
 
 
@@ -69,14 +80,16 @@ def check_model(editor: LayoutEditor, report: LoadReport, directory: str) -> dic
         report_no_config(editor, report, directory)
         return None
     config = check_config(editor, report, directory, imports_model=True)
+    may_skip_others = True
     if isinstance(named := (config or {}).get("transformers_weights"), str):
         if (path := posixpath.normpath(join(directory, named))) in editor.files:
             weights.open_weights(editor, report, path)
         else:
             report_broken_reference(report, join(directory, CONFIG), path)
-    elif not _open_usual_weights(editor, report, directory):
-        return config
-    if config is not None:
+    else:
+        may_skip_others = _open_usual_weights(editor, report, directory)
+    check_tensors(editor, report, directory, config)
+    if config is not None and may_skip_others:
         weights.ignore_other_weights(editor, report, directory)
     return config
 
@@ -104,14 +117,22 @@ def _nonstandard_weights(names: list[str]) -> list[str]:
 
 
 def _write_index(editor: LayoutEditor, shards: list[str]) -> None:
-    from initializer.formats.safetensors import tensor_names
-
     weight_map: dict[str, str] = {}
     for shard in shards:
-        tensors = tensor_names(shard, editor.files[shard], editor.open)
-        if not tensors or len(weight_map) + len(tensors) > _MAX_INDEXED_TENSORS:
+        try:
+            checkpoint = read_checkpoint(editor, [shard])
+        except Unchecked:
             return
-        weight_map |= dict.fromkeys(tensors, shard)
+        if (
+            not checkpoint
+            or not checkpoint.tensors
+            or len(weight_map) + len(checkpoint.tensors) > _MAX_INDEXED_TENSORS
+        ):
+            return
+        weight_map |= dict.fromkeys(checkpoint.tensors, shard)
+    # An index would hide that a shard is a copy of another.
+    if len(set(weight_map.values())) < len(shards):
+        return
     content = json.dumps({"metadata": {}, "weight_map": weight_map}, indent=2).encode() + b"\n"
     editor.write({SAFETENSORS_INDEX: content}, "transformers finds these weights only through an index")
 
@@ -124,6 +145,8 @@ def _open_usual_weights(editor: LayoutEditor, report: LoadReport, directory: str
         return False
     path = join(directory, chosen)
     weights.open_weights(editor, report, path)
+    if chosen.endswith(".json"):
+        _check_index_metadata(editor, report, path)
     if chosen.endswith(".json") or (index := f"{path}.index.json") not in editor.files:
         return True
     shards = editor.references(index, "shard-index")
@@ -138,6 +161,21 @@ def _open_usual_weights(editor: LayoutEditor, report: LoadReport, directory: str
     return False
 
 
+def _check_index_metadata(editor: LayoutEditor, report: LoadReport, path: str) -> None:
+    """Check for the key "metadata", which transformers reads from every index and vLLM does not."""
+    size = editor.files[path]
+    ends = [editor.read(path, start, _INDEX_END_BYTES) for start in (0, max(0, size - _INDEX_END_BYTES))]
+    if all(end is not None and b'"metadata"' not in end for end in ends) and b'"weight_map"' in (
+        ends[0] or b""
+    ):
+        report.error(
+            "invalid-config",
+            f'{path} has no "metadata", which transformers needs',
+            'add "metadata": {} to it.',
+            path,
+        )
+
+
 def _report_unfound_weights(
     editor: LayoutEditor, report: LoadReport, directory: str, others: list[str]
 ) -> None:
@@ -149,6 +187,8 @@ def _report_unfound_weights(
         return
     elif editor.settings.server and series_of(others) and editor.head(join(directory, others[0])) is None:
         report.note("no-index", f"an index for {listed(others)} will be written once they have been fetched")
+    elif twins := _twin_shards(editor, [join(directory, name) for name in others]):
+        report.findings += twins
     else:
         message = (
             f"transformers needs {SAFETENSORS} or an index of shards, and there is only {listed(others)}"
@@ -156,16 +196,21 @@ def _report_unfound_weights(
         report.error("no-index", message, "upload all that save_pretrained wrote.")
 
 
+def _twin_shards(editor: LayoutEditor, paths: list[str]) -> list[Finding]:
+    with contextlib.suppress(Unchecked):
+        if checkpoint := read_checkpoint(editor, paths):
+            return list(check_shards(editor, checkpoint, None, {}))
+    return []
+
+
 def _check_adapter_and_base(editor: LayoutEditor, report: LoadReport, directory: str) -> None:
     """Check an adapter. With PEFT installed, transformers first loads the base model that it names."""
     base = weights.check_adapter(editor, report, directory)
     path = join(directory, ADAPTER_CONFIG)
-    if (
-        base
-        and base.startswith(_MOUNT)
-        and editor.is_directory(inside := base.removeprefix(_MOUNT).strip("/"))
-    ):
+    if (inside := path_in_mount(editor, base)) and editor.is_directory(inside):
         check_model(editor, report, inside)
+    elif inside and editor.settings.server:
+        report_broken_reference(report, path, inside[:300])
     elif base:
         message = f"{path} names the base model {base}, which the server must find outside this directory"
         report.note("external-base", message, path=path)
@@ -185,18 +230,37 @@ def check_sentence_modules(editor: LayoutEditor, report: LoadReport, directory: 
     for name in _SENTENCE_SETTINGS:
         open_json(editor, report, join(directory, name))
     for kind, step in _steps(editor, directory):
+        if kind == "Transformer" and step != directory:
+            check_with_preprocessors(editor, report, step)
         if kind not in ("Pooling", "Dense", "Normalize"):
             continue
         settings = join(step, "config.json")
         if settings not in editor.files and kind != "Normalize":
             report_broken_reference(report, path, settings)
-        open_json(editor, report, settings)
+        config = open_json(editor, report, settings)
         if kind == "Dense":
             names = (join(step, name) for name in ("model.safetensors", "pytorch_model.bin"))
             if weights := next((name for name in names if name in editor.files), None):
                 open_weights(editor, report, weights)
+                _check_dense_step(editor, report, weights, settings, config or {})
             else:
                 report_broken_reference(report, path, f"weights in {step}")
+
+
+def _check_dense_step(
+    editor: LayoutEditor, report: LoadReport, weights: str, path: str, config: dict[str, Any]
+) -> None:
+    with contextlib.suppress(Unchecked):
+        checkpoint = read_checkpoint(editor, [weights])
+        matrix = checkpoint and checkpoint.tensors.get("linear.weight")
+        wanted = [config.get("out_features"), config.get("in_features")]
+        if matrix and all(isinstance(size, int) for size in wanted) and list(matrix.shape) != wanted:
+            message = (
+                f"{path} describes a matrix of {wanted}, and {weights} holds one of {list(matrix.shape)}"
+            )
+            report.error(
+                "config-mismatch", message, "upload all that one call of the model's save method wrote.", path
+            )
 
 
 def check_sentence_modules_leniently(editor: LayoutEditor, report: LoadReport, directory: str) -> None:

@@ -20,6 +20,7 @@ from initializer.servers.huggingface.config import (
     open_json,
     report_no_config,
 )
+from initializer.servers.huggingface.tensors import check_tensors
 from initializer.servers.huggingface.weights import SAFETENSORS_INDEX
 
 _RANDOM_PATH_BITS = 32
@@ -98,6 +99,7 @@ class Vllm(Server):
             report_no_config(editor, report, "")
             return
         open_weights_by_suffix(editor, report, names, is_mistral=is_mistral)
+        check_tensors(editor, report, "", None if is_mistral else config)
         if config is not None:
             weights.ignore_other_weights(editor, report, "")
         if is_mistral:

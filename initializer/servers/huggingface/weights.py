@@ -1,13 +1,16 @@
 """The rules for weight files and PEFT adapters that all loaders of Hugging Face directories share."""
 
 import re
+from functools import partial
 
+from initializer.core.manifest import Finding
 from initializer.core.paths import join
 from initializer.layout.arrange import lift
 from initializer.layout.editor import LayoutEditor
 from initializer.layout.names import directory_of, outermost
-from initializer.layout.report import LoadReport, report_broken_reference, report_missing
+from initializer.layout.report import LoadReport, check_server, report_broken_reference, report_missing
 from initializer.layout.weights import KEEP_WEIGHTS_FIX, incomplete_series, needs_weights, report_unused_index
+from initializer.servers.huggingface.adapters import check_lora
 from initializer.servers.huggingface.config import ADAPTER_CONFIG, CONFIG, open_json
 
 SAFETENSORS = "model.safetensors"
@@ -25,6 +28,7 @@ _OTHER_DIRECTORIES = re.compile(
 )
 # In the order that PEFT and vLLM try them. Only vLLM reads the last.
 _ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin", "adapter_model.pt")
+_MAX_UNMAPPED_ADAPTERS = 8
 
 
 def open_weights(editor: LayoutEditor, report: LoadReport, path: str) -> None:
@@ -86,11 +90,20 @@ def check_adapters(editor: LayoutEditor, report: LoadReport) -> None:
         check_adapter(editor, report, directory)
 
 
-def check_mapped_adapters(editor: LayoutEditor, report: LoadReport) -> None:
-    """Check the adapters that further mappings put inside the server's model directory."""
-    directories = (directory_of(path) for path in editor.named(ADAPTER_CONFIG) if not editor.may_move(path))
-    for directory in outermost(directories):
-        check_adapter(editor, report, directory)
+def check_further_adapters(editor: LayoutEditor, report: LoadReport) -> list[Finding]:
+    """Check the adapters in directories of a model that `report` has not opened.
+
+    One that a mapping put there is meant to be loaded. Of any other, only a wrong base is worth a warning.
+    """
+    paths = (path for path in editor.named(ADAPTER_CONFIG) if "/" in path and path not in report.opened)
+    findings = []
+    for number, directory in enumerate(outermost(map(directory_of, paths))):
+        check = partial(check_adapter, directory=directory)
+        if not editor.may_move(directory):
+            findings += check_server(editor, check).findings
+        elif number < _MAX_UNMAPPED_ADAPTERS and not report.is_ignored(directory):
+            findings += (f for f in check_server(editor, check).as_warnings() if f.code == "adapter-mismatch")
+    return findings
 
 
 def check_adapter(editor: LayoutEditor, report: LoadReport, directory: str) -> str | None:
@@ -103,6 +116,7 @@ def check_adapter(editor: LayoutEditor, report: LoadReport, directory: str) -> s
         (w for name in _ADAPTER_WEIGHTS if (w := join(directory, name)) in editor.files), None
     ):
         open_weights(editor, report, weights)
+        check_lora(editor, report, weights, config or {})
     else:
         message = f"{path} has no {_ADAPTER_WEIGHTS[0]} or {_ADAPTER_WEIGHTS[1]} beside it"
         report.error("missing-file", message, "upload all that the adapter's save_pretrained wrote.", path)

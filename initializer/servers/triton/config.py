@@ -10,10 +10,23 @@ from itertools import groupby, islice
 from typing import Literal, NamedTuple
 
 from initializer.core.errors import BadConfig
+from initializer.layout.names import TRITON_FILES
 from initializer.servers.triton import text_format
 from initializer.servers.triton.text_format import Message, Unknown
 
 _FLAG_VALUES = ("int32_false_true", "fp32_false_true", "bool_false_true")
+# The backend and the default file of each platform.
+PLATFORMS = {
+    "tensorflow_savedmodel": ("tensorflow", "model.savedmodel"),
+    "tensorflow_graphdef": ("tensorflow", "model.graphdef"),
+    "tensorrt_plan": ("tensorrt", "model.plan"),
+    "onnxruntime_onnx": ("onnxruntime", "model.onnx"),
+    "pytorch_libtorch": ("pytorch", "model.pt"),
+    "torch_aoti": ("pytorch", "model.pt2"),
+    "ensemble": ("ensemble", ""),
+}
+# Only early releases have these.
+_OLD_PLATFORMS = ("custom", "caffe2_netdef")
 _MAX_DIMENSIONS = 64
 _MAX_ERRORS = 5
 
@@ -64,6 +77,10 @@ class Tensor(NamedTuple):
     data_type: str
     dims: tuple[int, ...]
     is_optional: bool
+    # The dimensions that the backend sees, which are those of the reshape if there is one.
+    shape: tuple[int, ...]
+    # It is ragged or a batch_output, so the backend does not hold it to `shape`.
+    is_irregular: bool
 
 
 class EnsembleStep(NamedTuple):
@@ -98,6 +115,8 @@ class Config(NamedTuple):
     files_by_gpu: tuple[str, ...]
     # A repository agent may fetch, decrypt or replace the model's files.
     has_agents: bool
+    # The scheduler supplies inputs of its own, for batches or sequences.
+    has_implicit_inputs: bool
     # Why every Triton would refuse the config.
     errors: tuple[str, ...]
     # Names that no Triton knows, each with the name that was probably intended.
@@ -111,13 +130,12 @@ def parse(content: bytes) -> Config:
     """Parse a config, or raise InvalidConfig. Empty content gives Triton's defaults."""
     config, unknown, _ = text_format.parse(content.decode("latin-1"))
     intended = {item.name: _intended_name(item) for item in unknown}
-    is_ensemble = "ensemble_scheduling" in config
     return Config(
         **{key: config[key] for key in ("name", "platform", "backend", "runtime", "default_model_filename")},
         max_batch_size=config["max_batch_size"],
         policy=_policy(config),
-        inputs={tensor["name"]: _tensor(tensor, is_ensemble) for tensor in config["input"]},
-        outputs={tensor["name"]: _tensor(tensor, is_ensemble) for tensor in config["output"]},
+        inputs={tensor["name"]: _tensor(config, tensor) for tensor in config["input"]},
+        outputs={tensor["name"]: _tensor(config, tensor) for tensor in config["output"]},
         steps=tuple(
             EnsembleStep(
                 step["model_name"], step["model_version"], _map(step["input_map"]), _map(step["output_map"])
@@ -129,6 +147,7 @@ def parse(content: bytes) -> Config:
         data_files=tuple(dict.fromkeys(_data_files(config))),
         files_by_gpu=tuple(_map(config["cc_model_filenames"]).values()),
         has_agents=bool(config["model_repository_agents"]["agents"]),
+        has_implicit_inputs=bool(config["batch_input"]) or "sequence_batching" in config,
         errors=tuple(islice(_config_errors(config), _MAX_ERRORS)),
         misspelt=tuple((name, other) for name, other in intended.items() if other),
         unknown=tuple(sorted(name for name, other in intended.items() if not other)),
@@ -150,10 +169,12 @@ def _map(pairs: list[Message]) -> dict[str, str]:
     return {pair["key"]: pair["value"] for pair in pairs}
 
 
-def _tensor(tensor: Message, is_ensemble: bool) -> Tensor:
+def _tensor(config: Message, tensor: Message) -> Tensor:
     """Read a tensor. An ensemble's steps see its tensors after the reshape."""
-    dims = tensor["reshape"]["shape"] if is_ensemble and "reshape" in tensor else tensor["dims"]
-    return Tensor(tensor["data_type"], tuple(dims), bool(tensor.get("optional")))
+    shape = tuple(tensor["reshape"]["shape"] if "reshape" in tensor else tensor["dims"])
+    dims = shape if "ensemble_scheduling" in config else tuple(tensor["dims"])
+    is_irregular = bool(tensor.get("allow_ragged_batch") or config["batch_output"])
+    return Tensor(tensor["data_type"], dims, bool(tensor.get("optional")), shape, is_irregular)
 
 
 def _policy(config: Message) -> VersionPolicy:
@@ -215,12 +236,28 @@ def _config_errors(config: Message) -> Iterator[str]:
         "sequence_batching" in config or config["model_transaction_policy"]["decoupled"]
     ):
         yield "response_cache cannot be used with sequence_batching or a decoupled model"
+    yield from _platform_errors(config)
     yield from _batching_errors(config)
     yield from _control_errors(config["sequence_batching"]["control_input"])
     if config["platform"] == "ensemble":
         yield from _ensemble_errors(config)
     elif "ensemble_scheduling" in config:
         yield 'ensemble_scheduling needs platform: "ensemble"'
+
+
+def _platform_errors(config: Message) -> Iterator[str]:
+    """Check the platform. A backend with no platform of its own, such as Python's, takes any."""
+    platform = config["platform"]
+    backend = config["backend"] or TRITON_FILES.get(config["default_model_filename"], "")
+    own = [name for name, (implied, _) in PLATFORMS.items() if implied == backend]
+    if not platform or platform in (*own, *_OLD_PLATFORMS, "libtorch", "ensemble"):
+        return
+    if own and (config["backend"] or platform not in PLATFORMS):
+        yield f'the {backend} backend needs platform: "{own[0]}" or none, not "{platform[:100]}"'
+    elif not backend and platform in TRITON_FILES.values():
+        yield f'{platform} is a backend and not a platform, so it needs backend: "{platform}"'
+    elif not backend and platform not in PLATFORMS:
+        yield f'there is no platform "{platform[:100]}", only {", ".join(PLATFORMS)}'
 
 
 def _tensor_errors(tensor: Message) -> Iterator[str]:

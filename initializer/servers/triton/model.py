@@ -1,34 +1,27 @@
 """One model in a Triton repository: its backend and versions, and the files that Triton opens for it."""
 
+import contextlib
 import posixpath
 import re
 from dataclasses import replace
 from functools import cached_property
 
 from initializer.core.paths import join
-from initializer.formats import onnx
 from initializer.formats.reading import BYTE_ORDER_MARKS
 from initializer.layout.editor import LayoutEditor
+from initializer.layout.mount import path_in_mount
 from initializer.layout.names import SAVED_MODEL, TRITON_FILES, listed, name_of, suffix_of
 from initializer.layout.recognition import triton_models
 from initializer.layout.report import LoadReport, report_broken_reference
 from initializer.layout.view import MAX_CONFIG_BYTES
-from initializer.servers.triton.config import Config, parse
+from initializer.servers.tfserving import check_tags
+from initializer.servers.triton.config import PLATFORMS, Config, parse
+from initializer.servers.triton.graph import check_graph
 from initializer.servers.triton.text_format import InvalidConfig
 
 CONFIG = "config.pbtxt"
 MAX_PBTXT_BYTES = 2**20
 MAX_TOTAL_PBTXT_BYTES = 8 * 2**20
-# The backend and the default file of each platform.
-_PLATFORMS = {
-    "tensorflow_savedmodel": ("tensorflow", "model.savedmodel"),
-    "tensorflow_graphdef": ("tensorflow", "model.graphdef"),
-    "tensorrt_plan": ("tensorrt", "model.plan"),
-    "onnxruntime_onnx": ("onnxruntime", "model.onnx"),
-    "pytorch_libtorch": ("pytorch", "model.pt"),
-    "torch_aoti": ("pytorch", "model.pt2"),
-    "ensemble": ("ensemble", ""),
-}
 # The FIL backend's file, by its parameter model_type.
 _FIL_FILES = {
     "xgboost": "xgboost.model",
@@ -93,7 +86,7 @@ class TritonModel:
     def backend(self) -> str | None:
         config = self.config or parse(b"")
         if config.backend or config.platform:
-            return config.backend or _PLATFORMS.get(config.platform, (config.platform,))[0]
+            return config.backend or PLATFORMS.get(config.platform, (config.platform,))[0]
         if config.default_model_filename:
             return TRITON_FILES.get(config.default_model_filename)
         # Triton guesses from the first directory by name alone, whether or not it is a version.
@@ -129,8 +122,8 @@ class TritonModel:
             return ("model.xml", "model.onnx", "model.saved_model", "model.pdmodel", "model.tflite")
         if backend == "pytorch" and config.platform != "torch_aoti":
             return ("model.pt", "model.pt2", "model.py")
-        if config.platform in _PLATFORMS:
-            return (_PLATFORMS[config.platform][1],)
+        if config.platform in PLATFORMS:
+            return (PLATFORMS[config.platform][1],)
         return tuple(name for name, implied in TRITON_FILES.items() if implied == backend)
 
     def model_path(self, version_directory: str) -> str | None:
@@ -198,8 +191,12 @@ def open_version(editor: LayoutEditor, report: LoadReport, model: TritonModel, d
     report.opens(path, *_accepted_formats(editor, model, path))
     if model.backend == "python":
         _check_class(editor, report, path)
-    elif model.backend == "onnxruntime" and model.config and (model.config.inputs or model.config.outputs):
-        _check_tensor_names(editor, report, model.config_path, model.config, path)
+    elif model.backend == "onnxruntime" and model.config and not model.config.misspelt:
+        check_graph(editor, report, model.config_path, model.config, path)
+    elif model.backend == "vllm" and path.endswith(".json"):
+        _check_vllm_model(editor, report, path)
+    elif name_of(path) == "saved_model.pb" and model.config and "TF_GRAPH_TAG" not in model.config.parameters:
+        check_tags(editor, report, path)
 
 
 def _accepted_formats(editor: LayoutEditor, model: TritonModel, path: str) -> tuple[str, ...]:
@@ -234,19 +231,13 @@ def _report_no_file(
     report.error("no-model-file", message, "upload or rename it, or set default_model_filename.", directory)
 
 
-def _check_tensor_names(
-    editor: LayoutEditor, report: LoadReport, config_path: str, config: Config, path: str
-) -> None:
-    """Check that the graph has each tensor in the config, as the ONNX Runtime backend requires."""
-    if not (names := onnx.tensor_names(path, editor.files[path], editor.open)):
-        return
-    for role, declared, present in zip(
-        ("input", "output"), (config.inputs, config.outputs), names, strict=True
-    ):
-        if unknown := [name[:100] for name in sorted(declared.keys() - set(present))]:
-            actual = listed([name[:100] for name in present])
-            message = f"{config_path} has the {role} {listed(unknown)}, and {path} has only {actual}"
-            report.error("invalid-config", message, "use the graph's own names.", config_path)
+def _check_vllm_model(editor: LayoutEditor, report: LoadReport, path: str) -> None:
+    """Check the paths in the vLLM backend's model.json, where they lead into DEST."""
+    with contextlib.suppress(ValueError):
+        settings = editor.json_object(path) or {}
+        for key in ("model", "tokenizer"):
+            if (named := path_in_mount(editor, settings.get(key))) and not editor.exists(named):
+                report_broken_reference(report, path, named[:300])
 
 
 def _check_class(editor: LayoutEditor, report: LoadReport, path: str) -> None:

@@ -13,7 +13,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from initializer import formats
-from initializer.formats import safetensors
 from tests.layout.formats.models import (
     LFS_POINTER,
     MODELS,
@@ -171,7 +170,6 @@ def test_bytes_that_cannot_be_had_are_no_error():
 
     assert formats.check("a.onnx", {"a.onnx": 9}, unreadable, "onnx") == ((), ("a.onnx",))
     assert formats.identify("a.onnx", 9, unreadable) == "onnx"
-    assert safetensors.tensor_names("a", 9, unreadable) is None
 
 
 json_values = st.recursive(

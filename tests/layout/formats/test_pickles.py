@@ -168,14 +168,14 @@ def test_a_class_from_the_training_script(library, expected):
         [sys.executable, "-c", SCRIPT.format(library)], capture_output=True, check=True
     ).stdout
     assert outcome({"a": data}, "pickle") == expected
-    assert ("__main__" in pickles.describe("a", len(data), opener({"a": data}), 2**20).modules) == bool(
-        expected
-    )
+    assert (
+        "__main__" in pickles.describe("a", len(data), opener({"a": data}), 2**20).serialiser.modules
+    ) == bool(expected)
 
 
 def test_a_small_file_of_endless_names_costs_only_its_budget():
     data = gzip.compress(b"\x80\x02" + b"csklearn.tree\nA\n0" * 2**20, 1)
     file = io.BytesIO(data)
     file.close = lambda: None
-    assert pickles.describe("a", len(data), lambda _: file, 2**20).modules == ("sklearn.tree",)
+    assert pickles.describe("a", len(data), lambda _: file, 2**20).serialiser.modules == ("sklearn.tree",)
     assert file.tell() < len(data)

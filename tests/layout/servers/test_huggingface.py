@@ -14,7 +14,7 @@ WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 FIRST, SECOND = (f"model-0000{n}-of-00002.safetensors" for n in (1, 2))
 PLAIN = s.TRANSFORMER
 BARE = without(PLAIN, WEIGHTS)
-SHARDS = {FIRST: safetensors(1), SECOND: safetensors(2)}
+SHARDS = {FIRST: safetensors(1), SECOND: safetensors(1).replace(b"layer.0", b"layer.1")}
 SHARDED = BARE | SHARDS | {INDEX: shard_index(FIRST, SECOND)}
 BIN_SHARDS = BARE | {"a.bin": s.STATE_DICT, "pytorch_model.bin.index.json": shard_index("a.bin")}
 MISTRAL = {"params.json": b"{}", "consolidated.safetensors": safetensors(), "tekken.json": b"{}"}
@@ -50,7 +50,7 @@ CASES = {
         ["truncated"],
         [],
     ),
-    "Mistral's format": (MISTRAL, ["misplaced"], [], []),
+    "Mistral's format": (MISTRAL, ["no-config"], [], []),
     "a training that has not ended": (
         BARE | {"training_args.bin": s.STATE_DICT, "optimizer.pt": s.STATE_DICT},
         ["no-model"],
@@ -153,7 +153,7 @@ def test_kserves_server_fails_only_on_what_stops_both_of_its_loaders():
 def test_a_whole_series_of_shards_gets_the_index_that_it_lacks(server):
     result = examined(BARE | SHARDS, server)
     assert result.problems == []
-    assert json.loads(result.files[INDEX])["weight_map"] == {"layer.0": SECOND, "layer.1": SECOND}
+    assert json.loads(result.files[INDEX])["weight_map"] == {"layer.0": FIRST, "layer.1": SECOND}
     assert examined(BARE | SHARDS, "vllm").files == BARE | SHARDS
 
 

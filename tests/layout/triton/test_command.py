@@ -11,14 +11,14 @@ TRITON = ("--server", "triton")
 CONFIG = b"""\
 # version_policy: { all { } } would serve them all. Caf\xe9.
 name: "resnet"  platform: 'onnxruntime' "_onnx"
-input [ { name: "x" data_type: TYPE_FP32 dims: [ -1, 3 ] reshape { shape: [ -1, 3, 1 ] } } ]
+input [ { name: "x" data_type: TYPE_FP32 dims: [ 2, 2 ] reshape { shape: [ 1, 4 ] } } ]
 instance_group [ { name: "version_policy" count: 1, kind: KIND_CPU } ];
 parameters { key: "note" value: { string_value: "version_policy { all {} } # }" } }
 """
 PROGRAM = b"class TritonPythonModel:\n    pass\n"
 RESNET = {"config.pbtxt": CONFIG} | {f"{n}/model.onnx": s.ONNX for n in (1, 2, 10)}
 ENSEMBLE = b"""platform: "ensemble"
-input { name: "x" data_type: TYPE_FP32 dims: [ -1, 3 ] } output { name: "y" data_type: TYPE_FP32 dims: 1 }
+input { name: "x" data_type: TYPE_FP32 dims: [ 2, 2 ] } output { name: "y" data_type: TYPE_FP32 dims: 1 }
 ensemble_scheduling { step [ { model_name: "resnet" model_version: %d
   input_map { key: "x" value: "x" } output_map { key: "y" value: "y" } } ] }"""
 

@@ -43,7 +43,7 @@ CALL_M = ("m", "x", "x", "y")
     "files",
     [
         under("bert/1/model.onnx", EXTERNAL),
-        under("m/1", EXTERNAL) | {"m/config.pbtxt": tensors().encode()},
+        under("m/1", EXTERNAL) | {"m/config.pbtxt": b'input { name: "x" dims: [ 1, 4 ] }'},
         under("m/1", OPENVINO),
         {"m/config.pbtxt": FIL, "m/1/model.txt": s.LIGHTGBM.replace(b"\n", b"\r\n")},
         {"m/config.pbtxt": b"", "m/1/model.py": b"from shared import *"},
@@ -84,7 +84,7 @@ def test_a_model_file_is_put_where_its_backend_looks(files, expected):
     [
         (
             {"m/config.pbtxt": b'input { name: "INPUT0" }', "m/1/model.onnx": s.ONNX},
-            "has the input INPUT0, and m/1/model.onnx has only x",
+            "has the input INPUT0, and the graph has only x",
         ),
         ({"m/1/model.onnx": s.ONNX[:900]}, "truncated: m/1/model.onnx"),
         ({"m/1/model.onnx": EXTERNAL["model.onnx"]}, "missing: m/1/net.onnx.data"),
