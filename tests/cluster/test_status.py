@@ -60,6 +60,7 @@ def pods(cluster, folder):
         pod["metadata"] |= {"name": name, "namespace": NAMESPACE}
     cluster.add_namespace(NAMESPACE, "baseline", {"storage-initializer/enabled": "false"})
     with FaultProxy(lambda _: Reply(body=LOG.encode())) as logs:
+        cluster.services.endpoints[f"127.0.0.1:{logs.port}"] = [logs.port]
         address = {"type": "InternalIP", "address": "127.0.0.1"}
         status = {"addresses": [address], "daemonEndpoints": {"kubeletEndpoint": {"Port": logs.port}}}
         node = {"apiVersion": "v1", "kind": "Node", "metadata": {"name": NAMESPACE}, "status": status}

@@ -201,8 +201,8 @@ def test_a_day_in_service(installed, cluster):
 
         mount(installed.settings, SETTINGS | {"pickles": "nnoe"})
         events = ("get", "events", "-n", name, "--field-selector=reason=InvalidSettings", "--output=json")
-        tools.wait_until(lambda: "nnoe" in cluster.kubectl(*events), "an event", 60)
-        with pytest.raises(Refused, match=r"Warning: .*nnoe"):
+        tools.wait_until(lambda: "setting pickles" in cluster.kubectl(*events), "an event", 20)
+        with pytest.raises(Refused, match=r"Warning: .*setting pickles"):
             installed.admit()
         mount(installed.settings, SETTINGS)
         for replica in replicas:
