@@ -118,14 +118,13 @@ def _render(layout: Layout) -> str:
 
 
 def _lock(invocation: Invocation, env: Environment) -> None:
-    from initializer.commands.lock import make_lock
+    from initializer.commands.lock import make_lock, write_lock
 
     text = "".join(documents.encode(make_lock(invocation.operands, invocation.settings, env)))
     if not invocation.output or invocation.output == "-":
         show(text.rstrip("\n"))
-        return
-    with reporting_volume_errors(invocation.output), open(invocation.output, "w") as file:
-        file.write(text)
+    else:
+        write_lock(text, invocation.output, invocation.settings, env)
 
 
 def _watch(invocation: Invocation, env: Environment) -> None:
