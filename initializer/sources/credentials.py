@@ -18,6 +18,7 @@ from initializer.core.urls import INVISIBLE, Url, unquoted
 from initializer.http.client import HttpClient, basic_auth
 from initializer.http.response import Response
 from initializer.http.status import error_for_response
+from initializer.sources.objectstore import NoSuchKey
 
 T = TypeVar("T")
 
@@ -193,13 +194,17 @@ class CredentialRefused(Exception):
         self.error = error
 
 
+class _CannotLoad(CredentialRefused):
+    """The credential never reached the store, so it is of no use for any other key either."""
+
+
 @contextlib.contextmanager
 def refused_on_error() -> Iterator[None]:
     """Wrap the loading of a credential, so that a failure moves the chain on to the next one."""
     try:
         yield
     except InitializerError as error:
-        raise CredentialRefused(error) from None
+        raise _CannotLoad(error) from None
 
 
 class CredentialChain:
@@ -214,12 +219,18 @@ class CredentialChain:
     def run(self, operation: Callable[[Credential], T]) -> T:
         """Call `operation` with each credential in turn, until it does not raise CredentialRefused."""
         errors: dict[Credential, InitializerError] = {}
+        none_loaded = True
         for credential in self._order:
             try:
                 result = operation(credential)
             except CredentialRefused as refused:
                 errors[credential] = refused.error
+                none_loaded &= isinstance(refused, _CannotLoad)
                 continue
+            except NoSuchKey:
+                if errors and none_loaded:
+                    self._prefer(credential, errors)
+                raise
             self._worked.add(credential)
             if errors:
                 self._prefer(credential, errors)

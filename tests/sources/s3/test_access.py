@@ -12,6 +12,7 @@ from tests.support.minio import ADMIN, Bucket, Minio, is_download, scope
 from tests.support.proxy import ALWAYS, FaultProxy, Request, Status
 from tests.support.quick import quick
 from tests.support.stand_ins import AnyKeyS3, odd_env, s3_error
+from tests.support.wire import is_pointer
 
 MODEL = {"a.bin": b"first", "b.bin": b"second"}
 WRONG_KEYS = {"AWS_ACCESS_KEY_ID": "someone-else", "AWS_SECRET_ACCESS_KEY": "wrong-secret-canary"}
@@ -113,9 +114,12 @@ def test_a_redirect_that_names_no_region_asks_the_bucket(
     def is_for_bucket(request: Request) -> bool:
         return request.method == "HEAD" and request.path.strip("/") == bucket.name
 
+    def is_redirected(request: Request) -> bool:
+        return scope(request)[1] != "eu-west-2" and not (is_for_bucket(request) or is_pointer(request))
+
     headers = {"x-amz-bucket-region": "eu-west-2"} if bucket_tells else {}
     asked = proxy.add(Status(301, headers), is_for_bucket, times=ALWAYS)
-    proxy.add(Status(301), lambda r: scope(r)[1] != "eu-west-2" and not is_for_bucket(r), times=ALWAYS)
+    proxy.add(Status(301), is_redirected, times=ALWAYS)
 
     result = quick(uri, dest, env=bucket.env(proxy.url))
 

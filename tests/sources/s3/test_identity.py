@@ -17,6 +17,7 @@ from tests.support.minio import ADMIN, Bucket, Minio, scope
 from tests.support.proxy import ALWAYS, FaultProxy, Reply, Request
 from tests.support.quick import quick
 from tests.support.stand_ins import s3_error
+from tests.support.wire import is_pointer
 
 MODEL = {"a.bin": b"first", "b.bin": b"second"}
 WRONG_KEYS = {"AWS_ACCESS_KEY_ID": "someone-else", "AWS_SECRET_ACCESS_KEY": "wrong-secret-canary"}
@@ -130,7 +131,8 @@ def test_an_expired_token_that_cannot_be_renewed_fails(
 
     quick(uri, dest, env=minio.env(proxy.url)).fails(Exit.DENIED, "xpired")
 
-    assert expiry.hits <= 4
+    assert len(proxy.seen(is_pointer)) == 1
+    assert expiry.hits - 1 <= 4
 
 
 def test_web_identity_goes_to_the_token_service_that_is_named(
