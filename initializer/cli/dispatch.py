@@ -14,7 +14,6 @@ from initializer.core.log import human_size, log, printable
 from initializer.core.manifest import Layout
 from initializer.core.settings import DEFAULT_DESTINATION, variable_for
 from initializer.core.version import GENERATOR, __version__
-from initializer.fs.files import reporting_volume_errors
 
 if TYPE_CHECKING:
     from initializer.pipeline.outcome import Outcome

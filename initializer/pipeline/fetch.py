@@ -15,6 +15,7 @@ from initializer.core.errors import (
     Corrupt,
     InitializerError,
     Mismatch,
+    Resized,
     SourceChanged,
     UnsafeContent,
     UploadInProgress,
@@ -127,7 +128,7 @@ class ConsistentFetcher:
                 if all(mapping.is_fixed for mapping in mappings) and any(m.release for m in mappings):
                     raise _IncompleteRelease(f"a release differs from its lock: {change.cause}", RELEASE_FIX)
                 cause = f"{mappings[0].source.uri} did not hold still for {changes} tries: {change.cause}"
-                raise SourceChanged(cause, FIX_UPLOAD)
+                raise SourceChanged(cause, change.fix if isinstance(change, Resized) else FIX_UPLOAD)
             log.warning("%s; fetching what differs", change.cause)
 
     def wait_for_change(self, error: InitializerError, quiet_seconds: float) -> None:

@@ -25,6 +25,7 @@ from initializer.pipeline.wait import StoredFile, Waiter, find_stale_weights
 from initializer.sources import open_source, url_beside
 from initializer.sources.base import Context, Item, Source
 from initializer.sources.objectstore import ObjectStore
+from initializer.sources.registry import explaining_address
 from initializer.transfer.remote_file import open_remote
 
 if TYPE_CHECKING:
@@ -131,7 +132,9 @@ class SourceMapping:
         def known() -> Iterable[Entry]:
             return old.entries_from(self.uri, self._store.origin) if old else ()
 
-        self._use(waiter.until_complete(self.uri, lambda: self._list_with_marker(known)))
+        with explaining_address(self.located.url):
+            snapshot = waiter.until_complete(self.uri, lambda: self._list_with_marker(known))
+        self._use(snapshot)
 
     def list_again(self, waiter: Waiter) -> bool:
         """List the source, and return whether the model has changed. Filtered files do not count."""

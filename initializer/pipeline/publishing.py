@@ -172,7 +172,7 @@ def log_sources(target: Target) -> None:
 
 def log_outcome(dest: str, manifest: Manifest, seconds: float, *, changed: bool) -> None:
     """Log the layout's changes and findings, and then one line that sums up the model."""
-    _log_layout(manifest.layout, with_changes=changed)
+    log_layout(manifest.layout, with_changes=changed)
     files = manifest.files
     size = sum(file.size for file in files)
     unchecked = sum(file.verified_by in UNCHECKED for file in files)
@@ -202,7 +202,8 @@ def describe_digests(manifest: Manifest) -> str:
     return f"{manifest.digest}, source digest {manifest.source_digest}"
 
 
-def _log_layout(layout: Layout, *, with_changes: bool) -> None:
+def log_layout(layout: Layout, *, with_changes: bool) -> None:
+    """Log a layout's findings that are no errors and, if asked, its changes."""
     for change in layout.changes[:_MAX_LAYOUT_LINES] if with_changes else ():
         origin = f"{change.moved_from} to " if change.moved_from else ""
         log.info("%s %s%s: %s", change.action, origin, change.path, change.reason)

@@ -31,6 +31,7 @@ from initializer.pipeline.wait import Waiter
 from initializer.servers.check import check_settings
 from initializer.sources import is_model_name, registries
 from initializer.sources.base import Context, Item
+from initializer.sources.registry import standard_form
 
 if TYPE_CHECKING:
     from initializer.policy.lockfile import LockedSource
@@ -80,7 +81,7 @@ class Job:
         if settings.only_needed and not settings.server:
             log.warning("--only-needed has no --server (STORAGE_SERVER) to go by, so nothing is skipped")
         sources, destinations = zip(*given, strict=True)
-        urls = tuple(map(parse_user_url, sources))
+        urls = tuple(standard_form(parse_user_url(source), env) for source in sources)
         digest = parse_option("expect_digest", env.get("VERIFICATION_DIGEST"), "VERIFICATION_DIGEST")
         return cls(urls, destinations, settings, env, discovered, verification_digest=digest)
 

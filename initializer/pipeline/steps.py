@@ -311,5 +311,5 @@ def check_digest(run: Run, target: Target, shared: SharedDestination, model: Bui
     if not digests.is_expected(run, model.header, model.header.all_parts[shared.position]):
         error = run.policy.digest_error(model.manifest, target.destination.old.manifest)
         if any(mapping.release for mapping in target.mappings):
-            error.fix = "update the digest. To stay on one release, give its own URI, or --lock."
+            error.restate(error.cause, "update the digest. To stay on one release, give its URI or --lock.")
         raise error

@@ -67,4 +67,4 @@ def _checked(document: Any, digest: str, name: str) -> ReleaseLock:
 
 
 def _damaged(name: str, reason: str) -> Corrupt:
-    return Corrupt(f"{name} is damaged ({reason})", "delete it, and push the model again.")
+    return Corrupt(f"{name} is damaged ({reason})", "push the model again.")

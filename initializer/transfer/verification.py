@@ -8,7 +8,7 @@ import itertools
 import threading
 from typing import TYPE_CHECKING
 
-from initializer.core.errors import Corrupt, Mismatch
+from initializer.core.errors import ENCODING_FIX, Corrupt, Mismatch
 from initializer.core.log import abbreviate_list, log
 from initializer.core.types import Checksum
 from initializer.fs.files import read_file
@@ -19,7 +19,7 @@ from initializer.transfer.checksums import Digests, worth_checking
 if TYPE_CHECKING:
     from initializer.transfer.download import Download
 
-DAMAGE_FIX = "upload it again, and check any proxy on the way."
+DAMAGE_FIX = f"upload it again, and check any proxy on the way. {ENCODING_FIX}"
 _MD5_FIX = f"{DAMAGE_FIX} If this store's ETags are not always MD5s, set STORAGE_MD5=false."
 RELEASE_FIX = "delete any changed file from the release and push the model again, or push another release."
 

@@ -317,7 +317,7 @@ def test_a_lock_keeps_its_release_and_a_digest_refuses_another(s3, local, bucket
     for lock in locks:
         assert s3.download(tmp_path / lock.stem, lock=lock).source_digest == digest_of(ONE)
     local.download(tmp_path / "copy", lock=locks[0])
-    with pytest.raises(Mismatch, match="its own URI"):
+    with pytest.raises(Mismatch, match="stay on one release"):
         s3.download(dest, expect_digest=digest_of(ONE))
     assert (
         tree(dest) == tree(tmp_path / "name") == tree(tmp_path / "export") == tree(tmp_path / "copy") == ONE

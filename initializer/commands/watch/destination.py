@@ -37,6 +37,7 @@ class _ModelExpectations:
         self._job = job
         settings = job.settings
         self._policy = Policy(settings, job.env)
+        gate = self._policy.gate
         pickles = [
             (rules.pickles, rules.pickle_imports) for rules in self._policy.rules if rules.pickles != "allow"
         ]
@@ -46,7 +47,7 @@ class _ModelExpectations:
             settings.signature_ca,
             settings.require_checksum,
             pickles,
-            *filter(None, [job.verification_digest]),
+            *filter(None, (job.verification_digest, gate.signature_key, gate.signature_ca)),
         )
         # A hash of the trust options, which a manifest does not show, or None if none is set. It is stored in
         # the record, so its input must keep this exact form.
