@@ -57,7 +57,7 @@ def build_model(run: Run, target: Target, fetcher: ConsistentFetcher) -> BuiltMo
     while True:
         try:
             arranged = arrange(run, target, shared)
-            run.policy.check_pickles(arranged.tree.sizes(), arranged.tree.open)
+            check_pickles(run, arranged)
             model = describe(run, target, shared, arranged, fetched)
             check_digest(run, target, shared, model)
             return replace(model, source_tree=source_tree)
@@ -278,6 +278,18 @@ def _apply(arrangement: Arrangement, tree: StagedTree, generated: GeneratedFiles
         if not paths.is_plain(paths.clean_path(path, settings.max_depth)):
             raise BadLayout(f"the layout would put a file at {path}", "choose another model name.")
     paths.refuse_file_directory_clash(tree.files)
+
+
+def check_pickles(run: Run, arranged: Arranged) -> None:
+    """Raise UnsafeContent for a pickle that the rules do not admit, under the name that its source gave."""
+    tree, moves = arranged.tree, arranged.arrangement.moves
+    try:
+        # A name can make a file count as a pickle, so the names that the server will see decide.
+        run.policy.check_pickles(tree.sizes(), tree.open)
+    except UnsafeContent:
+        if sizes := {old: tree.files[new].size for old, new in moves.items() if new in tree.files}:
+            run.policy.check_pickles(sizes, lambda path: tree.open(moves[path]))
+        raise
 
 
 def describe(

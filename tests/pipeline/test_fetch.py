@@ -100,3 +100,10 @@ def test_an_archive_that_is_overwritten_while_its_old_members_are_checked_is_fet
     fetch(store, dest)
 
     assert tree(dest) == {"a": b"new"}
+
+
+def test_a_refused_pickle_has_the_name_that_its_source_gave(store, dest):
+    store.files = {"digits.joblib": b"\x80\x04}\x94."}
+
+    with pytest.raises(initializer.UnsafeContent, match=r"^digits\.joblib holds a pickle"):
+        initializer.download(store.uri, dest, initializer.Settings(server="mlserver", pickles="none"), {})
