@@ -191,7 +191,7 @@ class Manifest:
     schema_version: Literal[1]
     generator: str
     digest: str
-    # That of the first source.
+    # That of the first source. If several runs fill the directory, of the first that brought weights.
     source_digest: str | None = None
     fingerprint: str | None = None
     # Whether MD5 was checked where a store offered nothing else. None if the writer did not say.

@@ -303,9 +303,12 @@ class SharedDestination:
         tree.directories |= empty
         changes = (change for change in self._old.changes if change.path in theirs or change.path in empty)
         layout = replace(alone.layout, changes=tuple(dict.fromkeys((*changes, *alone.layout.changes))))
+        roles = [self._delivery_of(other.part).role for other in self._others]
+        roles.insert(self.position, self.delivery.role)
+        main = parts[roles.index("model") if "model" in roles else 0]
         return replace(
             alone,
-            source_digest=sources[0].source_digest,
+            source_digest=sources[main.sources[0]].source_digest,
             fingerprint=None,
             sources=tuple(sources),
             parts=tuple(parts),

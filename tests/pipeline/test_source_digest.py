@@ -66,6 +66,7 @@ def test_each_source_keeps_its_digest_beside_others(source, dest, tmp_path):
 
     assert [one.source_digest for one in together.sources] == [digest_of(tokenizer), digest_of(MODEL)]
     assert download_all(job).source_digest == digest_of(MODEL)
+    assert manifest(tmp_path / "shared")["source_digest"] == digest_of(MODEL)
     assert tree(tmp_path / "shared") == MODEL | tokenizer
     # It would leave the run's other source unchecked.
     with pytest.raises(Mismatch):
