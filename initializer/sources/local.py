@@ -210,7 +210,8 @@ class LocalSource(Source):
 
     def _refuse_link_out(self, location: str) -> None:
         """Raise for a file that a listing would leave out."""
-        if self._is_forbidden(location, os.stat(self._path).st_dev):
+        device = os.stat(self._path).st_dev if os.path.exists(self._path) else None
+        if self._is_forbidden(location, device):
             raise _outside_claim(location)
 
     def _unreadable(self, error: OSError) -> InitializerError:

@@ -17,6 +17,7 @@ from initializer.fs.files import make_directory, remove_file, reporting_volume_e
 from initializer.fs.mutex import Lease
 from initializer.fs.pagecache import PageFlusher
 from initializer.fs.staging import create_file, write_at
+from initializer.fs.write_behind import sync_data
 from initializer.sources.base import Context
 from initializer.sources.local import SNAPSHOT_DIRECTORIES, version_of
 from initializer.sources.store import Condition, Document, Exists, Store
@@ -75,12 +76,13 @@ class DirectoryStore(Store):
         top = self.prefix if path else os.path.dirname(location)
         with self._temporary_file(top, location) as (descriptor, temporary):
             write_at(descriptor, data, 0)
-            os.fsync(descriptor)
+            sync_data(descriptor)
             with Lease(top) if condition else contextlib.nullcontext() as lease:
                 if condition and lease:
                     if _version_at(location) != condition.version:
                         return False
                     lease.require(confirm=True)
+                _flock(descriptor, fcntl.LOCK_UN)
                 os.replace(temporary, location)
             for directory in dict.fromkeys((os.path.dirname(location), top)):
                 _sync_directory(directory)
@@ -105,7 +107,7 @@ class DirectoryStore(Store):
         """
         with self._new_file(path, file) as descriptor, open(original.key, "rb") as stream:
             copied = 0
-            while count := os.copy_file_range(stream.fileno(), descriptor, _MAX_COPY_BYTES):
+            while count := _copy_some(stream.fileno(), descriptor):
                 copied += count
             if copied != file.size or version_of(os.fstat(stream.fileno())) != original.version:
                 raise changed(original.key)
@@ -128,7 +130,8 @@ class DirectoryStore(Store):
             temporary,
         ):
             yield descriptor
-            os.fsync(descriptor)
+            sync_data(descriptor)
+            _flock(descriptor, fcntl.LOCK_UN)
             try:
                 os.link(temporary, location)
             except OSError:  # It exists, or the volume has no hard links.
@@ -147,8 +150,7 @@ class DirectoryStore(Store):
             self._sweep(top)
             descriptor = create_file(temporary, executable=executable)
             try:
-                with contextlib.suppress(OSError):  # The volume may have no flock.
-                    fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                _flock(descriptor, fcntl.LOCK_EX)
                 yield descriptor, temporary
             except OSError as error:
                 if error.errno in (errno.ENOENT, errno.ESTALE) and not os.path.lexists(temporary):
@@ -165,6 +167,19 @@ class DirectoryStore(Store):
                 if name.startswith(_TEMPORARY):
                     _remove_if_unlocked(os.path.join(top, name))
             self._is_swept = True
+
+
+def _copy_some(source: int, destination: int) -> int:
+    # Pythons that were built against an old C library, as conda-forge's are, have no copy_file_range.
+    if hasattr(os, "copy_file_range"):
+        return os.copy_file_range(source, destination, _MAX_COPY_BYTES)
+    return os.sendfile(destination, source, None, _MAX_COPY_BYTES)
+
+
+def _flock(descriptor: int, operation: int) -> None:
+    """Mark a hidden file as in use, or end that before it is visible: on SMB a flock keeps readers out."""
+    with contextlib.suppress(OSError):  # The volume may have no flock.
+        fcntl.flock(descriptor, operation | fcntl.LOCK_NB)
 
 
 def _remove_if_unlocked(location: str) -> None:

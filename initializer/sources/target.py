@@ -104,7 +104,7 @@ class PushTarget(ABC):
         """Note which release is current, and raise if the name cannot take a push from `source`.
 
         It comes before the slow checks. If `source` is one of this name's own releases, return its source
-        digest: `roll_back` is then called in place of `release`.
+        digest: `roll_back` is then called in place of `release`, unless an option may change the files.
         """
 
     @abstractmethod

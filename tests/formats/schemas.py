@@ -5,10 +5,15 @@ import json
 from pydantic import TypeAdapter
 
 from initializer import Manifest
+from initializer.core.release import Pointer
 from initializer.policy.lockfile import Lockfile
 from tests.support.tools import ROOT
 
-PUBLISHED = {Manifest: ROOT / "docs/manifest.schema.json", Lockfile: ROOT / "docs/lock.schema.json"}
+PUBLISHED = {
+    Manifest: ROOT / "docs/manifest.schema.json",
+    Lockfile: ROOT / "docs/lock.schema.json",
+    Pointer: ROOT / "docs/release.schema.json",
+}
 
 
 def schema_of(kind):

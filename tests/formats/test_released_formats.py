@@ -9,6 +9,7 @@ import pytest
 
 import initializer
 from initializer.core import documents
+from initializer.core.release import POINTER, Pointer, parse_pointer
 from initializer.core.types import Entry
 from initializer.policy.lockfile import Lockfile, parse_lock
 from initializer.transfer.cache.store import CacheStore, identity_of
@@ -18,6 +19,7 @@ from tests.support.command import Exit, manifest, run, tree, write_tree
 SAMPLES = Path(__file__).with_name("samples")
 MANIFESTS = pytest.mark.parametrize("sample", sorted(SAMPLES.glob("manifest-*")), ids=lambda path: path.name)
 LOCKS = pytest.mark.parametrize("sample", sorted(SAMPLES.glob("lock-*.json")), ids=lambda path: path.name)
+RELEASES = pytest.mark.parametrize("sample", sorted(SAMPLES.glob("release-*")), ids=lambda path: path.name)
 REPOSITORY = {
     "echo/config.pbtxt": b'backend: "python"\n',
     "echo/1/model.py": b"VERSION = 1\n",
@@ -65,6 +67,22 @@ def test_a_lock_is_read_whole_and_holds_a_run(sample, bucket, tmp_path):
 
     assert manifest(tmp_path / "one")["digest"] == stored["sources"][0]["digest"]
     changed.fails(Exit.MISMATCH, "echo/2/model.py")
+
+
+@RELEASES
+def test_a_released_prefix_is_read_whole_and_takes_another_push(sample, tmp_path, dest):
+    data, name = (sample / POINTER).read_bytes(), shutil.copytree(sample, tmp_path / "name")
+    assert holds(json.loads(documents.to_json(pointer := parse_pointer(data, POINTER))), json.loads(data))
+    jsonschema.validate(json.loads(data), schema_of(Pointer))
+
+    run(name, dest).ok()
+    run("push", write_tree(tmp_path / "next", REPOSITORY | {"notes.txt": b"new"}), name).ok(
+        "copied in the store"
+    )
+
+    assert tree(dest) == REPOSITORY
+    listed = run("releases", name, "--json").ok().json()
+    assert [release["source_digest"] for release in listed if not release["current"]] == [pointer.digest]
 
 
 def test_a_cache_still_supplies_its_objects(tmp_path):

@@ -10,13 +10,14 @@ import contextlib
 import gzip
 import http.client
 import json
+import re
 import secrets
 import threading
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
-from urllib.parse import quote
+from urllib.parse import quote, unquote
 
 from tests.support import tools
 from tests.support.wire import Reply, Request, is_pointer
@@ -109,17 +110,24 @@ class Bucket:
 
 
 class Front:
-    """An upstream for a FaultProxy that adds paging, generation pins, transcoding and access checks."""
+    """An upstream for a FaultProxy that adds paging, pins, conditions, transcoding and access checks."""
 
     def __init__(self, emulator: Emulator) -> None:
         self._emulator = emulator
         self.page_size = 1000
+        # Makes a condition and its write one step.
+        self._writing = threading.Lock()
+        # The object's name for each resumable upload's ID.
+        self._uploads: dict[str, str] = {}
         self.allows: Callable[[Request], object] = lambda request: True
 
     def __call__(self, request: Request) -> Reply:
         if not self.allows(request):
             status = 403 if "authorization" in request.headers else 401
             return error_reply(status, "The caller does not have storage.objects.get access.")
+        if request.method in ("POST", "PUT"):
+            with self._writing:
+                return self._write(request)
         if is_listing(request):
             return self._page(request)
         if "/o/" not in request.target:
@@ -141,8 +149,30 @@ class Front:
             reply.headers |= {"content-encoding": "gzip", "x-goog-stored-content-encoding": "gzip"}
         return reply
 
+    def _write(self, request: Request) -> Reply:
+        """Check `ifGenerationMatch`, which the emulator ignores, at each request of an upload or a copy."""
+        bucket, name = re.findall(r"/b/([^/]+)/o", request.path)[-1], self._name_in(request)
+        described = self._emulator.ask("GET", f"/storage/v1/b/{bucket}/o/{quote(name, safe='')}")
+        generation = json.loads(described.body)["generation"] if described.status == 200 else "0"
+        if request.query.get("ifGenerationMatch", generation) != generation:
+            return error_reply(412, "At least one of the pre-conditions you specified did not hold.")
+        reply = self._forward(request)
+        if location := reply.headers.get("location"):
+            session = Request("PUT", "/" + location.split("/", 3)[3], {})
+            self._uploads[session.query["upload_id"]] = name
+            scheme = "https" if request.secure else "http"
+            reply.headers["location"] = f"{scheme}://{request.headers['host']}{session.target}"
+        return reply
+
+    def _name_in(self, request: Request) -> str:
+        if "upload_id" in request.query:
+            return self._uploads[request.query["upload_id"]]
+        if "/rewriteTo/" in request.target:
+            return unquote(request.target.partition("?")[0].rpartition("/o/")[2])
+        return json.loads(re.search(rb'"name": ("(?:[^"\\]|\\.)*")', request.body)[1])
+
     def _forward(self, request: Request) -> Reply:
-        reply = self._emulator.ask(request.method, request.target, request.headers)
+        reply = self._emulator.ask(request.method, request.target, request.headers, request.body or None)
         # Clients follow an object's link, which would lead past this front.
         if not (is_download(request) or is_pointer(request)):
             reply.body = reply.body.replace(

@@ -51,6 +51,13 @@ class Reset:
 
 
 @dataclass(frozen=True)
+class Lose:
+    """Let the upstream act on the request, run `then`, and send RST in place of its reply."""
+
+    then: Callable[[], object] = lambda: None
+
+
+@dataclass(frozen=True)
 class Delay:
     seconds: float
 
@@ -95,7 +102,7 @@ class Throttle:
     bytes_per_second: float
 
 
-Fault = Status | Reset | Delay | Call | Rewrite | Cut | Stall | Flip | Throttle
+Fault = Status | Reset | Lose | Delay | Call | Rewrite | Cut | Stall | Flip | Throttle
 
 
 def everything(request: Request) -> bool:
@@ -215,6 +222,10 @@ class FaultProxy(wire.Listener):
         released: threading.Event,
     ) -> bool:
         request.status = reply.status
+        for lost in self._fire(request, lambda fault: isinstance(fault, Lose)):
+            lost.then()
+            wire.reset(client)
+            return False
         if request.method == "HEAD" or reply.status in (204, 304):
             client.sendall(wire.head(reply.status, reply.headers))
             return True

@@ -273,7 +273,7 @@ class AzureStore(VersionedStore):
             if not credential.is_anonymous:
                 worked_before = self._chain.has_worked(credential)
                 fix = fix_for(error, credential, self.service, listing=listing, worked_before=worked_before)
-            cause = f"access to {subject} is denied to {credential}: HTTP {response.status} {code}"
+            cause = f"access to {subject} is denied to {credential}: HTTP {response.status} {error.detail}"
             raise CredentialRefused(Denied(cause, fix))
         if code in ("ContainerNotFound", "ShareNotFound"):
             raise NotFound(f"the {self.noun} of {self.uri} does not exist", f"check the {self.noun}'s name.")
@@ -282,7 +282,9 @@ class AzureStore(VersionedStore):
             return
         if code == "InvalidHeaderValue" and error.header in ("", "x-ms-version"):
             self._api_version = _OLDER_API_VERSION
-        raise error_for_object_state(subject, code) or error_for_response(response, subject, detail=code)
+        raise error_for_object_state(subject, code) or error_for_response(
+            response, subject, detail=error.detail
+        )
 
     def _garbled(self) -> Transient:
         return Transient(f"{self.origin} does not answer as Azure Storage does", "check the endpoint.")

@@ -100,7 +100,9 @@ def _token_from_json(
     try:
         info = json.loads(text, object_hook=_register_secrets)
     except (ValueError, RecursionError):
-        raise Denied(f"{who} are not JSON", GIVE_CREDENTIALS) from None
+        from initializer.core.mistakes import explained
+
+        raise explained(Denied(f"{who} are not JSON", GIVE_CREDENTIALS), {"the text": text}) from None
     fix = "check that the file is whole, that its key is still enabled, and the node's clock."
     with token_session(partial(send_token_request, http), who, fix) as session:
         request = Request(session)

@@ -4,7 +4,6 @@ google-cloud-storage lists objects and reads their metadata. Their bytes are req
 downloader reads ranges as streams, and does its own resuming and verifying.
 """
 
-import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -190,7 +189,7 @@ class GcsClient:
         self, failed: ReadResponse, credential: Credential, subject: str, permission: str
     ) -> Exception:
         """Return what to raise for an error response: CredentialRefused if another credential may work."""
-        status, message = failed.response.status, _error_message(failed.content)
+        status, message = failed.response.status, failed.response.explanation
         text = message.lower()
         for phrase, (state, fix) in _BAD_REQUESTS.items():
             if status == 400 and phrase in text:
@@ -211,13 +210,3 @@ class GcsClient:
             grant = f"grant it {permission} on the bucket, which roles/storage.{role} includes."
             fix = next((fix for phrase, fix in _FORBIDDEN_FIXES.items() if phrase in text), grant)
         return CredentialRefused(Denied(f"access to {subject} is denied to {credential}: {outcome}", fix))
-
-
-def _error_message(content: bytes) -> str:
-    """Return the message in an error's JSON or plain text. The SDK's own message also quotes the URL."""
-    text = content.decode().strip()
-    try:
-        message = str(json.loads(text)["error"]["message"])
-    except _PARSE_ERRORS:
-        message = "" if text.startswith(("<", "{")) else text
-    return redact(message)[:_MAX_MESSAGE_CHARACTERS]

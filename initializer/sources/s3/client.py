@@ -187,6 +187,7 @@ class S3Client:
             caller=self._session.describe_credentials(),
             is_anonymous=self._session.credentials is None,
             allowed_actions=self._allowed_actions,
+            credentials=self._session.credentials,
         )
         return error_for(response, subject, context)
 
@@ -319,7 +320,8 @@ def _error_response(parsed: dict[str, Any], route: BucketRoute) -> S3ErrorRespon
     metadata = parsed.get("ResponseMetadata", {})
     head = Head(metadata.get("HTTPStatusCode", 0), list(metadata.get("HTTPHeaders", {}).items()))
     fields = {name: text for name, text in parsed.get("Error", {}).items() if isinstance(text, str)}
-    return S3ErrorResponse(Response(Url(route.host), head, None, lambda _: None), "s3:PutObject", fields)
+    response = Response(Url(f"{route.scheme}://{route.host}"), head, None, lambda _: None)
+    return S3ErrorResponse(response, "s3:PutObject", fields)
 
 
 def _is_amazons_general_endpoint(endpoint: str | None) -> bool:

@@ -30,8 +30,8 @@ class BucketRoute:
         signing = template.context.get("signing", {})
         self._service: str = signing.get("signing_name", "s3")
         self.region: str = signing.get("region", client.meta.region_name)
-        self._scheme, host, path, *_ = urlsplit(template.url)
-        self.host = host.removesuffix(":443" if self._scheme == "https" else ":80")
+        self.scheme, host, path, *_ = urlsplit(template.url)
+        self.host = host.removesuffix(":443" if self.scheme == "https" else ":80")
         # What comes before a key: "/bucket", or "" if the host names the bucket.
         self._path = path.removesuffix(f"/{_PLACEHOLDER_KEY}")
         # Outposts and Object Lambda need headers of their own.
@@ -51,7 +51,7 @@ class BucketRoute:
         name = "" if key is None else quote(key)
         target = (self._path or "/") if key is None else f"{self._path}/{name}"
         target += f"?{query}" if query else ""
-        url = f"{self._scheme}://{self.host}{target}"
+        url = f"{self.scheme}://{self.host}{target}"
         signed = self._headers | {"host": self.host}
         signed |= {header: value for header, value in headers.items() if header.startswith("x-amz-")}
         if self._template.signature_version == "s3v4":
