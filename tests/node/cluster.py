@@ -13,6 +13,7 @@ from typing import Any
 import trustme
 
 from tests.cluster.apiserver import VERSION
+from tests.cluster.manifests import helm_program
 from tests.node import disks
 from tests.node.guest import Guest
 from tests.node.kubelet import Kubelet
@@ -62,7 +63,7 @@ def disk() -> Path:
         *(server / f"kube-{name}" for name in ("apiserver", "controller-manager", "scheduler")),
         tools.conda(f"kubernetes-client=={VERSION}") / "bin/kubectl",
         tools.conda("etcd==3.4.16") / "bin/etcd",
-        tools.conda("kubernetes-helm==4.2.0") / "bin/helm",
+        helm_program(),
     ]
 
     def build(directory: Path) -> None:

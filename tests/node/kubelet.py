@@ -41,8 +41,8 @@ class Kubelet:
         guest.write_tree("/etc/kubernetes", {"kubelet.json": json.dumps(_CONFIG).encode()})
         guest.sh(_START, {"FLAGS": " ".join(flags)}).ok()
 
-    def start(self, spec: Mapping[str, Any], annotations: Mapping[str, str] | None = None) -> "Pod":
-        return Pod(self._guest, spec, annotations or {})
+    def start(self, spec: Mapping[str, Any]) -> "Pod":
+        return Pod(self._guest, spec)
 
     def stop(self) -> None:
         """Once its pods are gone. Even an idle kubelet takes much of an emulated CPU."""
@@ -55,13 +55,13 @@ class Kubelet:
 class Pod:
     """It shares the guest's loopback, so no network plugin is needed. Leaving the `with` block deletes it."""
 
-    def __init__(self, guest: Guest, spec: Mapping[str, Any], annotations: Mapping[str, str]) -> None:
+    def __init__(self, guest: Guest, spec: Mapping[str, Any]) -> None:
         self._guest = guest
         self._name = f"pod-{secrets.token_hex(4)}"
         pod = {
             "apiVersion": "v1",
             "kind": "Pod",
-            "metadata": {"name": self._name, "annotations": annotations},
+            "metadata": {"name": self._name},
             "spec": {"hostNetwork": True, "terminationGracePeriodSeconds": 1, **spec},
         }
         guest.write_tree("/tmp", {self._name: json.dumps(pod).encode()})

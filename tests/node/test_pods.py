@@ -8,7 +8,7 @@ from typing import Any
 
 import pytest
 
-from tests.cluster.manifests import load, only, render
+from tests.cluster.manifests import only, render
 from tests.node import store
 from tests.node.guest import Guest
 from tests.node.images import BUSYBOX, OURS, Engines
@@ -54,11 +54,19 @@ def variables(env: Mapping[str, str]) -> list[dict[str, str]]:
 
 
 def kserve_initializer(uri: str, **changes: Any) -> dict[str, Any]:
-    """The container of our ClusterStorageContainer, with what KServe adds to it."""
-    container = only(load("kserve/storage-container.yaml"), "ClusterStorageContainer")["spec"]["container"]
-    container.pop("envFrom", None)
-    added = {"image": OURS, "args": [uri, MODELS], "env": variables(KSERVE_ENV) + container["env"]}
-    return container | added | changes
+    """KServe's init container, with our image."""
+    return {
+        "name": "storage-initializer",
+        "image": OURS,
+        "args": [uri, MODELS],
+        "env": variables(KSERVE_ENV),
+        "resources": {
+            "requests": {"cpu": "100m", "memory": "100Mi"},
+            "limits": {"cpu": "1", "memory": "1Gi"},
+        },
+        "securityContext": {"runAsNonRoot": True, "capabilities": {"drop": ["ALL"]}},
+        **changes,
+    }
 
 
 def seldon_initializer(uri: str, name: str = "classifier") -> dict[str, Any]:
@@ -95,8 +103,9 @@ def claim(guest: Guest, name: str) -> dict[str, Any]:
 
 def test_a_pod_as_kserve_writes_it(guest: Guest, kubelet: Kubelet):
     uri = guest.upload(FILES | {"notes.md": b"not for the server"})
-    spec = serving(kserve_initializer(uri), securityContext={"runAsUser": 1000660000, "fsGroup": 1000660000})
-    with kubelet.start(spec, {"storage-initializer/ignore-patterns": "*.md"}) as pod:
+    initializer = kserve_initializer(uri, env=variables(KSERVE_ENV | {"STORAGE_IGNORE_PATTERNS": "*.md"}))
+    spec = serving(initializer, securityContext={"runAsUser": 1000660000, "fsGroup": 1000660000})
+    with kubelet.start(spec) as pod:
         assert served(pod) == digests(FILES)
         assert ADMIN.secret_key not in pod.log()
 
