@@ -147,23 +147,33 @@ class OciTarget(PushTarget):
         def is_due() -> bool:
             current = self._repository.find_manifest(self._tag)
             if current and current.digest not in (self._current, digest):
-                raise lost_race(self.uri, self._uri_of(current.digest), own_uri)
+                raise lost_race(self.uri, _source_digest(current) or current.digest, own_uri)
             return not current or current.digest != digest
 
         if digest == self._current and not is_due():
             return own_uri
         image, tag = digest.removeprefix("sha256:")[:12], self._tag[:_MAX_TAG_CHARACTERS_IN_RECORD]
         record = f"release-{datetime.now(UTC):%Y%m%dT%H%M%SZ}-{image}-{tag}"
+
+        def find_rivals() -> set[str]:
+            added = filter(None, map(_RECORD.fullmatch, self._repository.tags() - self._known_tags))
+            return {found.string for found in added if found["tag"] == tag and found["image"] != image}
+
         self._repository.put_manifest(record, INDEX, index)
-        added = filter(None, map(_RECORD.fullmatch, self._repository.tags() - self._known_tags))
-        rivals = [found.string for found in added if found["tag"] == tag and found["image"] != image]
+        rivals = find_rivals()
         if rivals and min(rivals) < record and is_due():
             rival = self._repository.manifest(min(rivals))
-            raise lost_race(self.uri, self._uri_of(rival.digest), own_uri)
+            raise lost_race(self.uri, _source_digest(rival) or rival.digest, own_uri)
         deadline = time.monotonic() + _RIVAL_SECONDS
         while rivals and is_due() and time.monotonic() < deadline:
             self._context.retry.pause(_RIVAL_SECONDS / 10)
         self._repository.put_manifest(self._tag, INDEX, index, is_due)
+        for late in find_rivals() - rivals:
+            log.warning(
+                "another push, of the tag %s, ran while this one moved %s; `releases` shows which is current",
+                late,
+                self.uri,
+            )
         return own_uri
 
     def releases(self) -> list[Release]:

@@ -1,17 +1,18 @@
 """`place` runs a test on every kind of target, `prefix` on those with plain files, `remote` on stores."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 import pytest
 
 from tests.commands.push import places
 from tests.support.command import write_tree
+from tests.support.proxy import FaultProxy
 
 STORES = ("s3", "gcs", "azure")
 PREFIXES = (*STORES, "directory")
 # A new kind of target needs a fixture of its name that returns a `Place`, and that name here.
-PLACES = PREFIXES
+PLACES = (*PREFIXES, "oci")
 
 
 @pytest.fixture
@@ -27,6 +28,12 @@ def gcs(gcs_bucket, gcs_proxy) -> places.Gcs:
 @pytest.fixture
 def azure(container, azure_proxy) -> places.Azure:
     return places.Azure(container, azure_proxy)
+
+
+@pytest.fixture
+def oci(registry, tmp_path) -> Iterator[places.Oci]:
+    with FaultProxy(registry.url) as proxy:
+        yield places.Oci(proxy, tmp_path)
 
 
 @pytest.fixture

@@ -15,7 +15,7 @@ from initializer.commands.push import Pushed, push
 from initializer.core.environment import Environment
 from initializer.core.settings import Settings
 from initializer.fs.mutex import Lease
-from tests.support import azurite, gcs, minio
+from tests.support import azurite, certificates, gcs, minio, registry
 from tests.support.command import Result, Running, clean_environment, run, start, tree, write_tree
 from tests.support.proxy import Call, FaultProxy, Lose
 from tests.support.tools import wait_until
@@ -207,6 +207,26 @@ class Azure(Remote, Prefix):
 
     def delete(self, path: str) -> None:
         self.container.delete(f"{self.name}/{path}")
+
+
+class Oci(Remote):
+    def __init__(self, proxy: FaultProxy, directory: Path) -> None:
+        super().__init__()
+        config = registry.docker_config(directory / "docker.json", {proxy.address: {"auth": registry.AUTH}})
+        self.proxy = proxy
+        self.env = {
+            "KSERVE_OCI_INSECURE_REGISTRY": "true",
+            "KSERVE_OCI_DOCKER_CONFIG": str(config),
+            "SSL_CERT_FILE": str(certificates.loopback().ca),
+        }
+
+    @property
+    def uri(self) -> str:
+        return f"oci://{self.proxy.address}/{self.name}:prod"
+
+    def moves_the_name(self, request: Request) -> bool:
+        """A registry has no conditional write, so the race is decided by the tag that records a push."""
+        return is_write(request) and "/manifests/release-" in request.path
 
 
 class Directory(Prefix):
