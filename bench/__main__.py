@@ -49,6 +49,7 @@ SUITES = {
     "ulimit": Suite(["many", "large", "shards"], ["ours", "ours-ulimit"], ["shaped"]),
     "scale": Suite(["many", "many-x10", "large-tenth", "large"], ["ours"], ["loopback"]),
     "crowd": Suite(["crowd"], ["ours", "ours-update"], ["loopback"]),
+    "push": Suite(["large-tenth", "large", "shards"], ["ours-push", "aws-cp"], ["loopback"]),
     "memory": Suite(["many", "large", "shards", "archive"], ["ours", "ours-100MiB"]),
 }
 
@@ -136,7 +137,7 @@ def run_suite(
     tools, cases = {name: CONTENDERS[name] for name in options.tools or suite.tools}, []
     if options.baseline:
         tools["baseline"] = other_build(options.baseline)
-    programs = {name: tools[name] for name in ("ours", "baseline", *PEERS) if name in tools}
+    programs = {name: tools[name] for name in ("ours", "ours-push", "baseline", *PEERS) if name in tools}
     shapes = [SHAPES[name].shrunk(options.shrink) for name in options.shapes or suite.shapes]
     for store in dict.fromkeys(shape.store for shape in shapes):
         # Unrecorded: it installs each tool, and brings its files into the page cache.

@@ -3,23 +3,30 @@
 The peers keep their default settings.
 """
 
+import secrets
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
-from bench.shapes import MIB
+from bench.shapes import MIB, NAME_FORMAT
 from bench.stores import PROGRAMS, S5CMD
 from bench.trial import Sample, Trial
 from tests.support import tools
 
 Contender = Callable[[Trial], Sample]
 
-PEERS = {"kserve": "kserve-storage==0.21.0", "rclone": "rclone==1.73.3", "s5cmd": S5CMD}
+PEERS = {
+    "kserve": "kserve-storage==0.21.0",
+    "rclone": "rclone==1.73.3",
+    "s5cmd": S5CMD,
+    "aws-cp": "awscli==1.42.0",
+}
+_PROGRAM = Path(sys.executable).with_name("storage-initializer")
 
 
 def _our_command(trial: Trial, *options: object) -> list[object]:
-    program = Path(sys.executable).with_name("storage-initializer")
-    return [program, *options, trial.uri, trial.dest]
+    return [_PROGRAM, *options, trial.uri, trial.dest]
 
 
 def ours(trial: Trial) -> Sample:
@@ -96,6 +103,28 @@ def under_ulimit(trial: Trial) -> Sample:
     return trial.measure(["/usr/bin/env", "prlimit", f"--rss={100 * MIB}", *_our_command(trial)])
 
 
+def _upload(trial: Trial, command: Sequence[object]) -> Sample:
+    """Time an upload from DEST to a new prefix, and check it by fetching it back."""
+    copy = replace(trial, shape=replace(trial.shape, name=f"upload-{secrets.token_hex(4)}"))
+    for number in range(trial.shape.count):
+        with open(trial.dest / NAME_FORMAT.format(number), "wb") as file:
+            trial.shape.write(number, file)
+    sample = trial.measure([*command, trial.dest, copy.uri])
+    trial.empty(trial.dest)
+    ours(copy)
+    trial.store.remove(copy.shape)
+    return sample | {"ready_s": sample["wall_s"]}
+
+
+def push(trial: Trial) -> Sample:
+    return _upload(trial, [_PROGRAM, "push"])
+
+
+def aws_cp(trial: Trial) -> Sample:
+    program = tools.python_env(PEERS["aws-cp"]) / "bin/aws"
+    return _upload(trial, [program, "s3", "cp", "--recursive", "--only-show-errors"])
+
+
 CONTENDERS: dict[str, Contender] = {
     "ours": ours,
     "kserve": kserve,
@@ -111,6 +140,8 @@ CONTENDERS: dict[str, Contender] = {
     "ours-2-cores": on_two_cores,
     "ours-100MiB": in_100_mib,
     "ours-ulimit": under_ulimit,
+    "ours-push": push,
+    "aws-cp": aws_cp,
 }
 
 
@@ -121,7 +152,9 @@ def other_build(program: Path) -> Contender:
 
 def applies(name: str, trial: Trial) -> bool:
     """Whether this contender can run on the trial's shape and link."""
-    if name in ("rclone", "s5cmd") and (trial.shape.packed or trial.shape.store != "s3"):
+    if name in ("rclone", "s5cmd", "ours-push", "aws-cp") and (
+        trial.shape.packed or trial.shape.store != "s3"
+    ):
         return False
     # Only the shaped link counts its bytes, which decides when to kill.
     return trial.link == "shaped" or name != "ours-after-kill"

@@ -14,6 +14,7 @@ _COMPARISONS = {
     "baseline": ["baseline"],
     "kserve": ["kserve"],
     "the faster of rclone and s5cmd": ["rclone", "s5cmd"],
+    "aws s3 cp": ["aws-cp"],
 }
 
 
@@ -59,11 +60,12 @@ def _ratios(results: Results) -> Iterator[str]:
     def cell(cases: dict[str, Case], others: Sequence[str]) -> str:
         times = {name: median(case, "ready_s") for name, case in cases.items() if not case["error"]}
         best = min((times[name] for name in others if name in times), default=None)
-        return f"{times['ours'] / best:.2f}" if best and "ours" in times else ""
+        return f"{times[ours] / best:.2f}" if best and ours in times else ""
 
     names = set(tool_names(results))
+    ours = "ours-push" if "ours-push" in names else "ours"
     columns = {heading: others for heading, others in _COMPARISONS.items() if names.intersection(others)}
-    if "ours" in names and columns:
+    if ours in names and columns:
         yield "Our time until ready, as a share of the other's.\n"
         body = (
             [*row, *(cell(cases, others) for others in columns.values())]

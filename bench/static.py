@@ -51,7 +51,7 @@ class Static(Store):
     @abstractmethod
     def _upload(self, shape: Shape) -> None: ...
 
-    def _remove(self, shape: Shape) -> None:
+    def remove(self, shape: Shape) -> None:
         shutil.rmtree(self.directory / "root")
 
     def env(self, link: str) -> dict[str, str]:

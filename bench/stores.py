@@ -47,7 +47,7 @@ class Store(ABC):
     def _upload(self, shape: Shape) -> None: ...
 
     @abstractmethod
-    def _remove(self, shape: Shape) -> None: ...
+    def remove(self, shape: Shape) -> None: ...
 
     @abstractmethod
     def uri(self, shape: Shape, link: str) -> str: ...
@@ -70,7 +70,7 @@ class Store(ABC):
             done.touch()
         yield
         if not keep:
-            self._remove(shape)
+            self.remove(shape)
             done.unlink()
 
     def delivered(self) -> int:
@@ -151,7 +151,7 @@ class S3(Bucket):
         ]
         tools.call(tools.conda(S5CMD) / "bin/s5cmd", *copy, env=self.env("loopback"))
 
-    def _remove(self, shape: Shape) -> None:
+    def remove(self, shape: Shape) -> None:
         shutil.rmtree(next(self.directory.glob(f"*/{BUCKET}/{shape.prefix}")))
 
     def uri(self, shape: Shape, link: str) -> str:
@@ -179,7 +179,7 @@ class Azure(Bucket):
     def _put(self, key: str, file: BinaryIO, shape: Shape) -> None:
         self._container.put({key: file.read()})
 
-    def _remove(self, shape: Shape) -> None:
+    def remove(self, shape: Shape) -> None:
         self._container.delete(*(f"{shape.prefix}/{NAME_FORMAT.format(n)}" for n in range(shape.count)))
 
     def uri(self, shape: Shape, link: str) -> str:
