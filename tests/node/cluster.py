@@ -35,23 +35,32 @@ _POD_NETWORK = {
         }
     ],
 }
+# An emulated CPU is slow, so the cluster has only the parts that these tests use.
+_CONTROLLERS = (
+    *("deployment", "replicaset", "daemonset", "endpoint", "endpointslice", "nodelifecycle"),
+    *("serviceaccount", "root-ca-cert-publisher", "persistentvolume-binder"),
+)
+_UNUSED_APIS = ("autoscaling/v1", "autoscaling/v2", "batch/v1")
 _START = f"""
 mkdir -p /control /opt/cni && mount -o ro /dev/vdg /control
 ln -s /control/cni /opt/cni/bin && ln -s /control/bin/* /usr/local/bin
 ip address add {NODE_ADDRESS} dev lo && ip address add {_API_ADDRESS} dev lo
 cd /etc/kubernetes
+export GOGC=400
 start() {{ "$@" > /var/log/$1.log 2>&1 & echo $! >> /run/control-plane.pids; }}
 start etcd --data-dir /dev/shm/etcd
 start kube-apiserver --etcd-servers http://127.0.0.1:2379 --advertise-address {NODE_ADDRESS} \
     --secure-port 443 --tls-cert-file server.pem --tls-private-key-file server.pem \
     --token-auth-file tokens.csv --authorization-mode RBAC --service-cluster-ip-range 10.0.0.0/24 \
     --service-account-issuer https://{_API_ADDRESS} --service-account-key-file server.pem \
-    --service-account-signing-key-file server.pem --enable-aggregator-routing
+    --service-account-signing-key-file server.pem --enable-aggregator-routing \
+    --enable-priority-and-fairness=false --runtime-config {",".join(f"{api}=false" for api in _UNUSED_APIS)}
 until curl -sf --cacert ca.pem https://{_API_ADDRESS}/readyz; do
     kill -0 $! || {{ tail /var/log/kube-apiserver.log; exit 1; }}; sleep 2
 done
 client="--kubeconfig {KUBECONFIG} --leader-elect=false --secure-port 0"
-start kube-controller-manager $client --root-ca-file ca.pem --node-monitor-grace-period 20m
+start kube-controller-manager $client --root-ca-file ca.pem --node-monitor-grace-period 20m \
+    --controllers {",".join(_CONTROLLERS)}
 start kube-scheduler $client
 """
 
@@ -103,6 +112,7 @@ class Cluster:
         guest.write_tree("/etc", files)
         guest.sh(_START).ok()
         self._kubelet = Kubelet(guest, "--kubeconfig", KUBECONFIG, "--node-ip", NODE_ADDRESS)
+        self.sh("until kubectl get nodes | grep -w Ready; do test $SECONDS -lt 600; sleep 5; done")
 
     def sh(self, script: str) -> Result:
         """Run a script as the cluster's administrator. If it fails, the error shows the state of the pods."""
@@ -124,6 +134,6 @@ class Cluster:
         return self.sh(f"until {has_phrase}; do test $SECONDS -lt 400; sleep 3; done; {read}").stdout
 
     def stop(self) -> None:
-        self.sh("kubectl delete deployments,pods --all --all-namespaces --grace-period 1")
+        self.sh("kubectl delete deployments,replicasets,daemonsets,pods --all -A --grace-period 1")
         self._kubelet.stop()
         self._guest.sh("kill -KILL $(cat /run/control-plane.pids)").ok()
