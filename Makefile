@@ -28,7 +28,7 @@ help: ## List the targets
 
 install: $(READY) ## Create .venv from the locked dependencies
 
-demo: $(READY) ## Fetch a scikit-learn model from MinIO, load it and predict
+demo: $(READY) ## Push a scikit-learn model to MinIO, fetch it, predict and roll back
 	$(BIN)/python -m demo
 
 test: $(READY) ## Run the tests, against real servers on loopback

@@ -1,6 +1,5 @@
-"""`make demo`: train a model, upload it to MinIO, fetch it as a pod would, load it and predict."""
+"""`make demo`: push a model to MinIO, fetch it as a pod would, predict, push another, and roll back."""
 
-import io
 import shlex
 import subprocess
 import sys
@@ -9,53 +8,65 @@ from pathlib import Path
 
 import joblib
 from sklearn.datasets import load_iris
+from sklearn.dummy import DummyClassifier
 from sklearn.linear_model import LogisticRegression
 
-from initializer import read_manifest
-from tests.support.command import MANIFEST, clean_environment
+from tests.support.command import clean_environment
 from tests.support.minio import Minio
 
 PROGRAM = Path(sys.executable).with_name("storage-initializer")
 URI = "s3://models/iris"
+IRIS = load_iris()
+FLOWERS = IRIS.data[::50]
 
 
 def heading(text: str) -> None:
     print(f"\n== {text}", flush=True)
 
 
-def initializer(*arguments: str, env: dict[str, str]) -> None:
-    print("$", shlex.join([PROGRAM.name, *arguments]), flush=True)
-    if code := subprocess.call([PROGRAM, *arguments], env=clean_environment(env)):
-        sys.exit(code)
+def main(scratch: Path, env: dict[str, str]) -> None:
+    def initializer(*arguments: str) -> str:
+        print("$", shlex.join([PROGRAM.name, *arguments]), flush=True)
+        command = [PROGRAM, *arguments]
+        done = subprocess.run(command, env=env, cwd=scratch, stdout=subprocess.PIPE, text=True, check=False)
+        print(done.stdout, end="", flush=True)
+        if done.returncode:
+            sys.exit(done.returncode)
+        return done.stdout.strip()
 
+    def push(model: object) -> str:
+        (scratch / "export").mkdir(exist_ok=True)
+        joblib.dump(model, scratch / "export/model.joblib")
+        return initializer("push", "./export", URI, "--server", "sklearnserver")
 
-def main(scratch: Path) -> None:
-    iris, dest = load_iris(), scratch / "models"
+    def serve(expected: LogisticRegression | DummyClassifier) -> None:
+        initializer(URI, "./models", "--server", "sklearnserver")
+        predicted = joblib.load(scratch / "models/model.joblib").predict(FLOWERS)
+        for flower, species in zip(FLOWERS, predicted, strict=True):
+            print(flower, "->", IRIS.target_names[species], flush=True)
+        if list(predicted) != list(expected.predict(FLOWERS)):
+            sys.exit("The fetched model does not predict as the released one does.")
 
-    heading("Start MinIO (the first run downloads it from conda-forge)")
-    with Minio(scratch / "minio") as minio:
-        heading(f"Train a scikit-learn model and upload it to {URI} at {minio.url}")
-        trained, saved = LogisticRegression(max_iter=500).fit(iris.data, iris.target), io.BytesIO()
-        joblib.dump(trained, saved)
-        minio.bucket("models").put({"iris/model.joblib": saved.getvalue()})
+    heading("Train a scikit-learn model and push it")
+    good = LogisticRegression(max_iter=500).fit(IRIS.data, IRIS.target)
+    first_release = push(good)
 
-        heading("Fetch it")
-        initializer(URI, str(dest), env=minio.env())
+    heading("Fetch it as a pod would, and predict")
+    serve(good)
 
-    heading(f"Read {MANIFEST}, and check the files against it")
-    for file in read_manifest(dest).files:
-        print(f"{file.path}: {file.size} bytes, verified by {file.verified_by}, SHA-256 {file.sha256}")
-    initializer("verify", str(dest), env={})
+    heading("Push a worse model to the same name, and predict again")
+    worse = DummyClassifier().fit(IRIS.data, IRIS.target)
+    push(worse)
+    serve(worse)
 
-    heading("Load it and predict")
-    flowers = iris.data[::50]
-    predicted = joblib.load(dest / "model.joblib").predict(flowers)
-    for flower, species in zip(flowers, predicted, strict=True):
-        print(flower, "->", iris.target_names[species])
-    if list(predicted) != list(trained.predict(flowers)):
-        sys.exit("The fetched model does not predict as the trained one does.")
+    heading("Roll back, by pushing the first release's URI")
+    initializer("push", first_release, URI)
+    initializer("releases", URI)
+    serve(good)
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory(prefix="demo-") as directory:
-        main(Path(directory))
+    heading("Start MinIO (the first run downloads it from conda-forge)")
+    with tempfile.TemporaryDirectory(prefix="demo-") as directory, Minio(Path(directory, "minio")) as minio:
+        minio.bucket("models")
+        main(Path(directory), clean_environment(minio.env()))

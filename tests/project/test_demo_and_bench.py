@@ -1,6 +1,7 @@
 """The demo and the benchmark still run. Nothing here is timed."""
 
 import json
+import re
 import sys
 from pathlib import Path
 from xml.etree import ElementTree
@@ -12,10 +13,12 @@ from bench.shapes import MIB, NAME_FORMAT, Shape
 from tests.support import tools
 
 
-def test_the_demo_predicts() -> None:
+def test_the_demo_predicts_with_each_release_and_rolls_back() -> None:
     output = tools.call(sys.executable, "-m", "demo", cwd=tools.ROOT)
 
-    assert "-> virginica" in output
+    species = re.findall(r"-> (\w+)", output)
+    good = ["setosa", "versicolor", "virginica"]
+    assert species == [*good, *["setosa"] * 3, *good]
 
 
 def test_the_benchmark_writes_its_samples_table_and_chart(tmp_path: Path) -> None:

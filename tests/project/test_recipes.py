@@ -30,18 +30,23 @@ def follow(tmp_path):
         yield shell
 
 
-def test_the_tutorial_and_the_recipes_that_follow_it(follow, tmp_path):
-    result = follow("tutorial.md", "recipes/debug.md", "recipes/promote.md", "recipes/roll-back.md")
+PAGES = ("tutorial.md", "recipes/debug.md", "recipes/promote.md", "recipes/roll-back.md")
 
-    model = (tmp_path / "iris.joblib").read_bytes()
-    assert tree(tmp_path / "models") == tree(tmp_path / "live") == {"model.joblib": model}
-    assert tree(tmp_path / "prod") == {"iris.joblib": model}
+
+def test_the_tutorial_and_the_recipes_that_follow_it(follow, tmp_path):
+    result = follow(*PAGES)
+
+    assert re.findall(r"^class (\d)", result.stdout, re.MULTILINE) == ["2", "0", "2"]
+    assert tree(tmp_path / "prod") == tree(tmp_path / "models")
+    assert (tmp_path / "prod/model.joblib").read_bytes() != (tmp_path / "export/iris.joblib").read_bytes()
     assert result.stdout.count("exit code 11") == 2
 
 
 @pytest.mark.servers
-def test_a_hub_lock_holds_a_copy_in_minio_to_the_same_digest(follow, tmp_path):
-    follow("tutorial.md", "recipes/air-gapped.md", STORAGE_READ_TIMEOUT=300, **public_trust())
+def test_all_recipes_in_a_row_with_a_model_from_the_hub(follow, tmp_path):
+    follow(*PAGES, "recipes/air-gapped.md", STORAGE_READ_TIMEOUT=300, **public_trust())
 
-    assert manifest(tmp_path / "inside")["digest"] == manifest(tmp_path / "minilm")["digest"]
-    assert "model.safetensors" in tree(tmp_path / "inside")
+    (carried,) = (tmp_path / "disk/minilm/releases").iterdir()
+    assert manifest(tmp_path / "inside")["sources"][0]["source_digest"] == f"sha256:{carried.name}"
+    assert tree(tmp_path / "inside") == tree(carried)
+    assert "model.safetensors" in tree(carried)
