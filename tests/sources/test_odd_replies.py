@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import pytest
-from hypothesis import given, settings, strategies
+from hypothesis import HealthCheck, given, settings, strategies
 
 from initializer.core.environment import Environment
 from initializer.core.errors import InitializerError
@@ -165,7 +165,9 @@ def test_one_spoiled_value_in_any_reply(site: Site, skip: int, position: int, va
             missing.remove(content)
 
 
-@settings(seeded, max_examples=30)
+# Most tails name nothing, and the pauses between the listings that confirm that would take 2 s for each.
+@pytest.mark.usefixtures("prompt_not_found")
+@settings(seeded, max_examples=30, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(tail=strategies.text("a1/:@#?%. '\\\udcff\n", max_size=6))
 def test_anything_typed_after_the_uri(site: Site, tail: str) -> None:
     assert site.download(site.uri + tail) in (MODEL, None)
