@@ -66,8 +66,8 @@ def decode(kind: type[T], data: bytes, newest_version: int) -> T:
 
     try:
         document = json.loads(data)
-    except (ValueError, RecursionError):
-        raise Unreadable("it is not JSON") from None
+    except (ValueError, RecursionError) as error:
+        raise Unreadable(f"it is not JSON{place_of(error)}") from None
     del data
     version = document.get("schema_version") if isinstance(document, dict) else None
     if not isinstance(version, int):
@@ -79,6 +79,11 @@ def decode(kind: type[T], data: bytes, newest_version: int) -> T:
     except ValidationError as error:
         raise Unreadable(first_error(error)) from None
     return checked
+
+
+def place_of(error: Exception) -> str:
+    """Return a clause that says where JSON is malformed, or "". It quotes nothing from the text."""
+    return f" at line {error.lineno}, column {error.colno}" if isinstance(error, json.JSONDecodeError) else ""
 
 
 def adapter_for(kind: Any) -> "TypeAdapter[Any]":

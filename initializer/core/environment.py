@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from initializer.core import log
+from initializer.core.documents import place_of
 from initializer.core.errors import BadConfig
 from initializer.core.settings import boolean, parse_setting
 from initializer.core.urls import unquoted
@@ -51,10 +52,8 @@ class Environment(Mapping[str, str]):
         try:
             if isinstance(value := json.loads(text), dict):
                 return value
-        except json.JSONDecodeError as error:
-            place = f" (line {error.lineno}, column {error.colno}: {error.msg})"
-        except (ValueError, RecursionError):
-            pass
+        except (ValueError, RecursionError) as error:
+            place = place_of(error)
         from initializer.core.mistakes import explained
 
         fix = 'write it as {"name": "value"}.'

@@ -36,6 +36,7 @@ _MISTAKES = {
     r"(export )?[A-Z]+(_[A-Z0-9]+)+=.+": Mistake(
         "starts with a variable's name", "keep only what follows the equals sign."
     ),
+    r"\S+[ \t]+[#;].*": Mistake("ends in a comment", "move the comment to a line of its own."),
     r".+\\[rn]": Mistake("ends in an escaped line break", "remove the backslash and the letter after it."),
     r"[!-~]+(\r?\n[!-~]+)+": Mistake("holds a line break", "write it on one line."),
     r"[!-~]+\r?\n": Mistake("ends in a line break", "remove it; `echo -n` writes none."),

@@ -171,7 +171,7 @@ def _certificates(files: Iterable[str]) -> list[bytes]:
     found = []
     for name in files:
         with open(name, "rb") as file:
-            found += _CERTIFICATE.findall(file.read(_MAX_BUNDLE_BYTES).replace(b"\r\n", b"\n"))
+            found += _CERTIFICATE.findall(b"\n".join(file.read(_MAX_BUNDLE_BYTES).splitlines()))
     return found
 
 

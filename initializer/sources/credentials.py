@@ -24,6 +24,7 @@ T = TypeVar("T")
 
 _ANONYMOUS_NAME = "an anonymous request"
 _MAX_TOKEN_CHARACTERS = 2**16
+_MAX_NETRC_CHARACTERS = 2**20
 _MAX_SHOWN_USER_CHARACTERS = 19
 _RENEW_SECONDS_EARLY = 120.0
 _SECRET_HEADER = re.compile("auth|token|key|secret|cookie", re.I)
@@ -326,12 +327,21 @@ class Netrc:
 def _read_netrc(path: str) -> dict[str, tuple[str, str | None, str | None]]:
     import netrc
 
+    from initializer.core.memory_file import memory_file
+
     try:
-        return {host.lower(): entry for host, entry in netrc.netrc(path).hosts.items()}
+        # The parser takes only a path, and would read a byte order mark as part of the first word.
+        with open(path, encoding="utf-8-sig", errors="replace") as file:
+            copy = memory_file("netrc", file.read(_MAX_NETRC_CHARACTERS).encode())
+        try:
+            hosts = netrc.netrc(f"/proc/self/fd/{copy}").hosts
+        finally:
+            os.close(copy)
+        return {host.lower(): entry for host, entry in hosts.items()}
     except OSError as error:
         problem = f"cannot be read ({error.strerror})"
-    except (netrc.NetrcParseError, ValueError):  # Their messages quote the file.
-        problem = "is not a valid netrc file"
+    except netrc.NetrcParseError as error:  # Its message quotes the file.
+        problem = f"is not a valid netrc file (near line {error.lineno})"
     log.warning("%s %s, so no credential from it is used", path, problem)
     return {}
 

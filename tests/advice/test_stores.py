@@ -185,6 +185,7 @@ RCLONE = [
         CONFIG, "rclone config show", IN_FILE | {"$tmp/conf": "RCLONE_ENCRYPT_V0:\nabc"}, {"$tmp/conf": CONF}
     ),
     row(CONFIG, "UTF-8", IN_FILE | {"$tmp/conf": CONF.encode("utf-16")}, {"$tmp/conf": CONF}),
+    row(CONFIG, "in lower case", IN_FILE | {"$tmp/conf": CONF.replace("type", "Type")}, {"$tmp/conf": CONF}),
     row(CONFIG, "correct RCLONE_CONFIG", IN_FILE | {"$tmp/conf": CONF, "RCLONE_CONFIG": "$tmp"}, IN_FILE),
     row(CONFIG, "use s3, gcs", WHOLE | {"RCLONE_CONFIG_STORE_TYPE": "minio"}, REMOTE),
     row(CONFIG, "write the URI as store:BUCKET/PATH", WHOLE | {"SRC": "store:"}, REMOTE),

@@ -39,9 +39,9 @@ MEANT = {
     "https://storage.cloud.google.com/b1/m.pt?authuser=1": "gs://b1/m.pt",
     "https://storage.googleapis.com/b1/m.pt?generation=17": "gs://b1/m.pt?generation=17",
     PORTAL.format("ContainerMenuBlade/~/overview", "c1/etag/%220x8%22"): f"{BLOB}/c1",
-    PORTAL.format(
-        "BlobPropertiesBladeV2", "c1%2Fm.zip/isDeleted~/false/versionId/2024T10%3A59Z/tabToload~/0"
-    ): (f"{BLOB}/c1/m.zip + versionid=2024T10:59Z as its query"),
+    PORTAL.format("BlobPropertiesBladeV2", "c1%2Fm.zip/isDeleted~/false/versionId/2024T10%3A59Z/tab~/0"): (
+        f"{BLOB}/c1/m.zip + versionid=2024T10:59Z as its query"
+    ),
     PORTAL.format(
         "FileShareMenuBlade/~/overview", "s1/protocol/SMB"
     ): "https://acct.file.core.windows.net/s1",

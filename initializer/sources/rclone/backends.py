@@ -11,6 +11,7 @@ from urllib.parse import urlsplit
 
 from typing_extensions import TypedDict
 
+from initializer.core.documents import place_of
 from initializer.core.environment import Environment
 from initializer.core.errors import BadConfig
 from initializer.core.log import log, register_secret
@@ -271,6 +272,7 @@ def _service_principal(path: str) -> _ServicePrincipal:
     try:
         with open(path, "rb") as file:
             document = json.loads(file.read(2**20))
-    except (OSError, ValueError, RecursionError):
-        raise BadConfig(f"{path} cannot be read as a service principal", fix) from None
+    except (OSError, ValueError, RecursionError) as error:
+        reason = error.strerror if isinstance(error, OSError) else f"it is not JSON{place_of(error)}"
+        raise BadConfig(f"{path} cannot be read as a service principal ({reason})", fix) from None
     return parsed(_ServicePrincipal, document, f"the service principal in {path}", fix)

@@ -105,6 +105,11 @@ def _type_of(remote: Remote) -> str | None:
         return "gcs"  # Seldon's image defines this one.
     defined = defined_remotes(remote.env, remote.sections)
     others = f" (the remotes are {', '.join(defined)})" if defined else ""
+    if only_rclone_reads_it and name in remote.sections:
+        raise BadConfig(
+            f"the rclone remote {name} has no type",
+            "add a line such as type = s3, with every name in lower case.",
+        )
     if only_rclone_reads_it:
         raise UnknownSource(
             f"no rclone remote is named {name}{others}",
