@@ -106,7 +106,10 @@ def _correction_of(text: str) -> Suggestion | None:
 
 
 def _rule(pattern: str) -> Callable[[_Rule], _Rule]:
-    """Register a function for the addresses that match the whole pattern. The first with a result wins."""
+    """Register a function for the addresses that match the whole pattern. The first with a result wins.
+
+    Of two decorators on one function, the lower is tried first.
+    """
 
     def register(rule: _Rule) -> _Rule:
         _RULES.append((re.compile(pattern, re.I | re.DOTALL), rule))
@@ -292,11 +295,11 @@ def _hub_page(match: _Match) -> Suggestion:
     return _on_hub(reason, "hf", match, is_directory=match["view"] == "tree")
 
 
-@_rule(rf"hf://(?:models/(?=[^/:]+/[^/:]))?{_HUB_PAGE}")
 @_rule(
     r"hf://(?:models/(?=[^/:]+/[^/:]))?(?!(?:datasets|spaces)/)"
     rf"{_REPOSITORY}(?:@(?P<revision>refs/\w+/\w+|[^/]+))?(?:/(?P<path>[^:]*))?"
 )
+@_rule(rf"hf://(?:models/(?=[^/:]+/[^/:]))?{_HUB_PAGE}")
 def _hub_path(match: _Match) -> Suggestion | None:
     if not (match["revision"] or match["path"] or match.start("name") > len("hf://")):
         return None

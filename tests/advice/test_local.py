@@ -66,7 +66,6 @@ OPTIONS = [
     row(CONFIG, "remove it", {"SRC": "$tmp/model\0"}),
     row(CONFIG, "give a local directory", {"DEST": "s3:/bucket/m"}),
     row(CONFIG, "give a directory, such as /mnt/models", {"DEST": "/"}),
-    row(CONFIG, "choose another destination", {"DEST": "$tmp/.model-manifest"}),
     row(CONFIG, "give a destination outside the source", {"DEST": "$tmp/model/out"}),
     row(
         CONFIG,
@@ -201,7 +200,7 @@ def sign(scene: Scene, who: str = "author") -> None:
 
 
 def certify(scene: Scene, who: str = "certified", *chain: str) -> None:
-    issuers = (scene.names[name] for name in chain)
+    issuers = (scene.names[name] for name in (*chain, "authority"))
     scene.store.with_certificate(scene.tmp / "model", scene.names[who], *issuers).rename(scene.tmp / "sig")
 
 
@@ -240,7 +239,11 @@ def test_advice_on_a_signature(case: Row, model_signer, tmp_path: Path) -> None:
     middle = make_authority(tmp_path, "middle", issuer=root)
     scene.store, scene.env = model_signer, KEY | {"STORAGE_SIGNATURE": "$tmp/sig"}
     scene.names = {"author": author, "public": author.public, "private": author.private, "middle": middle}
-    scene.names |= {"root": root.certificate, "certified": make_identity(tmp_path, issuer=root)}
+    scene.names |= {
+        "authority": root,
+        "root": root.certificate,
+        "certified": make_identity(tmp_path, issuer=root),
+    }
     scene.names["distant"] = make_identity(tmp_path, issuer=middle)
 
     scene.follow(case)

@@ -81,11 +81,11 @@ WEB = [
         DENIED,
         "list the host in NO_PROXY",
         {"SRC": "$tls_url/w.bin", "SSL_CERT_FILE": "$ca", "NO_PROXY": None},
-        {"NO_PROXY": "127.0.0.1"},
+        {"NO_PROXY": "localhost"},
     ),
     row(
         CONFIG,
-        "write it as http://[user:password@]host:port",
+        "write it as http://host:port",
         {"HTTP_PROXY": "ftp://proxy", "NO_PROXY": None},
         {"HTTP_PROXY": "$url"},
     ),

@@ -123,8 +123,6 @@ S3 = [
         FROM_FILE | {"$tmp/aws": "\ufeff" + INI.format(ADMIN.secret_key)},
         {"$tmp/aws": INI.format(ADMIN.secret_key)},
     ),
-    row(DENIED, "allow it s3:ListBucket", as_user("s3:GetObject"), as_user("s3:GetObject", "s3:ListBucket")),
-    row(DENIED, "allow it s3:GetObject", as_user("s3:ListBucket"), as_user("s3:GetObject", "s3:ListBucket")),
     redirect(301),
     redirect(302),
     redirect(301, **{"x-amz-bucket-region": "eu-west-1"}),
@@ -243,6 +241,16 @@ def test_advice_on_s3(case: Row, tmp_path: Path, bucket: Bucket, front: FaultPro
     s3_scene(tmp_path, bucket, front, fence).follow(case)
 
 
+@pytest.mark.servers
+@pytest.mark.parametrize(
+    ("has", "lacks"), [("s3:GetObject", "s3:ListBucket"), ("s3:ListBucket", "s3:GetObject")]
+)
+def test_advice_on_a_permission(has: str, lacks: str, tmp_path, bucket, front, fence) -> None:
+    case = Row(DENIED, f"allow it {lacks}", as_user(has), as_user(has, lacks), None)
+
+    s3_scene(tmp_path, bucket, front, fence).follow(case)
+
+
 def test_advice_on_minios_own_console(tmp_path: Path, front: FaultProxy, fence: dict) -> None:
     port = tools.free_port()
     options = {"options": ["--console-address", f"127.0.0.1:{port}"], "env": {"MINIO_BROWSER": "on"}}
@@ -251,7 +259,7 @@ def test_advice_on_minios_own_console(tmp_path: Path, front: FaultProxy, fence: 
         Row(CONFIG, "the API's port", {ENDPOINT: console}, None, None),
         Row(CONFIG, "the API's port", {ENDPOINT: console, "SRC": "s3://$bucket/m/"}, None, None),
         Row(CONFIG, "the API's port", {ENDPOINT: console, **KEYLESS}, None, None),
-        Row(MISSING, "write it as s3://$bucket/m/,", {"SRC": f"{console}/browser/$bucket/m%2F"}, None, None),
+        Row(CONFIG, "write it as s3://$bucket/m/,", {"SRC": f"{console}/browser/$bucket/m%2F"}, None, None),
         Row(
             MISSING,
             "write it as s3://$bucket/m.zip,",

@@ -58,7 +58,7 @@ MEANT = {
     "hf://https://huggingface.co/acme/m": "hf://acme/m",
     "https://www.modelscope.cn/models/acme/m/summary": "modelscope://acme/m",
     "https://github.com/acme/m": "https://github.com/acme/m.git",
-    "https://github.com/acme/m/tree/v1/iris": "https://github.com/acme/m.git#v1 + STORAGE_ALLOW_PATTERNS=iris/",
+    "https://github.com/acme/m/tree/v1/a": "https://github.com/acme/m.git#v1 + STORAGE_ALLOW_PATTERNS=a/",
     "https://github.com/acme/m/blob/v1/m.zip": "https://github.com/acme/m/raw/v1/m.zip",
     "https://git.example.com/a/b/m/-/tree/v1?ref_type=tags": "https://git.example.com/a/b/m.git#v1",
     "git@github.com:acme/m.git": "https://github.com/acme/m.git",

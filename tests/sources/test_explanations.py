@@ -15,8 +15,9 @@ from tests.support.stand_ins import odd_env
 from tests.support.tunnel import Tunnel
 
 SAID = "Blocked by rule 17"
+# The trailing slashes make the first request a listing, as the response to a HEAD has no body.
 STORES = {
-    "s3": lambda url: ("s3://odd/m", odd_env(url)),
+    "s3": lambda url: ("s3://odd/m/", odd_env(url)),
     "gcs": lambda url: ("gs://odd/m", {"STORAGE_EMULATOR_HOST": url}),
     "azure": lambda url: (
         f"https://{azurite.HOST}/odd/m/",

@@ -1,0 +1,110 @@
+"""Advice about OCI registries and encrypted models works when it is followed."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from tests.advice.scenes import MODEL, Row, Scene, fault, local_scene, row
+from tests.pipeline.test_decryption import RAW, encrypt
+from tests.support import registry as oci
+from tests.support.certificates import loopback
+from tests.support.command import Exit
+from tests.support.proxy import FaultProxy, Reply, Request, Status
+from tests.support.samples import noise
+
+CONFIG, MISSING, DENIED, CORRUPT = Exit.BAD_CONFIG, Exit.NOT_FOUND, Exit.DENIED, Exit.CORRUPT
+PULL_SECRET, INSECURE = "KSERVE_OCI_DOCKER_CONFIG", "KSERVE_OCI_INSECURE_REGISTRY"
+WEIGHTS = "application/vnd.cncf.model.weight.v1.raw"
+
+
+def logins(host: str = "$address", auth: str = oci.AUTH) -> dict:
+    return {"$tmp/docker": json.dumps({"auths": {host: {"auth": auth}}})}
+
+
+def pushed(layer) -> dict:
+    return {"DO": lambda scene: scene.store.push(layer(scene.store))}
+
+
+def for_platform(name: str) -> dict:
+    return {"DO": lambda scene: scene.store.index({name: scene.store.model_pack(MODEL)})}
+
+
+IMAGES = [
+    row(CONFIG, "with the repository in lower case", {"SRC": "oci://$address/Team/Model:v1"}),
+    row(CONFIG, "write it as oci://$address/$name:v1.", {"SRC": "docker://$address/$name:v1"}),
+    row(MISSING, "check the repository and the tag", {"SRC": "oci://$address/$name:v2"}),
+    row(CONFIG, f"set {INSECURE}=true", {INSECURE: None}),
+    row(DENIED, f"give a pull secret in {PULL_SECRET}", {PULL_SECRET: None}),
+    row(DENIED, "add $address to $tmp/docker", logins("other.example.com"), logins()),
+    row(DENIED, "repair $tmp/docker", {"$tmp/docker": "{,}"}, logins()),
+    row(DENIED, "is current and may pull it", logins(auth="dTpvbGQ="), logins()),
+    row(MISSING, "push one for", for_platform("windows/s390x"), for_platform(f"linux/{oci.ARCHITECTURE}")),
+    row(MISSING, "with the annotation", pushed(lambda repository: repository.blob(b"1", WEIGHTS))),
+    row(MISSING, "pack the model again", pushed(lambda repository: repository.layer({"app/w.bin": b"1"}))),
+]
+
+
+@pytest.mark.parametrize("case", IMAGES)
+def test_advice_on_an_image(case: Row, tmp_path: Path, registry: oci.Registry, fence: dict) -> None:
+    repository = registry.repository()
+    env = fence | {PULL_SECRET: "$tmp/docker", INSECURE: "true", "SSL_CERT_FILE": loopback().ca}
+    names = {"address": registry.address, "name": repository.name}
+    scene = Scene(tmp_path, repository.uri(), env, repository.model_pack, names, store=repository)
+    scene.apply(logins())
+
+    scene.follow(case)
+
+
+RESOURCE = "CONFIDENTIAL_RESOURCE_ID"
+PLAIN = {"w.bin": b"weights"}
+SEALED = encrypt(b"weights")
+
+
+def stored(content: bytes) -> dict:
+    return {"FILES": {"w.bin.jwe": content}}
+
+
+def key_service(request: Request) -> Reply:
+    key = {"model": RAW, "other": noise(32, "other")}.get(request.path.rpartition("/")[2])
+    return Reply(200, {}, key) if key else Reply(404)
+
+
+WHOLE = stored(SEALED)
+KEYS = [
+    row(
+        CONFIG,
+        f"set it and {RESOURCE}",
+        WHOLE | {"CONFIDENTIAL_ENABLED": None},
+        {"CONFIDENTIAL_ENABLED": "true"},
+    ),
+    row(CONFIG, "kbs:///REPOSITORY/TYPE/TAG", WHOLE | {RESOURCE: "model"}, {RESOURCE: "kbs:///a/key/model"}),
+    row(
+        CONFIG, f"check {RESOURCE}", WHOLE | {RESOURCE: "kbs:///a/key/none"}, {RESOURCE: "kbs:///a/key/model"}
+    ),
+    row(
+        DENIED,
+        "the key that it was encrypted with",
+        WHOLE | {RESOURCE: "kbs:///a/key/other"},
+        {RESOURCE: "kbs:///a/key/model"},
+    ),
+    row(
+        Exit.UNAVAILABLE,
+        "check CDH_ADDR",
+        WHOLE | fault(Status(500), lambda r: not r.secure),
+        {"CDH_ADDR": "$tls_url"},
+    ),
+    row(CORRUPT, "encrypt and upload it again", stored(SEALED[:-30]), WHOLE),
+    row(CORRUPT, "encrypt and upload it again", stored(SEALED[:-22] + b"A" * 22), WHOLE),
+    row(CORRUPT, "encrypt the model only once", stored(encrypt(SEALED)), WHOLE),
+]
+
+
+@pytest.mark.parametrize("case", KEYS)
+def test_advice_on_an_encrypted_model(case: Row, tmp_path: Path, front: FaultProxy, fence: dict) -> None:
+    front.upstream, scene = key_service, local_scene(tmp_path)
+    scene.front, scene.model, scene.names = front, PLAIN, {"tls_url": front.tls_url}
+    scene.env = fence | {"CONFIDENTIAL_ENABLED": "true", RESOURCE: "kbs:///a/key/model", "CDH_ADDR": "$url"}
+    scene.env["SSL_CERT_FILE"] = loopback().ca
+
+    scene.follow(case)
