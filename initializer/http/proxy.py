@@ -57,7 +57,7 @@ def _parse(variable: str, text: str) -> Proxy:
         pass
     raise BadConfig(
         f"{variable} is not the address of a proxy",
-        "write it as http://host:port, or with https, socks5 or socks5h. Any user:password@ precedes the host.",
+        "write it as http://host:port, or with https, socks5 or socks5h. A user:password@ precedes the host.",
     )
 
 

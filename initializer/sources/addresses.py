@@ -37,7 +37,7 @@ _RULES: list[tuple[re.Pattern[str], _Rule]] = []
 _REST = r"(?:[?#].*)?"
 _REPOSITORY = r"(?P<name>[\w.-]+/[\w.-]+)"
 # On Amazon a bucket's name is either in the host or first in the path.
-_S3_OBJECT = r"(?:(?P<bucket>[\w.-]+)\.)?s3(?:[.-][\w-]+)*\.amazonaws\.com(?:\.cn)?(?:/(?P<key>[^?#]*))?"
+_S3_OBJECT = r"(?:(?P<bucket>[\w.-]+)\.)?s3(?:[.-][\w.-]+)?\.amazonaws\.com(?:\.cn)?(?:/(?P<key>[^?#]*))?"
 _SIGNED = re.compile(r"[?&]([\w-]*signature|sig)=", re.I)
 _SCHEME_SYNONYMS = {
     **dict.fromkeys(("minio", "aws"), "s3"),

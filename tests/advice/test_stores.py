@@ -184,6 +184,7 @@ RCLONE = [
     ),
     row(CONFIG, "UTF-8", IN_FILE | {"$tmp/conf": CONF.encode("utf-16")}, {"$tmp/conf": CONF}),
     row(CONFIG, "in lower case", IN_FILE | {"$tmp/conf": CONF.replace("type", "Type")}, {"$tmp/conf": CONF}),
+    row(CONFIG, "Unix line ends", IN_FILE | {"$tmp/conf": CONF.replace("\n", "\r")}, {"$tmp/conf": CONF}),
     row(CONFIG, "correct RCLONE_CONFIG", IN_FILE | {"$tmp/conf": CONF, "RCLONE_CONFIG": "$tmp"}, IN_FILE),
     row(CONFIG, "use s3, gcs", WHOLE | {"RCLONE_CONFIG_STORE_TYPE": "minio"}, REMOTE),
     row(CONFIG, "write the URI as store:BUCKET/PATH", WHOLE | {"SRC": "store:"}, REMOTE),

@@ -75,11 +75,8 @@ def read_config_file(env: Environment) -> Sections:
 
 def _parse_sections(text: str, path: str) -> Sections:
     # configparser would quote a bad line in its error, and join an indented line to the one above.
-    if "\0" in text or ("\n" not in text and "\r" in text.strip()):
-        raise BadConfig(
-            f"{path} is in UTF-16, or its lines end in a carriage return alone",
-            "save it as UTF-8, with Unix or Windows line ends.",
-        )
+    if "\n" not in text and "]\r" in text.strip():
+        raise BadConfig(f"line 1 of {path} ends in a carriage return alone", "save it with Unix line ends.")
     sections: dict[str, dict[str, str]] = {}
     section: dict[str, str] = {}
     for number, line in enumerate(map(str.strip, text.split("\n")), 1):
@@ -95,7 +92,7 @@ def _parse_sections(text: str, path: str) -> Sections:
                 value = quoted[2]
             section[option["quoted"] or option["name"].strip()] = value
         else:
-            raise BadConfig(f"line {number} of {path} cannot be read", "write it as name = value.")
+            raise BadConfig(f"line {number} of {path} cannot be read", "write it as name = value, in UTF-8.")
     return sections
 
 
