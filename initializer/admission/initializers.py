@@ -87,8 +87,10 @@ def pairs_of(container: Container) -> list[tuple[str, str]]:
 
 
 def is_ours(draft: Draft, container: Container) -> bool:
-    """Whether a container downloads with our image, at any tag."""
-    has_our_image = _repository(container.image) == _repository(draft.settings.image)
+    """Whether a container downloads with our image, at any tag, or with our digest through a mirror."""
+    image, ours = container.image, draft.settings.image
+    digest = ours.partition("@")[2]
+    has_our_image = _repository(image) == _repository(ours) or bool(digest and image.endswith(f"@{digest}"))
     return has_our_image and container.command in _OUR_COMMANDS and bool(pairs_of(container))
 
 

@@ -99,6 +99,12 @@ def test_our_image_keeps_its_tag():
     assert "SERVER_INITIALIZER" not in admitted.options()
 
 
+def test_our_image_is_known_by_its_digest_after_a_webhook_has_moved_it_to_a_mirror():
+    pod = llm_with(image=f"mirror.example/init@{DIGEST}")
+    assert admit(pod, image=f"{IMAGE}@{DIGEST}").status.startswith("configured")
+    assert admit(pod).status.startswith("skipped")
+
+
 @pytest.mark.parametrize("labels", [None, {"app.kubernetes.io/part-of": "shop"}], ids=str)
 def test_a_pod_that_serves_no_model_is_not_touched(labels):
     pod = annotated(stock.llm(URI), wait="5", pickles="allow")
