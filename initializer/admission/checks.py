@@ -14,7 +14,7 @@ from initializer.admission.draft import (
     share_mount,
     value_of,
 )
-from initializer.admission.initializers import Download
+from initializer.admission.initializers import Download, has_our_image
 from initializer.admission.options import annotation_for, pins_among, pins_in
 from initializer.admission.places import Place, find_places, modelcars
 from initializer.admission.resources import raise_to_servers
@@ -52,11 +52,14 @@ def add_checks(draft: Draft, servers: list[Container], downloads: list[Download]
             checked += _check_modelcars(rules, cars)
         elif not download and not places:
             unserved.append((server, rules))
-        for place in _outermost(places):
+        unchecked = list(places)
+        while unchecked:
+            place = unchecked.pop(0)
             is_main = place is places[0] and (not download or place.directory == DEFAULT_DESTINATION)
             name = VERIFY_CONTAINER + f"-{len(checks) + 1}" * bool(checks)
-            inner = [one for one in places if is_inside(one.directory, place.directory)]
-            if check := _check_for(draft, name, server, download, inner, is_main=is_main):
+            inner = [one for one in unchecked if is_inside(one.directory, place.directory)]
+            if check := _check_for(draft, name, server, download, [place, *inner], is_main=is_main):
+                unchecked = [one for one in unchecked if not is_inside(one.directory, place.directory)]
                 checks.append(check)
                 checked.append(place.directory)
     for server, rules in unserved:
@@ -64,10 +67,6 @@ def add_checks(draft: Draft, servers: list[Container], downloads: list[Download]
     for check in checks:
         draft.put_last(check)
     return checked
-
-
-def _outermost(places: list[Place]) -> list[Place]:
-    return [a for a in places if not any(b is not a and is_inside(a.directory, b.directory) for b in places)]
 
 
 def _rules_for(draft: Draft, server: Container, initializer: Container | None) -> Container:
@@ -92,6 +91,9 @@ def _check_for(
     # The initializer's variables may hold pins, and the credentials with which to read a lock file.
     lenders = [download.container] if download else place.writers
     check.env = list({variable.name: variable for one in lenders for variable in one.env}.values())
+    if not download and all(has_our_image(draft, one) for one in lenders):
+        # A script around our initializer has enforced its own pins, and may have arranged the files since.
+        check.env = [variable for variable in check.env if not pins_in([variable])]
     check.env_from = [reference for one in lenders for reference in one.env_from]
     draft.apply_options(check, server)
     if not _narrow(draft, check, place, has_download=bool(download), is_main=is_main):

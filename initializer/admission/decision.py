@@ -115,11 +115,8 @@ def _edit(draft: Draft) -> tuple[str, str]:
     found = find_downloads(draft, servers)
     if opted_out:
         # A stock initializer stays, and what it fetches is checked in place. Ours is only handed the pins.
-        found = [
-            d
-            for d in found
-            if is_ours(draft, d.container) and pins_among(draft.options.annotated(d.server.name))
-        ]
+        found = [one for one in found if is_ours(draft, one.container)]
+        found = [one for one in found if pins_among(draft.options.annotated(one.server.name))]
     downloads = [added, *(one for one in found if one.container is not added.container)] if added else found
     for download in downloads:
         configure(draft, download)

@@ -86,12 +86,18 @@ def pairs_of(container: Container) -> list[tuple[str, str]]:
     return [] if len(operands) % 2 else list(zip(operands[::2], operands[1::2], strict=True))
 
 
-def is_ours(draft: Draft, container: Container) -> bool:
-    """Whether a container downloads with our image, at any tag, or with our digest through a mirror."""
+def has_our_image(draft: Draft, container: Container) -> bool:
+    """Whether a container has our image, at any tag, or with our digest through a mirror."""
     image, ours = container.image, draft.settings.image
     digest = ours.partition("@")[2]
-    has_our_image = _repository(image) == _repository(ours) or bool(digest and image.endswith(f"@{digest}"))
-    return has_our_image and container.command in _OUR_COMMANDS and bool(pairs_of(container))
+    return _repository(image) == _repository(ours) or bool(digest and image.endswith(f"@{digest}"))
+
+
+def is_ours(draft: Draft, container: Container) -> bool:
+    """Whether a container does nothing but download with our image."""
+    return (
+        has_our_image(draft, container) and container.command in _OUR_COMMANDS and bool(pairs_of(container))
+    )
 
 
 def is_stock(draft: Draft, container: Container) -> bool:

@@ -266,22 +266,22 @@ def _parts_of(manifest: Manifest) -> Iterator[Manifest]:
 
 def _check_source_digest(manifest: Manifest, expected: str | None) -> None:
     """Raise unless the files had this digest before they were arranged. The stated one could be forged."""
-    if [source.source_digest for source in manifest.sources] != [expected]:
-        raise Mismatch(
-            f"the model's digest is {manifest.digest}, not {expected}",
-            "fetch the expected model, or update the digest.",
-        )
-    originals = _before_arranging(manifest, "the source digest")
-    # --compat kfserving keeps a single object's whole key.
-    names = [{path: file.sha256 for path, file in originals.items()}]
-    names += [
-        {posixpath.basename(path): file.sha256} for path, file in originals.items() if len(originals) == 1
-    ]
-    if expected not in [model_digest(hashes) for hashes in names]:
-        raise BadConfig(
-            "the source digest cannot be checked here, as DEST lacks some of the source's files as they were",
-            f"if the download was held to it, give its own digest, {manifest.digest}.",
-        )
+    if [source.source_digest for source in manifest.sources] == [expected]:
+        originals = _before_arranging(manifest, "the source digest")
+        hashes = {path: file.sha256 for path, file in originals.items()}
+        # --compat kfserving keeps a single object's whole key.
+        by_name = {posixpath.basename(path): hashes[path] for path in hashes} if len(hashes) == 1 else hashes
+        if expected in (model_digest(hashes), model_digest(by_name)):
+            return
+        if left_out := _left_out(manifest):
+            raise BadConfig(
+                f"the source digest cannot be checked here without {abbreviate_list(sorted(left_out))}",
+                f"if the download was held to it, give its own digest, {manifest.digest}.",
+            )
+    raise Mismatch(
+        f"the model's digest is {manifest.digest}, not {expected}",
+        "fetch the expected model, or update the digest.",
+    )
 
 
 def _is_harmless(path: str, tree: StagedTree) -> bool:

@@ -96,6 +96,12 @@ def test_a_pin_may_come_from_a_namespace_a_variable_or_the_cluster():
     assert admit(own_initializer(), options="pickles=none").options()["PICKLES"] == "none"
 
 
+def test_a_script_around_our_initializer_enforces_its_own_variables():
+    pod = own_initializer(image=IMAGE, command=["sh", "-c", "..."], env=stock.variables(STORAGE_LOCK="a"))
+    assert CHECK not in admit(pod).names
+    assert "LOCK" not in admit(pod, pickles="none").options()
+
+
 def test_a_plain_pod_pins_its_own_volume_with_a_lock_file_of_its_own(node):
     pod = mount(
         stock.plain({"image": "team/a"}), MODELS, "data", claim("data"), mountPropagation="Bidirectional"

@@ -21,10 +21,15 @@ RESTRICTED = {
 }
 
 
-@pytest.fixture
-def restricted_pod(auto, cluster):
+@pytest.fixture(scope="module")
+def namespace(cluster):
     cluster.add_namespace("locked-down", "restricted")
-    return stock.within("locked-down", stock.plain(stock.tritonserver() | {"securityContext": RESTRICTED}))
+    return "locked-down"
+
+
+@pytest.fixture
+def restricted_pod(auto, namespace):
+    return stock.within(namespace, stock.plain({"image": "mlserver", "securityContext": RESTRICTED}))
 
 
 def test_a_claim_is_checked_in_place_under_restricted(cluster, node, restricted_pod):
@@ -45,7 +50,7 @@ def test_the_sidecar_passes_restricted(cluster, restricted_pod):
 
 @pytest.mark.parametrize("controller", ["kserve", "llm", "seldon"])
 def test_each_controllers_pod_gets_one_sidecar_for_each_download(auto, cluster, controller):
-    pod = cluster.admit(annotated(stock.PODS[controller](), watch="true"))
+    pod = cluster.admit(annotated(stock.PODS[controller](), watch="true", notify="http://127.0.0.1:1/hook"))
     policies = [own.get("restartPolicy") for own in pod["spec"]["initContainers"]]
     count = 2 if controller == "seldon" else 1
     assert policies == [None] * count + ["Always"] * count

@@ -109,4 +109,4 @@ def test_a_source_digest_is_computed_and_not_believed(tmp_path, dest):
     forked("verify", dest, "--expect-digest", other).fails(Exit.MISMATCH)
     (dest / MANIFEST).chmod(0o600)
     (dest / MANIFEST).write_text((dest / MANIFEST).read_text().replace(digest, other))
-    forked("verify", dest, "--expect-digest", other).fails(Exit.BAD_CONFIG, "cannot be checked")
+    forked("verify", dest, "--expect-digest", other).fails(Exit.MISMATCH)
