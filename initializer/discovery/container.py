@@ -128,7 +128,13 @@ class ServerContainer:
 
     def paths(self, *, with_adapters: bool = True) -> set[str]:
         """Return every absolute path that the arguments and variables mention."""
-        return paths_in(self._text() if with_adapters else _ADAPTER_ARGUMENTS.sub("", self._text()))
+        if with_adapters or not _ADAPTER_ARGUMENTS.search(self._text()):
+            return set(self._all_paths)
+        return paths_in(_ADAPTER_ARGUMENTS.sub("", self._text()))
+
+    @cached_property
+    def _all_paths(self) -> set[str]:
+        return paths_in(self._text())
 
     def _text(self) -> str:
         """Return the arguments and variables. A variable such as VLLM_ADDITIONAL_ARGS holds arguments."""
@@ -136,7 +142,7 @@ class ServerContainer:
 
 
 def paths_in(text: str) -> set[str]:
-    return {posixpath.normpath(path) for path in _PATH.findall(text)}
+    return {posixpath.normpath(path) for path in set(_PATH.findall(text))}
 
 
 def _expand(text: str, values: Mapping[str, str], max_length: int) -> str:

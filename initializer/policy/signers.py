@@ -20,6 +20,7 @@ from cryptography.x509.oid import ExtendedKeyUsageOID
 
 from initializer.core.errors import BadConfig, Mismatch
 from initializer.core.log import log
+from initializer.core.mistakes import explained
 
 _MEDIA_TYPE = "application/vnd.dev.sigstore.bundle"
 _PAYLOAD_TYPE = "application/vnd.in-toto+json"
@@ -137,10 +138,11 @@ def _load_keys(pem: bytes, prefix: str) -> tuple[ec.EllipticCurvePublicKey, ...]
     except (ValueError, UnsupportedAlgorithm):
         loaded = []
     if not loaded:
-        raise BadConfig(
+        error = BadConfig(
             f"{prefix}SIGNATURE_KEY holds no readable public key",
             f"give the PEM that `openssl pkey -pubout` writes; a certificate goes in {prefix}SIGNATURE_CA.",
         )
+        raise explained(error, {"it": pem})
     keys = tuple(key for key in map(_as_signing_key, loaded) if key)
     if len(keys) < len(loaded):
         raise BadConfig(
@@ -154,10 +156,11 @@ def _load_roots(pem: bytes, prefix: str) -> tuple[x509.Certificate, ...]:
     try:
         return tuple(x509.load_pem_x509_certificates(pem))
     except _CERTIFICATE_ERRORS:
-        raise BadConfig(
+        error = BadConfig(
             f"{prefix}SIGNATURE_CA holds no readable certificate",
             f"give the root certificates as PEM; a bare public key goes in {prefix}SIGNATURE_KEY.",
-        ) from None
+        )
+        raise explained(error, {"it": pem}) from None
 
 
 def _as_signing_key(key: object) -> ec.EllipticCurvePublicKey | None:

@@ -1,5 +1,7 @@
 """The ConfigMap as people and charts write it. No mistake may read as "no gate"."""
 
+import base64
+
 import pytest
 
 from initializer.admission import UnknownSetting, load_settings
@@ -121,6 +123,8 @@ def test_only_a_public_key_may_be_the_gates(load, tmp_path):
     signer = make_identity(tmp_path)
     pem = signer.public.read_text()
     assert load(signature_key=pem.replace("\n", "\r\n")).gate == {"STORAGE_POLICY_SIGNATURE_KEY": pem.strip()}
+    with pytest.raises(BadConfig, match="base64"):
+        load(signature_key=base64.b64encode(pem.encode()))
     with pytest.raises(BadConfig, match="holds a private key") as caught:
         load(signature_key=signer.private.read_text())
     assert signer.private.read_text().splitlines()[1] not in str(caught.value)
