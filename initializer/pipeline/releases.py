@@ -228,7 +228,9 @@ class ReleaseFinder:
     def _open(self, prefix: str, digest: str, retry: _Retry) -> Release | None:
         """Return the release with this digest, or None if it has no lock file."""
         if not (self._last.lock and self._last.lock.digest == digest):
-            if not (lock := self._read_lock(paths.join(prefix, release.lock_path(digest)), digest, retry)):
+            if not release.digest_of_lock(path := release.lock_path(digest)):
+                return None  # The user's lock file may give any text as a digest.
+            if not (lock := self._read_lock(paths.join(prefix, path), digest, retry)):
                 return None
             self._last.is_plain, self._last.lock = False, lock
             log.info("%s is the release %s", self._store.uri, digest)

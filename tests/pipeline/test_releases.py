@@ -328,6 +328,15 @@ def test_a_lock_keeps_its_release_and_a_digest_refuses_another(s3, local, bucket
         s3.download(tmp_path / "gone", lock=locks[0])
 
 
+def test_a_locks_digest_cannot_name_another_key(local, dest, tmp_path):
+    local.put(current(ONE) | {"elsewhere.json": b"not a lock"})
+    lock = lock_of(ONE)
+    lock["sources"][0]["source_digest"] = "../elsewhere"
+    (tmp_path / "lock").write_text(json.dumps(lock))
+
+    assert local.download(dest, lock=tmp_path / "lock").source_digest == digest_of(ONE)
+
+
 def test_filters_and_arranging_leave_the_releases_digest_and_the_prefixs_name(local, tmp_path):
     model = TRITON | {"2/model.py": TRITON["1/model.py"], "notes.txt": b""}
     local.put(current(model, executable=["2/model.py"]))
