@@ -1,17 +1,24 @@
-"""A model that changes, kept in a bucket both as a directory and as an archive."""
+"""A model that changes, kept in a bucket as a directory, as an archive and as releases."""
 
 import gzip
+import itertools
+import math
 import pickle
 import shutil
 from pathlib import Path
 
+from tests.pipeline.released import hex_of
 from tests.policy.signature.keys import Identity
 from tests.policy.signature.signer import Signer
-from tests.support.command import write_tree
+from tests.support.command import Exit, write_tree
 from tests.support.minio import Bucket
+from tests.support.proxy import ALWAYS, FaultProxy
 from tests.support.samples import MIB, noise, tar_of
+from tests.support.stand_ins import s3_error
+from tests.support.warm import forked
 
 MARKER = "_SUCCESS"
+FORMS = {"directory": "m/", "archive": "packed/m.tar.gz", "release": "released"}
 # What each path may hold. Triton loads the first two, and MLServer the third.
 CONTENTS = {
     "config.pbtxt": lambda version: b'backend: "python"\nmax_batch_size: %d\n' % version,
@@ -38,6 +45,9 @@ class Source:
         self._files: dict[str, bytes] = {}
         # Grows with each upload.
         self.generation = 0
+        # Each model that was made current, the latest last.
+        self.releases: list[dict[str, bytes]] = []
+        self.interruptions = 0
         self.change([(path, 0) for path in list(CONTENTS)[:5]], sign=True)
 
     def change(self, changes: list[Change], *, sign: bool) -> None:
@@ -63,8 +73,41 @@ class Source:
         self._put("packed/m.tar.gz", gzip.compress(tar_of(files), 0, mtime=0))
         self._files, self.generation = files, self.generation + 1
 
-    def uri(self, *, packed: bool) -> str:
-        return self.bucket.uri("packed/m.tar.gz" if packed else "m/")
+    def uri(self, form: str) -> str:
+        return self.bucket.uri(FORMS[form])
+
+    def push(self, writes: float = math.inf) -> None:
+        """Release the model, unless it is current. The push is cut off from the store after `writes`."""
+        if self.releases[-1:] == [self._files]:
+            return
+        shutil.rmtree(self._directory, ignore_errors=True)
+        self._push(
+            write_tree(self._directory, self._files), self._files, writes if self.releases else math.inf
+        )
+
+    def roll_back(self, choice: int) -> None:
+        files = self.releases[choice % len(self.releases)]
+        self._push(f"{self.uri('release')}/releases/{hex_of(files)}", files, math.inf)
+
+    def _push(self, source: object, files: dict[str, bytes], writes: float) -> None:
+        numbers = itertools.count()
+        with FaultProxy(self.bucket.minio.url) as proxy:
+            cut = proxy.add(
+                s3_error(403, "AccessDenied"),
+                lambda request: request.method == "PUT" and next(numbers) >= writes,
+                times=ALWAYS,
+            )
+            # With no checks of the layout, as the pods have to meet models that their servers refuse.
+            result = forked(
+                "push", source, self.uri("release"), "--no-enforce", env=self.bucket.env(proxy.url)
+            )
+        if cut.hits:
+            result.fails(Exit.DENIED)
+            self.interruptions += 1
+        else:
+            result.ok()
+            self.releases.append(files)
+        self.generation += 1
 
     def mark(self, *, complete: bool) -> None:
         for key in (f"m/{MARKER}", f"packed/{MARKER}"):

@@ -4,6 +4,7 @@ import itertools
 import shutil
 import signal
 import tempfile
+from collections import Counter
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,10 +14,11 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_state_machine_as_test
 
 import initializer
+from tests.pipeline.released import digest_of
 from tests.policy.signature.keys import make_identity
 from tests.soak.settings import EXAMPLES, SEED, settings_for
-from tests.soak.source import CONTENTS, MARKER, Source
-from tests.support.command import MANIFEST, Exit, Result, manifest_files, published, write_tree
+from tests.soak.source import CONTENTS, FORMS, MARKER, Source
+from tests.support.command import MANIFEST, Exit, Result, manifest, manifest_files, published, write_tree
 from tests.support.minio import is_download
 from tests.support.proxy import Call, Cut, FaultProxy, Flip, Reset
 from tests.support.samples import digests
@@ -27,7 +29,7 @@ from tests.support.warm import FAULT_MARK, forked
 KEPT = ".initializer-kept-"
 FOREIGN = {"theirs.txt": b"not ours"}
 CHOICES = {
-    "packed": [False, True],
+    "form": list(FORMS),
     "server": [None, "triton", "mlserver"],
     "filter": [None, "--ignore-patterns=notes/", "--allow-patterns=1/,*.pbtxt,*.pkl"],
     "signed": [False, True],
@@ -41,6 +43,7 @@ NETWORK_FAULTS = {"cut": Cut(at=5), "flip": Flip(at=5), "reset": Reset(), "busy"
 options = st.fixed_dictionaries({name: st.sampled_from(values) for name, values in CHOICES.items()})
 changes = st.lists(st.tuples(st.sampled_from(list(CONTENTS)), st.sampled_from([1, 2, 0, None])), max_size=3)
 mishaps = st.sampled_from(["kill", "kill", "full", "overwrite", "late", *NETWORK_FAULTS, None])
+pushes = st.sampled_from(["whole", "interrupted", "rollback"])
 damages = st.sampled_from([None, None, "new-pod", "edit", "delete", "cache-objects", "cache-index"])
 
 
@@ -62,10 +65,10 @@ def ending_of(result: Result, dest: Path) -> Ending:
 
 
 class Node(RuleBasedStateMachine):
-    def __init__(self, minio, signer, tmp_path: Path, endings: list[int]) -> None:
+    def __init__(self, minio, signer, tmp_path: Path, endings: list[int], tally: Counter) -> None:
         super().__init__()
         self.directory = Path(tempfile.mkdtemp(dir=tmp_path))
-        self.bucket, self.signer, self.endings = minio.bucket(), signer, endings
+        self.bucket, self.signer, self.endings, self.tally = minio.bucket(), signer, endings, tally
         self.proxy, self.faults = FaultProxy(minio.url), []
         self.author = make_identity(self.directory)
         self.pods = (write_tree(self.directory / f"pod-{n}/models", FOREIGN) for n in itertools.count())
@@ -83,26 +86,49 @@ class Node(RuleBasedStateMachine):
         change=changes,
         sign=st.sampled_from([True, True, True, False]),
         switch=st.sets(st.sampled_from(list(CHOICES)), max_size=2),
+        push=pushes,
         damage=damages,
         mishap=mishaps,
         at=st.integers(1, 45),
     )
-    def start_a_pod(self, change, sign, switch, damage, mishap, at):
+    def start_a_pod(self, change, sign, switch, push, damage, mishap, at):
         for name in sorted(switch):
             values = CHOICES[name]
             self.options = self.options | {name: values[(values.index(self.options[name]) + 1) % len(values)]}
-        if switch & {"locked", "packed"} or self.endings[-1:] == [Exit.MISMATCH]:
+        if switch & {"locked", "form"} or self.endings[-1:] == [Exit.MISMATCH]:
             self.lock.unlink(missing_ok=True)
+        if self.is_released and not self.source.releases:
+            self.source.push()
         if self.options["locked"] and not self.lock.exists():
             forked("lock", self.uri, "--output", self.lock, env=self.bucket.env()).ok()
-        if change and mishap != "overwrite":
-            self.source.change(change, sign=sign)
+            self.locked_release = self.source.releases[-1] if self.is_released else None
+
+        def update(_=None):
+            if change or mishap == "overwrite":
+                self.source.change(change, sign=sign)
+            if self.is_released:
+                self.release(push, at)
+
+        if mishap != "overwrite":
+            update()
         self.damage(damage, at)
-        self.run(mishap, at, lambda _: self.source.change(change, sign=sign))
+        self.run(mishap, at, update)
 
     @property
     def uri(self) -> str:
-        return self.source.uri(packed=self.options["packed"])
+        return self.source.uri(self.options["form"])
+
+    @property
+    def is_released(self) -> bool:
+        return self.options["form"] == "release"
+
+    def release(self, push, at):
+        before, interruptions = self.source.releases[-1], self.source.interruptions
+        if push == "rollback":
+            self.source.roll_back(at)
+        else:
+            self.source.push(at % 8) if push == "interrupted" else self.source.push()
+        self.tally[push] += self.source.releases[-1] != before or self.source.interruptions > interruptions
 
     def damage(self, kind, at):
         if kind == "new-pod":
@@ -135,6 +161,13 @@ class Node(RuleBasedStateMachine):
         if key not in self.clean_runs:
             dest = next(self.pods)
             self.clean_runs[key] = ending_of(forked(self.uri, dest, *words, env=self.bucket.env()), dest)
+            if self.is_released and not self.clean_runs[key].code:
+                wanted = self.locked_release if self.options["locked"] else self.source.releases[-1]
+                assert manifest(dest)["source_digest"] == digest_of(wanted)
+                if not any(self.options[name] for name in ("server", "filter", "signed")):
+                    assert published(dest) == FOREIGN | wanted
+            # Only what the options refuse may fail a release, never the state of its prefix.
+            assert not (self.is_released and self.clean_runs[key].code in (Exit.CORRUPT, Exit.SOURCE_CHANGED))
             shutil.rmtree(dest)
         return self.clean_runs[key]
 
@@ -173,8 +206,8 @@ class Node(RuleBasedStateMachine):
                 return  # The next run, which may want another model, has to recover.
             result = attempt()
         if self.source.generation != generation:
-            # A lock needs no second listing, so a run with one may not notice.
-            allowed = [self.clean_run(), *allowed * self.options["locked"]]
+            # A lock or a release needs no second listing, so a run with one may not notice.
+            allowed = [self.clean_run(), *allowed * (self.options["locked"] or self.is_released)]
         self.compare(result, allowed, before)
 
     def described(self) -> dict[str, str] | None:
@@ -204,13 +237,14 @@ def spoil(path: Path) -> None:
 
 @pytest.mark.timeout(0 if EXAMPLES else 600)
 def test_every_run_ends_as_a_clean_run_would(minio, model_signer, tmp_path):
-    endings: list[int] = []
+    endings, tally = list[int](), Counter()
 
     @hypothesis.seed(SEED)
     def node() -> Node:
-        return Node(minio, model_signer, tmp_path, endings)
+        return Node(minio, model_signer, tmp_path, endings, tally)
 
     run_state_machine_as_test(node, settings=settings_for(examples=8, steps=7))
 
-    print(f"{len(endings)} runs compared, {endings.count(0)} of them successful")
+    print(f"{len(endings)} runs compared, {endings.count(0)} of them successful; pushes: {dict(tally)}")
+    assert all(tally[push] for push in ("whole", "interrupted", "rollback"))
     assert endings.count(0) > len(endings) / 3

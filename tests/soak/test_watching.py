@@ -1,9 +1,10 @@
-"""Crosses `watch` at random with uploads in flight, refusals, outages, kills and damage.
+"""Crosses `watch` at random with uploads, pushes, rollbacks, refusals, outages, kills and damage.
 
 DEST is only ever one whole version that was uploaded, and so is all that the server reads. Once the trouble
 ends, the source, DEST and the server agree, or the status says that the newest version was refused.
 """
 
+import itertools
 import os
 import shutil
 import signal
@@ -20,12 +21,13 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_sta
 import initializer
 from tests.commands.watch.sidecar import RECORD, Sidecar
 from tests.soak.settings import EXAMPLES, SEED, settings_for
-from tests.soak.uploader import Uploader
+from tests.soak.uploader import Releaser, Uploader
 from tests.support.command import MANIFEST, published, write_tree
 from tests.support.minio import is_download, is_listing
 from tests.support.model_server import BAD, ModelServer
 from tests.support.proxy import ALWAYS, Call, FaultProxy, Reset, Rewrite, Status
 from tests.support.warm import forked
+from tests.support.wire import is_pointer
 
 SETTLE = 600
 EVENTS = ["rounds", "rounds", "restart", "kill", "full", "overtaken", "delete", "new-pod", "calm"]
@@ -37,16 +39,20 @@ store_faults = st.sampled_from([None, None, None, "listing", "download"])
 server_faults = st.sampled_from([None, None, None, Reset(), Status(503)])
 
 
+def is_poll(request) -> bool:
+    return is_listing(request) or is_pointer(request)
+
+
 def is_good(files: dict[str, bytes]) -> bool:
     return BAD not in files["labels.txt"]
 
 
 class Pod(RuleBasedStateMachine):
-    def __init__(self, minio, tmp_path: Path, tally: Counter) -> None:
+    def __init__(self, minio, tmp_path: Path, tally: Counter, uploader: type[Uploader]) -> None:
         super().__init__()
         self.directory, self.tally = Path(tempfile.mkdtemp(dir=tmp_path)), tally
         self.dest, self.bucket = write_tree(self.directory / "models", {}), minio.bucket()
-        self.uploader, self.store = Uploader(self.bucket), FaultProxy(minio.url)
+        self.uploader, self.store = uploader(self.bucket), FaultProxy(minio.url)
         self.store.add(Rewrite(self.uploader.set_date), times=ALWAYS)
         self.server, self.read_by_server = ModelServer(self.dest), []
         self.server.add(Call(lambda _: self.read_by_server.append(self.model())), times=ALWAYS)
@@ -80,7 +86,7 @@ class Pod(RuleBasedStateMachine):
             return
         self.clear_faults()
         if store_fault:
-            failing = is_listing if store_fault == "listing" else is_download
+            failing = is_poll if store_fault == "listing" else is_download
             self.faults.append((self.store, self.store.add(Status(503), failing, times=ALWAYS)))
         if server_fault:
             self.faults.append((self.server, self.server.add(server_fault, times=ALWAYS)))
@@ -182,11 +188,11 @@ class Pod(RuleBasedStateMachine):
 
 @pytest.mark.timeout(0 if EXAMPLES else 600)
 def test_dest_is_always_one_uploaded_version_and_watch_converges(minio, tmp_path):
-    tally = Counter()
+    tally, uploaders = Counter(), itertools.cycle([Uploader, Uploader, Releaser])
 
     @hypothesis.seed(SEED)
     def pod() -> Pod:
-        return Pod(minio, tmp_path, tally)
+        return Pod(minio, tmp_path, tally, next(uploaders))
 
     run_state_machine_as_test(pod, settings=settings_for(examples=3, steps=6))
 

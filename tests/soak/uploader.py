@@ -1,16 +1,19 @@
-"""Uploads each version of a sharded model over the last, one request at a time, by a clock of its own."""
+"""Uploads each version of a sharded model, one request at a time, by a clock of its own."""
 
 import random
 import time
 from email.utils import formatdate
 
 from tests.pipeline.dated import DAY, put_earlier, sharded_model
+from tests.pipeline.released import current
 from tests.support.minio import Bucket
 from tests.support.model_server import BAD
 from tests.support.proxy import Reply, Request
 
 
 class Uploader:
+    """Writes each version over the last."""
+
     def __init__(self, bucket: Bucket) -> None:
         self._bucket = bucket
         # The store's time. It passes only when the uploader says so, so no history depends on the machine.
@@ -24,12 +27,15 @@ class Uploader:
         self.finish()
         number = len(self.versions) + 1
         files = sharded_model(number, shards) | {"labels.txt": b"%d" % number + BAD * is_bad}
+        self._plan(files, order)
+        self._now += DAY
+
+    def _plan(self, files: dict[str, bytes], order: int) -> None:
         self.versions.append(files)
         # `sync` skips the files that have not changed, and `cp` does not.
         self._steps = [(p, c) for p, c in files.items() if order % 2 or self._stored.get(p) != c]
         random.Random(order).shuffle(self._steps)
         self._steps += [(path, None) for path in sorted(self._stored.keys() - files.keys())]
-        self._now += DAY
 
     def advance(self, steps: int) -> None:
         for path, content in self._steps[:steps]:
@@ -54,3 +60,13 @@ class Uploader:
     def set_date(self, _: Request, response: Reply) -> None:
         """For a proxy's Rewrite."""
         response.headers["date"] = formatdate(self._now, usegmt=True)
+
+
+class Releaser(Uploader):
+    """Writes each version as `push` does, and now and then rolls back to an earlier one instead."""
+
+    def _plan(self, files: dict[str, bytes], order: int) -> None:
+        if self.versions and order % 3 == 1:
+            files = self.versions[order % len(self.versions)]
+        self.versions.append(files)
+        self._steps = [(p, c) for p, c in current(files).items() if self._stored.get(p) != c]
