@@ -3,7 +3,6 @@
 A list of checksums, as `sha256sum` and `shasum` write it, can serve as a lock file too.
 """
 
-import contextlib
 import glob
 import posixpath
 import re
@@ -95,9 +94,12 @@ class Lockfile:
 
 def parse_lock(data: bytes, name: str) -> Lockfile:
     """Read a lock file, or a list of SHA-256s in its place."""
-    with contextlib.suppress(ValueError):
+    try:
         if listed := parse_checksum_list(data):
             return _from_checksum_list(listed)
+        as_list = "it names no file"
+    except ValueError as error:
+        as_list = str(error)
     try:
         lock = documents.decode(Lockfile, data, newest_version=1)
         if not lock.files or {file.source for file in lock.files} != set(range(len(lock.sources))):
@@ -105,8 +107,9 @@ def parse_lock(data: bytes, name: str) -> Lockfile:
     except documents.TooNew as error:
         raise BadConfig(f"cannot use the lock {name}: {error}", "upgrade storage-initializer.") from None
     except documents.Unreadable as error:
+        is_json = data.lstrip(b"\xef\xbb\xbf \t\r\n").startswith((b"{", b"["))
         raise BadConfig(
-            f"{name} is not a lock file ({error})",
+            f"{name} is not a lock file ({error if is_json else as_list})",
             "write one with `storage-initializer lock SRC`, or with sha256sum as UTF-8.",
         ) from None
     return _in_lower_case(lock)

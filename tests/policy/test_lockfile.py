@@ -4,6 +4,8 @@ import json
 
 import pytest
 
+from initializer import BadConfig
+from initializer.policy.lockfile import parse_lock
 from tests.support.command import MANIFEST, Exit, manifest, published, run, tree, write_tree
 from tests.support.minio import is_download
 from tests.support.proxy import Call
@@ -197,3 +199,8 @@ def test_the_copy_in_tmpdir_is_private_and_is_removed(bucket, proxy, tmp_path):
     run("lock", bucket.uri("m"), env=bucket.env(proxy.url) | {"TMPDIR": temporary}).ok()
 
     assert (modes, list(temporary.iterdir())) == ([0o700], [])
+
+
+def test_a_bad_line_in_a_list_of_checksums_is_named():
+    with pytest.raises(BadConfig, match="line 2 is not a SHA-256"):
+        parse_lock(f"{'0' * 64}  a.bin\n{'0' * 32}  b.bin\n".encode(), "SHA256SUMS")
