@@ -12,7 +12,7 @@ from initializer.core.manifest import model_digest
 from initializer.core.settings import DEFAULT_DESTINATION, Settings
 from initializer.pipeline import steps
 from initializer.pipeline.checked import open_checked
-from initializer.pipeline.publishing import _log_layout
+from initializer.pipeline.publishing import log_layout
 from initializer.pipeline.setup import Job
 from initializer.sources.target import Model, ModelFile, PushTarget
 from initializer.transfer.progress import Progress
@@ -57,13 +57,13 @@ def _check_in_store(job: Job, digest: str) -> None:
     layout = inspect(job)
     if error := steps.layout_error(layout):
         raise error
-    _log_layout(layout, with_changes=False)
+    log_layout(layout, with_changes=False)
 
 
 def _release(job: Job, target: PushTarget) -> tuple[str, str]:
     """Return the new release's URI and its source digest."""
     with open_checked(signatures.without_unverifiable(job)) as checked:
-        _log_layout(checked.manifest.layout, with_changes=False)
+        log_layout(checked.manifest.layout, with_changes=False)
         files = {path: ModelFile(path, *file) for path, file in checked.files.items()}
         if release.POINTER in files:
             raise UnsafeContent(
