@@ -11,6 +11,7 @@ import base64
 import contextlib
 import http.client
 import json
+import os
 import re
 import ssl
 import statistics
@@ -23,6 +24,7 @@ from pathlib import Path
 
 from tests.cluster import apiserver, stock
 from tests.cluster.apiserver import Cluster
+from tests.cluster.manifests import Object
 from tests.support import certificates, tools
 from tests.support.webhook import IMAGE, SETTINGS, Webhook, envelope, kubeconfig, mount
 
@@ -56,6 +58,22 @@ class Client:
         return time.perf_counter() - started, IMAGE in text
 
 
+def flow_schema() -> Object:
+    """The chart's FlowSchema. Without it, our lookups would queue behind the pods that wait for them."""
+    account = {"kind": "ServiceAccount", "serviceAccount": {"name": "default", "namespace": SERVED}}
+    lookups = {"verbs": ["get"], "apiGroups": [""], "resources": ["namespaces"], "namespaces": ["*"]}
+    return {
+        "apiVersion": "flowcontrol.apiserver.k8s.io/v1",
+        "kind": "FlowSchema",
+        "metadata": {"name": "bench"},
+        "spec": {
+            "priorityLevelConfiguration": {"name": "exempt"},
+            "matchingPrecedence": 1000,
+            "rules": [{"subjects": [account], "resourceRules": [lookups | {"clusterScope": True}]}],
+        },
+    }
+
+
 @contextlib.contextmanager
 def installed(cluster: Cluster, folder: Path) -> Iterator[tuple[Webhook, Callable[[], Client]]]:
     for namespace in (SERVED, UNSERVED):
@@ -76,14 +94,20 @@ def installed(cluster: Cluster, folder: Path) -> Iterator[tuple[Webhook, Callabl
         "admissionReviewVersions": ["v1"],
     }
     kind = {"apiVersion": "admissionregistration.k8s.io/v1", "kind": "MutatingWebhookConfiguration"}
-    cluster.apply([kind | {"metadata": {"name": "bench"}, "webhooks": [entry]}])
+    cluster.apply([kind | {"metadata": {"name": "bench"}, "webhooks": [entry]}, flow_schema()])
     env = {"KUBECONFIG": config, "STORAGE_WEBHOOK_NAME": "bench"}
     with Webhook(mount(folder / "settings", SETTINGS | {"pickles": "known"}), env=env, port=port) as webhook:
         tools.wait_until(webhook.is_ready, "the webhook")
         yield webhook, lambda: Client(cluster.port, token)
 
 
-def added_time(client: Client, kind: str, pairs: int) -> str:
+def cpu_seconds(webhook: Webhook) -> float:
+    fields = Path(f"/proc/{webhook.running.process.pid}/stat").read_text().rpartition(") ")[2].split()
+    return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+
+
+def added_time(webhook: Webhook, client: Client, kind: str, pairs: int) -> str:
+    cpu_before = cpu_seconds(webhook)
     samples: dict[str, list[float]] = {SERVED: [], UNSERVED: []}
     for _ in range(pairs):
         for namespace, times in samples.items():
@@ -91,7 +115,9 @@ def added_time(client: Client, kind: str, pairs: int) -> str:
             assert is_ours == (namespace == SERVED)
             times.append(1000 * seconds)
     added = [with_us - without for with_us, without in zip(*samples.values(), strict=True)]
-    return f"{statistics.median(added):.1f} ms median, {statistics.quantiles(added, n=20)[-1]:.1f} ms at 95%"
+    median, high = statistics.median(added), statistics.quantiles(added, n=20)[-1]
+    cpu = 1000 * (cpu_seconds(webhook) - cpu_before) / pairs
+    return f"{median:.1f} ms median, {high:.1f} ms at 95%, with {cpu:.1f} ms of our CPU time"
 
 
 def burst(count: int, prepare: Callable[[int], Callable[[], bool]]) -> str:
@@ -142,9 +168,8 @@ def main() -> None:
         print("| Measure | Result |\n|---|---|")
         print(f"| Memory when idle | {memory(webhook, 'VmRSS')} |")
         for kind in PODS:
-            print(
-                f"| Added to the admission of a {kind} pod | {added_time(connect(), kind, options.pairs)} |"
-            )
+            added = added_time(webhook, connect(), kind, options.pairs)
+            print(f"| Added to the admission of a {kind} pod | {added} |")
         print(f"| {options.pods} pods created at once | {burst(options.pods, through_the_api)} |")
         print(f"| {options.pods} reviews sent directly | {burst(options.pods, directly)} |")
         print(f"| Peak memory | {memory(webhook, 'VmHWM')} |")

@@ -13,10 +13,11 @@ from collections.abc import Callable
 from initializer.core.errors import BadConfig
 
 _BACKLOG = 4096
-# From this many open connections, another is accepted only after a pause. It is no hard limit, so that
-# idle clients cannot lock the API server out.
-_MAX_CONNECTIONS = 48
-_PAUSE_SECONDS = 0.01
+_MAX_CONNECTIONS = 24
+_MAX_KEPT_CONNECTIONS = 12
+_PAUSE_SECONDS = 0.002
+# Half a second if we are idle, and longer if we are busy answering.
+_MAX_PAUSES = 250
 _HANDSHAKE_SECONDS = 10.0
 _SHUTDOWN_SECONDS = 1.0
 
@@ -44,13 +45,13 @@ class TlsListener:
     def __init__(self, bound: socket.socket, context: Callable[[], ssl.SSLContext]) -> None:
         self._bound = bound
         self._context = context
-        self._open: list[socket.socket] = []
+        self._counted: list[socket.socket] = []
         self._handshakes: set[asyncio.Task[None]] = set()
 
     @property
     def is_crowded(self) -> bool:
         """Whether a connection should be closed after its response, to make room."""
-        return self._count() > _MAX_CONNECTIONS * 2 // 3
+        return self._count() > _MAX_KEPT_CONNECTIONS
 
     @property
     def is_accepting(self) -> bool:
@@ -58,8 +59,16 @@ class TlsListener:
         return bool(self._handshakes)
 
     def _count(self) -> int:
-        self._open = [client for client in self._open if client.fileno() >= 0]
-        return len(self._open)
+        self._counted = [client for client in self._counted if client.fileno() >= 0]
+        return len(self._counted)
+
+    async def _wait_for_room(self) -> None:
+        for _ in range(_MAX_PAUSES):
+            if self._count() < _MAX_CONNECTIONS:
+                return
+            await asyncio.sleep(_PAUSE_SECONDS)
+        # None has ended. Clients that send nothing must not lock the API server out, so they stop counting.
+        self._counted = []
 
     async def run(self, protocol: Callable[[], asyncio.Protocol]) -> None:
         with self._bound:
@@ -69,12 +78,11 @@ class TlsListener:
                 except OSError:  # The client has gone, or we are out of descriptors.
                     await asyncio.sleep(_PAUSE_SECONDS)
                     continue
-                self._open.append(client)
+                self._counted.append(client)
                 handshake = asyncio.create_task(self._start(client, protocol))
                 self._handshakes.add(handshake)
                 handshake.add_done_callback(self._handshakes.discard)
-                if self._count() >= _MAX_CONNECTIONS:
-                    await asyncio.sleep(_PAUSE_SECONDS)
+                await self._wait_for_room()
 
     async def _start(self, client: socket.socket, protocol: Callable[[], asyncio.Protocol]) -> None:
         with contextlib.suppress(OSError):

@@ -1,5 +1,6 @@
 """The webhook's process, with no cluster or with a stand-in for the API server's namespaces."""
 
+import contextlib
 import json
 import signal
 import sys
@@ -191,6 +192,14 @@ def test_200_reviews_at_once_are_all_answered(webhook):
         responses = list(pool.map(lambda number: webhook.review(model_pod(), uid=str(number)), range(200)))
 
     assert [(one["uid"], one["allowed"]) for one in responses] == [(str(n), True) for n in range(200)]
+
+
+def test_clients_that_send_nothing_do_not_lock_others_out(webhook):
+    with contextlib.ExitStack() as silent:
+        for _ in range(30):
+            silent.enter_context(webhook.connect())
+
+        assert webhook.review(model_pod())["allowed"]
 
 
 def test_swapped_files_are_loaded_and_a_mistake_changes_nothing(tmp_path):
