@@ -10,6 +10,7 @@ from typing import Any
 
 import pytest
 
+from tests.servers import environments
 from tests.support import tools
 from tests.support.command import MANIFEST, Result, run, tree
 from tests.support.minio import Bucket
@@ -18,15 +19,20 @@ PROGRAMS = Path(__file__).parent / "programs"
 # The first of scikit-learn's digits is a 0 and the eighth a 7; `train.py` saves both as inputs.json.
 DIGITS = [0, 7]
 
+_DOWNLOAD = """
+import sys, huggingface_hub
+huggingface_hub.snapshot_download(sys.argv[1], local_dir=".", allow_patterns=sys.argv[2:])
+"""
 _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 def post(url: str, body: object) -> Any:
-    """The reply's JSON, whatever its status."""
+    """The reply's JSON, whatever its status, or its text if it is not JSON."""
     request = urllib.request.Request(url, json.dumps(body).encode(), {"Content-Type": "application/json"})
     try:
         with _DIRECT.open(request, timeout=120) as reply:
-            return json.load(reply)
+            is_json = reply.headers.get_content_type() == "application/json"
+            return json.load(reply) if is_json else reply.read().decode()
     except urllib.error.HTTPError as error:
         return json.load(error)
 
@@ -37,6 +43,12 @@ def infer(url: str, rows: list[list[float]], **parameters: str) -> Any:
     tensor = {"name": "x", "shape": [len(rows), len(rows[0])], "datatype": "FP64", "data": data}
     reply = post(f"{url}/infer", {"inputs": [tensor], "parameters": parameters})
     return reply["outputs"][0]["data"] if "outputs" in reply else reply["error"]
+
+
+def from_the_hub(repository: str, *names: str) -> Path:
+    """A directory with these files of a model on huggingface.co."""
+    command = (environments.onnxruntime() / "bin/python", "-c", _DOWNLOAD, repository, *names)
+    return tools.cached([repository, *names], lambda to: tools.call(*command, cwd=to))
 
 
 def fetch(bucket: Bucket, files: Mapping[str, bytes], dest: Path, *options: str, path: str = "") -> Result:

@@ -7,7 +7,7 @@ import pytest
 
 from tests.layout.samples import LFS_POINTER, under
 from tests.servers import environments
-from tests.servers.serving import PROGRAMS, fetch
+from tests.servers.serving import PROGRAMS, fetch, from_the_hub
 from tests.support import tools
 from tests.support.command import Exit, manifest, run, write_tree
 from tests.support.samples import tar_of
@@ -15,18 +15,11 @@ from tests.support.samples import tar_of
 pytestmark = pytest.mark.servers
 
 NEARER = "A kitten lies on the rug."
-DOWNLOAD = """
-import sys, huggingface_hub
-huggingface_hub.snapshot_download(sys.argv[1], local_dir=".", allow_patterns=sys.argv[2:])
-"""
 OFFLINE = {"HF_HUB_OFFLINE": "1"}
 
 
-def from_the_hub(repository: str, *names: str) -> dict[str, bytes]:
-    python = environments.onnxruntime() / "bin/python"
-    folder = tools.cached(
-        [repository, *names], lambda to: tools.call(python, "-c", DOWNLOAD, repository, *names, cwd=to)
-    )
+def files_of(repository: str, *names: str) -> dict[str, bytes]:
+    folder = from_the_hub(repository, *names)
     return {os.path.basename(name): (folder / name).read_bytes() for name in names}
 
 
@@ -40,7 +33,7 @@ def embed(library: str, folder: Path) -> str:
 @pytest.fixture(scope="module")
 def minilm():
     names = ("config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json")
-    return from_the_hub("sentence-transformers/all-MiniLM-L6-v2", *names)
+    return files_of("sentence-transformers/all-MiniLM-L6-v2", *names)
 
 
 def test_an_archive_with_a_wrapper_folder(bucket, tmp_path, dest, minilm):
@@ -68,7 +61,7 @@ def test_weights_that_we_refuse_do_not_load(bucket, tmp_path, dest, minilm, dama
 
 
 def test_a_bare_onnx_file_lands_where_tritons_backend_opens_it(bucket, tmp_path, dest):
-    files = from_the_hub("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx", "tokenizer.json")
+    files = files_of("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx", "tokenizer.json")
     files["minilm.onnx"] = files.pop("model.onnx")
     with pytest.raises(RuntimeError, match="NO_SUCHFILE"):
         embed("onnxruntime", write_tree(tmp_path / "plain", files))

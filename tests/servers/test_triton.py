@@ -57,8 +57,9 @@ def triton(
     prefix, base = environments.triton(), tools.conda(*environments.TRITON_BASE)
     home = prefix / "lib/python3.11/site-packages/pytriton/tritonserver"
     stub = "triton_python_backend_stub"
-    if not (home / "backends/python" / stub).exists():
-        shutil.copy(home / "python_backend_stubs/3.11" / stub, home / "backends/python")
+    with tools.locked(stub):
+        if not (home / "backends/python" / stub).exists():
+            shutil.copy(home / "python_backend_stubs/3.11" / stub, home / "backends/python")
     port = tools.free_port()
     command = [home / "bin/tritonserver", f"--model-repository={repository}"]
     command += [f"--backend-directory={home}/backends", "--http-address=127.0.0.1", f"--http-port={port}"]
