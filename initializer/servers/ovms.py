@@ -33,6 +33,11 @@ class OpenVinoModelServer(Server):
             _check_versions(editor, report, versions)
         else:
             report_missing(editor, report, "", "version directory numbered 1 or higher", _graphs(editor))
+        # The server may load a version that something else put in DEST.
+        if any(
+            name.endswith("/") and is_number(name[:-1]) and int(name[:-1]) for name in editor.tree.foreign
+        ):
+            report.findings = report.as_warnings()
 
     def arrange(self, editor: LayoutEditor) -> None:
         if _pipeline(editor):
@@ -86,11 +91,7 @@ def _check_versions(editor: LayoutEditor, report: LoadReport, versions: list[str
             break
         failures.append(trial)
     else:
-        if foreign := [name for name in editor.tree.foreign if is_number(name.removesuffix("/"))]:
-            report.findings += failures[0].as_warnings()
-            report.unchecked(foreign[0], "it is not one of the directories that were fetched")
-        else:
-            report.adopt(failures[0])
+        report.adopt(failures[0])
         return
     report.adopt(trial)
     report.findings += (finding for failure in failures for finding in failure.as_warnings())

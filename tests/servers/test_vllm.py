@@ -110,8 +110,7 @@ def test_with_no_tokenizer_the_server_starts_and_cannot_answer(tmp_path, dest, m
     source = write_tree(tmp_path / "source", without(model, "tokenizer.json"))
     run(source, dest, "--server", "vllm").fails(Exit.BAD_LAYOUT, "no tokenizer.json")
     with vllm(source, tmp_path) as server:
-        print(answer := complete(server))
-        assert answer != ANSWER
+        assert "prompt cannot be empty" in complete(server)
 
 
 def confidence(server, name):

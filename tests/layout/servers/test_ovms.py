@@ -64,6 +64,11 @@ def test_a_pipeline_is_left_as_it_is(files):
     assert (result.problems, result.files) == ([], files)
 
 
+def test_nothing_is_moved_or_refused_beside_a_version_that_was_not_fetched():
+    result = examined(under("0", IR), "ovms", {"foreign": ["1/"]})
+    assert (result.problems, result.files) == (["misplaced?"], under("0", IR))
+
+
 def test_the_version_that_the_server_falls_back_on_is_named():
     files = under("1", ONNX) | under("2", ONNX) | {"3/net.onnx": s.ONNX[:-9]}
     (model,) = examined(files, "ovms").layout.models
