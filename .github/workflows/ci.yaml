@@ -45,7 +45,8 @@ jobs:
       - uses: actions/setup-python@a26af69be951a213d495a4c3e4e4022e16d87065 # v5.6.0
         with:
           python-version: "3.11"
-      - run: make test-servers soak
+      # One test makes a network namespace, which needs root.
+      - run: sudo env "PATH=$PATH" make test-servers soak
 
   # Runs the image as it will be published: on the real base, on each architecture.
   test-image:
@@ -71,6 +72,9 @@ jobs:
       packages: write
     env:
       RELEASE: ${{ github.ref_type == 'tag' }}
+    outputs:
+      image: ${{ steps.name.outputs.image }}
+      version: ${{ steps.name.outputs.version }}
     steps:
       - uses: actions/checkout@34e114876b0b11c390a56381ad16ebd13914f8d5 # v4.3.1
         with:
@@ -105,3 +109,31 @@ jobs:
             org.opencontainers.image.source=${{ github.server_url }}/${{ github.repository }}
           sbom: true
           provenance: mode=max
+
+  # The runner has Helm. A test holds the chart's version to the program's.
+  chart:
+    if: github.ref_type == 'tag'
+    needs: image
+    runs-on: ubuntu-24.04
+    timeout-minutes: 10
+    permissions:
+      contents: read
+      packages: write
+    env:
+      IMAGE: ${{ needs.image.outputs.image }}
+      VERSION: ${{ needs.image.outputs.version }}
+    steps:
+      - uses: actions/checkout@34e114876b0b11c390a56381ad16ebd13914f8d5 # v4.3.1
+        with:
+          persist-credentials: false
+      - name: Package the chart, with the published image as its default
+        run: |
+          sed -i "s|^image: .*|image: $IMAGE|" k8s/chart/values.yaml
+          helm package k8s/chart
+          helm template "storage-initializer-$VERSION.tgz" | grep --fixed-strings "$IMAGE"
+      - name: Push the chart
+        env:
+          TOKEN: ${{ github.token }}
+        run: |
+          helm registry login ghcr.io --username "$GITHUB_ACTOR" --password-stdin <<< "$TOKEN"
+          helm push "storage-initializer-$VERSION.tgz" "oci://ghcr.io/${GITHUB_REPOSITORY_OWNER,,}/charts"
