@@ -1,4 +1,6 @@
-# Where an overlay's `images` and the `vars` of kustomization.yaml apply.
+# Where an overlay's `namespace` and `images`, and the `vars` of kustomization.yaml, also apply.
+namespace:
+  - {kind: FlowSchema, path: spec/rules/subjects/serviceAccount/namespace}
 images:
   - {kind: ConfigMap, path: data/image}
 varReference:

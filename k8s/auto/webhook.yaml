@@ -46,6 +46,7 @@ data:
   signature-key: ''
   signature-ca: ''
   stamp: $(SETTINGS_ALLOW_SOURCES) $(SETTINGS_PICKLES) $(SETTINGS_PICKLE_IMPORTS) $(SETTINGS_SIGNATURE_KEY) $(SETTINGS_SIGNATURE_CA)
+    $(SETTINGS_OPTIONS)
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
@@ -183,7 +184,7 @@ spec:
         app.kubernetes.io/name: storage-initializer
       annotations:
         checksum/settings: $(SETTINGS_ALLOW_SOURCES) $(SETTINGS_PICKLES) $(SETTINGS_PICKLE_IMPORTS) $(SETTINGS_SIGNATURE_KEY)
-          $(SETTINGS_SIGNATURE_CA)
+          $(SETTINGS_SIGNATURE_CA) $(SETTINGS_OPTIONS)
         prometheus.io/port: '10271'
         prometheus.io/scrape: 'true'
     spec:
@@ -318,17 +319,14 @@ webhooks:
       ["serving.kserve.io/inferenceservice", "serving.kubeflow.org/inferenceservice", "seldon-deployment-id"]
         .exists(label, label in object.metadata.?labels.orValue({}))
       || object.metadata.?labels[?"app.kubernetes.io/part-of"].orValue("") == "llminferenceservice"
-      || "storage-initializer/watch" in object.metadata.?annotations.orValue({})
-      || object.metadata.?annotations[?"storage-initializer/uri"].orValue("").trim() != ""
       || object.metadata.?annotations.orValue({}).exists(key, key.contains("storage-initializer/")
-        && key.matches("(?i)(^|[.])storage-initializer/(lock|expect.digest|signature|signature.key|signature.ca|allow.sources|pickles|require.checksum)$")
+        && key.matches("(?i)(^|[.])storage-initializer/(uri|watch|lock|expect.digest|signature|signature.key|signature.ca|allow.sources|pickles|require.checksum)$")
         && !(object.metadata.annotations[key].trim().lowerAscii() in ["", "allow", "false", "f", "no", "n", "off", "0"]))
   - name: needs-the-webhook
     expression: |-
       "storage-initializer/admitted" in object.metadata.?annotations.orValue({})
-      || object.metadata.?annotations[?"storage-initializer/uri"].orValue("").trim() != ""
       || object.metadata.?annotations.orValue({}).exists(key, key.contains("storage-initializer/")
-        && key.matches("(?i)(^|[.])storage-initializer/(lock|expect.digest|signature|signature.key|signature.ca|allow.sources|pickles|require.checksum)$")
+        && key.matches("(?i)(^|[.])storage-initializer/(uri|lock|expect.digest|signature|signature.key|signature.ca|allow.sources|pickles|require.checksum)$")
         && !(object.metadata.annotations[key].trim().lowerAscii() in ["", "allow", "false", "f", "no", "n", "off", "0"]))
       || !(r'''$(SETTINGS_ALLOW_SOURCES) $(SETTINGS_PICKLES) $(SETTINGS_PICKLE_IMPORTS) $(SETTINGS_SIGNATURE_KEY) $(SETTINGS_SIGNATURE_CA) '''
         .replace("[]", "").trim() in ["", "allow"])
@@ -369,11 +367,36 @@ webhooks:
       ["serving.kserve.io/inferenceservice", "serving.kubeflow.org/inferenceservice", "seldon-deployment-id"]
         .exists(label, label in object.metadata.?labels.orValue({}))
       || object.metadata.?labels[?"app.kubernetes.io/part-of"].orValue("") == "llminferenceservice"
-      || "storage-initializer/watch" in object.metadata.?annotations.orValue({})
-      || object.metadata.?annotations[?"storage-initializer/uri"].orValue("").trim() != ""
       || object.metadata.?annotations.orValue({}).exists(key, key.contains("storage-initializer/")
-        && key.matches("(?i)(^|[.])storage-initializer/(lock|expect.digest|signature|signature.key|signature.ca|allow.sources|pickles|require.checksum)$")
+        && key.matches("(?i)(^|[.])storage-initializer/(uri|watch|lock|expect.digest|signature|signature.key|signature.ca|allow.sources|pickles|require.checksum)$")
         && !(object.metadata.annotations[key].trim().lowerAscii() in ["", "allow", "false", "f", "no", "n", "off", "0"]))
+---
+apiVersion: flowcontrol.apiserver.k8s.io/v1
+kind: FlowSchema
+metadata:
+  name: storage-initializer
+  labels:
+    app.kubernetes.io/name: storage-initializer
+spec:
+  priorityLevelConfiguration:
+    name: exempt
+  matchingPrecedence: 1000
+  rules:
+  - subjects:
+    - kind: ServiceAccount
+      serviceAccount:
+        name: storage-initializer
+        namespace: storage-initializer
+    resourceRules:
+    - verbs:
+      - get
+      apiGroups:
+      - ''
+      resources:
+      - namespaces
+      namespaces:
+      - '*'
+      clusterScope: true
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
@@ -403,19 +426,16 @@ spec:
       ["serving.kserve.io/inferenceservice", "serving.kubeflow.org/inferenceservice", "seldon-deployment-id"]
         .exists(label, label in object.metadata.?labels.orValue({}))
       || object.metadata.?labels[?"app.kubernetes.io/part-of"].orValue("") == "llminferenceservice"
-      || "storage-initializer/watch" in object.metadata.?annotations.orValue({})
-      || object.metadata.?annotations[?"storage-initializer/uri"].orValue("").trim() != ""
       || object.metadata.?annotations.orValue({}).exists(key, key.contains("storage-initializer/")
-        && key.matches("(?i)(^|[.])storage-initializer/(lock|expect.digest|signature|signature.key|signature.ca|allow.sources|pickles|require.checksum)$")
+        && key.matches("(?i)(^|[.])storage-initializer/(uri|watch|lock|expect.digest|signature|signature.key|signature.ca|allow.sources|pickles|require.checksum)$")
         && !(object.metadata.annotations[key].trim().lowerAscii() in ["", "allow", "false", "f", "no", "n", "off", "0"]))
   variables:
   - name: optedOut
     expression: namespaceObject.metadata.?labels[?"storage-initializer/enabled"].orValue("") == "false"
   - name: asks
     expression: |-
-      object.metadata.?annotations[?"storage-initializer/uri"].orValue("").trim() != ""
-      || object.metadata.?annotations.orValue({}).exists(key, key.contains("storage-initializer/")
-        && key.matches("(?i)(^|[.])storage-initializer/(lock|expect.digest|signature|signature.key|signature.ca|allow.sources|pickles|require.checksum)$")
+      object.metadata.?annotations.orValue({}).exists(key, key.contains("storage-initializer/")
+        && key.matches("(?i)(^|[.])storage-initializer/(uri|lock|expect.digest|signature|signature.key|signature.ca|allow.sources|pickles|require.checksum)$")
         && !(object.metadata.annotations[key].trim().lowerAscii() in ["", "allow", "false", "f", "no", "n", "off", "0"]))
   - name: namespaceHasPin
     expression: |-
@@ -439,7 +459,7 @@ spec:
     expression: '"storage-initializer/admitted" in object.metadata.?annotations.orValue({})'
   - name: stamp
     expression: r'''$(SETTINGS_ALLOW_SOURCES) $(SETTINGS_PICKLES) $(SETTINGS_PICKLE_IMPORTS) $(SETTINGS_SIGNATURE_KEY) $(SETTINGS_SIGNATURE_CA)
-      '''
+      $(SETTINGS_OPTIONS) '''
   validations:
   - expression: '!(variables.optedOut && variables.asks)'
     reason: Forbidden
@@ -455,8 +475,8 @@ spec:
       variables.optedOut || !variables.stamped || !variables.gated
       || object.metadata.annotations["storage-initializer/admitted"].findAll(r'\S+') == variables.stamp.findAll(r'\S+')
     reason: Forbidden
-    message: 'the gate has changed, and storage-initializer''s webhook has not loaded it yet. Fix: wait a minute, or look
-      for a mistake in the settings in the webhook''s log.'
+    message: 'the gate or the options have changed, and storage-initializer''s webhook has not loaded them yet. Fix: wait
+      a minute, or look for a mistake in the settings in the webhook''s log.'
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding

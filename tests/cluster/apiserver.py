@@ -73,12 +73,13 @@ class Cluster:
     def admit(self, pod: Object) -> Object:
         return self.apply([pod], "--dry-run=server")[0]
 
-    def create(self, pod: Object) -> Object:
-        """Store a pod with one request and no process, so that many can be sent at once."""
+    def create(self, pod: Object, query: str = "", user: str = "") -> Object:
+        """Store a pod, whatever the warnings. It starts no process, so many can be sent at once."""
         connection = http.client.HTTPSConnection("127.0.0.1", self.port, context=self._tls, timeout=120)
         headers = {"authorization": f"Bearer {self._token}", "content-type": "application/json"}
+        headers |= {"impersonate-user": user} if user else {}
         with contextlib.closing(connection):
-            path = f"/api/v1/namespaces/{pod['metadata']['namespace']}/pods"
+            path = f"/api/v1/namespaces/{pod['metadata']['namespace']}/pods?{query}"
             connection.request("POST", path, json.dumps(pod), headers)
             answer = json.load(connection.getresponse())
         if answer["kind"] != "Pod":

@@ -34,7 +34,7 @@ def _webhook() -> list[Object]:
     settings["data"] = only(template({"image": IMAGE}), "ConfigMap")["data"] | {"stamp": stamp}
     # An overlay's patch then finds it with or without a namespace.
     del settings["metadata"]["namespace"]
-    # Kustomize cannot hash, so the gate's own text is what replaces the replicas when it changes.
+    # Kustomize cannot hash, so the stamp is what replaces the replicas when it changes.
     annotations = only(objects, "Deployment")["spec"]["template"]["metadata"]["annotations"]
     annotations["checksum/settings"] = stamp
     return [{"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": NAMESPACE}}, *objects]

@@ -73,6 +73,16 @@ def inject(spec: Object, server: Object, image: str, pairs: Mapping[str, str]) -
     server.setdefault("volumeMounts", []).append(own["volumeMounts"][0] | {"readOnly": True})
 
 
+def mount_claim(spec: Object, server: Object, uri: str) -> None:
+    """What KServe does for pvc://, with no init container."""
+    claim, _, path = uri.removeprefix("pvc://").partition("/")
+    volume = {"name": "kserve-pvc-source", "persistentVolumeClaim": {"claimName": claim}}
+    if volume not in spec.setdefault("volumes", []):
+        spec["volumes"].append(volume)
+        mount = {"name": volume["name"], "mountPath": MODELS, "subPath": path, "readOnly": True}
+        server.setdefault("volumeMounts", []).append(mount)
+
+
 def kserve(server: Object, uri: str | Mapping[str, str], component: str = "predictor") -> Object:
     """With several URIs, the controller adds the init container itself."""
     labels = {"serving.kserve.io/inferenceservice": "iris", "component": component}

@@ -5,6 +5,7 @@ import json
 import pytest
 import yaml
 
+from initializer.admission.options import PINS
 from initializer.core.version import __version__
 from tests.cluster.installation import overlay
 from tests.cluster.manifests import CHART, IMAGE, NAMESPACE, helm_program, only, render, template
@@ -21,6 +22,11 @@ def test_the_chart_has_this_version_and_passes_lint():
     chart = yaml.safe_load((CHART / "Chart.yaml").read_text())
     assert (chart["version"], chart["appVersion"]) == (__version__, __version__)
     tools.call(helm_program(), "lint", "--strict", CHART, f"--set=image={IMAGE}")
+
+
+def test_the_chart_and_the_webhook_know_the_same_pins():
+    names = "|".join(PINS).replace("_", ".")
+    assert f"\n{names}\n" in (CHART / "templates/_expressions.tpl").read_text()
 
 
 def test_every_render_is_the_same():
@@ -79,7 +85,7 @@ def comparable(objects):
     """The objects by kind, without what only says how they were rendered."""
     pod_of(objects)["metadata"]["annotations"].pop("checksum/settings")
     for item in objects:
-        if item["kind"].startswith("ValidatingAdmissionPolicy"):
+        if item["kind"].startswith(("ValidatingAdmissionPolicy", "FlowSchema")):
             # Kustomize does not know that these have none. The API server drops it.
             item["metadata"].pop("namespace", None)
     # An unset rule leaves a space in kustomize's text of the gate.

@@ -1,5 +1,7 @@
 """Installing, upgrading, rolling back and uninstalling with real Helm, and the webhook under load."""
 
+import os
+import re
 import ssl
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -123,10 +125,15 @@ def test_200_pods_at_once(cluster, installer):
     installer.install()
     installer.start()
     cluster.add_namespace("burst", "baseline")
+    # An administrator's requests would be exempt from the API server's queues, which a controller's are not.
+    user = "system:serviceaccount:burst:default"
+    cluster.kubectl(
+        "create", "rolebinding", "pods", "-n", "burst", "--clusterrole=cluster-admin", f"--user={user}"
+    )
     makers = list(PODS.values())
     pods = [stock.within("burst", makers[number % len(makers)]()) for number in range(200)]
     with ThreadPoolExecutor(len(pods)) as pool:
-        created = list(pool.map(cluster.create, pods))
+        created = list(pool.map(lambda pod: cluster.create(pod, user=user), pods))
     assert [set(images(pod)) for pod in created] == [{IMAGE}] * len(pods)
     cluster.kubectl("delete", "--raw", "/api/v1/namespaces/burst/pods")
 
@@ -141,6 +148,36 @@ def test_pods_that_serve_no_model_never_reach_the_webhook(auto, cluster):
     assert calls() == before
     cluster.admit(PODS["llm"]())
     assert calls() != before
+
+
+def test_the_documented_steps_give_kserve_its_objects_back(cluster, apply, tmp_path):
+    def resource(kind, name, spec):
+        return {
+            "apiVersion": "serving.kserve.io/v1alpha1",
+            "kind": kind,
+            "metadata": {"name": name},
+            "spec": spec,
+        }
+
+    container = {"name": "storage-initializer", "image": IMAGE}
+    variables = {"env": stock.variables(STORAGE_WAIT="5"), "envFrom": [{"secretRef": {"name": "a"}}]}
+    theirs, ours = {"prometheus.kserve.io/port": "8080"}, {"storage-initializer/server-image": "a/b"}
+    runtimes = [
+        resource("ClusterServingRuntime", n, {"annotations": theirs | ours}) for n in ("kserve-a", "own")
+    ]
+    apply([resource("ClusterStorageContainer", "default", {"container": container | variables}), *runtimes])
+
+    (script,) = re.findall(r"```sh\n(kubectl patch [^`]*)```", (tools.ROOT / "docs/migrating.md").read_text())
+    path = os.pathsep.join([str(cluster.command[0].parent), os.defpath])
+    tools.call(
+        "sh", "-ec", script, env={"PATH": path, "HOME": str(tmp_path), "KUBECONFIG": str(cluster.kubeconfig)}
+    )
+
+    assert cluster.get("clusterstoragecontainer", "default", "default")["spec"]["container"] == container
+    left = [
+        cluster.get("clusterservingruntime", n, "default")["spec"]["annotations"] for n in ("kserve-a", "own")
+    ]
+    assert left == [theirs, theirs | ours]
 
 
 @pytest.fixture(scope="module")

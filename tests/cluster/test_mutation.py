@@ -8,7 +8,7 @@ import pytest
 from initializer.core.environment import Environment
 from initializer.core.settings import OPTIONS, Settings, variable_for
 from tests.cluster import stock
-from tests.cluster.manifests import IMAGE, only, render
+from tests.cluster.manifests import IMAGE
 from tests.cluster.stock import PODS, URI, annotated
 
 pytestmark = pytest.mark.cluster
@@ -57,9 +57,8 @@ def test_each_node_of_a_large_graph_learns_its_own_server(auto, initializers):
     names = [*(f"node-{number}" for number in range(30)), "n" * 50, "m" * 56]
     nodes = [(stock.mlserver_node, stock.triton_node)[n % 2](name, URI) for n, name in enumerate(names)]
     told = [settings_of(own) for own in initializers(annotated(stock.seldon(*nodes), wait="5", unpack="no"))]
-    assert [(one["SERVER_SERVICE"], one["SERVER_IMAGE"]) for one in told] == [
-        (node.container["name"], node.container["image"]) for node in nodes
-    ]
+    assert [one["SERVER_IMAGE"] for one in told] == [node.container["image"] for node in nodes]
+    assert all(f'"{name}"' in one["SERVER_CONCLUSIONS"] for name, one in zip(names, told, strict=True))
 
 
 def test_a_worker_is_a_server_too(auto, initializers):
@@ -68,23 +67,19 @@ def test_a_worker_is_a_server_too(auto, initializers):
     assert settings_of(initializers(pod)[0])["SERVER_IMAGE"] == stock.tritonserver()["image"]
 
 
-def test_arguments_arrive_unexpanded_and_only_relevant_variables_arrive(auto, cluster, node):
-    server = stock.sklearnserver() | {"command": ["run", "$(AWS_SECRET_ACCESS_KEY)", "$$"]}
-    server["env"] = [
-        *stock.variables(API_KEY="hunter2", MODEL_DIR="/mnt/other"),
-        {"name": "MLSERVER_MODEL_NAME", "valueFrom": {"fieldRef": {"fieldPath": "metadata.name"}}},
-    ]
+def test_no_argument_or_variable_of_the_server_arrives_and_options_are_not_expanded(auto, cluster, node):
+    server = stock.sklearnserver() | {"env": stock.variables(API_KEY="hunter2")}
+    server["args"] += ["--api-key=hunter2", "$(AWS_SECRET_ACCESS_KEY)"]
     pod = cluster.admit(annotated(stock.kserve(server, URI), model_name="$(AWS_SECRET_ACCESS_KEY)"))
-    _, env = node.invocation(pod, pod["spec"]["initContainers"][0])
-    assert env["STORAGE_SERVER_ARGS"].split("\n")[:4] == [*server["command"], "--model_name=iris"]
-    assert env["STORAGE_SERVER_ENV"] == "MODEL_DIR=/mnt/other"
-    assert env["STORAGE_SERVER_WITHHELD_ENV"] == "API_KEY MLSERVER_MODEL_NAME"
-    assert env["STORAGE_MODEL_NAME"] == "$(AWS_SECRET_ACCESS_KEY)"
+    (own,) = pod["spec"]["initContainers"]
+    assert "hunter2" not in str(own) + str(pod["metadata"])
+    assert node.invocation(pod, own)[1]["STORAGE_MODEL_NAME"] == "$(AWS_SECRET_ACCESS_KEY)"
 
 
-def test_huge_arguments_are_cut_to_what_a_process_can_be_given(auto, initializers):
+def test_huge_arguments_leave_what_a_process_can_be_given(auto, initializers):
     (own,) = initializers(stock.kserve(stock.sklearnserver() | {"command": ["é" * 100_000] * 2}, URI))
-    assert 0 < len(settings_of(own)["SERVER_ARGS"].encode()) < 2**17
+    assert own["image"] == IMAGE
+    assert all(len(value.encode()) < 2**17 for value in settings_of(own).values())
 
 
 @pytest.mark.parametrize(
@@ -111,6 +106,10 @@ def test_a_custom_initializer_is_left_alone(auto, is_untouched, controller, chan
     [
         {"image": f"mirror.example:5000/hub/kserve/storage-initializer@sha256:{'a' * 64}"},
         {"image": "kserve/storage-initializer"},
+        {"image": "quay.io/opendatahub/kserve-storage-initializer:v0.15"},
+        {"image": "registry.redhat.io/rhoai/odh-kserve-storage-initializer-rhel9:v2.25"},
+        {"image": "charmedkubeflow/storage-initializer:0.15.2"},
+        {"image": "mirror.example/kserve-storage-initializer:v0.20.0"},
         {"image": IMAGE},
         {"command": ["/storage-initializer/scripts/initializer-entrypoint"]},
     ],
@@ -130,7 +129,7 @@ def test_a_pod_of_no_controller_is_left_alone(auto, is_untouched, labels):
     assert is_untouched(pod)
 
 
-def test_odd_pods_are_still_admitted(auto, cluster, initializers):
+def test_odd_pods_are_still_admitted(auto, cluster):
     mounted = stock.kserve(stock.sklearnserver(), URI)
     del mounted["metadata"]["annotations"]
     assert "initContainers" not in cluster.admit(mounted)["spec"]
@@ -144,13 +143,23 @@ def test_odd_pods_are_still_admitted(auto, cluster, initializers):
     pod["metadata"]["annotations"] |= dict.fromkeys(odd, "x")
     by_reference = {"name": "STORAGE_SERVER", "valueFrom": {"secretKeyRef": {"name": "a", "key": "b"}}}
     pod["spec"]["initContainers"][0]["env"].append(by_reference)
-    (own,) = initializers(pod)
+    (own,) = cluster.create(pod, "dryRun=All")["spec"]["initContainers"]
     assert (own["image"], settings_of(own)["SERVER"]) == (IMAGE, "mine")
     assert "x" not in settings_of(own).values()
 
 
-def test_a_policy_that_fails_blocks_no_pod(installer, is_untouched):
-    installer.install(replaces="(not a pattern")
+def test_a_fork_is_replaced_on_request(installer, initializers):
+    installer.install(replaces="^team.example/fork:")
+    pod = PODS["llm"]()
+    pod["spec"]["initContainers"][0]["image"] = "team.example/fork:1"
+    assert [initializers(one)[0]["image"] for one in (pod, PODS["llm"]())] == [IMAGE, IMAGE]
+
+
+def test_a_mistake_outside_the_gate_blocks_no_pod(installer, is_untouched):
+    installer.remove()
+    installer.upgrade(replaces="(not a pattern")
+    with pytest.raises(ChildProcessError, match="exited with 2"):
+        installer.start(1)
     assert all(is_untouched(make()) for make in PODS.values())
 
 
@@ -164,8 +173,9 @@ def test_a_model_or_a_namespace_opts_out(auto, cluster, is_untouched):
         assert not is_untouched(annotated(make(), enabled="true"))
 
 
-def test_every_option_can_be_set_by_annotation(auto, initializers):
-    (own,) = initializers(annotated(PODS["kserve"](), **{name: f"for {name}" for name in OPTIONS}))
+def test_every_option_can_be_set_by_annotation(auto, cluster):
+    pod = annotated(PODS["kserve"](), **{name: f"for {name}" for name in OPTIONS})
+    (own,) = cluster.create(pod, "dryRun=All")["spec"]["initContainers"]
     assert {name: settings_of(own)[name.upper()] for name in OPTIONS} == {n: f"for {n}" for n in OPTIONS}
 
 
@@ -195,7 +205,7 @@ def test_a_seldon_model_with_an_explainer_is_still_a_predictor(auto, initializer
 
 def test_the_narrowest_setting_wins(cluster, installer, initializers):
     names = ("wait", "connections", "max_files", "max_depth", "read_timeout")
-    installer.install(options="".join(f"{name.replace('_', '-')} = 1\r\n" for name in names))
+    installer.install(options={name.replace("_", "-"): 1 for name in names})
     notes = {f"storage-initializer/{name.replace('_', '-')}": "2" for name in names[1:]}
     cluster.add_namespace("with-defaults", "baseline", annotations=notes)
     pod = annotated(annotated(PODS["seldon"](), **dict.fromkeys(names[3:], "4")), "a", read_timeout="5")
@@ -207,10 +217,12 @@ def test_the_narrowest_setting_wins(cluster, installer, initializers):
     assert (first, second) == (list("12345"), list("12244"))
 
 
-def test_the_storage_container_can_stay_installed(cluster, installer, node):
-    installer.install(options="enforce=false")
+def test_a_variable_that_copies_an_absent_annotation_hides_no_default(cluster, installer, node):
+    installer.install(options={"enforce": False})
     pod = annotated(stock.kserve(stock.sklearnserver(), {stock.MODELS: URI}), wait="5")
-    pod["spec"]["initContainers"][0] |= only(render("kserve"), "ClusterStorageContainer")["spec"]["container"]
+    for name in ("enforce", "wait", "lock"):
+        source = {"fieldRef": {"fieldPath": f"metadata.annotations['storage-initializer/{name}']"}}
+        pod["spec"]["initContainers"][0]["env"].append({"name": variable_for(name), "valueFrom": source})
     pod = cluster.admit(pod)
     env = Environment(node.invocation(pod, pod["spec"]["initContainers"][0])[1])
     image = stock.sklearnserver()["image"]
@@ -245,13 +257,16 @@ def test_the_image_is_named_in_one_place(installer, initializers):
     ],
 )
 def test_the_download_gets_the_servers_cpu_and_memory(installer, initializers, server, expected):
-    installer.install(["server-limits"])
+    installer.install(serverLimits=True)
     (own,) = initializers(stock.kserve(stock.sklearnserver() | {"resources": server}, URI))
     assert own["resources"] == expected
 
 
-def test_the_components_combine(cluster, installer, initializers):
-    installer.install(["node-cache", "only-needed", "registries", "server-limits"])
+def test_the_values_combine(cluster, installer, initializers):
+    secrets = [{"name": "registry"}]
+    installer.install(
+        options={"only-needed": True}, registries=True, serverLimits=True, imagePullSecrets=secrets
+    )
     cluster.add_namespace("with-cache", "baseline", {"storage-initializer/cache-claim": "model-cache"})
     for make in PODS.values():
         pod = make()
@@ -259,6 +274,7 @@ def test_the_components_combine(cluster, installer, initializers):
         pod["metadata"]["namespace"] = "with-cache"
         spec = cluster.admit(pod)["spec"]
         (cache,) = (volume["name"] for volume in spec["volumes"] if "persistentVolumeClaim" in volume)
+        assert spec["imagePullSecrets"] == secrets
         assert not re.search(cache, str(spec["containers"]))
         for own in spec["initContainers"]:
             assert {"name": cache, "mountPath": settings_of(own)["CACHE"]} in own["volumeMounts"]

@@ -1,18 +1,20 @@
 """Pods that the webhook has changed, run against MinIO: discovery, a gradual roll-out, and the gate."""
 
-import os
-import re
-import shlex
+import json
 
 import pytest
+from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
 
-from tests.cluster import models, stock
+from tests.cluster import controllers, models, stock
+from tests.cluster.installation import DIGEST
+from tests.cluster.manifests import only, render
 from tests.cluster.node import report_status
 from tests.cluster.stock import annotated
 from tests.cluster.uncertain import UNCERTAIN, uncertain_pod
 from tests.layout.samples import SAVED_MODEL, TRANSFORMER, under
 from tests.support import tools
-from tests.support.command import MANIFEST, Exit, manifest, tree, write_tree
+from tests.support.command import MANIFEST, Exit, manifest, run, start, tree, write_tree
 from tests.support.samples import zip_of
 
 pytestmark = pytest.mark.cluster
@@ -137,6 +139,65 @@ def test_replicas_share_the_node_cache(cluster, installer, node, iris):
     )
 
 
+def test_a_plain_deployment_asks_for_a_model_under_restricted(auto, cluster, node, iris):
+    pod = controllers.from_deployment(only(render("triton"), "Deployment"))
+    del pod["spec"]["initContainers"], pod["spec"]["volumes"]
+    pod["spec"]["containers"][0] |= stock.sklearnserver() | {"volumeMounts": []}
+    pod["metadata"]["annotations"] = {}
+    pod = cluster.admit(annotated(pod, uri=IRIS, secret="model-store"))
+    (finished,) = node.run_all(pod)
+    assert finished.summary["server"] == "sklearnserver"
+    assert tree(node.mounts(pod, pod["spec"]["containers"][0])[stock.MODELS]) == iris
+
+
+@pytest.mark.parametrize("controller", ["kserve", "llm", "seldon"])
+def test_a_wrong_pin_stops_each_controllers_pod(auto, cluster, node, iris, controller):
+    pod = cluster.admit(annotated(stock.PODS[controller](), expect_digest=DIGEST, enforce="false"))
+    finished = node.run_all(pod)
+    assert finished
+    for result, folder, _ in finished:
+        result.fails(Exit.MISMATCH).left_unpublished(folder)
+
+
+def test_a_pinned_model_on_a_claim_is_checked_in_place(auto, cluster, node, iris):
+    digest = node.initialize(stock.kserve({"image": "team/server:1"}, IRIS)).summary["digest"]
+    write_tree(node.folder / "claims/models/iris", iris)
+
+    def check(pin):
+        pod = annotated(stock.kserve(stock.sklearnserver(), "pvc://models/iris"), expect_digest=pin)
+        return node.initialize(pod).result
+
+    check(digest).ok()
+    check(DIGEST).fails(Exit.MISMATCH)
+
+
+@pytest.mark.parametrize("controller", ["kserve", "seldon"])
+def test_an_annotation_adds_a_sidecar_that_follows_the_bucket(auto, cluster, store, node, iris, controller):
+    server = {"name": "custom", "image": "team/model:1"}
+    pod = stock.seldon(stock.GraphNode(server, IRIS))
+    if controller == "kserve":
+        pod = stock.kserve({"image": server["image"]}, IRIS)
+    pod = cluster.create(annotated(pod, watch="true", interval="0.2", settle="0"), "dryRun=All")
+    download, sidecar = pod["spec"]["initContainers"]
+    assert (download.get("restartPolicy"), sidecar["restartPolicy"]) == (None, "Always")
+    arguments, env = node.invocation(pod, download)
+    run(*arguments, env=env).ok()
+    folder = node.mounts(pod, pod["spec"]["containers"][0])[stock.MODELS]
+    arguments, env = node.invocation(pod, sidecar)
+    with start(*arguments, env=env) as running:
+        store.put("models/iris", iris | {"labels.txt": b"setosa"})
+        tools.wait_until(lambda: running.finished or (folder / "labels.txt").exists(), "the new version")
+        assert tree(folder) == iris | {"labels.txt": b"setosa"}, running.output
+
+
+def test_the_gate_requires_a_signature(installer, node, iris):
+    key = ec.generate_private_key(ec.SECP256R1()).public_key()
+    text = key.public_bytes(Encoding.PEM, PublicFormat.SubjectPublicKeyInfo).decode()
+    installer.install(gate={"signatureKey": text.replace("\n", "\r\n")})
+    result, folder, _ = node.initialize(stock.kserve(stock.sklearnserver(), IRIS))
+    result.fails(Exit.MISMATCH, "model.sig").left_unpublished(folder)
+
+
 def test_a_week_of_watching_lists_what_would_fail(cluster, installer, node, iris):
     installer.install(options={"enforce": False})
     summaries = {}
@@ -146,33 +207,16 @@ def test_a_week_of_watching_lists_what_would_fail(cluster, installer, node, iris
         summaries[pod["metadata"]["name"]] = finished.summary
         report_status(cluster, pod, finished.termination_message)
     report_status(cluster, *cluster.apply([stock.llm(IRIS)]), "not our message")
-    (old, warned), (new, clean) = summaries.items()
 
-    listed = run_documented(cluster, node.folder, "kubernetes.md")
-    assert [row[1:5] for row in listed if row[1] in summaries] == [
-        [name, "storage-initializer", "sklearnserver", summaries[name]["digest"]]
-        for name in sorted(summaries)
-    ]
-    assert len(listed) == 2
-    assert clean["warnings"] == []
-    to_fix = run_documented(cluster, node.folder, "recipes/roll-out.md")
-    assert {row[1] for row in to_fix} == {old} != {new}
-    assert any("joblib 1.1.0" in row[2] for row in to_fix), warned
+    status = run("status", "--json", "-n", stock.NAMESPACE, env={"KUBECONFIG": cluster.kubeconfig}).ok()
+    listed = {pod["name"]: pod["models"][0] for pod in json.loads(status.stdout)["pods"]}
+    for name, summary in summaries.items():
+        assert (listed[name]["server"], listed[name]["digest"]) == ("sklearnserver", summary["digest"])
+    old, new = (listed[name]["warnings"] for name in summaries)
+    assert any("joblib 1.1.0" in warning for warning in old) and new == []
 
     enforced = annotated(stock.kserve(stock.sklearnserver("v0.8.0"), IRIS), enforce="true")
     node.initialize(enforced).result.fails(Exit.BAD_LAYOUT, "joblib 1.1.0")
-
-
-def run_documented(cluster, home, page):
-    """The rows that a page's listing prints."""
-    (script,) = re.findall(r"```sh\n(kubectl get pods [^`]*)```", (tools.ROOT / "docs" / page).read_text())
-    kubectl = write_tree(
-        home, {"kubectl": f'#!/bin/sh\nexec {shlex.join(map(str, cluster.command))} "$@"'.encode()}
-    )
-    (kubectl / "kubectl").chmod(0o700)
-    path = os.pathsep.join([str(home), str(tools.conda("jq==1.8.2") / "bin"), os.defpath])
-    output = tools.call("sh", "-ec", script, env={"PATH": path, "HOME": str(home)})
-    return [line.split("\t") for line in output.splitlines()]
 
 
 LOOSER = {"allow_sources": "s3://", "pickles": "allow", "pickle_imports": "posix.system"}
@@ -200,7 +244,8 @@ def test_no_model_loosens_the_gate(cluster, installer, store, node, iris, route)
                 own["env"] = stock.variables(**variables)
             case "opting out":
                 annotated(pod, enabled="false")
-        return node.initialize(pod).result
+        (finished,) = node.run_all(cluster.create(pod, "dryRun=All"))
+        return finished.result
 
     attempt(IRIS).ok()
     attempt("s3://models/iris-2").fails(Exit.UNSAFE_CONTENT, "s3://models/iris-2")

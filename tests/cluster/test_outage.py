@@ -153,14 +153,19 @@ def test_a_misspelt_rule_is_reported_and_closes_the_gate(installer, refusal, tmp
     tools.wait_until(lambda: "allow-source" in refusal(PODS["kserve"]()), "the refusal", 30)
 
 
-def test_a_replica_with_an_older_gate_admits_no_pod(cluster, installer, refusal):
+@pytest.mark.parametrize(
+    ("values", "variable"),
+    [({"gate": GATE}, "STORAGE_POLICY_ALLOW_SOURCES"), ({"options": {"pickles": "none"}}, "STORAGE_PICKLES")],
+    ids=["a gate", "a pin"],
+)
+def test_a_replica_with_older_rules_admits_no_pod(cluster, installer, refusal, values, variable):
     installer.install()
-    installer.upgrade(gate=GATE)
-    tools.wait_until(lambda: "has not loaded it yet" in refusal(PODS["kserve"]()), "the refusal", 30)
+    installer.upgrade(**values)
+    tools.wait_until(lambda: "has not loaded them yet" in refusal(PODS["kserve"]()), "the refusal", 30)
     (replica,) = installer.replicas.running
     replica.mount_settings()
     tools.wait_until(lambda: not refusal(PODS["kserve"]()), "the new settings", 30)
-    assert "STORAGE_POLICY_ALLOW_SOURCES" in str(cluster.admit(PODS["kserve"]()))
+    assert variable in str(cluster.admit(PODS["kserve"]()))
 
 
 def test_a_pod_that_kserve_changed_after_the_last_answer_is_refused(cluster, installer, refusal):

@@ -26,7 +26,10 @@ def _mutate(pod: Object, group: str) -> Object:
     uri = pod["metadata"].get("annotations", {}).get(f"internal.{group}/storage-initializer-sourceuri")
     if uri and not any(own["name"] == "storage-initializer" for own in spec.get("initContainers", [])):
         server = next(container for container in spec["containers"] if container["name"] == name)
-        stock.inject(spec, server, image, {stock.MODELS: uri})
+        if uri.startswith("pvc://"):
+            stock.mount_claim(spec, server, uri)
+        else:
+            stock.inject(spec, server, image, {stock.MODELS: uri})
     return spec
 
 

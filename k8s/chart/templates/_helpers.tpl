@@ -28,11 +28,7 @@ seccompProfile:
 {{- end }}
 {{- end }}
 
-{{/*
-The text of the whole gate. The webhook copies it from its settings to each pod that it admits, which shows
-that the replica had these rules and not older ones.
-*/}}
-{{- define "storage-initializer.stamp" -}}
+{{- define "storage-initializer.gate" -}}
 {{- $words := list }}
 {{- with .Values.gate }}
 {{- range compact (list .allowSources .pickles .pickleImports .signatureKey .signatureCA) }}
@@ -40,4 +36,12 @@ that the replica had these rules and not older ones.
 {{- end }}
 {{- end }}
 {{- join " " $words }}
+{{- end }}
+
+{{/*
+The gate, and the options since they may hold a pin. The webhook copies this from its settings to each pod
+that it admits, which shows that the replica had these rules and not older ones.
+*/}}
+{{- define "storage-initializer.stamp" -}}
+{{ include "storage-initializer.gate" . }} {{ include "storage-initializer.options" . }}
 {{- end }}

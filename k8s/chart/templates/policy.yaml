@@ -22,11 +22,11 @@ spec:
     - name: asks
       expression: {{ include "storage-initializer.cel.asks" . | toYaml | indent 6 | trim }}
     - name: namespaceHasPin
-      expression: {{ include "storage-initializer.cel.hasPin" "namespaceObject" | toYaml | indent 6 | trim }}
+      expression: {{ include "storage-initializer.cel.namespaceHasPin" . | toYaml | indent 6 | trim }}
     - name: variableHasPin
       expression: |-
         object.spec.?initContainers.orValue([]).exists(container, container.?env.orValue([]).exists(variable,
-          variable.name.matches("(?i)^(VERIFICATION_DIGEST|STORAGE_(POLICY_)?{{ include "storage-initializer.cel.pinNames" . }})$")
+          variable.name.matches("(?i)^(VERIFICATION_DIGEST|STORAGE_(POLICY_)?({{ include "storage-initializer.cel.pinNames" . }}))$")
           && (has(variable.valueFrom)
             ? !variable.valueFrom.?fieldRef.?fieldPath.orValue("").startsWith("metadata.annotations['storage-initializer/")
             : !(variable.?value.orValue("").trim().lowerAscii() in {{ include "storage-initializer.cel.off" . }}))))
@@ -55,8 +55,8 @@ spec:
         || object.metadata.annotations["storage-initializer/admitted"].findAll(r'\S+') == variables.stamp.findAll(r'\S+')
       reason: Forbidden
       message: >-
-        the gate has changed, and storage-initializer's webhook has not loaded it yet. Fix: wait a minute,
-        or look for a mistake in the settings in the webhook's log.
+        the gate or the options have changed, and storage-initializer's webhook has not loaded them yet. Fix:
+        wait a minute, or look for a mistake in the settings in the webhook's log.
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding
