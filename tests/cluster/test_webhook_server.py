@@ -139,7 +139,9 @@ class Installation:
 
 
 @pytest.fixture
-def installed(cluster, tmp_path):
+def installed(cluster, installer, tmp_path):
+    # The chart's webhook would change the same pods.
+    installer.remove()
     return Installation(cluster, tmp_path)
 
 

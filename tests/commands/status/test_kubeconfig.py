@@ -2,9 +2,13 @@
 
 import base64
 import json
+import ssl
 import sys
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
+import trustme
 
 from initializer import BadConfig, Denied, Settings, Unavailable
 from initializer.commands.status.fleet import read_fleet
@@ -101,6 +105,32 @@ print(json.dumps({{"status": {{"token": os.environ["WHO"]}}}}))"""
     assert json.loads((tmp_path / "requests").read_text())["spec"]["cluster"]["server"] == api.tls_url
     headers = api.seen()[-1].headers
     assert (headers["authorization"], headers["impersonate-user"]) == ("Bearer me", "auditor")
+
+
+class NoPods(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.wfile.write(b'HTTP/1.1 200 OK\r\ncontent-length: 13\r\n\r\n{"items": []}')
+
+
+@pytest.mark.parametrize("given", ["inline", "by a plugin"])
+def test_a_client_certificate(tmp_path, given):
+    authority, context = trustme.CA(), certificates.loopback().server_context()
+    authority.configure_trust(context)
+    context.verify_mode, issued = ssl.CERT_REQUIRED, authority.issue_cert("me")
+    pem, key = issued.cert_chain_pems[0].bytes(), issued.private_key_pem.bytes()
+    inline = {"client-certificate-data": pem, "client-key-data": key}
+    printed = json.dumps({"status": {"clientCertificateData": pem.decode(), "clientKeyData": key.decode()}})
+    users = {
+        "inline": {name: base64.b64encode(data).decode() for name, data in inline.items()},
+        "by a plugin": plugin(f"print({printed!r})"),
+    }
+
+    with HTTPServer(("127.0.0.1", 0), NoPods) as server:
+        server.socket = context.wrap_socket(server.socket, server_side=True)
+        threading.Thread(target=server.handle_request, daemon=True).start()
+        path = kubeconfig(tmp_path / "config", f"https://127.0.0.1:{server.server_port}", users[given])
+
+        assert read(path).pods == ()
 
 
 def test_an_inline_authority_a_proxy_and_a_server_name(api, tmp_path):

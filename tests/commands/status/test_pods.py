@@ -2,8 +2,10 @@
 
 import json
 
+import jsonpatch
 import pytest
 
+from initializer import admission
 from initializer.commands.status.fleet import flag_replicas
 from initializer.commands.status.pods import describe_pod
 from initializer.commands.status.results import parse_log
@@ -25,6 +27,7 @@ from tests.commands.status.pods import (
 )
 from tests.support.command import start, write_tree
 from tests.support.tools import wait_until
+from tests.support.webhook import SETTINGS, mount
 
 STOCK = stock.KSERVE_INITIALIZER
 FAILURE = "s3://models/iris holds nothing. Fix: check the URI."
@@ -76,6 +79,19 @@ def test_the_state_of_each_model(case):
         assert cause in model.cause if cause else model.cause is None
         assert model.source in (URI, "pvc://claim/m", "pvc://c/m")
     assert described.handled == (expected[0][0] != "unhandled")
+
+
+def test_the_containers_that_the_webhook_adds_are_recognised(tmp_path):
+    pod = stock.annotated(stock.plain(stock.sklearnserver()), uri=URI, watch="true")
+    settings = admission.load_settings(str(mount(tmp_path, SETTINGS)))
+    pod = jsonpatch.apply_patch(pod, admission.review(pod, None, settings).patch)
+
+    steps = ([RUNNING, WAITING], [ended("", 1), WAITING], [succeeded(), RUNNING])
+    shown = [describe_pod(with_statuses(pod, *statuses)).models for statuses in steps]
+
+    assert [[(model.state, model.source) for model in models] for models in shown] == [
+        [(state, URI)] for state in ("running", "failed", "watching")
+    ]
 
 
 def test_a_pod_with_no_model_is_left_out():

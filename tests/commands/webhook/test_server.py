@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 import signal
 import sys
 import threading
@@ -82,6 +83,15 @@ def test_a_model_pod_gets_our_image(webhook, dry_run):
     assert (response["uid"], response["patchType"]) == ("705ab4f5", "JSONPatch")
     assert patched(pod, response)["spec"]["initContainers"][0]["image"] == IMAGE
     assert webhook.metric("reviews_total", result="admitted") == before + 1
+
+
+def test_the_review_in_the_manual_gets_an_initializer(webhook):
+    (body,) = re.findall(r"--data '(.*?)'", (tools.ROOT / "docs/commands/webhook.md").read_text(), re.DOTALL)
+
+    response = json.loads(webhook.request("POST", "/mutate", body)[1])["response"]
+
+    pod = patched(json.loads(body)["request"]["object"], response)
+    assert pod["spec"]["initContainers"][0]["args"][0] == "s3://models/chat"
 
 
 @pytest.mark.parametrize(
