@@ -3,9 +3,9 @@
     row(Exit.UNSAFE_CONTENT, "raise STORAGE_MAX_FILES", {"STORAGE_MAX_FILES": 1}, {"STORAGE_MAX_FILES": 2})
 
 A scene is a download that works. A change maps a variable to its value, and None unsets it. The key SRC or
-DEST replaces that argument, FILES replaces the stored model, a key such as "$tmp/name" writes that file, and
-DO is called with the scene. Text may hold the scene's `$names`. With no second change, the advice is to put
-right what the first one broke, so the scene runs as it began.
+DEST replaces that argument, and WORDS the whole command line. FILES replaces the stored model, a key such as
+"$tmp/name" writes that file, and DO is called with the scene. Text may hold the scene's `$names`. With no
+second change, the advice is to put right what the first one broke, so the scene runs as it began.
 """
 
 import shutil
@@ -17,7 +17,10 @@ from typing import Any, NamedTuple
 
 import pytest
 
-from tests.support.command import Exit, Result, published, write_tree
+from initializer import InitializerError
+from initializer.cli import arguments, dispatch
+from initializer.core.environment import Environment
+from tests.support.command import Exit, Result, clean_environment, published, write_tree
 from tests.support.proxy import ALWAYS, Fault, FaultProxy, Rule
 from tests.support.quick import quick
 
@@ -52,6 +55,7 @@ class Scene:
     store: Any = None
     model: Files = field(default_factory=lambda: MODEL)
     dest: str = "$tmp/dest"
+    words: str | None = None
     rules: list[Rule] = field(default_factory=list)
 
     def filled(self, text: object) -> str:
@@ -60,7 +64,7 @@ class Scene:
 
     def apply(self, change: Change) -> None:
         for key, value in change.items():
-            if key in ("SRC", "DEST"):
+            if key in ("SRC", "DEST", "WORDS"):
                 setattr(self, key.lower(), value)
             elif key == "FILES":
                 self.put(value)
@@ -72,10 +76,17 @@ class Scene:
             else:
                 self.env[key] = value
 
-    def run(self) -> Result:
+    def run(self, words: str | None = None) -> Result:
         env = {name: None if value is None else self.filled(value) for name, value in self.env.items()}
         usual = {"STORAGE_RETRY_SECONDS": 0, "STORAGE_SETTLE": 0}
-        return quick(self.filled(self.src), Path(self.filled(self.dest)), usual | env)
+        if not (words := words or self.words):
+            return quick(self.filled(self.src), Path(self.filled(self.dest)), usual | env)
+        variables = Environment(clean_environment(usual | env))
+        try:
+            dispatch.run(arguments.parse(list(map(self.filled, words.split())), variables), variables)
+        except InitializerError as error:
+            return Result(error.exit_code, "", str(error))
+        return Result(0, "", "")
 
     def follow(self, case: Row) -> None:
         self.put(self.model)

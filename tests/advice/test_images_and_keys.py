@@ -39,6 +39,12 @@ IMAGES = [
     row(DENIED, "add $address to $tmp/docker", logins("other.example.com"), logins()),
     row(DENIED, "repair $tmp/docker", {"$tmp/docker": "{,}"}, logins()),
     row(DENIED, "is current and may pull it", logins(auth="dTpvbGQ="), logins()),
+    row(CONFIG, "use a whole sha256:", {"SRC": "oci://$address/$name@sha256:ab12"}),
+    row(
+        CONFIG,
+        "push it unencrypted",
+        pushed(lambda repository: repository.blob(b"1", f"{oci.TAR_LAYER}+encrypted")),
+    ),
     row(MISSING, "push one for", for_platform("windows/s390x"), for_platform(f"linux/{oci.ARCHITECTURE}")),
     row(MISSING, "with the annotation", pushed(lambda repository: repository.blob(b"1", WEIGHTS))),
     row(MISSING, "pack the model again", pushed(lambda repository: repository.layer({"app/w.bin": b"1"}))),
@@ -96,6 +102,18 @@ KEYS = [
     ),
     row(CORRUPT, "encrypt and upload it again", stored(SEALED[:-30]), WHOLE),
     row(CORRUPT, "encrypt and upload it again", stored(SEALED[:-22] + b"A" * 22), WHOLE),
+    row(
+        CONFIG,
+        "alg=A256KW and enc=A256GCM",
+        stored(b"eyJhbGciOiJSU0EtT0FFUCIsImVuYyI6IkEyNTZHQ00ifQ" + SEALED[SEALED.index(b".") :]),
+        WHOLE,
+    ),
+    row(
+        Exit.UNSAFE_CONTENT,
+        "raise STORAGE_MAX_UNPACKED_SIZE",
+        stored(encrypt(b"weights", zip="DEF")) | {"STORAGE_MAX_UNPACKED_SIZE": 3},
+        {"STORAGE_MAX_UNPACKED_SIZE": 7},
+    ),
     row(CORRUPT, "encrypt the model only once", stored(encrypt(SEALED)), WHOLE),
 ]
 

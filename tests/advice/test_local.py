@@ -7,9 +7,10 @@ import tarfile
 from pathlib import Path
 
 import pytest
+from cryptography.hazmat.primitives.asymmetric import ec
 
 from tests.advice.scenes import MODEL, Row, Scene, local_scene, row
-from tests.policy.signature.keys import make_authority, make_identity
+from tests.policy.signature.keys import key_usage, make_authority, make_identity
 from tests.support.command import Exit, manifest
 from tests.support.samples import tar_member, tar_of, zip_of
 from tests.support.warm import forked
@@ -105,6 +106,18 @@ OPTIONS = [
         {"$tmp/dest/sub": "somebody's"},
         {"DEST": "$tmp/other"},
     ),
+    row(
+        Exit.BAD_DESTINATION,
+        "move it away",
+        {"$tmp/dest/sub": "somebody's"},
+        {"DO": lambda s: (s.tmp / "dest/sub").rename(s.tmp / "away")},
+    ),
+    row(
+        CONFIG,
+        "to one of",
+        {"STORAGE_SERVER": "nginx"},
+        {"STORAGE_SERVER": "mlflow", "STORAGE_ENFORCE": "false"},
+    ),
     raised("MAX_FILES", 1, 2),
     raised("MAX_DEPTH", 1, 2),
     row(
@@ -121,6 +134,7 @@ ARCHIVES = [
     raised("MAX_UNPACKED_SIZE", 3, "1Mi", PACKED),
     repacked("pack it again with relative names", {"/etc/notes.txt": b"1"}),
     repacked("pack the files themselves", MODEL | {"link": tar_member(tarfile.SYMTYPE, "/etc/passwd")}),
+    repacked("pack the archive again without it", {"sub": b"1", "sub/weights.bin": b"1"}),
     repacked("rename it at the source", {"../notes.txt": b"1"}),
     repacked("pack the model again with its files", {"empty": tar_member(tarfile.DIRTYPE)}, MISSING),
     row(
@@ -221,6 +235,8 @@ SIGNATURES = [
     ),
     row(MISMATCH, "use the file that `model_signing sign` wrote", {"$tmp/sig": "{}"}, SIGNED),
     row(MISMATCH, "sign the model with that key", {"DO": lambda s: sign(s, "certified")}, SIGNED),
+    row(CONFIG, "an elliptic-curve key on P-256", SIGNED | {"STORAGE_SIGNATURE_KEY": "$koblitz"}, KEY),
+    row(MISMATCH, "digitalSignature", ONLY_ROOT | {"DO": lambda s: certify(s, "unfit")}, {"DO": certify}),
     row(MISMATCH, "restore the signed files", SIGNED | {"$tmp/model/notes.txt": "edit"}, {"FILES": MODEL}),
     row(MISMATCH, "sign the model again", SIGNED | {"$tmp/model/new": "1"}, SIGNED, MODEL | {"new": b"1"}),
     row(MISMATCH, "sign with `model_signing sign certificate`", SIGNED | ONLY_ROOT, {"DO": certify}),
@@ -245,5 +261,7 @@ def test_advice_on_a_signature(case: Row, model_signer, tmp_path: Path) -> None:
         "certified": make_identity(tmp_path, issuer=root),
     }
     scene.names["distant"] = make_identity(tmp_path, issuer=middle)
+    scene.names["unfit"] = make_identity(tmp_path, issuer=root, extensions=(key_usage(),))
+    scene.names["koblitz"] = make_identity(tmp_path, key=ec.generate_private_key(ec.SECP256K1())).public
 
     scene.follow(case)

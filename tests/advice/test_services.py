@@ -56,6 +56,22 @@ WEB = [
         fault(Status(302, {"location": "/old"}), lambda r: r.path == "/old") | {"SRC": "$url/old"},
         {"SRC": "$url/w.bin"},
     ),
+    row(CONFIG, "correct the server's redirect", fault(Status(302, {"location": "ftp://host/w.bin"}))),
+    row(CONFIG, "correct the address", {"SRC": "$url/\ud800"}),
+    row(
+        CONFIG,
+        "write it as Name,value",
+        {"SRC": ":http,url='$url',headers=A:w.bin"},
+        {"SRC": ":http,url='$url',headers='A,b':w.bin"},
+    ),
+    row(CONFIG, "write :http,url=VALUE:PATH", {"SRC": ":http:w.bin"}, {"SRC": ":http,url='$url':w.bin"}),
+    row(CONFIG, "name one file", {"SRC": ":http,url='$url':"}, {"SRC": ":http,url='$url':w.bin"}),
+    row(
+        CONFIG,
+        "give a PEM certificate and its unencrypted key",
+        {"SRC": ":http,url='$tls_url':w.bin", "SSL_CERT_FILE": "$ca", "RCLONE_CLIENT_CERT": "$certificate"},
+        {"RCLONE_CLIENT_KEY": "$key"},
+    ),
     row(DENIED, HEADERS, PRIVATE, {HEADERS: '{"Authorization": "Basic dTpw"}'}),
     row(
         DENIED,
@@ -95,7 +111,7 @@ WEB = [
 @pytest.mark.parametrize("case", WEB)
 def test_advice_on_a_web_server(case: Row, tmp_path: Path, front: FaultProxy, fence: dict) -> None:
     front.upstream = WebFile(b"weights")
-    names = {"tls_url": front.tls_url, "ca": loopback().ca}
+    names = {"tls_url": front.tls_url, **loopback()._asdict()}
 
     Scene(tmp_path, "$url/w.bin", dict(fence), lambda _: None, names, front, model=FILE).follow(case)
 
@@ -182,6 +198,12 @@ GIT = [
         {"SRC": f"$url/model.git#{'1' * 40}"},
         {"SRC": "$url/model.git#trunk"},
     ),
+    row(CONFIG, "the address that the host gives for cloning", fault(Status(200, body=b"refs"))),
+    row(
+        MISSING,
+        "enable LFS on the server",
+        {"FILES": MODEL | {"w.bin": POINTER}} | fault(Status(404), lambda r: "/lfs/" in r.path),
+    ),
     row(MISSING, "that the model was pushed", {"FILES": {}}),
     row(MISSING, "git lfs push", IN_LFS, {"DO": lambda s: s.store.pointer(b"weights")}),
     row(Exit.CORRUPT, "commit the file again", {"FILES": {"w.bin": POINTER[:-8]}}),
@@ -228,6 +250,11 @@ HDFS = [
         'write it as {"name": "value"}',
         {"$tmp/secret/HEADERS": "a: b"},
         {"$tmp/secret/HEADERS": '{"a": "b"}'},
+    ),
+    row(
+        DENIED,
+        "let this user read it",
+        fault(Call(lambda _: webhdfs.remote_exception(403, "AccessControlException", "no"))),
     ),
     row(CONFIG, "mount the secret as a directory", {"HDFS_SECRET_DIR": NAMENODE}),
     row(
@@ -288,6 +315,12 @@ REGISTRIES = [
         "register the model again, and name the new version",
         in_state("FAILED_REGISTRATION"),
         {"DO": lambda s: s.store.register("churn", "mlflow-artifacts:/1/model"), "SRC": "models:/churn/2"},
+    ),
+    row(
+        Exit.CORRUPT,
+        "log the model again",
+        {"DO": lambda s: s.store.log("m", MODEL, "LOGGED_MODEL_UPLOAD_FAILED"), "SRC": f"models:/m-{0:032x}"},
+        {"DO": lambda s: s.store.log("m", MODEL), "SRC": f"models:/m-{1:032x}"},
     ),
     row(UNSAFE, "--serve-artifacts", located("/mlruns/1/model"), PROXIED),
     row(UNSAFE, "register a location with one of the schemes", located("ftp://host/m"), PROXIED),

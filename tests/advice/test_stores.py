@@ -11,8 +11,9 @@ from tests.advice.scenes import MODEL, Row, Scene, fault, row
 from tests.support import azurite, gcs, tools
 from tests.support.certificates import loopback
 from tests.support.command import Exit
-from tests.support.minio import ADMIN, Bucket, Minio, allow, is_download
+from tests.support.minio import ADMIN, Bucket, Minio, allow, is_download, is_listing
 from tests.support.proxy import Call, FaultProxy, Flip, Reply, Request, Rewrite, Status
+from tests.support.stand_ins import s3_error
 
 CONFIG, MISSING, DENIED, DOWN = Exit.BAD_CONFIG, Exit.NOT_FOUND, Exit.DENIED, Exit.UNAVAILABLE
 SECRET, KEY_ID, ENDPOINT = "AWS_SECRET_ACCESS_KEY", "AWS_ACCESS_KEY_ID", "AWS_ENDPOINT_URL"
@@ -66,6 +67,7 @@ def inflating(*, etag: bool, length: bool) -> dict:
 WRONG_PORT = (
     b"<Error><Code>AccessDenied</Code><Message>S3 API Request made to Console port.</Message></Error>"
 )
+ENDLESS = b"<ListBucketResult><IsTruncated>true</IsTruncated></ListBucketResult>"
 AS_STORED = {"notes.txt": gzip.compress(TEXT, mtime=0)}
 S3 = [
     row(CONFIG, "write s3://bucket/path", {"SRC": "s3://key:secret@$bucket/m"}),
@@ -123,6 +125,10 @@ S3 = [
         FROM_FILE | {"$tmp/aws": "\ufeff" + INI.format(ADMIN.secret_key)},
         {"$tmp/aws": INI.format(ADMIN.secret_key)},
     ),
+    row(DENIED, "restore it", fault(s3_error(403, "InvalidObjectState"), is_download)),
+    row(CONFIG, "correct the URI", {"SRC": "s3://$bucket/\udcff"}),
+    row(MISSING, "check the key and its version", {"SRC": "s3://$bucket/n?versionId=null"}),
+    row(DOWN, "drops the query string", fault(Status(200, body=ENDLESS), is_listing), {ENDPOINT: "$direct"}),
     redirect(301),
     redirect(302),
     redirect(301, **{"x-amz-bucket-region": "eu-west-1"}),
@@ -282,6 +288,8 @@ def refuse_strangers(scene: Scene) -> None:
 GCS = [
     row(CONFIG, "write the URI as gs://BUCKET/PATH", {"SRC": "gs://-/m"}),
     row(MISSING, "check the bucket's name", {"SRC": "gs://no-$bucket/m"}),
+    row(CONFIG, "gsutil ls -a", {"SRC": "gs://$bucket/m?generation=latest"}),
+    row(DOWN, "check the endpoint", fault(Status(200, body=b"[]"))),
     row(CONFIG, "write it as gs://$bucket/m.", {"SRC": "gcs://$bucket/m"}),
     row(
         DENIED,
@@ -349,6 +357,7 @@ AZURE = [
     row(CONFIG, "begin the path with the container", {"SRC": f"https://{azurite.HOST}/My_Models/m"}),
     row(MISSING, "check the container's name", {"SRC": f"https://{azurite.HOST}/no-$container/m"}),
     row(CONFIG, "snapshot or versionid for a blob", {"SRC": f"{BLOBS}?sharesnapshot=1"}),
+    row(CONFIG, "correct the URI", {"SRC": f"{BLOBS}\udcff"}),
     row(DENIED, "add a SAS token to the URI", {ACCESS_KEY: None}, with_sas()),
     row(DENIED, "check that the key is this account's", {ACCESS_KEY: encoded("the key of another account")}),
     row(DENIED, "decode it once", {ACCESS_KEY: encoded(azurite.KEY)}),
