@@ -27,7 +27,7 @@ _OUR_NAMES = (
     *map(str.upper, ALL_OPTIONS),
     *(name.removeprefix("STORAGE_") for name in GATE_VARIABLES.values()),
 )
-# The admission policy describes the server in these. They are not options, and not misspellings.
+# The webhook describes the server in these. They are not options, and not misspellings.
 _DISCOVERY_VARIABLES = re.compile(r"STORAGE_SERVER_\w{3,}")
 _MIN_SIMILARITY = 0.82
 _MIN_WORD_SIMILARITY = 0.7

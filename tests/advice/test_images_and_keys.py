@@ -1,5 +1,6 @@
 """Advice about OCI registries and encrypted models works when it is followed."""
 
+import base64
 import json
 from pathlib import Path
 
@@ -76,6 +77,7 @@ def key_service(request: Request) -> Reply:
     return Reply(200, {}, key) if key else Reply(404)
 
 
+UNKNOWN_CIPHER = base64.urlsafe_b64encode(b'{"alg":"A256KW","enc":"XC20P"}')
 WHOLE = stored(SEALED)
 KEYS = [
     row(
@@ -105,7 +107,7 @@ KEYS = [
     row(
         CONFIG,
         "alg=A256KW and enc=A256GCM",
-        stored(b"eyJhbGciOiJSU0EtT0FFUCIsImVuYyI6IkEyNTZHQ00ifQ" + SEALED[SEALED.index(b".") :]),
+        stored(UNKNOWN_CIPHER + SEALED[SEALED.index(b".") :]),
         WHOLE,
     ),
     row(
