@@ -157,6 +157,9 @@ class Front:
         if request.query.get("ifGenerationMatch", generation) != generation:
             return error_reply(412, "At least one of the pre-conditions you specified did not hold.")
         reply = self._forward(request)
+        # Cloud Storage ignores the bytes of a chunk that it already has, where the emulator refuses them.
+        if held := re.search(rb"Content-Range start: expected ([1-9]\d*)", reply.body):
+            return Reply(308, {"range": f"bytes=0-{int(held[1]) - 1}"})
         if location := reply.headers.get("location"):
             session = Request("PUT", "/" + location.split("/", 3)[3], {})
             self._uploads[session.query["upload_id"]] = name

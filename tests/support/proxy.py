@@ -168,6 +168,8 @@ class FaultProxy(wire.Listener):
             yield rule.fault
 
     def handle(self, request: Request, client: socket.socket) -> bool:
+        if len(request.body) < int(request.headers.get("content-length", 0)):
+            return False  # The client has died. The upstream would wait for the rest of the body.
         released = self._released
         for fault in self._fire(request, _precedes_the_upstream):
             match fault:

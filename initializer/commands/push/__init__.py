@@ -45,7 +45,9 @@ def push(source: str, target_uri: str, settings: Settings, env: Environment) -> 
 
 def _changes_files(settings: Settings) -> bool:
     """Return whether these options may turn a release into another one."""
-    return bool(settings.signature or settings.lock) or signatures.may_leave_out_files(settings)
+    return bool(settings.signature or settings.lock or settings.unpack) or signatures.may_leave_out_files(
+        settings
+    )
 
 
 def _check_in_store(job: Job, digest: str) -> None:

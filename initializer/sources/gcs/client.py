@@ -26,8 +26,11 @@ from initializer.sources.dates import StoreClock
 from initializer.sources.gcs.auth import GIVE_CREDENTIALS
 from initializer.sources.objectstore import NoSuchKey
 from initializer.sources.sdk_session import ReadResponse, SdkSession
+from initializer.sources.store import Exists
 
 T = TypeVar("T")
+
+CREATE = "storage.objects.create"
 
 _API_PATH = "/storage/v1"
 _MAX_MESSAGE_CHARACTERS = 300
@@ -196,6 +199,13 @@ class GcsClient:
                 return Denied(f"{subject} {state}", fix)
         if status == 400 and "match calculated" in text:
             return Transient(f"{subject} was damaged on its way to the store")
+        writes = CREATE in permission
+        if status == 412 and writes:
+            # An organization's policy responds with this status too.
+            fix = "change the bucket's settings so that a plain upload meets the policy."
+            return (
+                Denied(f"{subject} may not be written ({message})", fix) if "constraint" in text else Exists()
+            )
         if status not in (401, 403):
             return error_for_response(failed.response, subject, detail=message)
         outcome = f"HTTP {status}" + (f" ({message})" if message else "")
@@ -206,7 +216,7 @@ class GcsClient:
         elif status == 401:
             fix = "give current credentials; Google does not accept this token."
         else:
-            role = "objectUser" if "create" in permission else "objectViewer"
+            role = "objectUser" if writes else "objectViewer"
             grant = f"grant it {permission} on the bucket, which roles/storage.{role} includes."
             fix = next((fix for phrase, fix in _FORBIDDEN_FIXES.items() if phrase in text), grant)
         return CredentialRefused(Denied(f"access to {subject} is denied to {credential}: {outcome}", fix))

@@ -9,19 +9,18 @@ from typing import TYPE_CHECKING, Any
 
 from google.cloud.storage.exceptions import DataCorruption  # type: ignore[import-untyped]
 
-from initializer.core.errors import NotFound, SourceChanged, Transient
+from initializer.core.errors import NotFound, Transient
 from initializer.core.types import Entry
 from initializer.sources.base import Context
-from initializer.sources.gcs.client import GcsClient
+from initializer.sources.gcs.client import CREATE, GcsClient
 from initializer.sources.store import NO_CACHE, PART_BYTES, Condition, Exists, KeyStore
 from initializer.sources.target import Advance, ModelFile
 
 if TYPE_CHECKING:
     from initializer.sources.gcs.source import GcsSource
 
-_CREATE = "storage.objects.create"
 # Replacing an object counts as deleting it.
-_REPLACE = f"{_CREATE} and storage.objects.delete"
+_REPLACE = f"{CREATE} and storage.objects.delete"
 # As a condition, this generation stands for no object.
 _NO_GENERATION = 0
 
@@ -42,7 +41,7 @@ class GcsStore(KeyStore):
             return _upload(blob, io.BytesIO(data), len(data), generation, "application/json")
 
         try:
-            self._call(send, path, _CREATE if generation == _NO_GENERATION else _REPLACE)
+            self._call(send, path, CREATE if generation == _NO_GENERATION else _REPLACE)
         except Exists:
             return False
         return True
@@ -59,7 +58,7 @@ class GcsStore(KeyStore):
             blob = bucket.blob(self.key_of(path), chunk_size=PART_BYTES)
             return _upload(blob, _Counted(file, count), file.size, _NO_GENERATION, "application/octet-stream")
 
-        self.context.retry(lambda: self._call(send, path, _CREATE), lambda: furthest)
+        self.context.retry(lambda: self._call(send, path, CREATE), lambda: furthest)
         count(file.size)
 
     def copy(self, original: Entry, path: str, file: ModelFile, streams: int) -> None:
@@ -78,14 +77,12 @@ class GcsStore(KeyStore):
             return True
 
         while not is_done:
-            self.context.retry(lambda: self._call(rewrite, path, _CREATE))
+            self.context.retry(lambda: self._call(rewrite, path, CREATE))
 
     def _call(self, operation: Callable[[Any], bool], path: str, permission: str) -> None:
         subject = self.uri_of(path)
         try:
             found = self._client.call(operation, subject, permission)
-        except SourceChanged:  # HTTP 412.
-            raise Exists from None
         except DataCorruption:
             raise Transient(f"{subject} was damaged on its way to the store") from None
         if not found:
