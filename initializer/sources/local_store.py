@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 
 _TEMPORARY = f"{paths.WORK}-push-"
 _CHUNK_BYTES = 2**20
-_MAX_COPY_BYTES = 2**30
+_MAX_COPY_BYTES = 128 * 2**20
 # A pointer differs from every other within these first bytes.
 _MAX_COMPARED_BYTES = 2**16
 # What NFS renames a deleted file to while it is open.
@@ -100,7 +100,7 @@ class DirectoryStore(Store):
 
         self.context.retry(attempt)
 
-    def copy(self, original: Entry, path: str, file: ModelFile, streams: int) -> None:
+    def copy(self, original: Entry, path: str, file: ModelFile, streams: int, advance: Advance) -> None:
         """Let the volume share the blocks, or copy them on its server.
 
         A hard link would change the original's ctime, which a pod that is reading it takes for a write.
@@ -109,6 +109,7 @@ class DirectoryStore(Store):
             copied = 0
             while count := _copy_some(stream.fileno(), descriptor):
                 copied += count
+                advance(count)
             if copied != file.size or version_of(os.fstat(stream.fileno())) != original.version:
                 raise changed(original.key)
 

@@ -80,8 +80,11 @@ class Store(ABC):
         """
 
     @abstractmethod
-    def copy(self, original: Entry, path: str, file: ModelFile, streams: int) -> None:
-        """Copy an object that holds `file` inside the store. Raise Exists as `upload` does."""
+    def copy(self, original: Entry, path: str, file: ModelFile, streams: int, advance: Advance) -> None:
+        """Copy an object that holds `file` inside the store, and raise Exists as `upload` does.
+
+        It need not call `advance` for all of the bytes.
+        """
 
     def sync(self, directory: str) -> None:  # noqa: B027 - an object store has done so when it responds
         """Make the files below `directory` survive a power cut."""

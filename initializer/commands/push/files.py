@@ -4,6 +4,7 @@ import hashlib
 import math
 from collections import Counter
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import TypeVar
 
 from initializer.commands.push.locks import StoredLock, read_lock
@@ -113,8 +114,15 @@ class ReleaseFiles:
             self._require(entry, file)
             advance(file.size)
             return "there already"
-        if self._copy(file, path, originals, streams):
-            advance(file.size)
+        counted: list[int] = []
+
+        def count(size: int) -> None:
+            counted.append(size)
+            advance(size)
+
+        is_copied = self._copy(file, path, originals, streams, count)
+        advance((file.size if is_copied else 0) - sum(counted))
+        if is_copied:
             return "copied in the store"
         try:
             store.upload(path, file, streams, advance)
@@ -122,11 +130,13 @@ class ReleaseFiles:
             self._require_new(path, file)
         return "sent"
 
-    def _copy(self, file: ModelFile, path: str, originals: "_Originals", streams: int) -> bool:
+    def _copy(
+        self, file: ModelFile, path: str, originals: "_Originals", streams: int, advance: Advance
+    ) -> bool:
         try:
             if not (original := originals.find(file)):
                 return False
-            self._store.copy(original, path, file, streams)
+            self._store.copy(original, path, file, streams, advance)
         except Exists:
             if not self._store.find(path):  # It was the condition on the original that failed.
                 return False
@@ -163,6 +173,8 @@ class ReleaseFiles:
         if checksum and not checksum.hint and _matches(file, checksum):
             return True
         sink = _HashingSink()
+        # A local file's version also changes when the hidden link that it was written under is removed.
+        entry = replace(entry, version=None) if source.local_path else entry
         reader.read(source, entry, 0, None, sink, retry)
         return sink.sha256.hexdigest() == file.sha256
 

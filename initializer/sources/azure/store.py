@@ -65,7 +65,7 @@ class BlobStore(KeyStore):
             )
         )
 
-    def copy(self, original: Entry, path: str, file: ModelFile, streams: int) -> None:
+    def copy(self, original: Entry, path: str, file: ModelFile, streams: int, advance: Advance) -> None:
         blob = self._blob(path)
         start = partial(
             blob.start_copy_from_url,

@@ -61,19 +61,20 @@ class GcsStore(KeyStore):
         self.context.retry(lambda: self._call(send, path, CREATE), lambda: furthest)
         count(file.size)
 
-    def copy(self, original: Entry, path: str, file: ModelFile, streams: int) -> None:
-        token, is_done = None, False
+    def copy(self, original: Entry, path: str, file: ModelFile, streams: int, advance: Advance) -> None:
+        token, copied, is_done = None, 0, False
 
         def rewrite(bucket: Any) -> bool:
             """Have the store copy some more. It returns a token for as long as there is more to do."""
-            nonlocal token, is_done
-            token, _, _ = bucket.blob(self.key_of(path)).rewrite(
+            nonlocal token, copied, is_done
+            token, total, _ = bucket.blob(self.key_of(path)).rewrite(
                 bucket.blob(original.key, generation=original.version),
                 token,
                 if_generation_match=_NO_GENERATION,
                 retry=None,
             )
-            is_done = token is None
+            advance(total - copied)
+            copied, is_done = total, token is None
             return True
 
         while not is_done:

@@ -69,11 +69,11 @@ class S3Store(KeyStore):
                 file.open(), self._bucket, self.key_of(path), options, [_Known(file.size)]
             ).result()
 
-    def copy(self, original: Entry, path: str, file: ModelFile, streams: int) -> None:
+    def copy(self, original: Entry, path: str, file: ModelFile, streams: int, advance: Advance) -> None:
         def copy_with(options: dict[str, str]) -> None:
             source, etag = {"Bucket": self._bucket, "Key": original.key}, f'"{original.version}"'
             options = options | {"CopySourceIfMatch": etag}
-            with self._manager(_COPY_PART_BYTES, streams, lambda _: None) as manager:
+            with self._manager(_COPY_PART_BYTES, streams, advance) as manager:
                 known = [_Known(file.size, etag)]
                 manager.copy(source, self._bucket, self.key_of(path), options, known).result()
 
@@ -176,7 +176,10 @@ class _TransferClient:
         return result
 
     def upload_part_copy(self, **parameters: Any) -> dict[str, Any]:
-        return self._call("upload_part_copy", parameters)
+        result = self._call("upload_part_copy", parameters)
+        first, last = map(int, parameters["CopySourceRange"].removeprefix("bytes=").split("-"))
+        self._advance(last + 1 - first)
+        return result
 
     def copy_object(self, **parameters: Any) -> dict[str, Any]:
         return self._call("copy_object", parameters | {"IfNoneMatch": "*"})
