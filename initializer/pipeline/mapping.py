@@ -128,6 +128,8 @@ class SourceMapping:
         if old and not self.pin:
             records = (record for record in old.sources if record.uri == self.uri)
             self.companions = next((record.companions for record in records), ())
+        if old and any((one.uri, one.origin) == (self.uri, self._store.origin) for one in old.sources):
+            self._releases.expect_plain()  # A release has an origin of its own.
 
         def known() -> Iterable[Entry]:
             return old.entries_from(self.uri, self._store.origin) if old else ()

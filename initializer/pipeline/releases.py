@@ -148,6 +148,10 @@ class ReleaseFinder:
             return self._follow(key, pointer)
         return self._judge(snapshot)
 
+    def expect_plain(self) -> None:
+        """List before asking for a pointer, as an earlier run has found none."""
+        self._last.is_plain = True
+
     def forget(self) -> None:
         """Free the memory of the last release's lock file."""
         self._last.lock = None

@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 from email.utils import format_datetime
 
 from tests.support.stand_ins import AnyKeyS3, odd_env
-from tests.support.wire import Reply, Request
+from tests.support.wire import Reply, Request, is_pointer
 
 ENDPOINT = "http://store.test:9000"
 
@@ -42,4 +42,5 @@ def env_for(proxy_url: str) -> dict[str, str]:
 
 
 def is_read(request: Request) -> bool:
-    return request.method == "GET" and "/odd/" in request.path and not request.path.endswith("/odd/")
+    is_object = "/odd/" in request.path and not (request.path.endswith("/odd/") or is_pointer(request))
+    return request.method == "GET" and is_object

@@ -195,6 +195,17 @@ def test_an_ordinary_model_costs_one_request_and_a_single_file_none(s3, proxy, d
     assert (model_in(dest), len(proxy.seen(is_pointer))) == (ONE, 1)
 
 
+def test_a_prefix_that_was_plain_is_followed_once_it_has_releases(s3, bucket, dest):
+    s3.put(ONE)
+    s3.download(dest)
+    bucket.delete(*(f"churn/{path}" for path in ONE))
+    s3.put(current(TWO))
+
+    s3.download(dest)
+
+    assert (tree(dest), len(s3.downloads())) == (TWO, 1)
+
+
 def test_a_prefix_may_be_named_like_a_file(local, dest):
     local.put({f"m.onnx/{path}": content for path, content in current(ONE).items()})
 

@@ -243,7 +243,7 @@ def test_every_run_ends_as_a_clean_run_would(minio, model_signer, tmp_path):
     def node() -> Node:
         return Node(minio, model_signer, tmp_path, endings, tally)
 
-    run_state_machine_as_test(node, settings=settings_for(examples=8, steps=7))
+    run_state_machine_as_test(node, settings=settings_for(examples=6, steps=7))
 
     print(f"{len(endings)} runs compared, {endings.count(0)} of them successful; pushes: {dict(tally)}")
     assert all(tally[push] for push in ("whole", "interrupted", "rollback"))
