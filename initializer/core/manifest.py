@@ -32,7 +32,7 @@ class DiscoveredSetting:
 class Discovered:
     """What the pod showed of its server. It holds no argument or variable, as those may be secret."""
 
-    # "variables" are those that the admission policy sets. "pod" is the Kubernetes API.
+    # "variables" are those that the webhook sets. "pod" is the Kubernetes API.
     read_from: Literal["variables", "pod"]
     image: str
     role: str
