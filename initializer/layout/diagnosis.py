@@ -2,7 +2,9 @@
 
 import re
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import replace
+from itertools import islice
 
 from initializer.core.manifest import Finding
 from initializer.core.paths import join
@@ -41,7 +43,7 @@ _MAX_FINDINGS = 8
 
 
 def explain(editor: LayoutEditor, report: LoadReport) -> None:
-    """Add to a report, or correct its advice. This refuses no model that the report accepts as complete."""
+    """Add the causes to a report, and correct its advice."""
     _explain_pieces(editor, report)
     _explain_near_names(editor, report)
     report.findings = [_explain_stale_index(editor, finding) for finding in report.findings]
@@ -49,34 +51,38 @@ def explain(editor: LayoutEditor, report: LoadReport) -> None:
 
 def _explain_pieces(editor: LayoutEditor, report: LoadReport) -> None:
     """Report files that were cut into pieces. With no server named, a script may join them at the start."""
-    groups: dict[str, list[re.Match[str]]] = defaultdict(list)
-    for match in filter(None, map(_PIECE.fullmatch, editor.files)):
-        if match[1] not in editor.files and not is_clutter(match[0]):
-            groups[match[1]].append(match)
-    for whole, matches in list(groups.items())[:_MAX_FINDINGS]:
-        pieces, total = sorted(match[0] for match in matches), int(matches[0][2] or 0)
-        if not total and (len(pieces) < 2 or not any(map(_FIRST_PIECE.fullmatch, pieces))):
-            continue
-        related = [
-            e
-            for e in report.errors
-            if e.code in _ABSENT or editor.origin(e.path or "") in map(editor.origin, pieces)
+    for whole, pieces, total in islice(_cut_files(editor), _MAX_FINDINGS):
+        # The first piece looks like a model that is cut short.
+        errors = [
+            e for e in report.errors if e.path in pieces or (editor.settings.server and e.code in _ABSENT)
         ]
-        is_needed = bool(related) or not (editor.settings.server or report.opened or editor.is_filtered)
-        if (
-            len(pieces) < total
-            and is_needed
-            and not editor.tree.one_of_several
-            and editor.tree.name_hint != name_of(pieces[0])
-        ):
+        report.findings = [f for f in report.findings if f not in errors and f.path not in pieces]
+        # A URI may name one piece, and another mapping or another run may bring the rest.
+        is_a_part = (
+            editor.tree.one_of_several or editor.is_filtered or _PIECE.fullmatch(editor.tree.name_hint)
+        )
+        is_the_model = errors or all(path in pieces for path in report.opened)
+        if len(pieces) < total and is_the_model and not is_a_part:
             message = f"only {len(pieces)} of the {total} pieces of {whole} are there: {listed(pieces)}"
             report.error(
                 "missing-shard", message, "upload the rest, or wait for the upload to end.", pieces[0]
             )
         message = f"{whole} was cut into pieces, which no server reads: {listed(pieces)}"
         fix = f"join them in order with cat, and upload the result as {name_of(whole)}."
-        (report.error if related else report.warn)("split-file", message, fix, pieces[0])
-        report.findings = [f for f in report.findings if f not in related or f.code == "missing-shard"]
+        add_finding = report.error if errors and editor.settings.server else report.warn
+        add_finding("split-file", message, fix, pieces[0])
+
+
+def _cut_files(editor: LayoutEditor) -> Iterator[tuple[str, list[str], int]]:
+    """Yield each file that is there only in pieces, with the pieces and the number that they state, or 0."""
+    groups: dict[str, list[re.Match[str]]] = defaultdict(list)
+    for match in filter(None, map(_PIECE.fullmatch, editor.files)):
+        if match[1] not in editor.files and not is_clutter(match[0]):
+            groups[match[1]].append(match)
+    for whole, matches in groups.items():
+        pieces, total = sorted(match[0] for match in matches), int(matches[0][2] or 0)
+        if total or (len(pieces) > 1 and any(map(_FIRST_PIECE.fullmatch, pieces))):
+            yield whole, pieces, total
 
 
 def _explain_near_names(editor: LayoutEditor, report: LoadReport) -> None:

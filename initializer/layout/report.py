@@ -11,7 +11,7 @@ from initializer.layout.names import describe_directory, directory_of, listed
 from initializer.layout.view import MAX_CONFIG_BYTES
 
 # The codes which mean that a model is damaged, whichever server reads it.
-BAD_BYTES = frozenset({"lfs-pointer", "error-page", "truncated", "too-long", "damaged"})
+BAD_BYTES = frozenset({"lfs-pointer", "error-page", "truncated", "too-long", "damaged", "split-file"})
 MISSING = frozenset({"missing-shard", "missing-file", "missing-tensor"})
 DAMAGE = BAD_BYTES | MISSING
 _MAX_VALIDATED_FILES = 1000

@@ -1,7 +1,7 @@
 """Saves a random model of every architecture that transformers can build with no download.
 
-Each is saved twice: under small/ by save_pretrained, with its sizes shrunk, and under full/ at its default
-sizes, as a sparse file that has a real header and no data.
+Each is saved at its default sizes and with those shrunk. One that is small enough goes under small/, by
+save_pretrained. Any other goes under full/, as the header that save_pretrained would write, with no data.
 """
 
 import contextlib
@@ -57,16 +57,14 @@ def shrunk(settings):
 def save_header(model, directory):
     state = remove_tied_weights_from_state_dict(model.state_dict(), model)
     state = {name: state[name] for name in state if name not in (model._keys_to_ignore_on_save or ())}
-    header, end = {}, 0
-    for name, tensor in revert_weight_conversion(model, state).items():
-        start, end = end, end + 2 * tensor.numel()
-        header[name] = {"dtype": "BF16", "shape": list(tensor.shape), "data_offsets": [start, end]}
+    header = {
+        name: {"dtype": "BF16", "shape": list(tensor.shape), "data_offsets": [0, 0]}
+        for name, tensor in revert_weight_conversion(model, state).items()
+    }
     text = json.dumps(header).encode()
     model.config.architectures = [type(model).__name__]
     model.config.save_pretrained(directory)
-    with open(directory / "model.safetensors", "wb") as file:
-        file.write(len(text).to_bytes(8, "little") + text)
-        file.truncate(8 + len(text) + end)
+    (directory / "model.safetensors").write_bytes(len(text).to_bytes(8, "little") + text)
 
 
 def save(kind, name, is_small):
