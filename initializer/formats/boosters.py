@@ -45,6 +45,7 @@ def read_xgboost(reader: Reader) -> None:
         _skip_binary_form(reader)
     else:
         refuse_byte_order_mark(reader.head)
+        json_text.refuse_comment(reader.head)
         raise WrongFormat
 
 

@@ -41,8 +41,7 @@ def parse(reader: Reader, *, may_continue: bool = False) -> Any:
     `may_continue` allows other bytes after the value.
     """
     refuse_byte_order_mark(reader.head)
-    if (comment := re.match(rb"(\s*)(?://|/\*|#)", reader.head)) and not _is_binary(reader.head):
-        raise _has_comment(comment[1].count(b"\n") + 1)
+    refuse_comment(reader.head)
     if not re.match(rb'\s*(?:[-\d"\[{]|true|false|null|$)', reader.head) or _is_binary(reader.head):
         raise WrongFormat
     if reader.size > MAX_PARSED_BYTES:
@@ -55,7 +54,7 @@ def parse(reader: Reader, *, may_continue: bool = False) -> Any:
         raise FormatError("damaged", f"is not UTF-8 at byte {error.start}", "save it as UTF-8.") from None
     except json.JSONDecodeError as error:
         if error.doc.startswith(("//", "/*", "#"), error.pos):
-            raise _has_comment(error.lineno) from None
+            raise _not_allowed(error.lineno) from None
         if error.msg == "Extra data":
             raise _too_long() from None
         reader.seek(0)
@@ -97,8 +96,16 @@ def _is_binary(head: bytes) -> bool:
     return len(re.findall(rb"[\x01-\x08\x0e-\x1f]", head)) > 8
 
 
-def _has_comment(line: int) -> FormatError:
-    return FormatError("damaged", f"has a comment at line {line}, which JSON does not allow", "remove it.")
+def refuse_comment(head: bytes) -> None:
+    """Raise FormatError for a text that starts with a comment, or with the fence of a block in Markdown."""
+    if (start := re.match(rb"(\s*)(//|/\*|#|```)", head)) and not _is_binary(head):
+        raise _not_allowed(
+            start[1].count(b"\n") + 1, "a Markdown fence" if start[2] == b"```" else "a comment"
+        )
+
+
+def _not_allowed(line: int, what: str = "a comment") -> FormatError:
+    return FormatError("damaged", f"has {what} at line {line}, which JSON does not allow", "remove it.")
 
 
 def _too_long() -> FormatError:

@@ -9,7 +9,8 @@ from initializer.formats.reading import Open, Reader
 
 _MAX_BYTES = 64 * 2**20
 # A token's number, in the map from tokens to numbers. Inside a token, a quote has a backslash before it.
-_NUMBER = re.compile(rb'(?<!\\)":\s*\d{1,9}\s*[,}]')
+# Added tokens, which may come after that map, have theirs under "id".
+_NUMBER = re.compile(rb'(?<!\\)(?<!["_]id)":\s*\d{1,9}\s*[,}]')
 # A token's score, in the list that a unigram model has instead.
 _SCORE = re.compile(rb'(?<!\\)",\s*-?\d[\d.e-]{0,30}\s*\]')
 _VOCABULARY = re.compile(rb'(?<!\\)"vocab"\s*:\s*([\[{])')

@@ -311,6 +311,8 @@ def _parse_yaml(content: bytes) -> dict[str, Any] | str | None:
         document = yaml.load(content, _BoundedLoader)
     except _TooManyTokens:
         return None
+    except yaml.MarkedYAMLError as error:
+        return f"it is not valid YAML at line {error.problem_mark.line + 1 if error.problem_mark else 1}"
     except Exception:  # Besides YAMLError, its constructors let through whatever a bad scalar raises.
         return "it is not valid YAML, or is nested too deeply"
     return document if isinstance(document, dict) else "it is not a YAML mapping"

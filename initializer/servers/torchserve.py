@@ -91,8 +91,8 @@ def _properties(editor: LayoutEditor, archives: list[str]) -> bytes:
 
 def _read_properties(content: bytes) -> dict[str, str]:
     """Parse Java's properties format, as far as TorchServe's settings use it."""
-    text = re.sub(r"\\\r?\n[ \t]*", "", content.decode("latin-1"))
-    pairs = re.findall(r"^[ \t]*+(\w++)[ \t]*+[=:]?[ \t]*+([^\r\n]*)", text, re.MULTILINE)
+    text = re.sub(r"\\\n[ \t]*", "", re.sub(r"\r\n?", "\n", content.decode("latin-1")))
+    pairs = re.findall(r"^[ \t]*+(\w++)[ \t]*+[=:]?[ \t]*+(.*)", text, re.MULTILINE)
     escapes = {"n": "\n", "t": "\t", "r": "\r"}
     return {key: re.sub(r"\\([^u])", lambda m: escapes.get(m[1], m[1]), value) for key, value in pairs}
 

@@ -86,3 +86,27 @@ def test_a_config_that_triton_does_not_read_is_named(name):
 def test_a_misnamed_config_that_the_model_needs_is_in_the_error():
     files = without(llama(), "config.json") | {"config.json.txt": llama()["config.json"]}
     assert "misnamed-file" in examined(files, "vllm").codes("error")
+
+
+@pytest.mark.parametrize(
+    ("server", "files", "phrase"),
+    [
+        (
+            "vllm",
+            llama() | {"config.json": b"```json\n{}\n```"},
+            "config.json has a Markdown fence at line 1",
+        ),
+        ("vllm", llama() | {"config.json": b'{\n"a": 1 # one\n}'}, "config.json has a comment at line 2"),
+        ("xgbserver", {"model.json": b"# churn\n" + s.XGBOOST_JSON}, "model.json has a comment at line 1"),
+        ("mlflow", {"MLmodel": s.MLMODEL.replace(b"    ", b"\t")}, "not valid YAML at line 3"),
+    ],
+)
+def test_a_slip_in_a_text_is_named_with_its_line(server, files, phrase):
+    assert phrase in examined(files, server).text
+
+
+@pytest.mark.parametrize("end", [b"\n", b"\r\n", b"\r"])
+def test_torchserves_properties_may_have_any_line_end(end):
+    lines = (b"a=1", b"model_snapshot=\\", b'  {"models": {"m": {"1.0": {"marName": "m.mar"}}}}', b"")
+    files = {"model-store/m.mar": s.ARCHIVE, "config/config.properties": end.join(lines)}
+    assert examined(files, "torchserve").problems == []

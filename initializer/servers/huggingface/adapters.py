@@ -74,7 +74,7 @@ def _check_rank(
         # PEFT fails. vLLM takes the tensors as they are, and scales them wrongly.
         add_finding = report.error if editor.settings.server == "transformers" else report.warn
         settings = join(directory_of(path), ADAPTER_CONFIG)
-        message = f"{settings} gives the rank {str(rank)[:20]}, and {path} has the rank {min(ranks)}"
+        message = f"{settings} gives the rank {repr(rank)[:20]}, and {path} has the rank {min(ranks)}"
         add_finding("adapter-mismatch", message, _SAVE_AGAIN, path)
 
 

@@ -1,5 +1,6 @@
 """A checkpoint's tensors against its index, its config and its tokenizer, and an adapter against its base."""
 
+import json
 import sys
 
 import pytest
@@ -52,6 +53,8 @@ LOADING = {
     "that layer only in the index": BARE | sharded(llama_shapes(5), lost="model.layers.4"),
     "a vision tower only in the index": BARE | sharded(SHAPES | TOWER, lost=("visual", "merger")),
     "a padded vocabulary": llama() | {"tokenizer.json": b.tokenizer(5)},
+    "added tokens after the vocabulary": llama()
+    | {"tokenizer.json": b.as_json(dict(reversed(json.loads(b.tokenizer(20)).items())))},
     "a special token with no row": llama() | {"tokenizer.json": b.tokenizer(21)},
     "saved without its head, for embeddings": llama(
         {name.removeprefix("model."): shape for name, shape in lacking("lm_head").items()}
