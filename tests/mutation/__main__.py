@@ -4,7 +4,7 @@ import sys
 from collections import Counter
 
 from tests.mutation.families import every_family
-from tests.mutation.trials import Result, Trial, mutants, run_trials, share_caught
+from tests.mutation.trials import Result, Trial, mutants, run_trials, share_caught, share_stopped
 
 UNREMARKABLE = (Result.KEPT, Result.REFUSED, Result.REPAIRED)
 
@@ -20,3 +20,4 @@ for family in every_family():
 counts = Counter(trial.result for trial in trials)
 print(*(f"{counts[result]:5} {result}" for result in Result), sep="\n")
 print(f"{len(trials):5} mutants, {share_caught(trials):.1%} of load failures caught")
+print(f"      {share_stopped(trials):.1%} of load failures and wrong answers caught")

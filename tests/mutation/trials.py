@@ -64,7 +64,8 @@ def files_in(directory: Path) -> Files:
 
 def mutants(family: Family) -> list[Mutant]:
     files, older = files_in(family.model()), files_in(family.older()) if family.older else {}
-    return [*mutants_of(files, older, family.is_target), *family.special(files, older)]
+    usual = () if family.is_special_only else mutants_of(files, older, family.is_target)
+    return [*usual, *family.special(files, older)]
 
 
 def run_trials(family: Family, chosen: Iterable[Mutant]) -> list[Trial]:
@@ -141,6 +142,14 @@ def _cache() -> str:
 
 def harmful(trials: Iterable[Trial]) -> list[str]:
     return [str(trial) for trial in trials if trial.result in (Result.WRONGLY_REFUSED, Result.MADE_WORSE)]
+
+
+def share_stopped(trials: Iterable[Trial]) -> float:
+    """Of the mutants whose plain copy fails or answers wrongly, the share that we refuse or mend."""
+    counts = Counter(trial.result for trial in trials)
+    stopped = counts[Result.REFUSED] + counts[Result.REPAIRED] + counts[Result.WRONG_ANSWER_STOPPED]
+    passed = counts[Result.MISSED] + counts[Result.WRONG_ANSWER_WARNED] + counts[Result.WRONG_ANSWER_PASSED]
+    return stopped / max(1, stopped + passed)
 
 
 def share_caught(trials: Iterable[Trial]) -> float:

@@ -29,6 +29,8 @@ class Family:
     is_target: Callable[[str], bool] = lambda path: True
     # Mutants of this family's own, from its files and the older model's.
     special: Callable[[Files, Files], Iterable[Mutant]] = lambda files, older: ()
+    # It has only its own mutants.
+    is_special_only: bool = False
     # Its libraries are small and quick, so the default suite samples it.
     is_light: bool = False
 

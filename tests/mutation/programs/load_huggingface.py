@@ -1,6 +1,7 @@
 """transformers, PEFT and sentence-transformers, and vLLM's own functions for choosing weight files."""
 
 import ast
+import contextlib
 import fnmatch
 import glob
 import json
@@ -40,6 +41,26 @@ def kserve(directory):
     return predict(
         hf.AutoModel.from_pretrained(directory, config=hf.AutoConfig.from_pretrained(directory)), directory
     )
+
+
+def task(directory, auto_class):
+    """A server for one task. Starting with weights that the files did not supply counts as a failure."""
+    model, loading = getattr(hf, auto_class).from_pretrained(directory, output_loading_info=True)
+    assert not loading["missing_keys"], f"weights are missing: {sorted(loading['missing_keys'])}"
+    if "Image" in auto_class:
+        image = numpy.arange(192, dtype="uint8").reshape(8, 8, 3)
+        inputs = hf.AutoImageProcessor.from_pretrained(directory)(image, return_tensors="pt")
+    else:
+        tokens = hf.PreTrainedTokenizerFast.from_pretrained(directory)(TEXT, return_tensors="pt")["input_ids"]
+        inputs = {"input_ids": tokens} | ({"decoder_input_ids": tokens} if "Seq2Seq" in auto_class else {})
+    with torch.no_grad():
+        return rounded(model.eval()(**inputs).logits[0, ..., :8].flip(0))
+
+
+def warm(directory, *arguments):
+    """Import the class of a model for `task` before the fork."""
+    with contextlib.suppress(Exception):
+        getattr(hf, json.loads(Path(directory, "config.json").read_text())["architectures"][0])
 
 
 def vision(directory):
