@@ -81,7 +81,7 @@ def _check_rank(
 def _check_base(editor: LayoutEditor, report: LoadReport, path: str, pairs: _Pairs) -> None:
     """Report an adapter that fits none of the models fetched with it, and has the layers of one."""
     problem = None
-    for tensors in _bases(editor):
+    for tensors in editor.remembered("bases", lambda: list(_bases(editor))):
         results = [
             _fits(weight, a, b) or name
             for name, (a, b) in pairs.items()

@@ -39,6 +39,7 @@ def predict(name: str, directory: Path) -> Outcome:
 def slips(path: str, files: Files, older: Files) -> Iterator[Mutant]:
     for kind, old, new in (
         ("bare-type", b"TYPE_FP64", b"FP64"),
+        ("platform", b'backend: "python"', b'platform: "python"'),
         ("misspelt", b"dims", b"dim"),
         ("quoted-number", b"size: 0", b'size: "0"'),
         ("twice", b"max_batch_size: 0", b'default_model_filename: "a" default_model_filename: "a"'),
