@@ -53,7 +53,8 @@ def _state_dict(pickle: BinaryIO, budget: ReadBudget) -> Iterator[tuple[str, Ten
     The name is the last string before the storage's tuple, and the shape is the first tuple after it.
     """
     opcodes = Opcodes(pickle, budget)
-    text = name = b""
+    text = name = outer = b""
+    count = 0
     numbers: list[int] | None = None
     recent = ["", ""]
     for opcode, argument in opcodes:
@@ -66,6 +67,9 @@ def _state_dict(pickle: BinaryIO, budget: ReadBudget) -> Iterator[tuple[str, Ten
         # A name whose tensor comes from the memo: one tensor under two names.
         if recent in _ALIAS and opcode.name.startswith(("BINUNICODE", "SETITEM")):
             raise Unchecked("it holds a tensor under two names")
+        # A training checkpoint has the state dict under a key, such as "state_dict".
+        if not count and text and opcode.name in ("EMPTY_DICT", "REDUCE"):
+            outer = text + b"."
         recent = [recent[1], opcode.name]
         if opcode.name == "BINUNICODE":
             text = argument
@@ -76,8 +80,8 @@ def _state_dict(pickle: BinaryIO, budget: ReadBudget) -> Iterator[tuple[str, Ten
         elif opcode.name.startswith("BININT"):
             numbers.append(int.from_bytes(argument, "little"))
         elif "TUPLE" in opcode.name:
-            yield name.decode(errors="replace"), Tensor(tuple(numbers[1:]), is_float=True)
-            numbers = None
+            yield (outer + name).decode(errors="replace"), Tensor(tuple(numbers[1:]), is_float=True)
+            numbers, count = None, count + 1
 
 
 def read_torchscript(reader: Reader) -> None:

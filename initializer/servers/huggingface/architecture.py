@@ -26,7 +26,11 @@ _LAYERS = r"(?:encoder\.|decoder\.|transformer\.)?(?:layers?|h|blocks?)\."
 _MIXES_TOKENS = re.compile(r"(?i)att[ne]|mixer|layernorm")
 # A setting under each of its names, how the names of the tensors that it shapes end, and the axis.
 _OUTER_SIZES = (
-    (("max_position_embeddings", "n_positions"), (".position_embeddings.weight", ".wpe.weight"), 0),
+    (
+        ("max_position_embeddings", "n_positions"),
+        (".position_embeddings.weight", ".embed_positions.weight", ".wpe.weight"),
+        0,
+    ),
     (("type_vocab_size",), (".token_type_embeddings.weight",), 0),
     (("patch_size",), (".patch_embeddings.projection.weight",), -1),
 )
@@ -43,6 +47,7 @@ _DEPTH_OF_PART = {
     "encoder.": ("encoder_layers", "num_layers"),
     "decoder.": ("decoder_layers", "num_decoder_layers"),
 }
+_NUMBERS = ("vocab_size", "hidden_size", "d_model", "n_embd", "num_hidden_layers", "num_attention_heads")
 _HEADS = ("num_attention_heads", "num_key_value_heads", "head_dim")
 _EXPERTS = ("num_local_experts", "num_experts", "n_routed_experts")
 _EXPERT = re.compile(r"(.*\bexperts\.)(\d{1,6})\.(.+)")
@@ -54,6 +59,8 @@ _CLASSIFIER = re.compile(r"For(?:Sequence|Token|Image)Classification$")
 _LANGUAGE_MODEL = ("ForCausalLM", "LMHeadModel", "ForMaskedLM")
 # Some models keep this many positions for padding.
 _MAX_EXTRA_POSITIONS = 2
+# Besides its patches, an image has tokens for its class and for registers.
+_MAX_EXTRA_PATCHES = 8
 
 
 class ConfiguredModel:
@@ -93,6 +100,8 @@ class ConfiguredModel:
 
         Without `needs_head`, the model is loaded without the output layer of its `architectures`.
         """
+        if quoted := [key for key in _NUMBERS if isinstance(self._settings.get(key), str)]:
+            yield f"{listed(quoted)} must be written as numbers, without quotes"
         if not self._tensors:
             yield "the weights hold no tensor"
             return
@@ -100,11 +109,14 @@ class ConfiguredModel:
             yield f"the weights were saved from a wrapper around the model, with names such as {wrapped}"
             return
         yield from self._outer_mismatches()
+        if not self._is_composite and self._setting(*_DEPTH, "encoder_layers")[0]:
+            yield from self._absent_parts()
         for prefix, layers in self._layers.items():
             yield from self._depth_mismatches(prefix, layers)
             yield from self._expert_mismatches(prefix, layers)
             if not self._is_quantised:
                 yield from self._layer_mismatches(prefix, layers)
+                yield from self._width_mismatches(prefix, layers)
                 yield from self._attention_mismatches(prefix, layers)
         if needs_head and not self._is_composite:
             yield from self._head_mismatches()
@@ -125,7 +137,9 @@ class ConfiguredModel:
     def _depth(self, prefix: str) -> tuple[str, int]:
         has_parts = bool(self._setting(*_DEPTH_OF_PART["decoder."])[0])
         parts = (names for part, names in _DEPTH_OF_PART.items() if part in prefix)
-        return self._setting(*(next(parts, ()) if has_parts else _DEPTH))
+        # A config may hold several of these names, of which its model reads one.
+        found = filter(all, map(self._setting, next(parts, ()) if has_parts else _DEPTH))
+        return min(found, key=lambda setting: setting[1], default=("", 0))
 
     @cached_property
     def _layers(self) -> dict[str, _Layers]:
@@ -145,15 +159,26 @@ class ConfiguredModel:
         return found if len(found) == 1 or self._setting(*_DEPTH_OF_PART["decoder."])[0] else {}
 
     def _wrapped_name(self) -> str | None:
+        first = next(iter(self._tensors))
         if all(map(_WRAPPED.search, self._tensors)):
-            return next(iter(self._tensors))
+            return first
+        # A model's layers are at most one name deep. Here, taking off a prefix of every tensor makes them so.
+        prefix = first.partition(".")[0] + "."
+        if not (self._is_composite or self._layers) and all(
+            name.startswith(prefix) for name in self._tensors
+        ):
+            wrapped = re.compile(re.escape(prefix) + r"(?!encoder|decoder)\w+\." + _LAYERS)
+            usual = re.compile(r"(?:\w+\.)?" + _LAYERS)
+            if any(map(wrapped.fullmatch, self._lists)) and not any(map(usual.fullmatch, self._lists)):
+                return first
         return next((name for name in self._tensors if name.endswith(".base_layer.weight")), None)
 
     def _wrong_size(self, names: tuple[str, ...], tensors: Mapping[str, Tensor], axis: int) -> Iterator[str]:
         """Yield a mismatch if no tensor at all has a setting's size, as a model may derive others."""
         key, size = self._setting(*names)
         extra = _MAX_EXTRA_POSITIONS if "position" in key else 0
-        is_used = not self._sizes.isdisjoint(range(size, size + extra + 1))
+        stated = (size for _, size in map(self._setting, names) if size)
+        is_used = any(not self._sizes.isdisjoint(range(size, size + extra + 1)) for size in stated)
         for name, tensor in tensors.items() if key and not is_used else ():
             if tensor.is_float:
                 yield f"{key} is {size}, and {name} has the shape {list(tensor.shape)}"
@@ -170,12 +195,33 @@ class ConfiguredModel:
             yield from self._wrong_size(
                 names, {n: t for n, t in self._outer.items() if f".{n}".endswith(endings)}, axis
             )
-        key, size = self._setting("vocab_size")
+        size, width = self._setting("vocab_size")[1], self._setting(*_WIDTH)[1]
+        for name, tensor in self._embeddings.items():
+            if tensor.shape == (width, size) != (size, width):
+                yield f"{name} has the shape {list(tensor.shape)}, which is that of its transpose"
+        side, patch = self._setting("image_size")[1], self._setting("patch_size")[1]
+        for name, tensor in self._outer.items() if side and patch else ():
+            if name.endswith("embeddings.position_embeddings") and len(tensor.shape) == 3:
+                patches = (side // patch) ** 2
+                if (
+                    "frame" not in " ".join(self._settings)
+                    and not 0 <= tensor.shape[1] - patches <= _MAX_EXTRA_PATCHES
+                ):
+                    yield f"image_size gives {patches} patches, and {name} has the shape {list(tensor.shape)}"
+
+    def _absent_parts(self) -> Iterator[str]:
+        """Yield what every model with layers and these settings has, and the weights lack."""
+        ranks = {len(tensor.shape) for tensor in set(self._tensors.values())}
+        size = self._setting("vocab_size")[1]
         is_text = self._class.endswith(_LANGUAGE_MODEL) or "type_vocab_size" in self._settings
-        if key and is_text and not self._embeddings and max(self._sizes, default=0) < size:
+        if max(ranks) < 2:
+            yield "the weights hold no matrix"
+        elif not self._lists and self._embeddings:
+            yield "the weights have no layers"
+        elif is_text and not self._embeddings and max(self._sizes) < size:
             yield f"vocab_size is {size}, and the weights have no embeddings of that size"
-        if not self._lists and self._embeddings and (key := self._setting(*_DEPTH)[0]):
-            yield f"{key} is {self._settings[key]}, and the weights have no layers"
+        elif 1 not in ranks and any(re.search("norm_eps", key) for key in self._settings):
+            yield "the weights hold only matrices, and no norm"
 
     def _depth_mismatches(self, prefix: str, layers: _Layers) -> Iterator[str]:
         key, count = self._depth(prefix)
@@ -205,6 +251,20 @@ class ConfiguredModel:
                 f"{prefix}{n}.{e}": layer[e] for n, layer in layers.items() for e in endings if e in layer
             }
             yield from self._wrong_size(names, found, axis)
+
+    def _width_mismatches(self, prefix: str, layers: _Layers) -> Iterator[str]:
+        """Check that each layer works at the model's width, if some do. A shard may be from a wider model."""
+        key, width = self._setting(*_WIDTH)
+        others = [n for n, layer in layers.items() if not any(width in t.shape for t in layer.values())]
+        if (
+            key
+            and 0 < len(others) < len(layers)
+            and not any(
+                isinstance(v, list) and len(v) == len(layers) and isinstance(v[0], int)
+                for v in self._settings.values()
+            )
+        ):
+            yield f"{key} is {width}, and no tensor of {prefix}{min(others)} has that size"
 
     def _attention_mismatches(self, prefix: str, layers: _Layers) -> Iterator[str]:
         """Check the projections of a decoder's attention, unless other settings for heads may shape them."""

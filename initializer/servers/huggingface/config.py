@@ -12,6 +12,7 @@ from initializer.formats.python_source import is_too_long, top_level
 from initializer.layout.editor import LayoutEditor
 from initializer.layout.names import describe_directory
 from initializer.layout.report import LoadReport, report_missing
+from initializer.servers.huggingface.builtin_types import BUILTIN_TYPES
 
 _MAX_MODULES = 64
 _CODE_FIX = "upload the model's .py files again, and check the allow and ignore patterns."
@@ -101,14 +102,17 @@ def check_config(
         # Other libraries have a config.json too, so with no server named this is not damage.
         finding_code = "invalid-config" if editor.settings.server else "no-config"
         report.error(finding_code, f"{path} has no model_type", "write it with save_pretrained.", path)
+    kind = str(config.get("model_type"))
+    if not code and kind != kind.lower() and kind not in BUILTIN_TYPES and kind.lower() in BUILTIN_TYPES:
+        report.error(
+            "invalid-config", f"{path} has the model_type {kind}", f"write it as {kind.lower()}.", path
+        )
     if code:
-        from initializer.servers.huggingface.builtin_types import BUILTIN_TYPES
-
         # The server imports the class for its task alone, and we do not know the task.
         models = [target for name, target in code.items() if name.startswith("AutoModel")]
         modules = {str(target).rpartition(".")[0] for target in models}
         targets = [code.get("AutoConfig"), *(models[:1] if imports_model and len(modules) == 1 else ())]
-        is_needed = str(config.get("model_type")) not in BUILTIN_TYPES
+        is_needed = kind not in BUILTIN_TYPES
         _follow_remote_code(editor, report, directory, path, targets, is_needed=is_needed)
     return config
 
@@ -172,7 +176,7 @@ def _open_tokenizer(editor: LayoutEditor, report: LoadReport, directory: str, mo
             open_json(editor, report, join(directory, name))
     names = editor.visible_in(directory)
     if "tokenizer.json" in names:
-        report.opens(join(directory, "tokenizer.json"), "json")
+        _open_tokenizer_json(editor, report, join(directory, "tokenizer.json"))
         return True
     vocabularies = [name for name in names if _VOCABULARY.search(name)]
     _open_vocabularies(
@@ -188,6 +192,15 @@ def _open_tokenizer(editor: LayoutEditor, report: LoadReport, directory: str, mo
     return (
         bool(vocabularies) or "auto_map" in (settings or {}) or any(k in _WITHOUT_VOCABULARY for k in kinds)
     )
+
+
+def _open_tokenizer_json(editor: LayoutEditor, report: LoadReport, path: str) -> None:
+    report.opens(path, "json")
+    # A real vocabulary is large, so only a small file can be another one under this name.
+    content = editor.read_config(path) if editor.files.get(path, 0) < _VOCABULARY_START_BYTES else None
+    if content and b'"tokenizer_class"' in content and b'"vocab"' not in content:
+        message = f"{path} holds a tokenizer's settings, and no vocabulary"
+        report.error("no-tokenizer", message, "upload all that the tokenizer's save_pretrained wrote.", path)
 
 
 def _open_vocabularies(
