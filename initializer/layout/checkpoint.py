@@ -1,8 +1,9 @@
 """Reads the names and shapes of a checkpoint's tensors, and holds its shards to their index."""
 
+import math
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from itertools import islice
+from itertools import filterfalse, islice
 from typing import Any, NamedTuple
 
 from initializer.core.manifest import Finding
@@ -19,6 +20,8 @@ _MAX_NAME_LENGTH = 200
 _MAX_MISSING = 20_000
 # The list that a tensor is in, its number there, and the rest of its name.
 NUMBERED = re.compile(r"((?:[^.]+\.)+?)(\d{1,6})\.(.+)")
+DEPTH_SETTINGS = ("num_layers", "num_hidden_layers", "n_layer", "n_layers")
+_DEPTHS = (*DEPTH_SETTINGS, "encoder_layers", "decoder_layers", "num_decoder_layers", "depth")
 # Modules that guess further tokens, which a server loads only for speculative decoding.
 _PREDICTOR = re.compile(r"mtp|nextn")
 # The names under which one matrix of embeddings is also known. Saving keeps one, and an index may list all.
@@ -89,6 +92,7 @@ def check_shards(
             yield _missing_tensor(message, checkpoint.twins[1], is_certain=True)
         return
     absent, listed_count = _absent_names(view, index, checkpoint.tensors)
+    absent = _without_further_layers(absent, checkpoint, config)
     if not twins:
         absent = _without_removed_parts(absent, checkpoint.tensors)
     if lost := [name for name in absent if _is_needed(name, config)]:
@@ -127,6 +131,27 @@ def _absent_names(view: LayoutView, index: str, tensors: Collection[str]) -> tup
     return absent, present
 
 
+def _without_further_layers(
+    absent: list[str], checkpoint: Checkpoint, config: Mapping[str, Any]
+) -> list[str]:
+    """Leave out layers after the last that the shards hold, unless the model is known to have them.
+
+    They may have been pruned, or have been for predicting further tokens.
+    """
+    last: dict[str, int] = {}
+    for match in filter(None, map(NUMBERED.match, checkpoint.tensors if absent else ())):
+        last[match[1]] = max(int(match[2]), last.get(match[1], 0))
+    nested = (value for value in config.values() if isinstance(value, dict))
+    stated = (settings.get(key) for settings in (config, *nested) for key in _DEPTHS)
+    depth = min((n for n in stated if type(n) is int), default=math.inf if checkpoint.twins else 0)
+
+    def is_further(name: str) -> bool:
+        layer = NUMBERED.match(name)
+        return bool(layer and int(layer[2]) > last.get(layer[1], math.inf) and int(layer[2]) >= depth)
+
+    return list(filterfalse(is_further, absent))
+
+
 def _without_removed_parts(absent: list[str], tensors: Collection[str]) -> list[str]:
     """Leave out what may have been removed on purpose: a whole list of layers, such as a vision tower.
 
@@ -147,7 +172,7 @@ def _is_needed(name: str, config: Mapping[str, Any]) -> bool:
     if not name.endswith((".weight", ".qweight", ".weight_packed")) or _PREDICTOR.search(name):
         return False
     if layer := NUMBERED.match(name):
-        # Extra prediction layers may also follow the last layer in its own list.
+        # Part of an extra prediction layer may remain, after the last layer in the same list.
         count = text_settings(config).get("num_hidden_layers")
         return not (isinstance(count, int) and int(layer[2]) >= count and layer[1].endswith("layers."))
     return not _TIED.search(name) or (name == "lm_head.weight" and is_untied(config))

@@ -12,7 +12,7 @@ from functools import cached_property
 from typing import Any
 
 from initializer.formats.reading import Tensor
-from initializer.layout.checkpoint import NUMBERED, is_untied, text_settings
+from initializer.layout.checkpoint import DEPTH_SETTINGS, NUMBERED, is_untied, text_settings
 from initializer.layout.names import listed
 
 # The tensors of each layer by the rest of their names, by the layer's number.
@@ -42,7 +42,6 @@ _LAYER_SIZES = (
     (("intermediate_size",), ("block_sparse_moe.experts.0.w2.weight",), 1),
 )
 _WIDTH = ("hidden_size", "d_model", "n_embd", "dim")
-_DEPTH = ("num_layers", "num_hidden_layers", "n_layer", "n_layers")
 _DEPTH_OF_PART = {
     "encoder.": ("encoder_layers", "num_layers"),
     "decoder.": ("decoder_layers", "num_decoder_layers"),
@@ -109,7 +108,7 @@ class ConfiguredModel:
             yield f"the weights were saved from a wrapper around the model, with names such as {wrapped}"
             return
         yield from self._outer_mismatches()
-        if not self._is_composite and self._setting(*_DEPTH, "encoder_layers")[0]:
+        if not self._is_composite and self._setting(*DEPTH_SETTINGS, "encoder_layers")[0]:
             yield from self._absent_parts()
         for prefix, layers in self._layers.items():
             yield from self._depth_mismatches(prefix, layers)
@@ -138,7 +137,7 @@ class ConfiguredModel:
         has_parts = bool(self._setting(*_DEPTH_OF_PART["decoder."])[0])
         parts = (names for part, names in _DEPTH_OF_PART.items() if part in prefix)
         # A config may hold several of these names, of which its model reads one.
-        found = filter(all, map(self._setting, next(parts, ()) if has_parts else _DEPTH))
+        found = filter(all, map(self._setting, next(parts, ()) if has_parts else DEPTH_SETTINGS))
         return min(found, key=lambda setting: setting[1], default=("", 0))
 
     @cached_property
@@ -164,8 +163,10 @@ class ConfiguredModel:
             return first
         # A model's layers are at most one name deep. Here, taking off a prefix of every tensor makes them so.
         prefix = first.partition(".")[0] + "."
-        if not (self._is_composite or self._layers) and all(
-            name.startswith(prefix) for name in self._tensors
+        if (
+            "For" in self._class
+            and not (self._is_composite or self._layers)
+            and all(name.startswith(prefix) for name in self._tensors)
         ):
             wrapped = re.compile(re.escape(prefix) + r"(?!encoder|decoder)\w+\." + _LAYERS)
             usual = re.compile(r"(?:\w+\.)?" + _LAYERS)
@@ -199,6 +200,14 @@ class ConfiguredModel:
         for name, tensor in self._embeddings.items():
             if tensor.shape == (width, size) != (size, width):
                 yield f"{name} has the shape {list(tensor.shape)}, which is that of its transpose"
+            # Embeddings of another width than the model's have a setting of their own.
+            elif (
+                width
+                and tensor.is_float
+                and tensor.shape[1:]
+                and tensor.shape[1] not in self._settings.values()
+            ):
+                yield f"no setting gives the width of {name}, which has the shape {list(tensor.shape)}"
         side, patch = self._setting("image_size")[1], self._setting("patch_size")[1]
         for name, tensor in self._outer.items() if side and patch else ():
             if name.endswith("embeddings.position_embeddings") and len(tensor.shape) == 3:
@@ -322,7 +331,7 @@ class ConfiguredModel:
 
 
 def _describes_model(settings: Mapping[str, Any]) -> bool:
-    return any(key in settings for key in ("model_type", *_WIDTH, *_DEPTH))
+    return any(key in settings for key in ("model_type", *_WIDTH, *DEPTH_SETTINGS))
 
 
 def _odd_layers(prefix: str, layers: _Layers, *, by_shape: bool) -> Iterator[tuple[int, str]]:

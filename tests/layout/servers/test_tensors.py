@@ -52,6 +52,9 @@ LOADING = {
     "a layer for predicting ahead": llama(llama_shapes(5), num_nextn_predict_layers=1),
     "that layer only in the index": BARE | sharded(llama_shapes(5), lost="model.layers.4"),
     "a vision tower only in the index": BARE | sharded(SHAPES | TOWER, lost=("visual", "merger")),
+    "the index of a deeper model": without(llama(num_hidden_layers=None, n_layer=4), "model.safetensors")
+    | sharded(llama_shapes(6), lost=("model.layers.4", "model.layers.5")),
+    "a key that the model does not read": llama(num_layers=16, dim=99),
     "a padded vocabulary": llama() | {"tokenizer.json": b.tokenizer(5)},
     "added tokens after the vocabulary": llama()
     | {"tokenizer.json": b.as_json(dict(reversed(json.loads(b.tokenizer(20)).items())))},
@@ -104,6 +107,9 @@ FAILING = {
     "no last norm": (llama(lacking("model.norm")), "config-mismatch", "no norm"),
     "no classifier": (llama(architectures=["LlamaForSequenceClassification"]), "config-mismatch", "2 labels"),
     "no tensor": (llama({}), "config-mismatch", "no tensor"),
+    "a trainer's module": (llama(renamed("net.{}")), "config-mismatch", "wrapper"),
+    "a flat parameter": (llama({"flat": (500,)}), "config-mismatch", "no matrix"),
+    "a number in quotes": (llama(hidden_size="8"), "config-mismatch", "without quotes"),
     "a compiled model": (llama(renamed("_orig_mod.{}")), "config-mismatch", "wrapper"),
     "quantised in secret": (llama(PACKED, "qweight"), "config-mismatch", "no quantization_config"),
     "a larger tokenizer": (llama() | {"tokenizer.json": b.tokenizer(30)}, "tokenizer-mismatch", "30 tokens"),
