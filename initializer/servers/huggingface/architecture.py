@@ -158,20 +158,19 @@ class ConfiguredModel:
         return found if len(found) == 1 or self._setting(*_DEPTH_OF_PART["decoder."])[0] else {}
 
     def _wrapped_name(self) -> str | None:
+        """Return a tensor's name if the names are those of a module that holds the model."""
         first = next(iter(self._tensors))
-        if all(map(_WRAPPED.search, self._tensors)):
-            return first
-        # A model's layers are at most one name deep. Here, taking off a prefix of every tensor makes them so.
         prefix = first.partition(".")[0] + "."
-        if (
+        # A model's layers are at most one name deep, and that name is one of these.
+        own = "|".join(("model", "transformer", re.escape(str(self._config.get("model_type")))))
+        too_deep = re.compile(rf"{re.escape(prefix)}(?:{own})\.{_LAYERS}")
+        is_held = (
             "For" in self._class
             and not (self._is_composite or self._layers)
-            and all(name.startswith(prefix) for name in self._tensors)
-        ):
-            wrapped = re.compile(re.escape(prefix) + r"(?!encoder|decoder)\w+\." + _LAYERS)
-            usual = re.compile(r"(?:\w+\.)?" + _LAYERS)
-            if any(map(wrapped.fullmatch, self._lists)) and not any(map(usual.fullmatch, self._lists)):
-                return first
+            and any(map(too_deep.fullmatch, self._lists))
+        )
+        if all(_WRAPPED.search(name) or (is_held and name.startswith(prefix)) for name in self._tensors):
+            return first
         return next((name for name in self._tensors if name.endswith(".base_layer.weight")), None)
 
     def _wrong_size(self, names: tuple[str, ...], tensors: Mapping[str, Tensor], axis: int) -> Iterator[str]:
@@ -209,13 +208,11 @@ class ConfiguredModel:
             ):
                 yield f"no setting gives the width of {name}, which has the shape {list(tensor.shape)}"
         side, patch = self._setting("image_size")[1], self._setting("patch_size")[1]
-        for name, tensor in self._outer.items() if side and patch else ():
-            if name.endswith("embeddings.position_embeddings") and len(tensor.shape) == 3:
-                patches = (side // patch) ** 2
-                if (
-                    "frame" not in " ".join(self._settings)
-                    and not 0 <= tensor.shape[1] - patches <= _MAX_EXTRA_PATCHES
-                ):
+        if side and patch and self._class.endswith("ForImageClassification"):
+            patches = (side // patch) ** 2
+            for name, tensor in self._outer.items():
+                rows = tensor.shape[1] if len(tensor.shape) == 3 else patches
+                if name.endswith(".position_embeddings") and not 0 <= rows - patches <= _MAX_EXTRA_PATCHES:
                     yield f"image_size gives {patches} patches, and {name} has the shape {list(tensor.shape)}"
 
     def _absent_parts(self) -> Iterator[str]:
@@ -229,7 +226,7 @@ class ConfiguredModel:
             yield "the weights have no layers"
         elif is_text and not self._embeddings and max(self._sizes) < size:
             yield f"vocab_size is {size}, and the weights have no embeddings of that size"
-        elif 1 not in ranks and any(re.search("norm_eps", key) for key in self._settings):
+        elif 1 not in ranks and any(key.startswith("layer_norm_eps") for key in self._settings):
             yield "the weights hold only matrices, and no norm"
 
     def _depth_mismatches(self, prefix: str, layers: _Layers) -> Iterator[str]:
@@ -265,14 +262,8 @@ class ConfiguredModel:
         """Check that each layer works at the model's width, if some do. A shard may be from a wider model."""
         key, width = self._setting(*_WIDTH)
         others = [n for n, layer in layers.items() if not any(width in t.shape for t in layer.values())]
-        if (
-            key
-            and 0 < len(others) < len(layers)
-            and not any(
-                isinstance(v, list) and len(v) == len(layers) and isinstance(v[0], int)
-                for v in self._settings.values()
-            )
-        ):
+        # Only a model for images widens from layer to layer.
+        if key and self._embeddings and 0 < len(others) < len(layers):
             yield f"{key} is {width}, and no tensor of {prefix}{min(others)} has that size"
 
     def _attention_mismatches(self, prefix: str, layers: _Layers) -> Iterator[str]:
