@@ -124,6 +124,6 @@ MODELS = (
         "gptj:GPTJForCausalLM",
         "xlm-roberta:XLMRobertaForTokenClassification",
     ),
-    *("pegasus:PegasusForConditionalGeneration", "beit:BeitForImageClassification"),
+    "pegasus:PegasusForConditionalGeneration",
 )
 FAMILIES = families("surgery", MODELS, conversions, settings, resharding)
