@@ -121,6 +121,8 @@ def read_shard_index(reader: Reader) -> Iterator[FileReference]:
         names = {name for name in shards.values() if isinstance(name, str)}
     else:
         raise damaged("it has no weight_map")
+    if not names:
+        raise damaged("its weight_map names no shard")
     for name in sorted(names):
         kind = "pytorch" if name.endswith(".bin") else kind_by_name(name)
         yield FileReference(name, kind, code_if_missing="missing-shard")

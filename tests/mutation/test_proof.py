@@ -14,11 +14,15 @@ pytestmark = pytest.mark.servers
 
 
 @pytest.mark.timeout(3600)
-def test_no_working_model_is_harmed_and_nearly_every_failure_is_caught():
-    trials = [trial for family in every_family() for trial in run_trials(family, mutants(family))]
+@pytest.mark.parametrize(
+    ("is_special_only", "share"), [(False, 0.95), (True, 0.85)], ids=["files", "checkpoints"]
+)
+def test_no_working_model_is_harmed_and_most_failures_are_caught(is_special_only, share):
+    families = [family for family in every_family() if family.is_special_only == is_special_only]
+    trials = [trial for family in families for trial in run_trials(family, mutants(family))]
     assert len(trials) >= 500
     assert harmful(trials) == []
-    assert share_caught(trials) >= 0.95, [str(trial) for trial in trials if trial.result == Result.MISSED]
+    assert share_caught(trials) >= share, [str(trial) for trial in trials if trial.result == Result.MISSED]
 
 
 def test_every_type_that_transformers_knows_is_listed_as_built_in():

@@ -9,6 +9,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from functools import cached_property
+from itertools import islice
 from typing import Any
 
 from initializer.formats.reading import Tensor
@@ -37,6 +38,8 @@ _OUTER_SIZES = (
 _LAYER_SIZES = (
     (("intermediate_size",), ("mlp.down_proj.weight", "mlp.dense_4h_to_h.weight", "output.dense.weight"), 1),
     (("intermediate_size", "ffn_dim", "decoder_ffn_dim"), ("fc2.weight", "mlp.fc2.weight"), 1),
+    (("ffn_hidden_size",), ("mlp.dense_4h_to_h.weight",), 1),
+    (("n_inner",), ("mlp.c_proj.weight", "mlp.fc_out.weight"), 1),
     (("d_ff",), ("layer.1.DenseReluDense.wo.weight",), 1),
     (("moe_intermediate_size",), ("mlp.experts.0.down_proj.weight",), 1),
     (("intermediate_size",), ("block_sparse_moe.experts.0.w2.weight",), 1),
@@ -53,7 +56,9 @@ _EXPERT = re.compile(r"(.*\bexperts\.)(\d{1,6})\.(.+)")
 # Settings which say that layers reuse the weights of others, or have lost some.
 _IRREGULAR = re.compile(r"shared_layers|layers?_shar|loop|cycle|recurr|pruned")
 # What DistributedDataParallel, torch.compile and PEFT put into the names of a model that they wrap.
-_WRAPPED = re.compile(r"^module\.|(?:^|\.)_orig_mod\.|^base_model\.model\.")
+_WRAPPED = re.compile(r"^module\.|^base_model\.model\.")
+# The same inside a name, also from FSDP and activation checkpointing.
+_WRAPPED_PART = re.compile(r"\b_orig_mod\.|_wrapped_module\.|\.base_layer\.weight$")
 _CLASSIFIER = re.compile(r"For(?:Sequence|Token|Image)Classification$")
 _LANGUAGE_MODEL = ("ForCausalLM", "LMHeadModel", "ForMaskedLM")
 # Some models keep this many positions for padding.
@@ -87,6 +92,7 @@ class ConfiguredModel:
             else:
                 self._outer[name] = tensor
         self._embeddings = {n: t for n, t in self._outer.items() if _EMBEDDINGS.fullmatch(n)}
+        self._is_packed = not all(tensor.is_float for tensor in self._embeddings.values())
         self._sizes = {size for tensor in set(tensors.values()) for size in tensor.shape}
 
     @property
@@ -171,7 +177,7 @@ class ConfiguredModel:
         )
         if all(_WRAPPED.search(name) or (is_held and name.startswith(prefix)) for name in self._tensors):
             return first
-        return next((name for name in self._tensors if name.endswith(".base_layer.weight")), None)
+        return next(filter(_WRAPPED_PART.search, self._tensors), None)
 
     def _wrong_size(self, names: tuple[str, ...], tensors: Mapping[str, Tensor], axis: int) -> Iterator[str]:
         """Yield a mismatch if no tensor at all has a setting's size, as a model may derive others."""
@@ -187,7 +193,11 @@ class ConfiguredModel:
     def _outer_mismatches(self) -> Iterator[str]:
         if self._settings is self._config and self._is_composite:
             return
-        yield from self._wrong_size(("vocab_size",), self._embeddings, 0)
+        key, size = self._setting("vocab_size")
+        # Embeddings may have further rows, as for images, if the output layer has the vocabulary's size.
+        if key and not any(tensor.shape[:1] == (size,) for tensor in self._outer.values()):
+            for name, tensor in islice(self._embeddings.items(), 1) if not self._is_packed else ():
+                yield f"{key} is {size}, and {name} has the shape {list(tensor.shape)}"
         yield from self._wrong_size(_WIDTH, self._embeddings, 1)
         if self._is_composite:
             return
@@ -195,7 +205,7 @@ class ConfiguredModel:
             yield from self._wrong_size(
                 names, {n: t for n, t in self._outer.items() if f".{n}".endswith(endings)}, axis
             )
-        size, width = self._setting("vocab_size")[1], self._setting(*_WIDTH)[1]
+        width = self._setting(*_WIDTH)[1]
         for name, tensor in self._embeddings.items():
             if tensor.shape == (width, size) != (size, width):
                 yield f"{name} has the shape {list(tensor.shape)}, which is that of its transpose"
@@ -220,10 +230,16 @@ class ConfiguredModel:
         ranks = {len(tensor.shape) for tensor in set(self._tensors.values())}
         size = self._setting("vocab_size")[1]
         is_text = self._class.endswith(_LANGUAGE_MODEL) or "type_vocab_size" in self._settings
+        # The layers have the prefix of the embeddings, if those have one.
+        parents = tuple("".join(_EMBEDDINGS.sub(r"\1", name).partition(".")[:2]) for name in self._embeddings)
         if max(ranks) < 2:
             yield "the weights hold no matrix"
-        elif not self._lists and self._embeddings:
-            yield "the weights have no layers"
+        elif not any(name.endswith(".weight") for name in self._tensors):
+            yield f"the tensors have another framework's names, such as {next(iter(self._tensors))}"
+        elif is_text and any(name.endswith(".weight_orig") for name in self._tensors):
+            yield "the weights were saved while PyTorch's pruning was in place, as weight_orig"
+        elif self._embeddings and not any(prefix.startswith(parents) for prefix in self._lists):
+            yield f"the weights have no layers beside {next(iter(self._embeddings))}"
         elif is_text and not self._embeddings and max(self._sizes) < size:
             yield f"vocab_size is {size}, and the weights have no embeddings of that size"
         elif 1 not in ranks and any(key.startswith("layer_norm_eps") for key in self._settings):
@@ -277,7 +293,9 @@ class ConfiguredModel:
             query, key = (layer.get(f"self_attn.{part}_proj.weight") for part in "qk")
             if query and key and query.shape and key.shape:
                 # A gate for the attention's output doubles the rows of the query's projection.
-                fits = query.shape[0] * shared in (key.shape[0] * heads, 2 * key.shape[0] * heads)
+                output = layer.get("self_attn.o_proj.weight")
+                has_gate = bool(output and output.shape[1:] == (query.shape[0] / 2,))
+                fits = query.shape[0] * shared == (1 + has_gate) * key.shape[0] * heads
                 if fits and (not width or key.shape[0] == shared * width):
                     return
                 rows = f"{query.shape[0]} rows in q_proj and {key.shape[0]} in k_proj"
@@ -295,7 +313,8 @@ class ConfiguredModel:
             for match in filter(None, map(_EXPERT.match, layer)):
                 groups[f"{prefix}{number}.{match[1]}"][int(match[2])][match[3]] = layer[match[0]]
             for group, experts in groups.items() if number < self._depth(prefix)[1] else ():
-                if len(experts) < count:
+                # A quantiser may number the shared experts after the others.
+                if len(experts) < count or (len(experts) > count and not self._is_quantised):
                     yield f"{key} is {count}, and the weights have {len(experts)} of {group}*"
                 yield from (problem for _, problem in _odd_layers(group, experts, by_shape=False))
 

@@ -108,6 +108,18 @@ FAILING = {
     "no classifier": (llama(architectures=["LlamaForSequenceClassification"]), "config-mismatch", "2 labels"),
     "no tensor": (llama({}), "config-mismatch", "no tensor"),
     "a trainer's module": (llama(renamed("net.{}")), "config-mismatch", "wrapper"),
+    "compiled layers": (
+        llama({n.replace(".mlp", "._orig_mod.mlp"): v for n, v in SHAPES.items()}),
+        "config-mismatch",
+        "wrapper",
+    ),
+    "Keras's names": (
+        llama({n.replace(".weight", ".kernel"): v for n, v in SHAPES.items()}),
+        "config-mismatch",
+        "another framework",
+    ),
+    "no grouped queries": (llama(num_key_value_heads=4), "config-mismatch", "4 in k_proj"),
+    "an empty index": (SHARDED | {INDEX: b'{"metadata": {}, "weight_map": {}}'}, "damaged", "names no shard"),
     "a flat parameter": (llama({"flat": (500,)}), "config-mismatch", "no matrix"),
     "a number in quotes": (llama(hidden_size="8"), "config-mismatch", "without quotes"),
     "a compiled model": (llama(renamed("_orig_mod.{}")), "config-mismatch", "wrapper"),
