@@ -230,7 +230,7 @@ class ConfiguredModel:
         ranks = {len(tensor.shape) for tensor in set(self._tensors.values())}
         size = self._setting("vocab_size")[1]
         is_text = self._class.endswith(_LANGUAGE_MODEL) or "type_vocab_size" in self._settings
-        # The layers have the prefix of the embeddings, if those have one.
+        # A head puts the model under a prefix, which its layers share with its embeddings.
         parents = tuple("".join(_EMBEDDINGS.sub(r"\1", name).partition(".")[:2]) for name in self._embeddings)
         if max(ranks) < 2:
             yield "the weights hold no matrix"
@@ -238,7 +238,9 @@ class ConfiguredModel:
             yield f"the tensors have another framework's names, such as {next(iter(self._tensors))}"
         elif is_text and any(name.endswith(".weight_orig") for name in self._tensors):
             yield "the weights were saved while PyTorch's pruning was in place, as weight_orig"
-        elif self._embeddings and not any(prefix.startswith(parents) for prefix in self._lists):
+        elif (
+            "For" in self._class and parents and not any(prefix.startswith(parents) for prefix in self._lists)
+        ):
             yield f"the weights have no layers beside {next(iter(self._embeddings))}"
         elif is_text and not self._embeddings and max(self._sizes) < size:
             yield f"vocab_size is {size}, and the weights have no embeddings of that size"
