@@ -1,6 +1,7 @@
 """Pods that the webhook has changed, run against MinIO: discovery, a gradual roll-out, and the gate."""
 
 import json
+import signal
 
 import pytest
 from cryptography.hazmat.primitives.asymmetric import ec
@@ -14,7 +15,7 @@ from tests.cluster.stock import annotated
 from tests.cluster.uncertain import UNCERTAIN, uncertain_pod
 from tests.layout.samples import SAVED_MODEL, TRANSFORMER, under
 from tests.support import tools
-from tests.support.command import MANIFEST, Exit, manifest, run, start, tree, write_tree
+from tests.support.command import MANIFEST, Exit, manifest, published, run, start, tree, write_tree
 from tests.support.samples import zip_of
 
 pytestmark = pytest.mark.cluster
@@ -187,7 +188,9 @@ def test_an_annotation_adds_a_sidecar_that_follows_the_bucket(auto, cluster, sto
     with start(*arguments, env=env) as running:
         store.put("models/iris", iris | {"labels.txt": b"setosa"})
         tools.wait_until(lambda: running.finished or (folder / "labels.txt").exists(), "the new version")
-        assert tree(folder) == iris | {"labels.txt": b"setosa"}, running.output
+        running.send(signal.SIGTERM)
+        running.wait().ok()
+    assert published(folder) == iris | {"labels.txt": b"setosa"}
 
 
 def test_the_gate_requires_a_signature(installer, node, iris):
