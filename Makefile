@@ -49,12 +49,12 @@ soak: $(READY) ## Cross features at random for longer; EXAMPLES=1000 sets how lo
 	SOAK_EXAMPLES=$(EXAMPLES) $(PYTEST) --timeout 0 tests/soak $(ARGS)
 
 test-servers: $(READY) ## Load what we publish in real model servers
-	$(PYTEST) -m servers $(ARGS)
+	$(PYTEST) --numprocesses $(WORKERS) --dist worksteal -o tmp_path_retention_policy=failed -m servers $(ARGS)
 
 test-image: $(READY) ## Build the container image and run it
 	$(PYTEST) -m image $(ARGS)
 
-test-cluster: $(READY) ## Check the Kubernetes manifests against a real API server
+test-cluster: $(READY) ## Check the chart and the webhook against a real API server
 	$(PYTEST) -m cluster $(ARGS)
 
 test-node: $(READY) ## Run under Docker, a kubelet and a real kernel, in a QEMU guest
