@@ -10,6 +10,7 @@ from urllib.parse import urlencode
 from pydantic import AliasChoices, ConfigDict, Field
 from typing_extensions import TypedDict
 
+from initializer.core.documents import place_of
 from initializer.core.environment import Environment
 from initializer.core.errors import BadConfig, Denied, NotFound
 from initializer.core.log import log, register_secret
@@ -81,8 +82,8 @@ def find_credential(env: Environment, reference: ImageReference) -> Credential:
             if not named and isinstance(error, FileNotFoundError | NotADirectoryError):
                 continue
             problem = f"cannot be read ({error.strerror})"
-        except (ValueError, RecursionError):
-            problem = "is not a valid Docker config"
+        except (ValueError, RecursionError) as error:
+            problem = f"is not a valid Docker config{place_of(error)}"
         log.warning("%s %s; pulling anonymously", path, problem)
         return Credential.anonymous(f"repair {path}, which {problem}.")
     return Credential.anonymous(
