@@ -111,7 +111,8 @@ class Cluster:
         }
         guest.write_tree("/etc", files)
         guest.sh(_START).ok()
-        self._kubelet = Kubelet(guest, "--kubeconfig", KUBECONFIG, "--node-ip", NODE_ADDRESS)
+        serves_logs = ("--enable-server", "--anonymous-auth")
+        self._kubelet = Kubelet(guest, "--kubeconfig", KUBECONFIG, "--node-ip", NODE_ADDRESS, *serves_logs)
         self.sh("until kubectl get nodes | grep -w Ready; do test $SECONDS -lt 600; sleep 5; done")
 
     def sh(self, script: str) -> Result:
