@@ -43,7 +43,7 @@ test-lowest: $(READY) ## Run the tests on the lowest versions that pyproject.tom
 	$(BIN)/uv pip compile --quiet --python $(LOWEST) --resolution lowest-direct pyproject.toml > $(LOWEST).txt
 	$(BIN)/uv pip install --quiet --python $(LOWEST) --requirements $(LOWEST).txt --requirements requirements/dev.in \
 		--editable .
-	$(LOWEST)/bin/python -m pytest -rsfE --numprocesses $(WORKERS) --dist worksteal $(ARGS)
+	TEST_FRESH_STARTS=1 $(LOWEST)/bin/python -m pytest -rsfE --numprocesses $(WORKERS) --dist worksteal $(ARGS)
 
 soak: $(READY) ## Cross features at random for longer; EXAMPLES=1000 sets how long
 	SOAK_EXAMPLES=$(EXAMPLES) $(PYTEST) --timeout 0 tests/soak $(ARGS)

@@ -31,6 +31,8 @@ from tests.support.tools import ROOT, wait_until
 COMMAND = (sys.executable, "-m", "initializer")
 MANIFEST = ".model-manifest"
 IMPATIENT = {"STORAGE_RETRY_SECONDS": "1"}
+# The interpreter or the C library reads these variables only when a process starts.
+_READ_AT_START = ("PYTHON", "LANG", "LC_", "LD_", "TZ", "OPENSSL_", "MALLOC_")
 
 Variables = Mapping[str, object]
 
@@ -173,6 +175,16 @@ def start(
 
 
 def run(*arguments: object, env: Variables | None = None, timeout: float = 240, **options: Any) -> Result:
+    """Run the command to its end.
+
+    Imports are most of a short run's time, so it is forked from a process that has made them, unless the
+    test sets up the process or the interpreter. TEST_FRESH_STARTS=1 starts every run afresh.
+    """
+    needs_fresh_start = options or any(name.startswith(_READ_AT_START) for name in env or ())
+    if not (needs_fresh_start or os.environ.get("TEST_FRESH_STARTS")):
+        from tests.support.warm import forked
+
+        return forked(*arguments, env=env, timeout=timeout, has_own_stdout=True)
     with start(*arguments, env=env, **options) as running:
         return running.wait(timeout)
 

@@ -10,10 +10,12 @@ forked("watch", source, dest, "--interval=0.001", rounds=3)
 import errno
 import itertools
 import multiprocessing
+import multiprocessing.connection
 import os
 import signal
 import sys
 import tempfile
+import threading
 from collections.abc import Sequence
 
 from tests.support.command import Result, Variables, clean_environment
@@ -23,6 +25,8 @@ FAULT_MARK = "fault injected before"
 
 _processes = multiprocessing.get_context("forkserver")
 _processes.set_forkserver_preload([__name__, "tests.support.warm_imports"])
+# Starting a process also reaps those that have ended, and an exit code can be read only once.
+_reaping = threading.Lock()
 
 
 def forked(
@@ -32,32 +36,48 @@ def forked(
     fail_at: int = 0,
     live: bool = False,
     rounds: int = 0,
+    timeout: float = 120,
+    has_own_stdout: bool = False,
 ) -> Result:
-    with tempfile.NamedTemporaryFile("r", errors="replace") as log:
+    """Without `has_own_stdout`, all output is in the result's `stderr`."""
+    with (
+        tempfile.NamedTemporaryFile("r", errors="replace", newline="") as stdout,
+        tempfile.NamedTemporaryFile("r", errors="replace", newline="") as stderr,
+    ):
         words = [str(word) for word in arguments]
+        streams = ((stdout if has_own_stdout else stderr).name, stderr.name)
         child = _processes.Process(
-            target=_child, args=(words, clean_environment(env), log.name, kill_at, fail_at, live, rounds)
+            target=_child, args=(words, clean_environment(env), streams, kill_at, fail_at, live, rounds)
         )
-        child.start()
-        child.join(120)
-        hung = child.is_alive()
-        child.kill()
-        child.join()
-        result = Result(child.exitcode, "", log.read())
-    assert not hung, f"still running:\n{result.output}"
+        with _reaping:
+            child.start()
+        hung = not multiprocessing.connection.wait([child.sentinel], timeout)
+        with _reaping:
+            if hung:
+                child.kill()
+            child.join()
+            result = Result(child.exitcode, stdout.read(), stderr.read())
+    assert not hung, f"still running after {timeout} s:\n{result.output}"
     assert "Traceback (most recent call last)" not in result.output, result.output
     return result
 
 
 def _child(
-    words: Sequence[str], env: dict[str, str], log: str, kill_at: int, fail_at: int, live: bool, rounds: int
+    words: Sequence[str],
+    env: dict[str, str],
+    streams: tuple[str, str],
+    kill_at: int,
+    fail_at: int,
+    live: bool,
+    rounds: int,
 ) -> None:
     from initializer import cli
     from initializer.commands import download
 
-    descriptor = os.open(log, os.O_WRONLY | os.O_APPEND)
-    os.dup2(descriptor, 1)
-    os.dup2(descriptor, 2)
+    for number, path in enumerate(streams, 1):
+        os.dup2(os.open(path, os.O_WRONLY | os.O_APPEND), number)
+    os.chdir("/")
+    tempfile.tempdir = None
     os.environ.clear()
     os.environ.update(env)
     sys.argv[1:] = words
