@@ -2,7 +2,8 @@
 
 PYTHON ?= python3
 VENV ?= .venv
-WORKERS ?= 2
+# More than two cores can run at once, as many tests wait for timeouts.
+WORKERS ?= 3
 EXAMPLES ?= 300
 # More words for pytest or the benchmark: make test ARGS='-k s3'
 ARGS ?=
