@@ -45,7 +45,7 @@ SUITES = {
     "cache": Suite(["many", "shards"], ["ours", "ours-cold-cache", "ours-warm-cache"], ["shaped"]),
     "sources": Suite(["hub-shards", "gcs-shards", "modelcar"], ["ours", "kserve"]),
     "trainer": Suite(["trainer"], ["ours", "ours-only-needed", "kserve"], ["shaped"]),
-    "cores": Suite(["hub-large", "hub-shards"], ["ours", "ours-2-cores"], ["loopback"]),
+    "cores": Suite(["hub-shards-x2"], ["ours", "ours-2-cores", "ours-2-cores-1-process"], ["loopback"]),
     "ulimit": Suite(["many", "large", "shards"], ["ours", "ours-ulimit"], ["shaped"]),
     "scale": Suite(["many", "many-x10", "large-tenth", "large"], ["ours"], ["loopback"]),
     "crowd": Suite(["crowd"], ["ours", "ours-update"], ["loopback"]),

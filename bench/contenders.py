@@ -93,6 +93,10 @@ def on_two_cores(trial: Trial) -> Sample:
     return trial.measure(_our_command(trial), two_cores=True)
 
 
+def on_two_cores_in_one_process(trial: Trial) -> Sample:
+    return trial.measure(_our_command(trial, "--processes=1"), two_cores=True)
+
+
 def in_100_mib(trial: Trial) -> Sample:
     with trial.memory_limit(100) as cgroup:
         return trial.measure(_our_command(trial), cgroup=cgroup)
@@ -138,6 +142,7 @@ CONTENDERS: dict[str, Contender] = {
     "ours-cold-cache": cold_cache,
     "ours-warm-cache": warm_cache,
     "ours-2-cores": on_two_cores,
+    "ours-2-cores-1-process": on_two_cores_in_one_process,
     "ours-100MiB": in_100_mib,
     "ours-ulimit": under_ulimit,
     "ours-push": push,

@@ -110,6 +110,7 @@ SHAPES = {
         Shape("azure-shards", "Azure: 4 shards of 256 MiB", 4, 256 * MIB, "azure"),
         Shape("hub-large", "Hub: one 1 GiB file", 1, GIB, "hub"),
         Shape("hub-shards", "Hub: 4 shards of 256 MiB", 4, 256 * MIB, "hub"),
+        Shape("hub-shards-x2", "Hub: 8 shards of 256 MiB", 8, 256 * MIB, "hub"),
         Shape("gcs-shards", "GCS: 4 shards of 256 MiB", 4, 256 * MIB, "gcs"),
         Shape("modelcar", "OCI: a modelcar of 4 x 64 MiB", 4, 64 * MIB, "oci", packed=True),
         Shape("trainer", "a Trainer's output directory", 1, MIB, directory=_trainer_directory),

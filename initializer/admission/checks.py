@@ -65,7 +65,7 @@ def add_checks(draft: Draft, servers: list[Container], downloads: list[Download]
     for server, rules in unserved:
         _refuse_unseen_model(draft, server, rules, is_only_model=len(unserved) == len(servers))
     for check in checks:
-        draft.put_last(check)
+        draft.put(check)
     return checked
 
 

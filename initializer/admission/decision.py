@@ -18,6 +18,7 @@ from initializer.admission.initializers import (
 )
 from initializer.admission.options import PodOptions, by_scope, pins_among, pins_in
 from initializer.admission.places import awaits_controller, find_places, modelcars, storage_uri
+from initializer.admission.prefetch import add_prefetch
 from initializer.admission.servers import find_servers
 from initializer.admission.settings import AdmissionSettings
 from initializer.admission.uri import add_download
@@ -123,6 +124,8 @@ def _edit(draft: Draft) -> tuple[str, str]:
     for container in pod.spec.init_containers:
         if is_ours(draft, container):
             set_variables(container, draft.settings.gate)
+    if not opted_out:
+        add_prefetch(draft, downloads)
     checked = add_checks(draft, servers, downloads)
     if not opted_out:
         add_sidecars(draft, servers, downloads)

@@ -145,8 +145,8 @@ class Draft:
             context["seccompProfile"] = {"type": "RuntimeDefault"}
         return context
 
-    def put_last(self, container: Container) -> None:
-        """Make this the last init container, in place of any with its name.
+    def put(self, container: Container, *, before: Container | None = None) -> None:
+        """Add an init container, before another or else last, in place of any with its name.
 
         The earlier one is not trusted, as the pod's author may have written it. It passes on only what other
         admission plugins add: an identity, resources and a security context.
@@ -163,4 +163,5 @@ class Draft:
             container.resources, container.security_context = earlier.resources, earlier.security_context
             extra = earlier.model_extra or {}
             container = container.model_copy(update={k: extra[k] for k in _DEFAULTED_FIELDS if k in extra})
-        self.pod.spec.init_containers.append(container)
+        containers = self.pod.spec.init_containers
+        containers.insert(containers.index(before) if before else len(containers), container)

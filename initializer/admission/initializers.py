@@ -68,7 +68,7 @@ def entry_for(image: str, container: Container | None = None) -> ImageEntry:
 
 
 def pairs_of(container: Container) -> list[tuple[str, str]]:
-    """Return the SRC DEST pairs of a download or of `watch`, or nothing for any other arguments."""
+    """Return the SRC DEST pairs of a download, `prefetch` or `watch`, or nothing for other arguments."""
     operands, words = [], iter(container.args)
     for word in words:
         if not word.startswith("-"):
@@ -77,7 +77,7 @@ def pairs_of(container: Container) -> list[tuple[str, str]]:
             return []
         elif word not in _SWITCHES and "=" not in word:
             next(words, None)
-    if operands[:1] == ["watch"]:
+    if operands[:1] in (["watch"], ["prefetch"]):
         del operands[0]
     elif operands and operands[0] in get_args(CommandName):
         return []
@@ -88,9 +88,14 @@ def pairs_of(container: Container) -> list[tuple[str, str]]:
 
 def has_our_image(draft: Draft, container: Container) -> bool:
     """Whether a container has our image, at any tag, or with our digest through a mirror."""
-    image, ours = container.image, draft.settings.image
-    digest = ours.partition("@")[2]
-    return _repository(image) == _repository(ours) or bool(digest and image.endswith(f"@{digest}"))
+    is_our_repository = _repository(container.image) == _repository(draft.settings.image)
+    return is_our_repository or has_current_image(draft, container)
+
+
+def has_current_image(draft: Draft, container: Container) -> bool:
+    """Whether a container has the very image of the settings, perhaps through a mirror."""
+    digest = draft.settings.image.partition("@")[2]
+    return container.image == draft.settings.image or bool(digest and container.image.endswith(f"@{digest}"))
 
 
 def is_ours(draft: Draft, container: Container) -> bool:
@@ -114,7 +119,7 @@ def find_downloads(draft: Draft, servers: list[Container]) -> list[Download]:
 
     A stock image counts only under the name that its controller gives it. Ours counts under any name.
     """
-    candidates = [one for one in draft.pod.spec.init_containers if not one.follows_a_download]
+    candidates = [one for one in draft.pod.spec.init_containers if not one.is_auxiliary]
     downloads: dict[str, Download] = {}
     for server in servers:
         named = [one for one in candidates if draft.pod.is_named_for(one, server)]

@@ -1,8 +1,18 @@
 """The labels, annotations and container names that the webhook shares with the chart and with `status`."""
 
-from initializer.discovery.pod import VERIFY_CONTAINER, WATCH_CONTAINER
+from initializer.discovery.pod import PREFETCH_CONTAINER, PULL_CONTAINER, VERIFY_CONTAINER, WATCH_CONTAINER
 
-__all__ = ["ADMITTED", "CACHE_CLAIM", "ENABLED", "PREFIX", "STATUS", "VERIFY_CONTAINER", "WATCH_CONTAINER"]
+__all__ = [
+    "ADMITTED",
+    "CACHE_CLAIM",
+    "ENABLED",
+    "PREFETCH_CONTAINER",
+    "PREFIX",
+    "PULL_CONTAINER",
+    "STATUS",
+    "VERIFY_CONTAINER",
+    "WATCH_CONTAINER",
+]
 
 PREFIX = "storage-initializer"
 # "false" opts out, as a pod's annotation or a namespace's label.

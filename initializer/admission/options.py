@@ -8,7 +8,14 @@ from difflib import get_close_matches
 from initializer.admission.names import PREFIX
 from initializer.admission.settings import AdmissionSettings
 from initializer.core.errors import BadConfig
-from initializer.core.settings import GATE_VARIABLES, OPTIONS, parse_option, variable_for
+from initializer.core.settings import (
+    GATE_VARIABLES,
+    OPTIONS,
+    boolean,
+    parse_option,
+    parse_setting,
+    variable_for,
+)
 from initializer.discovery.container import PREDICTOR
 from initializer.discovery.pod import ROLES, Metadata, Pod, Variable
 
@@ -30,9 +37,9 @@ _PIN_VARIABLES = {
     "VERIFICATION_DIGEST": "expect_digest",
 }
 # Annotations that the webhook acts on, or writes, and that are not options of the initializer.
-_REQUESTS = ("enabled", "uri", "secret", "volume", "container", "watch", "status", "admitted")
+_REQUESTS = ("enabled", "uri", "secret", "volume", "container", "watch", "prefetch", "status", "admitted")
 _WHOLE_POD_REQUESTS = ("enabled", "uri", "container")
-_NAMESPACE_REQUESTS = ("secret",)
+_NAMESPACE_REQUESTS = ("secret", "prefetch")
 # KServe copies a service's annotations to its transformer and explainer, so these stop at the predictor.
 _PREDICTOR_ONLY = (
     *("server", "server_image", "runtime", "model_name", "model_class", "model_file", "mlserver_runtime"),
@@ -110,6 +117,11 @@ class PodOptions:
     def request(self, name: str, server: str = "") -> str:
         """Return the value of an annotation such as `uri`, or "" if there is none."""
         return (self.defaults | self.annotated(server)).get(name, "").strip()
+
+    def is_on(self, name: str, server: str) -> bool:
+        """Whether an annotation such as `watch` is true. Raise BadConfig if it is no switch."""
+        value = self.request(name, server)
+        return bool(value) and parse_setting(annotation_for(name), value, boolean)
 
     def _for_role(self, options: dict[str, str]) -> dict[str, str]:
         return {k: v for k, v in options.items() if self._role == PREDICTOR or k not in _PREDICTOR_ONLY}

@@ -10,16 +10,29 @@ from initializer.discovery.pod import Container, Resources
 # KServe's defaults for its own initializer.
 _REQUESTS: dict[str, str | int | float] = {"cpu": "100m", "memory": "100Mi"}
 _LIMITS: dict[str, str | int | float] = {"cpu": "1", "memory": "1Gi"}
+_IDLE_REQUESTS: dict[str, str | int | float] = {"cpu": "10m", "memory": "16Mi"}
 
 
 def default_resources(server: Container) -> Resources:
     """Return the resources for a container that we add. A quota refuses a container that states none."""
-    requests, limits = server.resources.requests, server.resources.limits
-    # One container whose requests are below its limits would cost the pod its class of Guaranteed.
-    is_guaranteed = all(
-        name in limits and requests.get(name, limits[name]) == limits[name] for name in _LIMITS
-    )
-    return Resources(requests=_LIMITS if is_guaranteed else _REQUESTS, limits=_LIMITS)
+    return Resources(requests=_LIMITS if _is_guaranteed(server) else _REQUESTS, limits=_LIMITS)
+
+
+def prefetch_resources(download: Container, server: Container) -> Resources:
+    """Return the resources for the prefetch sidecar, whose requests stay reserved while it is idle.
+
+    Small requests do not slow its download, since it can use all that the pod's server has reserved.
+    """
+    if _is_guaranteed(download) and _is_guaranteed(server):
+        return default_resources(server)
+    limits = {name: limit for name, limit in download.resources.limits.items() if name in _LIMITS}
+    return Resources(requests=_IDLE_REQUESTS, limits=limits)
+
+
+def _is_guaranteed(container: Container) -> bool:
+    """Whether its requests are its limits. One container with less costs the pod its class of Guaranteed."""
+    requests, limits = container.resources.requests, container.resources.limits
+    return all(name in limits and requests.get(name, limits[name]) == limits[name] for name in _LIMITS)
 
 
 def raise_to_servers(container: Container, server: Container) -> None:

@@ -11,7 +11,7 @@ from initializer.admission.draft import Draft, is_inside, set_variables, value_o
 from initializer.admission.initializers import Download, conclusions_for, entry_for
 from initializer.admission.options import annotation_for, pins_in
 from initializer.admission.resources import default_resources
-from initializer.core.settings import boolean, parse_setting, variable_for
+from initializer.core.settings import variable_for
 from initializer.discovery.container import CONCLUSIONS_VARIABLE, ServerContainer
 from initializer.discovery.pod import WATCH_CONTAINER, Container
 from initializer.servers import registry
@@ -20,7 +20,7 @@ from initializer.servers.registry import LaunchSpec
 
 def add_sidecars(draft: Draft, servers: list[Container], downloads: list[Download]) -> None:
     """Add a sidecar for each source of each download whose server asks for it."""
-    asking = [server for server in servers if _asks(draft, server)]
+    asking = [server for server in servers if draft.options.is_on("watch", server.name)]
     watched = [download for download in downloads if download.server in asking]
     if asking and not watched:
         draft.warnings.append(f"{annotation_for('watch')} is ignored, as we do not download this pod's model")
@@ -34,12 +34,7 @@ def add_sidecars(draft: Draft, servers: list[Container], downloads: list[Downloa
         for pair in download.pairs:
             count += 1
             name = WATCH_CONTAINER + f"-{count}" * (count > 1)
-            draft.put_last(_sidecar(draft, name, download, pair))
-
-
-def _asks(draft: Draft, server: Container) -> bool:
-    value = draft.options.request("watch", server.name)
-    return bool(value) and parse_setting(annotation_for("watch"), value, boolean)
+            draft.put(_sidecar(draft, name, download, pair))
 
 
 def _obstacle(download: Download) -> str | None:

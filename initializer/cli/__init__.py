@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from types import FrameType
 from typing import NoReturn
 
-from initializer.cli import arguments, console, termination
+from initializer.cli import arguments, console, sidecar, termination
 from initializer.core.environment import Environment
 from initializer.core.errors import InitializerError, UnsafeContent
 from initializer.core.log import log
@@ -30,6 +30,7 @@ def _main(words: Sequence[str]) -> int:
     env = Environment()
     # Until the options are parsed, only the variables can say where a failure goes.
     command, termination_log = "", env.get("STORAGE_TERMINATION_LOG", Settings.termination_log)
+    is_prefetching = list(words[:1]) == ["prefetch"] and "STORAGE_PREFETCH_DIR" in env
     console.start_logging(env.get("STORAGE_LOG_FORMAT", "").lower(), Settings.log_level)
 
     def stop(number: int, _: FrameType | None) -> None:
@@ -47,10 +48,13 @@ def _main(words: Sequence[str]) -> int:
     try:
         invocation = arguments.parse(words, env)
         command, termination_log = invocation.command, invocation.settings.termination_log
+        is_prefetching = command == "prefetch" and bool(invocation.settings.prefetch_dir)
         console.start_logging(invocation.settings.log_format, invocation.settings.log_level)
         from initializer.cli import dispatch
 
         dispatch.run(invocation, env)
+        if is_prefetching:
+            sidecar.idle()
         return 0
     except InitializerError as error:
         failure = error
@@ -65,6 +69,10 @@ def _main(words: Sequence[str]) -> int:
     log.error(
         "%s", failure, extra={"exit_code": failure.exit_code, "cause": failure.cause, "fix": failure.fix}
     )
+    if is_prefetching:
+        # A controller looks for a failure's cause in the init container, which will meet it too.
+        log.info("the download that follows will try again")
+        sidecar.idle()
     termination.write(str(failure), termination_log)
     return failure.exit_code
 

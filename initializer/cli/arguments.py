@@ -89,7 +89,7 @@ def parse(words: Sequence[str], env: Environment) -> Invocation:
     # With --wait, a local source need not exist yet.
     if command == "download" and operands and not (given.wait or variable_for("wait") in env):
         _refuse_mistaken_command(operands[0])
-    if about := COMMANDS.get(command):
+    if command != "prefetch" and (about := COMMANDS.get(command)):
         max_operands = len(operands) if about.max_operands is None else about.max_operands
         if not about.min_operands <= len(operands) <= max_operands:
             takes = about.operands or "only options"
@@ -98,7 +98,7 @@ def parse(words: Sequence[str], env: Environment) -> Invocation:
         operands.append(DEFAULT_DESTINATION)
     elif not operands or len(operands) % 2:
         parser.error(f"expected SRC [DEST] or SRC DEST pairs, and got {len(operands)} arguments")
-    for dest in operands[1::2] if command in ("download", "watch") else ():
+    for dest in operands[1::2] if command in ("download", "prefetch", "watch") else ():
         _refuse_mistaken_destination(dest)
     # An empty flag, as from an unset shell variable, undoes the option's variable.
     overrides = {

@@ -34,6 +34,7 @@ def run(invocation: Invocation, env: Environment) -> None:
     """Print the help, or check for misspelled variables and run the command."""
     commands = {
         "download": _download,
+        "prefetch": _prefetch,
         "plan": _plan,
         "inspect": _inspect,
         "lock": _lock,
@@ -42,7 +43,7 @@ def run(invocation: Invocation, env: Environment) -> None:
     if invocation.help:
         show(help.page(invocation.command))
         return
-    if invocation.command in ("download", "watch"):
+    if invocation.command in ("download", "prefetch", "watch"):
         log.info("%s", GENERATOR, extra={"version": __version__})
     for name, ours in near_misses(env):
         if ours in _CHECK_VARIABLES and ours not in env:
@@ -65,11 +66,26 @@ def _job(invocation: Invocation, env: Environment) -> "Job":
 def _download(invocation: Invocation, env: Environment) -> None:
     from initializer.commands.download import download_all
 
-    outcome = download_all(_job(invocation, env))
+    if directory := invocation.settings.prefetch_dir:
+        from initializer.commands.prefetch import download_after_prefetch
+
+        outcome = download_after_prefetch(_job(invocation, env), directory)
+    else:
+        outcome = download_all(_job(invocation, env))
     termination.write_success(outcome, invocation.settings.termination_log)
     if invocation.json:
         for _, manifest in sorted(outcome.manifests.items()):
             show(documents.to_json(manifest))
+
+
+def _prefetch(invocation: Invocation, env: Environment) -> None:
+    from initializer.commands.prefetch import prefetch
+
+    if not (directory := invocation.settings.prefetch_dir):
+        raise BadConfig(
+            "prefetch has no --prefetch-dir", "give it and the download one directory, such as an emptyDir."
+        )
+    prefetch(_job(invocation, env), directory, termination.warnings.texts)
 
 
 def _plan(invocation: Invocation, env: Environment) -> None:

@@ -124,6 +124,13 @@ COMMANDS = {
         summary="Serve the admission webhook that the Helm chart installs.",
         examples=("webhook --settings /etc/storage-initializer --listen :10250",),
     ),
+    "prefetch": Command(
+        operands="SRC [DEST] ...",
+        min_operands=1,
+        max_operands=None,
+        summary="Start a download, with any of its options, as a sidecar.",
+        examples=("prefetch s3://models/chat /mnt/models --prefetch-dir /prefetch",),
+    ),
 }
 
 

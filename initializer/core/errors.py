@@ -20,9 +20,17 @@ class InitializerError(Exception):
         self.fix = redact(fix)
         self.args = (self.cause, self.fix)
 
+    def __reduce__(self) -> tuple[object, ...]:
+        """Pickle without `__init__`, whose arguments differ between subclasses."""
+        return _restore, (type(self), self.args), self.__dict__
+
     def __str__(self) -> str:
         stop = "" if self.cause.endswith("?") else "."
         return f"{self.cause}{stop} Fix: {self.fix}" if self.fix else self.cause
+
+
+def _restore(kind: type[InitializerError], arguments: tuple[object, ...]) -> InitializerError:
+    return kind.__new__(kind, *arguments)
 
 
 class BadConfig(InitializerError):

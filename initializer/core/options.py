@@ -22,7 +22,17 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 CommandName = Literal[
-    "download", "plan", "inspect", "verify", "lock", "watch", "push", "releases", "status", "webhook"
+    "download",
+    "plan",
+    "inspect",
+    "verify",
+    "lock",
+    "watch",
+    "push",
+    "releases",
+    "status",
+    "webhook",
+    "prefetch",
 ]
 # The headings in --help and in docs/configuration.md, in their order.
 Group = Literal[

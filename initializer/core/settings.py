@@ -8,7 +8,7 @@ the help of its commands. A new option is one field here, and one row in docs/co
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal, TypeVar, get_args
+from typing import Any, Literal, TypeVar
 
 from initializer.core.errors import BadConfig
 from initializer.core.options import (
@@ -41,9 +41,9 @@ def _all_but(excluded: CommandName) -> tuple[CommandName, ...]:
 # The commands that take a SRC, and those that write to DEST.
 _FETCHING = _all_but("verify")
 _PUBLISHING: tuple[CommandName, ...] = ("download", "watch")
-# The commands that may make requests to a store, and every command.
+# The commands that may make requests to a store, and every command with options of its own.
 _CONNECTING: tuple[CommandName, ...] = (*MODEL_COMMANDS, "releases")
-_ALL: tuple[CommandName, ...] = get_args(CommandName)
+_ALL: tuple[CommandName, ...] = (*_CONNECTING, "status", "webhook")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -320,6 +320,13 @@ class Settings:
         affects="nothing",
         help="parallel connections (default: by CPUs)",
     )
+    processes: Count | None = option(
+        None,
+        group="Transfer",
+        commands=_FETCHING,
+        affects="nothing",
+        help="processes for large files (default: by CPUs)",
+    )
     retry_seconds: Seconds = option(
         50.0,
         group="Transfer",
@@ -399,6 +406,14 @@ class Settings:
         affects="nothing",
         metavar="[HOST]:PORT",
         help="serve requests, /ready and /metrics here",
+    )
+    prefetch_dir: Text | None = option(
+        None,
+        group="In a cluster",
+        commands=("download", "prefetch"),
+        affects="nothing",
+        metavar="DIR",
+        help="where prefetch hands over to the download",
     )
 
     settings: Text | None = option(

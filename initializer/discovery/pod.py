@@ -12,7 +12,9 @@ from initializer.discovery.container import ANY_NAME, PREDICTOR, ServerContainer
 
 # What KServe and KFServing call their init container.
 INITIALIZER_CONTAINER = "storage-initializer"
-# The names of the containers that the webhook adds after a download start with these.
+# The names of the containers that the webhook adds around a download start with these.
+PREFETCH_CONTAINER = "storage-initializer-prefetch"
+PULL_CONTAINER = "storage-initializer-pull"
 WATCH_CONTAINER = "storage-initializer-watch"
 VERIFY_CONTAINER = "storage-initializer-verify"
 # In KServe, KFServing and an LLMInferenceService. The last one's tokenizer runs beside a `main` of no model.
@@ -90,9 +92,9 @@ class Container(_Object):
     termination_message_policy: str = ""
 
     @property
-    def follows_a_download(self) -> bool:
-        """Whether this is named as a container that the webhook adds to watch or check a model."""
-        return self.name.startswith((WATCH_CONTAINER, VERIFY_CONTAINER))
+    def is_auxiliary(self) -> bool:
+        """Whether this is named as a container that the webhook adds to prefetch, watch or check a model."""
+        return self.name.startswith((PREFETCH_CONTAINER, PULL_CONTAINER, WATCH_CONTAINER, VERIFY_CONTAINER))
 
     def written_mounts_shared_with(self, other: "Container") -> list[Mount]:
         volumes = {mount.name for mount in other.volume_mounts}
@@ -163,7 +165,7 @@ class Pod(_Object):
         """Return the init containers that start later, but for those that the webhook adds."""
         names = [container.name for container in self.spec.init_containers]
         later = self.spec.init_containers[names.index(initializer.name) + 1 :]
-        return [container for container in later if not container.follows_a_download]
+        return [container for container in later if not container.is_auxiliary]
 
     def describe_server(self, initializer: Container, server: Container) -> ServerContainer:
         withheld = {variable.name for variable in server.env if variable.value_from}

@@ -65,6 +65,12 @@ def working_memory_limit() -> int | None:
     return min(limit, resident_memory() + _left_beside_files // 2)
 
 
+def spare_memory() -> int | None:
+    """What the working limit leaves beside this process, or None if there is no limit."""
+    limit = working_memory_limit()
+    return None if limit is None else limit - resident_memory()
+
+
 def free_memory(volume: str | int) -> FreeMemory | None:
     """What a tmpfs can take before the kernel kills this container. None on a disk, or with no limit.
 
@@ -142,6 +148,11 @@ def resident_memory() -> int:
     """The bytes that this process holds in memory now."""
     pages = _numbers("/proc/self", "statm")
     return pages[1] * resource.getpagesize() if pages else 0
+
+
+def thread_count() -> int:
+    """How many threads this process has, with those of native libraries. It is 0 if there is no /proc."""
+    return _table("/proc/self", "status").get("Threads:", 0)
 
 
 def descriptor_limit() -> int:

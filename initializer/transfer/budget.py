@@ -1,8 +1,8 @@
 """How much to download at once, from the container's limits and not the node's size."""
 
 import heapq
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 
 from initializer.fs import limits
 from initializer.http.tls import ca_memory_per_connection
@@ -34,6 +34,12 @@ _MAX_CONNECTIONS = 128
 # libcurl's three, the file's two and the cache's three, and a share of the idle connections.
 _DESCRIPTORS_PER_CONNECTION = 10
 _OTHER_DESCRIPTORS = 24
+# A worker that waits for the last part of its file leaves its core to another.
+_PROCESSES_PER_CPU = 2
+_MAX_PROCESSES = 16
+_MEMORY_PER_PROCESS = 96 * MIB
+# Less than this is fetched before workers have made up for their start and their handshakes.
+_MIN_BYTES_PER_PROCESS = 64 * MIB
 
 
 @dataclass(frozen=True)
@@ -87,7 +93,7 @@ class TransferBudget:
         # Parts wait in the page cache or in our memory. Both count against the limit, beside the connections.
         overhead = min(streams * (per_connection + _buffer_size(SMALL_CHUNK_BYTES)), memory // 3)
         overhead = min(max(overhead, streams * per_connection), spare - _MIN_PART_BYTES)
-        window = streams + max(2, streams // 2)
+        window = _window_for(streams)
         part_size = max(_MIN_PART_BYTES, min(_USUAL_PART_BYTES, (spare - overhead) // window // MIB * MIB))
         window = min(window, (spare - overhead) // part_size)
         streams = min(streams, window)
@@ -108,6 +114,26 @@ class TransferBudget:
             descriptors=limits.descriptor_limit(),
         )
 
+    @classmethod
+    def for_worker(cls, processes: int, connections: int | None) -> "TransferBudget":
+        """The budget for one of this many worker processes. They share the CPUs, memory and streams."""
+        cpus, spare, resident = limits.cpu_limit(), limits.spare_memory(), limits.resident_memory()
+        budget = cls.within(
+            max(1, cpus // processes),
+            None if spare is None else resident + spare // processes,
+            connections,
+            resident=resident,
+            descriptors=limits.descriptor_limit(),
+        )
+        streams = connections or max(1, min(_STREAMS_PER_CPU * cpus, _MAX_CONNECTIONS) // processes)
+        window = min(budget.window, _window_for(streams))
+        return replace(
+            budget,
+            streams=min(budget.streams, streams),
+            window=window,
+            buffered_parts=min(budget.buffered_parts, window),
+        )
+
     def small_files_at_once(self, chunk_sizes: Iterable[int], *, beside_streams: bool) -> int:
         """How many whole files to read at once, so that even those with the largest chunks fit."""
         left, count = self.memory // 4 if beside_streams else self.memory, 0
@@ -119,10 +145,22 @@ class TransferBudget:
         return count
 
 
+def process_count(sizes: Sequence[int], cpus: int, spare_memory: int | None) -> int:
+    """How many worker processes are worth starting for large files of these sizes. One means none."""
+    count = min(len(sizes), cpus * _PROCESSES_PER_CPU, _MAX_PROCESSES, sum(sizes) // _MIN_BYTES_PER_PROCESS)
+    if spare_memory is not None:
+        count = min(count, spare_memory // _MEMORY_PER_PROCESS)
+    return count if min(cpus, count) > 1 else 1
+
+
 def part_size_for(total: int) -> int:
     """The size of a part for large files of `total` bytes, whose pages all fit in memory."""
     size = total // _PARTS_PER_MODEL // _USUAL_PART_BYTES * _USUAL_PART_BYTES
     return max(_USUAL_PART_BYTES, min(_MAX_PART_BYTES, size))
+
+
+def _window_for(streams: int) -> int:
+    return streams + max(2, streams // 2)
 
 
 def _buffer_size(chunk_size: int) -> int:

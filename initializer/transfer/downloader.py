@@ -4,7 +4,7 @@ import contextlib
 import os
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, wait
 from dataclasses import replace
 from functools import partial
@@ -19,7 +19,7 @@ from initializer.fs import limits, pagecache
 from initializer.fs.files import remove_file, require_space
 from initializer.fs.staging import StagedFile, WorkArea
 from initializer.sources.base import Item
-from initializer.transfer.budget import MIB, TransferBudget
+from initializer.transfer.budget import MIB, TransferBudget, process_count
 from initializer.transfer.download import Download, fetch_stream, hash_in_place
 from initializer.transfer.multipart import PartFetcher
 from initializer.transfer.progress import Progress
@@ -36,10 +36,13 @@ from initializer.transfer.verification import (
 
 if TYPE_CHECKING:
     from initializer.transfer.cache.node_cache import NodeCache
+    from initializer.transfer.processes import Attempt, WorkerProcess
 
 OnArrival = Callable[[Item, StagedFile], None]
 OnGrowth = Callable[[Item, int], None]
 _Mismatch = tuple[Item, WeakChecksumMismatch]
+# Makes one attempt at a large file, and verifies it.
+_FetchInParts = Callable[[Item, Download], StagedFile]
 
 _MAX_SINGLE_STREAM_BYTES = 8 * MIB
 _MAX_DOWNLOADS_IF_DAMAGED = 3
@@ -119,14 +122,17 @@ class Downloader:
         parts = PartFetcher(budget, connections, self._resume_log, total=in_parts, direct=direct)
         errors: list[BaseException] = []
 
-        def work(queue: list[Item]) -> None:
+        def in_this_process(_: Item, download: Download) -> StagedFile:
+            return verify_download(download, parts.fetch(download))
+
+        def work(queue: list[Item], fetch_in_parts: _FetchInParts = in_this_process) -> None:
             while not errors:
                 try:
                     item = queue.pop()
                 except IndexError:
                     return
                 try:
-                    download = partial(self._download, item, progress, parts, connections)
+                    download = partial(self._download, item, progress, fetch_in_parts, connections)
                     on_arrival(item, self._obtain(item, download, progress))
                 except WeakChecksumMismatch as mismatch:
                     # Without its traceback, which holds the download's buffers.
@@ -140,9 +146,13 @@ class Downloader:
         chunk_sizes = (chunk_size(item.entry.size) for item in small)
         for_large = min(budget.streams, len(large))
         for_small = budget.small_files_at_once(chunk_sizes, beside_streams=bool(large))
-        with contextlib.closing(parts), ThreadPool(for_large + for_small) as pool:
+        with (
+            contextlib.closing(parts),
+            self._in_worker_processes(tuple(large), in_this_process, direct=direct) as fetchers,
+            ThreadPool((len(fetchers) or for_large) + for_small) as pool,
+        ):
             try:
-                workers = [pool.submit(work, large) for _ in range(for_large)]
+                workers = [pool.submit(work, large, one) for one in fetchers or [in_this_process] * for_large]
                 for number in range(1, for_small + 1):
                     workers.append(pool.submit(work, small))
                     if number % _WORKERS_PER_STEP == 0 and not large:
@@ -158,6 +168,51 @@ class Downloader:
         progress.finish()
         return mismatches
 
+    @contextlib.contextmanager
+    def _in_worker_processes(
+        self, large: Sequence[Item], fallback: _FetchInParts, *, direct: bool
+    ) -> Iterator[list[_FetchInParts]]:
+        """Yield a function for each worker process that is worth starting, with which it fetches a file."""
+        # An archive is unpacked while it arrives, which takes a thread of this process.
+        plain = [item for item in large if not item.packed]
+        sizes, settings = [item.entry.size or 0 for item in plain], self._settings
+        if settings.processes or settings.connections:
+            count = min(settings.processes or 1, len(plain))
+        else:
+            count = process_count(sizes, limits.cpu_limit(), limits.spare_memory())
+        if count < 2:
+            yield []
+            return
+        from initializer.transfer.processes import start_workers
+
+        budget = TransferBudget.for_worker(count, settings.connections)
+        numbers = {item.name: number for number, item in enumerate(plain)}
+
+        def new_attempt() -> "Attempt":
+            connections, total = threading.Semaphore(budget.connections), sum(sizes) // count
+            parts = PartFetcher(budget, connections, self._resume_log, total=total, direct=direct)
+
+            def attempt(number: int, progress: Progress) -> StagedFile:
+                download = self._new_download(plain[number], progress)
+                return verify_download(download, parts.fetch(download))
+
+            return attempt
+
+        def fetch(worker: "WorkerProcess", item: Item, download: Download) -> StagedFile:
+            file = None if item.packed else worker.fetch(numbers[item.name], download.count)
+            self._retry.pause(0)  # Raises if the run was cancelled, which ends the workers.
+            return file or fallback(item, download)
+
+        with start_workers(count, new_attempt) as workers:
+            for worker in workers:
+                self._retry.on_cancel(worker.kill)
+            yield [partial(fetch, worker) for worker in workers]
+
+    def _new_download(self, item: Item, progress: Progress) -> Download:
+        location = self._area.location(item.name)
+        on_growth = partial(self._on_growth, item) if self._on_growth and item.packed else None
+        return Download(item.source, item.entry, location, self._retry, self._settings, progress, on_growth)
+
     def _obtain(self, item: Item, download: Callable[[], StagedFile], progress: Progress) -> StagedFile:
         location, entry, md5 = self._area.location(item.name), item.entry, self._settings.md5
         file = self._resume_log.take_finished(location, md5=md5) if entry.version else None
@@ -171,23 +226,19 @@ class Downloader:
         return _with_origin(file, item)
 
     def _download(
-        self, item: Item, progress: Progress, parts: PartFetcher, connections: threading.Semaphore
+        self, item: Item, progress: Progress, fetch_in_parts: _FetchInParts, connections: threading.Semaphore
     ) -> StagedFile:
         """Download and verify one item, starting again if it arrives damaged."""
         entry, location, in_parts = item.entry, self._area.location(item.name), _wants_parts(item)
-        on_growth = partial(self._on_growth, item) if self._on_growth and item.packed else None
         # The SHA-256 of each download that failed, if only a hint or a lock file disagreed with it.
         failed: list[str | None] = []
         while True:
-            download = Download(
-                item.source, entry, location, self._retry, self._settings, progress, on_growth
-            )
+            download = self._new_download(item, progress)
             try:
                 if in_parts:
-                    digests = parts.fetch(download)
-                else:
-                    with connections:
-                        digests = hash_in_place(download) if entry.link_to else fetch_stream(download)
+                    return fetch_in_parts(item, download)
+                with connections:
+                    digests = hash_in_place(download) if entry.link_to else fetch_stream(download)
                 return verify_download(download, digests)
             except RangeIgnored:
                 if not in_parts:

@@ -4,7 +4,6 @@ Nothing here is synced or trusted: each record holds a checksum, and counts only
 disk still have it. So a power cut costs a download, and never a wrong file.
 """
 
-import itertools
 import json
 import os
 import struct
@@ -25,9 +24,9 @@ _MAX_RECORD_BYTES = 4096
 class Span:
     """An unbroken range of a file that one stream has written, with its CRC. `save` rewrites its record."""
 
-    def __init__(self, descriptor: int, slot: int, name: str, start: int, algorithm: Algorithm) -> None:
+    def __init__(self, descriptor: int, position: int, name: str, start: int, algorithm: Algorithm) -> None:
         self._descriptor = descriptor
-        self._position = slot * _SPAN.size
+        self._position = position
         self._name = name.encode()
         self._start = start
         self._extend_crc, _ = crc_functions(algorithm)
@@ -56,7 +55,7 @@ class ResumeLog:
             while len(record := file.read(_SPAN.size)) == _SPAN.size:
                 name, start, end, crc, kind = _SPAN.unpack(record)
                 self._spans[name.decode(errors="replace")].append((start, end, crc, kind))
-        self._slots = itertools.count(sum(map(len, self._spans.values())))
+        os.lseek(self._span_file, sum(map(len, self._spans.values())) * _SPAN.size, os.SEEK_SET)
         self._finished_file = create_file(area.location("finished"), keep=True, append=True)
         with open(self._finished_file, "rb", closefd=False) as file:
             lines = iter(lambda: file.readline(_MAX_RECORD_BYTES), b"")
@@ -64,7 +63,9 @@ class ResumeLog:
 
     def new_span(self, location: str, start: int, algorithm: Algorithm) -> Span:
         """Begin a span. With the store's own kind of CRC, one pass serves the log and the verification."""
-        return Span(self._span_file, next(self._slots), _name(location), start, algorithm)
+        # The file's offset marks the next free record. Worker processes share it, and a seek is atomic.
+        position = os.lseek(self._span_file, _SPAN.size, os.SEEK_CUR) - _SPAN.size
+        return Span(self._span_file, position, _name(location), start, algorithm)
 
     def take_spans(self, location: str, descriptor: int) -> Iterator[tuple[int, int]]:
         """The ranges that an earlier run left whole, by their start. They may overlap."""

@@ -48,6 +48,13 @@ def test_the_sidecar_passes_restricted(cluster, restricted_pod):
     assert [own["securityContext"] for own in pod["spec"]["initContainers"]] == [RESTRICTED] * 2
 
 
+def test_the_containers_for_prefetch_pass_restricted(cluster, restricted_pod):
+    pod = cluster.admit(annotated(restricted_pod, uri=URI, secret="model-store", prefetch="true"))
+    containers = pod["spec"]["initContainers"]
+    assert [own["securityContext"] for own in containers] == [RESTRICTED] * 3
+    assert [own.get("restartPolicy") for own in containers] == ["Always", None, None]
+
+
 @pytest.mark.parametrize("controller", ["kserve", "llm", "seldon"])
 def test_each_controllers_pod_gets_one_sidecar_for_each_download(auto, cluster, controller):
     pod = cluster.admit(annotated(stock.PODS[controller](), watch="true", notify="http://127.0.0.1:1/hook"))

@@ -5,6 +5,7 @@ import pytest
 
 from tests.node import cluster, disks, images
 from tests.node.guest import Guest
+from tests.node.kubelet import Kubelet
 
 
 def pytest_itemcollected(item: pytest.Item) -> None:
@@ -40,3 +41,11 @@ def guest(
 @pytest.fixture(scope="session")
 def engines(guest: Guest, checkout: Path, checkout_disk: Path) -> images.Engines:
     return images.Engines(guest, images.kept(checkout_disk), checkout)
+
+
+@pytest.fixture(scope="module")
+def kubelet(guest: Guest, engines: images.Engines) -> Iterator[Kubelet]:
+    guest.start_minio()
+    engines.start_containerd()
+    yield (running := Kubelet(guest))
+    running.stop()

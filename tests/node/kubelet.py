@@ -85,10 +85,8 @@ class Pod:
         return [state for state in states if state]
 
     def failure(self) -> dict[str, Any]:
-        """Wait for the first init container to end, and assert that it failed."""
-        (ended, *_) = self._wait(self.exits, "an init container to end")
-        assert ended["exitCode"], self.log()
-        return ended
+        """Wait for an init container to fail, and return how it ended."""
+        return self._wait(lambda: [one for one in self.exits() if one["exitCode"]], "a failure")[0]
 
     def wait_for_log(self, container: str, phrase: str) -> str:
         """Return the container's output once it holds the phrase. Fail if an init container does."""

@@ -3,7 +3,7 @@
 A static pod cannot name a Secret or a claim, so credentials are plain variables and a claim is a hostPath.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import pytest
@@ -11,7 +11,7 @@ import pytest
 from tests.cluster.manifests import only, render
 from tests.node import store
 from tests.node.guest import Guest
-from tests.node.images import BUSYBOX, OURS, Engines
+from tests.node.images import BUSYBOX, OURS
 from tests.node.kubelet import Kubelet, Pod
 from tests.support.command import MANIFEST, Exit
 from tests.support.minio import ADMIN
@@ -39,14 +39,6 @@ SELDON_ENV = {
     "RCLONE_CONFIG_S3_ACCESS_KEY_ID": ADMIN.access_key,
     "RCLONE_CONFIG_S3_SECRET_ACCESS_KEY": ADMIN.secret_key,
 }
-
-
-@pytest.fixture(scope="module")
-def kubelet(guest: Guest, engines: Engines) -> Iterator[Kubelet]:
-    guest.start_minio()
-    engines.start_containerd()
-    yield (running := Kubelet(guest))
-    running.stop()
 
 
 def variables(env: Mapping[str, str]) -> list[dict[str, str]]:

@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any
 
 from initializer.admission.initializers import is_stock_image
-from initializer.admission.names import VERIFY_CONTAINER, WATCH_CONTAINER
+from initializer.admission.names import PREFETCH_CONTAINER, PULL_CONTAINER, VERIFY_CONTAINER, WATCH_CONTAINER
 from initializer.commands.status.results import Result, parse_result, shown_address
 from initializer.core.log import register_secret_variables
 from initializer.core.settings import DEFAULT_DESTINATION, OPTIONS
@@ -67,11 +67,19 @@ class Container:
 
     @property
     def command(self) -> str:
-        return next((word for word in self._operands[:1] if word in ("watch", "verify")), "download")
+        commands = ("watch", "verify", "prefetch")
+        return next((word for word in self._operands[:1] if word in commands), "download")
+
+    @property
+    def is_for_prefetch(self) -> bool:
+        """Whether it is one of the two containers that the annotation `prefetch` puts before a download."""
+        return self.name.startswith((PREFETCH_CONTAINER, PULL_CONTAINER))
 
     @property
     def source(self) -> str | None:
         """The first source in the arguments, without its secrets."""
+        if self.is_for_prefetch:
+            return None
         if self.command == "verify":
             found = [word.removeprefix("--source=") for word in self._words if word.startswith("--source=")]
         else:
@@ -100,7 +108,8 @@ class Container:
         if self.result or any(". Fix: " in end.get("message", "") for end in ends):
             return True
         return not self.is_stock and (
-            self.name.startswith((WATCH_CONTAINER, VERIFY_CONTAINER))
+            self.is_for_prefetch
+            or self.name.startswith((WATCH_CONTAINER, VERIFY_CONTAINER))
             or any(variable["name"] in _OUR_VARIABLES for variable in self.spec.get("env") or ())
             or (self.command != "download" and self.has_our_name)
         )

@@ -90,6 +90,9 @@ def _is_superseded(container: Container, containers: list[Container]) -> bool:
     """Return whether a later container says more: a sidecar that took over, or a check of another's files."""
     ended = container.state("terminated")
     has_succeeded = bool(ended and not ended.get("exitCode"))
+    if container.is_for_prefetch:
+        # The download says the rest, and finishes the job of a sidecar that has been restarted.
+        return not (container.state("waiting") and _failure(container)[0])
     for later in containers[containers.index(container) + 1 :]:
         if later.command == "watch" and later.destination == container.destination:
             return has_succeeded

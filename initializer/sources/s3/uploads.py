@@ -87,8 +87,8 @@ def _results_by_deadline(function: Callable[[T], R], items: Sequence[T], deadlin
     """Call `function` on all items in parallel, and return the results of the calls that succeed in time."""
     pool = ThreadPool(max(1, len(items)))
     futures = {future: item for item in items if (future := pool.try_submit(function, item))}
-    finished, _ = concurrent.futures.wait(futures, max(0, deadline - time.monotonic()))
-    pool.close(wait=False)  # A store that never responds must not hold up the run.
+    finished, unfinished = concurrent.futures.wait(futures, max(0, deadline - time.monotonic()))
+    pool.close(wait=not unfinished)  # A store that never responds must not hold up the run.
     results = {}
     for future in filter(finished.__contains__, futures):
         if error := future.exception():

@@ -86,3 +86,13 @@ def test_a_refusal_is_not_retried(store: Store, dest: Path) -> None:
 
     # As an object and as a folder, with and without an identity, but never for the whole retry budget.
     assert refusal.hits <= 8
+
+
+@needs(Can.TREES | Can.RANGES | Can.VERSIONS)
+def test_worker_processes_can_read_the_source(store: Store, dest: Path) -> None:
+    files = {f"{number}.bin": noise(9 * MIB, number) for number in range(2)}
+    store.put(files)
+
+    run(store.uri(), dest, "--processes=2", env=store.env()).ok()
+
+    assert digests(tree(dest)) == digests(files)
