@@ -148,7 +148,7 @@ def test_an_unsigned_model_is_published_by_neither(pod, bucket, tmp_path):
 
 @pytest.mark.parametrize("feature", ["archive", "only-needed", "filter", "lock", "cache"])
 def test_the_download_fetches_nothing_again(pod, bucket, proxy, tmp_path, feature):
-    stored = under("export", TRANSFORMER) | {"export/flax_model.msgpack": b"older"}
+    stored = under("export", TRANSFORMER) | {"export/flax_model.msgpack": noise(2 * MIB)}
     bucket.put({"m.tar.gz": tar_of(TRANSFORMER, "gz")} if feature == "archive" else stored, "m")
     pod.env |= {"STORAGE_SERVER": "vllm", "STORAGE_IGNORE_PATTERNS": "*.msgpack"} | {
         "only-needed": {"STORAGE_ONLY_NEEDED": 1, "STORAGE_IGNORE_PATTERNS": None},

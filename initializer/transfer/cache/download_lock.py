@@ -32,9 +32,7 @@ class DownloadLock:
         self._held: set[Mutex] = set()
         self._logged: set[tuple[str, str]] = set()
         self._closed = threading.Event()
-        # With no thread to spare, others wait for this run only until they miss its heartbeat.
-        with contextlib.suppress(RuntimeError):
-            threading.Thread(target=self._send_heartbeats, daemon=True).start()
+        self._has_heartbeat = threading.Lock()
 
     @contextlib.contextmanager
     def hold(self, mutex: Mutex, entry: Entry) -> Iterator[None]:
@@ -42,6 +40,11 @@ class DownloadLock:
         with contextlib.suppress(OSError):  # Adding the object will fail as well, and give the warning.
             self._wait(mutex, entry)
         self._held.add(mutex)
+        # Not before now, as a process with threads forks no workers.
+        if self._has_heartbeat.acquire(blocking=False):
+            # With no thread to spare, others wait for this run only until they miss its heartbeat.
+            with contextlib.suppress(RuntimeError):
+                threading.Thread(target=self._send_heartbeats, daemon=True).start()
         try:
             yield
         finally:
