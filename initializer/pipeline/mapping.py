@@ -166,9 +166,10 @@ class SourceMapping:
         self.skipped = frozenset((*unneeded, *(paths.join(self.directory, path) for path in always)))
 
     def stored_files(self) -> Iterator[StoredFile]:
-        """Yield each item for which the store gives a date."""
+        """Yield each item for which the store gives a date. A release is whole, whenever it was written."""
         for item in self.items:
-            if (date := item.source.written_at(item.entry)) is not None:
+            is_released = item.entry.checksum and item.entry.checksum.from_lock
+            if not is_released and (date := item.source.written_at(item.entry)) is not None:
                 yield StoredFile(date, item.entry.path, item.entry.size or 0)
 
     def directories(self) -> Iterator[str]:

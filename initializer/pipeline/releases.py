@@ -9,7 +9,7 @@ import itertools
 import os
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
 from initializer.core import paths, release
@@ -25,6 +25,7 @@ from initializer.core.errors import (
 from initializer.core.log import log
 from initializer.core.types import Checksum, Entry, Snapshot
 from initializer.layout.names import WEIGHT_SUFFIXES
+from initializer.pipeline import nested_releases
 from initializer.pipeline.wait import is_incidental
 from initializer.sources.base import Body, Context, Source
 
@@ -103,6 +104,8 @@ class LastSeen:
     # It was listed, and had no pointer. A listing would show one that came later.
     is_plain: bool = False
     lock: "ReleaseLock | None" = None
+    # The current release of each prefix inside it.
+    nested: dict[str, "ReleaseLock"] = field(default_factory=dict)
 
 
 class ReleaseFinder:
@@ -110,7 +113,7 @@ class ReleaseFinder:
 
     def __init__(self, store: Source, context: Context, last: LastSeen) -> None:
         if last.uri != store.uri:
-            last.uri, last.is_plain, last.lock = store.uri, False, None
+            last.uri, last.is_plain, last.lock, last.nested = store.uri, False, None, {}
         self._store, self._last = store, last
         self._retry, self._settings = context.retry, context.settings
         # The source in the user's lock file, whose release takes the place of the current one.
@@ -122,7 +125,7 @@ class ReleaseFinder:
     def find(self, list_store: Callable[[], Snapshot]) -> Release | Snapshot:
         """Return the release that the URI names now, or else the result of `list_store`."""
         if (key := self._store.directory_key) is None:
-            return self._judge(list_store())
+            return self._judge(list_store(), list_store)
         if own := release.split_release_directory(key):
             return self._find_own(*own, list_store)
         if self.locked and (digest := self.locked.release):
@@ -146,7 +149,7 @@ class ReleaseFinder:
             if not pointer:
                 raise
             return self._follow(key, pointer)
-        return self._judge(snapshot)
+        return self._judge(snapshot, list_store)
 
     def expect_plain(self) -> None:
         """List before asking for a pointer, as an earlier run has found none."""
@@ -169,7 +172,7 @@ class ReleaseFinder:
             log.debug("listing %s, as %s", self._store.uri, error.cause)
             return True, None
 
-    def _judge(self, snapshot: Snapshot) -> Release | Snapshot:
+    def _judge(self, snapshot: Snapshot, list_store: Callable[[], Snapshot]) -> Release | Snapshot:
         """Return a listing, unless it shows a prefix that `push` writes to."""
         uri, key, listed = self._store.uri, self._store.directory_key, [e.path for e in snapshot.entries]
         has_pointer = not snapshot.single and release.POINTER in listed
@@ -177,19 +180,38 @@ class ReleaseFinder:
             return self._follow(key, pointer)
         if _holds_releases(listed):
             if has_pointer and key is None:
-                raise BadConfig(
-                    f"{uri} holds releases, and this kind of source cannot follow their pointer",
-                    f"give the URI of one directory in {release.RELEASES}/.",
-                )
+                raise _cannot_follow(uri)
             raise NotFound(
                 f"{uri} has no current release, as no push to it has finished",
                 "let the push finish or run it again, and give STORAGE_WAIT long enough.",
             )
-        nested = (path for path in listed if path.endswith(f"/{release.POINTER}"))
-        if not self._last.is_plain and (path := next(nested, None)):
-            log.warning("the pointer %s is not followed, as it is not at the top of %s", path, uri)
         self._last.is_plain, self._last.lock = True, None
-        return snapshot
+        if snapshot.single or not (prefixes := nested_releases.find_prefixes(listed)):
+            return snapshot
+        locks = self._nested_locks(prefixes)
+        try:
+            return nested_releases.with_current_releases(snapshot, locks)
+        except NotFound:
+            # A push may have ended since the listing. One that follows the pointers has all of their files.
+            return nested_releases.with_current_releases(list_store(), locks)
+
+    def _nested_locks(self, prefixes: Sequence[str]) -> dict[str, "ReleaseLock"]:
+        """Return the lock file of each prefix's current release."""
+        uri, key, earlier, locks = self._store.uri, self._store.directory_key, self._last.nested, {}
+        for prefix in prefixes:
+            if key is None:
+                raise _cannot_follow(f"{uri}/{prefix}")
+            directory = paths.join(key, prefix)
+            if pointer := self._read_pointer(directory, self._retry):
+                lock = earlier.get(prefix)
+                if not (lock and lock.digest == pointer.digest):
+                    lock_key = paths.join(directory, release.lock_path(pointer.digest))
+                    if not (lock := self._read_lock(lock_key, pointer.digest, self._retry)):
+                        raise _lacks_lock(f"{uri}/{prefix}", pointer.digest)
+                    log.info("%s is the release %s", prefix, pointer.digest)
+                locks[prefix] = lock
+        self._last.nested = locks
+        return locks
 
     def _find_own(self, prefix: str, digest: str, list_store: Callable[[], Snapshot]) -> Release | Snapshot:
         """Return the release at its own URI. Its lock file is written last, and so shows that it is whole."""
@@ -219,10 +241,7 @@ class ReleaseFinder:
                     return found
         if found := self._open(prefix, pointer.digest, self._retry):
             return found
-        raise NotFound(
-            f"the pointer of {self._store.uri} names a release with no {release.lock_path(pointer.digest)}",
-            "push the model again. If the prefix is being copied here, give STORAGE_WAIT long enough.",
-        )
+        raise _lacks_lock(self._store.uri, pointer.digest)
 
     def _read_pointer(self, prefix: str, retry: _Retry) -> release.Pointer | None:
         key = paths.join(prefix, release.POINTER)
@@ -266,6 +285,19 @@ class ReleaseFinder:
                 raise
 
         return self._retry(limited)
+
+
+def _cannot_follow(uri: str) -> BadConfig:
+    return BadConfig(
+        f"{uri} holds releases, and this kind of source cannot follow their pointer",
+        f"give the URI of one directory in {release.RELEASES}/.",
+    )
+
+
+def _lacks_lock(uri: str, digest: str) -> NotFound:
+    return NotFound(
+        f"the pointer of {uri} names a release with no {release.lock_path(digest)}", nested_releases.COPY_FIX
+    )
 
 
 def _holds_releases(listed: Sequence[str]) -> bool:

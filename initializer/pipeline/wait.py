@@ -13,6 +13,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
+from initializer.core import paths, release
 from initializer.core.errors import (
     Denied,
     InitializerError,
@@ -217,7 +218,8 @@ def _multipart_uploads(run: "Run", mapping: "SourceMapping") -> Iterator[tuple[s
     largest = heapq.nlargest(_MAX_KEYS_ASKED_ABOUT, mapping.items, key=lambda item: item.entry.size or 0)
     passes = path_filter(run.settings)
     for path, date in mapping.source.unfinished_uploads([item.entry.key for item in largest]):
-        if passes(path) and not is_incidental(path):
+        is_pushed = any(map(release.split_release_directory, paths.parents(path)))
+        if passes(path) and not (is_incidental(path) or is_pushed):
             yield path, date
 
 

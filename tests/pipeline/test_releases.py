@@ -18,6 +18,7 @@ from initializer.core.environment import Environment
 from initializer.core.retry import Retry
 from initializer.pipeline.setup import Job
 from tests.commands.watch.sidecar import Sidecar, model_in
+from tests.layout.samples import under
 from tests.pipeline.released import POINTER, current, digest_of, hex_of, lock_of, pointer_to, stored
 from tests.policy.signature.keys import make_identity
 from tests.support import azurite, gcs, minio
@@ -424,3 +425,63 @@ def test_watch_follows_the_pointer_with_one_request_a_poll(s3, proxy, dest):
     s3.put({POINTER: b"{"})
     sidecar.rounds(1)
     assert (model_in(dest), sidecar.state, s3.listings()) == (ONE, (200, {"failing"}), [])
+
+
+def repository(files, **extras):
+    """A directory with a plain file, and a pushed model that has an old release and an unfinished one."""
+    pushed = stored(ONE) | {f"releases/{'0' * 64}/half.bin": b"half"} | current(files, **extras)
+    return {"notes.txt": b"plain"} | under("m", pushed)
+
+
+@pytest.mark.parametrize("store", ["s3", "google", "azure", "claim"])
+def test_a_directory_above_a_pushed_model_gets_its_current_release(store, request, dest, tmp_path):
+    prefix = request.getfixturevalue(store)
+    options = {"cache": tmp_path / "cache", "settle": 0}
+    prefix.put(repository(TWO, executable=["weights.bin"]))
+
+    for files in (TWO, TWO, ONE):
+        prefix.put(under("m", pointer_to(files)))
+        prefix.download(dest, **options)
+        assert tree(dest) == {"notes.txt": b"plain"} | under("m", files)
+        assert initializer.verify(dest).ok
+
+    lock = prefix.lock(tmp_path / "lock", settle=0)
+    prefix.download(tmp_path / "locked", lock=lock)
+    prefix.download(tmp_path / "filtered", allow_patterns=["m/weights.bin"], settle=0)
+    assert (tree(tmp_path / "locked"), tree(tmp_path / "filtered")) == (tree(dest), {"m/weights.bin": b"one"})
+
+
+def test_a_release_below_the_source_is_held_to_its_lock(s3, bucket, dest):
+    s3.put(repository(TWO) | {f"m/releases/{hex_of(TWO)}/weights.bin": b"owt"})
+    with pytest.raises(Mismatch, match=r"m/weights\.bin"):
+        s3.download(dest, settle=0)
+
+    bucket.delete(f"churn/m/releases/{hex_of(TWO)}/weights.bin")
+    with pytest.raises(NotFound, match=r"lacks weights\.bin.*push the model again"):
+        s3.download(dest, settle=0)
+
+
+def test_a_push_below_the_source_may_end_just_after_the_listing(s3, proxy, dest):
+    s3.put(repository(ONE))
+    is_inner = lambda request: request.path.endswith(f"/m/{POINTER}")  # noqa: E731
+    proxy.add(Call(lambda _: s3.put(under("m", current(TWO)))), is_inner)
+
+    s3.download(dest, settle=0)
+
+    assert tree(dest / "m") == TWO
+
+
+def test_watch_follows_a_pointer_below_the_source(s3, dest):
+    sidecar = Sidecar(s3.uri, dest, s3.env, settle=0)
+    for files in (ONE, TWO, ONE):
+        s3.put(repository(files))
+        sidecar.rounds(3)
+        assert model_in(dest) == {"notes.txt": b"plain"} | under("m", files)
+
+
+def test_a_file_that_is_only_named_like_a_pointer_is_copied(s3, dest):
+    s3.put(files := {f"m/{POINTER}": b"2024-06", "m/releases/notes.txt": b"text"})
+
+    s3.download(dest, settle=0)
+
+    assert tree(dest) == files
