@@ -4,7 +4,7 @@ import math
 import posixpath
 import re
 from collections.abc import Iterator
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from initializer.formats.reading import FileReference, FormatError, Reader, Unchecked, WrongFormat, damaged
 
@@ -50,30 +50,55 @@ _MAX_DIMENSIONS = 64
 _MAX_PARTS = 1000
 _MAX_DEPTH = 16
 _PART_NAME = re.compile(r"(.*)-(\d{5})-of-(\d{5})\.gguf")
-_KEPT_NUMBERS = (b"general.alignment", b"split.count", b"split.no")
+_BLOCK = re.compile(rb"blk\.(\d{1,6})\.")
+_LAYOUT_KEYS = (b"general.alignment", b"split.count", b"split.no")
+_MAX_KEPT_KEYS = 1000
+_MAX_KEPT_BYTES = 200
+
+
+class ArrayLength(NamedTuple):
+    length: int
+
+
+# Numbers are read as unsigned integers, and a long string as an empty one.
+Metadata = dict[bytes, int | bytes | ArrayLength]
+
+
+class Summary(NamedTuple):
+    """What a file's header says of the model, and what its table of tensors has."""
+
+    metadata: Metadata
+    blocks: set[int]
+    # The rows of the embeddings, or 0 if there are none.
+    embeddings: int
 
 
 def read(reader: Reader) -> Iterator[FileReference]:
-    if not b"GGUF".startswith(reader.head[:4]):
-        raise WrongFormat
-    reader.skip(4)
-    header = _GgufHeader(reader, "big" if reader.head[4:6] == b"\0\0" else "little")
-    if (version := header.number(4)) not in (2, 3):
-        raise Unchecked(f"it is in version {version} of GGUF")
-    tensors, pairs = header.number(8), header.number(8)
-    numbers = header.metadata(pairs)
+    header = _GgufHeader(reader)
+    numbers = {key: value for key, value in header.metadata().items() if isinstance(value, int)}
     count, number = numbers.get(b"split.count", 0), numbers.get(b"split.no", 0) + 1
     name = _PART_NAME.fullmatch(posixpath.basename(reader.path))
     if name and int(name[3]) == count:
         yield from _parts(name[1], count)
     if not (alignment := numbers.get(b"general.alignment", 32)):
         raise damaged("its alignment is zero")
-    length = max((header.tensor_end() for _ in range(tensors)), default=0)
+    length = max((end for _, _, end in header.tensors()), default=0)
     end = reader.position + -reader.position % alignment + length
     if length:
         reader.require_size(end)
     if count > 1 and (not name or (int(name[2]), int(name[3])) != (number, count)):
         raise _misnamed_part(reader, number, count, end + -end % alignment)
+
+
+def summarise(reader: Reader) -> Summary:
+    header, blocks, embeddings = _GgufHeader(reader), set[int](), 0
+    metadata = header.metadata()
+    for name, shape, _ in header.tensors():
+        if block := _BLOCK.match(name):
+            blocks.add(int(block[1]))
+        elif name == b"token_embd.weight" and len(shape) == 2:
+            embeddings = shape[1]
+    return Summary(metadata, blocks, embeddings)
 
 
 def _parts(stem: str, count: int) -> Iterator[FileReference]:
@@ -97,25 +122,48 @@ def _misnamed_part(reader: Reader, number: int, count: int, end: int) -> FormatE
 
 
 class _GgufHeader:
-    def __init__(self, reader: Reader, order: Literal["little", "big"]) -> None:
-        self._reader, self._order = reader, order
+    """Reads a header in its order: the metadata, and then the tensors."""
+
+    def __init__(self, reader: Reader) -> None:
+        if not b"GGUF".startswith(reader.head[:4]):
+            raise WrongFormat
+        reader.skip(4)
+        self._reader = reader
+        self._order: Literal["little", "big"] = "big" if reader.head[4:6] == b"\0\0" else "little"
+        if (version := self.number(4)) not in (2, 3):
+            raise Unchecked(f"it is in version {version} of GGUF")
+        self._tensors, self._pairs = self.number(8), self.number(8)
 
     def number(self, width: int) -> int:
         return self._reader.number(width, self._order)
 
-    def metadata(self, pairs: int) -> dict[bytes, int]:
-        """Return the alignment and the numbers of a part, if they are set. Skip every other value."""
-        numbers = {}
-        for _ in range(pairs):
+    def metadata(self) -> Metadata:
+        found: Metadata = {}
+        for _ in range(self._pairs):
             self._reader.budget.step()
             if (length := self.number(8)) > _MAX_KEY_BYTES:
                 raise damaged("a key in its metadata is too long")
-            key, kind = self._reader.take(length), self.number(4)
-            if key in _KEPT_NUMBERS and kind in _WIDTHS:
-                numbers[key] = self.number(_WIDTHS[kind])
-            else:
-                self._skip_values(kind, 1, 0)
-        return numbers
+            key, value = self._reader.take(length), self._value()
+            if length <= _MAX_KEPT_BYTES and (len(found) < _MAX_KEPT_KEYS or key in _LAYOUT_KEYS):
+                found[key] = value
+        return found
+
+    def _value(self) -> int | bytes | ArrayLength:
+        if (kind := self.number(4)) in _WIDTHS:
+            return self.number(_WIDTHS[kind])
+        if kind == _STRING:
+            return self._short_string()
+        if kind != _ARRAY:
+            raise damaged("its metadata holds a value of no known type")
+        kind, count = self.number(4), self.number(8)
+        self._skip_values(kind, count, 1)
+        return ArrayLength(count)
+
+    def _short_string(self) -> bytes:
+        if (length := self.number(8)) <= _MAX_KEPT_BYTES:
+            return self._reader.take(length)
+        self._reader.skip(length)
+        return b""
 
     def _skip_values(self, kind: int, count: int, depth: int) -> None:
         reader = self._reader
@@ -143,13 +191,14 @@ class _GgufHeader:
             reader.budget.step(1 + (before - count) // 4)
             reader.seek(start + offset)
 
-    def tensor_end(self) -> int:
-        """Read the next tensor's entry, and return where it ends, counted from the start of the data."""
-        self._reader.budget.step(4)
-        self._reader.skip(self.number(8))
-        if (dimensions := self.number(4)) > _MAX_DIMENSIONS:
-            raise damaged("a tensor has too many dimensions")
-        elements = math.prod(self.number(8) for _ in range(dimensions))
-        # A tensor of a type that is newer than BLOCKS counts as empty, so only its start is checked.
-        per_block, block_size = BLOCKS.get(self.number(4), (1, 0))
-        return self.number(8) + elements // per_block * block_size
+    def tensors(self) -> Iterator[tuple[bytes, list[int], int]]:
+        """Yield each tensor's name, its shape, and where it ends, counted from the start of the data."""
+        for _ in range(self._tensors):
+            self._reader.budget.step(4)
+            name = self._short_string()
+            if (dimensions := self.number(4)) > _MAX_DIMENSIONS:
+                raise damaged("a tensor has too many dimensions")
+            shape = [self.number(8) for _ in range(dimensions)]
+            # A tensor of a type that is newer than BLOCKS counts as empty, so only its start is checked.
+            per_block, block_size = BLOCKS.get(self.number(4), (1, 0))
+            yield name, shape, self.number(8) + math.prod(shape) // per_block * block_size

@@ -1,12 +1,16 @@
 """llama.cpp's llama-server, which is given one GGUF file and finds a split model's other parts by name."""
 
+import contextlib
 import posixpath
 import re
+from collections.abc import Iterator
 from functools import partial
 
 from initializer.core.errors import BadConfig
 from initializer.core.paths import join
 from initializer.core.settings import Settings
+from initializer.formats import gguf
+from initializer.formats.reading import FormatError, Reader, Unchecked
 from initializer.layout.arrange import at_most_one
 from initializer.layout.editor import LayoutEditor
 from initializer.layout.names import directory_of, listed, name_of
@@ -116,6 +120,46 @@ def _check_any_of(editor: LayoutEditor, report: LoadReport, models: list[str]) -
 def _open(editor: LayoutEditor, report: LoadReport, path: str) -> None:
     report.opens(path, "gguf")
     report.file = path
+    if problem := editor.remembered(("gguf", path), lambda: _first_mismatch(editor, path)):
+        fix = "convert the model again, from the config, tokenizer and weights of one save."
+        report.error("config-mismatch", f"{path} does not fit its own metadata: {problem}", fix, path)
+
+
+def _first_mismatch(editor: LayoutEditor, path: str) -> str | None:
+    """Damage to the file itself is reported by the check of its format."""
+    with contextlib.suppress(OSError, FormatError, Unchecked), editor.open(path) as file:
+        return next(_mismatches(gguf.summarise(Reader(path, editor.files[path], file))), None)
+    return None
+
+
+def _mismatches(model: gguf.Summary) -> Iterator[str]:
+    """Yield what llama.cpp refuses in a model of any architecture."""
+    metadata, architecture = model.metadata, model.metadata.get(b"general.architecture")
+    if not isinstance(architecture, bytes) or 0 not in model.blocks:
+        return
+    own = {k.removeprefix(architecture + b"."): v for k, v in metadata.items() if k.startswith(architecture)}
+    count, tokens = own.get(b"block_count"), metadata.get(b"tokenizer.ggml.tokens")
+    # Blocks may be in another part, be only for predicting further tokens, or be empty by design.
+    may_lack_blocks = (
+        metadata.get(b"split.count", 0) not in (0, 1)
+        or own.get(b"nextn_predict_layers")
+        or isinstance(own.get(b"attention.head_count"), gguf.ArrayLength)
+    )
+    if isinstance(count, int) and count - 1 > max(model.blocks) and not may_lack_blocks:
+        yield f"block_count is {count}, and the tensors end with blk.{max(model.blocks)}"
+    if not isinstance(tokens, gguf.ArrayLength):
+        return
+    # Older releases take the size from vocab_size.
+    if model.embeddings not in (0, tokens.length, own.get(b"vocab_size")):
+        yield f"it has {tokens.length} tokens, and embeddings for {model.embeddings}"
+    # Kimi's vocabulary is the one that ranks its tokens without merges.
+    is_bpe = metadata.get(b"tokenizer.ggml.model") == b"gpt2"
+    if (
+        is_bpe
+        and b"tokenizer.ggml.merges" not in metadata
+        and metadata.get(b"tokenizer.ggml.pre") != b"kimi-k2"
+    ):
+        yield "its BPE vocabulary has no merges"
 
 
 def _report_no_model(editor: LayoutEditor, report: LoadReport, wanted: str) -> None:

@@ -2,7 +2,8 @@
 
 import json
 import math
-from collections.abc import Mapping
+import struct
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 Shapes = Mapping[str, tuple[int, ...]]
@@ -84,15 +85,32 @@ def sharded(shapes: Shapes, total: int = 2, lost: str | tuple[str, ...] = ()) ->
     return files | {INDEX: as_json({"metadata": {}, "weight_map": shards})}
 
 
-def lora(width: int = 8, sides: str = "AB", **settings: Any) -> dict[str, bytes]:
+def lora(width: int = 8, sides: Iterable[str] = "AB", **settings: Any) -> dict[str, bytes]:
     shapes = {"A": (2, width), "B": (width, 2)}
     module = "base_model.model.model.layers.0.self_attn.q_proj"
     return {
         "adapter_config.json": as_json({"peft_type": "LORA", "r": 2} | settings),
         "adapter_model.safetensors": checkpoint(
-            {f"{module}.lora_{side}.weight": shapes[side] for side in sides}
+            {f"{module}.lora_{side}.weight": shapes[side[0]] for side in sides}
         ),
     }
+
+
+def gguf(shapes: Shapes, metadata: Mapping[str, int | str | list[str]]) -> bytes:
+    def text(value: str) -> bytes:
+        return struct.pack("<Q", len(value)) + value.encode()
+
+    def typed(value: int | str | list[str]) -> bytes:
+        if isinstance(value, list):
+            return struct.pack("<IIQ", 9, 8, len(value)) + b"".join(map(text, value))
+        return struct.pack("<II", 4, value) if isinstance(value, int) else struct.pack("<I", 8) + text(value)
+
+    header, offset = b"GGUF" + struct.pack("<IQQ", 3, len(shapes), len(metadata)), 0
+    header += b"".join(text(key) + typed(value) for key, value in metadata.items())
+    for name, shape in shapes.items():
+        header += text(name) + struct.pack(f"<I{len(shape)}QIQ", len(shape), *shape, 0, offset)
+        offset += 32 * math.ceil(math.prod(shape) / 8)
+    return header + bytes(-len(header) % 32 + offset)
 
 
 def field(number: int, value: int | bytes) -> bytes:

@@ -9,7 +9,7 @@ from initializer.core.paths import join
 from initializer.formats.reading import Tensor, Unchecked
 from initializer.layout.checkpoint import read_checkpoint
 from initializer.layout.editor import LayoutEditor
-from initializer.layout.names import directory_of
+from initializer.layout.names import directory_of, listed
 from initializer.layout.report import LoadReport
 from initializer.servers.huggingface.config import ADAPTER_CONFIG, CONFIG
 from initializer.servers.huggingface.tensors import read_weights
@@ -17,6 +17,8 @@ from initializer.servers.huggingface.tensors import read_weights
 _Tensors = Mapping[str, Tensor]
 
 _FACTOR = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_([AB])\.weight")
+# In memory, PEFT keeps each factor under its adapter's name.
+_NAMED_FACTOR = re.compile(r".+\.lora_[AB]\.[^.]+\.weight")
 _BASE_WEIGHTS = (
     "model.safetensors",
     "model.safetensors.index.json",
@@ -31,6 +33,9 @@ def check_lora(editor: LayoutEditor, report: LoadReport, path: str, config: Mapp
     """Check the adapter whose weights are at `path`."""
     if config.get("peft_type") == "LORA":
         report.findings += editor.remembered(("lora", path), lambda: _checked(editor, path, config)).findings
+    elif "model_type" in config and {"peft_type", "r"}.isdisjoint(config):
+        settings = join(directory_of(path), ADAPTER_CONFIG)
+        report.error("adapter-mismatch", f"{settings} is a model's {CONFIG}", _SAVE_AGAIN, settings)
 
 
 def _checked(editor: LayoutEditor, path: str, config: Mapping[str, Any]) -> LoadReport:
@@ -43,6 +48,11 @@ def _checked(editor: LayoutEditor, path: str, config: Mapping[str, Any]) -> Load
         }
         if not checkpoint.tensors:
             report.error("missing-tensor", f"{path} holds no tensor", _SAVE_AGAIN, path)
+        elif not factors and (named := next(filter(_NAMED_FACTOR.fullmatch, checkpoint.tensors), None)):
+            message = f"{path} is a plain state dict, whose names hold the adapter's, as in {named}"
+            # A team's own code may load that.
+            add_finding = report.error if editor.settings.server else report.warn
+            add_finding("adapter-mismatch", message, _SAVE_AGAIN, path)
         elif lone := next((key for key in factors if (key[0], "AB"[key[1] == "A"]) not in factors), None):
             message = f"{path} has only lora_{lone[1]} of the two factors for {lone[0]}"
             report.error("missing-tensor", message, _SAVE_AGAIN, path)
@@ -53,6 +63,7 @@ def _checked(editor: LayoutEditor, path: str, config: Mapping[str, Any]) -> Load
                 if side == "A"
             }
             _check_rank(editor, report, path, config, pairs)
+            _check_targets(editor, report, path, config, pairs)
             _check_base(editor, report, path, pairs)
     return report
 
@@ -75,6 +86,24 @@ def _check_rank(
         add_finding = report.error if editor.settings.server == "transformers" else report.warn
         settings = join(directory_of(path), ADAPTER_CONFIG)
         message = f"{settings} gives the rank {repr(rank)[:20]}, and {path} has the rank {min(ranks)}"
+        add_finding("adapter-mismatch", message, _SAVE_AGAIN, path)
+
+
+def _check_targets(
+    editor: LayoutEditor, report: LoadReport, path: str, config: Mapping[str, Any], pairs: _Pairs
+) -> None:
+    """Check that a list of target modules names one that has factors. Only a lone string is a pattern."""
+    targets = config.get("target_modules")
+    if not (pairs and targets and isinstance(targets, list)) or config.get("target_parameters"):
+        return
+    modules = {name.rpartition(".")[2] for name in pairs}
+    if modules.isdisjoint(str(target).rpartition(".")[2] for target in targets):
+        # PEFT fails, and vLLM goes by the tensors.
+        add_finding = report.error if editor.settings.server == "transformers" else report.warn
+        settings = join(directory_of(path), ADAPTER_CONFIG)
+        message = (
+            f"{path} changes {listed(sorted(modules))}, and target_modules in {settings} lists none of them"
+        )
         add_finding("adapter-mismatch", message, _SAVE_AGAIN, path)
 
 

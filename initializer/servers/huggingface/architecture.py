@@ -107,6 +107,7 @@ class ConfiguredModel:
         """
         if quoted := [key for key in _NUMBERS if isinstance(self._settings.get(key), str)]:
             yield f"{listed(quoted)} must be written as numbers, without quotes"
+        yield from self._rope_mismatches()
         if not self._tensors:
             yield "the weights hold no tensor"
             return
@@ -133,6 +134,15 @@ class ConfiguredModel:
                 key, count = self._depth(prefix)
                 if key and max(layers) >= count:
                     yield f"{key} is {count}, and the weights go on to {prefix}{max(layers)}"
+
+    def _rope_mismatches(self) -> Iterator[str]:
+        """Check that a scaling of rotary positions has its factor. Each type of layer may have a scaling."""
+        for key in ("rope_scaling", "rope_parameters"):
+            if isinstance(rope := self._settings.get(key), dict):
+                for own in (rope, *(value for value in rope.values() if isinstance(value, dict))):
+                    kind = own.get("rope_type", own.get("type"))
+                    if kind in ("linear", "dynamic", "llama3") and {"factor", "alpha"}.isdisjoint(own):
+                        yield f"{key} is of the type {kind}, and has no factor"
 
     def _setting(self, *names: str) -> tuple[str, int]:
         """Return the first of these settings that is a positive number, or ("", 0)."""

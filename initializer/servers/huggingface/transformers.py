@@ -34,6 +34,7 @@ _MAX_MODULES = 64
 _SENTENCE_SETTINGS = ("sentence_bert_config.json", "config_sentence_transformers.json")
 # In the order that transformers tries them, unless the configuration's transformers_weights names a file.
 _WEIGHTS = (SAFETENSORS, SAFETENSORS_INDEX, "pytorch_model.bin", "pytorch_model.bin.index.json")
+_QUANTISATION_KEYS = ("quant_method", "load_in_4bit", "load_in_8bit")
 _MAX_INDEXED_TENSORS = 50_000
 _INDEX_END_BYTES = 64 * 1024
 
@@ -72,6 +73,15 @@ def check_with_preprocessors(editor: LayoutEditor, report: LoadReport, directory
     config = check_model(editor, report, directory)
     if join(directory, CONFIG) in editor.files:
         check_preprocessors(editor, report, directory, config or {})
+        _check_quantisation_method(report, join(directory, CONFIG), config or {})
+
+
+def _check_quantisation_method(report: LoadReport, path: str, config: dict[str, Any]) -> None:
+    """Check for the key that transformers chooses a quantiser by. vLLM knows some by other keys."""
+    settings = config.get("quantization_config")
+    if settings and isinstance(settings, dict) and not any(map(settings.get, _QUANTISATION_KEYS)):
+        fix = "remove it if the weights are not quantised, or else choose a server for their format."
+        report.error("config-mismatch", f"the quantization_config in {path} has no quant_method", fix, path)
 
 
 def check_model(editor: LayoutEditor, report: LoadReport, directory: str) -> dict[str, Any] | None:
@@ -238,6 +248,11 @@ def check_sentence_modules(editor: LayoutEditor, report: LoadReport, directory: 
         if settings not in editor.files and kind != "Normalize":
             report_broken_reference(report, path, settings)
         config = open_json(editor, report, settings)
+        if kind == "Pooling" and "model_type" in (config or {}):
+            fix = "upload all that one call of the model's save method wrote."
+            report.error(
+                "config-mismatch", f"{settings} is a model's {CONFIG}, and not a pooling's", fix, settings
+            )
         if kind == "Dense":
             names = (join(step, name) for name in ("model.safetensors", "pytorch_model.bin"))
             if weights := next((name for name in names if name in editor.files), None):

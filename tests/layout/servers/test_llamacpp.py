@@ -7,6 +7,7 @@ from initializer.core.settings import Settings
 from initializer.servers.check import check_settings
 from initializer.servers.fitting import unneeded
 from tests.layout import samples as s
+from tests.layout.building import gguf
 from tests.layout.examining import examined, in_memory
 from tests.layout.formats.models import content
 from tests.layout.samples import GGUF, under
@@ -91,3 +92,32 @@ def test_only_needed_skips_other_quantisations_and_keeps_what_may_be_loaded_besi
 def test_the_model_file_lies_inside_dest(path):
     with pytest.raises(BadConfig, match="not the path of a file inside DEST"):
         check_settings(Settings(model_file=path))
+
+
+TOKENS, MERGES = "tokenizer.ggml.tokens", "tokenizer.ggml.merges"
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({}, None),
+        ({"x.block_count": 3}, "block_count is 3, and the tensors end with blk.1"),
+        ({"x.block_count": 3, "x.nextn_predict_layers": 1}, None),
+        ({"x.block_count": 3, "x.attention.head_count": ["2", "2", "0"]}, None),
+        ({TOKENS: ["a", "b"]}, "2 tokens, and embeddings for 3"),
+        ({TOKENS: ["a", "b"], "x.vocab_size": 3}, None),
+        ({MERGES: None}, "has no merges"),
+        ({MERGES: None, "tokenizer.ggml.model": "llama"}, None),
+    ],
+)
+def test_a_model_is_held_to_its_own_metadata(changes, cause):
+    metadata = {"general.architecture": "x", "x.block_count": 2, "tokenizer.ggml.model": "gpt2"}
+    metadata |= {TOKENS: ["a", "b", "ab"], MERGES: ["a b"]} | changes
+    shapes = {"token_embd.weight": (8, 3), "blk.0.attn_norm.weight": (8,), "blk.1.attn_norm.weight": (8,)}
+    files = {"m.gguf": gguf(shapes, {key: value for key, value in metadata.items() if value})}
+
+    result = examined(files, "llamacpp")
+
+    assert result.problems == (["config-mismatch"] if cause else [])
+    assert (cause or "") in result.text
+    assert examined(files).codes("error") == []

@@ -241,6 +241,30 @@ def test_a_dense_step_is_held_to_its_config():
         assert examined(files | settings, "transformers").problems == problems
 
 
+@pytest.mark.parametrize(
+    ("settings", "refusing"),
+    [
+        ({"rope_scaling": {"type": "linear"}}, {"transformers", "vllm"}),
+        ({"rope_parameters": {"full_attention": {"rope_type": "llama3"}}}, {"transformers", "vllm"}),
+        ({"rope_scaling": {"type": "dynamic", "factor": 2.0}}, set()),
+        ({"rope_parameters": {"rope_type": "default", "rope_theta": 1e4}}, set()),
+        ({"quantization_config": {"quant_algo": "FP8"}}, {"transformers"}),
+        ({"quantization_config": {"load_in_8bit": True}}, set()),
+        ({"quantization_config": None}, set()),
+    ],
+)
+def test_a_setting_that_lacks_its_companion(settings, refusing):
+    servers = ("transformers", "vllm", None)
+    assert {name for name in servers if examined(llama(**settings), name).codes("error")} == refusing
+
+
+def test_a_models_config_in_the_place_of_its_poolings():
+    steps = [{"type": "models.Transformer", "path": ""}, {"type": "models.Pooling", "path": "1_Pooling"}]
+    files = llama() | {"modules.json": b.as_json(steps), "1_Pooling/config.json": llama()["config.json"]}
+    assert examined(files, "transformers").problems == ["config-mismatch"]
+    assert examined(files, "vllm").problems == ["config-mismatch?"]
+
+
 def test_an_archive_with_no_tokenizer_is_refused(tmp_path):
     source = write_tree(tmp_path / "source", {"model.tar.gz": tar_of(NO_TOKENIZER, "gz")})
     run(source / "model.tar.gz", tmp_path / "dest", "--server=huggingface").fails(
@@ -257,6 +281,11 @@ def test_an_archive_with_no_tokenizer_is_refused(tmp_path):
         (lora(sides=""), ["missing-tensor"]),
         (lora(r=4), ["adapter-mismatch?"]),
         (lora(r=4, rank_pattern={"q_proj": 2}), []),
+        (lora(sides=("A.default", "B.default")), ["adapter-mismatch"]),
+        (lora() | {"adapter_config.json": llama()["config.json"]}, ["adapter-mismatch"]),
+        (lora(target_modules=[".*q_proj"]), ["adapter-mismatch?"]),
+        (lora(target_modules=".*q_proj"), []),
+        (lora(target_modules=["k_proj", "layers.0.self_attn.q_proj"]), []),
     ],
 )
 def test_an_adapter_is_held_to_the_base_that_it_is_mapped_into(adapter, problems):
