@@ -34,7 +34,7 @@ from initializer.policy.allowlist import require_allowed
 # These describe one model, where the other pins are rules for any model.
 _EXACT_PINS = {"expect_digest", "lock", "signature"}
 _EXACT_VARIABLES = (*map(variable_for, sorted(_EXACT_PINS)), "VERIFICATION_DIGEST")
-_GIVE_URI = f"give the model by a storageUri, a modelUri or {annotation_for('uri')}."
+_GIVE_URI = f"give the model by a storageUri, a modelUri or {annotation_for('uri')}"
 # Volumes whose content is configuration, such as a chat template that is laid over a model.
 _CONFIGURATION_KINDS = ("configMap", "secret", "projected", "downwardAPI")
 
@@ -141,7 +141,8 @@ def _narrow(draft: Draft, check: Container, place: Place, *, has_download: bool,
     elif has_download and pins & _EXACT_PINS:
         raise BadConfig(
             f"one digest, lock file or signature file cannot describe both {place.directory} and a download",
-            "sign each model in its own directory, or give all of them by URIs that are downloaded.",
+            "replace it with a signature key, and sign each model in its own directory; "
+            "or give all of them by URIs that are downloaded, and pin them with one lock file.",
         )
     return bool(pins_in(check.env))
 
@@ -156,7 +157,8 @@ def _refuse_sidecars(place: Place) -> None:
             raise BadConfig(
                 f"the sidecar {writer.name} may change {place.directory} at any time, "
                 "so the pod's pins or the cluster's gate cannot be enforced",
-                f"fetch the model in an ordinary init container, or use {annotation_for('watch')}.",
+                f"make it an ordinary init container; or remove it, {_GIVE_URI}, "
+                f"and set {annotation_for('watch')} to true.",
             )
 
 
@@ -166,10 +168,11 @@ def _check_sources(draft: Draft, rules: Container, place: Place) -> None:
         return
     if None in place.sources:
         origin = f"the init container {place.writers[-1].name}" if place.writers else "its volume"
+        obstacle = "container" if place.writers else "mount"
         raise BadConfig(
             f"only some sources are allowed, and the pod does not show from where {origin} "
             f"gets {place.directory}",
-            _GIVE_URI,
+            f"remove that {obstacle}, and {_GIVE_URI}.",
         )
     _require_allowed(rules, filter(None, place.sources))
     draft.warnings += (
@@ -217,5 +220,5 @@ def _refuse_unseen_model(draft: Draft, server: Container, rules: Container, *, i
         raise BadConfig(
             f"the container {server.name} gets no model from an init container or a volume at "
             f"{DEFAULT_DESTINATION}, so the pod's pins or the cluster's gate cannot be enforced",
-            _GIVE_URI,
+            f"{_GIVE_URI}.",
         )

@@ -54,4 +54,6 @@ def _amount(quantity: object) -> Decimal:
     try:
         return parse_quantity(str(quantity)) or Decimal(0)
     except ValueError:
-        raise BadConfig(f"{quantity!r:.40} is not a quantity", "correct the pod's resources.") from None
+        raise BadConfig(
+            f"{quantity!r:.40} is not a quantity", "write the pod's resources as in 500m or 2Gi."
+        ) from None
