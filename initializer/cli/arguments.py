@@ -125,7 +125,7 @@ def _refuse_mistaken_flags(unknown: Sequence[str], operands: Sequence[str]) -> N
     """Raise BadConfig for an unknown flag, and for a flag that argparse has taken for an operand."""
     for word in operands:
         # A manifest's `args` are not split at spaces, and a word processor turns -- into a dash.
-        match = re.fullmatch(r"(--|[\u2010-\u2015]-?)([a-z][a-z-]+)([ =].*)?", word, re.DOTALL)
+        match = re.fullmatch(r"(--|[\u2010-\u2015]-?)([a-z][a-z0-9-]+)([ =].*)?", word, re.DOTALL)
         if match and not os.path.lexists(word):
             problem = "and its value are one argument" if match[1] == "--" else "starts with a long dash"
             value = "=VALUE" if match[3] else ""
