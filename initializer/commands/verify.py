@@ -359,5 +359,5 @@ def _cannot_check(subject: str, files: Iterable[str]) -> BadConfig:
     return BadConfig(
         f"{subject} cannot be checked here, "
         f"as it covers what the download made {abbreviate_list(files)} from",
-        "give the option to `inspect` with the model's URI, and its digest to `verify --expect-digest`.",
+        "run the download with this option, and give the digest that it logs to `verify --expect-digest`.",
     )
