@@ -6,7 +6,7 @@ from initializer.commands.push import signatures
 from initializer.commands.push.targets import open_target
 from initializer.core import release
 from initializer.core.environment import Environment
-from initializer.core.errors import UnsafeContent
+from initializer.core.errors import Corrupt, SourceChanged, UnsafeContent
 from initializer.core.log import human_size, log
 from initializer.core.manifest import model_digest
 from initializer.core.settings import DEFAULT_DESTINATION, Settings
@@ -16,6 +16,7 @@ from initializer.pipeline.publishing import log_layout
 from initializer.pipeline.setup import Job
 from initializer.sources.target import Model, ModelFile, PushTarget
 from initializer.transfer.progress import Progress
+from initializer.transfer.verification import RELEASE_FIX
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,7 +57,10 @@ def _check_in_store(job: Job, digest: str) -> None:
 
     if job.settings.expect_digest == digest:  # The target holds the release to that itself.
         job = replace(job, settings=replace(job.settings, expect_digest=None))
-    layout = inspect(job)
+    try:
+        layout = inspect(job)
+    except SourceChanged as change:  # A release never changes, so it has been damaged.
+        raise Corrupt(f"a release differs from its lock: {change.cause}", RELEASE_FIX) from None
     if error := steps.layout_error(layout):
         raise error
     log_layout(layout, with_changes=False)
@@ -70,7 +74,7 @@ def _release(job: Job, target: PushTarget) -> tuple[str, str]:
         if release.POINTER in files:
             raise UnsafeContent(
                 f"a model's file cannot be named {release.POINTER}",
-                "remove it, or leave it out with STORAGE_IGNORE_PATTERNS.",
+                "remove it from the model, or from the archive that holds it.",
             )
         with signatures.including_signature(files, job.settings, checked) as signed:
             digest = model_digest({path: file.sha256 for path, file in signed.items()})
