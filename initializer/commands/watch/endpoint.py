@@ -49,8 +49,11 @@ class Endpoint:
         self._url = parse_user_url(address)
         try:
             self.origin = origin_of(self._url)
-        except BadConfig as error:
-            raise BadConfig("STORAGE_NOTIFY is not a valid HTTP address", error.fix) from None
+        except BadConfig:
+            raise BadConfig(
+                "--notify (STORAGE_NOTIFY) is not a valid HTTP address",
+                "write it as http://HOST:PORT for the server's reload API, or give a webhook's whole URL.",
+            ) from None
         parts = urlsplit(self._url.reveal())
         # An address with no path is a server's base URL, and any other is a plain webhook.
         self.is_base_url = not parts.path.strip("/") and not parts.query
