@@ -26,7 +26,6 @@ from initializer.core.log import abbreviate_list, register_secret
 from initializer.http.origin import origin_of
 from initializer.http.proxy import proxy_for
 
-_FIX = "name a kubeconfig that kubectl can use, in KUBECONFIG."
 # Long enough to log in with a browser.
 _PLUGIN_SECONDS = 300
 _PLUGIN_CLUSTER_FIELDS = ("server", "tls-server-name", "insecure-skip-tls-verify", "proxy-url")
@@ -49,20 +48,23 @@ class _Entry:
         return Path(path).read_bytes() if (path := self.path(key)) else b""
 
 
-def read_kubeconfig(paths: str, context: str | None, env: Environment) -> ClusterAccess:
+def read_kubeconfig(
+    paths: str, context: str | None, env: Environment, given_as: str = "KUBECONFIG"
+) -> ClusterAccess:
     """Return the access that a context gives. `paths` is a list as in KUBECONFIG, whose first entry wins."""
+    fix = f"set {given_as} to a kubeconfig that kubectl can use."
     files = [Path(path) for path in paths.split(os.pathsep) if path and os.path.exists(path)]
     if not files:
-        raise BadConfig(f"there is no kubeconfig at {paths}", _FIX)
+        raise BadConfig(f"there is no kubeconfig at {paths}", fix)
     try:
         return _access(*_select(files, context), env)
     except ssl.SSLError as error:
-        raise BadConfig(f"a certificate or key in {paths} cannot be used: {error}", _FIX) from None
+        raise BadConfig(f"a certificate or key in {paths} cannot be used: {error}", fix) from None
     except OSError as error:
-        raise BadConfig(f"cannot read {error.filename}: {error.strerror}", _FIX) from None
+        raise BadConfig(f"cannot read {error.filename}: {error.strerror}", fix) from None
     except (yaml.YAMLError, ValueError, LookupError, TypeError, AttributeError):
         # A parser's own message would quote the file, which holds credentials.
-        raise BadConfig(f"{paths} is not a valid kubeconfig", _FIX) from None
+        raise BadConfig(f"{paths} is not a valid kubeconfig", fix) from None
 
 
 def _select(files: Sequence[Path], context: str | None) -> tuple[_Entry, _Entry, str]:
@@ -79,9 +81,9 @@ def _select(files: Sequence[Path], context: str | None) -> tuple[_Entry, _Entry,
         if name and str(name) in entries[kind]:
             return entries[kind][str(name)]
         cause = f"has no {kind} named {name}" if name else f"names no {kind} to use"
-        raise BadConfig(
-            f"the kubeconfig {cause}", f"use one of its {kind}s: {abbreviate_list(entries[kind]) or 'none'}."
-        )
+        names = abbreviate_list(entries[kind])
+        fix = f"use one of its {kind}s: {names}." if names else f"log in to the cluster, to get a {kind}."
+        raise BadConfig(f"the kubeconfig {cause}", fix)
 
     chosen = find("context", context).values
     user = find("user", chosen["user"]) if chosen.get("user") else _Entry({}, Path())
@@ -102,7 +104,9 @@ def _access(cluster: _Entry, user: _Entry, namespace: str, env: Environment) -> 
         load_key_pair(tls, certificate, key)
     token = token.strip() if token else None
     if token and not (token.isascii() and token.isprintable()):
-        raise BadConfig("the kubeconfig's token holds a line break or another stray character", _FIX)
+        raise BadConfig(
+            "the kubeconfig's token holds a line break or another stray character", "remove that character."
+        )
     for secret in (token, login.get("password")):
         register_secret(secret, lasting=True)
     impersonated = [("Impersonate-User", str(login["as"]))] if login.get("as") else []

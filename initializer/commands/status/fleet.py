@@ -45,7 +45,8 @@ def read_fleet(settings: Settings, env: Environment) -> Fleet:
     if settings.namespace and not NAMESPACE_NAME.fullmatch(settings.namespace):
         raise BadConfig(f"--namespace is {settings.namespace!r:.200}", "set it to a namespace's name.")
     paths = settings.kubeconfig or env.get("KUBECONFIG") or os.path.expanduser("~/.kube/config")
-    return asyncio.run(_read(read_kubeconfig(paths, settings.context, env), settings.namespace))
+    given_as = "--kubeconfig (STORAGE_KUBECONFIG)" if settings.kubeconfig else "KUBECONFIG"
+    return asyncio.run(_read(read_kubeconfig(paths, settings.context, env, given_as), settings.namespace))
 
 
 async def _read(access: ClusterAccess, namespace: str | None) -> Fleet:
