@@ -97,16 +97,23 @@ _STATUS_ERRORS: Mapping[int, tuple[type[InitializerError], str]] = {
 }
 
 
+def _status_of(error: httpx2.HTTPStatusError) -> tuple[int, str]:
+    """Return a refusal's code and message. lightkube reads no body when a watch is refused."""
+    if not isinstance(error, ApiError):
+        return error.response.status_code, error.response.reason_phrase
+    code = error.response.status_code if error.response is not None else error.status.code
+    return code or 0, error.status.message or ""
+
+
 @contextlib.contextmanager
 def reporting_api_errors(action: str) -> Iterator[None]:
     """Raise a failure in the block as an InitializerError. `action` completes "cannot ..."."""
     try:
         yield
-    except ApiError as error:
-        status = error.response.status_code if error.response is not None else error.status.code or 0
+    except httpx2.HTTPStatusError as error:
+        status, message = _status_of(error)
         kind, fix = _STATUS_ERRORS.get(status, (Unavailable, "check the API server, and try again."))
-        message = (error.status.message or "")[:_MAX_MESSAGE_CHARACTERS]
-        raise kind(f"cannot {action}: HTTP {status}: {message}", fix) from None
+        raise kind(f"cannot {action}: HTTP {status}: {message[:_MAX_MESSAGE_CHARACTERS]}", fix) from None
     except httpx2.RequestError as error:
         server = Url(str(error.request.url.copy_with(raw_path=b"/")))
         if "CERTIFICATE_VERIFY_FAILED" in str(error):

@@ -18,7 +18,7 @@ _Version = list[tuple[object, ...]]
 
 
 def read_key_pair(certificate: str, key: str) -> KeyPair:
-    fix = "check --tls-cert and --tls-key."
+    fix = "give --tls-cert a certificate and --tls-key its key, as PEM files."
     try:
         return KeyPair.load(Path(certificate).read_bytes(), Path(key).read_bytes())
     except OSError as error:
