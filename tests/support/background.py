@@ -70,7 +70,7 @@ def _child(
 ) -> None:
     for function in before:
         function()
-    warm._child(words, env, log, kill_at=0, fail_at=0, live=live, rounds=0)
+    warm._child(words, env, (log, log), kill_at=0, fail_at=0, live=live, rounds=0)
 
 
 def expire_after(seconds: float) -> None:

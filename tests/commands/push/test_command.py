@@ -154,7 +154,9 @@ def test_a_local_model_needs_no_space_in_tmpdir(s3, export):
     def limit_files():
         resource.setrlimit(resource.RLIMIT_FSIZE, (2**16, 2**16))
 
-    run("push", export(version(1)), s3.uri, env=s3.env, preexec_fn=limit_files).ok()
+    # The limit would cut short any bytecode that Python writes, and spoil it for later runs.
+    env = s3.env | {"PYTHONDONTWRITEBYTECODE": 1}
+    run("push", export(version(1)), s3.uri, env=env, preexec_fn=limit_files).ok()
 
 
 @pytest.mark.parametrize(
