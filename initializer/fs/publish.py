@@ -174,7 +174,7 @@ class Update:
         if mounted := mounts & touched:
             raise BadDestination(
                 f"{start}{min(mounted)} is another volume, and the model has files for it",
-                "give that directory a SRC DEST pair of its own, or mount it elsewhere.",
+                "mount it elsewhere, or first fetch those files into it in a run of their own.",
             )
         # A directory cannot be exchanged if something in it could be neither moved nor removed.
         exchangeable = set[str]()
