@@ -48,6 +48,10 @@ def _parse(variable: str, text: str) -> Proxy:
     credential, _, address = rest.rpartition("@")
     user, _, password = credential.partition(":")
     register_secret(unquote(password))
+    if "%00" in credential:
+        raise BadConfig(
+            f"the user or password in {variable} holds %00, which stands for a NUL", "write each % as %25."
+        )
     try:
         parts, scheme = urlsplit(f"//{address}"), scheme.lower()
         if scheme in _DEFAULT_PORTS and parts.hostname:

@@ -64,7 +64,7 @@ class HttpRoute:
         except pycurl.error:
             raise BadConfig(
                 "libcurl has run out of memory or file descriptors",
-                "raise the limit, or lower STORAGE_CONNECTIONS.",
+                "raise the limit on open files (ulimit -n) or on memory, or lower STORAGE_CONNECTIONS.",
             ) from None
         for option, value in options.items():
             encoded = value.encode(errors="surrogateescape") if isinstance(value, str) else value
