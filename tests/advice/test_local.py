@@ -1,17 +1,19 @@
-"""Advice about options, destinations, archives, locks and signatures works when it is followed."""
+"""Advice about options, destinations, archives and locks works when it is followed."""
 
 import hashlib
 import os
 import pickle
 import tarfile
 from pathlib import Path
+from unittest.mock import ANY
 
 import pytest
-from cryptography.hazmat.primitives.asymmetric import ec
 
 from tests.advice.scenes import MODEL, Row, Scene, local_scene, row
-from tests.policy.signature.keys import key_usage, make_authority, make_identity
-from tests.support.command import Exit, manifest
+from tests.layout.samples import GGUF
+from tests.pipeline.released import digest_of
+from tests.support.command import Exit, manifest, write_tree
+from tests.support.quick import quick
 from tests.support.samples import tar_member, tar_of, zip_of
 from tests.support.warm import forked
 
@@ -20,6 +22,21 @@ PACKED = {"FILES": {"m.tar": tar_of(MODEL)}}
 PICKLED = MODEL | {"extra.pkl": pickle.dumps(os.path.join)}
 CUT = zip_of(MODEL)[:-30]
 WRONG = "0" * 64
+BASE = {"README.md": b"base", "w.npy": b"weights"}
+TOKENIZER = {"README.md": b"tokenizer", "vocab.txt": b"words"}
+LLAMA = {"model.gguf": GGUF}
+PYTHON = b'backend: "python"\n'
+TRITON = {"echo/config.pbtxt": PYTHON} | {
+    f"echo/{n}/model.py": b"class TritonPythonModel: ..." for n in (1, 3)
+}
+CLASHING = {
+    "$tmp/other/sub": "a file",
+    "$tmp/other/notes.txt": "text",
+    "WORDS": "$tmp/model $tmp/dest $tmp/other $tmp/dest",
+}
+DEEP = {"/".join([f"{number:044}", *["d" * 44] * 62, "f"]): b"" for number in range(200)}
+GARBLED = MODEL | {"extra.pkl": b"\x80\x04Nq\x05\x94."}
+RESAVED = MODEL | {"extra.pkl": pickle.dumps(None)}
 
 
 def sums(files: dict[str, bytes]) -> bytes:
@@ -33,6 +50,11 @@ def write_lock(scene: Scene, count: int = 1) -> None:
 def expect_real_digest(scene: Scene) -> None:
     forked(scene.filled(scene.src), scene.tmp / "trial").ok()
     scene.env["STORAGE_EXPECT_DIGEST"] = manifest(scene.tmp / "trial")["digest"]
+
+
+def fetch_a_locked_base(scene: Scene) -> None:
+    base = write_tree(scene.tmp / "base", BASE)
+    quick(str(base), scene.tmp / "dest", {"STORAGE_EXPECT_DIGEST": digest_of(BASE)}).ok()
 
 
 def set_to(name: str, wrong: str, advice: str, right: str):
@@ -113,10 +135,44 @@ OPTIONS = [
         {"DO": lambda s: (s.tmp / "dest/sub").rename(s.tmp / "away")},
     ),
     row(
+        Exit.BAD_DESTINATION,
+        "mount a directory there",
+        {"$tmp/volume": "a file", "DEST": "$tmp/volume/m"},
+        {"DO": lambda s: ((s.tmp / "volume").unlink(), (s.tmp / "volume").mkdir())},
+    ),
+    row(
         CONFIG,
         "to one of",
         {"STORAGE_SERVER": "nginx"},
         {"STORAGE_SERVER": "mlflow", "STORAGE_ENFORCE": "false"},
+    ),
+    row(
+        CONFIG,
+        "a path relative to DEST, such as model.gguf",
+        {"FILES": LLAMA, "STORAGE_SERVER": "llamacpp", "STORAGE_MODEL_FILE": "/mnt/models/model.gguf"},
+        {"STORAGE_MODEL_FILE": "model.gguf"},
+        LLAMA,
+    ),
+    *(
+        row(
+            CONFIG,
+            advice,
+            {"FILES": TRITON, "STORAGE_SERVER": "triton", "STORAGE_VERSION_POLICY": "newest"},
+            {"STORAGE_VERSION_POLICY": policy},
+            TRITON | {"echo/config.pbtxt": ANY},
+        )
+        for advice, policy in {"set it to all": "all", "latest:N": "latest:2", "such as 1,3": "1,3"}.items()
+    ),
+    row(
+        Exit.BAD_LAYOUT,
+        "remove the name field",
+        {
+            "FILES": TRITON,
+            "STORAGE_SERVER": "triton",
+            "$tmp/model/echo/config.pbtxt": b'name: "other"\n' + PYTHON,
+        },
+        {"$tmp/model/echo/config.pbtxt": PYTHON},
+        TRITON,
     ),
     raised("MAX_FILES", 1, 2),
     raised("MAX_DEPTH", 1, 2),
@@ -128,6 +184,14 @@ OPTIONS = [
         {"weights.bin": b"weights"},
     ),
     row(UNSAFE, "rename it at the source", {"FILES": {"\udcff": b"1"}}),
+    row(
+        MISSING,
+        "check that the upload has finished",
+        {"FILES": {"DONE": b""}, "STORAGE_WAIT_MARKER": "DONE"},
+        {"FILES": MODEL | {"DONE": b""}},
+    ),
+    row(UNSAFE, "remove one from the source", CLASHING, {"DO": lambda s: (s.tmp / "other/sub").unlink()}),
+    row(UNSAFE, "leave it out with STORAGE_IGNORE_PATTERNS", CLASHING, {"STORAGE_IGNORE_PATTERNS": "sub"}),
 ]
 
 ARCHIVES = [
@@ -135,6 +199,7 @@ ARCHIVES = [
     repacked("pack it again with relative names", {"/etc/notes.txt": b"1"}),
     repacked("pack the files themselves", MODEL | {"link": tar_member(tarfile.SYMTYPE, "/etc/passwd")}),
     repacked("pack the archive again without it", {"sub": b"1", "sub/weights.bin": b"1"}),
+    repacked("fewer levels or shorter names", DEEP),
     repacked("rename it at the source", {"../notes.txt": b"1"}),
     repacked("pack the model again with its files", {"empty": tar_member(tarfile.DIRTYPE)}, MISSING),
     row(
@@ -150,6 +215,8 @@ ARCHIVES = [
 ]
 
 LOCKED = {"STORAGE_LOCK": "$tmp/lock"}
+VERIFIED = {"VERIFICATION_DIGEST": digest_of(MODEL)}
+ON_A_LOCKED_BASE = {"FILES": TOKENIZER, "DO": fetch_a_locked_base}
 TRUST = [
     row(
         UNSAFE,
@@ -170,6 +237,36 @@ TRUST = [
         {"FILES": PICKLED, "STORAGE_PICKLES": "none"},
         {"STORAGE_IGNORE_PATTERNS": "extra.pkl"},
     ),
+    row(
+        UNSAFE,
+        "save it again with its own library",
+        {"FILES": GARBLED, "STORAGE_PICKLES": "known"},
+        {"FILES": RESAVED},
+        RESAVED,
+    ),
+    row(
+        UNSAFE,
+        "or leave the file out with STORAGE_IGNORE_PATTERNS",
+        {"FILES": GARBLED, "STORAGE_PICKLES": "known"},
+        {"STORAGE_IGNORE_PATTERNS": "extra.pkl"},
+    ),
+    row(MISMATCH, "restore the model", VERIFIED | {"$tmp/model/notes.txt": "edit"}, {"FILES": MODEL}),
+    row(MISMATCH, "update verification.digest", {"VERIFICATION_DIGEST": f"sha256:{WRONG}"}, VERIFIED),
+    row(
+        MISMATCH,
+        "leave those files out with STORAGE_IGNORE_PATTERNS",
+        ON_A_LOCKED_BASE,
+        {"STORAGE_IGNORE_PATTERNS": "README.md"},
+        TOKENIZER | BASE,
+    ),
+    row(
+        MISMATCH,
+        "hold this source to one too",
+        ON_A_LOCKED_BASE,
+        {"STORAGE_EXPECT_DIGEST": digest_of(TOKENIZER)},
+        BASE | TOKENIZER,
+    ),
+    row(MISSING, "check the path and its mount", LOCKED, {"DO": write_lock}),
     row(MISMATCH, "update the digest", {"STORAGE_EXPECT_DIGEST": WRONG}, {"DO": expect_real_digest}),
     row(
         CONFIG,
@@ -207,61 +304,3 @@ TRUST = [
 @pytest.mark.parametrize("case", [*OPTIONS, *ARCHIVES, *TRUST])
 def test_advice_on_a_local_model(case: Row, tmp_path: Path) -> None:
     local_scene(tmp_path).follow(case)
-
-
-def sign(scene: Scene, who: str = "author") -> None:
-    scene.store.with_key(scene.tmp / "model", scene.names[who], signature=scene.tmp / "sig")
-
-
-def certify(scene: Scene, who: str = "certified", *chain: str) -> None:
-    issuers = (scene.names[name] for name in (*chain, "authority"))
-    scene.store.with_certificate(scene.tmp / "model", scene.names[who], *issuers).rename(scene.tmp / "sig")
-
-
-KEY, ROOT = {"STORAGE_SIGNATURE_KEY": "$public"}, {"STORAGE_SIGNATURE_CA": "$root"}
-SIGNED = {"DO": sign}
-ONLY_ROOT = {"STORAGE_SIGNATURE_KEY": None} | ROOT
-SIGNATURES = [
-    row(CONFIG, "set STORAGE_SIGNATURE_KEY", SIGNED | {"STORAGE_SIGNATURE_KEY": None}, KEY),
-    row(CONFIG, "mount a PEM file there", SIGNED | {"STORAGE_SIGNATURE_KEY": "$tmp/none"}, KEY),
-    row(CONFIG, "only the public half", SIGNED | {"STORAGE_SIGNATURE_KEY": "$private"}, KEY),
-    row(CONFIG, "a bare public key goes in", SIGNED | ONLY_ROOT | {"STORAGE_SIGNATURE_CA": "$public"}),
-    row(CONFIG, "a certificate goes in", {"DO": certify, "STORAGE_SIGNATURE_KEY": "$root"}, ONLY_ROOT),
-    row(
-        MISMATCH,
-        "name it with STORAGE_SIGNATURE",
-        SIGNED | {"STORAGE_SIGNATURE": None},
-        {"STORAGE_SIGNATURE": "$tmp/sig"},
-    ),
-    row(MISMATCH, "use the file that `model_signing sign` wrote", {"$tmp/sig": "{}"}, SIGNED),
-    row(MISMATCH, "sign the model with that key", {"DO": lambda s: sign(s, "certified")}, SIGNED),
-    row(CONFIG, "an elliptic-curve key on P-256", SIGNED | {"STORAGE_SIGNATURE_KEY": "$koblitz"}, KEY),
-    row(MISMATCH, "digitalSignature", ONLY_ROOT | {"DO": lambda s: certify(s, "unfit")}, {"DO": certify}),
-    row(MISMATCH, "restore the signed files", SIGNED | {"$tmp/model/notes.txt": "edit"}, {"FILES": MODEL}),
-    row(MISMATCH, "sign the model again", SIGNED | {"$tmp/model/new": "1"}, SIGNED, MODEL | {"new": b"1"}),
-    row(MISMATCH, "sign with `model_signing sign certificate`", SIGNED | ONLY_ROOT, {"DO": certify}),
-    row(
-        MISMATCH,
-        "sign with every intermediate",
-        ONLY_ROOT | {"DO": lambda s: certify(s, "distant")},
-        {"DO": lambda s: certify(s, "distant", "middle")},
-    ),
-]
-
-
-@pytest.mark.parametrize("case", SIGNATURES)
-def test_advice_on_a_signature(case: Row, model_signer, tmp_path: Path) -> None:
-    scene, author, root = local_scene(tmp_path), make_identity(tmp_path), make_authority(tmp_path)
-    middle = make_authority(tmp_path, "middle", issuer=root)
-    scene.store, scene.env = model_signer, KEY | {"STORAGE_SIGNATURE": "$tmp/sig"}
-    scene.names = {"author": author, "public": author.public, "private": author.private, "middle": middle}
-    scene.names |= {
-        "authority": root,
-        "root": root.certificate,
-        "certified": make_identity(tmp_path, issuer=root),
-    }
-    scene.names["distant"] = make_identity(tmp_path, issuer=middle)
-    scene.names["unfit"] = make_identity(tmp_path, issuer=root, extensions=(key_usage(),))
-    scene.names["koblitz"] = make_identity(tmp_path, key=ec.generate_private_key(ec.SECP256K1())).public
-
-    scene.follow(case)
