@@ -35,7 +35,7 @@ def odd_etag(scene: Scene) -> None:
 def odd_etag_of_an_unknown_store(scene: Scene) -> None:
     """Only the other file's ETag shows that this store's are MD5s."""
     odd_etag(scene)
-    scene.apply(fault(Rewrite(lambda _, reply: reply.headers.update(server="other"))))
+    scene.apply(fault(Rewrite(lambda _, reply: reply.headers.update({"server": "other", "x-amz-id-2": "1"}))))
 
 
 CASES = [
