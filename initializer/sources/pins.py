@@ -80,7 +80,8 @@ class VersionedStore(ObjectStore):
         if not latest or (latest.version, latest.modified) != (entry.version, entry.modified):
             raise BadConfig(
                 f"{self.uri} is a past version, and its {companion.path} may be of a later one",
-                "pin the files together with `storage-initializer lock`, or give each version its own path.",
+                "give each version its own path, or pin the files together with `storage-initializer lock` "
+                "while they are the latest.",
             )
 
     def _confirm_pin(self, entry: Entry) -> None:

@@ -34,7 +34,10 @@ class ObjectHeader(NamedTuple):
 
 
 def damaged() -> Transient:
-    return Transient("the git server sent a damaged pack", "run `git fsck` on the server's repository.")
+    return Transient(
+        "the git server sent a damaged pack",
+        "check any proxy on the way, and run `git fsck` on the server's repository.",
+    )
 
 
 class PackReader:

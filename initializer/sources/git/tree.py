@@ -145,9 +145,7 @@ class Checkout:
         if not stored or stored.kind != kind:
             raise _broken(object_id)
         if stored.size > limit:
-            raise UnsafeContent(
-                f"the git object {object_id.hex()} is over {limit} bytes", "split that directory."
-            )
+            raise _too_large(object_id, kind, limit)
         return b"".join(self.objects.blocks(stored))
 
 
@@ -175,8 +173,17 @@ def _parsing(object_id: bytes) -> Iterator[None]:
         raise _broken(object_id) from None
 
 
+def _too_large(object_id: bytes, kind: int, limit: int) -> UnsafeContent:
+    size = f"{object_id.hex()} is over {limit} bytes"
+    if kind == TREE:
+        return UnsafeContent(f"the git tree {size}", "split that directory.")
+    if kind == BLOB:  # Of blobs, only links are read whole.
+        return UnsafeContent(f"the link in the git blob {size}", "commit the file itself, and not as a link.")
+    return UnsafeContent(f"the git commit or tag {size}", "make it again with a shorter message.")
+
+
 def _broken(object_id: bytes) -> Corrupt:
     return Corrupt(
         f"the git object {object_id.hex()} is missing or malformed",
-        "run `git fsck` on the server's repository.",
+        "run `git fsck` on the server's repository, and replace what it reports.",
     )

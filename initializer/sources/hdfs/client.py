@@ -244,5 +244,7 @@ def _error_for(response: Response, path: str, credential: Credential) -> Initial
     if name in _ACCESS_EXCEPTIONS:
         return Denied(f"access denied to {cause}; {credential.how_we_asked}", credential.fix)
     if response.status == 400:
-        return UnsupportedOperation(cause, "check the path; HDFS forbids `:` in names.")
+        return UnsupportedOperation(
+            cause, "check the path. HDFS forbids `:` in names, so leave the name node out of the URI."
+        )
     return Transient(cause)

@@ -74,7 +74,10 @@ class BaseImage:
             parse_digest(described.digest)
         content = self._retry(lambda: b"".join(self._repository.read_blob(digest)))
         if digest_of(content) != digest:
-            raise Corrupt(f"the configuration of {self._uri} does not match its digest", "push again.")
+            raise Corrupt(
+                f"the configuration of {self._uri} does not match its digest",
+                "check the base image's registry and any proxy before it, and push again.",
+            )
         config = rest.parsed(_ImageConfig, rest.optional(object, content), f"the image {self._uri}", _FIX)
         if config.os != "linux":
             raise BadConfig(f"{self._uri} is an image for {rest.excerpt(config.os)}", _FIX)

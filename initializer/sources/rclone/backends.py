@@ -213,7 +213,10 @@ def _azure_connection(remote: Remote, service: "Service", container: str) -> "Co
             given = ConnectionSettings.from_url(url, remote.describe("sas_url"))
             account_url = given.endpoint.removesuffix(f"/{container}")
             if given.account and urlsplit(account_url).path:
-                raise BadConfig(f"{given.source} is not for {container}", "make the two agree.")
+                raise BadConfig(
+                    f"{given.source} is not for {container}",
+                    f"give a SAS URL for {container}, or name its own container in the URI.",
+                )
             return replace(given, endpoint=account_url)
         if text := remote.get("connection_string"):
             return ConnectionSettings.from_string(text, service, remote.describe("connection_string"))

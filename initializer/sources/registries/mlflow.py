@@ -228,7 +228,8 @@ def _version(server: RestClient, name: MlflowName) -> str:
     stages = {} if name.selector.lower() == "latest" else {"stages": name.selector}
     latest = server.call(_RegisteredVersions, "mlflow/registered-models/get-latest-versions", query | stages)
     if not latest.model_versions:
-        raise NotFound(f"the model {name.subject} has no {name.selector} version", "register a version.")
+        fix = "move a version to that stage, or name one by its number." if stages else "register a version."
+        raise NotFound(f"the model {name.subject} has no {name.selector} version", fix)
     return str(max(version.version for version in latest.model_versions))
 
 
