@@ -2,16 +2,17 @@
 
 import base64
 import json
+import re
 from pathlib import Path
 
 import pytest
 
-from tests.advice.scenes import MODEL, Row, Scene, fault, local_scene, row
+from tests.advice.scenes import MODEL, Row, Scene, fault, local_scene, no_faults, row
 from tests.pipeline.test_decryption import RAW, encrypt
 from tests.support import registry as oci
 from tests.support.certificates import loopback
 from tests.support.command import Exit
-from tests.support.proxy import FaultProxy, Reply, Request, Status
+from tests.support.proxy import Fault, FaultProxy, Reply, Request, Rewrite, Status
 from tests.support.samples import noise
 
 CONFIG, MISSING, DENIED, CORRUPT = Exit.BAD_CONFIG, Exit.NOT_FOUND, Exit.DENIED, Exit.CORRUPT
@@ -31,6 +32,53 @@ def for_platform(name: str) -> dict:
     return {"DO": lambda scene: scene.store.index({name: scene.store.model_pack(MODEL)})}
 
 
+def nested(scene: Scene) -> None:
+    child = scene.store.model_pack(MODEL)
+    scene.names["digest"] = child["digest"]
+    for _ in range(5):
+        child = scene.store.index({f"linux/{oci.ARCHITECTURE}": child})
+
+
+def through(what: Fault) -> dict:
+    """Name a proxy that does this to manifests, in place of the registry."""
+    return (
+        fault(what, lambda request: "/manifests/" in request.path)
+        | {"SRC": "oci://$front/$name:v1"}
+        | logins("127.0.0.1")
+    )
+
+
+def in_schema_1(scene: Scene) -> None:
+    """Registries no longer take that form, so the proxy shows the present manifest in it."""
+    digest = scene.store.model_pack({"old.bin": b"1"})["digest"]
+
+    def relabel(_: Request, reply: Reply) -> None:
+        if reply.headers.get("docker-content-digest") == digest:
+            reply.headers["content-type"] = "application/vnd.docker.distribution.manifest.v1+prettyjws"
+
+    scene.apply(through(Rewrite(relabel)))
+
+
+def indent(_: Request, reply: Reply) -> None:
+    reply.body = reply.body.replace(b", ", b",\n  ")
+
+
+def token_service_at(realm: str) -> dict:
+    def configure(scene: Scene) -> None:
+        def rename(_: Request, reply: Reply) -> None:
+            if challenge := reply.headers.get("www-authenticate"):
+                reply.headers["www-authenticate"] = re.sub(
+                    '(?<=realm=")[^"]*', scene.filled(realm), challenge
+                )
+
+        no_faults(scene)
+        scene.apply(fault(Rewrite(rename)))
+        scene.apply(fault(Status(200, body=b"{}"), lambda request: request.path == "/health"))
+
+    return {"DO": configure, "SRC": "oci://$tls_front/$name:v1", INSECURE: None} | logins("localhost")
+
+
+DIRECT = {"SRC": "oci://$address/$name:v1"}
 IMAGES = [
     row(CONFIG, "with the repository in lower case", {"SRC": "oci://$address/Team/Model:v1"}),
     row(CONFIG, "write it as oci://$address/$name:v1.", {"SRC": "docker://$address/$name:v1"}),
@@ -49,15 +97,42 @@ IMAGES = [
     row(MISSING, "push one for", for_platform("windows/s390x"), for_platform(f"linux/{oci.ARCHITECTURE}")),
     row(MISSING, "with the annotation", pushed(lambda repository: repository.blob(b"1", WEIGHTS))),
     row(MISSING, "pack the model again", pushed(lambda repository: repository.layer({"app/w.bin": b"1"}))),
+    row(
+        MISSING,
+        "push an image with the model under /models",
+        {"DO": lambda s: s.store.push()},
+        pushed(lambda repository: repository.layer({f"models/{path}": data for path, data in MODEL.items()})),
+    ),
+    row(
+        CONFIG,
+        "name the model's own manifest by digest",
+        {"DO": nested},
+        {"SRC": "oci://$address/$name@$digest"},
+    ),
+    row(Exit.UNAVAILABLE, "check that the host is a registry", through(Status(200, body=b"<html>")), DIRECT),
+    row(CORRUPT, "any proxy before it", through(Rewrite(indent)), DIRECT),
+    row(CONFIG, "push it again with a current tool", {"DO": in_schema_1}, {"FILES": MODEL}),
+    row(DENIED, "give its token service TLS", token_service_at("$plain_tokens"), token_service_at("$tokens")),
+    row(DENIED, f"set {INSECURE}=true", token_service_at("$plain_tokens"), {INSECURE: "true"}),
+    row(
+        CONFIG,
+        "check the registry's authentication settings",
+        token_service_at("https://$tls_front/health"),
+        token_service_at("$tokens"),
+    ),
 ]
 
 
 @pytest.mark.parametrize("case", IMAGES)
-def test_advice_on_an_image(case: Row, tmp_path: Path, registry: oci.Registry, fence: dict) -> None:
-    repository = registry.repository()
+def test_advice_on_an_image(
+    case: Row, tmp_path: Path, registry: oci.Registry, front: FaultProxy, fence: dict
+) -> None:
+    repository, front.upstream = registry.repository(), registry.url
     env = fence | {PULL_SECRET: "$tmp/docker", INSECURE: "true", "SSL_CERT_FILE": loopback().ca}
     names = {"address": registry.address, "name": repository.name}
-    scene = Scene(tmp_path, repository.uri(), env, repository.model_pack, names, store=repository)
+    names |= {"front": front.address, "tls_front": front.tls_url.removeprefix("https://")}
+    names |= {"tokens": f"{registry.tokens.tls_url}/token", "plain_tokens": f"{registry.tokens.url}/token"}
+    scene = Scene(tmp_path, repository.uri(), env, repository.model_pack, names, front, repository)
     scene.apply(logins())
 
     scene.follow(case)

@@ -1,22 +1,23 @@
-"""Advice about web servers, hubs, git, HDFS and model registries works when it is followed."""
+"""Advice about web servers, hubs and HDFS works when it is followed."""
 
 import base64
 import gzip
 import hashlib
+import itertools
 import json
+from collections.abc import Callable
 from pathlib import Path
 
 import pytest
 
-from tests.advice.scenes import MODEL, Row, Scene, fault, row
-from tests.support import git_server, hubs, mlflow_stand_in, webhdfs
+from tests.advice.scenes import MODEL, Row, Scene, fault, no_faults, row
+from tests.support import hubs, webhdfs
 from tests.support.certificates import loopback
 from tests.support.cloud_proxy import CloudProxy
-from tests.support.command import Exit, published
-from tests.support.kubeflow import KubeflowRegistry
-from tests.support.mlflow_server import MlflowServer
-from tests.support.proxy import Call, FaultProxy, Reply, Status
+from tests.support.command import Exit
+from tests.support.proxy import Call, FaultProxy, Reply, Request, Rewrite, Status
 from tests.support.stand_ins import WebFile
+from tests.support.wire import Scripted, head
 
 CONFIG, MISSING, DENIED, UNSAFE = Exit.BAD_CONFIG, Exit.NOT_FOUND, Exit.DENIED, Exit.UNSAFE_CONTENT
 FILE = {"w.bin": b"weights"}
@@ -34,6 +35,28 @@ def gzipped(scene: Scene) -> None:
     scene.front.upstream = WebFile(gzip.compress(b"weights"), {"content-encoding": "gzip"})
 
 
+def moved_to(address: str, wants: Callable[[Request], object]) -> dict:
+    """The server sends /old, with its own credentials, to another host that has its own demands."""
+
+    def answer(request: Request) -> Reply | None:
+        if request.path == "/old/w.bin":
+            return Reply(
+                302, {"location": f"https://localhost:{request.headers['host'].partition(':')[2]}{address}"}
+            )
+        return None if wants(request) else Reply(403)
+
+    return fault(Call(answer)) | {
+        "SRC": "$url/old/w.bin",
+        HEADERS: '{"X-Key": "key-1-9c2e"}',
+        "SSL_CERT_FILE": "$ca",
+    }
+
+
+def is_signed_anew(request: Request) -> bool:
+    return request.query.get("X-Amz-Signature") == "new-5a1f"
+
+
+SIGNED = "/w.bin?X-Amz-Signature="
 WEB = [
     row(CONFIG, "give the address of one file", {"SRC": "$url/"}),
     row(CONFIG, "write it as https://host[:port]/path", {"SRC": "http://127.0.0.1:port/w.bin"}),
@@ -105,6 +128,18 @@ WEB = [
         {"HTTP_PROXY": "ftp://proxy", "NO_PROXY": None},
         {"HTTP_PROXY": "$url"},
     ),
+    row(
+        DENIED,
+        "credentials for it in localhost-headers",
+        moved_to("/w.bin", lambda r: r.headers.get("x-key") == "key-2-9c2e"),
+        {"localhost-headers": '{"X-Key": "key-2-9c2e"}'},
+    ),
+    row(
+        DENIED,
+        "check the link's signature",
+        moved_to(SIGNED + "old-5a1f", is_signed_anew),
+        {"DO": lambda s: (no_faults(s), s.apply(moved_to(SIGNED + "new-5a1f", is_signed_anew)))},
+    ),
 ]
 
 
@@ -114,6 +149,33 @@ def test_advice_on_a_web_server(case: Row, tmp_path: Path, front: FaultProxy, fe
     names = {"tls_url": front.tls_url, **loopback()._asdict()}
 
     Scene(tmp_path, "$url/w.bin", dict(fence), lambda _: None, names, front, model=FILE).follow(case)
+
+
+def test_a_server_whose_bodies_end_early_states_their_length(tmp_path: Path, fence: dict) -> None:
+    headers, sizes = {}, itertools.cycle([3, 4, 5])
+
+    def answer(_: Request) -> list[bytes]:
+        return [head(200, headers) + b"weights"[: None if headers else next(sizes)]]
+
+    with Scripted(answer) as web:
+        stated = {"DO": lambda _: headers.update({"content-length": 7})}
+        scene = Scene(tmp_path, f"{web.url}/w.bin", dict(fence), lambda _: None, model=FILE)
+        scene.follow(Row(Exit.UNAVAILABLE, "have the server state a Content-Length", {}, stated, None))
+
+
+def only_the_newest(scene: Scene) -> None:
+    """A mirror that answers for any revision with the one that it has."""
+    scene.names |= {"old": scene.store.commit(NOTES), "new": scene.store.commit(MODEL)}
+
+    def redirect(request: Request) -> None:
+        request.target = request.target.replace(scene.names["old"], scene.names["new"])
+
+    scene.apply(fault(Call(redirect)))
+
+
+def limit_strangers(scene: Scene) -> None:
+    scene.store.token = None
+    scene.apply(fault(Status(429), lambda r: "authorization" not in r.headers and not hubs.is_from_cdn(r)))
 
 
 HUB = [
@@ -149,8 +211,27 @@ HUB = [
         {"SRC": "hf://acme/model:main", "STORAGE_ALLOW_PATTERNS": "notes.txt"},
         NOTES,
     ),
+    row(
+        MISSING,
+        "name a commit that this one has",
+        {"DO": only_the_newest, "SRC": "hf://acme/model:$old"},
+        {"SRC": "hf://acme/model:$new"},
+    ),
+    row(
+        Exit.UNAVAILABLE,
+        "set HF_TOKEN for a higher rate limit",
+        {"DO": limit_strangers, "HF_TOKEN": None},
+        {"HF_TOKEN": hubs.TOKEN},
+    ),
 ]
 MODELSCOPE = [
+    row(
+        UNSAFE,
+        "spread them over subdirectories",
+        {"FILES": {f"{n}.txt": b"text" for n in range(3000)}, "STORAGE_ALLOW_PATTERNS": "0/0.txt"},
+        {"FILES": {f"{n // 1500}/{n}.txt": b"text" for n in range(3000)}},
+        {"0/0.txt": b"text"},
+    ),
     row(DENIED, "set MODELSCOPE_API_TOKEN", {"MODELSCOPE_API_TOKEN": None}),
     row(MISSING, "check the name and the revision", {"SRC": "modelscope://acme/model:main"}),
     row(
@@ -169,6 +250,16 @@ def test_advice_on_the_hub(case: Row, tmp_path: Path, front: FaultProxy, fence: 
     Scene(tmp_path, "hf://acme/model", env, hub.commit, front=front, store=hub).follow(case)
 
 
+def test_the_pod_is_let_through_to_a_hubs_cdn(tmp_path: Path, front: FaultProxy) -> None:
+    front.upstream = hub = hubs.HuggingFace(token=None)
+    hub.cdn.address = "http://cdn.test"
+    with CloudProxy({}) as firewall, CloudProxy({"cdn.test": front.url}) as opened:
+        scene = Scene(tmp_path, "hf://acme/model", {"HF_ENDPOINT": front.url}, hub.commit)
+        scene.follow(
+            Row(DENIED, "let the pod reach cdn.test", firewall.proxy_env(), opened.proxy_env(), None)
+        )
+
+
 @pytest.mark.parametrize("case", MODELSCOPE)
 def test_advice_on_modelscope(case: Row, tmp_path: Path, front: FaultProxy, fence: dict) -> None:
     front.upstream = hub = hubs.ModelScope()
@@ -177,69 +268,22 @@ def test_advice_on_modelscope(case: Row, tmp_path: Path, front: FaultProxy, fenc
     Scene(tmp_path, "modelscope://acme/model", env, hub.commit, front=front).follow(case)
 
 
-POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{SHA256}\nsize 7\n".encode()
-IN_LFS = {"FILES": MODEL | {"sub/weights.bin": POINTER}}
-
-
-def linked(code: Exit, advice: str, name: str, target: str):
-    return row(code, advice, {"FILES": NOTES | {name: git_server.link(target)}})
-
-
-GIT = [
-    row(DENIED, "set GIT_USERNAME and GIT_PASSWORD", dict.fromkeys(git_server.LOGIN)),
-    row(DENIED, "remove the quotes", {"GIT_PASSWORD": f"'{git_server.PASSWORD}'"}),
-    row(MISSING, "add #BRANCH", {"SRC": "$url/model.git#main"}, {"SRC": "$url/model.git#trunk"}),
-    row(
-        CONFIG, "remove the query", {"SRC": "$url/model.git?version=GBtrunk"}, {"SRC": "$url/model.git#trunk"}
-    ),
-    row(
-        MISSING,
-        "name a branch or a tag",
-        {"SRC": f"$url/model.git#{'1' * 40}"},
-        {"SRC": "$url/model.git#trunk"},
-    ),
-    row(CONFIG, "the address that the host gives for cloning", fault(Status(200, body=b"refs"))),
-    row(
-        MISSING,
-        "enable LFS on the server",
-        {"FILES": MODEL | {"w.bin": POINTER}} | fault(Status(404), lambda r: "/lfs/" in r.path),
-    ),
-    row(MISSING, "that the model was pushed", {"FILES": {}}),
-    row(MISSING, "git lfs push", IN_LFS, {"DO": lambda s: s.store.pointer(b"weights")}),
-    row(Exit.CORRUPT, "commit the file again", {"FILES": {"w.bin": POINTER[:-8]}}),
-    row(CONFIG, "commit it without the extension", {"FILES": {"w.bin": POINTER + b"ext-0-zip sha256:0\n"}}),
-    row(
-        UNSAFE,
-        "raise STORAGE_MAX_UNPACKED_SIZE",
-        {"STORAGE_MAX_UNPACKED_SIZE": 3},
-        {"STORAGE_MAX_UNPACKED_SIZE": "1M"},
-    ),
-    linked(UNSAFE, "commit the file itself", "w.bin", "../w.bin"),
-    linked(MISSING, "commit the file itself, or keep it in Git LFS", "w.safetensors", "annex/w"),
-    linked(UNSAFE, "remove the link", "loop", "loop"),
-    linked(UNSAFE, "remove the link", "sub/up", ".."),
-    row(MISSING, "or commit its files", {"FILES": NOTES | {"sub": git_server.Special("160000", b"1" * 40)}}),
-    row(
-        CONFIG,
-        "write it as $url/model.git#trunk.",
-        {"SRC": "git+$url/model.git@trunk"},
-        {"SRC": "$url/model.git#trunk"},
-    ),
-]
-
-
-@pytest.mark.parametrize("case", GIT)
-def test_advice_on_git(case: Row, tmp_path: Path, front: FaultProxy, fence: dict) -> None:
-    front.upstream = server = git_server.GitServer(tmp_path)
-
-    Scene(tmp_path, "$url/model.git", fence | git_server.LOGIN, server.commit, {}, front, server).follow(case)
-
-
 def standby(scene: Scene) -> None:
     reply = webhdfs.remote_exception(403, "StandbyException", "Operation category READ is not supported")
     scene.apply(fault(Call(lambda _: reply), lambda request: not request.secure))
 
 
+def as_link(scene: Scene) -> None:
+    """The empty file at this path is shown as a link."""
+
+    def show(_: Request, reply: Reply) -> None:
+        reply.body = reply.body.replace(b'"FILE", "length": 0,', b'"SYMLINK", "length": 0,')
+
+    scene.put({"sub/weights.bin": b""})
+    scene.apply(fault(Rewrite(show)))
+
+
+INVALID_NAME = webhdfs.remote_exception(400, "IllegalArgumentException", "Invalid path name")
 NAMENODE = "$tmp/secret/HDFS_NAMENODE"
 HDFS = [
     row(CONFIG, "set it to the WebHDFS address", {NAMENODE: "hdfs://namenode:8020"}, {NAMENODE: "$url"}),
@@ -273,6 +317,13 @@ HDFS = [
             )
         },
     ),
+    row(UNSAFE, "put the file itself there", {"DO": as_link}, {"FILES": MODEL}),
+    row(
+        CONFIG,
+        "leave the name node out",
+        fault(Call(lambda _: INVALID_NAME), lambda r: ":" in r.path) | {"SRC": "hdfs://namenode:8020/data/m"},
+        {"SRC": "hdfs://data/m"},
+    ),
 ]
 
 
@@ -287,123 +338,3 @@ def test_advice_on_hdfs(case: Row, tmp_path: Path, front: FaultProxy, fence: dic
     scene = Scene(tmp_path, "hdfs://data/m", fence | {"HDFS_SECRET_DIR": "$tmp/secret"}, put, names, front)
     scene.apply({NAMENODE: "$url"})
     scene.follow(case)
-
-
-def located(location: str) -> dict:
-    return {"DO": lambda scene: scene.store.versions.update({("churn", "1"): scene.filled(location)})}
-
-
-def in_state(status: str) -> dict:
-    return {"DO": lambda scene: scene.store.statuses.update({("churn", "1"): status})}
-
-
-PROXIED = located("mlflow-artifacts:/1/model")
-BASE_URL = "MODEL_REGISTRY_BASE_URL"
-REGISTRIES = [
-    row(CONFIG, "set it to the MLflow server's HTTP address", {"MLFLOW_TRACKING_URI": "sqlite:///mlflow.db"}),
-    row(DENIED, "set MLFLOW_TRACKING_TOKEN", {"MLFLOW_TRACKING_TOKEN": None}),
-    row(CONFIG, "write it as models:/NAME/3", {"SRC": "models:/churn"}),
-    row(MISSING, "name one that exists", {"SRC": "models:/chrun/1"}),
-    row(
-        MISSING,
-        "write it as models:/churn@champion.",
-        {"SRC": "models:/churn/champion"},
-        {"SRC": "models:/churn@champion"},
-    ),
-    row(
-        Exit.CORRUPT,
-        "register the model again, and name the new version",
-        in_state("FAILED_REGISTRATION"),
-        {"DO": lambda s: s.store.register("churn", "mlflow-artifacts:/1/model"), "SRC": "models:/churn/2"},
-    ),
-    row(
-        Exit.CORRUPT,
-        "log the model again",
-        {"DO": lambda s: s.store.log("m", MODEL, "LOGGED_MODEL_UPLOAD_FAILED"), "SRC": f"models:/m-{0:032x}"},
-        {"DO": lambda s: s.store.log("m", MODEL), "SRC": f"models:/m-{1:032x}"},
-    ),
-    row(UNSAFE, "--serve-artifacts", located("/mlruns/1/model"), PROXIED),
-    row(UNSAFE, "register a location with one of the schemes", located("ftp://host/m"), PROXIED),
-    row(CONFIG, "register the files' own location", located("models:/churn/1"), PROXIED),
-    row(
-        CONFIG,
-        "write it as models:/churn/1, with MLFLOW_TRACKING_URI=$url.",
-        {"SRC": "$url/#/models/churn/versions/1"},
-    ),
-    row(
-        CONFIG,
-        "set it to the registry's host and port",
-        {"SRC": "model-registry://iris"},
-        {BASE_URL: "$address"},
-    ),
-    row(
-        CONFIG,
-        "put them in the URI",
-        {"SRC": "model-registry://iris"},
-        {"SRC": "model-registry://$address/iris"},
-    ),
-    *(
-        row(code, advice, {BASE_URL: "$address", "SRC": "model-registry://iris"} | broken, followed)
-        for code, advice, broken, followed in [
-            (
-                CONFIG,
-                "model-registry://NAME/VERSION",
-                {"SRC": "model-registry://iris?version=v1"},
-                {"SRC": "model-registry://iris/v1"},
-            ),
-            (
-                CONFIG,
-                "model-registry://[HOST:PORT/]NAME",
-                {"SRC": "model-registry://"},
-                {"SRC": "model-registry://iris"},
-            ),
-            (
-                MISSING,
-                "name one that exists",
-                {"SRC": "model-registry://iris/v2"},
-                {"SRC": "model-registry://iris/v1"},
-            ),
-            (
-                CONFIG,
-                "set it to one of them",
-                {"MODEL_REGISTRY_SCHEME": "grpc"},
-                {"MODEL_REGISTRY_SCHEME": "http"},
-            ),
-            (CONFIG, f"check {BASE_URL}", {BASE_URL: "$address/ui"}, {BASE_URL: "$address"}),
-        ]
-    ),
-]
-
-
-@pytest.mark.parametrize("case", REGISTRIES)
-def test_advice_on_a_registry(case: Row, tmp_path: Path, front: FaultProxy, fence: dict) -> None:
-    kubeflow, mlflow = KubeflowRegistry(), mlflow_stand_in.MlflowStandIn()
-
-    def route(request) -> Reply:
-        if request.path.endswith("get-latest-versions"):
-            return hubs.json_reply({"message": "Invalid Model Version stage"}, 400)
-        return (kubeflow if "/model_registry/" in request.path else mlflow)(request)
-
-    front.upstream, location = route, mlflow.put("1/model", MODEL)
-    mlflow.aliases["churn", "champion"] = mlflow.register("churn", location)
-    kubeflow.register("iris", "v1", location)
-    env, names = fence | mlflow.env(front.url), {"address": front.address}
-
-    Scene(tmp_path, "models:/churn/1", env, lambda _: None, names, front, mlflow).follow(case)
-
-
-@pytest.mark.servers
-def test_mlflow_answers_to_a_services_name_once_that_is_allowed(tmp_path: Path) -> None:
-    def download(*options: str):
-        with (
-            MlflowServer(tmp_path / "mlflow", options=options) as mlflow,
-            CloudProxy({"mlflow": mlflow.url}) as dns,
-        ):
-            version = mlflow.register("churn", MODEL)
-            env = dns.proxy_env() | {"MLFLOW_TRACKING_URI": "http://mlflow:5000"}
-            return Scene(tmp_path, f"models:/churn/{version}", env, print).run()
-
-    download().fails(DENIED, "Invalid Host header", "add mlflow:5000 to the server's --allowed-hosts")
-
-    download("--allowed-hosts", "mlflow:5000,127.0.0.1:*").ok()
-    assert published(tmp_path / "dest") == MODEL

@@ -3,14 +3,16 @@
 import base64
 import gzip
 import json
+from collections.abc import Callable
 from pathlib import Path
 
 import pytest
 
 from tests.advice.scenes import MODEL, Row, Scene, fault, row
-from tests.support import azurite, gcs, tools
+from tests.layout.formats.models import content
+from tests.support import azure_files, azurite, gcs, tools
 from tests.support.certificates import loopback
-from tests.support.command import Exit
+from tests.support.command import Exit, published
 from tests.support.minio import ADMIN, Bucket, Minio, allow, is_download, is_listing
 from tests.support.proxy import Call, FaultProxy, Flip, Reply, Request, Rewrite, Status
 from tests.support.stand_ins import s3_error
@@ -61,6 +63,36 @@ def inflating(*, etag: bool, length: bool) -> dict:
         scene.apply(fault(Rewrite(inflate)))
 
     return {"DO": set_up}
+
+
+def pinned(key: str, files: dict[str, bytes], then: dict[str, bytes]) -> Callable[[Scene], None]:
+    """Name the version of `key` in `files`, in a bucket with versioning, and upload `then` over them."""
+
+    def upload(scene: Scene) -> None:
+        scene.store.enable_versioning()
+        scene.put(files)
+        version = scene.store.minio.client.head_object(Bucket=scene.store.name, Key=f"m/{key}")["VersionId"]
+        scene.put(then)
+        scene.src = f"s3://$bucket/m/{key}?versionId={version}"
+
+    return upload
+
+
+def behind_a_cache_that_drops_queries(scene: Scene) -> None:
+    def drop(request: Request) -> None:
+        # What a cache has for the bare key, as the store would refuse a signature for another query.
+        request.target = request.target.partition("?")[0]
+        del request.headers["authorization"]
+
+    scene.store.make_public()
+    pinned("notes.txt", MODEL, {"notes.txt": b"later"})(scene)
+    scene.apply(fault(Call(drop), lambda request: "versionId" in request.query))
+
+
+def empty_pages(request: Request) -> Reply:
+    following = int(request.query.get("continuation-token", 0)) + 1
+    token = f"<NextContinuationToken>{following}</NextContinuationToken>".encode()
+    return Reply(200, {}, ENDLESS.replace(b"</ListB", token + b"</ListB"))
 
 
 # As older releases of the console word it.
@@ -173,6 +205,38 @@ S3 = [
         {"SRC": "https://s3.console.aws.amazon.com/s3/buckets/$bucket?region=us-east-1&prefix=m/"},
         {"SRC": "s3://$bucket/m/"},
     ),
+    row(
+        CONFIG,
+        "no proxy or cache drops the query string",
+        {"DO": behind_a_cache_that_drops_queries},
+        {ENDPOINT: "$direct"},
+        {"notes.txt": b"text"},
+    ),
+    row(DOWN, "check the endpoint", fault(Call(empty_pages), is_listing), {ENDPOINT: "$direct"}),
+    row(
+        CONFIG,
+        "to those of the bucket's own region",
+        fault(s3_error(301, "PermanentRedirect")),
+        {ENDPOINT: "$direct", "AWS_DEFAULT_REGION": "us-east-1"},
+    ),
+    row(
+        MISSING,
+        "check the bucket's name",
+        {"SRC": "s3://no-$bucket/m", "S3_USER_VIRTUAL_BUCKET": "1"},
+        {"SRC": "s3://$bucket/m"},
+    ),
+    row(
+        MISSING,
+        "define that variable, or write its value",
+        {"SRC": "s3://$bucket/$(MODEL)"},
+        {"SRC": "s3://$bucket/m"},
+    ),
+    row(
+        DOWN,
+        "check that the endpoint is right",
+        fault(Status(503)) | {"S3_USER_VIRTUAL_BUCKET": "1"},
+        {ENDPOINT: "$direct"},
+    ),
 ]
 
 REMOTE = {"SRC": "store:$bucket/m", "RCLONE_CONFIG_STORE_TYPE": "s3", "RCLONE_CONFIG_STORE_ENDPOINT": "$url"}
@@ -246,6 +310,24 @@ def s3_scene(tmp: Path, bucket: Bucket, front: FaultProxy, fence: dict) -> Scene
 @pytest.mark.parametrize("case", [*S3, *RCLONE])
 def test_advice_on_s3(case: Row, tmp_path: Path, bucket: Bucket, front: FaultProxy, fence: dict) -> None:
     s3_scene(tmp_path, bucket, front, fence).follow(case)
+
+
+def test_advice_on_a_past_version_with_a_companion(tmp_path, bucket, front, fence) -> None:
+    first = {name: content(name) for name in ("net.onnx", "net.onnx.data")}
+    later = {"net.onnx": content("model.onnx"), "net.onnx.data": b"later"}
+    scene = s3_scene(tmp_path, bucket, front, fence)
+    pinned("net.onnx", first, later)(scene)
+    scene.run().fails(CONFIG, "give each version its own path", "while they are the latest")
+    scene.run(f"lock {scene.src} -o $tmp/lock").fails(CONFIG, "is a past version")
+
+    bucket.put(first, "v1")
+    scene.run("s3://$bucket/v1/net.onnx $tmp/by-path").ok()
+    scene.put(first)
+    scene.run("lock s3://$bucket/m/net.onnx -o $tmp/lock").ok()
+    scene.put(later)
+    scene.run("s3://$bucket/m/net.onnx $tmp/by-lock --lock $tmp/lock").ok()
+
+    assert published(tmp_path / "by-path") == published(tmp_path / "by-lock") == first
 
 
 @pytest.mark.servers
@@ -353,6 +435,10 @@ def with_sas(**terms: object) -> dict:
     return {"DO": lambda s: s.apply({"SRC": f"{BLOBS}?{s.store.sas(**terms)}", ACCESS_KEY: None})}
 
 
+def in_tier(tier: str) -> dict:
+    return {"DO": lambda s: s.store.client.get_blob_client("m/notes.txt").set_standard_blob_tier(tier)}
+
+
 AZURE = [
     row(CONFIG, "begin the path with the container", {"SRC": f"https://{azurite.HOST}/My_Models/m"}),
     row(MISSING, "check the container's name", {"SRC": f"https://{azurite.HOST}/no-$container/m"}),
@@ -373,6 +459,7 @@ AZURE = [
     ),
     row(DENIED, f"write it as {BLOBS}.", {"SRC": BLOBS.replace(".blob.", ".dfs.")}),
     row(MISSING, f"write it as {BLOBS}.", {"SRC": BLOBS.removeprefix("https://")}),
+    row(DENIED, "move it to an online tier", in_tier("Archive"), in_tier("Hot")),
 ]
 
 
@@ -381,3 +468,12 @@ def test_advice_on_azure(case: Row, tmp_path: Path, container, front: FaultProxy
     env, names = fence | container.env(), {"container": container.name}
 
     Scene(tmp_path, BLOBS, env, lambda files: container.put(files, "m"), names, store=container).follow(case)
+
+
+def test_a_file_that_an_smb_client_holds_is_closed(tmp_path: Path, share, share_proxy, fence: dict) -> None:
+    held = fault(
+        Call(lambda _: azure_files.error_reply(409, "SharingViolation")), lambda r: "notes" in r.path
+    )
+    scene = Scene(tmp_path, share.uri(), fence | share.env(share_proxy.url), share.replace, front=share_proxy)
+
+    scene.follow(Row(DOWN, "close it there", held, None, None))
