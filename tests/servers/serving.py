@@ -31,10 +31,13 @@ def post(url: str, body: object) -> Any:
     request = urllib.request.Request(url, json.dumps(body).encode(), {"Content-Type": "application/json"})
     try:
         with _DIRECT.open(request, timeout=120) as reply:
-            is_json = reply.headers.get_content_type() == "application/json"
-            return json.load(reply) if is_json else reply.read().decode()
+            text = reply.read().decode()
     except urllib.error.HTTPError as error:
-        return json.load(error)
+        text = error.read().decode()
+    try:
+        return json.loads(text)
+    except ValueError:
+        return text
 
 
 def infer(url: str, rows: list[list[float]], **parameters: str) -> Any:
