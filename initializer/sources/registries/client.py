@@ -58,8 +58,10 @@ class RestClient:
         if response.status == 200:
             return rest.parsed(kind, response.json(), f"the response of {subject}", fix)
         if response.status == 404:
+            # The explanation hides whatever was in the query.
+            asked = "".join(f" for {name} {value}" for name, value in query.items() if name.endswith("_id"))
             raise NotFound(
-                f"nothing found at {subject} ({response.explanation or 'HTTP 404'})",
+                f"nothing found at {subject}{asked} ({response.explanation or 'HTTP 404'})",
                 f"check the URI and {self.setting}.",
             )
         raise self.error_for(response, subject)
