@@ -81,6 +81,7 @@ def _details(results: Results) -> Iterator[str]:
         return [
             *(case["title"], case["link"], case["tool"], f"{min(walls):.2f} to {max(walls):.2f}"),
             f"{median(case, 'wall_s'):.2f}",
+            f"{median(case, 'main_cpu_s'):.2f}",
             f"{median(case, 'server_cpu_s'):.2f} + {median(case, 'shaper_cpu_s'):.2f}",
             f"{sent / MIB:.2f} ({sent / case['bytes']:.1%})" if case["link"] == "shaped" else "",
         ]
@@ -92,6 +93,7 @@ def _details(results: Results) -> Iterator[str]:
         "tool",
         "until ready",
         "until exit",
+        "CPU of the main process",
         "server + shaper CPU",
         "MiB fetched (of the model)",
     ]

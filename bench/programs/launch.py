@@ -18,6 +18,10 @@ if not (child := os.fork()):
             members.write(str(os.getpid()))
     os.dup2(2, 1)
     os.execv(command[0], command)
+os.waitid(os.P_PID, child, os.WEXITED | os.WNOWAIT)
+# Without its workers' time, this is the part of the work that more cores cannot share.
+with open(f"/proc/{child}/stat") as stat:
+    main_cpu = sum(map(int, stat.read().rpartition(")")[2].split()[11:13])) / os.sysconf("SC_CLK_TCK")
 _, status, usage = os.wait4(child, 0)
 wall, cpu = time.perf_counter() - started, usage.ru_utime + usage.ru_stime
 buffer = bytearray(2**20)
@@ -26,6 +30,6 @@ for directory, _, names in os.walk(dest):
         with open(f"{directory}/{name}", "rb", buffering=0) as file:
             while file.readinto(buffer):
                 pass
-times = f'"ready_s": {time.perf_counter() - started:.4f}, "wall_s": {wall:.4f}'
+times = f'"ready_s": {time.perf_counter() - started:.4f}, "wall_s": {wall:.4f}, "main_cpu_s": {main_cpu}'
 print(f'{{{times}, "cpu_s": {cpu:.4f}, "peak_mib": {usage.ru_maxrss / 1024:.1f}}}')
 sys.exit(os.waitstatus_to_exitcode(status) % 256)
