@@ -50,7 +50,7 @@ def test_the_benchmark_writes_its_samples_table_and_chart(tmp_path: Path) -> Non
 def test_our_time_is_shown_as_a_share_of_each_other_tools() -> None:
     def case(tool, ready):
         figures = dict.fromkeys(
-            ("wall_s", "cpu_s", "peak_mib", "server_cpu_s", "shaper_cpu_s", "link_bytes"), 0
+            ("wall_s", "main_cpu_s", "cpu_s", "peak_mib", "server_cpu_s", "shaper_cpu_s", "link_bytes"), 0
         )
         identity = {"shape": "large", "title": "large", "bytes": 1, "link": "loopback", "tool": tool}
         return identity | {"samples": [figures | {"ready_s": ready}], "error": None}
