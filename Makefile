@@ -85,7 +85,8 @@ $(BIN)/uv:
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet --require-hashes --requirement requirements/installer.txt
 
+# A run that has to compile its imports takes more memory, which some tests measure.
 $(READY): requirements/dev.txt pyproject.toml | $(BIN)/uv
-	$(BIN)/uv pip install --quiet --python $(VENV) --require-hashes --requirements requirements/dev.txt
+	$(BIN)/uv pip install --quiet --python $(VENV) --compile-bytecode --require-hashes --requirements requirements/dev.txt
 	$(BIN)/uv pip install --quiet --python $(VENV) --no-deps --no-build-isolation --no-cache --reinstall --editable .
 	touch $@

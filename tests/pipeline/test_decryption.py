@@ -227,7 +227,7 @@ def test_a_file_on_a_shared_volume_becomes_a_copy_and_is_left_as_it_was(enclave:
 
 
 def test_a_file_larger_than_memory_is_streamed(enclave: Enclave, dest: Path) -> None:
-    content = noise(MIB) * 72
+    content = noise(MIB) * 96
     write_tree(enclave.source, {"w.jwe": encrypt(content)})
 
     assert peak_memory(enclave.source, dest, env=enclave.env) < len(content)

@@ -1,6 +1,6 @@
 """Runs a download in this process, for tables of cases: each start of the command costs a second of CPU.
 
-The list of secrets that the log hides lasts as long as a process, so test redaction through the command.
+The list of secrets that the log hides lasts as long as a test, so test redaction through the command.
 """
 
 import io
