@@ -1,21 +1,18 @@
 """Advice about Kerberos works when it is followed. The KDC is MIT's, and WebHDFS is a stand-in."""
 
-import sys
 from collections.abc import Iterator
 from pathlib import Path
 
 import pytest
 
 from tests.advice.scenes import Row, Scene, row
-from tests.sources.hdfs.test_kerberos import _KRB5_CONF
-from tests.support import webhdfs
+from tests.support import kdc, webhdfs
 from tests.support.command import Exit, Result, run
 from tests.support.proxy import ALWAYS, FaultProxy, Status
-from tests.support.tools import ROOT, Server, call, conda, free_port
+from tests.support.tools import ROOT, free_port
 
 pytestmark = pytest.mark.servers
 
-PYTHON = "{}.{}".format(*sys.version_info)
 KEYTAB, PRINCIPAL = "$tmp/secret/KERBEROS_KEYTAB", "$tmp/secret/KERBEROS_PRINCIPAL"
 
 
@@ -30,22 +27,8 @@ class InChild(Scene):
 @pytest.fixture(scope="module")
 def realm(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Path]:
     """A folder with krb5.conf, the keytab of `owner`, and the packages of the kerberos extra."""
-    folder, port = tmp_path_factory.mktemp("realm"), free_port()
-    prefix = conda("python-gssapi=1.10.1", f"python={PYTHON}")
-    (folder / "krb5.conf").write_text(_KRB5_CONF.format(port=port, folder=folder))
-    config = dict.fromkeys(["KRB5_CONFIG", "KRB5_KDC_PROFILE"], f"{folder}/krb5.conf")
-    call(prefix / "sbin/kdb5_util", "create", "-s", "-P", "master", env=config)
-    for query in (
-        "addprinc -randkey HTTP/127.0.0.1",
-        "addprinc -randkey owner",
-        f"ktadd -k {folder}/keytab owner",
-    ):
-        call(prefix / "sbin/kadmin.local", "-q", query, env=config)
-    (folder / "extra").mkdir()
-    for package in prefix.glob(f"lib/python{PYTHON}/site-packages/*"):
-        if package.name.startswith(("gssapi", "decorator")):
-            (folder / "extra" / package.name).symlink_to(package)
-    with Server([prefix / "sbin/krb5kdc", "-n"], port=port, log=folder / "kdc.log", env=config):
+    folder = tmp_path_factory.mktemp("realm")
+    with kdc.running(folder, {"HTTP/127.0.0.1": "service", "owner": "keytab"}):
         yield folder
 
 
@@ -55,7 +38,7 @@ def add_keytab(scene: Scene) -> None:
 
 def with_no_kdc(scene: Scene) -> None:
     """At an HTTPS address, since the library waits half a minute for an answer over UDP."""
-    settings = _KRB5_CONF.format(port=free_port(), folder=scene.tmp)
+    settings = kdc.KRB5_CONF.format(port=free_port(), folder=scene.tmp)
     scene.apply({"$tmp/krb5.conf": settings.replace(" kdc = ", " kdc = https://")})
 
 

@@ -15,7 +15,6 @@ from initializer.commands.lock import make_lock
 from initializer.commands.preview import inspect, plan
 from initializer.core import documents
 from initializer.core.environment import Environment
-from initializer.core.retry import Retry
 from initializer.pipeline.setup import Job
 from tests.commands.watch.sidecar import Sidecar, model_in
 from tests.layout.samples import under
@@ -32,10 +31,7 @@ ONE = {"weights.bin": b"one", "vocabulary/a b+%41.txt": b"shared", "empty": b""}
 TWO = ONE | {"weights.bin": b"two"}
 TRITON = {"config.pbtxt": b'backend: "python"\n', "1/model.py": b"class TritonPythonModel: ..."}
 
-
-@pytest.fixture(autouse=True)
-def _no_pauses(monkeypatch):
-    monkeypatch.setattr(Retry, "pause", lambda *_: None)
+pytestmark = pytest.mark.usefixtures("no_pauses")
 
 
 class Prefix(NamedTuple):

@@ -2,38 +2,21 @@
 
 import base64
 import json
-import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 import pytest
 
+from tests.support import kdc
 from tests.support.command import IMPATIENT, Exit, run, tree, write_tree
 from tests.support.hadoop import Hadoop
 from tests.support.samples import MIB, digests, noise
-from tests.support.tools import ROOT, Server, call, conda, free_port
+from tests.support.tools import ROOT, call, free_port
 
 pytestmark = pytest.mark.servers
 
 MODEL = {"weights.bin": noise(20 * MIB), **{f"sub/{number}.txt": b"text" for number in range(30)}}
-_PYTHON = "{}.{}".format(*sys.version_info)
-_KRB5_CONF = """[libdefaults]
-default_realm = TEST
-dns_lookup_kdc = false
-dns_lookup_realm = false
-dns_canonicalize_hostname = false
-qualify_shortname = ""
-udp_preference_limit = 1
-[realms]
-TEST = {{
-  kdc = 127.0.0.1:{port}
-  kdc_listen = ""
-  kdc_tcp_listen = 127.0.0.1:{port}
-  database_name = {folder}/principals
-  key_stash_file = {folder}/stash
-}}
-"""
 
 
 class Realm(NamedTuple):
@@ -65,30 +48,16 @@ def _secure_mode(keytab: Path) -> dict[str, object]:
 @pytest.fixture(scope="module")
 def realm(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Realm]:
     """MODEL is at /model, and only `owner` may read it."""
-    folder, port = tmp_path_factory.mktemp("realm"), free_port()
-    prefix = conda("python-gssapi=1.10.1", f"python={_PYTHON}")
-    (folder / "krb5.conf").write_text(_KRB5_CONF.format(port=port, folder=folder))
-    config = dict.fromkeys(["KRB5_CONFIG", "KRB5_KDC_PROFILE"], f"{folder}/krb5.conf")
-    call(prefix / "sbin/kdb5_util", "create", "-s", "-P", "master", env=config)
-    for name in ("hdfs/localhost", "HTTP/localhost", "owner", "gateway"):
-        for query in (
-            f"addprinc -randkey {name}",
-            f"ktadd -k {folder}/{'nodes' if '/' in name else name} {name}",
-        ):
-            call(prefix / "sbin/kadmin.local", "-q", query, env=config)
-    # The extra's two packages, and nothing else from that prefix.
-    (folder / "extra").mkdir()
-    for package in prefix.glob(f"lib/python{_PYTHON}/site-packages/*"):
-        if package.name.startswith(("gssapi", "decorator")):
-            (folder / "extra" / package.name).symlink_to(package)
+    folder = tmp_path_factory.mktemp("realm")
+    keytabs = {"hdfs/localhost": "nodes", "HTTP/localhost": "nodes", "owner": "owner", "gateway": "gateway"}
     with (
-        Server([prefix / "sbin/krb5kdc", "-n"], port=port, log=folder / "kdc.log", env=config),
+        kdc.running(folder, keytabs) as config,
         Hadoop(
             folder, _secure_mode(folder / "nodes"), f"-Djava.security.krb5.conf={folder}/krb5.conf"
         ) as hadoop,
     ):
         admin = config | {"KRB5CCNAME": f"{folder}/tickets"}
-        call(prefix / "bin/kinit", "-k", "-t", folder / "nodes", "hdfs/localhost", env=admin)
+        call(kdc.installed() / "bin/kinit", "-k", "-t", folder / "nodes", "hdfs/localhost", env=admin)
         hadoop.shell("-put", write_tree(folder / "model", MODEL), "/model", env=admin)
         hadoop.shell("-chown", "-R", "owner", "/model", env=admin)
         hadoop.shell("-chmod", "700", "/model", env=admin)
@@ -123,7 +92,7 @@ def test_refusals(user: str, keytab: str, phrase: str, realm: Realm, dest: Path,
 
 
 def test_a_kdc_that_is_down_is_retried(realm: Realm, dest: Path, tmp_path: Path) -> None:
-    (tmp_path / "krb5.conf").write_text(_KRB5_CONF.format(port=free_port(), folder=tmp_path))
+    (tmp_path / "krb5.conf").write_text(kdc.KRB5_CONF.format(port=free_port(), folder=tmp_path))
     env = realm.secret(tmp_path / "secret", "owner", "owner") | {"KRB5_CONFIG": tmp_path / "krb5.conf"}
 
     run("hdfs://model", dest, env=env | IMPATIENT).fails(Exit.UNAVAILABLE, "KDC")
